@@ -1,0 +1,1 @@
+"""Arrays as relations over indices. Nothing here knows Dask, egglog or numba."""

@@ -1,0 +1,58 @@
+"""Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
+
+from typing import Any, NamedTuple
+
+import dask
+
+
+class Settings(NamedTuple):
+    """The options in force. Hashable, because a plan is only valid under the settings that made it."""
+
+    strict: bool = False
+    expand: bool = True
+    expand_gain: float = 3.0
+    matching: str = "all"
+    extraction: str = "ilp"
+    node_limit: int = 2500
+    iteration_limit: int = 24
+    time_budget: float = 3.0
+    ilp_time_limit: float = 0.2
+    operator_limit: int = 2000
+    kernels: str = "auto"
+    task_memory: int | str | None = None
+
+
+_CHOICES = {
+    "matching": ("all", "sample"),
+    "extraction": ("ilp", "greedy"),
+    "kernels": ("auto", "always", "never"),
+}
+_OTHER_KEYS = {"cache_dir": None, "machine": {}}
+
+dask.config.update_defaults(
+    {"spores": {key.replace("_", "-"): value for key, value in (Settings()._asdict() | _OTHER_KEYS).items()}}
+)
+
+
+def settings() -> Settings:
+    """The current options, checked."""
+    given = {key.replace("-", "_"): value for key, value in dask.config.get("spores", {}).items()}
+    for key, value in given.items():
+        _check(key, value)
+    return Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
+
+
+def _check(key: str, value: Any) -> None:
+    if key in _OTHER_KEYS:
+        return
+    name = "spores." + key.replace("_", "-")
+    if key not in Settings._fields:
+        known = ", ".join(sorted(k.replace("_", "-") for k in (*Settings._fields, *_OTHER_KEYS)))
+        raise ValueError(f"{name} is not an option. The options are: {known}")
+    if key in _CHOICES and value not in _CHOICES[key]:
+        raise ValueError(f"{name} must be one of {', '.join(_CHOICES[key])}, not {value!r}")
+    default = Settings._field_defaults[key]
+    if type(default) is bool and value not in (True, False):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    if type(default) in (int, float) and not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"{name} must be a number, 0 or more, not {value!r}")

@@ -1,0 +1,139 @@
+"""Reads sums, means and products: `@`, `dot`, `tensordot`, `einsum` and `outer`."""
+
+import math
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.array import chunk, reductions
+from dask.array.core import _concatenate2
+from dask.array.einsumfuncs import chunk_einsum
+from dask.array.routines import _chunk_sum, _matmul, _tensordot
+from dask.blockwise import Blockwise
+
+from ..algebra.ir import FLOAT, Ref
+from .elementwise import arguments
+from .expressions import Expressions
+from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+
+# The function of a reduction tree's last layer -> those of its middle layers and of its first.
+_TREES = {
+    np.sum: (np.sum, (np.sum, chunk.nansum)),
+    _chunk_sum: (_chunk_sum, (_chunk_sum,)),
+    reductions.mean_agg: (reductions.mean_combine, (reductions.mean_chunk,)),
+}
+
+
+def read_product(layers: Layers, name: str) -> Reading | None:
+    """A product of blocks. It means something by itself only if each summed axis is one block."""
+    product = _product(layers, name)
+    if product is None:
+        return None
+    reading, block_axes = product
+    if any(layers.describe(name).shape[axis] != 1 for axis in block_axes):
+        raise UnsupportedError("it holds partial products")
+    return reading
+
+
+def read_reduction(layers: Layers, name: str) -> Reading | None:
+    last = _reducer(layers.first_call(name)[0])
+    if last is None or not any(last.func is known for known in _TREES) or "axis" not in last.keywords:
+        return None
+    axes, described = tuple(last.keywords["axis"]), layers.describe(name)
+    source, first = _source_of_tree(layers, name, last.func, axes)
+    shape, dtype = layers.describe(source).shape, arithmetic_dtype(described.dtype)
+    mean = last.func is reductions.mean_agg
+    if dtype is None or (dtype != FLOAT and (mean or not np.can_cast(layers.describe(source).dtype, dtype))):
+        raise UnsupportedError(f"it sums in {described.dtype}")
+    kept = [axis for axis in range(len(shape)) if axis not in axes or len(described.shape) == len(shape)]
+    if described.shape != tuple(1 if axis in axes else shape[axis] for axis in kept):
+        raise UnsupportedError("it is one level of a reduction")
+    product = _product(layers, source) if isinstance(layers.layers[source], Blockwise) else None
+    if product is not None and first in (np.sum, _chunk_sum) and set(product[1]) <= set(axes):
+        inner, over = product[0], {axis: shape[axis] for axis in axes if axis not in product[1]}
+    else:
+        inner, over = Reading((source,), lambda _, refs: refs[0]), {axis: shape[axis] for axis in axes}
+
+    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
+        terms = inner.build(expressions, refs)
+        if first is chunk.nansum:
+            missing = expressions.function("isnan", (terms,), (FLOAT,), "bool")
+            operands = missing, expressions.const(0), terms
+            terms = expressions.function("where", operands, ("bool", dtype, dtype), dtype)
+        total = expressions.sum(terms, over, dtype).relabel({axis: n for n, axis in enumerate(kept)})
+        return expressions.scale(Fraction(1, math.prod(over.values())), total) if mean else total
+
+    return Reading(inner.inputs, build)
+
+
+def _reducer(function: Any) -> partial | None:
+    """The partial that a level of a reduction tree applies, after joining its blocks if it does."""
+    joined = getattr(function, "first", None)
+    if isinstance(joined, partial) and joined.func is _concatenate2 and len(function.funcs) == 1:
+        function = function.funcs[0]
+    plain = isinstance(function, partial) and not function.args
+    return function if plain and function.keywords.keys() <= {"axis", "keepdims", "dtype"} else None
+
+
+def _source_of_tree(layers: Layers, name: str, last: Any, axes: tuple[int, ...]) -> tuple[str, Any]:
+    """The array under a reduction tree, and the function that is applied to its blocks."""
+    middle, firsts = _TREES[last]
+    dtype = layers.describe(name).dtype
+    while True:
+        name = layers.only_dependency(name)
+        layer = layers.layers[name]
+        if layer.annotations or layers.describe(name).dtype != dtype:
+            break
+        if isinstance(layer, Blockwise):
+            step, keywords = _reducer(layer.task.func), layer.task.kwargs
+            if step is None or not any(step.func is first for first in firsts):
+                break
+            if keywords != {"axis": axes, "keepdims": True} or len(layer.task.args) != 1:
+                break
+            return layers.only_dependency(name), step.func
+        level = _reducer(layers.first_call(name)[0])
+        if level is None or level.func is not middle or level.keywords.get("axis") != axes:
+            break
+    raise UnsupportedError("it is not a plain sum or mean")
+
+
+def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
+    """The whole product, and the layer's axes that count the blocks of summed indices."""
+    layer = layers.layers[name]
+    function, keywords, output = layer.task.func, layer.task.kwargs, list(layer.output_indices)
+    if layer.annotations or not any(function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)):
+        return None
+    args: list[Any] = arguments(layer)
+    if function is _matmul:
+        summed = [output[-2]]
+    elif function is _tensordot:
+        summed = [args[0][1][axis] for axis in keywords["axes"][0]]
+    elif function is chunk_einsum:
+        summed = output[len(output) - keywords["ncontract_inds"] :]
+    elif not keywords and [indices for _, indices in args] == [(index,) for index in output]:
+        summed = []
+    else:
+        return None
+    declared = layers.describe(name).dtype
+    dtype = arithmetic_dtype(declared)
+    if dtype is None or not all(np.can_cast(layers.describe(arg).dtype, dtype) for arg, _ in args):
+        raise UnsupportedError(f"it multiplies in {declared}")
+    number = {index: n for n, index in enumerate(dict.fromkeys(output + summed))}
+    labels = [[number[index] for index in indices] for _, indices in args]
+    sizes: dict[int, int] = {}
+    for (arg, _), own in zip(args, labels, strict=True):
+        for label, size in zip(own, layers.describe(arg).shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 1))
+
+    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
+        factors = [expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)]
+        result, pending = factors[0], [number[index] for index in summed]
+        for n, factor in enumerate(factors[1:], 2):
+            later = {label for ref in factors[n:] for label in ref.labels}
+            finished = {label: sizes[label] for label in pending if label not in later}
+            result = expressions.sum(expressions.mul(result, factor, dtype), finished, dtype)
+            pending = [label for label in pending if label in later]
+        return expressions.sum(result, {label: sizes[label] for label in pending}, dtype)
+
+    return Reading(tuple(arg for arg, _ in args), build), [output.index(i) for i in summed if i in output]

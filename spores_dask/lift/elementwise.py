@@ -1,0 +1,194 @@
+"""Reads elementwise operations, with broadcasting."""
+
+import operator
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from dask.array import chunk
+from dask.array.core import _enforce_dtype
+from dask.blockwise import Blockwise
+
+from ..algebra.ir import FLOAT, Ref
+from .expressions import Expressions
+from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
+
+POWER_LIMIT = 8  # a higher integer power is an opaque map
+_UFUNCS = {
+    operator.add: np.add,
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    operator.truediv: np.divide,
+    operator.floordiv: np.floor_divide,
+    operator.mod: np.remainder,
+    operator.pow: np.power,
+    operator.neg: np.negative,
+    operator.pos: np.positive,
+    operator.abs: np.absolute,
+    abs: np.absolute,
+    operator.eq: np.equal,
+    operator.ne: np.not_equal,
+    operator.lt: np.less,
+    operator.le: np.less_equal,
+    operator.gt: np.greater,
+    operator.ge: np.greater_equal,
+    operator.and_: np.bitwise_and,
+    operator.or_: np.bitwise_or,
+    operator.xor: np.bitwise_xor,
+    operator.invert: np.invert,
+}
+_OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", chunk.astype: "cast"}
+_KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
+_NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
+
+
+def arguments(layer: Blockwise) -> list[tuple[Any, tuple[str, ...] | None]]:
+    """The task's positional arguments, each an array's name with its indices, or a value with None."""
+    try:
+        return [layer.indices[int(arg.key.removeprefix("__dask_blockwise__"))] for arg in layer.task.args]
+    except (AttributeError, ValueError, IndexError):
+        raise UnsupportedError("it is not a recognised operation") from None
+
+
+def read_elementwise(layers: Layers, name: str) -> Reading | None:
+    layer = layers.layers[name]
+    function, keywords = layer.task.func, dict(layer.task.kwargs)
+    enforced = function is _enforce_dtype
+    if enforced:
+        function = keywords.pop("enforce_dtype_function")
+        del keywords["enforce_dtype"]
+    if (label := _name_of(function)) is None:
+        return None
+    if keywords.keys() - _KEYWORDS.get(label, set()):
+        raise UnsupportedError(f"{label} is called with {', '.join(keywords)}")
+    args, declared = arguments(layer), layers.describe(name).dtype
+    labels = [_broadcast_labels(layers, name, *arg) for arg in args if arg[1] is not None]
+    values = [np.dtype(layers.describe(arg).dtype) if indices is not None else _number(arg) for arg, indices in args]
+    if label == "round":
+        values.append(_number(keywords.get("decimals", 0)))
+    dtypes, result = _resolve(label, function, values, keywords)
+    if result != declared and not enforced:
+        raise UnsupportedError(f"it declares dtype {declared} but makes {result}")
+
+    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
+        arrays = iter([ref.relabel(new) for ref, new in zip(refs, labels, strict=True)])
+        operands = [next(arrays) if isinstance(value, np.dtype) else value for value in values]
+        made = _build(expressions, label, operands, dtypes, result)
+        return expressions.masked(_cast(expressions, made, result, declared))
+
+    return Reading(tuple(arg for arg, indices in args if indices is not None), build)
+
+
+def _name_of(function: Any) -> str | None:
+    try:
+        function = _UFUNCS.get(function, function)
+        if function in _OTHERS:
+            return _OTHERS[function]
+    except TypeError:  # an unhashable callable
+        return None
+    if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
+        if getattr(np, function.__name__, None) is function:
+            return function.__name__
+        if getattr(sys.modules.get("scipy.special"), function.__name__, None) is function:
+            return "special." + function.__name__
+    return None
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if value is not None and not isinstance(value, _NUMBERS):
+        raise UnsupportedError(f"it has an argument of type {type(value).__name__}")
+    return value
+
+
+def _broadcast_labels(layers: Layers, name: str, operand: str, indices: Any) -> list[int]:
+    """The result's axis for each of the operand's, if the blocks really meet as NumPy would have them."""
+    result, described = layers.describe(name), layers.describe(operand)
+    first = len(result.shape) - len(indices)
+    lined_up = tuple(indices) == tuple(layers.layers[name].output_indices[first:]) and all(
+        described.chunks[axis] in ((1,), result.chunks[first + axis]) for axis in range(len(indices))
+    )
+    if first < 0 or not lined_up:
+        raise UnsupportedError("its blocks do not line up as in broadcasting")
+    return list(range(first, len(result.shape)))
+
+
+def _resolve(label: str, function: Any, values: list[Any], keywords: dict[str, Any]) -> tuple[list[str], str]:
+    """The dtypes that NumPy casts the arguments to, and that of its result."""
+    try:
+        if label == "cast":
+            dtypes = [*values, np.dtype(keywords["astype_dtype"])]
+        elif label == "round":
+            dtypes = [values[0], np.dtype("int64"), np.round(np.zeros(1, values[0])).dtype]
+        elif label == "where":
+            dtypes = [np.dtype(bool), *[np.result_type(values[1], values[2])] * 3]
+        elif label == "clip":
+            dtypes = [np.result_type(*(value for value in values if value is not None))] * 4
+        else:
+            kinds = (v if isinstance(v, np.dtype) else type(v) if type(v) in (int, float) else np.dtype(type(v))
+                     for v in values)  # fmt: skip
+            dtypes = list(_loop(_UFUNCS.get(function, function), *kinds))
+        for value, dtype in zip(values, dtypes[:-1], strict=True):
+            if type(value) is int:
+                dtype.type(value)  # raises if it does not fit
+        *arguments, result = (DTYPES[dtype] for dtype in dtypes)
+    except (TypeError, ValueError, KeyError, IndexError, OverflowError):
+        raise UnsupportedError(f"{label} is not supported on these arguments") from None
+    return arguments, result
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _loop(ufunc: np.ufunc, *kinds: Any) -> tuple[np.dtype, ...]:
+    return ufunc.resolve_dtypes((*kinds, None))
+
+
+def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list[str], result: str) -> Ref:
+    ring = arithmetic_dtype(result)
+    if label == "square":
+        label, values, dtypes = "power", [values[0], 2], [dtypes[0]] * 2
+    if label == "power" and isinstance(values[0], Ref) and not isinstance(values[1], Ref):
+        lowest = -POWER_LIMIT if ring == FLOAT else 0
+        if ring and values[1] in range(lowest, POWER_LIMIT + 1):
+            return expressions.power(values[0], int(values[1]), ring)
+        if values[1] == 0.5:
+            label, values, dtypes = "sqrt", values[:1], dtypes[:1]
+    refs = [
+        value if value is None or isinstance(value, Ref) else expressions.scalar(value, dtype)
+        for value, dtype in zip(values, dtypes, strict=True)
+    ]
+    return _operation(expressions, label, refs, dtypes, result)
+
+
+def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:
+    ring = arithmetic_dtype(result)
+    match label:
+        case "add" if ring:
+            return expressions.add(refs[0], refs[1], ring)
+        case "subtract" if ring:
+            return expressions.subtract(refs[0], refs[1], ring)
+        case "multiply" if ring:
+            return expressions.mul(refs[0], refs[1], ring)
+        case "negative" if ring:
+            return expressions.scale(-1, refs[0], ring)
+        case "divide" if ring == FLOAT:
+            return expressions.divide(refs[0], refs[1])
+        case "positive" | "conjugate" if dtypes[0] == result:
+            return refs[0]
+        case "cast":
+            return _cast(expressions, refs[0], dtypes[0], result)
+        case "clip":
+            clipped = refs[0]
+            for bound, limit in zip(("maximum", "minimum"), refs[1:], strict=True):
+                clipped = clipped if limit is None else expressions.function(bound, (clipped, limit), dtypes[:2], result)
+            return clipped
+    return expressions.function(label, refs, dtypes, result)
+
+
+def _cast(expressions: Expressions, ref: Ref, source: str, target: str) -> Ref:
+    """Every operator converts its own operands, so a cast that keeps all values needs no node."""
+    exact = source == target or (np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT))
+    if exact or target == FLOAT:
+        return ref
+    return expressions.function("cast", (ref,), (source,), target)

@@ -1,0 +1,114 @@
+"""What a leaf's chunks hold, read from memory or asked of the cluster. A lazy leaf is never computed."""
+
+import itertools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import DataNode
+
+from ..algebra.inputs import Input
+from ..runtime.chunks import is_sparse, stored_entries
+from ..runtime.memo import IdentityMemo
+from .layers import Described, Layers, UnsupportedError
+
+# What a lazy sparse array is taken to hold, if nothing that it is made from says better.
+ASSUMED_DENSITY = 0.01
+ASSUMED_CHUNK_ENTRIES = 1_000_000
+_ANCESTORS = 50
+
+_measured: IdentityMemo[Input | None] = IdentityMemo()
+
+
+def statistics(layers: Layers, name: str) -> Input:
+    described = layers.describe(name)
+    if (known := _measure(layers, name)) is not None:
+        return known
+    if not described.sparse:
+        return _summary(described, None, "lazy")
+    density = _inherited_density(layers, name)
+    sizes = map(math.prod, itertools.product(*described.chunks))
+    if density is None:
+        return _summary(described, [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) for n in sizes], "lazy")
+    return _summary(described, [density * n for n in sizes], "lazy")
+
+
+def futures_of(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any] | None:
+    """The layer's chunks, row by row, if they are all on a cluster."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None or not isinstance(layer, MaterializedLayer):
+        return None
+    if not isinstance(next(iter(layer.mapping.values()), None), distributed.Future):
+        return None
+    values = _blocks(layer, name, chunks)
+    return values if all(isinstance(value, distributed.Future) for value in values) else None
+
+
+def _measure(layers: Layers, name: str) -> Input | None:
+    layer, described = layers.layers[name], layers.describe(name)
+    if layers.dependencies[name] or not isinstance(layer, MaterializedLayer):
+        return None
+
+    def measure() -> Input | None:
+        if (futures := futures_of(layer, name, described.chunks)) is not None:
+            return _summary(described, _ask_cluster(futures, described), "cluster")
+        chunks = _blocks(layer, name, described.chunks)
+        if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
+            return None
+        counts = list(map(stored_entries, chunks)) if any(map(is_sparse, chunks)) else None
+        return _summary(described, counts, "memory")
+
+    return _measured.get([layer], measure)
+
+
+def _blocks(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any]:
+    values = (layer.mapping.get(key) for key in itertools.product([name], *(range(len(c)) for c in chunks)))
+    return [value.value if isinstance(value, DataNode) else value for value in values]
+
+
+def _ask_cluster(futures: list[Any], described: Described) -> list[int] | None:
+    if not described.sparse or all(future.type is np.ndarray for future in futures):
+        return None
+    client = futures[0].client
+    return client.gather(client.map(_count_on_worker(), futures, pure=False))
+
+
+def _count_on_worker() -> Any:
+    # A local function is pickled by value, so it also runs on a worker that lacks this package.
+    def count(chunk: Any) -> int:
+        sparse = hasattr(chunk, "nnz") and getattr(chunk, "fill_value", 0) == 0
+        return int(chunk.nnz if sparse else chunk.size)
+
+    return count
+
+
+def _inherited_density(layers: Layers, name: str) -> float | None:
+    """That of the nearest sparse array in memory that the leaf is made from."""
+    nearby = sorted(layers.dependencies[name])
+    for ancestor in itertools.islice(nearby, _ANCESTORS):
+        nearby += [n for n in sorted(layers.dependencies.get(ancestor, ())) if n not in nearby]
+        layer = layers.layers.get(ancestor)
+        whole = layer.mapping.get(ancestor) if isinstance(layer, MaterializedLayer) else None
+        whole = whole.value if isinstance(whole, DataNode) else whole
+        if whole is not None and is_sparse(whole):  # what `from_array` was given
+            return stored_entries(whole) / max(1, math.prod(whole.shape))
+        try:
+            known = _measure(layers, ancestor)
+        except UnsupportedError:
+            continue
+        if known is not None and known.sparse:
+            return known.stored / math.prod(known.shape)
+    return None
+
+
+def _summary(described: Described, counts: Any, home: str) -> Input:
+    chunks = tuple(tuple(map(int, described.chunks[axis])) for axis in described.axes)
+    return Input(chunks, described.axes, described.dtype, None if counts is None else _rounded(counts), home)
+
+
+def _rounded(counts: Any) -> tuple[int, ...]:
+    """To four significant bits, so that similar data shares a plan."""
+    mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
+    return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

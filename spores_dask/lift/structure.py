@@ -1,0 +1,115 @@
+"""Reads operations that move or make values without arithmetic: axes, chunks, diagonals and constants."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.array import chunk
+from dask.array.wrap import _broadcast_trick_inner
+from dask.utils import M
+
+from ..algebra.ir import Ref
+from .elementwise import arguments
+from .expressions import Expressions
+from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype, call_of
+
+_ALL = slice(None)
+
+
+def read_transpose(layers: Layers, name: str) -> Reading | None:
+    layer = layers.layers[name]
+    if layer.task.func is not np.transpose or layer.task.kwargs.keys() != {"axes"}:
+        return None
+    ((source, indices),) = arguments(layer)
+    if indices is None or tuple(layer.output_indices) != tuple(indices[n] for n in layer.task.kwargs["axes"]):
+        raise UnsupportedError("it transposes within blocks only")
+    axes = [layer.output_indices.index(index) for index in indices]
+    return Reading((source,), lambda _, refs: refs[0].relabel(axes))
+
+
+def read_squeeze(layers: Layers, name: str) -> Reading | None:
+    if layers.layers[name].task.func is not np.squeeze or layers.describe(name).shape:
+        return None
+    return _same_values(layers, name)
+
+
+def read_constant(layers: Layers, name: str) -> Reading | None:
+    function = layers.layers[name].task.func
+    if not (isinstance(function, partial) and function.func is _broadcast_trick_inner):
+        return None
+    if function.args in ((np.ones_like,), (np.zeros_like,)):
+        return Reading((), lambda expressions, _: expressions.const(int(function.args[0] is np.ones_like)))
+    value = function.keywords.get("fill_value")
+    if function.args != (np.full_like,) or not isinstance(value, int | float | np.number | np.bool_):
+        return None
+    dtype = layers.describe(name).dtype
+    return Reading((), lambda expressions, _: expressions.scalar(np.full((), value, dtype), dtype))
+
+
+def read_unit_axes(layers: Layers, name: str) -> Reading | None:
+    """Indexing or reshaping that only adds or drops axes of length 1."""
+    function, _ = layers.first_call(name)
+    if function is M.reshape:
+        return _same_values(layers, name)
+    if function is not chunk.getitem:
+        return None
+    reading = _same_values(layers, name)
+    before, after = layers.describe(reading.inputs[0]), layers.describe(name)
+    axes = list(zip(before.axes, after.axes, strict=True))
+    for key, task in layers.layers[name].mapping.items():
+        function, args = call_of(task)
+        if function is not chunk.getitem or not all(map(_takes_all, args[1])):
+            raise UnsupportedError("it selects or reorders values")
+        if any(args[0].key[1 + old] != key[1 + new] for old, new in axes):
+            raise UnsupportedError("it reorders blocks")
+    return reading
+
+
+def _takes_all(index: Any) -> bool:
+    return index is None or (isinstance(index, slice | int) and index in (_ALL, 0))
+
+
+def read_rechunk(layers: Layers, name: str) -> Reading | None:
+    # Its tasks vary with the chunks, so only its name identifies it.
+    if not name.startswith(("rechunk-merge-", "rechunk-p2p-")):
+        return None
+    return _same_values(layers, name)
+
+
+def _same_values(layers: Layers, name: str) -> Reading:
+    source = layers.only_dependency(name)
+    before, after = layers.describe(source), layers.describe(name)
+    if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
+        raise UnsupportedError("it slices or reshapes")
+    return Reading((source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True))))
+
+
+def read_broadcast(layers: Layers, name: str) -> Reading | None:
+    if layers.first_call(name)[0] is not np.broadcast_to:
+        return None
+    source, rank = layers.only_dependency(name), len(layers.describe(name).shape)
+    axes = range(rank - len(layers.describe(source).shape), rank)
+    return Reading((source,), lambda _, refs: refs[0].relabel(axes))
+
+
+def read_diagonal(layers: Layers, name: str) -> Reading | None:
+    """`eye`, and `diag` and `diagonal` in both directions, for the main diagonal of a square."""
+    function, args = layers.first_call(name)
+    if not any(function is known for known in (np.eye, np.diag, np.diagonal)):
+        return None
+    shape, dtype = layers.describe(name).shape, layers.describe(name).dtype
+    size = shape[0]
+
+    def eye(expressions: Expressions) -> Ref:
+        return expressions.source("eye", (0, 1), (size, size), None) if size > 1 else expressions.const(1)
+
+    if function is np.eye and shape == (size, size) and args[2] == 0 and name.startswith("eye-"):
+        return Reading((), lambda expressions, _: eye(expressions))
+    if function is not np.eye and (ring := arithmetic_dtype(dtype)) and layers.dependencies[name]:
+        source = layers.only_dependency(name)
+        shapes = layers.describe(source).shape, shape
+        if shapes == ((size,), (size, size)):
+            return Reading((source,), lambda expressions, refs: expressions.mul(eye(expressions), refs[0], ring))
+        if shapes == ((size, size), (size,)):
+            return Reading((source,), lambda expressions, refs: expressions.distinct(refs[0].relabel((0, 0)), ring))
+    raise UnsupportedError("it is not the main diagonal of a square array of Dask's")

@@ -1,0 +1,1 @@
+"""What workers run. Nothing here imports the planner, egglog or HiGHS."""

@@ -1,0 +1,118 @@
+"""Between users' chunks, of any supported type, and the runtime's own tiles."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import sparse
+
+from .entries import Entries, canonical, corner, extents, keys
+from .memo import IdentityMemo
+from .program import Block, Box, Buffer, Chunk
+
+
+class Tile(NamedTuple):
+    """A dense piece of an array."""
+
+    values: np.ndarray
+    box: Box
+
+
+_in_order: IdentityMemo[bool] = IdentityMemo()
+
+
+def is_sparse(chunk: Any) -> bool:
+    return isinstance(chunk, sparse.SparseArray) or scipy.sparse.issparse(chunk)
+
+
+def stored_entries(chunk: Any) -> int:
+    """How many entries a sparse stage would visit."""
+    return int(chunk.nnz if is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 else chunk.size)
+
+
+def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
+    """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+    if isinstance(chunk, np.ma.MaskedArray):
+        raise TypeError("a chunk is a masked array, but its Dask array declares unmasked chunks")
+    if not is_sparse(chunk):
+        chunk = np.asarray(chunk)
+    if [n for n in chunk.shape if n != 1] != [n for n in extents(block.box) if n != 1]:
+        raise ValueError(
+            f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(block.box)} "
+            "(axes of length 1 aside). Pass the true `chunks=` to the step that made it."
+        )
+    if not np.can_cast(chunk.dtype, buffer.dtype, "same_kind"):
+        raise TypeError(
+            f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "
+            "Pass the true `dtype=` to the step that made it."
+        )
+    if isinstance(chunk, np.ndarray):
+        return _from_dense(chunk, block.box, buffer)
+    if isinstance(chunk, sparse.SparseArray) and (chunk.fill_value != 0 or not chunk.ndim):
+        return _from_dense(chunk.todense(), block.box, buffer)
+    if not buffer.sparse:
+        return _from_dense(chunk.toarray() if scipy.sparse.issparse(chunk) else chunk.todense(), block.box, buffer)
+    return _from_sparse(chunk, block, buffer.dtype)
+
+
+def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:
+    values = np.asarray(values, buffer.dtype).reshape(extents(box))
+    return sparsify(Tile(values, box)) if buffer.sparse else Tile(values, box)
+
+
+def _from_sparse(chunk: Any, block: Block, dtype: str) -> Entries:
+    if not isinstance(chunk, sparse.COO):
+        chunk = chunk.asformat("coo")
+    coords, data, shape = np.asarray(chunk.coords), np.asarray(chunk.data, dtype), extents(block.box)
+    if len(shape) != chunk.ndim:
+        coords = coords[list(block.axes)]
+    if _in_order.get([coords], lambda: _check_order(coords, shape), shape):
+        return Entries(coords, data, corner(block.box), block.box)
+    return canonical(coords, data, block.box)
+
+
+def _check_order(coords: np.ndarray, shape: tuple[int, ...]) -> bool:
+    # Kernels index raw memory with these coordinates.
+    if coords.size and (coords.min() < 0 or (coords.max(axis=1) >= shape).any()):
+        raise ValueError(f"a sparse chunk of shape {shape} has entries outside that shape")
+    key = keys(coords, shape, coords.shape[1])
+    return bool((key[1:] > key[:-1]).all())
+
+
+def sparsify(tile: Tile) -> Entries:
+    where = np.nonzero(tile.values)
+    return Entries(np.stack(where), tile.values[where], corner(tile.box), tile.box)
+
+
+def densify(piece: Entries) -> np.ndarray:
+    values = np.zeros(extents(piece.box), piece.data.dtype)
+    values[tuple(piece.positions(axis, low) for axis, (low, _) in enumerate(piece.box))] = piece.data
+    return values
+
+
+def write_chunk(value: np.ndarray | Entries, chunk: Chunk) -> Any:
+    """A region of a buffer as the NumPy or `sparse.COO` chunk that the user's array declares."""
+    repeated = any(n > 1 for axis, n in enumerate(chunk.shape) if axis not in chunk.axes)
+    if isinstance(value, Entries):
+        if chunk.sparse and not repeated:
+            return _to_coo(value, chunk)
+        value = densify(value)
+    values = value.transpose(np.argsort(chunk.axes)).astype(chunk.dtype, copy=False)
+    values = values.reshape([n if axis in chunk.axes else 1 for axis, n in enumerate(chunk.shape)])
+    if repeated:
+        values = np.broadcast_to(values, chunk.shape).copy()
+    if chunk.sparse:
+        return _to_coo(sparsify(Tile(values, tuple((0, n) for n in chunk.shape))), chunk, range(values.ndim))
+    return values if chunk.shape else values[()]
+
+
+def _to_coo(piece: Entries, chunk: Chunk, axes: Any = None) -> sparse.COO:
+    axes = list(chunk.axes if axes is None else axes)
+    coords, data = piece.coords, piece.data.astype(chunk.dtype, copy=False)
+    if axes != list(range(len(chunk.shape))):
+        coords = np.zeros((len(chunk.shape), len(data)), np.int64)
+        coords[axes] = piece.coords
+        coords, data = canonical(coords, data, tuple((0, n) for n in chunk.shape))[:2]
+    if not data.all():
+        coords, data = coords.compress(data != 0, axis=1), data[data != 0]
+    return sparse.COO(coords, data, shape=chunk.shape, sorted=True, has_duplicates=False)

@@ -1,0 +1,54 @@
+"""The body of every Dask task that we emit."""
+
+from typing import Any
+
+import numpy as np
+
+from .chunks import Tile, read_chunk, write_chunk
+from .entries import Entries
+from .kernels import run_kernel
+from .program import Box, Job, Kernel, Pass
+from .stages import run_stage
+from .store import Store
+
+
+def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
+    store = Store(job.buffers, job.partial)
+    for buffer, value in zip(job.scalars, scalars, strict=True):
+        store.tiles[buffer].append(Tile(np.asarray(value, job.buffers[buffer].dtype), ()))
+    for block, chunk in zip(job.blocks, inputs, strict=False):
+        store.tiles[block.buffer].append(read_chunk(chunk, block, job.buffers[block.buffer]))
+    for result in inputs[len(job.blocks) :]:
+        for buffer, tiles in result.items():
+            store.tiles[buffer] += tiles
+    # Rewritten operations would warn about values that the expression as written never has.
+    with np.errstate(all="ignore"):
+        for work, slabs in job.passes:
+            _run_pass(work, slabs, store)
+        if job.chunk is not None:
+            return write_chunk(store.region(job.chunk.buffer, job.chunk.box), job.chunk)
+        combined = {buffer: [_as_tile(store.region(buffer, box), box)] for buffer, box in job.combine}
+    return {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
+
+
+def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store) -> None:
+    whole = tuple((first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True))
+    stages = [stage for step in work.steps for stage in (step.stages if isinstance(step, Kernel) else [step])]
+    for slab in slabs:
+        spans = {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
+        for step in work.steps:
+            if isinstance(step, Kernel):
+                run_kernel(step, store, slab, spans)
+            else:
+                run_stage(step, store, slab, spans[step.target])
+        for buffer in spans.keys() - work.outputs:
+            store.drop(buffer)
+
+
+def _as_tile(region: np.ndarray | Entries, box: Box) -> Tile | Entries:
+    return _detached(region) if isinstance(region, Entries) else Tile(region, box)
+
+
+def _detached(tile: Any) -> Any:
+    """A tile that does not drag the chunk that it was cut from across the network."""
+    return Entries(*tile[:4]) if isinstance(tile, Entries) and tile.whole is not None else tile

@@ -1,0 +1,130 @@
+"""The description of work that the planner hands to workers: plain, picklable tuples.
+
+A *label* is a loop index of one stage. A *box* is a half-open range for each axis of an array.
+"""
+
+from typing import Any, NamedTuple
+
+Labels = tuple[int, ...]
+Range = tuple[int, int]
+Box = tuple[Range, ...]
+
+
+class Buffer(NamedTuple):
+    """An array that stages read or write. It has no axes of length 1."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+
+
+class Op(NamedTuple):
+    """One operation of a stage, on the earlier operations at positions `args`.
+
+    `attr` is the buffer of a load, the value of a const, the summed labels of a sum, the name and
+    argument dtypes of a map, and for mul and div the positions in `args` whose zeros may be absent
+    entries, which stay zero against inf and NaN.
+    """
+
+    kind: str  # load, const, eye, add, sub, neg, mul, div, map, sum
+    args: tuple[int, ...]
+    labels: Labels
+    dtype: str
+    attr: Any = None
+
+
+class Stage(NamedTuple):
+    """`target[labels]` is the last of `ops`, summed over its other labels.
+
+    With `drivers`, which are loads of sparse buffers, only their stored entries are visited.
+    """
+
+    target: int
+    labels: Labels
+    sizes: tuple[int, ...]  # by label
+    ops: tuple[Op, ...]
+    drivers: tuple[int, ...] = ()
+    method: str = "loop"  # loop, blas (a dense matrix product), product (of two sparse arrays), eye
+    split: Labels = ()  # the labels that the pass's box restricts
+
+    @property
+    def driver_labels(self) -> Labels:
+        return tuple(dict.fromkeys(self.ops[self.drivers[0]].labels)) if self.drivers else ()
+
+    @property
+    def summed(self) -> Labels:
+        return tuple(sorted({*self.ops[-1].labels, *self.driver_labels} - set(self.labels)))
+
+    @property
+    def loads(self) -> list[Op]:
+        return [op for op in self.ops if op.kind == "load"]
+
+    def box_of(self, labels: Labels, box: Box) -> Box:
+        """The part of an array indexed by `labels` that this stage touches within a pass's `box`."""
+        split = self.split
+        return tuple(box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels)
+
+
+class Slot(NamedTuple):
+    """One word of a kernel's argument table, or one column of its table of sparse pieces.
+
+    An array slot holds the address of `buffer[labels]` as `stage` sees it, with its axes in `order`.
+    """
+
+    role: str  # extent, read, write, scratch; for pieces: aligned, emit
+    stage: int
+    buffer: int
+    labels: Labels
+    order: tuple[int, ...] = ()
+
+
+class Kernel(NamedTuple):
+    """Stages fused into one loop over the rows of a box, as numba source."""
+
+    source: str
+    stages: tuple[Stage, ...]
+    slots: tuple[Slot, ...]
+    piece_slots: tuple[Slot, ...]
+
+
+class Pass(NamedTuple):
+    """Steps that run together on each slab of a box. Only `outputs` outlive the slab."""
+
+    steps: tuple[Stage | Kernel, ...]
+    outputs: frozenset[int]
+
+
+class Block(NamedTuple):
+    """Where a Dask chunk lies in its buffer, and which of the chunk's axes the buffer keeps."""
+
+    buffer: int
+    box: Box
+    axes: tuple[int, ...]
+
+
+class Chunk(NamedTuple):
+    """A chunk of a result: `box` of `buffer`, with axis n of the buffer along axis `axes[n]` of the chunk."""
+
+    buffer: int
+    box: Box
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+
+
+class Job(NamedTuple):
+    """All that one Dask task does.
+
+    Its arguments are one chunk for each of `blocks`, then the results of other jobs. It returns
+    `chunk` if there is one, and otherwise the tiles of the buffers in `keep`.
+    """
+
+    buffers: dict[int, Buffer]
+    partial: frozenset[int]  # buffers whose tiles overlap, and add up
+    scalars: tuple[int, ...]  # buffers that are filled from the task's scalar arguments
+    blocks: tuple[Block, ...]
+    passes: tuple[tuple[Pass, tuple[Box, ...]], ...]  # each with its slabs
+    keep: tuple[int, ...] = ()
+    combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
+    chunk: Chunk | None = None

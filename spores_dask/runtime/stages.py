@@ -1,0 +1,164 @@
+"""Runs one stage on one slab without a compiled kernel."""
+
+import math
+
+import numpy as np
+
+from .chunks import Tile
+from .entries import Entries, canonical, extents, look_up, merge, permute
+from .products import identity, sparse_product
+from .program import Box, Labels, Op, Stage
+from .store import Store
+from .vectorized import ENTRY, Labelled, evaluate
+
+_BATCH_ELEMENTS = 2**19  # bounds the temporaries of a sparse stage
+
+
+def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
+    """Adds the slab's share to the stage's target, whose tile spans the box `whole`."""
+    box, target = stage.box_of(stage.labels, slab), store.buffers[stage.target]
+    if stage.method == "eye":
+        store.tiles[stage.target].append(identity(box, target.dtype))
+    elif stage.method == "product":
+        left, right = stage.loads
+        a, b = (store.entries(op.attr, stage.box_of(op.labels, slab)) for op in (left, right))
+        store.tiles[stage.target].append(
+            sparse_product(a, left.labels, b, right.labels, stage.labels, box, target.dtype)
+        )
+    elif stage.drivers:
+        _run_on_entries(stage, store, slab, whole)
+    else:
+        result = evaluate(stage.ops, stage.labels, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
+        values = np.asarray(result.spread(stage.labels), target.dtype)
+        if values.shape != extents(box):
+            values = np.broadcast_to(values, extents(box))
+        if slab == whole:
+            store.tiles[stage.target].append(Tile(values, box))
+        else:
+            _target(stage, store, slab, whole)[...] += values
+
+
+def _target(stage: Stage, store: Store, slab: Box, whole: Box) -> np.ndarray:
+    boxes = (stage.box_of(stage.labels, box) for box in (slab, whole))
+    return store.target(stage.target, *boxes, tuple(range(len(stage.labels))))  # type: ignore[call-arg, arg-type]
+
+
+def _dense_operand(stage: Stage, op: Op, store: Store, slab: Box) -> Labelled:
+    values = store.dense(op.attr, stage.box_of(op.labels, slab))
+    distinct = tuple(dict.fromkeys(op.labels))
+    if distinct != op.labels:
+        values = np.einsum(values, [distinct.index(label) for label in op.labels], list(range(len(distinct))))
+    return Labelled(values, distinct)
+
+
+def driving_pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
+    """The entries that the stage visits: its driver's, or the union of its drivers'."""
+    first = stage.ops[stage.drivers[0]]
+    labels = stage.driver_labels
+    if len(stage.drivers) == 1:
+        pieces = store.pieces(first.attr, stage.box_of(first.labels, slab))
+        return pieces if labels == first.labels else [_diagonal(piece, first.labels) for piece in pieces]
+    patterns = [
+        permute(piece._replace(data=np.ones(len(piece.data), bool)), [op.labels.index(n) for n in labels])
+        for op in (stage.ops[at] for at in stage.drivers)
+        for piece in store.pieces(op.attr, stage.box_of(op.labels, slab))
+    ]
+    return [merge(patterns, stage.box_of(labels, slab), "bool")]
+
+
+def _diagonal(piece: Entries, labels: Labels) -> Entries:
+    on = np.ones(len(piece.data), bool)
+    for axis, label in enumerate(labels):
+        on &= piece.positions(axis) == piece.positions(labels.index(label))
+    kept = Entries(piece.coords[:, on], piece.data[on], piece.origin, piece.box)
+    return permute(kept, [labels.index(label) for label in dict.fromkeys(labels)])
+
+
+def aligned(stage: Stage, op: Op, piece: Entries, store: Store, slab: Box) -> np.ndarray:
+    """The values of a sparse operand at the piece's entries."""
+    if len(stage.drivers) == 1 and op == stage.ops[stage.drivers[0]]:
+        return piece.data
+    axes = [stage.driver_labels.index(label) for label in op.labels]
+    return look_up(store.pieces(op.attr, stage.box_of(op.labels, slab)), piece, axes, op.dtype)
+
+
+def emit(stage: Stage, piece: Entries, values: np.ndarray, slab: Box) -> Entries:
+    """A piece of a sparse target, from one row of `values` for each visited entry."""
+    driver = stage.driver_labels
+    if stage.labels == driver:
+        return piece._replace(data=values)
+    dense = [label for label in stage.labels if label not in driver]
+    box = tuple(
+        piece.box[driver.index(label)] if label in driver else edges
+        for label, edges in zip(stage.labels, stage.box_of(stage.labels, slab), strict=True)
+    )
+    grid = np.indices(values.shape, sparse=True)
+    coords = np.empty((len(box), *values.shape), np.int64)
+    for axis, label in enumerate(stage.labels):
+        if label in driver:
+            coords[axis] = piece.positions(driver.index(label), box[axis][0])[grid[0]]
+        else:
+            coords[axis] = grid[1 + dense.index(label)]
+    return canonical(coords.reshape(len(box), -1), values.ravel(), box)
+
+
+def _run_on_entries(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
+    driver, target = stage.driver_labels, store.buffers[stage.target]
+    dense = tuple(label for label in stage.labels if label not in driver)
+    widest = max(math.prod(stage.sizes[n] for n in op.labels if n not in driver) for op in stage.ops)
+    step = max(1, _BATCH_ELEMENTS // widest)
+    out = None if target.sparse else _target(stage, store, slab, whole)
+    for piece in driving_pieces(stage, store, slab):
+        batches = _EntryBatches(stage, piece, store, slab)
+        shape = (len(piece.data), *extents(stage.box_of(dense, slab)))
+        emitted = np.empty(shape if out is None else 0, target.dtype)
+        for start in range(0, len(piece.data), step):
+            batch = slice(start, start + step)
+            values = batches.evaluate(batch, dense)
+            if out is None:
+                emitted[batch] = values
+            else:
+                batches.scatter(batch, values, out)
+        if out is None:
+            store.tiles[stage.target].append(emit(stage, piece, emitted, slab))
+
+
+class _EntryBatches:
+    """A sparse stage on runs of one piece's entries, with the driver's labels folded into one axis."""
+
+    def __init__(self, stage: Stage, piece: Entries, store: Store, slab: Box) -> None:
+        self.stage, self.piece = stage, piece
+        corners = stage.box_of(stage.driver_labels, slab)
+        self.positions = {
+            label: piece.positions(axis, corners[axis][0]) for axis, label in enumerate(stage.driver_labels)
+        }
+        self.operands = {
+            at: Labelled(aligned(stage, op, piece, store, slab), (ENTRY,))
+            if store.buffers[op.attr].sparse
+            else _dense_operand(stage, op, store, slab)
+            for at, op in enumerate(stage.ops)
+            if op.kind == "load"
+        }
+
+    def evaluate(self, batch: slice, dense: Labels) -> np.ndarray:
+        labels = (ENTRY, *dense)
+        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(labels)
+        return np.broadcast_to(values, (len(self.piece.data[batch]), *values.shape[1:]))
+
+    def scatter(self, batch: slice, values: np.ndarray, out: np.ndarray) -> None:
+        view, index, _ = self._index(Labelled(out, self.stage.labels), batch)
+        if index:
+            np.add.at(view, index, values)
+        else:
+            view += values.sum(axis=0, dtype=out.dtype)
+
+    def _gather(self, operand: Labelled, batch: slice) -> Labelled:
+        if operand.labels == (ENTRY,):
+            return Labelled(operand.values[batch], operand.labels)
+        view, index, rest = self._index(operand, batch)
+        return Labelled(view[index], (ENTRY, *rest)) if index else operand
+
+    def _index(self, array: Labelled, batch: slice) -> tuple[np.ndarray, tuple[np.ndarray, ...], Labels]:
+        visited = tuple(label for label in array.labels if label in self.positions)
+        rest = tuple(label for label in array.labels if label not in self.positions)
+        return array.spread(visited + rest), tuple(self.positions[label][batch] for label in visited), rest

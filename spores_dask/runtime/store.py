@@ -1,0 +1,79 @@
+"""The arrays that a task holds, as tiles, and the regions of them that stages read and write."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from .chunks import Tile
+from .entries import Entries, extents, merge, overlap, within
+from .program import Box, Buffer
+
+
+def _slices(box: Box, inside: Box) -> tuple[Any, ...]:
+    # The ellipsis keeps a 0-d array an array.
+    return (*(slice(low - zero, high - zero) for (low, high), (zero, _) in zip(box, inside, strict=True)), ...)
+
+
+class Store:
+    def __init__(self, buffers: dict[int, Buffer], partial: frozenset[int]) -> None:
+        self.buffers = buffers
+        self.partial = partial
+        self.tiles: dict[int, list[Any]] = defaultdict(list)
+        # Whole operands are gathered and transposed once for all the slabs of a pass.
+        self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
+
+    def dense(self, buffer: int, box: Box) -> np.ndarray:
+        touching = [(tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None]
+        if len(touching) == 1 and touching[0][1] == box:
+            return touching[0][0].values[_slices(box, touching[0][0].box)]
+        if (known := self._gathered.get((buffer, box, ()))) is not None:
+            return known
+        adding = buffer in self.partial
+        values = (np.zeros if adding else np.empty)(extents(box), self.buffers[buffer].dtype)
+        for tile, part in touching:
+            if adding:
+                values[_slices(part, box)] += tile.values[_slices(part, tile.box)]
+            else:
+                values[_slices(part, box)] = tile.values[_slices(part, tile.box)]
+        return self._remember(buffer, box, (), values)
+
+    def contiguous(self, buffer: int, box: Box, order: tuple[int, ...]) -> np.ndarray:
+        """The region with its axes in `order`, laid out in that order."""
+        values = self.dense(buffer, box).transpose(order)
+        if values.flags.c_contiguous and values.flags.aligned:
+            return values
+        if (known := self._gathered.get((buffer, box, order))) is not None:
+            return known
+        return self._remember(buffer, box, order, values.copy())
+
+    def pieces(self, buffer: int, box: Box) -> list[Entries]:
+        """The region of a sparse buffer, as pieces that do not overlap."""
+        pieces = within(self.tiles[buffer], box)
+        if buffer in self.partial and len(pieces) > 1:
+            return [merge(pieces, box, self.buffers[buffer].dtype)]
+        return pieces
+
+    def entries(self, buffer: int, box: Box) -> Entries:
+        return merge(within(self.tiles[buffer], box), box, self.buffers[buffer].dtype)
+
+    def region(self, buffer: int, box: Box) -> np.ndarray | Entries:
+        return self.entries(buffer, box) if self.buffers[buffer].sparse else self.dense(buffer, box)
+
+    def target(self, buffer: int, box: Box, whole: Box, order: tuple[int, ...]) -> np.ndarray:
+        """A region to add into, within a tile over `whole` that starts as zeros laid out in `order`."""
+        if not self.tiles[buffer]:
+            shape = extents(whole)
+            zeros = np.zeros([shape[axis] for axis in order], self.buffers[buffer].dtype)
+            self.tiles[buffer].append(Tile(zeros.transpose(np.argsort(order)), whole))
+        tile = self.tiles[buffer][0]
+        return tile.values[_slices(box, tile.box)]
+
+    def drop(self, buffer: int) -> None:
+        self.tiles.pop(buffer, None)
+        self._gathered = {key: values for key, values in self._gathered.items() if key[0] != buffer}
+
+    def _remember(self, buffer: int, box: Box, order: tuple[int, ...], values: np.ndarray) -> np.ndarray:
+        if extents(box) == self.buffers[buffer].shape:
+            self._gathered[buffer, box, order] = values
+        return values

@@ -1,0 +1,107 @@
+"""A stage's operations on whole NumPy arrays: BLAS products, small stages, and functions that numba lacks."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .functions import apply
+from .program import Labels, Op
+
+ENTRY = -1  # the label of an axis that runs over stored entries
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "neg": np.negative, "mul": np.multiply, "div": np.divide}
+
+
+class Labelled(NamedTuple):
+    values: np.ndarray
+    labels: Labels
+
+    def spread(self, labels: Labels) -> np.ndarray:
+        """A view with one axis for each of `labels`, of length 1 where this array lacks the label."""
+        if labels == self.labels:
+            return self.values
+        ordered = self.values.transpose([self.labels.index(label) for label in labels if label in self.labels])
+        return ordered[(*(slice(None) if label in self.labels else None for label in labels), ...)]
+
+
+def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled]) -> Labelled:
+    """The last operation, summed over the labels that are not in `keep`."""
+    done: dict[int, Labelled] = {}
+
+    def value(at: int) -> Labelled:
+        if at not in done:
+            op = ops[at]
+            if op.kind == "load":
+                done[at] = load(at)
+            elif op.kind == "sum":
+                done[at] = total(op.args[0], lambda label: label not in op.attr, op.dtype)
+            else:
+                done[at] = _elementwise(op, [value(arg) for arg in op.args])
+        return done[at]
+
+    def total(at: int, kept: Callable[[int], bool], dtype: str) -> Labelled:
+        op = ops[at]
+        if op.kind == "mul" and op.dtype == dtype and at not in done:
+            left, right = map(value, op.args)
+            if not all(map(kept, left.labels + right.labels)):
+                return _contract(left, right, kept, op)
+        return _sum(value(at), kept, dtype)
+
+    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype)
+
+
+def _elementwise(op: Op, args: list[Labelled]) -> Labelled:
+    if op.kind == "const":
+        return Labelled(np.asarray(op.attr, op.dtype), ())
+    widest_first = sorted(args, key=lambda arg: -len(arg.labels))
+    labels = tuple(dict.fromkeys(label for arg in widest_first for label in arg.labels))
+    arrays = [arg.spread(labels) for arg in args]
+    if op.kind == "map":
+        return Labelled(apply(*op.attr, op.dtype, arrays), labels)
+    values = np.asarray(_ARITHMETIC[op.kind](*arrays, dtype=op.dtype, casting="unsafe"))
+    if op.attr and np.isnan(values).any():
+        for position in op.attr:
+            values = np.where(arrays[position] == 0, 0.0, values)
+    return Labelled(values, labels)
+
+
+def _sum(array: Labelled, kept: Callable[[int], bool], dtype: str) -> Labelled:
+    axes = tuple(axis for axis, label in enumerate(array.labels) if not kept(label))
+    if not axes:
+        return array
+    labels = tuple(filter(kept, array.labels))
+    if array.values.ndim == 2 and len(axes) == 1 and array.values.dtype == dtype == "float64":
+        # BLAS is several times faster than NumPy's reduction along or across short rows.
+        ones = np.ones(array.values.shape[axes[0]])
+        return Labelled(array.values @ ones if axes[0] else ones @ array.values, labels)
+    return Labelled(np.asarray(array.values.sum(axes, dtype)), labels)
+
+
+def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: Op) -> Labelled:
+    """The sum of a product, without the product."""
+    shared = [label for label in left.labels if label in right.labels]
+    a, b = (_sum(side, lambda label: kept(label) or label in shared, op.dtype) for side in (left, right))
+    batch, inner = tuple(filter(kept, shared)), tuple(label for label in shared if not kept(label))
+    rows, columns = (tuple(label for label in side.labels if label not in shared) for side in (a, b))
+    size = dict(zip(a.labels + b.labels, a.values.shape + b.values.shape, strict=True))
+
+    def stacked(side: Labelled, *groups: Labels) -> np.ndarray:
+        values = side.spread(sum(groups, ())).astype(op.dtype, copy=False)
+        return values.reshape([math.prod(size[label] for label in group) for group in groups])
+
+    x, y = stacked(a, batch, rows, inner), stacked(b, batch, inner, columns)
+    product = np.einsum("bik,bkj->bij", x, y) if batch and not rows + columns else x @ y
+    if op.attr and np.isnan(product).any():
+        product = _product_of_entries(x, y, op)
+    labels = batch + rows + columns
+    return Labelled(product.reshape([size[label] for label in labels]), labels)
+
+
+def _product_of_entries(x: np.ndarray, y: np.ndarray, op: Op) -> np.ndarray:
+    """`x @ y` where an absent entry times inf is 0, which BLAS does not know."""
+    hostile = ~(np.isfinite(x).all(axis=(0, 1)) & np.isfinite(y).all(axis=(0, 2)))
+    product = x[:, :, ~hostile] @ y[:, ~hostile]
+    for k in np.flatnonzero(hostile):
+        product += _elementwise(op, [Labelled(x[:, :, k], (0, 1)), Labelled(y[:, k], (0, 2))]).spread((0, 1, 2))
+    return product
