@@ -35,6 +35,8 @@ class Function(NamedTuple):
 
 RECIPROCAL = Function("reciprocal", (FLOAT,))
 NONNEGATIVE = Function("nonnegative", (FLOAT,), ((0,),))
+EITHER = Function("logical_or", (FLOAT, FLOAT), ((0, 1),))
+AT = Function("at", (FLOAT, FLOAT), ((0,),))  # at(leaf, x) is x where the sparse leaf stores an entry, or else 0
 
 
 def mask_function(dtype: str = FLOAT) -> Function:
@@ -44,7 +46,7 @@ def mask_function(dtype: str = FLOAT) -> Function:
 
 class Node(NamedTuple):
     """An operator. `attr` is the slot of a leaf or scalar, the rational number of a const or scale, or
-    the `Function` of a map. A "copy" takes a diagonal (a label twice) or repeats (a label missing)."""
+    the `Function` of a map. A "copy" takes a diagonal: its operand has a label twice."""
 
     op: str  # leaf, scalar, const, eye, add, mul, scale, sum, map, copy
     operands: tuple[Ref, ...]
@@ -134,6 +136,16 @@ class Builder:
         if present := [label for label in over if label in a.labels]:
             a = self.make("sum", (a,), present, dtype=dtype)
         return self.scale(repeats, a, dtype)
+
+    def like(self, node: Node, operands: Sequence[Ref]) -> Ref:
+        """The node's operator on other operands, which carry the node's own labels."""
+        if not operands:
+            return self.source(node.op, range(len(node.shape)), node.shape, node.attr, node.dtype)
+        if node.op == "sum":
+            return self.sum(operands[0], dict(enumerate(node.summed, len(node.shape))), node.dtype)
+        if node.op == "copy":
+            return self.distinct(operands[0], node.dtype)
+        return self.make(node.op, operands, attr=node.attr, dtype=node.dtype)
 
     def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
         """`a` itself, or its diagonal if it has a label twice. Other operators need distinct labels."""

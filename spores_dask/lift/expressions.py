@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..algebra.inputs import Input
-from ..algebra.ir import FLOAT, NONNEGATIVE, RECIPROCAL, Builder, Function, Node, Ref, mask_function
+from ..algebra.ir import EITHER, FLOAT, NONNEGATIVE, RECIPROCAL, Builder, Function, Node, Ref, mask_function
 from ..runtime.functions import apply
 
 _ABSORBING = {
@@ -22,7 +22,6 @@ _ABSORBING = {
     "special.xlog1py": (0,),
 }
 _NEVER_NEGATIVE = {"absolute", "exp", "sqrt", "nonnegative"}
-_EITHER = Function("logical_or", (FLOAT, FLOAT), ((0, 1),))
 
 
 class Fill(NamedTuple):
@@ -96,7 +95,7 @@ class Expressions(Builder):
             return a
         first, *rest = sorted(source.relabel(a.labels) for source in fill.sources)
         for source in rest:
-            first = self.map(_EITHER, (first, source), "bool")
+            first = self.map(EITHER, (first, source), "bool")
         dtype = self.nodes[a.node].dtype
         return self.map(mask_function(dtype), (first, a), dtype)
 

@@ -18,9 +18,9 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
         store.tiles[buffer].append(Tile(np.asarray(value, job.buffers[buffer].dtype), ()))
     for block, chunk in zip(job.blocks, inputs, strict=False):
         store.tiles[block.buffer].append(read_chunk(chunk, block, job.buffers[block.buffer]))
-    for result in inputs[len(job.blocks) :]:
-        for buffer, tiles in result.items():
-            store.tiles[buffer] += tiles
+    for buffers, result in zip(job.takes, inputs[len(job.blocks) :], strict=True):
+        for buffer in buffers:
+            store.tiles[buffer] += result[buffer]
     # Rewritten operations would warn about values that the expression as written never has.
     with np.errstate(all="ignore"):
         for work, slabs in job.passes:

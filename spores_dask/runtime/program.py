@@ -116,7 +116,7 @@ class Chunk(NamedTuple):
 class Job(NamedTuple):
     """All that one Dask task does.
 
-    Its arguments are one chunk for each of `blocks`, then the results of other jobs. It returns
+    Its arguments are one chunk for each of `blocks`, then one other job's result for each of `takes`. It returns
     `chunk` if there is one, and otherwise the tiles of the buffers in `keep`.
     """
 
@@ -124,6 +124,7 @@ class Job(NamedTuple):
     partial: frozenset[int]  # buffers whose tiles overlap, and add up
     scalars: tuple[int, ...]  # buffers that are filled from the task's scalar arguments
     blocks: tuple[Block, ...]
+    takes: tuple[tuple[int, ...], ...]  # the buffers to take from each result
     passes: tuple[tuple[Pass, tuple[Box, ...]], ...]  # each with its slabs
     keep: tuple[int, ...] = ()
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each

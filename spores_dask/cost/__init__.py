@@ -1,0 +1,1 @@
+"""Predicts seconds: the machine, the work of each operator, and what stock Dask would take."""

@@ -1,0 +1,98 @@
+"""The workers that a plan will run on, and the few constants of the cost model."""
+
+import sys
+import time
+import weakref
+from typing import Any, NamedTuple
+
+import dask
+import psutil
+from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
+
+from ..config import Settings
+
+_RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
+
+
+class Machine(NamedTuple):
+    """Times are in seconds. `spores.machine` overrides any field; `calibrate` measures them."""
+
+    workers: int = 0  # processes of a cluster; 0 for threads in this process
+    threads: int = 1  # in all
+    task_memory: float = 2**30  # bytes that one task may hold
+    call: float = 0.4e-3  # to submit a graph and get its result
+    task: float = 0.1e-3  # to schedule one task
+    hop: float = 0.05e-3  # from the end of a task to the start of one that waits for it
+    byte: float = 0.0  # to move a byte between workers
+    entry: float = 1.0e-9  # to visit a stored entry
+    element: float = 0.7e-9  # one arithmetic operation on a dense element in memory
+    multiply_add: float = 0.06e-9  # in BLAS
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.workers > 0
+
+
+_CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)
+_sizes: "weakref.WeakKeyDictionary[Any, tuple[float, list[dict[str, Any]]]]" = weakref.WeakKeyDictionary()
+
+
+def current_client(scheduler: Any = None) -> Any:
+    """The `distributed.Client` that a computation would go to, or None."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
+        return None
+    try:
+        owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
+    except (RuntimeError, ValueError):  # Dask raises it again, in its own words, when it computes
+        return None
+    return owner if isinstance(owner, distributed.Client) else None
+
+
+def current_machine(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Machine:
+    client = current_client(scheduler)
+    if client is not None:
+        machine = _describe_cluster(client)
+    else:
+        serial = (scheduler or dask.config.get("scheduler", None)) in ("sync", "synchronous", "single-threaded")
+        threads = 1 if serial else num_workers or dask.config.get("num_workers", None) or CPU_COUNT
+        machine = Machine(threads=threads, task_memory=_share(_MEMORY, threads))
+    if settings.task_memory is not None:
+        machine = machine._replace(task_memory=parse_bytes(settings.task_memory))
+    return _override(machine, dask.config.get("spores.machine", None) or {})
+
+
+_MEMORY = psutil.virtual_memory().total
+
+
+def _share(memory: float, threads: int) -> float:
+    """Half of a process's memory is left for the data that it keeps between tasks."""
+    return memory / 2 / threads
+
+
+def _describe_cluster(client: Any) -> Machine:
+    asked, workers = _sizes.get(client, (0.0, []))
+    if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
+        info = client._scheduler_identity if client.asynchronous else client.scheduler_info(n_workers=-1)
+        workers = list(info.get("workers", {}).values())
+        _sizes[client] = time.monotonic(), workers
+    # An adaptive cluster may have no workers yet.
+    workers = workers or [{"nthreads": CPU_COUNT, "memory_limit": None}]
+    return _CLUSTER._replace(
+        workers=len(workers),
+        threads=sum(worker["nthreads"] for worker in workers),
+        task_memory=min(_share(worker["memory_limit"] or _MEMORY, worker["nthreads"]) for worker in workers),
+    )
+
+
+def _override(machine: Machine, given: dict[str, Any]) -> Machine:
+    fields = {key.replace("-", "_"): value for key, value in given.items()}
+    for key, value in fields.items():
+        if key not in Machine._fields:
+            raise ValueError(f"spores.machine has no field {key!r}. Its fields are: {', '.join(Machine._fields)}")
+        if not isinstance(value, int | float) or value < (1 if key == "threads" else 0):
+            raise ValueError(f"spores.machine.{key} must be a positive number, not {value!r}")
+    if fields.get("workers") and not machine.is_cluster:
+        machine = _CLUSTER._replace(threads=fields["workers"], task_memory=machine.task_memory)
+    return machine._replace(**fields)

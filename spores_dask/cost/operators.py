@@ -1,0 +1,59 @@
+"""Seconds of one thread for each way to run an operator, as multiples of the machine's three rates."""
+
+from ..algebra.ir import Node
+from .machine import Machine
+
+STAGE = 15e-6  # to start a stage from Python
+_LANE = 0.1  # one lane of a vector operation, in entry visits
+_CHEAP_MAPS = {"mask", "where", "cast", "maximum", "minimum", "absolute", "sign", "nonnegative", "negative"}
+_TRANSCENDENTAL = 7.0
+
+
+def _weight(node: Node) -> float:
+    if node.op == "div" or (node.op == "map" and node.attr.name in ("reciprocal", "sqrt")):
+        return 2.0
+    if node.op == "map" and node.dtype != "bool" and node.attr.name not in _CHEAP_MAPS:
+        return 3 * _TRANSCENDENTAL
+    return 0.25 if node.op == "scale" else 1.0
+
+
+class Rates:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def dense(self, node: Node, cells: float) -> float:
+        """An elementwise operator or a sum, over dense cells."""
+        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
+
+    def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
+        return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element
+
+    def visit(self, entries: float, patterns: int, lanes: float, scattered: bool, cells: float) -> float:
+        """A loop over stored entries that adds `lanes` numbers for each into `cells` dense cells."""
+        merging = 45 if patterns > 1 else 0
+        adding = (0.7 + 2 * _LANE * lanes) if scattered else _LANE * lanes
+        # Each thread scatters into a copy of its own, and the copies are moved and added.
+        copies = self.machine.threads * (1 + 8 * self.machine.byte / self.machine.element) if scattered else 1
+        return 3 * STAGE + entries * (1 + merging + adding) * self.machine.entry + cells * copies * self.machine.element
+
+    def emit(self, entries: float, patterns: int, lanes: float, sorts: bool) -> float:
+        """A loop over stored entries that makes a sparse array."""
+        each = 1 + (45 if patterns > 1 else 0) + lanes * (100 if sorts else 2)
+        return 3 * STAGE + entries * each * self.machine.entry
+
+    def sparse_product(self, stored: float, multiply_adds: float, entries: float) -> float:
+        return 20 * STAGE + (40 * stored + 6 * multiply_adds + 60 * entries) * self.machine.entry
+
+    def compute(self, node: Node, entries: float, lanes: float) -> float:
+        """An operator at each entry of a loop."""
+        vectorized = node.op != "map" and lanes > 1
+        each = _LANE * lanes + (0.6 if node.op == "sum" else 0) if vectorized else lanes / 3
+        return entries * _weight(node) * each * self.machine.entry
+
+    def gather(self, entries: float, lanes: float, cells: float) -> float:
+        """Reading a dense array at each entry of a loop. One that is far too big for the caches misses them."""
+        return entries * (0.3 + _LANE * lanes + (8 if cells > 4e6 else 0)) * self.machine.entry
+
+    def look_up(self, entries: float, stored: float, same_pattern: bool) -> float:
+        """Reading a sparse array at each entry of a loop."""
+        return STAGE + (entries if same_pattern else 25 * entries + 25 * stored) * self.machine.entry

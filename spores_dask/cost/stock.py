@@ -1,0 +1,39 @@
+"""What stock Dask would take on a program as it is written: every operator on every chunk."""
+
+import math
+from collections.abc import Sequence
+
+from ..algebra.density import SPARSE_BELOW, densities
+from ..algebra.inputs import Input
+from ..algebra.ir import Program, reachable
+from .machine import Machine
+
+_SPARSE_ENTRY = 60  # pydata/sparse's cost for each entry of an operator, in our entry visits
+_SPARSE_CALL = 300e-6
+
+
+def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
+    nodes, density = program.nodes, densities(program, inputs)
+    blocks = {sum(chunks): len(chunks) for leaf in inputs for chunks in leaf.chunks}
+    needed = reachable(nodes, (ref.node for ref in program.outputs))
+    contracted = {nodes[at].operands[0].node for at in needed if nodes[at].op == "sum"}
+    work = tasks = 0.0
+    for at in needed:
+        node = nodes[at]
+        if not node.operands or node.op == "scale":
+            continue
+        count = math.prod(blocks.get(size, 1) for size in node.shape + node.summed)
+        sparse = [density[ref.node] < SPARSE_BELOW for ref in node.operands]
+        widest = max(nodes[ref.node].size for ref in node.operands)
+        if node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
+            work += node.size * (density[at] * 2 * machine.entry if any(sparse) else machine.multiply_add)
+            work += sum(nodes[ref.node].size * density[ref.node] for ref in node.operands) * machine.element
+        elif node.op == "sum" and nodes[node.operands[0].node].op == "mul" and node.shape:
+            work += node.size * count / math.prod(blocks.get(size, 1) for size in node.shape) * machine.element
+            tasks += count
+        else:
+            stored = max(node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands))
+            work += stored * (_SPARSE_ENTRY * machine.entry if any(sparse) else 1.5 * machine.element)
+            tasks += count * (1.3 if node.op == "sum" else 0.3)  # Dask fuses chains of elementwise tasks
+        work += count * _SPARSE_CALL * any(sparse)
+    return machine.call + work / machine.threads + tasks * machine.task

@@ -1,0 +1,58 @@
+"""From a value graph to the cheapest choice of options."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..algebra.inputs import Input, Output
+from ..algebra.ir import Ref
+from ..cost.operators import Rates
+from ..search.values import Form
+from . import ilp
+from .greedy import greedy, improve, in_order, price
+from .options import Choice, Goal, Option, Options
+from .pipeline import Pipeline, build_pipeline
+
+
+class Extraction(NamedTuple):
+    choice: Choice
+    roots: list[Goal]
+    outputs: Sequence[Ref]
+    options: Options
+    table: dict[Goal, list[Option]]
+
+    @property
+    def price(self) -> float:
+        return price(self.choice)
+
+    def pipeline(self) -> Pipeline:
+        return build_pipeline(self.choice, self.options, self.roots, self.outputs)
+
+    def solved(self, seconds: float) -> "Extraction":
+        """The same, or a cheaper choice that the integer program finds in the time given."""
+        return self._replace(choice=ilp.solve(self.table, self.roots, self.choice, seconds))
+
+
+def extract(
+    forms: dict[int, list[Form]],
+    outputs: Sequence[Ref],
+    inputs: Sequence[Input],
+    wanted: Sequence[Output],
+    rates: Rates,
+    ceiling: float = math.inf,
+    deadline: float = math.inf,
+) -> Extraction | None:
+    """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
+    options = Options(forms, inputs, rates)
+    roots = [
+        Goal("sparse" if output.sparse and options.patterns.is_sparse(ref.node) else "dense", ref.node)
+        for ref, output in zip(outputs, wanted, strict=True)
+    ]
+    table = options.reachable(roots, ceiling)
+    choice = greedy(table)
+    if not all(root in choice for root in roots):
+        return None
+    used = improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
+    assert used is not None
+    return Extraction(used, roots, outputs, options, table)

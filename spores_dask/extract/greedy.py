@@ -1,0 +1,91 @@
+"""A first choice, cheapest goal first, and its improvement one switch at a time."""
+
+import heapq
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .options import Choice, Goal, Option
+
+
+def greedy(options: dict[Goal, list[Option]]) -> Choice:
+    """An option for each goal that can be met. A goal is settled after all that it needs, so there are
+    no cycles, and a value that it needs twice is counted once."""
+    number = {goal: n for n, goal in enumerate(options)}
+    flat = [(number[goal], goal, option) for goal, own in options.items() for option in own]
+    needs = [{number[need] for need in option.needs} for _, _, option in flat]
+    missing, users = list(map(len, needs)), defaultdict(list)
+    for at, needed in enumerate(needs):
+        for need in needed:
+            users[need].append(at)
+    heap = [(flat[at][2].price, at) for at, count in enumerate(missing) if not count]
+    heapq.heapify(heap)
+    bills: dict[int, dict[int, float]] = {}
+    choice: Choice = {}
+
+    def bill(at: int) -> dict[int, float]:
+        merged = {flat[at][0]: flat[at][2].price}
+        for need in needs[at]:
+            merged.update(bills[need])
+        return merged
+
+    while heap:
+        at = heapq.heappop(heap)[1]
+        owner, goal, option = flat[at]
+        if owner in bills:
+            continue
+        bills[owner], choice[goal] = bill(at), option
+        for user in users[owner]:
+            missing[user] -= 1
+            if not missing[user] and flat[user][0] not in bills:
+                heapq.heappush(heap, (sum(bill(user).values()), user))
+    return choice
+
+
+def in_order(choice: Choice, roots: Sequence[Goal]) -> Choice | None:
+    """The part of the choice that the roots use, each goal after its needs. None if it has a cycle."""
+    done: Choice = {}
+    path: set[Goal] = set()
+    stack = list(reversed(roots))
+    while stack:
+        goal = stack[-1]
+        if goal in done:
+            stack.pop()
+        elif goal in path:
+            path.remove(stack.pop())
+            done[goal] = choice[goal]
+        else:
+            path.add(goal)
+            needs = choice[goal].needs
+            if not path.isdisjoint(needs):
+                return None
+            stack += needs
+    return done
+
+
+def price(used: Choice) -> float:
+    return sum(option.price for option in used.values())
+
+
+def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[Goal], deadline: float) -> Choice:
+    """Switches one goal at a time while the whole plan gets cheaper. That finds sharing between outputs."""
+    choice = dict(choice)
+    used = in_order(choice, roots)
+    assert used is not None
+    best, improved = price(used), True
+    while improved:
+        improved = False
+        for goal in list(used):
+            if time.perf_counter() > deadline:
+                return used
+            for option in options.get(goal, ()) if goal in used else ():
+                before = choice[goal]
+                if option == before or option.price >= best or not all(need in choice for need in option.needs):
+                    continue
+                choice[goal] = option
+                trial = in_order(choice, roots)
+                if trial is not None and (cost := price(trial)) < best * (1 - 1e-9):
+                    used, best, improved = trial, cost, True
+                else:
+                    choice[goal] = before
+    return used

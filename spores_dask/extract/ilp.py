@@ -1,0 +1,132 @@
+"""The paper's integer program, on HiGHS: a binary for each goal and each option, and no cycles."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
+
+from .greedy import in_order, price
+from .options import Choice, Goal, Option
+
+OPTION_LIMIT = 4_000  # larger models rarely leave presolve within the time limit
+_SCALE = 1e4  # the incumbent's cost: unscaled, costs span more orders of magnitude than HiGHS resolves
+_GAP = 0.01
+# A solve that times out depends on the load. The plan should not, unless it is clearly better.
+_CLEARLY = 0.97
+
+
+class SolverError(RuntimeError):
+    pass
+
+
+def solve(options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float) -> Choice:
+    """The cheapest choice found within the time limit, starting from the incumbent."""
+    bound = price(incumbent)
+    options = _prune(options, roots, incumbent, bound)
+    count = sum(map(len, options.values()))
+    if count == len(options) or count > OPTION_LIMIT or seconds <= 0 or bound == 0:
+        return incumbent
+    model = _Model(options, roots, incumbent, bound)
+    chosen = model.solve(seconds)
+    found = in_order(chosen, roots) if chosen else None
+    return found if found is not None and price(found) < _CLEARLY * bound else incumbent
+
+
+def _prune(
+    options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float
+) -> dict[Goal, list[Option]]:
+    """Drops each option that, with its dearest chain of needs, already costs more than the incumbent."""
+    floor = dict.fromkeys(options, np.inf)
+
+    def least(option: Option) -> float:
+        return option.price + max((floor.get(need, np.inf) for need in option.needs), default=0.0)
+
+    changed = True
+    while changed:
+        changed = False
+        for goal in reversed(options):
+            if (low := min(map(least, options[goal]), default=np.inf)) < floor[goal]:
+                floor[goal], changed = low, True
+    kept: dict[Goal, list[Option]] = {}
+    pending = list(roots)
+    while pending:
+        if (goal := pending.pop()) not in kept:
+            kept[goal] = [o for o in options.get(goal, ()) if least(o) <= bound and goal not in o.needs]
+            if goal in incumbent and incumbent[goal] not in kept[goal]:
+                kept[goal].append(incumbent[goal])
+            pending += [need for option in kept[goal] for need in option.needs]
+    return kept
+
+
+class _Model:
+    """Columns: whether each goal is met, whether each option is taken, and each goal's place in the order."""
+
+    def __init__(self, options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float) -> None:
+        number = {goal: n for n, goal in enumerate(options)}
+        self.flat = [(goal, option) for goal, own in options.items() for option in own]
+        self.first_option, first_place = len(number), len(number) + len(self.flat)
+        self.rows: list[tuple[dict[int, float], float, float]] = []
+        taken, using = defaultdict(list), defaultdict(list)
+        for column, (goal, option) in enumerate(self.flat, self.first_option):
+            taken[number[goal]].append(column)
+            for need in set(option.needs):
+                using[number[goal], number[need]].append(column)
+        for n in number.values():
+            self.rows.append((dict.fromkeys(taken[n], 1.0) | {n: -1.0}, 0, 0))
+        cycle = _components(len(number), list(using))
+        lengths = np.bincount(cycle)[cycle]
+        for (user, need), columns in using.items():
+            self.rows.append((dict.fromkeys(columns, 1.0) | {need: -1.0}, -np.inf, 0))
+            if cycle[user] == cycle[need]:  # a goal comes after what it needs
+                places = {first_place + user: 1.0, first_place + need: -1.0}
+                self.rows.append((dict.fromkeys(columns, -lengths[user]) | places, 1 - lengths[user], np.inf))
+
+        self.cost, self.low, self.start = np.zeros((3, first_place + len(number)))
+        self.cost[self.first_option : first_place] = [option.price * _SCALE / bound for _, option in self.flat]
+        self.low[[number[root] for root in roots]] = 1
+        self.high = np.concatenate([np.ones(first_place), lengths - 1.0])
+        self.start[self.first_option : first_place] = [incumbent.get(goal) == option for goal, option in self.flat]
+        placed: dict[int, int] = defaultdict(int)
+        for n in map(number.__getitem__, incumbent):
+            self.start[n], self.start[first_place + n] = 1, placed[cycle[n]]
+            placed[cycle[n]] += 1
+        self.binaries = first_place
+
+    def solve(self, seconds: float) -> Choice | None:
+        import highspy
+
+        def check(status: Any, step: str) -> None:
+            if status == highspy.HighsStatus.kError:
+                raise SolverError(f"HiGHS could not {step}")
+
+        solver, columns = highspy.Highs(), np.arange(len(self.cost), dtype=np.int32)
+        for name, value in (("output_flag", False), ("time_limit", float(seconds)), ("mip_rel_gap", _GAP)):
+            check(solver.setOptionValue(name, value), f"set {name}")
+        check(solver.addVars(len(columns), self.low, self.high), "add variables")
+        check(solver.changeColsCost(len(columns), columns, self.cost), "set costs")
+        integer = np.full(self.binaries, highspy.HighsVarType.kInteger.value, np.uint8)
+        check(solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality")
+        terms, low, high = zip(*self.rows, strict=True)
+        starts = np.cumsum([0, *map(len, terms)], dtype=np.int32)
+        indices = np.array([column for row in terms for column in row], np.int32)
+        values = np.array([value for row in terms for value in row.values()], float)
+        bounds = np.array(low, float), np.array(high, float)
+        check(solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints")
+        check(solver.setSolution(len(columns), columns, self.start), "take the warm start")
+        check(solver.run(), "solve")
+        status = solver.getModelStatus()
+        if status not in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
+            raise SolverError(f"HiGHS ended with status {solver.modelStatusToString(status)!r}")
+        if solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+            return None
+        taken = solver.getSolution().col_value[self.first_option : self.binaries]
+        return dict(pair for pair, value in zip(self.flat, taken, strict=True) if value > 0.5)
+
+
+def _components(count: int, edges: list[tuple[int, int]]) -> np.ndarray:
+    ends = np.array(edges, int).reshape(-1, 2).T
+    graph = scipy.sparse.csr_array((np.ones(len(edges)), tuple(ends)), shape=(count, count))
+    return connected_components(graph, connection="strong")[1]

@@ -1,0 +1,1 @@
+"""Finds equal forms of a program, by equality saturation over K-relations."""
