@@ -19,15 +19,22 @@ class Settings(NamedTuple):
     ilp_time_limit: float = 0.2
     operator_limit: int = 2000
     kernels: str = "auto"
+    layout: str = "auto"
+    dense: str = "auto"
+    cost: str = "partitions"
+    check: bool = False
     task_memory: int | str | None = None
 
 
 _CHOICES = {
     "matching": ("all", "sample"),
     "extraction": ("ilp", "greedy"),
+    "dense": ("auto", "always"),
+    "layout": ("auto", "rows", "columns", "grid"),
+    "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
 }
-_OTHER_KEYS = {"cache_dir": None, "machine": {}}
+_OTHER_KEYS = {"enabled": False, "cache_dir": None, "machine": {}}
 
 dask.config.update_defaults(
     {"spores": {key.replace("_", "-"): value for key, value in (Settings()._asdict() | _OTHER_KEYS).items()}}

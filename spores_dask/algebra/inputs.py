@@ -33,5 +33,4 @@ class Output(NamedTuple):
 
     chunks: Chunks
     dtype: str
-    whole: bool = False  # will it be gathered at once, so that its chunks do not matter?
     sparse: bool | None = None  # None leaves the chunk type to the algebra

@@ -11,6 +11,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from ..config import Settings
+from ..dask_internals import known_workers
 
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
 
@@ -74,8 +75,7 @@ def _share(memory: float, threads: int) -> float:
 def _describe_cluster(client: Any) -> Machine:
     asked, workers = _sizes.get(client, (0.0, []))
     if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
-        info = client._scheduler_identity if client.asynchronous else client.scheduler_info(n_workers=-1)
-        workers = list(info.get("workers", {}).values())
+        workers = list(known_workers(client).values())
         _sizes[client] = time.monotonic(), workers
     # An adaptive cluster may have no workers yet.
     workers = workers or [{"nthreads": CPU_COUNT, "memory_limit": None}]

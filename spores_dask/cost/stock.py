@@ -36,4 +36,6 @@ def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -
             work += stored * (_SPARSE_ENTRY * machine.entry if any(sparse) else 1.5 * machine.element)
             tasks += count * (1.3 if node.op == "sum" else 0.3)  # Dask fuses chains of elementwise tasks
         work += count * _SPARSE_CALL * any(sparse)
+    if all(leaf.dtype == "float32" for leaf in inputs):
+        work /= 2
     return machine.call + work / machine.threads + tasks * machine.task

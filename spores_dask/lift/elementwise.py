@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from dask.array import chunk
-from dask.array.core import _enforce_dtype
 from dask.blockwise import Blockwise
 
 from ..algebra.ir import FLOAT, Ref
+from ..dask_internals import enforce_dtype
 from .expressions import Expressions
 from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
 
@@ -54,7 +54,7 @@ def arguments(layer: Blockwise) -> list[tuple[Any, tuple[str, ...] | None]]:
 def read_elementwise(layers: Layers, name: str) -> Reading | None:
     layer = layers.layers[name]
     function, keywords = layer.task.func, dict(layer.task.kwargs)
-    enforced = function is _enforce_dtype
+    enforced = function is enforce_dtype
     if enforced:
         function = keywords.pop("enforce_dtype_function")
         del keywords["enforce_dtype"]

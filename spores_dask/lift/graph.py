@@ -30,6 +30,14 @@ _OTHER_READERS = (
     structure.read_broadcast,
     structure.read_diagonal,
 )
+_FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
+
+
+def _check_annotations(annotations: dict[str, Any]) -> None:
+    """A fused task can take the greatest priority, retries and resources of its parts, and no more."""
+    for key, value in annotations.items():
+        if key not in _FUSABLE_ANNOTATIONS or callable(value):
+            raise UnsupportedError(f"its annotation {key!r} belongs to its own tasks")
 
 
 class Lifted(NamedTuple):
@@ -113,8 +121,7 @@ class Survey(Layers):
         try:
             for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
                 if (reading := reader(self, name)) is not None:
-                    if layer.annotations:
-                        raise UnsupportedError(f"it is annotated with {', '.join(layer.annotations)}")
+                    _check_annotations(layer.annotations or {})
                     for array in (name, *reading.inputs):
                         self.describe(array)
                     self.readings[name] = reading

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from dask.array import chunk
-from dask.array.wrap import _broadcast_trick_inner
 from dask.utils import M
 
 from ..algebra.ir import Ref
+from ..dask_internals import broadcast_trick
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype, call_of
@@ -35,7 +35,7 @@ def read_squeeze(layers: Layers, name: str) -> Reading | None:
 
 def read_constant(layers: Layers, name: str) -> Reading | None:
     function = layers.layers[name].task.func
-    if not (isinstance(function, partial) and function.func is _broadcast_trick_inner):
+    if not (isinstance(function, partial) and function.func is broadcast_trick):
         return None
     if function.args in ((np.ones_like,), (np.zeros_like,)):
         return Reading((), lambda expressions, _: expressions.const(int(function.args[0] is np.ones_like)))

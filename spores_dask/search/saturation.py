@@ -48,4 +48,9 @@ class Saturator:
         self._run(f"(run analysis {_ANALYSIS_ROUNDS})")
 
     def _run(self, text: str) -> Any:
-        return self._egraph.run_program(*self._egraph.parse_program(text))
+        try:
+            return self._egraph.run_program(*self._egraph.parse_program(text))
+        except BaseException as error:
+            if type(error).__name__ == "PanicException":  # Rust's, which `except Exception` misses
+                raise RuntimeError(f"egglog failed: {error}") from error
+            raise

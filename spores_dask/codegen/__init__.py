@@ -1,0 +1,1 @@
+"""Writes numba source for stages that share one loop over rows."""

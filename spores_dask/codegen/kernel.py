@@ -1,0 +1,147 @@
+"""Fuses stages into one loop over rows. Within a row, stages share one loop over the stored entries
+until one needs a sum that this loop is still adding up."""
+
+from collections.abc import Collection
+
+from ..algebra.ir import FLOAT
+from ..runtime.program import Buffer, Kernel, Slot, Stage
+from .arrays import Arguments, Array, Positions
+from .expressions import Expressions, add, zero
+from .functions import template
+from .scopes import Scope, Value, numpy_type
+
+_HEADER = [
+    "import math",
+    "import numpy as np",
+    "from spores_dask.runtime.intrinsics import *",
+    "",
+]
+_MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
+
+
+def can_compile(stage: Stage) -> bool:
+    if stage.method != "loop" or not stage.ops[-1].labels + stage.driver_labels:
+        return False
+    if len(stage.ops) > _MOST_OPS or len(stage.sizes) > _MOST_LABELS or max(stage.sizes) >= 2**31:
+        return False
+    if stage.drivers and stage.ops[stage.drivers[0]].labels != stage.driver_labels:
+        return False
+    return all(op.kind != "map" or template(*op.attr, op.dtype) for op in stage.ops)
+
+
+def row_label(stage: Stage) -> int:
+    """The label of the outermost loop."""
+    widest = max((op.labels for op in stage.loads), key=len)
+    return (stage.driver_labels or stage.split or widest)[0]
+
+
+def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]) -> Kernel:
+    writer = _KernelWriter(stages, buffers)
+    for number, stage in enumerate(stages):
+        writer.add(number, private=stage.target not in needed_outside)
+    return writer.finish()
+
+
+class _KernelWriter:
+    def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer]) -> None:
+        self.stages, self.buffers = stages, buffers
+        self.root = Scope("def kernel(table):")
+        self.arguments = Arguments(stages, buffers, self.root)
+        self.row = Scope(f"for i in range({self.arguments.extent(0, row_label(stages[0]))}):", self.root)
+        self.rank = max(len(stage.driver_labels) for stage in stages)
+        self.entry: Scope | None = None
+        self.unfinished: set[int] = set()  # targets of the open loop over entries
+        self.after_entries: list[str] = []
+        self.after_rows: list[str] = []
+
+    def add(self, number: int, private: bool) -> None:
+        stage = self.stages[number]
+        if any(op.attr in self.unfinished for op in stage.loads):
+            self._close_entries()
+        row, last = row_label(stage), len(stage.ops) - 1
+        expressions = Expressions(self.arguments, number, self.row, self._piece_pointer)
+        positions, outer = {row: Value("i", self.row)}, self.row
+        if stage.drivers:
+            outer = self._open_entries()
+            self.unfinished.add(stage.target)
+            positions |= {label: Value(f"j{n}", outer) for n, label in enumerate(stage.driver_labels[1:], 1)}
+        target = self.buffers[stage.target]
+        own = [label for label in stage.labels if label not in positions]
+        inner = expressions.bind(own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse)
+        summed = tuple(label for label in stage.summed if label not in positions)
+
+        def term() -> str:
+            value = expressions.total(last, summed, target.dtype, positions) if summed else expressions.value(last, positions)
+            return value.cast(target.dtype)
+
+        def plus(total: str) -> str:
+            return add(total, term(), target.dtype) if summed else expressions.plus(total, last, target.dtype, positions)
+
+        if target.sparse:
+            pointer = self._piece_pointer(Slot("emit", number, stage.target, tuple(own))).code
+            offset = self.arguments.offset(number, (-1, *own), positions | {-1: Value("e", outer)})
+            inner.lines.append(f"{pointer}[{offset.code}] = {term()}")
+        else:
+            lanes = max((positions[label].lanes for label in own), default=0)
+            scatters = any(label in stage.driver_labels[1:] for label in stage.labels)
+            in_register = inner is outer and not scatters and (bool(stage.drivers) or row not in stage.labels)
+            assigned = private and row in stage.labels and (in_register or not stage.drivers)
+            cell = _Cell(self.arguments, number, positions, lanes, row if assigned else None)
+            if in_register:
+                home, pending = (self.row, self.after_entries) if stage.drivers else (self.root, self.after_rows)
+                total = home.variable("s", zero(target.dtype, lanes))
+                inner.lines.append(f"{total} = {plus(total)}")
+                pending.append(cell.write(total if assigned else add(cell.read(), total, target.dtype)))
+            else:
+                inner.lines.append(cell.write(term() if assigned else plus(cell.read())))
+        inner.close(outer)
+
+    def finish(self) -> Kernel:
+        self._close_entries()
+        self.row.close(self.root)
+        self.root.lines += self.after_rows
+        if self.rank:
+            width = 2 * self.rank - 1 + len(self.arguments.piece_slots)
+            self.root.lines[:0] = ["count = table[0]", "pieces = pointer(table[1], np.int64)", f"width = {width}"]
+        source = "\n".join([*_HEADER, *self.root.text(), ""])
+        return Kernel(source, self.stages, tuple(self.arguments.slots), tuple(self.arguments.piece_slots))
+
+    def _open_entries(self) -> Scope:
+        if self.entry is None:
+            piece = Scope("for p in range(0, count * width, width):", self.row)
+            piece.lines.append("starts = pointer(pieces[p], np.int64)")
+            self.entry = Scope("for e in range(starts[i], starts[i + 1]):", piece)
+            for axis in range(1, self.rank):
+                piece.lines.append(f"along{axis} = pointer(pieces[p + {2 * axis - 1}], np.int32)")
+                piece.lines.append(f"origin{axis} = pieces[p + {2 * axis}]")
+                self.entry.lines.append(f"j{axis} = along{axis}[e] + origin{axis}")
+        return self.entry
+
+    def _close_entries(self) -> None:
+        if self.entry is not None:
+            self.entry.close(self.row)
+            self.row.lines += self.after_entries
+        self.entry, self.unfinished, self.after_entries = None, set(), []
+
+    def _piece_pointer(self, slot: Slot) -> Value:
+        assert self.entry is not None and self.entry.parent is not None
+        column = 2 * self.rank - 1 + self.arguments.piece_column(slot)
+        pointer = f"pointer(pieces[p + {column}], {numpy_type(self.buffers[slot.buffer].dtype)})"
+        return Value(self.entry.parent.constant(pointer, "d"), self.entry)
+
+
+class _Cell:
+    """The element, or the lanes, of a stage's target at the current positions."""
+
+    def __init__(self, arguments: Arguments, number: int, positions: Positions, lanes: int, row: int | None) -> None:
+        array: Array = arguments.write(number, positions, row)
+        labels = tuple(arguments.stages[number].labels[axis] for axis in array.axes)
+        self.pointer, self.offset, self.lanes = array.pointer, arguments.offset(number, labels, positions).code, lanes
+
+    def read(self) -> str:
+        return f"load({self.pointer}, {self.offset}, {self.lanes})" if self.lanes else f"{self.pointer}[{self.offset}]"
+
+    def write(self, value: str) -> str:
+        if self.lanes:
+            return f"store({self.pointer}, {self.offset}, {value})"
+        return f"{self.pointer}[{self.offset}] = {value}"

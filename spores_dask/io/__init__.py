@@ -1,0 +1,1 @@
+"""Brings data in: arrays in memory, and files."""

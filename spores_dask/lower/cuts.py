@@ -1,0 +1,192 @@
+"""Cuts a group of stages into tasks, and predicts their time, traffic and memory."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..algebra.inputs import Input, Output
+from ..cost.machine import Machine
+from ..extract.pipeline import Pipeline
+from .groups import Group, accesses, split_axes
+
+MOST_TASKS = 100_000
+_STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
+_CHUNK_SECONDS = 40e-6  # to check a chunk and hand it to a kernel
+_UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
+
+
+class Cut(NamedTuple):
+    edges: tuple[tuple[int, ...], ...]  # along each split label
+    seconds: float
+    moved: float  # bytes between workers
+    memory: float  # bytes in the largest task
+    fan_in: int  # how many partial results one task adds up
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(len(edges) - 1 for edges in self.edges)
+
+
+class _Guide(NamedTuple):
+    """The chunks of the largest array along one split label, and how its entries are spread."""
+
+    edges: np.ndarray
+    filled: np.ndarray  # the share of the entries before each edge
+    rigid: bool  # must cuts fall on the edges?
+
+
+class _Traffic(NamedTuple):
+    buffer: int
+    nbytes: float
+    split: tuple[bool, ...]  # does each split label cut it?
+    leaf: Input | None
+    written: bool
+
+
+def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
+    """The group's targets that are needed outside it."""
+    needed = {op.attr for at, step in enumerate(pipeline.steps) if at not in group for op in step.stage.loads}
+    needed.update(ref.node for ref in pipeline.outputs)
+    return frozenset(stage.target for stage in group.values() if stage.target in needed)
+
+
+class Cutter:
+    def __init__(
+        self, pipeline: Pipeline, group: Group, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine
+    ) -> None:
+        self.pipeline, self.group, self.machine = pipeline, group, machine
+        self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
+        self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
+        first = next(iter(group.values()))
+        self.sizes = [first.sizes[label] for label in first.split]
+        self.guides = [self._guide(dimension) for dimension in range(len(self.sizes))]
+        steps = [pipeline.steps[at] for at in group]
+        self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
+        self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
+        made, kept = {stage.target for stage in group.values()}, kept_buffers(pipeline, group)
+        self.traffic = {
+            _Traffic(b, pipeline.nbytes(b), tuple(n in labels for n in stage.split), self.leaves.get(b), b in made)
+            for stage in group.values()
+            for b, labels in accesses(stage)
+            if b not in made or (b in kept and b == stage.target)
+        }
+
+    def best(self) -> Cut:
+        """The fastest cut among those that fit in memory, or else the one that comes closest."""
+        threads, ceiling = self.machine.threads, self.machine.task_memory
+        counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
+        cuts = [self._cut(count) for count in (counts if self.sizes else [1])]
+        count = counts[-1]
+        while self.sizes and count < MOST_TASKS and not self._fits(*cuts[-1]):
+            count *= 2
+            cuts.append(self._cut(count))
+            if cuts[-1][0].edges == cuts[-2][0].edges:
+                break
+        least = min(cut.memory for cut, _ in cuts)
+        fitting = [cut for cut, streamed in cuts if self._fits(cut, streamed)]
+        close = [cut for cut, _ in cuts if cut.memory <= max(min(ceiling, 2 * least), 1.2 * least)]
+        return min(fitting or close, key=lambda cut: cut.seconds)
+
+    def _fits(self, cut: Cut, streamed: float) -> bool:
+        return cut.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
+
+    def _guide(self, dimension: int) -> _Guide:
+        size, best = self.sizes[dimension], 0.0
+        guide = _Guide(np.array([0, size]), np.array([0.0, 1.0]), False)
+        for stage in self.group.values():
+            for buffer, labels in accesses(stage):
+                axis, leaf = split_axes(stage, labels)[dimension], self.leaves.get(buffer)
+                weight = self.pipeline.nbytes(buffer) * (100 if leaf and leaf.sparse else 1)
+                if axis is None or weight <= best:
+                    continue
+                if leaf is not None:
+                    guide, best = _guide_of(leaf, axis), weight
+                elif buffer in self.results:
+                    ref, output = self.results[buffer]
+                    edges = np.cumsum([0, *output.chunks[ref.labels[axis]]])
+                    guide, best = _Guide(edges, edges / size, False), weight
+        return guide
+
+    def _edges(self, dimension: int, count: int) -> np.ndarray:
+        guide = self.guides[dimension]
+        total = self.sparse_seconds + self.dense_seconds
+        done = (guide.filled * self.sparse_seconds + guide.edges / guide.edges[-1] * self.dense_seconds) / total
+        wanted = np.linspace(0, 1, count + 1)
+        after = np.clip(done.searchsorted(wanted), 1, len(done) - 1)
+        nearest = np.where(wanted - done[after - 1] < done[after] - wanted, after - 1, after)
+        snaps = guide.rigid | (np.abs(done[nearest] - wanted) < 0.03 / count)
+        edges = np.where(snaps, guide.edges[nearest], np.interp(wanted, done, guide.edges).round())
+        return np.unique([0, *edges.astype(np.int64), guide.edges[-1]])
+
+    def _cut(self, count: int) -> tuple[Cut, float]:
+        """A cut into about `count` tasks, and the bytes of lazy input and result in the largest."""
+        machine, counts = self.machine, [count] * len(self.sizes)
+        if len(self.sizes) == 2:
+            rows = min(count, max(1, round(math.sqrt(count * self.sizes[0] / self.sizes[1]))))
+            counts = [rows, math.ceil(count / rows)]
+        edges = [self._edges(dimension, n) for dimension, n in enumerate(counts)]
+        if len(edges) == 2 and len(edges[0]) <= counts[0]:
+            edges[1] = self._edges(1, math.ceil(count / (len(edges[0]) - 1)))
+        pieces = [len(own) - 1 for own in edges]
+        tasks = math.prod(pieces)
+        volumes = [np.diff(own).max() / own[-1] for own in edges]
+        entries = [np.diff(np.interp(own, g.edges, g.filled)).max() for own, g in zip(edges, self.guides, strict=True)]
+
+        workers = min(machine.workers, tasks)
+        remote = 1 - 1 / machine.workers if machine.is_cluster else 0
+        memory = streamed = moved = handling = partial = 0.0
+        for item in self.traffic:
+            shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
+            held = item.nbytes * math.prod(share for share, cuts in zip(shares, item.split, strict=True) if cuts)
+            copies = math.prod(n for n, cuts in zip(pieces, item.split, strict=True) if not cuts)
+            lazy = item.leaf is not None and item.leaf.home == "lazy"
+            chunks = math.prod(map(len, item.leaf.chunks)) if item.leaf else 1
+            resident = item.leaf is not None and not lazy and all(item.split) and not machine.is_cluster
+            memory += 0 if resident else held
+            streamed += held if (lazy or item.written) and all(item.split) else 0
+            handling += chunks * copies * _CHUNK_SECONDS
+            if item.written:
+                partial += held * (copies > 1)
+                moved += item.nbytes * remote * (copies - 1)
+                handling += item.nbytes / 8 * (copies - 1) * 2 * machine.element
+                continue
+            handling += item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
+            stays = item.leaf is not None and item.leaf.sparse and not lazy and copies == 1
+            moved += 0 if stays else item.nbytes * remote * min(copies, workers)
+            if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory" and not stays:
+                moved += 2 * item.nbytes  # from the client, by way of the scheduler
+
+        largest = self.sparse_seconds * math.prod(entries) + self.dense_seconds * math.prod(volumes) + handling / tasks
+        total = self.sparse_seconds + self.dense_seconds + handling
+        rounds = math.ceil(tasks / machine.threads)
+        busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
+        fan_in, adding = _reduction(tasks, partial, machine)
+        seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
+        return Cut(tuple(tuple(own.tolist()) for own in edges), seconds, moved, memory, fan_in), streamed
+
+
+def _guide_of(leaf: Input, axis: int) -> _Guide:
+    edges = np.cumsum([0, *leaf.chunks[axis]])
+    filled = edges / edges[-1]
+    if leaf.entries is not None and leaf.stored:
+        counts = np.reshape(leaf.entries, [len(chunks) for chunks in leaf.chunks])
+        filled = np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)]) / leaf.stored
+    # Rows of a chunk in memory can be taken for free. Other cuts copy it, or move it twice.
+    return _Guide(edges, filled, (leaf.sparse and axis > 0) or (leaf.home != "memory" and len(edges) > 2))
+
+
+def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]:
+    """The fan-in that adds up one partial result from each task soonest, and the time that it takes."""
+    if not nbytes or tasks == 1:
+        return tasks, 0.0
+    each = nbytes * (machine.element / 8 + machine.byte * machine.is_cluster)
+
+    def seconds(fan_in: int) -> float:
+        levels = math.ceil(math.log(tasks) / math.log(fan_in) - 1e-9)
+        return (levels - 1) * (machine.hop + fan_in * each) + (tasks // fan_in) * machine.task * (levels > 1) + fan_in * each / 2
+
+    fitting = [n for n in (4, 8, 16, 64, tasks) if n <= tasks and n * nbytes <= machine.task_memory]
+    fan_in = min(fitting or [2], key=seconds)
+    return fan_in, seconds(fan_in)

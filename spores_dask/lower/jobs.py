@@ -1,0 +1,182 @@
+"""Writes a schedule out as jobs, each of which becomes one Dask task."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..algebra.inputs import Input, Output
+from ..runtime.entries import overlap
+from ..runtime.entry import Packed
+from ..runtime.program import Block, Box, Chunk, Job, Pass
+from .cuts import Cut
+from .groups import Group
+from .passes import Slabber, build_pass
+from .schedule import Schedule
+
+Index = tuple[int, ...]
+Region = tuple[int, Box]
+
+
+class Template(NamedTuple):
+    """A job, and where its arguments come from. It holds no names, so one plan serves many graphs."""
+
+    job: Job
+    kind: str  # stages, combine, result
+    scalars: tuple[int, ...]  # slots of the program
+    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the chunk's index along that input's long axes
+    after: tuple[int, ...]  # earlier templates
+    result: tuple[int, Index] | None = None  # which output's chunk it makes
+    packed: Packed | None = None
+
+
+def write_jobs(schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str) -> list[Template]:
+    writer = _JobWriter(schedule, inputs, kernels)
+    for level in _levels(schedule):
+        writer.add_single([group for group, cut in level if cut.tasks == 1])
+        for group, cut in level:
+            if cut.tasks > 1:
+                writer.add_parallel(group, cut)
+    for number, output in enumerate(outputs):
+        writer.add_result(number, output)
+    return writer.finish()
+
+
+def _levels(schedule: Schedule) -> list[list[tuple[Group, Cut]]]:
+    """Groups by how many rounds of tasks come before them. Groups of one task share their round's."""
+    made: dict[int, tuple[int, bool]] = {}
+    levels = defaultdict(list)
+    for group, cut in schedule.groups:
+        single = cut.tasks == 1
+        below = [made[op.attr] for stage in group.values() for op in stage.loads if op.attr in made]
+        level = max((level + (not (single and alone)) for level, alone in below), default=0)
+        made.update({stage.target: (level, single) for stage in group.values()})
+        levels[level].append((group, cut))
+    return [levels[level] for level in sorted(levels)]
+
+
+def _boxes(edges: Iterable[Sequence[int]]) -> Iterable[Box]:
+    return itertools.product(*(itertools.pairwise(own) for own in edges))
+
+
+class _JobWriter:
+    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str) -> None:
+        self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
+        self.templates: list[Template] = []
+        self.tiles: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self.edges = [[[0, *itertools.accumulate(chunks)] for chunks in leaf.chunks] for leaf in inputs]
+        stages = [stage for group, _ in schedule.groups for stage in group.values()]
+        self.partial = frozenset(
+            stage.target for stage in stages if not {*stage.split, *stage.driver_labels} <= set(stage.labels)
+        )
+
+    def add_single(self, groups: list[Group]) -> None:
+        passes, reads = [], []
+        for group in groups:
+            first = next(iter(group.values()))
+            box = tuple((0, first.sizes[label]) for label in first.split)
+            work = build_pass(self.pipeline, group, self.kernels)
+            passes.append((work, Slabber(work, group, self.pipeline, self.inputs).slabs(box)))
+            reads += _reads(group, box)
+        if groups:
+            merged = {at: stage for group in groups for at, stage in group.items()}
+            self._add_stages(merged, passes, reads, {stage.target: self._whole(stage.target) for stage in merged.values()})
+
+    def add_parallel(self, group: Group, cut: Cut) -> None:
+        work = build_pass(self.pipeline, group, self.kernels)
+        slabber = Slabber(work, group, self.pipeline, self.inputs)
+        for box in _boxes(cut.edges):
+            made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
+            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made)
+        together = defaultdict(list)
+        for buffer in sorted(work.outputs):
+            for box, jobs in self.tiles[buffer].items():
+                together[tuple(jobs)].append((buffer, box))
+        for jobs, regions in together.items():
+            self._add_up(list(jobs), regions, cut.fan_in)
+
+    def add_result(self, number: int, output: Output) -> None:
+        ref = self.pipeline.outputs[number]
+        sparse = self.pipeline.buffers[ref.node].sparse or bool(output.sparse)
+        indices = itertools.product(*(range(len(chunks)) for chunks in output.chunks))
+        boxes = _boxes([0, *itertools.accumulate(chunks)] for chunks in output.chunks)
+        for index, place in zip(indices, boxes, strict=True):
+            box, shape = tuple(place[axis] for axis in ref.labels), tuple(high - low for low, high in place)
+            chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse)
+            template = self._template("result", [(ref.node, box)], set())
+            self.templates.append(template._replace(job=template.job._replace(chunk=chunk), result=(number, index)))
+
+    def finish(self) -> list[Template]:
+        """A job whose only user just cuts one result from it makes that result itself."""
+        users = defaultdict(list)
+        for at, template in enumerate(self.templates):
+            for earlier in template.after:
+                users[earlier].append(at)
+        gone = set()
+        for earlier, (at, *others) in users.items():
+            source, last = self.templates[earlier], self.templates[at]
+            if not others and last.kind == "result" and last.after == (earlier,):
+                self.templates[at] = source._replace(job=source.job._replace(chunk=last.job.chunk), result=last.result)
+                gone.add(earlier)
+        kept = [at for at in range(len(self.templates)) if at not in gone]
+        number = {at: n for n, at in enumerate(kept)}
+        finished = (self.templates[at] for at in kept)
+        return [t._replace(after=tuple(number[n] for n in t.after), packed=Packed(t.job)) for t in finished]
+
+    def _whole(self, buffer: int) -> Box:
+        return tuple((0, n) for n in self.pipeline.buffers[buffer].shape)
+
+    def _add_stages(
+        self, stages: Group, passes: list[tuple[Pass, tuple[Box, ...]]], reads: list[Region], made: dict[int, Box]
+    ) -> None:
+        others = (op.attr for at, step in enumerate(self.pipeline.steps) if at not in stages for op in step.stage.loads)
+        keep = tuple(sorted(made.keys() & {*others, *(ref.node for ref in self.pipeline.outputs)}))
+        template = self._template("stages", [read for read in reads if read[0] not in made], set(made))
+        for buffer in keep:
+            self.tiles[buffer][made[buffer]].append(len(self.templates))
+        self.templates.append(template._replace(job=template.job._replace(passes=tuple(passes), keep=keep)))
+
+    def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int) -> None:
+        """Adds partial results in a tree. A few are left for their users to add, which saves a round."""
+        while len(jobs) > min(4, fan_in):
+            batches, jobs = [jobs[n : n + fan_in] for n in range(0, len(jobs), fan_in)], []
+            for batch in batches:
+                for buffer, box in regions:
+                    self.tiles[buffer][box] = batch
+                template = self._template("combine", regions, set())
+                jobs.append(len(self.templates))
+                self.templates.append(template._replace(job=template.job._replace(combine=tuple(regions))))
+        for buffer, box in regions:
+            self.tiles[buffer][box] = jobs
+
+    def _template(self, kind: str, reads: list[Region], made: set[int]) -> Template:
+        pipeline = self.pipeline
+        blocks: dict[tuple[int, Index], Block] = {}
+        takes: dict[int, set[int]] = defaultdict(set)
+        for buffer, box in dict.fromkeys(reads):
+            if buffer in pipeline.leaves:
+                blocks.update(self._blocks(buffer, box))
+            for place, jobs in self.tiles[buffer].items():
+                for job in jobs if overlap(place, box) is not None else ():
+                    takes[job].add(buffer)
+        used = sorted(made | {buffer for buffer, _ in reads})
+        scalars = tuple(buffer for buffer in used if buffer in pipeline.scalars)
+        buffers, taken = {n: pipeline.buffers[n] for n in used}, tuple(tuple(sorted(own)) for own in takes.values())
+        job = Job(buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, ())
+        return Template(job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes))
+
+    def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
+        slot = self.pipeline.leaves[buffer]
+        edges = self.edges[slot]
+        along = [
+            [n for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high)) if own[n] < own[n + 1]]
+            for own, (low, high) in zip(edges, box, strict=True)
+        ]
+        for index in itertools.product(*along):
+            place = tuple((own[n], own[n + 1]) for own, n in zip(edges, index, strict=True))
+            yield (slot, index), Block(buffer, place, self.inputs[slot].axes)
+
+
+def _reads(group: Group, box: Box) -> list[Region]:
+    return [(op.attr, stage.box_of(op.labels, box)) for stage in group.values() for op in stage.loads]

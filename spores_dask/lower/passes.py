@@ -1,0 +1,103 @@
+"""Orders a group's stages so that as many as possible share a kernel, and cuts a task into slabs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ..algebra.inputs import Input
+from ..codegen.kernel import can_compile, row_label, write_kernel
+from ..extract.pipeline import Pipeline
+from ..runtime.program import Box, Kernel, Pass, Stage
+from .cuts import kept_buffers
+from .groups import Group, accesses, split_axes
+
+# Below these seconds of work, NumPy is quick enough that compiling would never pay.
+_COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 600e-6
+_SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
+_LEAST_ROWS = 16  # BLAS is slow on fewer
+
+
+def build_pass(pipeline: Pipeline, group: Group, kernels: str) -> Pass:
+    kept, waiting = kept_buffers(pipeline, group), dict(group)
+    steps: list[Stage | Kernel] = []
+
+    def ready() -> list[int]:
+        unmade = {stage.target for stage in waiting.values()}
+        return [at for at, stage in waiting.items() if not any(op.attr in unmade for op in stage.loads)]
+
+    while waiting:
+        if plain := [at for at in ready() if kernels == "never" or not can_compile(group[at])]:
+            steps += map(waiting.pop, plain)
+            continue
+        run = {(at := ready()[0]): waiting.pop(at)}
+        while (at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline)), -1)) >= 0:
+            run[at] = waiting.pop(at)
+        least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
+        if kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least:
+            needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
+            steps.append(write_kernel(tuple(run.values()), pipeline.buffers, needed))
+        else:
+            steps += run.values()
+    return Pass(tuple(steps), kept)
+
+
+def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline) -> bool:
+    if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
+        return False
+    emitted = {member.target for member in run if pipeline.buffers[member.target].sparse}
+    patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
+    return len(patterns) <= 1 and not any(op.attr in emitted for op in stage.loads)
+
+
+def _pattern(stage: Stage) -> tuple[object, ...]:
+    loads = [stage.ops[at] for at in stage.drivers]
+    return tuple((op.attr, tuple(map(stage.driver_labels.index, op.labels))) for op in loads)
+
+
+class Slabber:
+    """Slabs end where the largest input's chunks do, so that reading one copies nothing."""
+
+    def __init__(self, work: Pass, group: Group, pipeline: Pipeline, inputs: Sequence[Input]) -> None:
+        self.edges: Sequence[int] = ()
+        largest = 0.0
+        for stage in group.values():
+            for buffer, labels in accesses(stage) if stage.split else ():
+                axis = split_axes(stage, labels)[0]
+                if buffer in pipeline.leaves and axis is not None:
+                    leaf = inputs[pipeline.leaves[buffer]]
+                    if (weight := pipeline.nbytes(buffer) * (100 if leaf.sparse else 1)) > largest:
+                        self.edges, largest = list(itertools.accumulate(leaf.chunks[axis])), weight
+        self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
+
+    def slabs(self, box: Box) -> tuple[Box, ...]:
+        if not box:
+            return ((),)
+        (low, high), widths = box[0], [last - first for first, last in box[1:]]
+        columns = [box[1:]]
+        if widths and self.cells * widths[0] * 16 * _LEAST_ROWS > _SLAB_CELLS and self.cells:
+            widths = [max(256, int(_SLAB_CELLS / self.cells / 16 / _LEAST_ROWS))]
+            columns = [(pair,) for pair in _even(*box[1], widths[0])]
+        per_row = self.cells * math.prod(widths)
+        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
+        edges = sorted({low, high, *(edge for edge in self.edges if low < edge < high)})
+        ranges = [pair for first, last in itertools.pairwise(edges) for pair in _even(first, last, int(rows))]
+        return tuple((pair, *rest) for pair in ranges for rest in columns)
+
+    @staticmethod
+    def _temporary_cells(step: Stage | Kernel, work: Pass, pipeline: Pipeline) -> float:
+        """For each cell of the pass's box."""
+        stages = step.stages if isinstance(step, Kernel) else (step,)
+        scratch = {slot.buffer for slot in step.slots if slot.role == "scratch"} if isinstance(step, Kernel) else set()
+        cells = 0.0
+        for stage in stages:
+            box = math.prod(stage.sizes[label] for label in stage.split)
+            if stage.target not in work.outputs | scratch and not pipeline.buffers[stage.target].sparse:
+                cells += pipeline.stored[stage.target] / box
+            if stage is step and stage.method == "loop" and not stage.drivers:
+                cells += math.prod(stage.sizes) / box
+        return cells
+
+
+def _even(low: int, high: int, most: int) -> list[tuple[int, int]]:
+    count = math.ceil((high - low) / most)
+    return list(itertools.pairwise(low + (high - low) * n // count for n in range(count + 1)))

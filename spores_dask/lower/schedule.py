@@ -1,0 +1,67 @@
+"""Makes the physical choices for a pipeline, by predicted time: its layout, and what to recompute."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..algebra.inputs import Input, Output
+from ..cost.machine import Machine
+from ..extract.pipeline import Pipeline
+from .cuts import Cut, Cutter, kept_buffers
+from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps
+from .recompute import unshare
+
+_OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
+
+
+class Schedule(NamedTuple):
+    pipeline: Pipeline
+    groups: tuple[tuple[Group, Cut], ...]
+    layout: str
+    recomputes: bool
+    seconds: float
+    memory: float  # of the largest task
+    held: float  # bytes of the largest value that is kept between tasks, results aside
+
+    @property
+    def moved(self) -> float:
+        return sum(cut.moved for _, cut in self.groups)
+
+    @property
+    def name(self) -> str:
+        return ("in a grid" if self.layout == "grid" else f"by {self.layout}") + ", recomputing" * self.recomputes
+
+    def fits(self, machine: Machine) -> bool:
+        return self.memory <= machine.task_memory and self.held <= machine.task_memory * machine.threads
+
+    def rank(self, machine: Machine) -> tuple[float, float]:
+        """Less is better: first what fits in memory, then what is fast."""
+        excess = max(1, self.memory / machine.task_memory, self.held / machine.task_memory / machine.threads)
+        return math.ceil(math.log2(excess)), self.seconds * (1 if self.layout == "rows" else _OTHER_LAYOUT)
+
+
+def schedules(pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, only: str) -> list[Schedule]:
+    """The ways to run the pipeline, best first. `only` is a layout, or "auto"."""
+    layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
+    if only != "auto":
+        layouts = (only,)
+    found = [_schedule(pipeline, inputs, outputs, machine, layout, False) for layout in layouts]
+    if (unshared := unshare(pipeline)) is not None:
+        found += [_schedule(unshared, inputs, outputs, machine, layout, True) for layout in layouts]
+    return sorted(found, key=lambda schedule: schedule.rank(machine))
+
+
+def _schedule(
+    pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, layout: str, recomputes: bool
+) -> Schedule:
+    groups = [(group, Cutter(pipeline, group, inputs, outputs, machine).best()) for group in group_steps(pipeline, layout)]
+    results = {ref.node for ref in pipeline.outputs}
+    kept = [pipeline.nbytes(b) for group, _ in groups for b in kept_buffers(pipeline, group) - results]
+    # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
+    singles = sum(cut.tasks == 1 for _, cut in groups)
+    shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
+    chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
+    seconds = sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
+    seconds += machine.call + machine.hop + chunks * machine.task
+    memory = max((cut.memory for _, cut in groups), default=0)
+    return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))

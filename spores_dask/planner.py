@@ -1,0 +1,153 @@
+"""Plans one program: search, extraction and lowering, with a cache keyed by structure."""
+
+import hashlib
+import math
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from .algebra.inputs import Input, Output
+from .algebra.ir import Program
+from .config import Settings
+from .cost.machine import Machine
+from .cost.operators import Rates
+from .cost.stock import stock_seconds
+from .extract.chosen import chosen_program
+from .extract.extractor import Extraction, extract
+from .lower.jobs import Template, write_jobs
+from .lower.schedule import Schedule, schedules
+from .search.explore import Search
+
+CACHED_PLANS = 256
+_SEARCH_SHARE = 0.7  # of the time budget; extraction has the rest
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on. It holds neither names nor the values of scalars."""
+
+    program: Program
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    machine: Machine
+    settings: Settings
+
+
+class Alternative(NamedTuple):
+    name: str
+    seconds: float
+    memory: float
+
+
+class Solution(NamedTuple):
+    program: Program  # as it will run
+    schedule: Schedule
+    templates: tuple[Template, ...]
+    token: str
+    stock_seconds: float
+    alternatives: tuple[Alternative, ...]  # the chosen one first
+    expanded: bool
+    out_of_time: bool
+    timings: dict[str, float]  # seconds of planning, by phase
+
+    @property
+    def sparse_outputs(self) -> list[bool]:
+        sparse = {t.result[0]: t.job.chunk.sparse for t in self.templates if t.result and t.job.chunk}
+        return [sparse[number] for number in sorted(sparse)]
+
+
+_cache: OrderedDict[Problem, Solution] = OrderedDict()
+_lock = threading.Lock()
+
+
+def solve(problem: Problem) -> Solution:
+    with _lock:
+        if (known := _cache.get(problem)) is not None:
+            _cache.move_to_end(problem)
+            return known
+    solution = _Planner(problem).solve()
+    with _lock:
+        _cache[problem] = solution
+        while len(_cache) > CACHED_PLANS:
+            _cache.popitem(last=False)
+    return solution
+
+
+def clear_cache() -> None:
+    with _lock:
+        _cache.clear()
+
+
+class _Planner:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.settings = problem, problem.settings
+        start, budget = time.perf_counter(), problem.settings.time_budget
+        self.deadline = start + budget
+        self.search = Search(problem.program, problem.inputs, self.settings, start + _SEARCH_SHARE * budget)
+        self.timings: dict[str, float] = defaultdict(float)
+
+    def solve(self) -> Solution:
+        problem, settings = self.problem, self.settings
+        candidates = self._candidates()
+        with self._phase("lowering"):
+            options = [
+                (name, schedule)
+                for name, extraction in candidates.items()
+                for schedule in schedules(extraction.pipeline(), problem.inputs, problem.outputs, problem.machine, settings.layout)
+            ]
+            if settings.cost == "nonzeros":
+                options = [option for option in options if option[0] == options[-1][0]]
+            options.sort(key=lambda option: option[1].rank(problem.machine))
+            name, schedule = options[0]
+            templates = tuple(write_jobs(schedule, problem.inputs, problem.outputs, settings.kernels))
+        return Solution(
+            chosen_program(candidates[name]),
+            schedule,
+            templates,
+            hashlib.sha256(repr((problem[:3], settings.kernels, _outline(schedule))).encode()).hexdigest(),
+            stock_seconds(problem.program, problem.inputs, problem.machine),
+            tuple(Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options),
+            name == "expanded",
+            self.search.out_of_time,
+            dict(self.timings),
+        )
+
+    def _candidates(self) -> dict[str, Extraction]:
+        """The expression as written, and each kind of rewrite that is cheaper than the one before."""
+        best = self._extract(math.inf)
+        assert best is not None
+        candidates = {"as written": best}
+        kinds = [("reordered", self.search.reorder, 1.001)]
+        if self.settings.expand:
+            kinds.append(("expanded", self.search.expand, self.settings.expand_gain))
+        for name, explore, gain in kinds:
+            with self._phase("saturation"):
+                explored = explore()
+            found = self._extract(best.price) if explored else None
+            if found is not None and found.price * gain < best.price:
+                best = candidates[name] = found
+        name, seconds = list(candidates)[-1], min(self.settings.ilp_time_limit, self.deadline - time.perf_counter())
+        if self.settings.extraction == "ilp":
+            with self._phase("ilp"):
+                candidates[name] = best.solved(seconds)
+        return candidates
+
+    def _extract(self, ceiling: float) -> Extraction | None:
+        problem = self.problem
+        with self._phase("greedy"):
+            rates, forms = Rates(problem.machine), self.search.graph.forms()
+            by_nonzeros = self.settings.cost == "nonzeros"
+            return extract(forms, self.search.outputs, problem.inputs, problem.outputs, rates, ceiling, self.deadline, by_nonzeros)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timings[name] += time.perf_counter() - start
+
+
+def _outline(schedule: Schedule) -> object:
+    """What decides the tasks. A search that runs out of time may differ, and then so must the keys."""
+    return [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs

@@ -1,0 +1,70 @@
+"""The function that Dask calls for each of our tasks, in a form that any worker can unpickle.
+
+A worker that lacks this package, or has another version, must say so in the task's own error. It could
+not if unpickling the task already failed. So across processes the function travels by value and the
+job as bytes.
+"""
+
+import pickle
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+
+from ..version import VERSION
+from .jobs import run_job
+from .program import Job
+
+
+class Packed:
+    """A job that is pickled once, however often it is sent, and that arrives as bytes."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._bytes: bytes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._bytes = self._bytes or pickle.dumps(self.job)
+        return bytes, (self._bytes,)
+
+
+@lru_cache(maxsize=512)
+def _unpack(packed: bytes) -> Job:
+    return pickle.loads(packed)
+
+
+def run(job: Packed | bytes, *arguments: Any) -> Any:
+    return run_job(job.job if isinstance(job, Packed) else _unpack(job), *arguments)
+
+
+def _by_value(version: str) -> Callable[..., Any]:
+    def spores_task(*arguments: Any) -> Any:
+        try:
+            from spores_dask.version import VERSION as installed
+        except ImportError as error:
+            message = f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
+            raise RuntimeError(message) from None
+        if installed != version:
+            raise RuntimeError(f"This worker has spores_dask {installed}, but the client has {version}. They must match.")
+        from spores_dask.runtime.entry import run
+
+        return run(*arguments)
+
+    return spores_task
+
+
+class _Entry:
+    __name__ = "spores_task"
+
+    def __init__(self) -> None:
+        self._pickled = cloudpickle.dumps(_by_value(VERSION))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return run(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+
+run_task = _Entry()
