@@ -16,7 +16,7 @@ class Settings(NamedTuple):
     node_limit: int = 2500
     iteration_limit: int = 24
     time_budget: float = 3.0
-    ilp_time_limit: float = 0.2
+    ilp_time_limit: float = 0.1
     operator_limit: int = 2000
     kernels: str = "auto"
     layout: str = "auto"

@@ -22,6 +22,7 @@ from .lower.schedule import Schedule, schedules
 from .search.explore import Search
 
 CACHED_PLANS = 256
+_ILP_RUNS, _ILP_LEAST = 10, 0.01  # the solver gets no more time than ten runs of the plan would take
 _SEARCH_SHARE = 0.7  # of the time budget; extraction has the rest
 
 
@@ -86,6 +87,7 @@ class _Planner:
         start, budget = time.perf_counter(), problem.settings.time_budget
         self.deadline = start + budget
         self.search = Search(problem.program, problem.inputs, self.settings, start + _SEARCH_SHARE * budget)
+        self.outputs = problem.outputs
         self.timings: dict[str, float] = defaultdict(float)
 
     def solve(self) -> Solution:
@@ -119,6 +121,8 @@ class _Planner:
         best = self._extract(math.inf)
         assert best is not None
         candidates = {"as written": best}
+        # Whether a result is sparse follows from what was written, not from what the search finds.
+        self.outputs = tuple(o._replace(sparse=root.storage == "sparse") for o, root in zip(self.outputs, best.roots, strict=True))
         kinds = [("reordered", self.search.reorder, 1.001)]
         if self.settings.expand:
             kinds.append(("expanded", self.search.expand, self.settings.expand_gain))
@@ -128,8 +132,9 @@ class _Planner:
             found = self._extract(best.price) if explored else None
             if found is not None and found.price * gain < best.price:
                 best = candidates[name] = found
-        name, seconds = list(candidates)[-1], min(self.settings.ilp_time_limit, self.deadline - time.perf_counter())
-        if self.settings.extraction == "ilp":
+        name = list(candidates)[-1]
+        seconds = min(self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter())
+        if self.settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with self._phase("ilp"):
                 candidates[name] = best.solved(seconds)
         return candidates
@@ -139,7 +144,7 @@ class _Planner:
         with self._phase("greedy"):
             rates, forms = Rates(problem.machine), self.search.graph.forms()
             by_nonzeros = self.settings.cost == "nonzeros"
-            return extract(forms, self.search.outputs, problem.inputs, problem.outputs, rates, ceiling, self.deadline, by_nonzeros)
+            return extract(forms, self.search.outputs, problem.inputs, self.outputs, rates, ceiling, self.deadline, by_nonzeros)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

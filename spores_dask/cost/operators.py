@@ -28,18 +28,20 @@ class Rates:
     def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
         return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element
 
-    def visit(self, entries: float, patterns: int, lanes: float, scattered: bool, cells: float) -> float:
-        """A loop over stored entries that adds `lanes` numbers for each into `cells` dense cells."""
-        merging = 45 if patterns > 1 else 0
+    def traverse(self, entries: float, patterns: int) -> float:
+        """A loop over the entries of a sparse array, or of the union of several."""
+        return 2 * STAGE + entries * (0.7 if patterns == 1 else 45) * self.machine.entry
+
+    def visit(self, entries: float, lanes: float, scattered: bool, cells: float) -> float:
+        """Adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
         adding = (0.7 + 2 * _LANE * lanes) if scattered else _LANE * lanes
         # Each thread scatters into a copy of its own, and the copies are moved and added.
         copies = self.machine.threads * (1 + 8 * self.machine.byte / self.machine.element) if scattered else 1
-        return 3 * STAGE + entries * (1 + merging + adding) * self.machine.entry + cells * copies * self.machine.element
+        return STAGE + entries * (0.3 + adding) * self.machine.entry + cells * copies * self.machine.element
 
-    def emit(self, entries: float, patterns: int, lanes: float, sorts: bool) -> float:
-        """A loop over stored entries that makes a sparse array."""
-        each = 1 + (45 if patterns > 1 else 0) + lanes * (100 if sorts else 2)
-        return 3 * STAGE + entries * each * self.machine.entry
+    def emit(self, entries: float, lanes: float, sorts: bool) -> float:
+        """Storing `lanes` numbers for each entry of a loop as a sparse array."""
+        return 2 * STAGE + entries * lanes * (100 if sorts else 2) * self.machine.entry
 
     def sparse_product(self, stored: float, multiply_adds: float, entries: float) -> float:
         return 20 * STAGE + (40 * stored + 6 * multiply_adds + 60 * entries) * self.machine.entry

@@ -21,7 +21,7 @@ _REWRITTEN, _REGROUPED = 1.1, 3.0
 
 
 class Goal(NamedTuple):
-    storage: str  # dense, sparse, inline
+    storage: str  # dense, sparse, inline, or loop: the pass over a pattern, which its visits share
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
@@ -66,7 +66,7 @@ class Options:
         pending = list(roots)
         while pending:
             if (goal := pending.pop()) not in found:
-                make = {"dense": self._dense, "sparse": self._sparse, "inline": self._inline}[goal.storage]
+                make = {"dense": self._dense, "sparse": self._sparse, "inline": self._inline, "loop": self._loop}[goal.storage]
                 found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
                 pending += [need for option in found[goal] for need in option.needs]
         return found
@@ -90,7 +90,7 @@ class Options:
         for form in self.forms[goal.value]:
             node = form.node
             if node.op in SOURCES:
-                yield Option("source", seconds=self.rates.emit(node.shape[0], 1, 1, False) * (node.op == "eye"), form=form)
+                yield Option("source", seconds=self.rates.emit(node.shape[0], 1, False) * (node.op == "eye"), form=form)
                 return
             yield from self._contractions(form, sparse=True)
             if node.op == "sum":
@@ -98,6 +98,10 @@ class Options:
             elif self.patterns.is_product(node):
                 yield self._product(form, node.operands)
         yield from self._visits(self._whole(goal.value), None, sparse=True)
+
+    def _loop(self, goal: Goal) -> Iterator[Option]:
+        needs = tuple(Goal("sparse", ref.node) for ref in goal.pattern)
+        yield Option("loop", needs, self.rates.traverse(self.patterns.entries(goal.pattern), len(goal.pattern)))
 
     def _whole(self, value: int) -> Ref:
         return Ref(value, tuple(range(len(self.shape(value)))))
@@ -112,12 +116,13 @@ class Options:
             lanes = math.prod(n for label, n in zip(body.labels, self.shape(body.node), strict=True) if label not in driving)
             if not sparse:
                 scattered = any(label < len(shape) for label in driving[1:])
-                seconds = self.rates.visit(entries, len(pattern), lanes, scattered, math.prod(shape))
+                seconds = self.rates.visit(entries, lanes, scattered, math.prod(shape))
             elif any(label < len(shape) for label in driving):
-                seconds = self.rates.emit(entries, len(pattern), lanes, len(driving) != len(shape) or lanes > 1)
+                seconds = self.rates.emit(entries, lanes, len(driving) != len(shape) or lanes > 1)
             else:
                 continue
-            needs = (inline(body, pattern), *(Goal("sparse", ref.node) for ref in pattern))
+            value = inline(body, pattern)
+            needs = (value, Goal("loop", pattern[0].node, value.pattern))
             yield Option("visit", needs, seconds, form, pattern, _bias(form) if form else 1.0)
 
     def _contractions(self, form: Form, sparse: bool) -> Iterator[Option]:

@@ -61,10 +61,13 @@ class Patterns:
 
     def is_product(self, node: Node) -> bool:
         """Does it multiply two sparse values that each have a label of their own?"""
-        if node.op != "mul" or not all(self.is_sparse(ref.node) for ref in node.operands):
+        if node.op != "mul" or not all(map(self._is_sparse_throughout, node.operands)):
             return False
         a, b = (set(ref.labels) for ref in node.operands)
         return bool(a - b and b - a)
+
+    def _is_sparse_throughout(self, ref: Ref) -> bool:
+        return any(len(labels_of(pattern)) == len(ref.labels) for pattern in self._patterns[ref.node])
 
     def _shape(self, value: int) -> tuple[int, ...]:
         return self.forms[value][0].node.shape

@@ -36,7 +36,7 @@ class Pipeline(NamedTuple):
 def build_pipeline(choice: Choice, options: Options, roots: Sequence[Goal], outputs: Sequence[Ref]) -> Pipeline:
     writer = _Writer(choice, options, roots)
     for goal in choice:
-        if goal.storage != "inline" and goal not in writer.absorbed:
+        if goal.storage in ("dense", "sparse") and goal not in writer.absorbed:
             writer.store(goal)
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     return Pipeline(tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results)
@@ -97,6 +97,7 @@ class _StageWriter:
         form, method, drivers = option.form, option.method, []
         if method == "visit":
             drivers = [self._load(Goal("sparse", ref.node), ref.labels) for ref in option.pattern]
+            self.seconds += self.writer.choice[option.needs[1]].seconds
             body = self._operand(option.needs[0], form.node.operands[0].labels if form else labels)
             self._finish(body, form.node.dtype if form else self.ops[body].dtype)
         elif form is not None and form.node.op == "const":

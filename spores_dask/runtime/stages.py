@@ -28,7 +28,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     elif stage.drivers:
         _run_on_entries(stage, store, slab, whole)
     else:
-        result = evaluate(stage.ops, stage.labels, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
+        rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
+        result = evaluate(stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
         values = np.asarray(result.spread(stage.labels), target.dtype)
         if values.shape != extents(box):
             values = np.broadcast_to(values, extents(box))

@@ -45,6 +45,8 @@ def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled])
         if op.kind == "mul" and op.dtype == dtype and at not in done:
             left, right = map(value, op.args)
             if not all(map(kept, left.labels + right.labels)):
+                if keep and keep[0] not in left.labels:  # so that the product's rows run along that label
+                    return _contract(right, left, kept, op._replace(attr=tuple(1 - n for n in op.attr)))
                 return _contract(left, right, kept, op)
         return _sum(value(at), kept, dtype)
 

@@ -1,0 +1,174 @@
+"""What `explain` returns."""
+
+import html
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dask.utils import format_bytes, format_time, key_split
+
+from ..cost.machine import Machine
+from ..cost.stock import stock_seconds
+from ..rewrite import Part, Rewriting
+from .notation import Notation, letters
+from .stages import StageSummary, summarize
+
+_SHOWN_ALTERNATIVES = 4
+_CANCELLATION = (
+    "Sums were multiplied out, so terms may cancel: the error is about 1e-16 of the largest term, not of the "
+    "result. Set spores.expand to false to forbid this."
+)
+
+
+class Plan:
+    """How some arrays would be computed. Nothing is computed to make it.
+
+    Attributes:
+        cost_before: Predicted seconds for stock Dask. Steps that are left to Dask count in neither cost.
+        cost_after: Predicted seconds for the plan.
+        before: The expressions as written, in linear-algebra notation.
+        after: The expressions as they will run.
+        stages: Each stage's formula, method, shape, density and cost.
+        left_to_dask: For each layer of the graph that stays Dask's, the reason.
+        expanded: Whether sums were multiplied out, which can cancel.
+        tasks: The number of tasks that the plan adds.
+        bytes_moved: Predicted traffic between workers.
+        task_bytes: Predicted peak memory of one task.
+        planning_seconds: The time that planning took, by phase, when this plan was first made.
+    """
+
+    def __init__(self, rewriting: Rewriting, results: Sequence[str], names: Mapping[str, str]) -> None:
+        self._machine, self._parts = rewriting.machine, rewriting.parts
+        self._names = dict(names)
+        for n, name in enumerate(results):
+            self._names.setdefault(name, "result" if len(results) == 1 else f"result{n + 1}")
+        unnamed = letters(list(self._names.values()))
+        for name in (name for part in self._parts for name in (*part.lifted.leaves, *part.lifted.roots)):
+            self._names[name] = self._names.get(name) or next(unnamed)
+        self._solutions = [part.solution for part in self._parts if part.solution and part.reason is None]
+        stock = [stock_seconds(part.problem.program, part.problem.inputs, self._machine) for part in self._parts]
+        self.cost_before: float = sum(stock, 0.0)
+        self.cost_after: float = sum(
+            (s if p.reason or not p.solution else p.solution.schedule.seconds for p, s in zip(self._parts, stock, strict=True)), 0.0
+        )
+        self.before: str = self._notation(after=False, relational=False)
+        self.after: str = self._notation(after=True, relational=False)
+        self.stages: list[StageSummary] = list(self._summaries())
+        sources = {name for name in rewriting.reasons if not rewriting.graph.dependencies.get(name)} - set(results)
+        self.left_to_dask: dict[str, str] = {n: why for n, why in rewriting.reasons.items() if n not in sources}
+        self.left_to_dask |= {name: part.reason for part in self._parts if part.reason for name in part.lifted.roots}
+        self.expanded: bool = any(solution.expanded for solution in self._solutions)
+        self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
+        self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
+        self.task_bytes: int = int(max((solution.schedule.memory for solution in self._solutions), default=0))
+        self.planning_seconds: dict[str, float] = {}
+        for part in self._parts:
+            for phase, seconds in part.solution.timings.items() if part.solution else ():
+                self.planning_seconds[phase] = self.planning_seconds.get(phase, 0) + seconds
+
+    def relational(self) -> str:
+        """The expressions as relations: a product is a join, + a union, and Σ an aggregate."""
+        forms = (("As written", False), ("Optimized", True))
+        return "\n".join(f"{title}\n{_indent(self._notation(after, relational=True))}" for title, after in forms)
+
+    def graph(self) -> Any:
+        """The stages as a `graphviz.Digraph`. A notebook draws it; drawing needs Graphviz's `dot` program."""
+        import graphviz
+
+        drawing = graphviz.Digraph(graph_attr={"rankdir": "BT"}, node_attr={"shape": "box", "fontname": "sans-serif"})
+        made = {stage.name for stage in self.stages}
+        numbers = {name: str(n) for n, name in enumerate(dict.fromkeys([*made, *(n for s in self.stages for n in s.needs)]))}
+        for name in numbers.keys() - made:
+            drawing.node(numbers[name], graphviz.escape(name), shape="ellipse")
+        for stage in self.stages:
+            with drawing.subgraph(name=f"cluster_{stage.name[0]}{stage.group}") as box:
+                box.attr(label=_count(stage.tasks, "task"), color="grey")
+                lines = stage.formula, stage.method, f"{_size(stage)}, {format_time(stage.seconds)}"
+                box.node(numbers[stage.name], graphviz.nohtml("\\n".join(map(graphviz.escape, lines))))
+            drawing.edges((numbers[need], numbers[stage.name]) for need in stage.needs)
+        return drawing
+
+    def __str__(self) -> str:
+        return "\n".join(f"{title}\n{_indent(text)}" for title, text in self._sections())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        sections = (f"<h4>{html.escape(title)}</h4><pre>{html.escape(text)}</pre>" for title, text in self._sections())
+        relations = f"<details><summary>As relations</summary><pre>{html.escape(self.relational())}</pre></details>"
+        return f"<div>{''.join(sections)}{relations}</div>"
+
+    def _sections(self) -> Iterator[tuple[str, str]]:
+        if self._parts:
+            yield "Inputs", "\n".join(dict.fromkeys(line for part in self._parts for line in self._inputs(part)))
+            yield f"As written: about {format_time(self.cost_before)}", self.before
+        if self._solutions:
+            yield f"Optimized: about {format_time(self.cost_after)}", self.after
+            yield f"Stages, on {_describe(self._machine)}", "\n".join(self._stage_lines())
+            yield "Choices, by predicted time and memory per task", "\n".join(self._choices())
+        notes = [_CANCELLATION] * self.expanded
+        notes += ["Planning used up spores.time-budget: this is the best plan so far."] * any(s.out_of_time for s in self._solutions)
+        notes += ["No plan fits in spores.task-memory."] * any(not s.schedule.fits(self._machine) for s in self._solutions)
+        if notes:
+            yield "Notes", "\n".join(notes)
+        left = (f"{self._names.get(name) or key_split(name)}: {why}" for name, why in self.left_to_dask.items())
+        yield "Left to Dask", "\n".join(dict.fromkeys(left)) or "nothing"
+
+    def _leaves(self, part: Part) -> list[str]:
+        return [self._names[name] for name in part.lifted.leaves]
+
+    def _notation(self, after: bool, relational: bool) -> str:
+        lines = []
+        for part in self._parts:
+            program = part.solution.program if after and part.solution and not part.reason else part.lifted.program
+            notation = Notation(program, self._leaves(part), part.lifted.scalars, relational)
+            lines += notation.lines([self._names[name] for name in part.lifted.roots])
+        return "\n".join(lines)
+
+    def _summaries(self) -> Iterator[StageSummary]:
+        for n, part in enumerate(self._parts):
+            if part.solution and not part.reason:
+                solution, prefix = part.solution, "s" if n == 0 else f"s{n + 1}."
+                yield from summarize(solution.schedule, solution.templates, self._leaves(part), part.lifted.scalars, prefix)
+
+    def _inputs(self, part: Part) -> Iterator[str]:
+        for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
+            kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
+            home = {"memory": "in memory", "cluster": "on the cluster", "lazy": "not computed yet"}[leaf.home]
+            guess = " (so the entries are a guess: persist it first)" * (leaf.sparse and leaf.home == "lazy")
+            yield f"{name}: {_shape(leaf.shape)} in {_shape(tuple(map(len, leaf.chunks)))} chunks, {kind}, {home}{guess}"
+
+    def _stage_lines(self) -> Iterator[str]:
+        group = None
+        for stage in self.stages:
+            if stage.group != group:
+                moved = f", {format_bytes(stage.bytes_moved)} moved" * self._machine.is_cluster
+                yield f"{_count(stage.tasks, 'task')} of up to {format_bytes(stage.task_bytes)}{moved}"
+            group = stage.group
+            yield f"  {stage.formula}"
+            yield f"      {stage.method}; {_size(stage)}; {format_time(stage.seconds)}"
+
+    def _choices(self) -> Iterator[str]:
+        for solution in self._solutions:
+            written = [other for other in solution.alternatives if other.name.startswith("as written")][:1]
+            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
+                yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {format_time(other.seconds)}; {format_bytes(int(other.memory))}"
+
+
+def _indent(text: str) -> str:
+    return "\n".join("  " + line for line in text.splitlines())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(f"{n:,}" for n in shape) or "1"
+
+
+def _size(stage: StageSummary) -> str:
+    return f"{_shape(stage.shape)}, density {stage.density:.2g}" if stage.shape else "scalar"
+
+
+def _describe(machine: Machine) -> str:
+    return f"{_count(machine.workers, 'worker')} with " * machine.is_cluster + _count(machine.threads, "thread")

@@ -1,0 +1,94 @@
+"""A schedule as rows of a table: one for each stage."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..lower.schedule import Schedule
+from ..runtime.program import Kernel, Stage
+from ..lower.jobs import Template
+
+
+class StageSummary(NamedTuple):
+    """One stage of a plan. Stages of one `group` run in the same tasks, and share those tasks' figures."""
+
+    name: str
+    formula: str
+    method: str
+    shape: tuple[int, ...]
+    density: float
+    seconds: float  # on one thread
+    needs: tuple[str, ...]
+    group: int
+    tasks: int
+    bytes_moved: int
+    task_bytes: int
+
+
+def summarize(schedule: Schedule, templates: Sequence[Template], leaves: Sequence[str], scalars: Sequence[object], prefix: str) -> list[StageSummary]:
+    pipeline = schedule.pipeline
+    names = {buffer: leaves[slot] for buffer, slot in pipeline.leaves.items()}
+    constants = {buffer: f"{scalars[slot]:g}" for buffer, slot in pipeline.scalars.items()}
+    compiled = {
+        stage.target
+        for template in templates
+        for work, _ in template.job.passes
+        for step in work.steps
+        if isinstance(step, Kernel)
+        for stage in step.stages
+    }
+    rows = []
+    for number, (group, cut) in enumerate(schedule.groups, 1):
+        for at, stage in group.items():
+            names[stage.target] = f"{prefix}{len(rows) + 1}"
+            shape = pipeline.buffers[stage.target].shape
+            rows.append(
+                StageSummary(
+                    names[stage.target],
+                    _formula(stage, names | constants),
+                    _method(stage, names, stage.target in compiled),
+                    shape,
+                    min(1.0, pipeline.stored[stage.target] / math.prod(shape)),
+                    pipeline.steps[at].seconds,
+                    tuple(dict.fromkeys(names[op.attr] for op in stage.loads if op.attr in names)),
+                    number,
+                    cut.tasks,
+                    int(cut.moved),
+                    int(cut.memory),
+                )
+            )
+    return rows
+
+
+def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
+    if stage.method != "loop":
+        return {"blas": "BLAS", "product": "sparse product", "eye": "identity"}[stage.method]
+    patterns = " or ".join(names[stage.ops[at].attr] for at in stage.drivers)
+    return ("kernel" if compiled else "NumPy") + (f" on entries of {patterns}" if patterns else ", dense")
+
+
+def _formula(stage: Stage, names: dict[int, str]) -> str:
+    def indices(labels: Sequence[int]) -> str:
+        return "".join("ijklmnpqrs"[label % 10] for label in labels)
+
+    texts: list[str] = []
+    for op in stage.ops:
+        args = [texts[arg] for arg in op.args]
+        if op.kind in ("load", "eye"):
+            text = names.get(op.attr, "I") + (f"[{indices(op.labels)}]" if op.labels else "")
+        elif op.kind == "const":
+            text = f"{op.attr:g}"
+        elif op.kind in ("map", "sum"):
+            text = f"{op.attr[0] if op.kind == 'map' else 'Σ_' + indices(op.attr)}({', '.join(map(_bare, args))})"
+        else:
+            sign = {"add": " + ", "sub": " - ", "mul": " ", "div": " / ", "neg": ""}[op.kind]
+            text = f"\0({'-' * (op.kind == 'neg')}{sign.join(args)})"
+        texts.append(text if len(text) < 150 else text[:100] + "…")
+    whole = f"Σ_{indices(stage.summed)}({_bare(texts[-1])})" if stage.summed else _bare(texts[-1])
+    target = names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "")
+    return f"{target} = {whole}".replace("\0", "")
+
+
+def _bare(text: str) -> str:
+    """Without the brackets of its outermost operator, which are marked by a null character."""
+    return text[2:].removesuffix(")") if text.startswith("\0") else text
