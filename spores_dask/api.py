@@ -10,7 +10,8 @@ from dask.highlevelgraph import HighLevelGraph
 
 from .config import settings
 from .cost.machine import current_machine
-from .dask_internals import check_back_end, make_array
+from .dask_internals import check_back_end, make_array, meta_of
+from .hook import suspended
 from .io.metas import empty_meta
 from .rewrite import Rewriting
 
@@ -57,17 +58,17 @@ def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bo
     if not arrays or not options.get("optimize_graph", True):
         return list(collections)
     rewriting = rewriting_of(arrays, options, gathered)
+    whole = rewriting.new_graph()
 
     def replaced(array: Array) -> Array:
         result = rewriting.results.get(array.name)
         name = result.name if result else array.name
-        graph = rewriting.graph.cull_layers([name])
-        if result is not None:
+        graph = whole.cull_layers([name])
+        if result is not None and name != array.name:
             return make_array(graph, name, result.chunks, empty_meta(array.ndim, array.dtype, result.sparse))
         if rewriting.results.keys().isdisjoint(graph.layers):
             return array
-        rebuild, arguments = array.__dask_postpersist__()
-        return rebuild(graph, *arguments)
+        return make_array(graph, name, array.chunks, meta_of(array))
 
     return [replaced(c) if isinstance(c, Array) and rewriting.results else c for c in collections]
 
@@ -76,5 +77,6 @@ def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str
     """Dask returns mixed collections grouped by kind, so they are handed to it grouped already."""
     kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
     order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
-    results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
+    with suspended():
+        results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
     return [results[at] for at in range(len(collections))]

@@ -1,16 +1,21 @@
 """Every private name of Dask's that we use. Look here first when a new Dask release breaks something."""
 
-from collections.abc import Callable
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask
 import numpy as np
 from dask.array.core import Array
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import typename
 
 try:
-    from dask._expr import HLGExpr, HLGFinalizeCompute, _ExprSequence
+    from dask._expr import HLGExpr, _ExprSequence
+    from dask._task_spec import convert_legacy_graph
     from dask.array.core import _enforce_dtype as enforce_dtype
     from dask.array.wrap import _broadcast_trick_inner as broadcast_trick
     from dask.blockwise import _fuse_annotations as fuse_annotations
@@ -22,8 +27,9 @@ except ImportError as error:
 
 __all__ = ["broadcast_trick", "enforce_dtype", "fuse_annotations"]
 
-# Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys.
-Rewrite = Callable[[HighLevelGraph, list[str]], HighLevelGraph]
+# Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys
+# and the layers that it replaced.
+Rewrite = Callable[[HighLevelGraph, list[str]], tuple[HighLevelGraph, set[str]]]
 
 
 def check_back_end() -> None:
@@ -52,53 +58,55 @@ def known_workers(client: Any) -> dict[str, Any]:
     return info.get("workers", {})
 
 
-def install_hook(is_on: Callable[[], bool], rewrite: Rewrite) -> Callable[[], None]:
-    """Sends the graphs of `compute` and `persist` through `rewrite`, on the client. Returns the undoing."""
-    original = _ExprSequence._simplify_down
-
-    def simplify_down(sequence: Any) -> Any:
-        if is_on() and (operands := _rewritten(sequence.operands, rewrite)) is not None:
-            changed = _ExprSequence(*operands)
-            return original(changed) or changed
-        return original(sequence)
-
-    def remove() -> None:
-        _ExprSequence._simplify_down = original
-
-    _ExprSequence._simplify_down = simplify_down
-    return remove
+def as_tasks(layer: Any, keys: set[Any]) -> dict[Any, Any]:
+    """The layer's tasks as graph nodes, whichever way they were written. `keys` are those that they may name."""
+    return convert_legacy_graph(dict(layer), keys)
 
 
-def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any] | None:
-    inner = [operand.dsk if isinstance(operand, HLGFinalizeCompute) else operand for operand in operands]
-    # No optimizer means `optimize_graph=False`.
-    chosen = {
-        at: expr
-        for at, expr in enumerate(inner)
-        if type(expr) is HLGExpr and expr.low_level_optimizer and not hasattr(expr.dsk, "rewritten")
+def install_hook(is_on: Callable[[], bool], rewrite: Rewrite) -> None:
+    """Sends the graphs of `compute` and `persist` through `rewrite`, on the client.
+
+    Dask's own `array_optimize` would run on a cluster's scheduler, which need not have this package.
+    """
+    original = dask.base.collections_to_expr
+
+    @functools.wraps(original)
+    def collections_to_expr(collections: Any, optimize_graph: bool = True, **options: Any) -> Any:
+        expr = original(collections, optimize_graph, **options)
+        if not (optimize_graph and is_on() and isinstance(expr, _ExprSequence)):
+            return expr
+        return _ExprSequence(*_in_runs(_rewritten(list(expr.operands), rewrite)))
+
+    for name in ("dask.base", "distributed.client"):  # imported later, distributed takes ours
+        if name in sys.modules:
+            sys.modules[name].collections_to_expr = collections_to_expr  # type: ignore[attr-defined]
+
+
+def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any]:
+    names = {
+        at: list(dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in flatten(expr.output_keys)))
+        for at, expr in enumerate(operands)
+        if type(expr) is HLGExpr
     }
-    if not chosen:
-        return None
-    names = {at: list(dict.fromkeys(map(_layer_of, dask.core.flatten(e.output_keys)))) for at, e in chosen.items()}
-    merged = HighLevelGraph.merge(*(expr.dsk for expr in chosen.values()))
-    if not all(name in merged.layers for own in names.values() for name in own):
-        return None
-    graph = rewrite(merged, [name for own in names.values() for name in own])
-    if graph is merged:
-        return None
-    operands = list(operands)
-    for at, expr in chosen.items():
-        own = graph.cull_layers(names[at])
-        own.rewritten = True
-        fresh = HLGExpr(
-            dsk=own,
-            low_level_optimizer=expr.low_level_optimizer,
-            output_keys=expr.output_keys,
-            postcompute=expr.postcompute,
-        )
-        operands[at] = fresh if operands[at] is expr else fresh.finalize_compute()
+    names = {at: own for at, own in names.items() if all(name in operands[at].dsk.layers for name in own)}
+    if not names:
+        return operands
+    merged = HighLevelGraph.merge(*(operands[at].dsk for at in names))
+    graph, replaced = rewrite(merged, [name for own in names.values() for name in own])
+    for at, own in names.items():
+        if not replaced.isdisjoint(operands[at].dsk.layers):
+            operands[at] = operands[at].substitute_parameters({"dsk": graph.cull_layers(own)})
     return operands
 
 
-def _layer_of(key: Any) -> Any:
-    return key[0] if isinstance(key, tuple) else key
+def _in_runs(operands: list[Any]) -> Iterator[Any]:
+    """Dask regroups collections by their optimizer, and loses their order. So a kind that comes again
+    after another gets an optimizer of its own."""
+    seen = []
+    for optimizer, run in itertools.groupby(operands, lambda expr: getattr(expr, "low_level_optimizer", None)):
+        if optimizer is not None and optimizer in seen:
+            own = functools.partial(optimizer)
+            yield from (expr.substitute_parameters({"low_level_optimizer": own}) for expr in run)
+        else:
+            yield from run
+        seen.append(optimizer)

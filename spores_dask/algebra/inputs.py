@@ -34,3 +34,4 @@ class Output(NamedTuple):
     chunks: Chunks
     dtype: str
     sparse: bool | None = None  # None leaves the chunk type to the algebra
+    chunk_type: str = ""  # the class that Dask declared for the chunks, if it has to be kept

@@ -10,6 +10,7 @@ import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
+from ..algebra.inputs import Input
 from ..config import Settings
 from ..dask_internals import known_workers
 
@@ -33,6 +34,11 @@ class Machine(NamedTuple):
     @property
     def is_cluster(self) -> bool:
         return self.workers > 0
+
+    def holds_in_place(self, leaf: Input) -> bool:
+        """Is each task's share of this input kept on its worker? That may take a second copy of it."""
+        fits = 24 * leaf.stored < self.task_memory * self.threads / 2
+        return self.workers > 1 and leaf.sparse and leaf.home == "cluster" and leaf.stored > 50_000 and fits
 
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)

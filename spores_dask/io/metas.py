@@ -1,4 +1,4 @@
-"""The empty arrays by which Dask knows the type of a chunk."""
+"""COO arrays made without sparse's checks, and the empty arrays by which Dask knows a chunk's type."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import numpy as np
 import sparse
 
 
+def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
+    """The entries must be sorted row by row, without duplicates."""
+    return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False)
+
+
 def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:
     shape = (0,) * ndim
-    if not is_sparse:
-        return np.empty(shape, dtype)
-    coords = np.empty((ndim, 0), np.intp)
-    return sparse.COO(coords, np.empty(0, dtype), shape=shape, sorted=True, has_duplicates=False)
+    return coo(np.empty((ndim, 0), np.intp), np.empty(0, dtype), shape) if is_sparse else np.empty(shape, dtype)

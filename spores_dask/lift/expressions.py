@@ -103,6 +103,13 @@ class Expressions(Builder):
         fill = self._fills[node]
         return fill is not None and len(fill.sources) == 1 and next(iter(fill.sources)).node == node
 
+    def background(self, node: int) -> Any:
+        """The fill value that pydata/sparse would give the node, or None if it would make it dense."""
+        while self.nodes[node].op == "sum" and self._fills[node] is None:
+            node = self.nodes[node].operands[0].node
+        fill = self._fills[node]
+        return fill.value if fill is not None and fill.sources else None
+
     def intern(self, node: Node) -> Ref:
         ref = super().intern(node)
         if ref.node == len(self._fills):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask.blockwise import Blockwise
@@ -49,16 +49,19 @@ class Lifted(NamedTuple):
     scalars: tuple[Any, ...]
     roots: tuple[str, ...]  # the layer of each output
     layers: tuple[str, ...]  # all that were lifted
+    backgrounds: tuple[Any, ...]  # the fill value of each output, if stock Dask would make it sparse
 
 
 class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
-    def __init__(self, graph: HighLevelGraph, names: Sequence[str]) -> None:
+    def __init__(self, graph: HighLevelGraph, names: Sequence[str], known: Mapping[str, Input] | None = None) -> None:
         super().__init__(graph)
+        self.known = known or {}
         self.names = names
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
+        self.left: dict[str, str] = {}
         self.order = self._visit(names, self._read)
 
     def phases(self) -> list[list[str]]:
@@ -100,11 +103,18 @@ class Survey(Layers):
                 leaves.append(name)
         program = Program(tuple(expressions.nodes), tuple(refs[name] for name in roots))
         inputs_, scalars = tuple(expressions.inputs), tuple(expressions.scalars)
-        return Lifted(program, inputs_, tuple(leaves), scalars, tuple(roots), tuple(lifted))
+        backgrounds = tuple(expressions.background(ref.node) for ref in program.outputs)
+        return Lifted(program, inputs_, tuple(leaves), scalars, tuple(roots), tuple(lifted), backgrounds)
+
+    def leave(self, name: str, reason: str) -> None:
+        """Leaves a recognised layer to Dask after all."""
+        del self.readings[name]
+        self.left[name] = self.reasons[name] = reason
+        self.order = self._visit(self.names, self._read)
 
     def _statistics(self, name: str, exact: bool) -> Input:
         if not exact:
-            return statistics(self, name)
+            return self.known.get(name) or statistics(self, name)
         described = self.describe(name)
         return Input(tuple((described.shape[n],) for n in described.axes), described.axes, described.dtype, None, "lazy")
 
@@ -118,6 +128,8 @@ class Survey(Layers):
     def _read(self, name: str) -> Sequence[str]:
         """Records the layer's reading or reason, and returns the layers to visit next."""
         layer = self.layers[name]
+        if name in self.left:
+            return self._sources(name)
         try:
             for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
                 if (reading := reader(self, name)) is not None:

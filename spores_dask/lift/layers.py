@@ -33,6 +33,7 @@ class Described(NamedTuple):
     chunks: tuple[tuple[int, ...], ...]
     dtype: str
     sparse: bool
+    chunk_type: str
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -98,4 +99,4 @@ def _describe(notes: dict[str, Any] | None) -> Described:
     if math.prod(map(len, notes["chunks"])) > BLOCK_LIMIT:
         raise UnsupportedError(f"an array has more than {BLOCK_LIMIT:,} chunks")
     shape = tuple(map(int, notes["shape"]))
-    return Described(shape, notes["chunks"], DTYPES[notes["dtype"]], kind not in _DENSE_TYPES)
+    return Described(shape, notes["chunks"], DTYPES[notes["dtype"]], kind not in _DENSE_TYPES, kind)

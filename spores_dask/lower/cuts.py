@@ -153,9 +153,9 @@ class Cutter:
                 handling += item.nbytes / 8 * (copies - 1) * 2 * machine.element
                 continue
             handling += item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
-            stays = item.leaf is not None and item.leaf.sparse and not lazy and copies == 1
+            stays = item.leaf is not None and machine.holds_in_place(item.leaf)
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
-            if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory" and not stays:
+            if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
 
         largest = self.sparse_seconds * math.prod(entries) + self.dense_seconds * math.prod(volumes) + handling / tasks

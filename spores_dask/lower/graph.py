@@ -1,19 +1,22 @@
 """Binds job templates to the names of actual arrays, which makes them layers of a Dask graph."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dask.highlevelgraph import MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from ..runtime.entry import run_task
 from .jobs import Template
+from .residency import Keys, panels
 
 
 class Leaf(NamedTuple):
     name: str
     ndim: int
     axes: tuple[int, ...]  # those that are longer than 1
+    resident: bool  # is it to be held in place on a cluster?
 
     def key(self, index: tuple[int, ...]) -> tuple[Any, ...]:
         if len(index) == self.ndim:
@@ -22,35 +25,55 @@ class Leaf(NamedTuple):
         return (self.name, *(along.get(axis, 0) for axis in range(self.ndim)))
 
 
-class Bound(NamedTuple):
-    layers: dict[str, MaterializedLayer]
-    dependencies: dict[str, set[str]]
+class Binding(NamedTuple):
+    templates: Sequence[Template]
+    token: str
+    leaves: Sequence[Leaf]
+    scalars: Sequence[Any]
+    results: Sequence[str]
+    annotations: dict[str, Any] | None
 
+    @property
+    def inner(self) -> str:
+        return f"spores-stages-{self.token}"
 
-def bind(
-    templates: Sequence[Template],
-    token: str,
-    leaves: Sequence[Leaf],
-    scalars: Sequence[Any],
-    results: Sequence[str],
-    annotations: dict[str, Any] | None = None,
-) -> Bound:
-    """One layer for each result, and one for all the jobs in between."""
-    inner = f"spores-stages-{token}"
-    tasks: dict[str, dict[Any, Task]] = {name: {} for name in (inner, *results)}
-    dependencies: dict[str, set[str]] = {name: set() for name in tasks}
-    keys: list[Any] = []
-    for at, template in enumerate(templates):
-        layer = results[template.result[0]] if template.result else inner
-        key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{token}", at)
-        needs = [leaves[slot].key(index) for slot, index in template.chunks]
-        dependencies[layer].update(need[0] for need in needs)
-        if template.after and template.result:
-            dependencies[layer].add(inner)
-        needs += [keys[earlier] for earlier in template.after]
-        values = tuple([scalars[slot] for slot in template.scalars])
-        tasks[layer][key] = Task(key, run_task, template.packed, values, *map(TaskRef, needs))
-        keys.append(key)
-    if not tasks[inner]:
-        del tasks[inner], dependencies[inner]
-    return Bound({name: MaterializedLayer(own, annotations) for name, own in tasks.items()}, dependencies)
+    def add_to(self, graph: HighLevelGraph) -> None:
+        """Adds one layer for each result, and one for all the jobs in between."""
+        tasks: dict[str, dict[Any, Any]] = {name: {} for name in (self.inner, *self.results)}
+        needs: dict[str, set[str]] = {name: set() for name in tasks}
+        shares = [self._shares(template) for template in self.templates]
+        held = self._hold(graph, shares)
+        keys: list[Any] = []
+        for at, template in enumerate(self.templates):
+            layer = self.results[template.result[0]] if template.result else self.inner
+            key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
+            arguments = []
+            for slot, chunks in shares[at].items():
+                if (panel := held.get(chunks)) is not None:
+                    tasks[self.inner][panel.key] = panel
+                arguments += chunks if panel is None else [panel.key]
+                needs[layer].add(self.leaves[slot].name if panel is None else self.inner)
+            needs[layer].update([self.inner] if template.after else ())
+            arguments += [keys[earlier] for earlier in template.after]
+            values = tuple([self.scalars[slot] for slot in template.scalars])
+            tasks[layer][key] = Task(key, run_task, template.packed, values, *map(TaskRef, arguments))
+            keys.append(key)
+        for name, own in tasks.items():
+            if own:
+                graph.layers[name] = MaterializedLayer(own, self.annotations)
+                graph.dependencies[name] = needs[name] - {name}
+
+    def _shares(self, template: Template) -> dict[int, Keys]:
+        """The keys of the chunks that the job reads, for each input."""
+        by_input = itertools.groupby(template.chunks, key=lambda chunk: chunk[0])
+        return {slot: tuple([self.leaves[slot].key(index) for _, index in chunks]) for slot, chunks in by_input}
+
+    def _hold(self, graph: HighLevelGraph, shares: list[dict[int, Keys]]) -> dict[Keys, Any]:
+        held: dict[Keys, Any] = {}
+        for slot, leaf in enumerate(self.leaves):
+            if not leaf.resident:
+                continue
+            working = (own for own, template in zip(shares, self.templates, strict=True) if template.job.passes)
+            if wanted := tuple(dict.fromkeys(own[slot] for own in working if slot in own)):
+                held |= panels(graph, leaf.name, wanted)
+        return held

@@ -103,7 +103,7 @@ class _JobWriter:
         boxes = _boxes([0, *itertools.accumulate(chunks)] for chunks in output.chunks)
         for index, place in zip(indices, boxes, strict=True):
             box, shape = tuple(place[axis] for axis in ref.labels), tuple(high - low for low, high in place)
-            chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse)
+            chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse, output.chunk_type)
             template = self._template("result", [(ref.node, box)], set())
             self.templates.append(template._replace(job=template.job._replace(chunk=chunk), result=(number, index)))
 
@@ -160,6 +160,7 @@ class _JobWriter:
             for place, jobs in self.tiles[buffer].items():
                 for job in jobs if overlap(place, box) is not None else ():
                     takes[job].add(buffer)
+        blocks = dict(sorted(blocks.items()))
         used = sorted(made | {buffer for buffer, _ in reads})
         scalars = tuple(buffer for buffer in used if buffer in pipeline.scalars)
         buffers, taken = {n: pipeline.buffers[n] for n in used}, tuple(tuple(sorted(own)) for own in takes.values())

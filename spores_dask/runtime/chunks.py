@@ -80,8 +80,8 @@ def _check_order(coords: np.ndarray, shape: tuple[int, ...]) -> bool:
 
 
 def sparsify(tile: Tile) -> Entries:
-    where = np.nonzero(tile.values)
-    return Entries(np.stack(where), tile.values[where], corner(tile.box), tile.box)
+    stored = tile.values != 0
+    return Entries(np.argwhere(stored).T.copy(), tile.values[stored], corner(tile.box), tile.box)
 
 
 def densify(piece: Entries) -> np.ndarray:
@@ -91,7 +91,17 @@ def densify(piece: Entries) -> np.ndarray:
 
 
 def write_chunk(value: np.ndarray | Entries, chunk: Chunk) -> Any:
-    """A region of a buffer as the NumPy or `sparse.COO` chunk that the user's array declares."""
+    """A region of a buffer as the chunk that the user's array declares."""
+    written = _write(value, chunk)
+    name = chunk.chunk_type.rpartition(".")[2]
+    if not chunk.sparse or name in ("", "COO"):
+        return written
+    if chunk.chunk_type.startswith("scipy.") and written.ndim == 2:
+        return getattr(scipy.sparse, name)(scipy.sparse.coo_array((written.data, tuple(written.coords)), written.shape))
+    return written.asformat(name.lower()) if name in ("GCXS", "DOK") else written
+
+
+def _write(value: np.ndarray | Entries, chunk: Chunk) -> Any:
     repeated = any(n > 1 for axis, n in enumerate(chunk.shape) if axis not in chunk.axes)
     if isinstance(value, Entries):
         if chunk.sparse and not repeated:

@@ -14,6 +14,8 @@ from .store import Store
 
 def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
     store = Store(job.buffers, job.partial)
+    # A list holds several chunks that are kept together on a worker.
+    inputs = tuple(item for given in inputs for item in (given if type(given) is list else [given]))
     for buffer, value in zip(job.scalars, scalars, strict=True):
         store.tiles[buffer].append(Tile(np.asarray(value, job.buffers[buffer].dtype), ()))
     for block, chunk in zip(job.blocks, inputs, strict=False):

@@ -111,6 +111,7 @@ class Chunk(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sparse: bool
+    chunk_type: str = ""  # of a sparse chunk, if it is not to be COO
 
 
 class Job(NamedTuple):

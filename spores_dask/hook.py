@@ -1,0 +1,59 @@
+"""`enabled()`: Dask's own `compute` and `persist` go through the optimizer."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import dask
+from dask.highlevelgraph import HighLevelGraph
+
+from .config import settings
+from .cost.machine import current_machine
+from .dask_internals import check_back_end, install_hook
+from .rewrite import Rewriting
+
+_lock = threading.Lock()
+_open_blocks = 0
+_suspended = ContextVar("spores_suspended", default=False)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """Optimizes every `.compute()`, `dask.compute`, `persist`, `client.compute` and `client.persist`.
+
+    Like Dask's configuration, it holds for the whole process, until the last open block in any thread
+    ends. Setting `spores.enabled` to true does the same.
+    """
+    global _open_blocks
+    check_back_end()
+    with _lock:
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Stock Dask in this thread, whatever is enabled."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
+def _is_on() -> bool:
+    return not _suspended.get() and (_open_blocks > 0 or bool(dask.config.get("spores.enabled", False)))
+
+
+def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
+    current = settings()
+    rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
+    return (rewriting.new_graph(), set(rewriting.results)) if rewriting.results else (graph, set())
+
+
+install_hook(_is_on, _rewrite)

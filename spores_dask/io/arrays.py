@@ -1,0 +1,119 @@
+"""`asarray`: data in memory as a Dask array with COO or dense chunks."""
+
+import itertools
+import math
+import uuid
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+import sparse
+from dask.array.core import Array, normalize_chunks
+from dask.highlevelgraph import HighLevelGraph
+
+from ..dask_internals import make_array, meta_of
+from ..runtime.chunks import is_sparse
+from .chunking import Chunks, auto_chunks
+from .metas import coo, empty_meta
+
+
+def asarray(x: Any, chunks: Any = "auto") -> Array:
+    """SciPy, pydata/sparse or NumPy data, or a Dask array of any of them, as a Dask array.
+
+    Sparse data gets `sparse.COO` chunks, and duplicate entries are added up. "auto" cuts it into rows
+    that hold about equally many stored entries, and leaves a Dask array's chunks as they are. Any other
+    `chunks` mean what they mean to Dask.
+    """
+    if isinstance(x, Array):
+        return _from_dask(x, chunks)
+    if not is_sparse(x):
+        values = np.asarray(x)
+        if values.dtype.kind not in "biufc":
+            raise TypeError(f"asarray needs numbers, but {type(x).__name__} gave dtype {values.dtype}")
+        return da.from_array(x if np.ma.isMaskedArray(x) else values, chunks=chunks, name=False)
+    if getattr(x, "fill_value", 0) != 0 or not x.ndim:
+        return da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False)
+    if x.ndim == 2:
+        rows = scipy.sparse.csr_array(x if scipy.sparse.issparse(x) else _as_scipy(x))
+        return from_rows(rows, chunks, owned=False)
+    whole = _to_coo(x)
+    sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
+    return _split(whole.coords, whole.data, whole.shape, sizes if _is_auto(chunks) else chunks)
+
+
+def from_rows(rows: scipy.sparse.csr_array, chunks: Any, owned: bool = True) -> Array:
+    """Cuts a CSR matrix into chunks. Unless it is `owned`, it is neither changed nor kept."""
+    if not rows.has_canonical_format:
+        rows = rows if owned else rows.copy()
+        rows.sum_duplicates()
+    sizes = _normalize(auto_chunks(rows.shape, rows.indptr[1:]) if _is_auto(chunks) else chunks, rows.shape, rows.dtype)
+    blocks = {}
+    for i, (top, bottom) in enumerate(_ranges(sizes[0])):
+        panel = rows[top:bottom] if len(sizes[1]) > 1 else None
+        for j, (left, right) in enumerate(_ranges(sizes[1])):
+            block, pointers = (rows, rows.indptr[top : bottom + 1]) if panel is None else (b := panel[:, left:right], b.indptr)
+            own, shape = slice(pointers[0], pointers[-1]), (bottom - top, right - left)
+            coords = np.empty((2, own.stop - own.start), _index_dtype(shape))
+            coords[0], coords[1] = np.repeat(np.arange(shape[0], dtype=coords.dtype), np.diff(pointers)), block.indices[own]
+            blocks[i, j] = coo(coords, block.data[own].copy(), shape)
+    return from_blocks(blocks, sizes, rows.dtype)
+
+
+def from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype: Any) -> Array:
+    name = f"sparse-{uuid.uuid4().hex}"
+    graph = HighLevelGraph({name: {(name, *index): block for index, block in blocks.items()}}, {name: set()})
+    return make_array(graph, name, chunks, empty_meta(len(chunks), dtype, True))
+
+
+def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:
+    sizes = _normalize(chunks, shape, data.dtype)
+    edges, counts = [np.cumsum([0, *own]) for own in sizes], tuple(map(len, sizes))
+    owner = np.ravel_multi_index([e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts)
+    order = np.argsort(owner, kind="stable")
+    bounds = owner[order].searchsorted(np.arange(math.prod(counts) + 1))
+    blocks = {}
+    for index, (low, high) in zip(np.ndindex(counts), itertools.pairwise(bounds), strict=True):
+        corner = np.array([[own[n]] for own, n in zip(edges, index, strict=True)])
+        extents = tuple(own[n] for own, n in zip(sizes, index, strict=True))
+        own_coords = (coords[:, order[low:high]] - corner).astype(_index_dtype(extents), order="C")
+        blocks[index] = coo(own_coords, data[order[low:high]], extents)
+    return from_blocks(blocks, sizes, data.dtype)
+
+
+def _from_dask(x: Array, chunks: Any) -> Array:
+    meta = meta_of(x)
+    if is_sparse(meta) and not isinstance(meta, sparse.COO):
+        converted = x.map_blocks(_to_coo, meta=np.empty((0,) * x.ndim, x.dtype))
+        x = make_array(converted.dask, converted.name, x.chunks, empty_meta(x.ndim, x.dtype, True))
+    return x if _is_auto(chunks) else x.rechunk(chunks)
+
+
+def _to_coo(chunk: Any) -> sparse.COO:
+    if scipy.sparse.issparse(chunk):
+        entries = chunk.tocoo(copy=True)
+        entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
+        entries.sum_duplicates()
+        return coo(np.stack(entries.coords), entries.data, entries.shape)
+    return chunk.asformat("coo") if is_sparse(chunk) else sparse.COO.from_numpy(np.asarray(chunk))
+
+
+def _as_scipy(x: sparse.SparseArray) -> scipy.sparse.coo_array:
+    entries = x.asformat("coo")
+    return scipy.sparse.coo_array((entries.data, tuple(entries.coords)), shape=x.shape)
+
+
+def _is_auto(chunks: Any) -> bool:
+    return isinstance(chunks, str) and chunks == "auto"
+
+
+def _normalize(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
+    return tuple(tuple(map(int, own)) for own in normalize_chunks(chunks, shape, dtype=dtype))
+
+
+def _ranges(sizes: tuple[int, ...]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+
+
+def _index_dtype(shape: tuple[int, ...]) -> type:
+    return np.int32 if max(shape) < 2**31 else np.int64

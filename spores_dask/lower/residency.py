@@ -1,0 +1,49 @@
+"""Keeps each task's share of a large sparse input on one worker, from one call to the next.
+
+Left alone, a task pulls the chunks that other workers hold, the scheduler soon drops those spare copies,
+and the next call pulls them again. A *panel* is an ordinary task whose result is the list of one job's
+chunks. We hold its future, so it stays where it is, and Dask can make it again if its worker dies.
+"""
+
+import threading
+from collections import OrderedDict
+from typing import Any
+
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+
+from ..runtime.memo import IdentityMemo
+
+KEPT_CUTS = 3  # for each input; every one may hold a second copy of it
+
+Keys = tuple[Any, ...]
+_panels: IdentityMemo[OrderedDict[object, dict[Keys, Any]]] = IdentityMemo()
+_lock = threading.Lock()
+
+
+def panels(graph: HighLevelGraph, name: str, shares: tuple[Keys, ...]) -> dict[Keys, Any]:
+    """A future for each share of the chunks of a persisted layer."""
+    layer = graph.layers[name]
+    client = layer[shares[0][0]].client
+    with _lock:
+        known = _panels.get([layer], OrderedDict)
+        if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
+            known[shares] = _submit(client, layer, shares)
+        known.move_to_end(shares)
+        while len(known) > KEPT_CUTS:
+            known.popitem(last=False)
+        return known[shares]
+
+
+def _submit(client: Any, layer: Any, shares: tuple[Keys, ...]) -> dict[Keys, Any]:
+    workers = [address for address, threads in sorted(client.nthreads().items()) for _ in range(threads)]
+    return {
+        keys: client.submit(
+            list,
+            [layer[key] for key in keys],
+            key=f"spores-panel-{tokenize(keys)}",
+            workers=[workers[n * len(workers) // len(shares)]] if workers else None,
+            allow_other_workers=bool(workers),
+        )
+        for n, keys in enumerate(shares)
+    }

@@ -1,0 +1,31 @@
+from pathlib import Path
+
+import dask
+import pytest
+from distributed import Client
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("ci")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def strict(tmp_path_factory):
+    """A planner error is raised, and dense expressions are planned too, so no test passes on stock Dask."""
+    cache = dask.config.get("spores.cache-dir", None) or str(tmp_path_factory.mktemp("kernels"))
+    with dask.config.set({"spores.strict": True, "spores.dense": "always", "spores.cache-dir": cache}):
+        yield
+
+
+@pytest.fixture
+def client():
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as started:
+        yield started
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not beside this checkout")
+    return folder

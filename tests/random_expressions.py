@@ -1,0 +1,79 @@
+"""Random expression DAGs over every lifted operation, each built on Dask arrays and on NumPy's."""
+
+from typing import NamedTuple
+
+import dask.array as da
+import numpy as np
+from hypothesis import strategies as st
+
+import spores_dask as sd
+
+from .helpers import FORMATS
+
+SIZES = (5, 5, 7, 7, 7, 3, 1)
+DTYPES = ("float64",) * 6 + ("float32", "int64", "int8", "bool")
+UNARY = """-a; a**2; a*a*a; a*0.5; a/4; a+1; 2-a; abs(a); np.square(a); np.tanh(a); np.exp(np.tanh(a)); np.log1p(abs(a))
+np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.astype('f8'); a.T; a.sum(); a.sum(0)
+a.sum(-1); a.sum(-1,keepdims=True); a.mean(); a.mean(0); a-a.mean(0); a[None]; a[...,None]; a.squeeze()
+np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.shape); a+np.zeros(a.shape)
+a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)"""
+BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
+np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
+a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
+np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)"""
+OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
+
+
+class Pair(NamedTuple):
+    array: da.Array
+    value: np.ndarray
+    text: str
+    noise: float  # how far rounding may have moved it
+
+
+@st.composite
+def leaves(draw, name):
+    shape = tuple(draw(st.sampled_from(SIZES)) for _ in range(draw(st.sampled_from((2, 2, 2, 2, 2, 1, 3)))))
+    rng, dtype = np.random.default_rng(draw(st.integers(0, 99))), draw(st.sampled_from(DTYPES))
+    kind = draw(st.sampled_from(("coo", "coo", "numpy", "numpy", "numpy", *FORMATS)))
+    kind = "coo" if kind.startswith("cs") and len(shape) != 2 else kind
+    density = 1 if kind == "numpy" else draw(st.sampled_from((0.15, 0.15, 0.4, 0)))
+    value = (rng.integers(-4, 9, shape) / 2 * (rng.random(shape) < density)).astype(dtype)
+    chunks = tuple(tuple(np.diff(np.unique([0, n, *rng.integers(0, n, 2)])).tolist()) for n in shape)
+    array = da.from_array(FORMATS[kind](value), chunks=chunks, asarray=False, name=False)
+    array = sd.asarray(array) if kind.startswith("cs") else array  # SciPy's types fail to build in Dask
+    array = array.persist() if draw(st.booleans()) else array
+    return Pair(array, value, f"{name} = {kind} {dtype} {chunks} {density}", 1e-16)
+
+
+@st.composite
+def expressions(draw):
+    """A list of pairs: leaves, then operations on what came before."""
+    pairs = [draw(leaves(f"x{n}")) for n in range(draw(st.integers(2, 4)))]
+    steps, first = draw(st.integers(1, 7)), len(pairs)
+    for _ in range(5 * steps):
+        operation = draw(st.sampled_from(OPERATIONS))
+        at = [len(pairs) - 1 - draw(st.integers(0, len(pairs) - 1)) for _ in "ab"]
+        if (pair := _apply(operation, *(pairs[n] for n in at))) is not None:
+            pairs.append(pair._replace(text=f"x{len(pairs)} = {operation} on x{at[0]}, x{at[1]}"))
+        if len(pairs) == first + steps:
+            break
+    return pairs[:first], pairs[first:]
+
+
+def _apply(operation, a, b):
+    try:
+        with np.errstate(all="ignore"):
+            value = np.asarray(eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x}))
+        array = eval(operation, {"np": da, "a": a.array, "b": b.array, "rechunk": lambda x: x.rechunk(2)})
+    except Exception:
+        return None
+    contracts = any(word in operation for word in ("@", "dot", "einsum", "trace"))
+    if contracts and value.dtype.name in ("bool", "int8"):
+        return None  # stock Dask's own answer depends on the chunks
+    if (array.shape, array.dtype) != (value.shape, value.dtype) or not 0 < value.size < 3000 or value.dtype == "float16":
+        return None
+    size = max(1.0, *(float(np.abs(x.astype(float)).max()) for x in (a.value, b.value, value)))
+    epsilon = 1e-7 if value.dtype == "float32" else 1e-16
+    noise = 20 * size * max(a.noise, b.noise, epsilon)
+    return Pair(array, value, "", noise) if noise < 1e-3 * size or noise < 1e-2 else None
