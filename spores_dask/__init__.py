@@ -10,4 +10,17 @@ from .rewrite import OptimizerWarning
 from .tracing import function
 from .version import VERSION as __version__
 
-__all__ = ["OptimizerWarning", "Plan", "TracingError", "__version__", "asarray", "enabled", "function", "compute", "equivalent", "explain", "optimize", "persist"]
+__all__ = [
+    "OptimizerWarning",
+    "Plan",
+    "TracingError",
+    "__version__",
+    "asarray",
+    "enabled",
+    "function",
+    "compute",
+    "equivalent",
+    "explain",
+    "optimize",
+    "persist",
+]

@@ -46,7 +46,9 @@ def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: boo
     return Rewriting(graph, [array.name for array in arrays], current, machine, gathered=gathered)
 
 
-def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
+def _unpack(
+    arguments: tuple[Any, ...], traverse: bool
+) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
     if all(isinstance(argument, Array) for argument in arguments):
         return arguments, tuple
     return unpack_collections(*arguments, traverse=traverse)
@@ -66,11 +68,11 @@ def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bo
         graph = whole.cull_layers([name])
         if result is not None and name != array.name:
             return make_array(graph, name, result.chunks, empty_meta(array.ndim, array.dtype, result.sparse))
-        if rewriting.results.keys().isdisjoint(graph.layers):
+        if rewriting.replaced.isdisjoint(graph.layers):
             return array
         return make_array(graph, name, array.chunks, meta_of(array))
 
-    return [replaced(c) if isinstance(c, Array) and rewriting.results else c for c in collections]
+    return [replaced(c) if isinstance(c, Array) and rewriting.replaced else c for c in collections]
 
 
 def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str, Any]) -> list[Any]:
@@ -78,5 +80,7 @@ def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str
     kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
     order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
     with suspended():
-        results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
+        results = dict(
+            zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True)
+        )
     return [results[at] for at in range(len(collections))]

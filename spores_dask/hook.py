@@ -53,7 +53,7 @@ def _is_on() -> bool:
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
     current = settings()
     rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
-    return (rewriting.new_graph(), set(rewriting.results)) if rewriting.results else (graph, set())
+    return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 
 
 install_hook(_is_on, _rewrite)

@@ -97,7 +97,9 @@ class _Planner:
             options = [
                 (name, schedule)
                 for name, extraction in candidates.items()
-                for schedule in schedules(extraction.pipeline(), problem.inputs, problem.outputs, problem.machine, settings.layout)
+                for schedule in schedules(
+                    extraction.pipeline(), problem.inputs, problem.outputs, problem.machine, settings.layout
+                )
             ]
             if settings.cost == "nonzeros":
                 options = [option for option in options if option[0] == options[-1][0]]
@@ -110,7 +112,9 @@ class _Planner:
             templates,
             hashlib.sha256(repr((problem[:3], settings.kernels, _outline(schedule))).encode()).hexdigest(),
             stock_seconds(problem.program, problem.inputs, problem.machine),
-            tuple(Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options),
+            tuple(
+                Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options
+            ),
             name == "expanded",
             self.search.out_of_time,
             dict(self.timings),
@@ -122,7 +126,10 @@ class _Planner:
         assert best is not None
         candidates = {"as written": best}
         # Whether a result is sparse follows from what was written, not from what the search finds.
-        self.outputs = tuple(o._replace(sparse=root.storage == "sparse") for o, root in zip(self.outputs, best.roots, strict=True))
+        self.outputs = tuple(
+            o._replace(sparse=root.storage == "sparse")
+            for o, root in zip(self.outputs, best.roots, strict=True)
+        )
         kinds = [("reordered", self.search.reorder, 1.001)]
         if self.settings.expand:
             kinds.append(("expanded", self.search.expand, self.settings.expand_gain))
@@ -133,7 +140,9 @@ class _Planner:
             if found is not None and found.price * gain < best.price:
                 best = candidates[name] = found
         name = list(candidates)[-1]
-        seconds = min(self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter())
+        seconds = min(
+            self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter()
+        )
         if self.settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with self._phase("ilp"):
                 candidates[name] = best.solved(seconds)
@@ -144,7 +153,16 @@ class _Planner:
         with self._phase("greedy"):
             rates, forms = Rates(problem.machine), self.search.graph.forms()
             by_nonzeros = self.settings.cost == "nonzeros"
-            return extract(forms, self.search.outputs, problem.inputs, self.outputs, rates, ceiling, self.deadline, by_nonzeros)
+            return extract(
+                forms,
+                self.search.outputs,
+                problem.inputs,
+                self.outputs,
+                rates,
+                ceiling,
+                self.deadline,
+                by_nonzeros,
+            )
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

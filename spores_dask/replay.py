@@ -24,13 +24,18 @@ class Replay:
         made = {name: {leaf.name for leaf in b.leaves} for b in rewriting.bindings for name in b.results}
         needs = _closure([name for name, _, _ in self.outputs], old.dependencies | made)
         users = {name: {user for user, own in needs.items() if name in own} for name in needs}
-        self.varying = set(_closure([name for name in (*placeholders, *made) if name in users], users)) | made.keys()
+        self.varying = (
+            set(_closure([name for name in (*placeholders, *made) if name in users], users)) | made.keys()
+        )
         constant = needs.keys() - self.varying
         self.layers = {name: old.layers[name] for name in constant}
         self.dependencies = {name: needs[name] for name in constant}
         # Layers that stay Dask's are copied task by task, under new keys.
         self.copied = {
-            name: (as_tasks(old.layers[name], {key for n in (name, *needs[name]) for key in old.layers[n]}), needs[name])
+            name: (
+                as_tasks(old.layers[name], {key for n in (name, *needs[name]) for key in old.layers[n]}),
+                needs[name],
+            )
             for name in self.varying - made.keys() - set(placeholders)
         }
 
@@ -46,7 +51,9 @@ class Replay:
         for binding in self.rewriting.bindings:
             leaves = [leaf._replace(name=names.get(leaf.name, leaf.name)) for leaf in binding.leaves]
             results = [names[name] for name in binding.results]
-            binding._replace(token=name_token(binding.token, token), leaves=leaves, results=results).add_to(graph)
+            binding._replace(token=name_token(binding.token, token), leaves=leaves, results=results).add_to(
+                graph
+            )
         self._copy_layers(graph, names, token)
         self.rewriting.warn_of_memory()
         renamed = ((names.get(name, name), chunks, meta) for name, chunks, meta in self.outputs)
@@ -61,7 +68,10 @@ class Replay:
             return (new, *index) if isinstance(key, tuple) else new
 
         for name, (tasks, needs) in self.copied.items():
-            copies = (task.substitute({k: renamed(k) for k in task.dependencies}, renamed(key)) for key, task in tasks.items())
+            copies = (
+                task.substitute({k: renamed(k) for k in task.dependencies}, renamed(key))
+                for key, task in tasks.items()
+            )
             annotations = self.rewriting.graph.layers[name].annotations
             graph.layers[names[name]] = MaterializedLayer({task.key: task for task in copies}, annotations)
             graph.dependencies[names[name]] = {names.get(need, need) for need in needs}

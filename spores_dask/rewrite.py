@@ -15,6 +15,7 @@ from .cost.machine import Machine
 from .cost.stock import stock_seconds
 from .dask_internals import fuse_annotations
 from .lift.graph import Lifted, Survey
+from .lift.repairs import needs_repair, repaired
 from .lower.graph import Binding, Leaf
 from .planner import Problem, Solution, solve
 
@@ -64,8 +65,11 @@ class Rewriting:
         self.bindings: list[Binding] = []
         self.results: dict[str, Result] = {}
         self.reasons: dict[str, str] = {}
+        self.repairs: list[str] = []
         if (count := len(graph.layers)) > settings.operator_limit:
-            reason = f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
+            reason = (
+                f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
+            )
             self.reasons = dict.fromkeys(names, reason)
             return
         try:
@@ -77,9 +81,14 @@ class Rewriting:
             warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)
             self.parts, self.bindings, self.results, self.reasons = [], [], {}, dict.fromkeys(names, reason)
 
+    @property
+    def replaced(self) -> set[str]:
+        return {*self.results, *self.repairs}
+
     def new_graph(self) -> HighLevelGraph:
         """The graph with the planned layers in it. Layers that nothing needs any more are still there."""
         graph = HighLevelGraph(dict(self.graph.layers), dict(self.graph.dependencies))
+        graph.layers.update({name: repaired(self.graph, name) for name in self.repairs})
         for binding in self.bindings:
             binding.add_to(graph)
         self.warn_of_memory()
@@ -87,14 +96,28 @@ class Rewriting:
 
     def warn_of_memory(self) -> None:
         for part in self.parts:
-            if part.solution and not part.reason and not (schedule := part.solution.schedule).fits(self.machine):
-                needed, allowed = (format_bytes(int(n)) for n in (max(schedule.memory, schedule.held), self.machine.task_memory))
-                message = f"No plan fits in memory: the best holds {needed} at once, and a task may have {allowed}"
-                warnings.warn(f"{message} (spores.task-memory). Smaller chunks may help.", OptimizerWarning, stacklevel=5)
+            if (
+                part.solution
+                and not part.reason
+                and not (schedule := part.solution.schedule).fits(self.machine)
+            ):
+                needed, allowed = (
+                    format_bytes(int(n))
+                    for n in (max(schedule.memory, schedule.held), self.machine.task_memory)
+                )
+                message = (
+                    f"No plan fits in memory: the best holds {needed} at once, and a task may have {allowed}"
+                )
+                warnings.warn(
+                    f"{message} (spores.task-memory). Smaller chunks may help.",
+                    OptimizerWarning,
+                    stacklevel=5,
+                )
 
     def _plan_all(self, survey: Survey, kept: Sequence[str]) -> None:
         self.reasons, phases = survey.reasons, survey.phases()
         self.parts, self.bindings, self.results = [], [], {}
+        self.repairs = [name for name in survey.reasons if needs_repair(survey.layers[name])]
         # What Dask's own layers read has to keep its keys and its chunk type.
         fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
         computed: list[str] = []
@@ -102,7 +125,10 @@ class Rewriting:
             lifted = survey.lift(roots, computed)
             for name, background in zip(roots, lifted.backgrounds, strict=True):
                 if background and math.prod(survey.describe(name).shape) > _GATHERED_CELLS:
-                    survey.leave(name, f"it is a sparse array filled with {background}, which pydata/sparse stores well")
+                    survey.leave(
+                        name,
+                        f"it is a sparse array filled with {background}, which pydata/sparse stores well",
+                    )
                     return self._plan_all(survey, kept)
             part = self._plan(survey, lifted, fixed)
             self.parts.append(part)
@@ -118,7 +144,11 @@ class Rewriting:
         )
         problem = Problem(lifted.program, lifted.inputs, outputs, self.machine, self.settings)
         optional = dense and self.settings.dense == "auto"
-        if optional and stock_seconds(lifted.program, lifted.inputs, self.machine) - self.machine.call < _DENSE_SECONDS:
+        if (
+            optional
+            and stock_seconds(lifted.program, lifted.inputs, self.machine) - self.machine.call
+            < _DENSE_SECONDS
+        ):
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:
             solution = solve(problem)
@@ -134,13 +164,17 @@ class Rewriting:
             # Dask declares `X - dense` sparse, though its chunks come out dense.
             sparse = described.sparse and background is not None
             return Output(described.chunks, described.dtype, sparse, described.chunk_type)
-        whole = self.gathered and not (self.machine.is_cluster and math.prod(described.shape) > _GATHERED_CELLS)
+        whole = self.gathered and not (
+            self.machine.is_cluster and math.prod(described.shape) > _GATHERED_CELLS
+        )
         chunks = tuple((n,) for n in described.shape) if whole else described.chunks
         return Output(chunks, described.dtype, False if dense else None)
 
     def _bind(self, survey: Survey, part: Part, solution: Solution, fixed: Collection[str]) -> None:
         lifted = part.lifted
-        token = name_token(solution.token, lifted.leaves, lifted.scalars, [n for n in lifted.roots if n in fixed])
+        token = name_token(
+            solution.token, lifted.leaves, lifted.scalars, [n for n in lifted.roots if n in fixed]
+        )
         names = [name if name in fixed else f"spores-{n}-{token}" for n, name in enumerate(lifted.roots)]
         leaves = [
             Leaf(name, len(survey.describe(name).shape), leaf.axes, self.machine.holds_in_place(leaf))
@@ -149,7 +183,9 @@ class Rewriting:
         annotated = [notes for name in lifted.layers if (notes := survey.layers[name].annotations)]
         annotations = fuse_annotations(*annotated) if annotated else None
         self.bindings.append(Binding(solution.templates, token, leaves, lifted.scalars, names, annotations))
-        for old, new, output, sparse in zip(lifted.roots, names, part.problem.outputs, solution.sparse_outputs, strict=True):
+        for old, new, output, sparse in zip(
+            lifted.roots, names, part.problem.outputs, solution.sparse_outputs, strict=True
+        ):
             self.results[old] = Result(new, output.chunks, sparse)
 
 

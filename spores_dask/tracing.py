@@ -62,7 +62,9 @@ class _Argument(NamedTuple):
 
 
 class _Trace:
-    def __init__(self, outputs: list[Array], repack: Callable[[list[Array]], Any], inputs: list[Array]) -> None:
+    def __init__(
+        self, outputs: list[Array], repack: Callable[[list[Array]], Any], inputs: list[Array]
+    ) -> None:
         self.outputs, self.repack, self.inputs = outputs, repack, inputs
         self.graph = HighLevelGraph.merge(*(array.dask for array in outputs))
         self.used = [at for at, array in enumerate(inputs) if array.name in self.graph.layers]
@@ -72,7 +74,11 @@ class _Trace:
         names = [self.inputs[at].name for at in self.used]
         stats = {name: leaf for name, leaf in zip(names, known, strict=True) if leaf is not None}
         always = current._replace(dense="always")
-        return Replay(Rewriting(self.graph, [a.name for a in self.outputs], always, machine, known=stats), self.outputs, names)
+        return Replay(
+            Rewriting(self.graph, [a.name for a in self.outputs], always, machine, known=stats),
+            self.outputs,
+            names,
+        )
 
 
 class _Traced:
@@ -112,7 +118,9 @@ class _Traced:
             arguments.append(_argument(value))
             return arguments[-1].signature
         if not isinstance(value, Hashable):
-            raise TypeError(f"argument {key!r} is a {type(value).__name__}, which is neither an array, a number nor hashable")
+            raise TypeError(
+                f"argument {key!r} is a {type(value).__name__}, which is neither an array, a number nor hashable"
+            )
         return type(value), value
 
     def _is_traced(self, value: Any, key: int | str) -> bool:
@@ -135,18 +143,27 @@ class _Traced:
         weak = [type(argument.value) in (int, float) for argument in arguments]
         if any(weak) and any(array.dtype.itemsize < 8 for array in inputs):
             # A Python number does not widen a float32 array, as its 0-d stand-in would.
-            plain = [a.value if is_weak else array for a, array, is_weak in zip(arguments, inputs, weak, strict=True)]
+            plain = [
+                a.value if is_weak else array
+                for a, array, is_weak in zip(arguments, inputs, weak, strict=True)
+            ]
             if len(narrow := _unpack(self._run(given, plain))[0]) == len(outputs):
                 outputs = [array.astype(other.dtype) for array, other in zip(outputs, narrow, strict=True)]
         return _Trace(outputs, repack, inputs)
 
     def _note_static(self, given: dict[int | str, Any], inputs: list[Array]) -> bool:
         needed: set[int | str] = set()
-        self._substitute(given, inputs, lambda key, array: isinstance(array, TracedInt) and array.needed and needed.add(key))
+        self._substitute(
+            given,
+            inputs,
+            lambda key, array: isinstance(array, TracedInt) and array.needed and needed.add(key),
+        )
         self.static |= needed
         return bool(needed)
 
-    def _substitute(self, given: dict[int | str, Any], inputs: list[Any], see: Callable[..., Any]) -> dict[int | str, Any]:
+    def _substitute(
+        self, given: dict[int | str, Any], inputs: list[Any], see: Callable[..., Any]
+    ) -> dict[int | str, Any]:
         remaining = iter(inputs)
 
         def swap(value: Any, key: int | str) -> Any:
@@ -186,16 +203,24 @@ def _unpack(result: Any) -> tuple[list[Array], Callable[[list[Array]], Any]]:
         return list(result), tuple
     found, repack = unpack_collections(result)
     if not all(isinstance(item, Array) for item in found):
-        raise TypeError("a traced function may return Dask arrays and constants, but no other Dask collections")
+        raise TypeError(
+            "a traced function may return Dask arrays and constants, but no other Dask collections"
+        )
     return found, lambda arrays: repack(arrays)[0]
 
 
 def _is_worth_fusing(value: Any) -> bool:
     """A sparse or large expression, such as `X.T` or `U @ V.T`, must not be computed on its own first."""
-    if not isinstance(value, Array) or not value.dask.dependencies.get(value.name) or value.name.startswith("spores-"):
+    if (
+        not isinstance(value, Array)
+        or not value.dask.dependencies.get(value.name)
+        or value.name.startswith("spores-")
+    ):
         return False
     large = value.ndim > 1 and value.size > 1000 * max(value.shape)
-    return (large or is_sparse(meta_of(value))) and not isinstance(value.dask.layers[value.name], MaterializedLayer)
+    return (large or is_sparse(meta_of(value))) and not isinstance(
+        value.dask.layers[value.name], MaterializedLayer
+    )
 
 
 def _argument(value: Any) -> _Argument:

@@ -21,7 +21,9 @@ BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)"""
-OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
+OPERATIONS = [
+    text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")
+]
 
 
 class Pair(NamedTuple):
@@ -31,29 +33,32 @@ class Pair(NamedTuple):
     noise: float  # how far rounding may have moved it
 
 
-@st.composite
-def leaves(draw, name):
-    shape = tuple(draw(st.sampled_from(SIZES)) for _ in range(draw(st.sampled_from((2, 2, 2, 2, 2, 1, 3)))))
-    rng, dtype = np.random.default_rng(draw(st.integers(0, 99))), draw(st.sampled_from(DTYPES))
-    kind = draw(st.sampled_from(("coo", "coo", "numpy", "numpy", "numpy", *FORMATS)))
+def leaf(random, name):
+    shape = tuple(random.choice(SIZES) for _ in range(random.choice((2, 2, 2, 2, 2, 1, 3))))
+    rng, dtype = np.random.default_rng(random.randint(0, 99)), random.choice(DTYPES)
+    kind = random.choice(("coo", "coo", "numpy", "numpy", "numpy", *FORMATS))
     kind = "coo" if kind.startswith("cs") and len(shape) != 2 else kind
-    density = 1 if kind == "numpy" else draw(st.sampled_from((0.15, 0.15, 0.4, 0)))
+    density = 1 if kind == "numpy" else random.choice((0.15, 0.15, 0.4, 0))
     value = (rng.integers(-4, 9, shape) / 2 * (rng.random(shape) < density)).astype(dtype)
     chunks = tuple(tuple(np.diff(np.unique([0, n, *rng.integers(0, n, 2)])).tolist()) for n in shape)
     array = da.from_array(FORMATS[kind](value), chunks=chunks, asarray=False, name=False)
     array = sd.asarray(array) if kind.startswith("cs") else array  # SciPy's types fail to build in Dask
-    array = array.persist() if draw(st.booleans()) else array
+    array = array.persist() if random.random() < 0.7 else array
     return Pair(array, value, f"{name} = {kind} {dtype} {chunks} {density}", 1e-16)
 
 
 @st.composite
 def expressions(draw):
     """A list of pairs: leaves, then operations on what came before."""
-    pairs = [draw(leaves(f"x{n}")) for n in range(draw(st.integers(2, 4)))]
-    steps, first = draw(st.integers(1, 7)), len(pairs)
-    for _ in range(5 * steps):
-        operation = draw(st.sampled_from(OPERATIONS))
-        at = [len(pairs) - 1 - draw(st.integers(0, len(pairs) - 1)) for _ in "ab"]
+    random = draw(
+        st.randoms(use_true_random=True)
+    )  # drawn one by one, most operations would not fit their operands
+    pairs = [leaf(random, f"x{n}") for n in range(random.randint(2, 4))]
+    steps, first = random.randint(1, 7), len(pairs)
+    for _ in range(8 * steps):
+        operation = random.choice(OPERATIONS)
+        at = [random.randrange(len(pairs)) for _ in "ab"]
+        at[random.randrange(2)] = len(pairs) - 1 if random.random() < 0.7 else at[0]
         if (pair := _apply(operation, *(pairs[n] for n in at))) is not None:
             pairs.append(pair._replace(text=f"x{len(pairs)} = {operation} on x{at[0]}, x{at[1]}"))
         if len(pairs) == first + steps:
@@ -64,14 +69,20 @@ def expressions(draw):
 def _apply(operation, a, b):
     try:
         with np.errstate(all="ignore"):
-            value = np.asarray(eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x}))
+            value = np.asarray(
+                eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x})
+            )
         array = eval(operation, {"np": da, "a": a.array, "b": b.array, "rechunk": lambda x: x.rechunk(2)})
     except Exception:
         return None
     contracts = any(word in operation for word in ("@", "dot", "einsum", "trace"))
     if contracts and value.dtype.name in ("bool", "int8"):
         return None  # stock Dask's own answer depends on the chunks
-    if (array.shape, array.dtype) != (value.shape, value.dtype) or not 0 < value.size < 3000 or value.dtype == "float16":
+    if (
+        (array.shape, array.dtype) != (value.shape, value.dtype)
+        or not 0 < value.size < 3000
+        or value.dtype == "float16"
+    ):
         return None
     size = max(1.0, *(float(np.abs(x.astype(float)).max()) for x in (a.value, b.value, value)))
     epsilon = 1e-7 if value.dtype == "float32" else 1e-16

@@ -36,7 +36,11 @@ class Expander:
     """Multiplies nodes out. `atom` returns None to look inside a node, or the atom that stands for it."""
 
     def __init__(
-        self, nodes: Sequence[Node], atom: Callable[[int], Polynomial | None], term_limit: int, step_limit: int
+        self,
+        nodes: Sequence[Node],
+        atom: Callable[[int], Polynomial | None],
+        term_limit: int,
+        step_limit: int,
     ) -> None:
         self.nodes, self.atom = nodes, atom
         self.term_limit, self.step_limit, self.steps = term_limit, step_limit, 0
@@ -73,7 +77,9 @@ class Expander:
         if list(labels) == list(range(len(labels))):
             return polynomial
         new = dict(enumerate(labels))
-        return self._collect(self._tidy(_substitute(t.factors, new), t.bound, c) for t, c in polynomial.items())
+        return self._collect(
+            self._tidy(_substitute(t.factors, new), t.bound, c) for t, c in polynomial.items()
+        )
 
     def _collect(self, terms: Iterable[tuple[Term, Fraction]]) -> Polynomial:
         total: Polynomial = {}
@@ -91,16 +97,22 @@ class Expander:
         binders = {label: -1 - len(term.bound) - n for n, label in enumerate(over)}
         return self._tidy(_substitute(term.factors, binders), (*term.bound, *over.values()), coefficient)
 
-    def _tidy(self, factors: list[Factor], bound: Sequence[int], coefficient: Fraction) -> tuple[Term, Fraction]:
+    def _tidy(
+        self, factors: list[Factor], bound: Sequence[int], coefficient: Fraction
+    ) -> tuple[Term, Fraction]:
         factors, merged = _apply_identities(factors)
         used = {index for _, indices in factors for index in indices}
         sizes = {-1 - n: size for n, size in enumerate(bound) if -1 - n not in merged}
         repeats = math.prod(size for index, size in sizes.items() if index not in used)
-        return self._number(factors, {i: size for i, size in sizes.items() if i in used}), coefficient * repeats
+        return self._number(
+            factors, {i: size for i, size in sizes.items() if i in used}
+        ), coefficient * repeats
 
     def _number(self, factors: list[Factor], sizes: dict[int, int]) -> Term:
         """Canonical bound indices. Parts that share none are numbered apart, which keeps powers cheap."""
-        parts = sorted(self._search(part, {i: sizes[i] for i in own}, sizes) for own, part in _connected(factors))
+        parts = sorted(
+            self._search(part, {i: sizes[i] for i in own}, sizes) for own, part in _connected(factors)
+        )
         result: list[Factor] = []
         bound: tuple[int, ...] = ()
         for part in parts:
@@ -121,11 +133,14 @@ class Expander:
             return Term(tuple(sorted(map(self._least, numbered))), tuple(sizes[index] for index in order))
         tied = [index for index, colour in colours.items() if colour == min(ties)]
         whole = sorted(map(self._least, factors))
-        choices = [tied[0]] + [  # indices that can be swapped give the same result
-            index
-            for index in tied[1:]
-            if sorted(map(self._least, _substitute(factors, {index: tied[0], tied[0]: index}))) != whole
-        ]
+        choices = (
+            [tied[0]]
+            + [  # indices that can be swapped give the same result
+                index
+                for index in tied[1:]
+                if sorted(map(self._least, _substitute(factors, {index: tied[0], tied[0]: index}))) != whole
+            ]
+        )
         return min(self._search(factors, colours | {index: -1}, sizes) for index in choices)
 
     def _refine(self, factors: list[Factor], colours: dict[int, int]) -> dict[int, int]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..runtime.program import Buffer, Labels, Slot, Stage
-from .scopes import Scope, Value, innermost, numpy_type
+from .scopes import Scope, Value, innermost, pointer
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
 Positions = dict[int, Value]
@@ -59,7 +59,11 @@ class Arguments:
                 offset = Value(offset.scope.constant(start, "o"), offset.scope)
             if not position.lanes:
                 scope = innermost(offset.scope, position.scope)
-                code = position.code if offset.code == "0" else scope.constant(f"{offset.code} + {position.code}", "o")
+                code = (
+                    position.code
+                    if offset.code == "0"
+                    else scope.constant(f"{offset.code} + {position.code}", "o")
+                )
                 offset = Value(code, scope)
         return offset
 
@@ -78,7 +82,7 @@ class Arguments:
 
     def _pointer(self, slot: Slot) -> str:
         key = (slot.role, slot.buffer, slot.order, self._split(slot.stage, slot.labels))
-        return self._word(key, slot, "a", f"pointer({{}}, {numpy_type(self.buffers[slot.buffer].dtype)})")
+        return self._word(key, slot, "a", pointer("{}", self.buffers[slot.buffer].dtype))
 
     def _word(self, key: object, slot: Slot, prefix: str, wrapper: str) -> str:
         if key not in self._names:

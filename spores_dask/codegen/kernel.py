@@ -8,7 +8,7 @@ from ..runtime.program import Buffer, Kernel, Slot, Stage
 from .arrays import Arguments, Array, Positions
 from .expressions import Expressions, add, zero
 from .functions import template
-from .scopes import Scope, Value, numpy_type
+from .scopes import Scope, Value, assignment, element, pointer
 
 _HEADER = [
     "import math",
@@ -35,7 +35,9 @@ def row_label(stage: Stage) -> int:
     return (stage.driver_labels or stage.split or widest)[0]
 
 
-def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]) -> Kernel:
+def write_kernel(
+    stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]
+) -> Kernel:
     writer = _KernelWriter(stages, buffers)
     for number, stage in enumerate(stages):
         writer.add(number, private=stage.target not in needed_outside)
@@ -67,20 +69,30 @@ class _KernelWriter:
             positions |= {label: Value(f"j{n}", outer) for n, label in enumerate(stage.driver_labels[1:], 1)}
         target = self.buffers[stage.target]
         own = [label for label in stage.labels if label not in positions]
-        inner = expressions.bind(own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse)
+        inner = expressions.bind(
+            own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse
+        )
         summed = tuple(label for label in stage.summed if label not in positions)
 
         def term() -> str:
-            value = expressions.total(last, summed, target.dtype, positions) if summed else expressions.value(last, positions)
+            value = (
+                expressions.total(last, summed, target.dtype, positions)
+                if summed
+                else expressions.value(last, positions)
+            )
             return value.cast(target.dtype)
 
         def plus(total: str) -> str:
-            return add(total, term(), target.dtype) if summed else expressions.plus(total, last, target.dtype, positions)
+            return (
+                add(total, term(), target.dtype)
+                if summed
+                else expressions.plus(total, last, target.dtype, positions)
+            )
 
         if target.sparse:
-            pointer = self._piece_pointer(Slot("emit", number, stage.target, tuple(own))).code
+            values = self._piece_pointer(Slot("emit", number, stage.target, tuple(own))).code
             offset = self.arguments.offset(number, (-1, *own), positions | {-1: Value("e", outer)})
-            inner.lines.append(f"{pointer}[{offset.code}] = {term()}")
+            inner.lines.append(assignment(values, offset.code, target.dtype, term()))
         else:
             lanes = max((positions[label].lanes for label in own), default=0)
             scatters = any(label in stage.driver_labels[1:] for label in stage.labels)
@@ -88,7 +100,9 @@ class _KernelWriter:
             assigned = private and row in stage.labels and (in_register or not stage.drivers)
             cell = _Cell(self.arguments, number, positions, lanes, row if assigned else None)
             if in_register:
-                home, pending = (self.row, self.after_entries) if stage.drivers else (self.root, self.after_rows)
+                home, pending = (
+                    (self.row, self.after_entries) if stage.drivers else (self.root, self.after_rows)
+                )
                 total = home.variable("s", zero(target.dtype, lanes))
                 inner.lines.append(f"{total} = {plus(total)}")
                 pending.append(cell.write(total if assigned else add(cell.read(), total, target.dtype)))
@@ -102,7 +116,11 @@ class _KernelWriter:
         self.root.lines += self.after_rows
         if self.rank:
             width = 2 * self.rank - 1 + len(self.arguments.piece_slots)
-            self.root.lines[:0] = ["count = table[0]", "pieces = pointer(table[1], np.int64)", f"width = {width}"]
+            self.root.lines[:0] = [
+                "count = table[0]",
+                "pieces = pointer(table[1], np.int64)",
+                f"width = {width}",
+            ]
         source = "\n".join([*_HEADER, *self.root.text(), ""])
         return Kernel(source, self.stages, tuple(self.arguments.slots), tuple(self.arguments.piece_slots))
 
@@ -126,22 +144,31 @@ class _KernelWriter:
     def _piece_pointer(self, slot: Slot) -> Value:
         assert self.entry is not None and self.entry.parent is not None
         column = 2 * self.rank - 1 + self.arguments.piece_column(slot)
-        pointer = f"pointer(pieces[p + {column}], {numpy_type(self.buffers[slot.buffer].dtype)})"
-        return Value(self.entry.parent.constant(pointer, "d"), self.entry)
+        code = pointer(f"pieces[p + {column}]", self.buffers[slot.buffer].dtype)
+        return Value(self.entry.parent.constant(code, "d"), self.entry)
 
 
 class _Cell:
     """The element, or the lanes, of a stage's target at the current positions."""
 
-    def __init__(self, arguments: Arguments, number: int, positions: Positions, lanes: int, row: int | None) -> None:
+    def __init__(
+        self, arguments: Arguments, number: int, positions: Positions, lanes: int, row: int | None
+    ) -> None:
+        self.dtype = arguments.buffers[arguments.stages[number].target].dtype
         array: Array = arguments.write(number, positions, row)
         labels = tuple(arguments.stages[number].labels[axis] for axis in array.axes)
-        self.pointer, self.offset, self.lanes = array.pointer, arguments.offset(number, labels, positions).code, lanes
+        self.pointer, self.offset, self.lanes = (
+            array.pointer,
+            arguments.offset(number, labels, positions).code,
+            lanes,
+        )
 
     def read(self) -> str:
-        return f"load({self.pointer}, {self.offset}, {self.lanes})" if self.lanes else f"{self.pointer}[{self.offset}]"
+        if self.lanes:
+            return f"load({self.pointer}, {self.offset}, {self.lanes})"
+        return element(self.pointer, self.offset, self.dtype)
 
     def write(self, value: str) -> str:
         if self.lanes:
             return f"store({self.pointer}, {self.offset}, {value})"
-        return f"{self.pointer}[{self.offset}] = {value}"
+        return assignment(self.pointer, self.offset, self.dtype, value)

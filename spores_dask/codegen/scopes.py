@@ -54,5 +54,18 @@ def numpy_type(dtype: str) -> str:
     return "np.bool_" if dtype == "bool" else f"np.{dtype}"
 
 
+def pointer(address: str, dtype: str) -> str:
+    """numba's pointers to booleans do not work, so those are bytes."""
+    return f"pointer({address}, np.{'uint8' if dtype == 'bool' else dtype})"
+
+
+def element(array: str, offset: str, dtype: str) -> str:
+    return f"({array}[{offset}] != 0)" if dtype == "bool" else f"{array}[{offset}]"
+
+
+def assignment(array: str, offset: str, dtype: str, value: str) -> str:
+    return f"{array}[{offset}] = {f'np.uint8({value})' if dtype == 'bool' else value}"
+
+
 def innermost(first: Scope, *others: Scope) -> Scope:
     return max(first, *others, key=lambda scope: scope.depth) if others else first

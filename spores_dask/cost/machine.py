@@ -62,7 +62,11 @@ def current_machine(settings: Settings, scheduler: Any = None, num_workers: int 
     if client is not None:
         machine = _describe_cluster(client)
     else:
-        serial = (scheduler or dask.config.get("scheduler", None)) in ("sync", "synchronous", "single-threaded")
+        serial = (scheduler or dask.config.get("scheduler", None)) in (
+            "sync",
+            "synchronous",
+            "single-threaded",
+        )
         threads = 1 if serial else num_workers or dask.config.get("num_workers", None) or CPU_COUNT
         machine = Machine(threads=threads, task_memory=_share(_MEMORY, threads))
     if settings.task_memory is not None:
@@ -96,7 +100,9 @@ def _override(machine: Machine, given: dict[str, Any]) -> Machine:
     fields = {key.replace("-", "_"): value for key, value in given.items()}
     for key, value in fields.items():
         if key not in Machine._fields:
-            raise ValueError(f"spores.machine has no field {key!r}. Its fields are: {', '.join(Machine._fields)}")
+            raise ValueError(
+                f"spores.machine has no field {key!r}. Its fields are: {', '.join(Machine._fields)}"
+            )
         if not isinstance(value, int | float) or value < (1 if key == "threads" else 0):
             raise ValueError(f"spores.machine.{key} must be a positive number, not {value!r}")
     if fields.get("workers") and not machine.is_cluster:

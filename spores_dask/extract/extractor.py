@@ -47,7 +47,10 @@ def extract(
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
     options = Options(forms, inputs, rates)
     roots = [
-        Goal("sparse" if output.sparse is not False and options.patterns.is_sparse(ref.node) else "dense", ref.node)
+        Goal(
+            "sparse" if output.sparse is not False and options.patterns.is_sparse(ref.node) else "dense",
+            ref.node,
+        )
         for ref, output in zip(outputs, wanted, strict=True)
     ]
     table = options.reachable(roots, math.inf if by_nonzeros else ceiling)
@@ -56,7 +59,9 @@ def extract(
     choice = greedy(table)
     if not all(root in choice for root in roots):
         return None
-    used = improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
+    used = (
+        improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
+    )
     assert used is not None
     return Extraction(used, roots, outputs, options, table)
 
@@ -66,5 +71,7 @@ def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
     if goal.storage == "inline" or not option.seconds:
         return option._replace(bias=1.0)
     patterns = options.patterns
-    count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
+    count = (
+        patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
+    )
     return option._replace(bias=1 + count / option.seconds)

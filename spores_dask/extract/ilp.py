@@ -22,7 +22,9 @@ class SolverError(RuntimeError):
     pass
 
 
-def solve(options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float) -> Choice:
+def solve(
+    options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float
+) -> Choice:
     """The cheapest choice found within the time limit, starting from the incumbent."""
     bound = price(incumbent)
     options = _prune(options, roots, incumbent, bound)
@@ -64,7 +66,9 @@ def _prune(
 class _Model:
     """Columns: whether each goal is met, whether each option is taken, and each goal's place in the order."""
 
-    def __init__(self, options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float) -> None:
+    def __init__(
+        self, options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float
+    ) -> None:
         number = {goal: n for n, goal in enumerate(options)}
         self.flat = [(goal, option) for goal, own in options.items() for option in own]
         self.first_option, first_place = len(number), len(number) + len(self.flat)
@@ -85,10 +89,14 @@ class _Model:
                 self.rows.append((dict.fromkeys(columns, -lengths[user]) | places, 1 - lengths[user], np.inf))
 
         self.cost, self.low, self.start = np.zeros((3, first_place + len(number)))
-        self.cost[self.first_option : first_place] = [option.price * _SCALE / bound for _, option in self.flat]
+        self.cost[self.first_option : first_place] = [
+            option.price * _SCALE / bound for _, option in self.flat
+        ]
         self.low[[number[root] for root in roots]] = 1
         self.high = np.concatenate([np.ones(first_place), lengths - 1.0])
-        self.start[self.first_option : first_place] = [incumbent.get(goal) == option for goal, option in self.flat]
+        self.start[self.first_option : first_place] = [
+            incumbent.get(goal) == option for goal, option in self.flat
+        ]
         placed: dict[int, int] = defaultdict(int)
         for n in map(number.__getitem__, incumbent):
             self.start[n], self.start[first_place + n] = 1, placed[cycle[n]]
@@ -108,13 +116,17 @@ class _Model:
         check(solver.addVars(len(columns), self.low, self.high), "add variables")
         check(solver.changeColsCost(len(columns), columns, self.cost), "set costs")
         integer = np.full(self.binaries, highspy.HighsVarType.kInteger.value, np.uint8)
-        check(solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality")
+        check(
+            solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality"
+        )
         terms, low, high = zip(*self.rows, strict=True)
         starts = np.cumsum([0, *map(len, terms)], dtype=np.int32)
         indices = np.array([column for row in terms for column in row], np.int32)
         values = np.array([value for row in terms for value in row.values()], float)
         bounds = np.array(low, float), np.array(high, float)
-        check(solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints")
+        check(
+            solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints"
+        )
         check(solver.setSolution(len(columns), columns, self.start), "take the warm start")
         check(solver.run(), "solve")
         status = solver.getModelStatus()

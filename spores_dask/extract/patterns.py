@@ -54,7 +54,9 @@ class Patterns:
 
     def product_work(self, a: Ref, b: Ref) -> float:
         """The multiplications in a product of two sparse values."""
-        shared = math.prod(n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels)
+        shared = math.prod(
+            n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels
+        )
         stored = self.stored_in(a.node), self.stored_in(b.node)
         diagonal = any(n <= shared for n in stored)
         return stored[0] * stored[1] / shared * (1 if diagonal else _SKEW)
@@ -73,7 +75,9 @@ class Patterns:
         return self.forms[value][0].node.shape
 
     def _cells(self, pattern: Pattern, sizes: Sequence[int]) -> float:
-        return self.entries(pattern) * math.prod(n for label, n in enumerate(sizes) if label not in pattern[0].labels)
+        return self.entries(pattern) * math.prod(
+            n for label, n in enumerate(sizes) if label not in pattern[0].labels
+        )
 
     def _settle(self, values: list[int]) -> None:
         users: dict[int, set[int]] = {value: set() for value in values}
@@ -93,7 +97,9 @@ class Patterns:
         found = set(self._patterns[value])
         for form in self.forms[value]:
             found.update(self._inherited(form.node))
-            if (stored := self._own(form.node)) is not None and stored < 0.99 * self.stored.get(value, math.inf):
+            if (stored := self._own(form.node)) is not None and stored < 0.99 * self.stored.get(
+                value, math.inf
+            ):
                 self.stored[value] = stored
                 found.add((Ref(value, tuple(range(len(shape)))),))
         best = sorted(found, key=lambda pattern: (len(pattern), self._cells(pattern, shape), pattern))[:_KEPT]
@@ -127,7 +133,11 @@ class Patterns:
         if node.op != "sum":
             return None
         rank = len(node.shape)
-        kept = [p for p in self.of(node.operands[0]) if 2 <= sum(n < rank for n in labels_of(p)) < len(labels_of(p))]
+        kept = [
+            p
+            for p in self.of(node.operands[0])
+            if 2 <= sum(n < rank for n in labels_of(p)) < len(labels_of(p))
+        ]
         return min(node.size, self._cells(kept[0], node.shape)) if kept else None
 
     def _find_hollow(self) -> set[int]:

@@ -15,7 +15,10 @@ from dask.highlevelgraph import HighLevelGraph
 from ..dask_internals import make_array, meta_of
 from ..runtime.chunks import is_sparse
 from .chunking import Chunks, auto_chunks
+from .concatenation import allow_mixed_concatenation
 from .metas import coo, empty_meta
+
+allow_mixed_concatenation()
 
 
 def asarray(x: Any, chunks: Any = "auto") -> Array:
@@ -47,15 +50,24 @@ def from_rows(rows: scipy.sparse.csr_array, chunks: Any, owned: bool = True) -> 
     if not rows.has_canonical_format:
         rows = rows if owned else rows.copy()
         rows.sum_duplicates()
-    sizes = _normalize(auto_chunks(rows.shape, rows.indptr[1:]) if _is_auto(chunks) else chunks, rows.shape, rows.dtype)
+    sizes = _normalize(
+        auto_chunks(rows.shape, rows.indptr[1:]) if _is_auto(chunks) else chunks, rows.shape, rows.dtype
+    )
     blocks = {}
     for i, (top, bottom) in enumerate(_ranges(sizes[0])):
         panel = rows[top:bottom] if len(sizes[1]) > 1 else None
         for j, (left, right) in enumerate(_ranges(sizes[1])):
-            block, pointers = (rows, rows.indptr[top : bottom + 1]) if panel is None else (b := panel[:, left:right], b.indptr)
+            block, pointers = (
+                (rows, rows.indptr[top : bottom + 1])
+                if panel is None
+                else (b := panel[:, left:right], b.indptr)
+            )
             own, shape = slice(pointers[0], pointers[-1]), (bottom - top, right - left)
             coords = np.empty((2, own.stop - own.start), _index_dtype(shape))
-            coords[0], coords[1] = np.repeat(np.arange(shape[0], dtype=coords.dtype), np.diff(pointers)), block.indices[own]
+            coords[0], coords[1] = (
+                np.repeat(np.arange(shape[0], dtype=coords.dtype), np.diff(pointers)),
+                block.indices[own],
+            )
             blocks[i, j] = coo(coords, block.data[own].copy(), shape)
     return from_blocks(blocks, sizes, rows.dtype)
 
@@ -69,7 +81,9 @@ def from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype
 def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:
     sizes = _normalize(chunks, shape, data.dtype)
     edges, counts = [np.cumsum([0, *own]) for own in sizes], tuple(map(len, sizes))
-    owner = np.ravel_multi_index([e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts)
+    owner = np.ravel_multi_index(
+        [e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts
+    )
     order = np.argsort(owner, kind="stable")
     bounds = owner[order].searchsorted(np.arange(math.prod(counts) + 1))
     blocks = {}

@@ -64,7 +64,9 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         raise UnsupportedError(f"{label} is called with {', '.join(keywords)}")
     args, declared = arguments(layer), layers.describe(name).dtype
     labels = [_broadcast_labels(layers, name, *arg) for arg in args if arg[1] is not None]
-    values = [np.dtype(layers.describe(arg).dtype) if indices is not None else _number(arg) for arg, indices in args]
+    values = [
+        np.dtype(layers.describe(arg).dtype) if indices is not None else _number(arg) for arg, indices in args
+    ]
     if label == "round":
         values.append(_number(keywords.get("decimals", 0)))
     dtypes, result = _resolve(label, function, values, keywords)
@@ -181,14 +183,20 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
         case "clip":
             clipped = refs[0]
             for bound, limit in zip(("maximum", "minimum"), refs[1:], strict=True):
-                clipped = clipped if limit is None else expressions.function(bound, (clipped, limit), dtypes[:2], result)
+                clipped = (
+                    clipped
+                    if limit is None
+                    else expressions.function(bound, (clipped, limit), dtypes[:2], result)
+                )
             return clipped
     return expressions.function(label, refs, dtypes, result)
 
 
 def _cast(expressions: Expressions, ref: Ref, source: str, target: str) -> Ref:
     """Every operator converts its own operands, so a cast that keeps all values needs no node."""
-    exact = source == target or (np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT))
+    exact = source == target or (
+        np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT)
+    )
     if exact or target == FLOAT:
         return ref
     return expressions.function("cast", (ref,), (source,), target)

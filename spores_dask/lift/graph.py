@@ -55,7 +55,9 @@ class Lifted(NamedTuple):
 class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
-    def __init__(self, graph: HighLevelGraph, names: Sequence[str], known: Mapping[str, Input] | None = None) -> None:
+    def __init__(
+        self, graph: HighLevelGraph, names: Sequence[str], known: Mapping[str, Input] | None = None
+    ) -> None:
         super().__init__(graph)
         self.known = known or {}
         self.names = names
@@ -77,7 +79,9 @@ class Survey(Layers):
             else:
                 below = self._sources(name)
                 deepest = max([0, *(depth[source] for source in below)])
-                depth[name] = deepest + any(source in self.readings and depth[source] == deepest for source in below)
+                depth[name] = deepest + any(
+                    source in self.readings and depth[source] == deepest for source in below
+                )
                 wanted.update(dict.fromkeys(below))
         phases = defaultdict(list)
         for name in wanted:
@@ -116,7 +120,13 @@ class Survey(Layers):
         if not exact:
             return self.known.get(name) or statistics(self, name)
         described = self.describe(name)
-        return Input(tuple((described.shape[n],) for n in described.axes), described.axes, described.dtype, None, "lazy")
+        return Input(
+            tuple((described.shape[n],) for n in described.axes),
+            described.axes,
+            described.dtype,
+            None,
+            "lazy",
+        )
 
     def _is_small(self, name: str) -> bool:
         described = self.describe(name)

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 BLOCK_LIMIT = 200_000  # an array with more chunks is not looked into
 DTYPES = {
     np.dtype(name): name
-    for name in ("bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+    for name in (
+        "bool",
+        "float32",
+        "float64",
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
 }
 _DENSE_TYPES = ("numpy.ndarray", "numpy.matrix", "numpy.memmap")
 _SPARSE_PACKAGES = ("sparse.", "scipy.sparse.")
@@ -66,7 +71,9 @@ class Layers:
     def first_call(self, name: str) -> tuple[Any, tuple[Any, ...]]:
         """The function and arguments of a materialized layer's first task, or None and nothing."""
         layer = self.layers[name]
-        return call_of(next(iter(layer.mapping.values()), None) if isinstance(layer, MaterializedLayer) else None)
+        return call_of(
+            next(iter(layer.mapping.values()), None) if isinstance(layer, MaterializedLayer) else None
+        )
 
 
 def call_of(task: Any) -> tuple[Any, tuple[Any, ...]]:

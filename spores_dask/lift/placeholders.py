@@ -41,7 +41,10 @@ def placeholder(value: Any) -> Array:
     if isinstance(value, Array):
         chunks, meta = value.chunks, meta_of(value)
     else:
-        chunks, meta = tuple((n,) for n in np.shape(value)), np.empty((0,) * np.ndim(value), np.asarray(value).dtype)
+        chunks, meta = (
+            tuple((n,) for n in np.shape(value)),
+            np.empty((0,) * np.ndim(value), np.asarray(value).dtype),
+        )
     name = f"argument-{uuid.uuid4().hex}"
     keys = itertools.product([name], *(range(len(own)) for own in chunks))
     graph = HighLevelGraph({name: {key: Task(key, _refuse) for key in keys}}, {name: set()})

@@ -35,12 +35,13 @@ def read_squeeze(layers: Layers, name: str) -> Reading | None:
 
 def read_constant(layers: Layers, name: str) -> Reading | None:
     function = layers.layers[name].task.func
-    if not (isinstance(function, partial) and function.func is broadcast_trick):
+    curried = function.func if isinstance(function, partial) else None
+    if curried is None or getattr(curried, "func", None) is not broadcast_trick.func:
         return None
-    if function.args in ((np.ones_like,), (np.zeros_like,)):
-        return Reading((), lambda expressions, _: expressions.const(int(function.args[0] is np.ones_like)))
+    if curried.args in ((np.ones_like,), (np.zeros_like,)):
+        return Reading((), lambda expressions, _: expressions.const(int(curried.args[0] is np.ones_like)))
     value = function.keywords.get("fill_value")
-    if function.args != (np.full_like,) or not isinstance(value, int | float | np.number | np.bool_):
+    if curried.args != (np.full_like,) or not isinstance(value, int | float | np.number | np.bool_):
         return None
     dtype = layers.describe(name).dtype
     return Reading((), lambda expressions, _: expressions.scalar(np.full((), value, dtype), dtype))
@@ -81,7 +82,9 @@ def _same_values(layers: Layers, name: str) -> Reading:
     before, after = layers.describe(source), layers.describe(name)
     if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
         raise UnsupportedError("it slices or reshapes")
-    return Reading((source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True))))
+    return Reading(
+        (source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True)))
+    )
 
 
 def read_broadcast(layers: Layers, name: str) -> Reading | None:
@@ -109,7 +112,11 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
         source = layers.only_dependency(name)
         shapes = layers.describe(source).shape, shape
         if shapes == ((size,), (size, size)):
-            return Reading((source,), lambda expressions, refs: expressions.mul(eye(expressions), refs[0], ring))
+            return Reading(
+                (source,), lambda expressions, refs: expressions.mul(eye(expressions), refs[0], ring)
+            )
         if shapes == ((size, size), (size,)):
-            return Reading((source,), lambda expressions, refs: expressions.distinct(refs[0].relabel((0, 0)), ring))
+            return Reading(
+                (source,), lambda expressions, refs: expressions.distinct(refs[0].relabel((0, 0)), ring)
+            )
     raise UnsupportedError("it is not the main diagonal of a square array of Dask's")

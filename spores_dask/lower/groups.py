@@ -36,14 +36,18 @@ def group_steps(pipeline: Pipeline, layout: str) -> list[Group]:
         leader: {grouper.leader[need] for at in group for need in grouper.needs[at]} - {leader}
         for leader, group in grouper.groups.items()
     }
-    return [dict(sorted(grouper.groups[leader].items())) for leader in TopologicalSorter(needs).static_order()]
+    return [
+        dict(sorted(grouper.groups[leader].items())) for leader in TopologicalSorter(needs).static_order()
+    ]
 
 
 class _Grouper:
     def __init__(self, pipeline: Pipeline, layout: str) -> None:
         self.pipeline, self.layout, self.steps = pipeline, layout, pipeline.steps
         producer = {step.stage.target: at for at, step in enumerate(self.steps)}
-        self.needs = [{producer[op.attr] for op in step.stage.loads if op.attr in producer} for step in self.steps]
+        self.needs = [
+            {producer[op.attr] for op in step.stage.loads if op.attr in producer} for step in self.steps
+        ]
         self.users: dict[int, set[int]] = defaultdict(set)
         self.touching: dict[int, list[tuple[int, Labels]]] = defaultdict(list)
         for at, step in enumerate(self.steps):
@@ -59,7 +63,9 @@ class _Grouper:
         split = self._preferred_split(step) if step.seconds > SPLIT_ABOVE else ()
         group = self.groups[leader] = {leader: step.stage._replace(split=split)}
         self.leader[leader] = leader
-        while split and (joining := next((pair for pair in self._neighbours(group) if self._fits(leader, *pair)), None)):
+        while split and (
+            joining := next((pair for pair in self._neighbours(group) if self._fits(leader, *pair)), None)
+        ):
             group[joining[0]], self.leader[joining[0]] = joining[1], leader
 
     def _preferred_split(self, step: Step) -> Labels:
@@ -69,7 +75,9 @@ class _Grouper:
         else:
             labels = max((labels for _, labels in accesses(stage)), key=lambda own: _cells(stage, own))
             longest = max((stage.sizes[label] for label in labels), default=0)
-            labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest))
+            labels = tuple(
+                label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest)
+            )
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:

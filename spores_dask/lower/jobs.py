@@ -25,13 +25,17 @@ class Template(NamedTuple):
     job: Job
     kind: str  # stages, combine, result
     scalars: tuple[int, ...]  # slots of the program
-    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the chunk's index along that input's long axes
+    chunks: tuple[
+        tuple[int, Index], ...
+    ]  # an input's slot, and the chunk's index along that input's long axes
     after: tuple[int, ...]  # earlier templates
     result: tuple[int, Index] | None = None  # which output's chunk it makes
     packed: Packed | None = None
 
 
-def write_jobs(schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str) -> list[Template]:
+def write_jobs(
+    schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str
+) -> list[Template]:
     writer = _JobWriter(schedule, inputs, kernels)
     for level in _levels(schedule):
         writer.add_single([group for group, cut in level if cut.tasks == 1])
@@ -81,7 +85,9 @@ class _JobWriter:
             reads += _reads(group, box)
         if groups:
             merged = {at: stage for group in groups for at, stage in group.items()}
-            self._add_stages(merged, passes, reads, {stage.target: self._whole(stage.target) for stage in merged.values()})
+            self._add_stages(
+                merged, passes, reads, {stage.target: self._whole(stage.target) for stage in merged.values()}
+            )
 
     def add_parallel(self, group: Group, cut: Cut) -> None:
         work = build_pass(self.pipeline, group, self.kernels)
@@ -105,7 +111,9 @@ class _JobWriter:
             box, shape = tuple(place[axis] for axis in ref.labels), tuple(high - low for low, high in place)
             chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse, output.chunk_type)
             template = self._template("result", [(ref.node, box)], set())
-            self.templates.append(template._replace(job=template.job._replace(chunk=chunk), result=(number, index)))
+            self.templates.append(
+                template._replace(job=template.job._replace(chunk=chunk), result=(number, index))
+            )
 
     def finish(self) -> list[Template]:
         """A job whose only user just cuts one result from it makes that result itself."""
@@ -117,7 +125,9 @@ class _JobWriter:
         for earlier, (at, *others) in users.items():
             source, last = self.templates[earlier], self.templates[at]
             if not others and last.kind == "result" and last.after == (earlier,):
-                self.templates[at] = source._replace(job=source.job._replace(chunk=last.job.chunk), result=last.result)
+                self.templates[at] = source._replace(
+                    job=source.job._replace(chunk=last.job.chunk), result=last.result
+                )
                 gone.add(earlier)
         kept = [at for at in range(len(self.templates)) if at not in gone]
         number = {at: n for n, at in enumerate(kept)}
@@ -128,9 +138,18 @@ class _JobWriter:
         return tuple((0, n) for n in self.pipeline.buffers[buffer].shape)
 
     def _add_stages(
-        self, stages: Group, passes: list[tuple[Pass, tuple[Box, ...]]], reads: list[Region], made: dict[int, Box]
+        self,
+        stages: Group,
+        passes: list[tuple[Pass, tuple[Box, ...]]],
+        reads: list[Region],
+        made: dict[int, Box],
     ) -> None:
-        others = (op.attr for at, step in enumerate(self.pipeline.steps) if at not in stages for op in step.stage.loads)
+        others = (
+            op.attr
+            for at, step in enumerate(self.pipeline.steps)
+            if at not in stages
+            for op in step.stage.loads
+        )
         keep = tuple(sorted(made.keys() & {*others, *(ref.node for ref in self.pipeline.outputs)}))
         template = self._template("stages", [read for read in reads if read[0] not in made], set(made))
         for buffer in keep:
@@ -163,15 +182,24 @@ class _JobWriter:
         blocks = dict(sorted(blocks.items()))
         used = sorted(made | {buffer for buffer, _ in reads})
         scalars = tuple(buffer for buffer in used if buffer in pipeline.scalars)
-        buffers, taken = {n: pipeline.buffers[n] for n in used}, tuple(tuple(sorted(own)) for own in takes.values())
+        buffers, taken = (
+            {n: pipeline.buffers[n] for n in used},
+            tuple(tuple(sorted(own)) for own in takes.values()),
+        )
         job = Job(buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, ())
-        return Template(job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes))
+        return Template(
+            job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes)
+        )
 
     def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
         slot = self.pipeline.leaves[buffer]
         edges = self.edges[slot]
         along = [
-            [n for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high)) if own[n] < own[n + 1]]
+            [
+                n
+                for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high))
+                if own[n] < own[n + 1]
+            ]
             for own, (low, high) in zip(edges, box, strict=True)
         ]
         for index in itertools.product(*along):

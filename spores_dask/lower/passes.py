@@ -30,7 +30,9 @@ def build_pass(pipeline: Pipeline, group: Group, kernels: str) -> Pass:
             steps += map(waiting.pop, plain)
             continue
         run = {(at := ready()[0]): waiting.pop(at)}
-        while (at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline)), -1)) >= 0:
+        while (
+            at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline)), -1)
+        ) >= 0:
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
         if kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least:
@@ -78,7 +80,9 @@ class Slabber:
             widths = [max(256, int(_SLAB_CELLS / self.cells / 16 / _LEAST_ROWS))]
             columns = [(pair,) for pair in _even(*box[1], widths[0])]
         per_row = self.cells * math.prod(widths)
-        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
+        rows = (
+            max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
+        )
         edges = sorted({low, high, *(edge for edge in self.edges if low < edge < high)})
         ranges = [pair for first, last in itertools.pairwise(edges) for pair in _even(first, last, int(rows))]
         return tuple((pair, *rest) for pair in ranges for rest in columns)
@@ -87,7 +91,11 @@ class Slabber:
     def _temporary_cells(step: Stage | Kernel, work: Pass, pipeline: Pipeline) -> float:
         """For each cell of the pass's box."""
         stages = step.stages if isinstance(step, Kernel) else (step,)
-        scratch = {slot.buffer for slot in step.slots if slot.role == "scratch"} if isinstance(step, Kernel) else set()
+        scratch = (
+            {slot.buffer for slot in step.slots if slot.role == "scratch"}
+            if isinstance(step, Kernel)
+            else set()
+        )
         cells = 0.0
         for stage in stages:
             box = math.prod(stage.sizes[label] for label in stage.split)

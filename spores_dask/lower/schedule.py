@@ -29,7 +29,9 @@ class Schedule(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ("in a grid" if self.layout == "grid" else f"by {self.layout}") + ", recomputing" * self.recomputes
+        return (
+            "in a grid" if self.layout == "grid" else f"by {self.layout}"
+        ) + ", recomputing" * self.recomputes
 
     def fits(self, machine: Machine) -> bool:
         return self.memory <= machine.task_memory and self.held <= machine.task_memory * machine.threads
@@ -40,9 +42,13 @@ class Schedule(NamedTuple):
         return math.ceil(math.log2(excess)), self.seconds * (1 if self.layout == "rows" else _OTHER_LAYOUT)
 
 
-def schedules(pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, only: str) -> list[Schedule]:
+def schedules(
+    pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, only: str
+) -> list[Schedule]:
     """The ways to run the pipeline, best first. `only` is a layout, or "auto"."""
-    layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
+    layouts: tuple[str, ...] = (
+        LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
+    )
     if only != "auto":
         layouts = (only,)
     found = [_schedule(pipeline, inputs, outputs, machine, layout, False) for layout in layouts]
@@ -52,16 +58,26 @@ def schedules(pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Out
 
 
 def _schedule(
-    pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, layout: str, recomputes: bool
+    pipeline: Pipeline,
+    inputs: Sequence[Input],
+    outputs: Sequence[Output],
+    machine: Machine,
+    layout: str,
+    recomputes: bool,
 ) -> Schedule:
-    groups = [(group, Cutter(pipeline, group, inputs, outputs, machine).best()) for group in group_steps(pipeline, layout)]
+    groups = [
+        (group, Cutter(pipeline, group, inputs, outputs, machine).best())
+        for group in group_steps(pipeline, layout)
+    ]
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for group, _ in groups for b in kept_buffers(pipeline, group) - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
     singles = sum(cut.tasks == 1 for _, cut in groups)
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
     chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
-    seconds = sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
+    seconds = (
+        sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
+    )
     seconds += machine.call + machine.hop + chunks * machine.task
     memory = max((cut.memory for _, cut in groups), default=0)
     return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))

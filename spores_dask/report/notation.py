@@ -10,7 +10,14 @@ from typing import NamedTuple
 from ..algebra.ir import NONNEGATIVE, RECIPROCAL, Node, Program, Ref, reachable
 
 _SUM, _PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
-_INFIX = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_INFIX = {
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
 _LONGEST_REPEAT = 3  # a shared value with more operands than this gets a name
 _DEEPEST = 12
 _INDICES = "ijklmnpqrs"
@@ -29,7 +36,9 @@ class Text(NamedTuple):
 class Notation:
     """With `relational`, every array shows its indices, and every sum what it runs over."""
 
-    def __init__(self, program: Program, leaves: Sequence[str], scalars: Sequence[object], relational: bool) -> None:
+    def __init__(
+        self, program: Program, leaves: Sequence[str], scalars: Sequence[object], relational: bool
+    ) -> None:
         self.program, self.nodes, self.relational = program, program.nodes, relational
         self.leaves, self.scalars = leaves, scalars
         self.names = self._name_shared()
@@ -39,7 +48,9 @@ class Notation:
         lines = []
         for at, name in self.names.items():
             lines.append(self._equation(name, Ref(at, tuple(range(len(self.nodes[at].shape)))), at))
-        return lines + [self._equation(name, ref, None) for name, ref in zip(results, self.program.outputs, strict=True)]
+        return lines + [
+            self._equation(name, ref, None) for name, ref in zip(results, self.program.outputs, strict=True)
+        ]
 
     def _equation(self, name: str, ref: Ref, defining: int | None) -> str:
         axes = sorted(ref.labels)
@@ -58,8 +69,13 @@ class Notation:
         depth: dict[int, int] = {}
         for at in needed:
             below = [ref.node for ref in self.nodes[at].operands]
-            length[at], depth[at] = sum(length[n] for n in below) or 1, 1 + max((depth[n] for n in below), default=0)
-            if len(self.nodes[at].shape) <= 2 and ((uses[at] > 1 and length[at] > _LONGEST_REPEAT) or depth[at] > _DEEPEST):
+            length[at], depth[at] = (
+                sum(length[n] for n in below) or 1,
+                1 + max((depth[n] for n in below), default=0),
+            )
+            if len(self.nodes[at].shape) <= 2 and (
+                (uses[at] > 1 and length[at] > _LONGEST_REPEAT) or depth[at] > _DEEPEST
+            ):
                 names[at], length[at], depth[at] = f"t{len(names) + 1}", 1, 1
         return names
 
@@ -87,7 +103,10 @@ class Notation:
         if node.op == "copy":
             if frame is None:
                 return self._text(operands[0], None)
-            return Text(f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})" + "'" * (ref.labels[0] == frame[1]))
+            return Text(
+                f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})"
+                + "'" * (ref.labels[0] == frame[1])
+            )
         parts = [self._text(operand, frame) for operand in operands]
         if node.attr == RECIPROCAL:
             return Text(f"1 / {parts[0].within(_MATMUL)}", _PRODUCT)
@@ -147,7 +166,10 @@ class Notation:
             if len(summed) == 1 and ref.labels and (product := self._matrix_product(body, summed[0], frame)):
                 return product
             if not ref.labels and len(summed) <= 2:
-                ways = (self._text(body, _frame(labels)).text for labels in (summed, summed[::-1], [None, *summed])[: 4 - len(summed)])
+                ways = (
+                    self._text(body, _frame(labels)).text
+                    for labels in (summed, summed[::-1], [None, *summed])[: 4 - len(summed)]
+                )
                 return Text(f"sum({min(ways, key=len)})")
             if len(body.labels) == 2:
                 down = ref.labels[0] == frame[0]
@@ -168,7 +190,9 @@ class Notation:
 
 def letters(taken: Sequence[str]) -> Iterator[str]:
     """Names for arrays that have none."""
-    names = (f"{letter}{n or ''}" for n in itertools.count() for letter in string.ascii_uppercase.replace("I", ""))
+    names = (
+        f"{letter}{n or ''}" for n in itertools.count() for letter in string.ascii_uppercase.replace("I", "")
+    )
     return (name for name in names if name not in taken)
 
 

@@ -25,7 +25,13 @@ class StageSummary(NamedTuple):
     task_bytes: int
 
 
-def summarize(schedule: Schedule, templates: Sequence[Template], leaves: Sequence[str], scalars: Sequence[object], prefix: str) -> list[StageSummary]:
+def summarize(
+    schedule: Schedule,
+    templates: Sequence[Template],
+    leaves: Sequence[str],
+    scalars: Sequence[object],
+    prefix: str,
+) -> list[StageSummary]:
     pipeline = schedule.pipeline
     names = {buffer: leaves[slot] for buffer, slot in pipeline.leaves.items()}
     constants = {buffer: f"{scalars[slot]:g}" for buffer, slot in pipeline.scalars.items()}

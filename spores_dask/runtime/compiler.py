@@ -21,7 +21,9 @@ _lock = threading.Lock()
 
 
 def cache_folder() -> Path:
-    return Path(dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")).expanduser()
+    return Path(
+        dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")
+    ).expanduser()
 
 
 def compiled(source: str) -> Callable[..., None]:

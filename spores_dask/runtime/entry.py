@@ -43,10 +43,14 @@ def _by_value(version: str) -> Callable[..., Any]:
         try:
             from spores_dask.version import VERSION as installed
         except ImportError as error:
-            message = f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
+            message = (
+                f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
+            )
             raise RuntimeError(message) from None
         if installed != version:
-            raise RuntimeError(f"This worker has spores_dask {installed}, but the client has {version}. They must match.")
+            raise RuntimeError(
+                f"This worker has spores_dask {installed}, but the client has {version}. They must match."
+            )
         from spores_dask.runtime.entry import run
 
         return run(*arguments)

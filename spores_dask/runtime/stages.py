@@ -143,7 +143,9 @@ class _EntryBatches:
 
     def evaluate(self, batch: slice, dense: Labels) -> np.ndarray:
         labels = (ENTRY, *dense)
-        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(labels)
+        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(
+            labels
+        )
         return np.broadcast_to(values, (len(self.piece.data[batch]), *values.shape[1:]))
 
     def scatter(self, batch: slice, values: np.ndarray, out: np.ndarray) -> None:

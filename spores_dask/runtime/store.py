@@ -12,7 +12,10 @@ from .program import Box, Buffer
 
 def _slices(box: Box, inside: Box) -> tuple[Any, ...]:
     # The ellipsis keeps a 0-d array an array.
-    return (*(slice(low - zero, high - zero) for (low, high), (zero, _) in zip(box, inside, strict=True)), ...)
+    return (
+        *(slice(low - zero, high - zero) for (low, high), (zero, _) in zip(box, inside, strict=True)),
+        ...,
+    )
 
 
 class Store:
@@ -24,7 +27,9 @@ class Store:
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
 
     def dense(self, buffer: int, box: Box) -> np.ndarray:
-        touching = [(tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None]
+        touching = [
+            (tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None
+        ]
         if len(touching) == 1 and touching[0][1] == box:
             return touching[0][0].values[_slices(box, touching[0][0].box)]
         if (known := self._gathered.get((buffer, box, ()))) is not None:

@@ -25,6 +25,7 @@ def _narrow(a: str, b: str) -> str:
     return f"(<= (set-length (set-union (free {a}) (free {b}))) (width))"
 
 
+_ALIKE = "(= (size i) (size j))" + _lacks("(Agg j b)", "i")
 _COVERS = "(= (set-length (set-diff (free p) (free b))) 0)"
 
 # fmt: off
@@ -36,8 +37,9 @@ REORDER = {
     "aggregates commute":        Rule("(Agg i (Agg j a))", "(Agg j (Agg i a))"),
     "aggregate enters join":     Rule("(Agg i (Join a b))", "(Join a (Agg i b))", _lacks("a", "i")),
     "aggregate leaves join":     Rule("(Join a (Agg i b))", "(Agg i (Join a b))", _lacks("a", "i") + _narrow("a", "b")),
-    "aggregates merge":          Rule("(Union (Agg i a) (Agg i b))", "(Agg i (Union a b))"),
-    "aggregates merge, scaled":  Rule("(Union (Agg i a) (Scale x (Agg i b)))", "(Agg i (Union a (Scale x b)))"),
+    "aggregates merge":          Rule("(Union (Agg i a) (Agg j b))", "(Agg i (Union a (Rename j i b)))", _ALIKE),
+    "aggregates merge, scaled":  Rule("(Union (Agg i a) (Scale x (Agg j b)))", "(Agg i (Union a (Scale x (Rename j i b))))",
+                                      _ALIKE),
     "factor":                    Rule("(Union (Join a b) (Join a c))", "(Join a (Union b c))"),
     "factor, scaled":            Rule("(Union (Join a b) (Scale x (Join a c)))", "(Join a (Union b (Scale x c)))"),
     "factor a constant":         Rule("(Union (Scale x a) (Scale x b))", "(Scale x (Union a b))"),
@@ -96,6 +98,9 @@ def declarations(sampled: bool) -> str:
             if sampled and left.startswith(("(Join", "(Union", "(Agg")):
                 when += f"(= (% (tag {left}) (period)) (turn))"
             lines.append(f"(rewrite {left} {right} :when ({when}) :ruleset {ruleset})")
-    lines += [f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)" for left, right, when in FOLD.values()]
+    lines += [
+        f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)"
+        for left, right, when in FOLD.values()
+    ]
     lines.append("(unstable-combined-ruleset reorder-and-expand reorder expand)")
     return "\n".join(lines)
