@@ -1,5 +1,7 @@
 """Textbook sparse linear algebra on Dask arrays, at hand-fused speed."""
 
+import importlib
+
 from .api import compute, optimize, persist
 from .explanation import equivalent, explain
 from .hook import enabled
@@ -9,6 +11,13 @@ from .report.plan import Plan
 from .rewrite import OptimizerWarning
 from .tracing import function
 from .version import VERSION as __version__
+
+
+def __getattr__(name: str) -> object:
+    if name != "models":  # which imports scikit-learn, and so waits until it is wanted
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".models", __name__)
+
 
 __all__ = [
     "OptimizerWarning",

@@ -23,6 +23,7 @@ from .search.explore import Search
 
 CACHED_PLANS = 256
 _ILP_RUNS, _ILP_LEAST = 10, 0.01  # the solver gets no more time than ten runs of the plan would take
+_SEARCH_ABOVE = 50e-6  # if no operator takes this long, there is nothing to gain
 _SEARCH_SHARE = 0.7  # of the time budget; extraction has the rest
 
 
@@ -130,6 +131,8 @@ class _Planner:
             o._replace(sparse=root.storage == "sparse")
             for o, root in zip(self.outputs, best.roots, strict=True)
         )
+        if all(option.seconds < _SEARCH_ABOVE for option in best.choice.values()):
+            return candidates
         kinds = [("reordered", self.search.reorder, 1.001)]
         if self.settings.expand:
             kinds.append(("expanded", self.search.expand, self.settings.expand_gain))

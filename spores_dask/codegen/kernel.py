@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ..algebra.ir import FLOAT
 from ..runtime.program import Buffer, Kernel, Slot, Stage
 from .arrays import Arguments, Array, Positions
-from .expressions import Expressions, add, zero
+from .expressions import MOST_LANES, Expressions, add, zero
 from .functions import template
 from .scopes import Scope, Value, assignment, element, pointer
 
@@ -20,7 +20,10 @@ _MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
 
 
 def can_compile(stage: Stage) -> bool:
-    if stage.method != "loop" or not stage.ops[-1].labels + stage.driver_labels:
+    # A row times a small matrix is as quick in a kernel as in BLAS, and does not break the loop over rows.
+    by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
+    small = stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
+    if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.driver_labels:
         return False
     if len(stage.ops) > _MOST_OPS or len(stage.sizes) > _MOST_LABELS or max(stage.sizes) >= 2**31:
         return False

@@ -5,6 +5,7 @@ import math
 import uuid
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse
@@ -38,11 +39,38 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
         return da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False)
     if x.ndim == 2:
-        rows = scipy.sparse.csr_array(x if scipy.sparse.issparse(x) else _as_scipy(x))
-        return from_rows(rows, chunks, owned=False)
+        return from_rows(_as_csr(x), chunks, owned=False)
     whole = _to_coo(x)
     sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
     return _split(whole.coords, whole.data, whole.shape, sizes if _is_auto(chunks) else chunks)
+
+
+def as_rows(x: Array) -> scipy.sparse.csr_array:
+    """Computes a matrix as one SciPy array. Stored zeros stay stored."""
+    blocks = np.array(x.to_delayed(optimize_graph=False))
+    values = iter(dask.compute(*blocks.ravel(), optimize_graph=False))
+    grid = [[_as_csr(next(values)) for _ in row] for row in blocks]
+    return scipy.sparse.vstack([scipy.sparse.hstack(row, format="csr") for row in grid], format="csr")
+
+
+def transposed(x: Array) -> Array:
+    """`x.T`, by way of SciPy's counting sort, which is many times quicker than sparse's own transpose."""
+    if not is_sparse(meta_of(x)):
+        return x.T
+    turned = da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype))
+    return make_array(turned.dask, turned.name, turned.chunks, meta_of(x))
+
+
+def _transpose(chunk: Any) -> sparse.COO:
+    columns = _as_csr(chunk).tocsc()
+    firsts = np.repeat(np.arange(chunk.shape[1], dtype=columns.indices.dtype), np.diff(columns.indptr))
+    return coo(np.stack([firsts, columns.indices]), columns.data, chunk.shape[::-1])
+
+
+def _as_csr(chunk: Any) -> scipy.sparse.csr_array:
+    if isinstance(chunk, sparse.SparseArray):
+        chunk = _as_scipy(chunk) if chunk.fill_value == 0 else chunk.todense()
+    return scipy.sparse.csr_array(chunk)
 
 
 def from_rows(rows: scipy.sparse.csr_array, chunks: Any, owned: bool = True) -> Array:

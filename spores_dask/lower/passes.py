@@ -35,7 +35,8 @@ def build_pass(pipeline: Pipeline, group: Group, kernels: str) -> Pass:
         ) >= 0:
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
-        if kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least:
+        lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
+        if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
             steps.append(write_kernel(tuple(run.values()), pipeline.buffers, needed))
         else:

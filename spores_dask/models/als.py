@@ -1,0 +1,189 @@
+"""Alternating least squares, with a few conjugate-gradient steps for each row in each half of a sweep."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.array.core import Array
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, check_random_state
+
+from ..cost.machine import current_client
+from ..io.arrays import as_rows, transposed
+from .base import Model
+from .engine import Engine, place
+from .ranking import check_positions, top_unseen
+
+_CG_STEPS = 3
+_TINY = 1e-300
+_SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
+
+
+def weights_and_targets(X: Array, implicit: bool, alpha: Any) -> tuple[Array, Array]:
+    return (1 + alpha * X, X > 0) if implicit else (X != 0, X)
+
+
+def squared_error(X: Array, U: Array, V: Array, implicit: bool, alpha: Any) -> Array:
+    W, T = weights_and_targets(X, implicit, alpha)
+    return (W * (T - U @ V.T) ** 2).sum()
+
+
+def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, alpha: Any) -> Array:
+    """Each row of U has its own least-squares problem, and takes its own step lengths."""
+    W, T = weights_and_targets(X, implicit, alpha)
+    direction = residual = (W * (T - U @ V.T)) @ V - penalty * U
+    size = (residual * residual).sum(axis=1, keepdims=True)
+    for _ in range(_CG_STEPS):
+        curved = (W * (direction @ V.T)) @ V + penalty * direction
+        step = size / da.maximum((direction * curved).sum(axis=1, keepdims=True), _TINY)
+        U, residual = U + step * direction, residual - step * curved
+        size, previous = (residual * residual).sum(axis=1, keepdims=True), size
+        direction = residual + size / da.maximum(previous, _TINY) * direction
+    return U
+
+
+def _counts(X: Array) -> tuple[Array, ...]:
+    return (X != 0).sum(axis=1), (X != 0).sum(axis=0), X.sum(), abs(X).sum()
+
+
+class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+    """Factors a matrix of ratings or counts as `row_factors_ @ col_factors_.T`.
+
+    Args:
+        n_components: The rank.
+        feedback: "explicit" minimizes the squared error on the observed cells. A zero, stored or not,
+            is unobserved: shift a scale on which 0 is a rating. "implicit" fits `x > 0` on all cells,
+            each with confidence `1 + alpha * x`.
+        alpha: The confidence that one count adds, for implicit feedback.
+        reg: The weight of the factors' squared norms in the loss.
+        penalty: "plain" L2, or "weighted" by the number of entries in each row and column. "auto" is
+            weighted for explicit feedback, and plain for implicit.
+        max_iter: The most sweeps, each over the rows and then the columns.
+        tol: Stops when a sweep lowers the loss by less than this share. 0 runs every sweep.
+        optimize: False runs the same source on stock Dask.
+        verbose: Shows a progress bar with the loss.
+        warm_start: Starts from the factors of the last fit.
+        random_state: Seeds the first factors.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 10,
+        feedback: str = "explicit",
+        alpha: float = 1.0,
+        reg: float = 0.1,
+        *,
+        penalty: str = "auto",
+        max_iter: int = 50,
+        tol: float = 1e-3,
+        optimize: bool = True,
+        verbose: bool = False,
+        warm_start: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components, self.feedback, self.alpha, self.reg, self.penalty = n_components, feedback, alpha, reg, penalty
+        self.max_iter, self.tol, self.optimize, self.verbose = max_iter, tol, optimize, verbose
+        self.warm_start, self.random_state = warm_start, random_state
+
+    def fit(self, X: Any, y: Any = None) -> "ALS":
+        self._check_loop()
+        self._check("n_components", 1, whole=True)
+        self._check("alpha")
+        self._check("reg")
+        self._check_choice("feedback", ("explicit", "implicit"))
+        self._check_choice("penalty", ("auto", "plain", "weighted"))
+        X = self._matrix(X, reset=True, nonnegative=self._implicit)
+        *counts, total, magnitude = Engine(optimize=True).compute(_counts, X)
+        observed, random = max(1, counts[0].sum()), check_random_state(self.random_state)
+        scale = 0.01 if self._implicit else 2 * np.sqrt(magnitude / observed / self.n_components)
+        factors = []
+        for name, own in zip(("row_factors_", "col_factors_"), counts, strict=True):
+            start = self._resumed(name, (len(own), self.n_components))
+            start = scale * random.random_sample((len(own), self.n_components)) if start is None else start
+            factors.append(start * (own > 0)[:, None])
+        self._iterate(self._sweeps(X, *factors, *map(self._penalty, counts)))
+        self.mean_ = float(total / observed)
+        self._seen: Any = X
+        if current_client() is not None:  # the cluster may be gone before the first recommendation
+            self.seen_  # noqa: B018
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        return self.fit(X).transform(X)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The factors of new rows, given the fitted columns."""
+        check_is_fitted(self)
+        X = self._matrix(X, reset=False, nonnegative=self._implicit)
+        penalty, engine = self._penalty(Engine(optimize=True).compute(_counts, X)[0]), Engine(self.optimize)
+        U = np.zeros((X.shape[0], self.col_factors_.shape[1]))
+        for _ in range(_SOLVE_ROUNDS):
+            U, before = engine.compute(improve_rows, X, U, self.col_factors_, penalty, *self._feedback), U
+            if np.abs(U - before).max() <= _SOLVED * np.abs(U).max():
+                break
+        return U
+
+    def predict(self, rows: Any, cols: Any) -> np.ndarray:
+        """The fitted values of the cells. For explicit feedback, a row or column that had no
+        observation gets the mean rating."""
+        check_is_fitted(self)
+        rows, cols = check_positions(rows, len(self.row_factors_), "row"), check_positions(cols, len(self.col_factors_), "column")
+        if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
+            raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
+        U, V = self.row_factors_[rows], self.col_factors_[cols]
+        known = self._implicit | (U.any(axis=-1) & V.any(axis=-1))
+        return np.where(known, np.einsum("...k,...k->...", U, V), self.mean_)[()]
+
+    def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
+        """For each row, the `n` best columns in which it has no entry, best first. -1 fills up where
+        there are fewer."""
+        check_is_fitted(self)
+        rows = check_positions(rows, len(self.row_factors_), "row")
+        columns, scores = top_unseen(self.row_factors_, self.col_factors_, self.seen_, rows, n)
+        return (columns, scores) if return_scores else columns
+
+    @property
+    def seen_(self) -> scipy.sparse.csr_array:
+        """Which cells of the training matrix were stored."""
+        if isinstance(self._seen, Array):
+            rows = as_rows(self._seen)
+            self._seen = scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
+        return self._seen
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({"_seen": self.seen_} if hasattr(self, "_seen") else {})
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self._implicit
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.col_factors_.shape[1]
+
+    @property
+    def _implicit(self) -> bool:
+        return self.feedback == "implicit"
+
+    @property
+    def _feedback(self) -> tuple[bool, float]:
+        return self._implicit, float(self.alpha)
+
+    def _penalty(self, counts: np.ndarray) -> np.ndarray:
+        weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)
+        return float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones(len(counts)))[:, None]
+
+    def _sweeps(
+        self, X: Array, U: np.ndarray, V: np.ndarray, row_penalty: np.ndarray, col_penalty: np.ndarray
+    ) -> Iterator[tuple[float, bool]]:
+        engine, by_columns, before = Engine(self.optimize), place(transposed(X)), np.inf
+        while True:
+            U = self.row_factors_ = engine.compute(improve_rows, X, U, V, row_penalty, *self._feedback)
+            V = self.col_factors_ = engine.compute(improve_rows, by_columns, V, U, col_penalty, *self._feedback)
+            norms = sum(np.einsum("ik,ik->i", F, F) @ p[:, 0] for F, p in ((U, row_penalty), (V, col_penalty)))
+            loss = float(engine.compute(squared_error, X, U, V, *self._feedback) + norms)
+            yield loss, before - loss <= self.tol * loss
+            before = loss

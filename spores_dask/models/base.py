@@ -1,0 +1,124 @@
+"""What the estimators share: checks of data and parameters, and the loop over iterations."""
+
+import numbers
+import os
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+import sparse
+from dask.array.core import Array
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import column_or_1d, validate_data
+from tqdm.auto import tqdm
+
+from ..io.arrays import asarray
+from .engine import Engine, place
+
+
+def _faults(X: Array) -> tuple[Array, ...]:
+    return da.isnan(X).sum(), da.isinf(X).sum(), (X < 0).sum()
+
+
+class Model(BaseEstimator):
+    max_iter: int
+    tol: float
+    optimize: bool
+    verbose: bool
+    warm_start: bool
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Writes the fitted model to a file that `spores_dask.models.load` reads."""
+        from .storage import save
+
+        save(self, path, overwrite)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _matrix(self, X: Any, reset: bool, nonnegative: bool = False) -> Array:
+        """X as a persisted Dask array of finite numbers."""
+        name = type(self).__name__
+        if isinstance(X, Array | sparse.SparseArray):
+            X = asarray(X)
+            if X.ndim != 2 or 0 in X.shape or X.dtype.kind not in "biuf":
+                raise ValueError(f"{name} needs a real matrix with rows and columns, but X is {X.dtype} of shape {X.shape}")
+            X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
+            validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
+        else:
+            X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
+        X = place(X.astype(np.float64))
+        nans, infinities, negatives = Engine(optimize=True).compute(_faults, X)
+        if nans or infinities:
+            raise ValueError(f"Input X contains {'NaN' if nans else 'infinity'}, in {int(nans or infinities):,} entries.")
+        if nonnegative and negatives:
+            raise ValueError(f"Negative values in data passed to {name}: {int(negatives):,} entries are below 0, but must be counts.")
+        return X
+
+    def _check(self, name: str, least: float = 0, whole: bool = False, strictly: bool = False) -> None:
+        value = getattr(self, name)
+        right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+        if not (right_type and np.isfinite(value) and (value > least if strictly else value >= least)):
+            kind, bound = "an integer" if whole else "a finite number", f"above {least}" if strictly else f"{least} or more"
+            raise ValueError(f"{name} must be {kind}, {bound}, not {value!r}")
+
+    def _check_choice(self, name: str, choices: Collection[str]) -> None:
+        if not isinstance(value := getattr(self, name), str) or value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+    def _check_loop(self) -> None:
+        self._check("max_iter", 1, whole=True)
+        self._check("tol")
+
+    def _iterate(self, iterations: Iterator[tuple[float, bool]]) -> None:
+        """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached."""
+        history, converged = [], False
+        with tqdm(total=self.max_iter, desc=type(self).__name__, disable=not self.verbose) as bar:
+            while len(history) < self.max_iter and not (converged and self.tol):
+                loss, converged = next(iterations)
+                if not np.isfinite(loss):
+                    raise ValueError(f"The loss became {loss}: the data is too large in magnitude. Scale it down.")
+                history.append(float(loss))
+                bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
+                bar.update()
+            bar.total = len(history)
+        self.loss_history_, self.n_iter_ = np.array(history), len(history)
+        if self.tol and not converged:
+            message = f"{type(self).__name__} did not converge in {self.max_iter} iterations. Raise max_iter or tol."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _resumed(self, attribute: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        """What the last fit left, under `warm_start`."""
+        if not self.warm_start or not hasattr(self, attribute):
+            return None
+        if (value := np.array(getattr(self, attribute), float)).shape != shape:
+            raise ValueError(f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}")
+        return value
+
+
+def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> np.ndarray:
+    """A vector with one value for each row of X."""
+    if values is None:
+        raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
+    vector = column_or_1d(values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name)
+    if len(vector) != X.shape[0]:
+        raise ValueError(f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}")
+    vector = vector.astype(np.float64) if numeric else vector
+    if vector.dtype.kind == "f" and not np.isfinite(vector).all():
+        raise ValueError(f"Input {name} contains {'NaN' if np.isnan(vector).any() else 'infinity'}.")
+    return vector
+
+
+def row_weights(sample_weight: Any, X: Array) -> np.ndarray:
+    if sample_weight is None or np.isscalar(sample_weight):
+        sample_weight = np.full(X.shape[0], 1.0 if sample_weight is None else sample_weight)
+    weights = per_row(sample_weight, "sample_weight", X)
+    if (weights < 0).any() or not weights.any():
+        raise ValueError("sample_weight must have no negative weight, and not all weights may be zero")
+    return weights

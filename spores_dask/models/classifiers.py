@@ -1,0 +1,100 @@
+"""Linear classifiers: the squared-hinge support vector machine, and multinomial logistic regression."""
+
+from typing import Any, Self
+
+import numpy as np
+from dask.array.core import Array
+from scipy import special
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from .base import Model, per_row, row_weights
+from .engine import Engine
+from .losses import Deviance, Softmax, SquaredHinge
+from .newton import Newton, scores
+
+
+class _Classifier(ClassifierMixin, Model):
+    def __init__(
+        self,
+        C: float = 1.0,
+        fit_intercept: bool = True,
+        *,
+        max_iter: int = 100,
+        tol: float = 1e-7,
+        optimize: bool = True,
+        verbose: bool = False,
+        warm_start: bool = False,
+    ) -> None:
+        self.C, self.fit_intercept, self.max_iter, self.tol = C, fit_intercept, max_iter, tol
+        self.optimize, self.verbose, self.warm_start = optimize, verbose, warm_start
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        self._check_loop()
+        self._check("C", strictly=True)
+        X, engine = self._matrix(X, reset=True), Engine(self.optimize)
+        y, weights = per_row(y, "y", X, numeric=False), row_weights(sample_weight, X)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(np.unique(labels[weights > 0])) < 2:
+            raise ValueError(f"{type(self).__name__} needs at least 2 classes, but y has only one class: {y[weights > 0][0]}")
+        count = 1 if len(classes) == 2 else len(classes)
+        start = np.zeros((X.shape[1] + 1, count))
+        if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
+            start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
+        newton = self._newton(engine, X, engine.rows(labels.astype(float), X), count, engine.rows(self.C * weights, X))
+        self._iterate(newton.iterations(start[:, 0] if count == 1 else start, self.tol))
+        parameters = newton.parameters.reshape(-1, count)
+        self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Each row's score for each class, or for the second class if there are two."""
+        check_is_fitted(self, "coef_")
+        found = Engine(self.optimize).compute(scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_)
+        return found[:, 0] if found.shape[1] == 1 else found
+
+    def predict(self, X: Any) -> np.ndarray:
+        found = self.decision_function(X)
+        return self.classes_[(found > 0).astype(int) if found.ndim == 1 else found.argmax(axis=1)]
+
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+        raise NotImplementedError
+
+
+class L2SVM(_Classifier):
+    """Minimizes `C` times the squared hinge loss plus half the squared coefficients, as `LinearSVC` does.
+
+    As there, the intercept is penalized too, and each of several classes stands against the rest.
+
+    Args:
+        C: The weight of the loss.
+        fit_intercept: Whether there is an intercept.
+        max_iter: The most Newton steps.
+        tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
+        optimize: False runs the same source on stock Dask.
+        verbose: Shows a progress bar with the loss.
+        warm_start: Starts from the coefficients of the last fit.
+    """
+
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+        classes = 1.0 if count == 1 else np.arange(count, dtype=float)
+        return Newton(engine, X, SquaredHinge(), (labels, classes, weights), 1.0, 1.0 if self.fit_intercept else None)
+
+
+class MLR(_Classifier):
+    """Minimizes `C` times the log loss plus half the squared coefficients, as `LogisticRegression` does.
+
+    Its arguments are those of `L2SVM`. The intercept is not penalized.
+    """
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        found = self.decision_function(X)
+        return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
+
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+        intercept_penalty = 0.0 if self.fit_intercept else None
+        if count == 1:
+            return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0), 1.0, intercept_penalty)
+        return Newton(engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty)

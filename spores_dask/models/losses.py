@@ -1,0 +1,125 @@
+"""The losses of the linear models, as array algebra on each row's scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.array.core import Array
+from scipy import special
+
+_TINY = 1e-300
+
+
+class Link(NamedTuple):
+    """Functions of NumPy or Dask arrays."""
+
+    score: Callable[[Any], Any]  # of a mean
+    mean: Callable[[Any], Any]  # of a score
+    slope: Callable[[Any, Any], Any]  # of the mean, given the score and the mean
+    complement: Callable[[Any], Any] | None = None  # 1 - mean, without rounding to 0
+
+
+LINKS = {
+    "identity": Link(lambda mu: mu, lambda eta: eta, lambda eta, mu: da.ones_like(eta)),
+    "log": Link(np.log, np.exp, lambda eta, mu: mu),
+    "sqrt": Link(np.sqrt, np.square, lambda eta, mu: 2 * eta),
+    "inverse": Link(lambda mu: 1 / mu, lambda eta: 1 / eta, lambda eta, mu: -(mu**2)),
+    "inverse_squared": Link(lambda mu: mu**-2.0, lambda eta: 1 / np.sqrt(eta), lambda eta, mu: -(mu**3) / 2),
+    "logit": Link(special.logit, special.expit, lambda eta, mu: mu * special.expit(-eta), lambda eta: special.expit(-eta)),
+    "probit": Link(
+        special.ndtri, special.ndtr, lambda eta, mu: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi), lambda eta: special.ndtr(-eta)
+    ),
+    "cloglog": Link(
+        lambda mu: np.log(-np.log1p(-mu)),
+        lambda eta: -np.expm1(-np.exp(eta)),
+        lambda eta, mu: np.exp(eta - np.exp(eta)),
+        lambda eta: np.exp(-np.exp(eta)),
+    ),
+}
+
+
+class _Separable:
+    """A loss in which each score has a term of its own."""
+
+    def curve(self, state: Array, change: Array) -> Array:
+        return state * change
+
+    def constrain(self, step: np.ndarray) -> np.ndarray:
+        return step
+
+
+@dataclass(frozen=True)
+class Deviance(_Separable):
+    """Half the deviance, with Fisher's expected curvature. The variance is `mean ** power`, or binomial for None."""
+
+    power: float | None
+    link: str
+
+    def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
+        y, weight, offset = data
+        eta = scores + offset
+        mu = LINKS[self.link].mean(eta)
+        slope = LINKS[self.link].slope(eta, mu)
+        gain = weight * (slope / self._variance(eta, mu))
+        return gain * slope, (weight * self.of(y, eta, mu)).sum(), gain * (mu - y), gain * slope
+
+    def of(self, y: Any, eta: Any, mu: Any) -> Any:
+        """For each row. It is infinite where the mean is outside the family's range."""
+        p = self.power
+        if p == 0:
+            return (y - mu) ** 2 / 2
+        if p is None:
+            rest = self._complement(eta, mu)
+            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(1 - y, (1 - y) / np.maximum(rest, _TINY))
+            return np.where((mu >= 0) & (rest >= 0), half, np.inf)
+        if p == 1:
+            half = special.xlogy(y, y / mu) - y + mu
+        elif p == 2:
+            half = np.log(mu / y) + y / mu - 1
+        else:
+            half = np.maximum(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p)
+        return np.where(mu > 0, half, np.inf)
+
+    def _complement(self, eta: Any, mu: Any) -> Any:
+        complement = LINKS[self.link].complement
+        return complement(eta) if complement else 1 - mu
+
+    def _variance(self, eta: Array, mu: Array) -> Any:
+        if self.power is None:
+            return np.maximum(mu * self._complement(eta, mu), _TINY)
+        return mu**self.power
+
+
+@dataclass(frozen=True)
+class SquaredHinge(_Separable):
+    """With several columns of scores, each class stands against the rest."""
+
+    def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
+        labels, classes, weight = data
+        if scores.ndim == 2:
+            labels, weight = labels[:, None], weight[:, None]
+        sign = da.where(labels == classes, 1.0, -1.0)
+        shortfall = da.maximum(1 - sign * scores, 0)
+        curvature = 2 * weight * (shortfall > 0)
+        return curvature, (weight * shortfall**2).sum(), -2 * weight * sign * shortfall, curvature
+
+
+@dataclass(frozen=True)
+class Softmax:
+    def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
+        labels, classes, weight = data
+        Y, weight = labels[:, None] == classes, weight[:, None]
+        # Against the true class, the sum is at least 1, and overflows only at a point that is rejected.
+        odds = da.exp(scores - (Y * scores).sum(axis=1, keepdims=True))
+        total = odds.sum(axis=1, keepdims=True)
+        P = odds / total
+        return weight * P, (weight * da.log(total)).sum(), weight * (P - Y), weight * P * (1 - P)
+
+    def curve(self, state: Array, change: Array) -> Array:
+        Q = state * change
+        return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY))
+
+    def constrain(self, step: np.ndarray) -> np.ndarray:
+        return step - step.mean(axis=1, keepdims=True)
