@@ -76,7 +76,7 @@ def _apply(operation, a, b):
     except Exception:
         return None
     contracts = any(word in operation for word in ("@", "dot", "einsum", "trace"))
-    if contracts and value.dtype.name in ("bool", "int8"):
+    if contracts and (b.value if "b@b.T" in operation else value).dtype.name in ("bool", "int8"):
         return None  # stock Dask's own answer depends on the chunks
     if (
         (array.shape, array.dtype) != (value.shape, value.dtype)
@@ -85,6 +85,8 @@ def _apply(operation, a, b):
     ):
         return None
     size = max(1.0, *(float(np.abs(x.astype(float)).max()) for x in (a.value, b.value, value)))
-    epsilon = 1e-7 if value.dtype == "float32" else 1e-16
+    if "np.log" in operation and b.value.dtype.itemsize == 1:
+        return None  # NumPy takes it in float16
+    epsilon = 1e-7 if "float32" in (a.value.dtype, b.value.dtype, value.dtype) else 1e-16
     noise = 20 * size * max(a.noise, b.noise, epsilon)
     return Pair(array, value, "", noise) if noise < 1e-3 * size or noise < 1e-2 else None

@@ -69,6 +69,8 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
     ]
     if label == "round":
         values.append(_number(keywords.get("decimals", 0)))
+    if function is operator.pow and type(values[1]) is int and values[1] == 2 and declared == "int8":
+        label, function, values = "square", np.square, values[:1]  # as NumPy takes it, also for booleans
     dtypes, result = _resolve(label, function, values, keywords)
     if result != declared and not enforced:
         raise UnsupportedError(f"it declares dtype {declared} but makes {result}")

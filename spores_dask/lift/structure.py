@@ -7,7 +7,7 @@ import numpy as np
 from dask.array import chunk
 from dask.utils import M
 
-from ..algebra.ir import Ref
+from ..algebra.ir import FLOAT, Ref, mask_function
 from ..dask_internals import broadcast_trick
 from .elementwise import arguments
 from .expressions import Expressions
@@ -108,15 +108,17 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
 
     if function is np.eye and shape == (size, size) and args[2] == 0 and name.startswith("eye-"):
         return Reading((), lambda expressions, _: eye(expressions))
-    if function is not np.eye and (ring := arithmetic_dtype(dtype)) and layers.dependencies[name]:
-        source = layers.only_dependency(name)
+    if function is not np.eye and layers.dependencies[name]:
+        source, ring = layers.only_dependency(name), arithmetic_dtype(dtype)
         shapes = layers.describe(source).shape, shape
+
+        def spread(expressions: Expressions, refs: list[Ref]) -> Ref:
+            if ring == FLOAT:
+                return expressions.mul(eye(expressions), refs[0])
+            return expressions.map(mask_function(dtype), (eye(expressions), refs[0]), dtype)
+
         if shapes == ((size,), (size, size)):
-            return Reading(
-                (source,), lambda expressions, refs: expressions.mul(eye(expressions), refs[0], ring)
-            )
+            return Reading((source,), spread)
         if shapes == ((size, size), (size,)):
-            return Reading(
-                (source,), lambda expressions, refs: expressions.distinct(refs[0].relabel((0, 0)), ring)
-            )
+            return Reading((source,), lambda e, refs: e.distinct(refs[0].relabel((0, 0)), ring or dtype))
     raise UnsupportedError("it is not the main diagonal of a square array of Dask's")

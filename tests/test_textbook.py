@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+import spores_dask as sd
+
+from .catalog.textbook import EXPRESSIONS, as_written, by_hand_names, operands, to_numpy
+from .helpers import as_if_large, assert_optimized
+
+
+@pytest.fixture(scope="module")
+def small():
+    return operands(230, 170, 600)
+
+
+@pytest.fixture(scope="module")
+def large():
+    return operands(200_000, 100_000, 100_000)
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_is_right_as_numpy_has_it(name, small):
+    data, arrays = small
+    expected = as_written(name, to_numpy(data), np)
+    np.testing.assert_allclose(eval(EXPRESSIONS[name][1], by_hand_names(data)), expected, rtol=1e-8, atol=1e-9)
+    with as_if_large():
+        assert_optimized(as_written(name, arrays), expected)
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_never_builds_the_dense_product(name, large):
+    data, arrays = large
+    expression = as_written(name, arrays)
+    assert max(np.prod(stage.shape) * stage.density for stage in sd.explain(expression).stages) < 1e8
+    assert_optimized(expression, eval(EXPRESSIONS[name][1], by_hand_names(data)), rtol=1e-8)
