@@ -11,6 +11,7 @@ from dask.highlevelgraph import HighLevelGraph
 from .config import settings
 from .cost.machine import current_machine
 from .dask_internals import check_back_end, make_array, meta_of
+from .gathering import gather, is_planned
 from .hook import suspended
 from .io.metas import empty_meta
 from .rewrite import Rewriting
@@ -29,7 +30,10 @@ def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
 def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
-    return repack(_in_order(dask.compute, _optimized(collections, kwargs, gathered=True), kwargs))
+    optimized = _optimized(collections, kwargs, gathered=True)
+    if optimized and all(isinstance(array, Array) and is_planned(array) for array in optimized):
+        return repack(gather(optimized, **kwargs))
+    return repack(_in_order(dask.compute, optimized, kwargs))
 
 
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:

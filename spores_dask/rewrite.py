@@ -15,6 +15,7 @@ from .cost.machine import Machine
 from .cost.stock import stock_seconds
 from .dask_internals import fuse_annotations
 from .lift.graph import Lifted, Survey
+from .lift.layers import UnsupportedError
 from .lift.repairs import needs_repair, repaired
 from .lower.graph import Binding, Leaf
 from .planner import Problem, Solution, solve
@@ -74,12 +75,17 @@ class Rewriting:
             return
         try:
             self._plan_all(Survey(graph, names, known), names if keep_names else ())
+        except UnsupportedError as limit:
+            self._give_up(names, str(limit))
         except Exception as error:
             if settings.strict:
                 raise
             reason = f"the planner failed ({type(error).__name__}: {error})"
             warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)
-            self.parts, self.bindings, self.results, self.reasons = [], [], {}, dict.fromkeys(names, reason)
+            self._give_up(names, reason)
+
+    def _give_up(self, names: Sequence[str], reason: str) -> None:
+        self.parts, self.bindings, self.results, self.reasons = [], [], {}, dict.fromkeys(names, reason)
 
     @property
     def replaced(self) -> set[str]:
@@ -159,6 +165,7 @@ class Rewriting:
         return Part(lifted, problem, solution, None)
 
     def _output(self, survey: Survey, name: str, fixed: bool, dense: bool, background: Any) -> Output:
+        survey.check_blocks(name)
         described = survey.describe(name)
         if fixed:
             # Dask declares `X - dense` sparse, though its chunks come out dense.

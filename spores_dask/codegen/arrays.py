@@ -1,11 +1,13 @@
 """A kernel's arguments: the table of words that `runtime.kernels` fills, and addresses within arrays."""
 
+import math
 from typing import NamedTuple
 
 from ..runtime.program import Buffer, Labels, Slot, Stage
 from .scopes import Scope, Value, innermost, pointer
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
+_CACHED_CELLS = 2**16
 Positions = dict[int, Value]
 
 
@@ -22,6 +24,7 @@ class Arguments:
         self.piece_slots: list[Slot] = []
         self.written: dict[int, Array] = {}
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
+        self.gathered: dict[str, tuple[int, int]] = {}  # by pointer: the driver's axis, and the length of a row
         self._names: dict[object, str] = {}
         self._piece_columns: dict[object, int] = {}
 
@@ -82,13 +85,27 @@ class Arguments:
 
     def _pointer(self, slot: Slot) -> str:
         key = (slot.role, slot.buffer, slot.order, self._split(slot.stage, slot.labels))
-        return self._word(key, slot, "a", pointer("{}", self.buffers[slot.buffer].dtype))
+        name = self._word(key, slot, "a", pointer("{}", self.buffers[slot.buffer].dtype))
+        stage = self.stages[slot.stage]
+        if slot.order and (row := gathered_row(stage, tuple(slot.labels[axis] for axis in slot.order))):
+            self.gathered[name] = row
+        return name
 
     def _word(self, key: object, slot: Slot, prefix: str, wrapper: str) -> str:
         if key not in self._names:
             self._names[key] = self.root.variable(prefix, wrapper.format(f"table[{2 + len(self.slots)}]"))
             self.slots.append(slot)
         return self._names[key]
+
+
+def gathered_row(stage: Stage, labels: Labels) -> tuple[int, int] | None:
+    """The driver's axis and the row's length, if each entry picks a row of a matrix that outgrows the cache."""
+    visited = [label for label in labels if label in stage.driver_labels]
+    if len(visited) != 1 or visited[0] == stage.driver_labels[0]:
+        return None
+    length = math.prod(stage.sizes[label] for label in labels if label != visited[0])
+    large = length > 1 and length * stage.sizes[visited[0]] > _CACHED_CELLS
+    return (stage.driver_labels.index(visited[0]), length) if large else None
 
 
 def _memory_order(labels: Labels, positions: Positions) -> tuple[int, ...]:

@@ -17,10 +17,12 @@ _ANY_DTYPE = {
 }
 _MIXED_DTYPES = {"where": "{1} if {0} else {2}", "mask": "{1} if {0} != 0 else type({1})(0)"}
 _UFUNCS = (
-    "absolute arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh exp exp2 expm1 fabs floor isfinite isinf "
-    "isnan log log10 log1p log2 negative rint sin sinh sqrt tan tanh trunc"
+    "absolute arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh exp2 expm1 fabs floor isfinite isinf "
+    "isnan log10 log1p log2 negative rint sin sinh sqrt tan tanh trunc"
 )
 _FLOATS = {name: f"np.{name}({{0}})" for name in _UFUNCS.split()} | {
+    "exp": "exp(np.float64({0}))",
+    "log": "log(np.float64({0}))",
     "arctan2": "np.arctan2({0}, {1})",
     "hypot": "np.hypot({0}, {1})",
     "logaddexp": "np.logaddexp({0}, {1})",
@@ -28,11 +30,11 @@ _FLOATS = {name: f"np.{name}({{0}})" for name in _UFUNCS.split()} | {
     "sign": "np.sign({0})",
     "reciprocal": "1.0 / {0}",
     "nonnegative": "0.0 if {0} < 0 else {0}",
-    "special.expit": "1.0 / (1.0 + np.exp(-{0}))",
+    "special.expit": "1.0 / (1.0 + exp(-np.float64({0})))",
     "special.erf": "math.erf({0})",
     "special.erfc": "math.erfc({0})",
     "special.ndtr": "0.5 * math.erfc(-0.7071067811865476 * {0})",
-    "special.xlogy": "0.0 if ({0} == 0) & ({1} == {1}) else {0} * np.log({1})",
+    "special.xlogy": "0.0 if ({0} == 0) & ({1} == {1}) else {0} * log(np.float64({1}))",
     "special.xlog1py": "0.0 if ({0} == 0) & ({1} == {1}) else {0} * np.log1p({1})",
 }
 

@@ -13,9 +13,11 @@ from .scopes import Scope, Value, assignment, element, pointer
 _HEADER = [
     "import math",
     "import numpy as np",
+    "from spores_dask.runtime.elementary import exp, log",
     "from spores_dask.runtime.intrinsics import *",
     "",
 ]
+_AHEAD = 12  # entries: about the latency of the last-level cache
 _MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
 
 
@@ -52,7 +54,9 @@ class _KernelWriter:
         self.stages, self.buffers = stages, buffers
         self.root = Scope("def kernel(table):")
         self.arguments = Arguments(stages, buffers, self.root)
-        self.row = Scope(f"for i in range({self.arguments.extent(0, row_label(stages[0]))}):", self.root)
+        self.rows = self.arguments.extent(0, row_label(stages[0]))
+        self.row = Scope(f"for i in range({self.rows}):", self.root)
+        self.prefetched: set[str] = set()
         self.rank = max(len(stage.driver_labels) for stage in stages)
         self.entry: Scope | None = None
         self.unfinished: set[int] = set()  # targets of the open loop over entries
@@ -140,9 +144,21 @@ class _KernelWriter:
 
     def _close_entries(self) -> None:
         if self.entry is not None:
+            self._prefetch(self.entry)
             self.entry.close(self.row)
             self.row.lines += self.after_entries
         self.entry, self.unfinished, self.after_entries = None, set(), []
+
+    def _prefetch(self, entry: Scope) -> None:
+        """Asks early for the rows that later entries will gather. A second loop finds them in the cache."""
+        fresh = {array: row for array, row in self.arguments.gathered.items() if array not in self.prefetched}
+        if fresh and entry.parent is not None:
+            self.prefetched.update(fresh)
+            entry.parent.lines.append(f"last = starts[{self.rows}] - 1")
+            entry.lines[:0] = [f"ahead = min(e + {_AHEAD}, last)"] + [
+                f"prefetch({array}, (along{axis}[ahead] + origin{axis}) * {length}, {min(length, MOST_LANES)})"
+                for array, (axis, length) in fresh.items()
+            ]
 
     def _piece_pointer(self, slot: Slot) -> Value:
         assert self.entry is not None and self.entry.parent is not None

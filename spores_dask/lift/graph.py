@@ -118,6 +118,7 @@ class Survey(Layers):
 
     def _statistics(self, name: str, exact: bool) -> Input:
         if not exact:
+            self.check_blocks(name)
             return self.known.get(name) or statistics(self, name)
         described = self.describe(name)
         return Input(

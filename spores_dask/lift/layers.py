@@ -13,7 +13,7 @@ from ..algebra.ir import FLOAT, Ref
 if TYPE_CHECKING:
     from .expressions import Expressions
 
-BLOCK_LIMIT = 200_000  # an array with more chunks is not looked into
+BLOCK_LIMIT = 200_000  # chunks of an input or a result; the values in between may have any number
 DTYPES = {
     np.dtype(name): name
     for name in (
@@ -63,6 +63,10 @@ class Layers:
             self._described[name] = _describe(getattr(self.layers.get(name), "collection_annotations", None))
         return self._described[name]
 
+    def check_blocks(self, name: str) -> None:
+        if math.prod(map(len, self.describe(name).chunks)) > BLOCK_LIMIT:
+            raise UnsupportedError(f"an input or a result has more than {BLOCK_LIMIT:,} chunks")
+
     def only_dependency(self, name: str) -> str:
         if len(self.dependencies[name]) != 1:
             raise UnsupportedError("it is not a recognised operation")
@@ -103,7 +107,5 @@ def _describe(notes: dict[str, Any] | None) -> Described:
         raise UnsupportedError("an array is empty")
     if any(n == 1 and len(chunks) > 1 for n, chunks in zip(notes["shape"], notes["chunks"], strict=True)):
         raise UnsupportedError("an axis of length 1 has several chunks")
-    if math.prod(map(len, notes["chunks"])) > BLOCK_LIMIT:
-        raise UnsupportedError(f"an array has more than {BLOCK_LIMIT:,} chunks")
     shape = tuple(map(int, notes["shape"]))
     return Described(shape, notes["chunks"], DTYPES[notes["dtype"]], kind not in _DENSE_TYPES, kind)

@@ -17,13 +17,14 @@ from .schedule import Schedule
 
 Index = tuple[int, ...]
 Region = tuple[int, Box]
+_SHARED_CELLS = 2**16, 2**28  # between which threads share one array, rather than copy its parts
 
 
 class Template(NamedTuple):
     """A job, and where its arguments come from. It holds no names, so one plan serves many graphs."""
 
     job: Job
-    kind: str  # stages, combine, result
+    kind: str  # allocate, stages, combine, result
     scalars: tuple[int, ...]  # slots of the program
     chunks: tuple[
         tuple[int, Index], ...
@@ -34,9 +35,9 @@ class Template(NamedTuple):
 
 
 def write_jobs(
-    schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str
+    schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str, shares_memory: bool
 ) -> list[Template]:
-    writer = _JobWriter(schedule, inputs, kernels)
+    writer = _JobWriter(schedule, inputs, kernels, shares_memory)
     for level in _levels(schedule):
         writer.add_single([group for group, cut in level if cut.tasks == 1])
         for group, cut in level:
@@ -65,7 +66,9 @@ def _boxes(edges: Iterable[Sequence[int]]) -> Iterable[Box]:
 
 
 class _JobWriter:
-    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str) -> None:
+    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool) -> None:
+        self.shares_memory = shares_memory
+        self.allocated: dict[int, int] = {}  # the job that allocates each shared result
         self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
         self.templates: list[Template] = []
         self.tiles: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -80,7 +83,7 @@ class _JobWriter:
         for group in groups:
             first = next(iter(group.values()))
             box = tuple((0, first.sizes[label]) for label in first.split)
-            work = build_pass(self.pipeline, group, self.kernels)
+            work = build_pass(self.pipeline, group, self.inputs, self.kernels)
             passes.append((work, Slabber(work, group, self.pipeline, self.inputs).slabs(box)))
             reads += _reads(group, box)
         if groups:
@@ -90,8 +93,11 @@ class _JobWriter:
             )
 
     def add_parallel(self, group: Group, cut: Cut) -> None:
-        work = build_pass(self.pipeline, group, self.kernels)
+        work = build_pass(self.pipeline, group, self.inputs, self.kernels)
         slabber = Slabber(work, group, self.pipeline, self.inputs)
+        if self.shares_memory:
+            self._gather_whole_inputs(group, cut)
+            self._allocate_results(group)
         for box in _boxes(cut.edges):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
             self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made)
@@ -134,6 +140,31 @@ class _JobWriter:
         finished = (self.templates[at] for at in kept)
         return [t._replace(after=tuple(number[n] for n in t.after), packed=Packed(t.job)) for t in finished]
 
+    def _gather_whole_inputs(self, group: Group, cut: Cut) -> None:
+        """An input that every task reads whole is put together once."""
+        for buffer, box in dict.fromkeys(_reads(group, next(iter(_boxes(cut.edges))))):
+            leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
+            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or cut.tasks <= 2:
+                continue
+            if leaf.stored > _SHARED_CELLS[0] and max(map(len, leaf.chunks)) > 1:
+                template = self._template("combine", [(buffer, box)], set())
+                self.tiles[buffer][box] = [len(self.templates)]
+                self.templates.append(template._replace(job=template.job._replace(combine=((buffer, box),))))
+
+    def _allocate_results(self, group: Group) -> None:
+        made = {stage.target for stage in group.values() if stage.target not in self.partial}
+        orders = {
+            ref.node: tuple(sorted(range(len(ref.labels)), key=ref.labels.__getitem__))
+            for ref in self.pipeline.outputs
+            if ref.node in made
+            and not self.pipeline.buffers[ref.node].sparse
+            and _SHARED_CELLS[0] < self.pipeline.stored[ref.node] < _SHARED_CELLS[1]
+        }
+        if orders:
+            template = self._template("allocate", [], set(orders))
+            self.allocated |= dict.fromkeys(orders, len(self.templates))
+            self.templates.append(template._replace(job=template.job._replace(allocate=tuple(orders.items()))))
+
     def _whole(self, buffer: int) -> Box:
         return tuple((0, n) for n in self.pipeline.buffers[buffer].shape)
 
@@ -174,11 +205,13 @@ class _JobWriter:
         blocks: dict[tuple[int, Index], Block] = {}
         takes: dict[int, set[int]] = defaultdict(set)
         for buffer, box in dict.fromkeys(reads):
-            if buffer in pipeline.leaves:
+            if buffer in pipeline.leaves and not self.tiles[buffer]:
                 blocks.update(self._blocks(buffer, box))
             for place, jobs in self.tiles[buffer].items():
                 for job in jobs if overlap(place, box) is not None else ():
                     takes[job].add(buffer)
+        for buffer in sorted(made & self.allocated.keys()):
+            takes[self.allocated[buffer]].add(buffer)
         blocks = dict(sorted(blocks.items()))
         used = sorted(made | {buffer for buffer, _ in reads})
         scalars = tuple(buffer for buffer in used if buffer in pipeline.scalars)

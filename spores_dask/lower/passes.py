@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from ..algebra.inputs import Input
+from ..codegen.arrays import gathered_row
 from ..codegen.kernel import can_compile, row_label, write_kernel
 from ..extract.pipeline import Pipeline
 from ..runtime.program import Box, Kernel, Pass, Stage
@@ -17,7 +19,8 @@ _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
 _LEAST_ROWS = 16  # BLAS is slow on fewer
 
 
-def build_pass(pipeline: Pipeline, group: Group, kernels: str) -> Pass:
+def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernels: str) -> Pass:
+    blocked = _is_blocked(pipeline, group, inputs)
     kept, waiting = kept_buffers(pipeline, group), dict(group)
     steps: list[Stage | Kernel] = []
 
@@ -31,25 +34,42 @@ def build_pass(pipeline: Pipeline, group: Group, kernels: str) -> Pass:
             continue
         run = {(at := ready()[0]): waiting.pop(at)}
         while (
-            at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline)), -1)
+            at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline, blocked)), -1)
         ) >= 0:
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
         if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
-            steps.append(write_kernel(tuple(run.values()), pipeline.buffers, needed))
+            kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed)
+            steps.append(kernel._replace(by_piece=blocked and bool(kernel.stages[0].drivers)))
         else:
             steps += run.values()
     return Pass(tuple(steps), kept)
 
 
-def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline) -> bool:
+def _is_blocked(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> bool:
+    """Is it better to finish one chunk of columns before the next, than to finish one row before the next?
+
+    The first keeps the gathered rows in the cache for the next matrix row, the second for the next stage.
+    """
+    driven = [stage for stage in group.values() if stage.drivers]
+    gathers = Counter(b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)})
+    if not gathers or max(gathers.values()) > 2:
+        return False
+    slot = pipeline.leaves.get(driven[0].ops[driven[0].drivers[0]].attr)
+    pieces = 1 if slot is None else len(inputs[slot].chunks[1])
+    return slot is not None and pieces > 1 and inputs[slot].stored > 6 * pieces * inputs[slot].shape[0]
+
+
+def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, blocked: bool) -> bool:
+    if blocked and bool(stage.drivers) != bool(run[0].drivers):
+        return False
     if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
-    emitted = {member.target for member in run if pipeline.buffers[member.target].sparse}
+    unfinished = {member.target for member in run if pipeline.buffers[member.target].sparse or (blocked and member.drivers)}
     patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
-    return len(patterns) <= 1 and not any(op.attr in emitted for op in stage.loads)
+    return len(patterns) <= 1 and not any(op.attr in unfinished for op in stage.loads)
 
 
 def _pattern(stage: Stage) -> tuple[object, ...]:

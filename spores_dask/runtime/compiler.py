@@ -15,7 +15,7 @@ import dask
 import numba
 import platformdirs
 
-from . import intrinsics
+from . import elementary, intrinsics
 
 _lock = threading.Lock()
 
@@ -58,7 +58,7 @@ def _jit(function: Any, cache: bool) -> Callable[..., None]:
 @cache
 def _toolchain() -> bytes:
     """What numba's own cache key misses: the intrinsics that kernels are written in."""
-    return hashlib.sha256(Path(intrinsics.__file__).read_bytes()).digest()
+    return hashlib.sha256(b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))).digest()
 
 
 def _save(name: str, source: str) -> Path | None:

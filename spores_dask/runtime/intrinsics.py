@@ -15,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 _DOUBLE, _INT32 = ir.DoubleType(), ir.IntType(32)
 _WIDEST = 8
+_CACHE_LINE = 64
 
 
 class Lanes(types.Type):
@@ -202,3 +203,18 @@ def lane_dot(typing: Any, a: Any, b: Any) -> Any:
         return _fold(builder, list(zip(*(_parts(builder, arg, a, a) for arg in args), strict=True)))
 
     return types.float64(a, b), lower
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, base: Any, offset: Any, count: Any) -> Any:
+    """Asks for the cache lines of `count` consecutive elements."""
+    size = count.literal_value * base.dtype.bitwidth // 8
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, _INT32, _INT32, _INT32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for byte in range(0, size, _CACHE_LINE):
+            builder.call(hint, [builder.gep(start, [_INT32(byte)]), _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(base, types.int64, count), lower

@@ -8,11 +8,14 @@ from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
 from .kernels import run_kernel
 from .program import Box, Job, Kernel, Pass
+from .sharing import allocate
 from .stages import run_stage
 from .store import Store
 
 
 def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
+    if job.allocate:
+        return {buffer: allocate(job.buffers[buffer], order) for buffer, order in job.allocate}
     store = Store(job.buffers, job.partial)
     # A list holds several chunks that are kept together on a worker.
     inputs = tuple(item for given in inputs for item in (given if type(given) is list else [given]))
@@ -22,7 +25,10 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
         store.tiles[block.buffer].append(read_chunk(chunk, block, job.buffers[block.buffer]))
     for buffers, result in zip(job.takes, inputs[len(job.blocks) :], strict=True):
         for buffer in buffers:
-            store.tiles[buffer] += result[buffer]
+            if isinstance(result[buffer], np.ndarray):
+                store.shared[buffer] = result[buffer]
+            else:
+                store.tiles[buffer] += result[buffer]
     # Rewritten operations would warn about values that the expression as written never has.
     with np.errstate(all="ignore"):
         for work, slabs in job.passes:

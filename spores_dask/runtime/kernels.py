@@ -31,7 +31,9 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
     words = [call.word(slot, spans) for slot in kernel.slots]
     driven = next((stage for stage in kernel.stages if stage.drivers), None)
     rows = [call.piece_row(driven, piece) for piece in _pieces(driven, store, slab)] if driven else []
-    compiled(kernel.source)(np.array([len(rows), call.address(np.array(rows, np.int64)), *words], np.int64))
+    function = compiled(kernel.source)
+    for batch in [[row] for row in rows] if kernel.by_piece else [rows]:
+        function(np.array([len(batch), call.address(np.array(batch, np.int64)), *words], np.int64))
     for target, temporary in call.copies:
         target += temporary
     for stage, piece, values in call.emitted:

@@ -87,6 +87,7 @@ class Kernel(NamedTuple):
     stages: tuple[Stage, ...]
     slots: tuple[Slot, ...]
     piece_slots: tuple[Slot, ...]
+    by_piece: bool = False  # run on one piece after another, whose columns' operands fit in the cache
 
 
 class Pass(NamedTuple):
@@ -132,3 +133,4 @@ class Job(NamedTuple):
     keep: tuple[int, ...] = ()
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
     chunk: Chunk | None = None
+    allocate: tuple[tuple[int, tuple[int, ...]], ...] = ()  # buffers for other jobs to fill, with their axis order

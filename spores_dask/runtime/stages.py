@@ -33,7 +33,7 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         values = np.asarray(result.spread(stage.labels), target.dtype)
         if values.shape != extents(box):
             values = np.broadcast_to(values, extents(box))
-        if slab == whole:
+        if slab == whole and stage.target not in store.shared:
             store.tiles[stage.target].append(Tile(values, box))
         else:
             _target(stage, store, slab, whole)[...] += values

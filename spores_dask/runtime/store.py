@@ -8,21 +8,16 @@ import numpy as np
 from .chunks import Tile
 from .entries import Entries, extents, merge, overlap, within
 from .program import Box, Buffer
-
-
-def _slices(box: Box, inside: Box) -> tuple[Any, ...]:
-    # The ellipsis keeps a 0-d array an array.
-    return (
-        *(slice(low - zero, high - zero) for (low, high), (zero, _) in zip(box, inside, strict=True)),
-        ...,
-    )
+from .sharing import rejoined, slices
 
 
 class Store:
     def __init__(self, buffers: dict[int, Buffer], partial: frozenset[int]) -> None:
         self.buffers = buffers
         self.partial = partial
+        self.shared: dict[int, np.ndarray] = {}  # whole targets, of which this task fills a part
         self.tiles: dict[int, list[Any]] = defaultdict(list)
+        self._cleared: set[tuple[int, Box]] = set()
         # Whole operands are gathered and transposed once for all the slabs of a pass.
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
 
@@ -31,16 +26,18 @@ class Store:
             (tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None
         ]
         if len(touching) == 1 and touching[0][1] == box:
-            return touching[0][0].values[_slices(box, touching[0][0].box)]
+            return touching[0][0].values[slices(box, touching[0][0].box)]
         if (known := self._gathered.get((buffer, box, ()))) is not None:
             return known
         adding = buffer in self.partial
+        if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
+            return whole[slices(box)]
         values = (np.zeros if adding else np.empty)(extents(box), self.buffers[buffer].dtype)
         for tile, part in touching:
             if adding:
-                values[_slices(part, box)] += tile.values[_slices(part, tile.box)]
+                values[slices(part, box)] += tile.values[slices(part, tile.box)]
             else:
-                values[_slices(part, box)] = tile.values[_slices(part, tile.box)]
+                values[slices(part, box)] = tile.values[slices(part, tile.box)]
         return self._remember(buffer, box, (), values)
 
     def contiguous(self, buffer: int, box: Box, order: tuple[int, ...]) -> np.ndarray:
@@ -67,12 +64,18 @@ class Store:
 
     def target(self, buffer: int, box: Box, whole: Box, order: tuple[int, ...]) -> np.ndarray:
         """A region to add into, within a tile over `whole` that starts as zeros laid out in `order`."""
-        if not self.tiles[buffer]:
+        if not self.tiles[buffer] and buffer in self.shared:
+            self.tiles[buffer].append(Tile(self.shared[buffer][slices(whole)], whole))
+        elif not self.tiles[buffer]:
             shape = extents(whole)
             zeros = np.zeros([shape[axis] for axis in order], self.buffers[buffer].dtype)
             self.tiles[buffer].append(Tile(zeros.transpose(np.argsort(order)), whole))
         tile = self.tiles[buffer][0]
-        return tile.values[_slices(box, tile.box)]
+        region = tile.values[slices(box, tile.box)]
+        if buffer in self.shared and (buffer, box) not in self._cleared:
+            self._cleared.add((buffer, box))
+            region[...] = 0
+        return region
 
     def drop(self, buffer: int) -> None:
         self.tiles.pop(buffer, None)
