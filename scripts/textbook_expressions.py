@@ -26,5 +26,7 @@ for name in sys.argv[1:] or EXPRESSIONS:
     right = np.allclose(value, expected, rtol=1e-8, atol=1e-8 * np.abs(expected).max())
     failures += not right
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{name:28} {'right' if right else 'WRONG'} {seconds:6.2f} s, peak so far {peak:.1f} GiB", flush=True)
+    print(
+        f"{name:28} {'right' if right else 'WRONG'} {seconds:6.2f} s, peak so far {peak:.1f} GiB", flush=True
+    )
 sys.exit(bool(failures))

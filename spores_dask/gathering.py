@@ -4,11 +4,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import dask
+import dask.local
+import dask.threaded
+import numpy as np
+import sparse
 from dask.array.core import Array, finalize
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import DataNode, Task
 
+from .runtime.entry import run_task
 from .runtime.sharing import rejoined
 
 
@@ -23,13 +28,32 @@ def is_planned(array: Array) -> bool:
     )
 
 
-def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any) -> list[Any]:
+def gather(
+    arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any
+) -> list[Any]:
     get = dask.base.get_scheduler(scheduler=scheduler, collections=arrays)
     graph = {}
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():
         graph.update(layer.mapping)
+    if get in (dask.threaded.get, dask.local.get_sync):
+        graph = _with_data_inline(graph, {key for array in arrays for key in flatten(array.__dask_keys__())})
     results = get(graph, [array.__dask_keys__() for array in arrays], **options)
     return [_joined(array, blocks) for array, blocks in zip(arrays, results, strict=True)]
+
+
+def _with_data_inline(graph: dict[Any, Any], wanted: set[Any]) -> dict[Any, Any]:
+    """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks."""
+    data = {key: value.value if isinstance(value, DataNode) else value for key, value in graph.items()}
+    data = {key: value for key, value in data.items() if isinstance(value, np.ndarray | sparse.SparseArray)}
+    others = {key: task for key, task in graph.items() if key not in data or key in wanted}
+    if not all(key in data or getattr(task, "func", None) is run_task for key, task in others.items()):
+        return graph
+    return {
+        key: task
+        if key in data
+        else Task(key, run_task, *task.args[:2], *[data.get(ref.key, ref) for ref in task.args[2:]])
+        for key, task in others.items()
+    }
 
 
 def _joined(array: Array, blocks: Any) -> Any:

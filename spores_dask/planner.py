@@ -106,12 +106,22 @@ class _Planner:
                 options = [option for option in options if option[0] == options[-1][0]]
             options.sort(key=lambda option: option[1].rank(problem.machine))
             name, schedule = options[0]
-            templates = tuple(write_jobs(schedule, problem.inputs, problem.outputs, settings.kernels, not problem.machine.is_cluster))
+            templates = tuple(
+                write_jobs(
+                    schedule,
+                    problem.inputs,
+                    problem.outputs,
+                    settings.kernels,
+                    not problem.machine.is_cluster,
+                )
+            )
         return Solution(
             chosen_program(candidates[name]),
             schedule,
             templates,
-            hashlib.sha256(repr((problem[:3], settings.kernels, problem.machine.is_cluster, _outline(schedule))).encode()).hexdigest(),
+            hashlib.sha256(
+                repr((problem[:3], settings.kernels, problem.machine.is_cluster, _outline(schedule))).encode()
+            ).hexdigest(),
             stock_seconds(problem.program, problem.inputs, problem.machine),
             tuple(
                 Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options

@@ -24,7 +24,9 @@ class Arguments:
         self.piece_slots: list[Slot] = []
         self.written: dict[int, Array] = {}
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
-        self.gathered: dict[str, tuple[int, int]] = {}  # by pointer: the driver's axis, and the length of a row
+        self.gathered: dict[
+            str, tuple[int, int]
+        ] = {}  # by pointer: the driver's axis, and the length of a row
         self._names: dict[object, str] = {}
         self._piece_columns: dict[object, int] = {}
 

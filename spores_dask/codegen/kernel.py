@@ -23,8 +23,15 @@ _MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
 
 def can_compile(stage: Stage) -> bool:
     # A row times a small matrix is as quick in a kernel as in BLAS, and does not break the loop over rows.
-    by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
-    small = stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
+    by_row = (
+        len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
+    )
+    small = (
+        stage.method == "blas"
+        and by_row
+        and len(stage.sizes) <= 3
+        and stage.sizes[stage.split[0]] == max(stage.sizes)
+    )
     if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.driver_labels:
         return False
     if len(stage.ops) > _MOST_OPS or len(stage.sizes) > _MOST_LABELS or max(stage.sizes) >= 2**31:

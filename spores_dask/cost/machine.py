@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     task: float = 0.1e-3  # to schedule one task
     hop: float = 0.05e-3  # from the end of a task to the start of one that waits for it
     byte: float = 0.0  # to move a byte between workers
-    entry: float = 1.0e-9  # to visit a stored entry
+    entry: float = 0.8e-9  # to visit a stored entry
     element: float = 0.7e-9  # one arithmetic operation on a dense element in memory
     multiply_add: float = 0.06e-9  # in BLAS
 

@@ -66,7 +66,9 @@ def _boxes(edges: Iterable[Sequence[int]]) -> Iterable[Box]:
 
 
 class _JobWriter:
-    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool
+    ) -> None:
         self.shares_memory = shares_memory
         self.allocated: dict[int, int] = {}  # the job that allocates each shared result
         self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
@@ -144,7 +146,13 @@ class _JobWriter:
         """An input that every task reads whole is put together once."""
         for buffer, box in dict.fromkeys(_reads(group, next(iter(_boxes(cut.edges))))):
             leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
-            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or cut.tasks <= 2:
+            if (
+                leaf is None
+                or leaf.sparse
+                or box != self._whole(buffer)
+                or self.tiles[buffer]
+                or cut.tasks <= 2
+            ):
                 continue
             if leaf.stored > _SHARED_CELLS[0] and max(map(len, leaf.chunks)) > 1:
                 template = self._template("combine", [(buffer, box)], set())
@@ -163,7 +171,9 @@ class _JobWriter:
         if orders:
             template = self._template("allocate", [], set(orders))
             self.allocated |= dict.fromkeys(orders, len(self.templates))
-            self.templates.append(template._replace(job=template.job._replace(allocate=tuple(orders.items()))))
+            self.templates.append(
+                template._replace(job=template.job._replace(allocate=tuple(orders.items())))
+            )
 
     def _whole(self, buffer: int) -> Box:
         return tuple((0, n) for n in self.pipeline.buffers[buffer].shape)

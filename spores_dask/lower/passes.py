@@ -39,7 +39,9 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
-        if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
+        if not lone_product and (
+            kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least
+        ):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
             kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed)
             steps.append(kernel._replace(by_piece=blocked and bool(kernel.stages[0].drivers)))
@@ -54,7 +56,9 @@ def _is_blocked(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> bo
     The first keeps the gathered rows in the cache for the next matrix row, the second for the next stage.
     """
     driven = [stage for stage in group.values() if stage.drivers]
-    gathers = Counter(b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)})
+    gathers = Counter(
+        b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
+    )
     if not gathers or max(gathers.values()) > 2:
         return False
     slot = pipeline.leaves.get(driven[0].ops[driven[0].drivers[0]].attr)
@@ -67,7 +71,11 @@ def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, blocked: bool)
         return False
     if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
-    unfinished = {member.target for member in run if pipeline.buffers[member.target].sparse or (blocked and member.drivers)}
+    unfinished = {
+        member.target
+        for member in run
+        if pipeline.buffers[member.target].sparse or (blocked and member.drivers)
+    }
     patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
     return len(patterns) <= 1 and not any(op.attr in unfinished for op in stage.loads)
 

@@ -48,7 +48,9 @@ class Model(BaseEstimator):
         if isinstance(X, Array | sparse.SparseArray):
             X = asarray(X)
             if X.ndim != 2 or 0 in X.shape or X.dtype.kind not in "biuf":
-                raise ValueError(f"{name} needs a real matrix with rows and columns, but X is {X.dtype} of shape {X.shape}")
+                raise ValueError(
+                    f"{name} needs a real matrix with rows and columns, but X is {X.dtype} of shape {X.shape}"
+                )
             X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
@@ -56,16 +58,25 @@ class Model(BaseEstimator):
         X = place(X.astype(np.float64))
         nans, infinities, negatives = Engine(optimize=True).compute(_faults, X)
         if nans or infinities:
-            raise ValueError(f"Input X contains {'NaN' if nans else 'infinity'}, in {int(nans or infinities):,} entries.")
+            raise ValueError(
+                f"Input X contains {'NaN' if nans else 'infinity'}, in {int(nans or infinities):,} entries."
+            )
         if nonnegative and negatives:
-            raise ValueError(f"Negative values in data passed to {name}: {int(negatives):,} entries are below 0, but must be counts.")
+            raise ValueError(
+                f"Negative values in data passed to {name}: {int(negatives):,} entries are below 0, but must be counts."
+            )
         return X
 
     def _check(self, name: str, least: float = 0, whole: bool = False, strictly: bool = False) -> None:
         value = getattr(self, name)
-        right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+        right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(
+            value, bool
+        )
         if not (right_type and np.isfinite(value) and (value > least if strictly else value >= least)):
-            kind, bound = "an integer" if whole else "a finite number", f"above {least}" if strictly else f"{least} or more"
+            kind, bound = (
+                "an integer" if whole else "a finite number",
+                f"above {least}" if strictly else f"{least} or more",
+            )
             raise ValueError(f"{name} must be {kind}, {bound}, not {value!r}")
 
     def _check_choice(self, name: str, choices: Collection[str]) -> None:
@@ -83,7 +94,9 @@ class Model(BaseEstimator):
             while len(history) < self.max_iter and not (converged and self.tol):
                 loss, converged = next(iterations)
                 if not np.isfinite(loss):
-                    raise ValueError(f"The loss became {loss}: the data is too large in magnitude. Scale it down.")
+                    raise ValueError(
+                        f"The loss became {loss}: the data is too large in magnitude. Scale it down."
+                    )
                 history.append(float(loss))
                 bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
                 bar.update()
@@ -98,7 +111,9 @@ class Model(BaseEstimator):
         if not self.warm_start or not hasattr(self, attribute):
             return None
         if (value := np.array(getattr(self, attribute), float)).shape != shape:
-            raise ValueError(f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}")
+            raise ValueError(
+                f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}"
+            )
         return value
 
 
@@ -106,9 +121,13 @@ def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> np.ndarra
     """A vector with one value for each row of X."""
     if values is None:
         raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
-    vector = column_or_1d(values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name)
+    vector = column_or_1d(
+        values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name
+    )
     if len(vector) != X.shape[0]:
-        raise ValueError(f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}")
+        raise ValueError(
+            f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}"
+        )
     vector = vector.astype(np.float64) if numeric else vector
     if vector.dtype.kind == "f" and not np.isfinite(vector).all():
         raise ValueError(f"Input {name} contains {'NaN' if np.isnan(vector).any() else 'infinity'}.")

@@ -27,9 +27,17 @@ LINKS = {
     "sqrt": Link(np.sqrt, np.square, lambda eta, mu: 2 * eta),
     "inverse": Link(lambda mu: 1 / mu, lambda eta: 1 / eta, lambda eta, mu: -(mu**2)),
     "inverse_squared": Link(lambda mu: mu**-2.0, lambda eta: 1 / np.sqrt(eta), lambda eta, mu: -(mu**3) / 2),
-    "logit": Link(special.logit, special.expit, lambda eta, mu: mu * special.expit(-eta), lambda eta: special.expit(-eta)),
+    "logit": Link(
+        special.logit,
+        special.expit,
+        lambda eta, mu: mu * special.expit(-eta),
+        lambda eta: special.expit(-eta),
+    ),
     "probit": Link(
-        special.ndtri, special.ndtr, lambda eta, mu: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi), lambda eta: special.ndtr(-eta)
+        special.ndtri,
+        special.ndtr,
+        lambda eta, mu: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi),
+        lambda eta: special.ndtr(-eta),
     ),
     "cloglog": Link(
         lambda mu: np.log(-np.log1p(-mu)),
@@ -72,14 +80,20 @@ class Deviance(_Separable):
             return (y - mu) ** 2 / 2
         if p is None:
             rest = self._complement(eta, mu)
-            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(1 - y, (1 - y) / np.maximum(rest, _TINY))
+            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(
+                1 - y, (1 - y) / np.maximum(rest, _TINY)
+            )
             return np.where((mu >= 0) & (rest >= 0), half, np.inf)
         if p == 1:
             half = special.xlogy(y, y / mu) - y + mu
         elif p == 2:
             half = np.log(mu / y) + y / mu - 1
         else:
-            half = np.maximum(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p)
+            half = (
+                np.maximum(y, 0) ** (2 - p) / ((1 - p) * (2 - p))
+                - y * mu ** (1 - p) / (1 - p)
+                + mu ** (2 - p) / (2 - p)
+            )
         return np.where(mu > 0, half, np.inf)
 
     def _complement(self, eta: Any, mu: Any) -> Any:
@@ -119,7 +133,9 @@ class Softmax:
 
     def curve(self, state: Array, change: Array) -> Array:
         Q = state * change
-        return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY))
+        return Q - state * (
+            Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY)
+        )
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
         return step - step.mean(axis=1, keepdims=True)

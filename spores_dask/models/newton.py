@@ -59,7 +59,13 @@ class Newton:
     """
 
     def __init__(
-        self, engine: Engine, X: Array, loss: Loss, data: tuple[Any, ...], penalty: float, intercept_penalty: float | None
+        self,
+        engine: Engine,
+        X: Array,
+        loss: Loss,
+        data: tuple[Any, ...],
+        penalty: float,
+        intercept_penalty: float | None,
     ) -> None:
         self.engine, self.X, self.loss, self.data = engine, X, loss, data
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
@@ -69,7 +75,9 @@ class Newton:
         self.parameters = start
         point = self._point(start)
         if not np.isfinite(point.value):
-            raise ValueError("The loss is not finite at the start: the link needs an intercept, or the offset is too large.")
+            raise ValueError(
+                "The loss is not finite at the start: the link needs an intercept, or the offset is too large."
+            )
         first_value, first_size, stalled = point.value, self._size(point), False
         while True:
             size, reach = self._size(point), 1.0
@@ -80,18 +88,29 @@ class Newton:
                 point, before = self._search_line(point, step, decrement), point
                 stalled = point is before
             self.parameters = point.parameters
-            yield point.value, stalled or reach * self._size(point) <= tol * max(point.value, 1e-6 * first_value)
+            yield (
+                point.value,
+                stalled or reach * self._size(point) <= tol * max(point.value, 1e-6 * first_value),
+            )
 
     @staticmethod
     def _size(point: _Point) -> float:
         return float(np.vdot(point.gradient, point.precondition(point.gradient)))
 
     def _point(self, parameters: np.ndarray) -> _Point:
-        results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
+        results = self.engine.keep_first(
+            evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data
+        )
         state, value, by_coef, by_intercept, *moments = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
-        return _Point(parameters, value, self._stack(by_coef, by_intercept) + shrink, state, self._preconditioner(*moments))
+        return _Point(
+            parameters,
+            value,
+            self._stack(by_coef, by_intercept) + shrink,
+            state,
+            self._preconditioner(*moments),
+        )
 
     def _shrink(self, parameters: np.ndarray) -> np.ndarray:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
@@ -99,7 +118,9 @@ class Newton:
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.concatenate([coef, [intercept * (self.intercept_penalty is not None)]])
 
-    def _preconditioner(self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def _preconditioner(
+        self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray
+    ) -> Callable[[np.ndarray], np.ndarray]:
         with np.errstate(all="ignore"):
             total = np.maximum(total + (self.intercept_penalty or 0), 1e-300)
             means = sums / total * (self.intercept_penalty is not None)
@@ -118,7 +139,9 @@ class Newton:
         direction = point.precondition(residual)
         size = first = np.vdot(residual, direction)
         for _ in range(min(_MOST_CG_STEPS, 2 * step.size)):
-            product = self.engine.compute(hessian_product, self.X, self.loss, point.state, direction[:-1], direction[-1, ...])
+            product = self.engine.compute(
+                hessian_product, self.X, self.loss, point.state, direction[:-1], direction[-1, ...]
+            )
             curved = self._stack(*product) + self._shrink(direction)
             if not (curvature := np.vdot(direction, curved)) > 0:
                 return step if step.any() else direction
@@ -137,6 +160,9 @@ class Newton:
             if length * decrement <= 1e-16 * abs(point.value):
                 break
             trial = self._point(point.parameters + length * step)
-            if trial.value <= point.value - _SUFFICIENT * length * decrement and np.isfinite(trial.gradient).all():
+            if (
+                trial.value <= point.value - _SUFFICIENT * length * decrement
+                and np.isfinite(trial.gradient).all()
+            ):
                 return trial
         return point

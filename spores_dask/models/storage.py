@@ -37,7 +37,9 @@ def save(model: Model, path: str | os.PathLike[str], overwrite: bool = False) ->
     if isinstance(model, ALS):
         arrays |= {"seen_indptr": model.seen_.indptr, "seen_indices": model.seen_.indices}
     # A generator's state cannot be kept, and a fitted model does not need it.
-    parameters = {k: None if isinstance(v, np.random.RandomState) else v for k, v in model.get_params().items()}
+    parameters = {
+        k: None if isinstance(v, np.random.RandomState) else v for k, v in model.get_params().items()
+    }
     header = {"format": FORMAT, "version": VERSION, "model": type(model).__name__, "parameters": parameters}
     with write_atomically(path, overwrite) as file:
         np.savez(file, allow_pickle=False, header=json.dumps(header, default=np.generic.item), **arrays)
@@ -53,9 +55,20 @@ def load(path: str | os.PathLike[str]) -> Any:
                     raise ValueError(f"its format is {header['format']!r}")
                 if header["version"] <= VERSION:
                     return _restore(header, {name: stored[name] for name in stored.files})
-        except (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            EOFError,
+            OSError,
+            RuntimeError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
             raise ValueError(f"{path} is damaged, or is not a saved model: {error}") from None
-    raise ValueError(f"{path} has format version {header['version']}, which is newer than {VERSION}. Upgrade spores-dask.")
+    raise ValueError(
+        f"{path} has format version {header['version']}, which is newer than {VERSION}. Upgrade spores-dask."
+    )
 
 
 def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
@@ -67,7 +80,9 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
         model.feature_names_in_ = model.feature_names_in_.astype(object)
     if isinstance(model, ALS):
         indices, shape = arrays["seen_indices"], (len(model.row_factors_), len(model.col_factors_))
-        model._seen = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape)
+        model._seen = scipy.sparse.csr_array(
+            (np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape
+        )
         model._seen.check_format()
     return model
 

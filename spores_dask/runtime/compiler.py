@@ -58,7 +58,9 @@ def _jit(function: Any, cache: bool) -> Callable[..., None]:
 @cache
 def _toolchain() -> bytes:
     """What numba's own cache key misses: the intrinsics that kernels are written in."""
-    return hashlib.sha256(b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))).digest()
+    return hashlib.sha256(
+        b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))
+    ).digest()
 
 
 def _save(name: str, source: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""exp and log without a call or a branch, so that loops around them keep their registers and vectorise.
+"""exp and log without a call, so that the loop around them keeps its rows in registers.
 
 Both are within 2 units in the last place of NumPy's.
 """
@@ -22,7 +22,9 @@ _OPTIONS = {"forceinline": True, "error_model": "numpy"}
 def _reinterpret(source: Any, target: Any) -> Any:
     @intrinsic
     def convert(typing: Any, value: Any) -> Any:
-        return target(source), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(target))
+        return target(source), lambda context, builder, _, args: builder.bitcast(
+            args[0], context.get_value_type(target)
+        )
 
     return convert
 
@@ -32,7 +34,9 @@ _bits, _float = _reinterpret(types.float64, types.int64), _reinterpret(types.int
 
 @intrinsic
 def _select(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
-    return types.float64(types.boolean, types.float64, types.float64), lambda _, builder, __, args: builder.select(*args)
+    return types.float64(
+        types.boolean, types.float64, types.float64
+    ), lambda _, builder, __, args: builder.select(*args)
 
 
 @intrinsic
@@ -60,16 +64,21 @@ def exp(x: float) -> float:
 
 @register_jitable(**_OPTIONS)
 def log(x: float) -> float:
+    if (x >= _SMALLEST_NORMAL) & (x < math.inf):
+        return _log_of_normal(x)
+    if (x > 0) & (x < math.inf):
+        return _log_of_normal(x * 2.0**54) - 54 * math.log(2)
+    return _select(x == 0, -math.inf, _select(x > 0, x, math.nan))
+
+
+@register_jitable(**_OPTIONS)
+def _log_of_normal(x: float) -> float:
     """k ln 2 plus the series of 2 artanh((m - 1) / (m + 1)), for the mantissa m that is nearest to 1."""
-    tiny = x < _SMALLEST_NORMAL
-    bits = _bits(_select(tiny, x * 2.0**54, x))
-    power = (bits - _ROOT_HALF_BITS) >> 52
-    f = _float(bits - (power << 52)) - 1.0
-    k = np.float64(np.int32(power)) - _select(tiny, 54.0, 0.0)
+    power = (_bits(x) - _ROOT_HALF_BITS) >> 52
+    k, f = np.float64(np.int32(power)), _float(_bits(x) - (power << 52)) - 1.0
     s = f / (2.0 + f)
     z = s * s
     z2 = z * z
     odd = _fma(_fma(_fma(_fma(_L[9], z2, _L[7]), z2, _L[5]), z2, _L[3]), z2, _L[1])
     even = _fma(_fma(_fma(_fma(_L[10], z2, _L[8]), z2, _L[6]), z2, _L[4]), z2, _L[2])
-    result = _fma(k, _LN2_HIGH, f + _fma(s, _fma(_fma(even, z, odd), z, -f), k * _LN2_LOW))
-    return _select((x > 0) & (x < math.inf), result, _select(x == 0, -math.inf, _select(x > 0, x, math.nan)))
+    return _fma(k, _LN2_HIGH, _fma(s, _fma(_fma(even, z, odd), z, -f), _fma(k, _LN2_LOW, f)))

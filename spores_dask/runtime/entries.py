@@ -29,16 +29,20 @@ class Entries(NamedTuple):
 
 
 def extents(box: Box) -> tuple[int, ...]:
-    return tuple(high - low for low, high in box)
+    return tuple([high - low for low, high in box])
 
 
 def corner(box: Box) -> tuple[int, ...]:
-    return tuple(low for low, _ in box)
+    return tuple([low for low, _ in box])
 
 
 def overlap(a: Box, b: Box) -> Box | None:
-    common = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
-    return common if all(low < high for low, high in common) else None
+    for (low, high), (first, last) in zip(a, b, strict=True):
+        if high <= first or last <= low:
+            return None
+    return tuple(
+        [(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)]
+    )
 
 
 def keys(coords: Sequence[np.ndarray] | np.ndarray, shape: Sequence[int], count: int) -> np.ndarray:

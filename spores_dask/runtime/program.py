@@ -133,4 +133,6 @@ class Job(NamedTuple):
     keep: tuple[int, ...] = ()
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
     chunk: Chunk | None = None
-    allocate: tuple[tuple[int, tuple[int, ...]], ...] = ()  # buffers for other jobs to fill, with their axis order
+    allocate: tuple[
+        tuple[int, tuple[int, ...]], ...
+    ] = ()  # buffers for other jobs to fill, with their axis order

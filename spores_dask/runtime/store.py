@@ -30,7 +30,10 @@ class Store:
         if (known := self._gathered.get((buffer, box, ()))) is not None:
             return known
         adding = buffer in self.partial
-        if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
+        if (
+            not adding
+            and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None
+        ):
             return whole[slices(box)]
         values = (np.zeros if adding else np.empty)(extents(box), self.buffers[buffer].dtype)
         for tile, part in touching:
