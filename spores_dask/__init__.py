@@ -3,12 +3,15 @@
 import importlib
 
 from .api import compute, optimize, persist
-from .explanation import equivalent, explain
+from .calibration import calibrate
+from .explanation import check, equivalent, explain
 from .hook import enabled
 from .io.arrays import asarray
+from .io.files import read_matrix, read_svmlight, read_triplets
 from .lift.placeholders import TracingError
 from .report.plan import Plan
 from .rewrite import OptimizerWarning
+from .runtime.cancellation import CancellationWarning
 from .tracing import function
 from .version import VERSION as __version__
 
@@ -20,6 +23,7 @@ def __getattr__(name: str) -> object:
 
 
 __all__ = [
+    "CancellationWarning",
     "OptimizerWarning",
     "Plan",
     "TracingError",
@@ -27,9 +31,14 @@ __all__ = [
     "asarray",
     "enabled",
     "function",
+    "calibrate",
+    "check",
     "compute",
     "equivalent",
     "explain",
     "optimize",
     "persist",
+    "read_matrix",
+    "read_svmlight",
+    "read_triplets",
 ]

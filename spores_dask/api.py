@@ -8,6 +8,7 @@ from dask.array.core import Array
 from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
+from .checking import check_if_asked
 from .config import settings
 from .cost.machine import current_machine
 from .dask_internals import check_back_end, make_array, meta_of
@@ -64,6 +65,7 @@ def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bo
     if not arrays or not options.get("optimize_graph", True):
         return list(collections)
     rewriting = rewriting_of(arrays, options, gathered)
+    check_if_asked(rewriting)
     whole = rewriting.new_graph()
 
     def replaced(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""`explain` and `equivalent`: questions about expressions, which compute nothing."""
+"""`explain`, `check` and `equivalent`: questions about expressions."""
 
 import inspect
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from .algebra.equivalence import same_value
 from .algebra.polynomial import TooLargeError
 from .api import rewriting_of
+from .checking import Check, check_rewriting
 from .config import settings
 from .lift.graph import Lifted, Survey
 from .report.plan import Plan
@@ -33,6 +34,13 @@ def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
         value.name: key for key, value in names.items() if type(value) is Array and not key.startswith("_")
     }
     return Plan(rewriting_of(found, {}), [array.name for array in found], called)
+
+
+def check(*arrays: Array) -> Check:
+    """Computes the arrays on a small corner of their inputs, both optimized and as written in NumPy."""
+    if not arrays or not all(isinstance(array, Array) for array in arrays):
+        raise TypeError("check takes one or more Dask arrays")
+    return check_rewriting(rewriting_of(arrays, {}))
 
 
 def equivalent(a: Any, b: Any) -> bool:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import dask
 from dask.highlevelgraph import HighLevelGraph
 
+from .checking import check_if_asked
 from .config import settings
 from .cost.machine import current_machine
 from .dask_internals import check_back_end, install_hook
@@ -53,6 +54,7 @@ def _is_on() -> bool:
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
     current = settings()
     rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
+    check_if_asked(rewriting)
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 
 

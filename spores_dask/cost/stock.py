@@ -1,6 +1,7 @@
 """What stock Dask would take on a program as it is written: every operator on every chunk."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from ..algebra.density import SPARSE_BELOW, densities
@@ -43,3 +44,19 @@ def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -
     if all(leaf.dtype == "float32" for leaf in inputs):
         work /= 2
     return machine.call + work / machine.threads + tasks * machine.task
+
+
+def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
+    """Roughly the most memory: a few chunks for each thread, and all of a value that is used twice."""
+    nodes, density = program.nodes, densities(program, inputs)
+    longest = {sum(chunks): max(chunks) for leaf in inputs for chunks in leaf.chunks}
+    needed = reachable(nodes, (ref.node for ref in program.outputs))
+    uses = Counter(ref.node for at in needed for ref in set(nodes[at].operands))
+    uses.update({ref.node: 2 for ref in program.outputs})
+    most = 0.0
+    for at in needed:
+        if len(nodes[at].shape) <= 2:
+            chunks = 4 * machine.threads * math.prod(longest.get(n, n) for n in nodes[at].shape)
+            each = 8 if density[at] >= SPARSE_BELOW else 24 * density[at]
+            most = max(most, each * max(min(chunks, 4 * nodes[at].size), nodes[at].size * (uses[at] > 1)))
+    return most

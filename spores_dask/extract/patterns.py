@@ -34,7 +34,14 @@ class Patterns:
         self.stored: dict[int, float] = {}  # of the values that own a pattern
         self._patterns: dict[int, list[Pattern]] = {value: [] for value in forms}
         self._settle(list(forms))
-        self.hollow = self._find_hollow()
+        leaves = {value: form.node for value, own in forms.items() for form in own if form.node.op == "leaf"}
+        # A sparse vector is stored densely, but its zeros are still absent entries.
+        vectors = {
+            value for value, node in leaves.items() if inputs[node.attr].sparse and len(node.shape) < 2
+        }
+        self.sparse_vectors = self._spread_zeros(vectors, through_sums=False)
+        # So may be the zeros of a row sum. Moving a factor out of the sum must not turn 0 into 0 * inf.
+        self.hollow = self._spread_zeros(vectors | set(filter(self.is_sparse, forms)), through_sums=True)
 
     def of(self, ref: Ref) -> list[Pattern]:
         """With the fewest entries first."""
@@ -140,18 +147,16 @@ class Patterns:
         ]
         return min(node.size, self._cells(kept[0], node.shape)) if kept else None
 
-    def _find_hollow(self) -> set[int]:
-        """Values in which a zero may stand for absent entries, as in the row sums of a matrix with an
-        empty row. Moving a factor out of such a sum must not turn 0 into 0 * inf."""
-        hollow = {value for value in self.forms if self.is_sparse(value)}
-        for _ in range(8):
-            size = len(hollow)
+    def _spread_zeros(self, start: set[int], through_sums: bool) -> set[int]:
+        """These values, and those that are zero wherever these are."""
+        found, size = set(start), 0
+        while len(found) > size:
+            size = len(found)
             for value, forms in self.forms.items():
-                if value not in hollow and any(_keeps_hollow(form.node, hollow) for form in forms):
-                    hollow.add(value)
-            if len(hollow) == size:
-                break
-        return hollow
+                nodes = (form.node for form in forms if through_sums or form.node.op != "sum")
+                if value not in found and any(_keeps_hollow(node, found) for node in nodes):
+                    found.add(value)
+        return found
 
 
 def _keeps_hollow(node: Node, hollow: set[int]) -> bool:

@@ -99,6 +99,7 @@ class _StageWriter:
         self.writer, self.option, self.patterns = writer, option, writer.options.patterns
         self.sizes, self.seconds = list(sizes), option.seconds
         self.ops: list[Op] = []
+        self.cancels = False
         self._written: dict[tuple[Goal, Labels], int] = {}
 
     def write(self, target: int, rank: int) -> Step:
@@ -121,7 +122,9 @@ class _StageWriter:
             ]
             self._finish(args[0] if node.op == "sum" else self._apply(form, args, node.operands), node.dtype)
         method = method if method in ("blas", "product", "eye") else "loop"
-        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method)
+        stage = Stage(
+            target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, self.cancels
+        )
         return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
 
     def _finish(self, last: int, dtype: str) -> None:
@@ -176,6 +179,7 @@ class _StageWriter:
             case "map":
                 return self._emit("map", args, labels, dtype, (node.attr.name, node.attr.dtypes))
             case "add":
+                self.cancels |= not form.written and not self.sizes
                 for a, b in (args, args[::-1]):
                     if self.ops[b].kind == "neg" and self.ops[b].dtype == dtype:
                         return self._emit("sub", (a, *self.ops[b].args), labels, dtype)
@@ -200,6 +204,6 @@ class _StageWriter:
     def _may_be_absent(self, ref: Ref, form: Form) -> bool:
         """May a zero of this factor be an absent entry, which stays zero against inf and NaN?"""
         if not self.patterns.is_sparse(ref.node):
-            return not form.written and ref.node in self.patterns.hollow
+            return ref.node in (self.patterns.sparse_vectors if form.written else self.patterns.hollow)
         visited: Pattern = relabel(self.option.pattern, range(len(self.sizes)))
         return len(visited) != 1 or self.patterns.of(ref) != [visited]

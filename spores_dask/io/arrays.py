@@ -39,10 +39,10 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
         return da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False)
     if x.ndim == 2:
-        return from_rows(_as_csr(x), chunks, owned=False)
-    whole = _to_coo(x)
+        return _from_rows(_as_csr(x), chunks)
+    whole = to_coo(x)
     sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
-    return _split(whole.coords, whole.data, whole.shape, sizes if _is_auto(chunks) else chunks)
+    return _split(whole.coords, whole.data, whole.shape, sizes if is_auto(chunks) else chunks)
 
 
 def as_rows(x: Array) -> scipy.sparse.csr_array:
@@ -73,41 +73,54 @@ def _as_csr(chunk: Any) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array(chunk)
 
 
-def from_rows(rows: scipy.sparse.csr_array, chunks: Any, owned: bool = True) -> Array:
-    """Cuts a CSR matrix into chunks. Unless it is `owned`, it is neither changed nor kept."""
+def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:
     if not rows.has_canonical_format:
-        rows = rows if owned else rows.copy()
+        rows = rows.copy()
         rows.sum_duplicates()
-    sizes = _normalize(
-        auto_chunks(rows.shape, rows.indptr[1:]) if _is_auto(chunks) else chunks, rows.shape, rows.dtype
+    sizes = normalize(
+        auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype
     )
     blocks = {}
-    for i, (top, bottom) in enumerate(_ranges(sizes[0])):
-        panel = rows[top:bottom] if len(sizes[1]) > 1 else None
-        for j, (left, right) in enumerate(_ranges(sizes[1])):
-            block, pointers = (
-                (rows, rows.indptr[top : bottom + 1])
-                if panel is None
-                else (b := panel[:, left:right], b.indptr)
-            )
-            own, shape = slice(pointers[0], pointers[-1]), (bottom - top, right - left)
-            coords = np.empty((2, own.stop - own.start), _index_dtype(shape))
-            coords[0], coords[1] = (
-                np.repeat(np.arange(shape[0], dtype=coords.dtype), np.diff(pointers)),
-                block.indices[own],
-            )
-            blocks[i, j] = coo(coords, block.data[own].copy(), shape)
-    return from_blocks(blocks, sizes, rows.dtype)
+    for i, (top, bottom) in enumerate(ranges(sizes[0])):
+        own = slice(rows.indptr[top], rows.indptr[bottom])
+        coords = np.empty((2, own.stop - own.start), _index_dtype(rows.shape))
+        coords[0] = np.repeat(
+            np.arange(bottom - top, dtype=coords.dtype), np.diff(rows.indptr[top : bottom + 1])
+        )
+        coords[1] = rows.indices[own]
+        for j, block in enumerate(split_columns(coords, rows.data[own].copy(), bottom - top, sizes[1])):
+            blocks[i, j] = block
+    return _from_blocks(blocks, sizes, rows.dtype)
 
 
-def from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype: Any) -> Array:
+def split_columns(
+    coords: np.ndarray, data: np.ndarray, height: int, widths: tuple[int, ...]
+) -> list[sparse.COO]:
+    """A row of chunks, from its sorted entries."""
+    if len(widths) == 1:
+        return [coo(coords, data, (height, widths[0]))]
+    owner = np.cumsum(widths).searchsorted(coords[1], "right").astype(np.min_scalar_type(len(widths)))
+    groups = np.split(
+        np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(widths)).cumsum()[:-1]
+    )
+    return [
+        coo(
+            coords.take(own, axis=1) - np.array([[0], [left]], coords.dtype),
+            data[own],
+            (height, right - left),
+        )
+        for own, (left, right) in zip(groups, ranges(widths), strict=True)
+    ]
+
+
+def _from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype: Any) -> Array:
     name = f"sparse-{uuid.uuid4().hex}"
     graph = HighLevelGraph({name: {(name, *index): block for index, block in blocks.items()}}, {name: set()})
     return make_array(graph, name, chunks, empty_meta(len(chunks), dtype, True))
 
 
 def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:
-    sizes = _normalize(chunks, shape, data.dtype)
+    sizes = normalize(chunks, shape, data.dtype)
     edges, counts = [np.cumsum([0, *own]) for own in sizes], tuple(map(len, sizes))
     owner = np.ravel_multi_index(
         [e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts
@@ -120,18 +133,18 @@ def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks:
         extents = tuple(own[n] for own, n in zip(sizes, index, strict=True))
         own_coords = (coords[:, order[low:high]] - corner).astype(_index_dtype(extents), order="C")
         blocks[index] = coo(own_coords, data[order[low:high]], extents)
-    return from_blocks(blocks, sizes, data.dtype)
+    return _from_blocks(blocks, sizes, data.dtype)
 
 
 def _from_dask(x: Array, chunks: Any) -> Array:
     meta = meta_of(x)
     if is_sparse(meta) and not isinstance(meta, sparse.COO):
-        converted = x.map_blocks(_to_coo, meta=np.empty((0,) * x.ndim, x.dtype))
+        converted = x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype))
         x = make_array(converted.dask, converted.name, x.chunks, empty_meta(x.ndim, x.dtype, True))
-    return x if _is_auto(chunks) else x.rechunk(chunks)
+    return x if is_auto(chunks) else x.rechunk(chunks)
 
 
-def _to_coo(chunk: Any) -> sparse.COO:
+def to_coo(chunk: Any) -> sparse.COO:
     if scipy.sparse.issparse(chunk):
         entries = chunk.tocoo(copy=True)
         entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
@@ -145,15 +158,15 @@ def _as_scipy(x: sparse.SparseArray) -> scipy.sparse.coo_array:
     return scipy.sparse.coo_array((entries.data, tuple(entries.coords)), shape=x.shape)
 
 
-def _is_auto(chunks: Any) -> bool:
+def is_auto(chunks: Any) -> bool:
     return isinstance(chunks, str) and chunks == "auto"
 
 
-def _normalize(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
+def normalize(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
     return tuple(tuple(map(int, own)) for own in normalize_chunks(chunks, shape, dtype=dtype))
 
 
-def _ranges(sizes: tuple[int, ...]) -> list[tuple[int, int]]:
+def ranges(sizes: tuple[int, ...]) -> list[tuple[int, int]]:
     return list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
 
 

@@ -21,3 +21,9 @@ def auto_chunks(shape: tuple[int, ...], ends: np.ndarray) -> Chunks:
     cuts = ends.searchsorted(np.linspace(0, entries, chunk_count(entries) + 1)[1:-1].astype(ends.dtype)) + 1
     rows = np.diff(np.unique([0, *cuts, shape[0]])).tolist()
     return (tuple(rows) or (0,), *((n,) for n in shape[1:]))
+
+
+def sampled_chunks(shape: tuple[int, int], rows: np.ndarray, entries: int) -> Chunks:
+    """The same, from the rows of an even sample of the entries."""
+    cuts = np.sort(rows)[np.linspace(0, len(rows), chunk_count(entries) + 1)[1:-1].astype(int)]
+    return tuple(np.diff(np.unique([0, *cuts, shape[0]])).tolist()) or (0,), (shape[1],)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..algebra.inputs import Input, Output
 from ..runtime.entries import overlap
 from ..runtime.entry import Packed
-from ..runtime.program import Block, Box, Chunk, Job, Pass
+from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
 from .cuts import Cut
 from .groups import Group
 from .passes import Slabber, build_pass
@@ -97,12 +97,13 @@ class _JobWriter:
     def add_parallel(self, group: Group, cut: Cut) -> None:
         work = build_pass(self.pipeline, group, self.inputs, self.kernels)
         slabber = Slabber(work, group, self.pipeline, self.inputs)
+        parallel = any(isinstance(step, Stage) for step in work.steps)
         if self.shares_memory:
             self._gather_whole_inputs(group, cut)
             self._allocate_results(group)
         for box in _boxes(cut.edges):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
-            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made)
+            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, parallel)
         together = defaultdict(list)
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
@@ -184,6 +185,7 @@ class _JobWriter:
         passes: list[tuple[Pass, tuple[Box, ...]]],
         reads: list[Region],
         made: dict[int, Box],
+        parallel: bool = False,
     ) -> None:
         others = (
             op.attr
@@ -195,7 +197,9 @@ class _JobWriter:
         template = self._template("stages", [read for read in reads if read[0] not in made], set(made))
         for buffer in keep:
             self.tiles[buffer][made[buffer]].append(len(self.templates))
-        self.templates.append(template._replace(job=template.job._replace(passes=tuple(passes), keep=keep)))
+        self.templates.append(
+            template._replace(job=template.job._replace(passes=tuple(passes), keep=keep, parallel=parallel))
+        )
 
     def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int) -> None:
         """Adds partial results in a tree. A few are left for their users to add, which saves a round."""

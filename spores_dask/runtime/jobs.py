@@ -1,5 +1,6 @@
 """The body of every Dask task that we emit."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from .program import Box, Job, Kernel, Pass
 from .sharing import allocate
 from .stages import run_stage
 from .store import Store
+from .threads import single_threaded_blas
 
 
 def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
@@ -30,7 +32,7 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
             else:
                 store.tiles[buffer] += result[buffer]
     # Rewritten operations would warn about values that the expression as written never has.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), single_threaded_blas() if job.parallel else nullcontext():
         for work, slabs in job.passes:
             _run_pass(work, slabs, store)
         if job.chunk is not None:

@@ -45,6 +45,7 @@ class Stage(NamedTuple):
     ops: tuple[Op, ...]
     drivers: tuple[int, ...] = ()
     method: str = "loop"  # loop, blas (a dense matrix product), product (of two sparse arrays), eye
+    cancels: bool = False  # is it a scalar whose terms come of multiplying a difference out?
     split: Labels = ()  # the labels that the pass's box restricts
 
     @property
@@ -133,6 +134,7 @@ class Job(NamedTuple):
     keep: tuple[int, ...] = ()
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
     chunk: Chunk | None = None
+    parallel: bool = False  # does it use BLAS while other jobs do?
     allocate: tuple[
         tuple[int, tuple[int, ...]], ...
     ] = ()  # buffers for other jobs to fill, with their axis order

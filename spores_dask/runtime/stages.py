@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from .cancellation import check_cancellation
 from .chunks import Tile
 from .entries import Entries, canonical, extents, look_up, merge, permute
 from .products import identity, sparse_product
@@ -30,6 +31,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     else:
         rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
         result = evaluate(stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
+        if stage.cancels:
+            _watch_cancellation(stage, store, slab)
         values = np.asarray(result.spread(stage.labels), target.dtype)
         if values.shape != extents(box):
             values = np.broadcast_to(values, extents(box))
@@ -37,6 +40,18 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
             store.tiles[stage.target].append(Tile(values, box))
         else:
             _target(stage, store, slab, whole)[...] += values
+
+
+def _watch_cancellation(stage: Stage, store: Store, slab: Box) -> None:
+    def value(at: int) -> float:
+        return float(
+            evaluate(
+                stage.ops[: at + 1], (), lambda n: _dense_operand(stage, stage.ops[n], store, slab)
+            ).values
+        )
+
+    sums = [at for at, op in enumerate(stage.ops) if op.kind in ("add", "sub")]
+    check_cancellation(value(sums[-1]), max(abs(value(arg)) for at in sums for arg in stage.ops[at].args))
 
 
 def _target(stage: Stage, store: Store, slab: Box, whole: Box) -> np.ndarray:

@@ -1,0 +1,127 @@
+"""What is measured: textbook expressions and whole fits. To add one, decorate a function of the operands."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.core import Array
+
+from ..api import compute
+from ..hook import suspended
+from .data import Operands
+
+EPS, REG, ITERATIONS = 1e-8, 0.1, 3
+
+
+class Case(NamedTuple):
+    name: str
+    suite: str
+    run: Callable[[Operands, bool], list[Any]]  # gives the values to compare, with the optimizer on or off
+    expression: Callable[[Operands], Any]  # its own, or that of a fit's typical step
+    steps: int = 1  # about how many such expressions it computes
+    tolerance: float = 1e-8
+
+
+CASES: dict[str, Case] = {}
+
+
+def benchmark(expression: Callable[[Operands], Any], suite: str = "custom") -> Callable[[Operands], Any]:
+    """Registers a function that takes the operands and returns a Dask array, or a tuple of them."""
+
+    def run(operands: Operands, optimize: bool) -> list[Any]:
+        with suspended():
+            return list((compute if optimize else dask.compute)(*arrays_of(expression, operands)))
+
+    CASES[expression.__name__] = Case(expression.__name__, suite, run, expression)
+    return expression
+
+
+def arrays_of(expression: Callable[[Operands], Any], operands: Operands) -> tuple[Array, ...]:
+    result = expression(operands)
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def _expression(function: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
+    return benchmark(function, "expressions")
+
+
+@_expression
+def als_loss(d: Operands) -> Array:
+    return ((d.X - d.U @ d.V.T) ** 2).sum()
+
+
+@_expression
+def als_gradient(d: Operands) -> Array:
+    return (d.U @ d.V.T - d.X) @ d.V
+
+
+@_expression
+def als_masked_gradient(d: Operands) -> Array:
+    return ((d.X != 0) * (d.U @ d.V.T - d.X)) @ d.V + REG * d.U
+
+
+@_expression
+def pnmf_update(d: Operands) -> Array:
+    return d.U * ((d.X / (d.U @ d.V.T + EPS)) @ d.V) / d.V.sum(axis=0)
+
+
+@_expression
+def pnmf_objective(d: Operands) -> Array:
+    WH = d.U @ d.V.T
+    # The 1 keeps the logarithm positive: stock Dask fails on chunks whose zeros differ in sign.
+    return WH.sum() - (d.X * da.log(WH + 1)).sum()
+
+
+@_expression
+def glm_hessian_product(d: Operands) -> Array:
+    return d.X.T @ (d.w * (d.X @ d.v)) + REG * d.v
+
+
+@_expression
+def glm_hessian_first(d: Operands) -> Array:
+    return (d.X.T * d.w) @ d.X @ d.v + REG * d.v
+
+
+@_expression
+def mlr_hessian_product(d: Operands) -> Array:
+    Q = d.P * (d.X @ d.V)
+    return d.X.T @ (Q - d.P * Q.sum(axis=1, keepdims=True))
+
+
+@_expression
+def centred_power_step(d: Operands) -> Array:
+    C = d.X - d.X.mean(axis=0)
+    return C.T @ (C @ d.V)
+
+
+def fit_data(name: str, d: Operands) -> tuple[Any, ...]:
+    if name in ("ALS", "PNMF"):
+        return (d.X,)
+    return d.features, d.counts if name == "GLM" else d.labels(2 if name == "L2SVM" else 5)
+
+
+def _fit(name: str, typical: Callable[[Operands], Array], steps: int, **parameters: Any) -> None:
+    def run(d: Operands, optimize: bool) -> list[Any]:
+        from .. import models
+
+        factored = {"n_components": d.rank, "random_state": 0} if name in ("ALS", "PNMF") else {}
+        model = getattr(models, name)(max_iter=ITERATIONS, tol=0, optimize=optimize, **factored, **parameters)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return [model.fit(*fit_data(name, d)).loss_history_]
+
+    CASES[name] = Case(name, "fits", run, typical, steps * ITERATIONS, 1e-5)
+
+
+_fit("ALS", als_masked_gradient, 9)
+_fit("PNMF", pnmf_update, 3)
+_fit("GLM", glm_hessian_product, 10, family="poisson", alpha=1e-4)
+_fit("L2SVM", glm_hessian_product, 10)
+_fit("MLR", mlr_hessian_product, 10)
+
+
+def as_numbers(values: list[Any]) -> list[np.ndarray]:
+    return [np.asarray(value.todense() if hasattr(value, "todense") else value) for value in values]

@@ -1,0 +1,76 @@
+"""A run as one HTML page that needs nothing else."""
+
+import base64
+import io
+from collections.abc import Iterator
+from html import escape
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .results import HEADINGS, Run, table_rows
+from .runner import SIDES
+
+_STYLE = "body{font:15px sans-serif;max-width:70em;margin:2em auto;padding:0 1em}td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}img{max-width:100%}"
+
+
+def page(run: Run) -> str:
+    def cells(tag: str, row: tuple[str, ...]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    about = f"{run['data']} on {run['target']} ({run['threads']} threads), {run['date']}. {versions}."
+    plans = (
+        f"<details><summary>{escape(row['name'])}</summary><pre>{escape(row['plan'])}</pre></details>"
+        for row in run["rows"]
+        if "plan" in row
+    )
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,"><title>spores-dask benchmarks</title>'
+        f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1><p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
+        f"<table>{cells('th', HEADINGS)}{''.join(cells('td', row) for row in table_rows(run))}</table>"
+        f"{''.join(_image(title, figure) for title, figure in figures(run))}<h2>Plans</h2>{''.join(plans)}</html>"
+    )
+
+
+def figures(run: Run) -> Iterator[tuple[str, Figure]]:
+    rows = [row for row in reversed(run["rows"]) if "failed" not in row]
+    if compared := [row for row in rows if row["speedup"]]:
+        figure, axes = _bars(compared, "times faster than stock Dask")
+        axes.bar_label(
+            axes.barh(range(len(compared)), [row["speedup"] for row in compared], log=True),
+            fmt="%.1fx",
+            padding=3,
+        )
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.margins(x=0.12)
+        yield "Speed-up", figure
+    if rows:
+        figure, axes = _bars(rows, "peak memory of all workers, MiB")
+        for side, shift, colour in zip(SIDES, (0.2, -0.2), ("grey", "C0"), strict=True):
+            peaks = [row[side].get("peak_memory", 0) / 2**20 for row in rows]
+            axes.barh([n + shift for n in range(len(rows))], peaks, 0.4, label=side, color=colour)
+        figure.legend(loc="outside upper right", ncols=2)
+        yield "Memory", figure
+    if run["scaling"]:
+        figure = Figure((8, 3.5), layout="constrained")
+        axes = figure.subplots(
+            subplot_kw={"xlabel": "times the base size", "ylabel": "seconds, masked ALS gradient"}
+        )
+        for dimension in dict.fromkeys(point["dimension"] for point in run["scaling"]):
+            points = [point for point in run["scaling"] if point["dimension"] == dimension]
+            axes.loglog([p["factor"] for p in points], [p["seconds"] for p in points], "o-", label=dimension)
+        axes.legend()
+        yield "Scaling", figure
+
+
+def _bars(rows: list[dict[str, Any]], label: str) -> tuple[Figure, Any]:
+    figure = Figure((8, 1.2 + 0.28 * len(rows)), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": label})
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows], parse_math=False)
+    return figure, axes
+
+
+def _image(title: str, figure: Figure) -> str:
+    figure.savefig(data := io.BytesIO(), format="png", dpi=110)
+    return f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'

@@ -1,0 +1,58 @@
+"""Where a benchmark runs: threads, a cluster that we start and stop, or a user's, which is left as it is."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+
+CONNECT_SECONDS = 5
+
+
+@contextmanager
+def connected(target: str, workers: int | None = None) -> Iterator[Any]:
+    """`target` is "threads", "local", a scheduler's address or a scheduler file. Yields the client, or None."""
+    if target == "threads":
+        with dask.config.set(scheduler="threads", num_workers=workers):
+            yield None
+        return
+    from distributed import Client, LocalCluster
+
+    if target == "local":
+        options = {"threads_per_worker": 1, "host": "127.0.0.1", "silence_logs": logging.ERROR}
+        with (
+            LocalCluster(
+                n_workers=workers or min(CPU_COUNT, 8), dashboard_address="127.0.0.1:0", **options
+            ) as cluster,
+            Client(cluster) as client,
+        ):
+            yield client
+        return
+    address = _address(target)
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        raise ConnectionError(
+            f"The scheduler at {address} does not answer within {CONNECT_SECONDS} s: {error}"
+        ) from None
+    with client:
+        if not client.nthreads():
+            raise ConnectionError(f"The scheduler at {address} has no workers")
+        yield client
+
+
+def _address(target: str) -> str:
+    if not Path(target).is_file():
+        if ":" not in target:
+            raise ValueError(
+                f"{target!r} is neither threads, local, a scheduler's address nor a scheduler file"
+            )
+        return target
+    try:
+        return json.loads(Path(target).read_text())["address"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{target} is not a scheduler file") from None

@@ -1,0 +1,1 @@
+"""The `spores-dask` command."""

@@ -1,0 +1,144 @@
+"""Time textbook expressions and whole fits, on stock Dask and optimized."""
+
+import argparse
+import datetime
+import itertools
+import os
+import runpy
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..bench import scaling
+from ..bench.cases import CASES, Case
+from ..bench.data import SIZES, Operands
+from ..bench.results import Run, compare, load_run, save_run, table
+from ..bench.runner import BASELINE_SECONDS, measure
+from ..bench.targets import connected
+from ..config import settings
+from ..cost.machine import current_machine
+from ..io.atomic import check_writable, write_atomically
+from ..io.files import find_parts
+from .options import add_scheduler, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    size = os.environ.get("SPORES_BENCH_SIZE", "small")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="benchmarks, or the suites expressions, fits, scaling and custom (default: all)",
+    )
+    parser.add_argument(
+        "--size", default=size, help=f"of the generated data: {', '.join(SIZES)} (default: {size})"
+    )
+    parser.add_argument("--data", metavar="FILE", help="use this matrix instead")
+    parser.add_argument(
+        "--include", metavar="PY", action="append", default=[], help="run a Python file that adds benchmarks"
+    )
+    parser.add_argument(
+        "--repeats", type=positive, default=5, help="timed runs of each side, in turns (default: 5)"
+    )
+    parser.add_argument(
+        "--baseline-limit",
+        type=float,
+        default=BASELINE_SECONDS / 4,
+        metavar="SECONDS",
+        help="skip a baseline that is predicted to take longer (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--peers", action="store_true", help="also time scikit-learn, implicit and glum, where installed"
+    )
+    parser.add_argument(
+        "--out", metavar="PREFIX", help="writes PREFIX.json and PREFIX.html (default: bench- and the time)"
+    )
+    parser.add_argument(
+        "--overwrite", "--force", action="store_true", help="replace those files if they exist"
+    )
+    parser.add_argument(
+        "--compare",
+        nargs=2,
+        metavar=("OLD", "NEW"),
+        help="compare two saved runs instead; exits with 1 on a regression",
+    )
+    add_scheduler(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.compare:
+        text, regressed = compare(*map(load_run, options.compare))
+        print(text)
+        return int(regressed)
+    cases, points = _selected(options)
+    now = datetime.datetime.now().replace(microsecond=0)
+    prefix = (options.out or f"bench-{now:%Y%m%d-%H%M%S}").removesuffix(".json").removesuffix(".html")
+    for suffix in (".json", ".html"):
+        check_writable(prefix + suffix, options.overwrite)
+    with connected(options.scheduler):
+        operands = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
+        results: Run = {
+            "date": now.isoformat(),
+            "data": f"{Path(options.data).name if options.data else options.size}, {operands.X.shape[0]} x {operands.X.shape[1]}",
+            "target": options.scheduler if options.scheduler in ("threads", "local") else "a cluster",
+            "threads": current_machine(settings()).threads,
+            "versions": {name: version(name) for name in ("spores-dask", "dask", "sparse", "numba", "numpy")},
+            "complete": False,
+            "rows": [],
+            "scaling": [],
+        }
+        try:
+            with tqdm(total=len(cases) + len(points), file=sys.stderr) as bar:
+                for case in cases:
+                    bar.set_description(case.name)
+                    results["rows"].append(_row(case, operands, options))
+                    save_run(results, prefix + ".json")
+                    bar.update()
+                for point in points:
+                    bar.set_description(f"scaling in {point[0]}")
+                    results["scaling"].append(
+                        scaling.measure_point(SIZES[options.size], *point, options.repeats)
+                    )
+                    bar.update()
+            results["complete"] = True
+        finally:
+            _finish(results, prefix)
+    return int(not all(row.get("agrees") for row in results["rows"]))
+
+
+def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, float]]]:
+    if options.size not in SIZES:
+        raise ValueError(f"The size must be one of {', '.join(SIZES)}, not {options.size!r}")
+    if options.data:
+        find_parts(options.data)
+    for path in options.include:
+        runpy.run_path(path)
+    known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
+    if unknown := [name for name in options.names if name not in known]:
+        raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
+    wanted = set(options.names or known)
+    points = (
+        itertools.product(scaling.DIMENSIONS, scaling.FACTORS)
+        if "scaling" in wanted and not options.data
+        else ()
+    )
+    return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)
+
+
+def _row(case: Case, operands: Operands, options: argparse.Namespace) -> dict[str, object]:
+    try:
+        return measure(case, operands, options.repeats, options.baseline_limit, options.peers)
+    except Exception as error:  # one benchmark must not cost the others
+        return {"name": case.name, "suite": case.suite, "failed": f"{type(error).__name__}: {error}"}
+
+
+def _finish(results: Run, prefix: str) -> None:
+    from ..bench.report import page
+
+    save_run(results, prefix + ".json")
+    with write_atomically(prefix + ".html", overwrite=True) as file:
+        file.write(page(results).encode())
+    print(f"{results['data']}, on {results['target']} with {results['threads']} threads\n{table(results)}")
+    print(f"Saved {prefix}.json and {prefix}.html")

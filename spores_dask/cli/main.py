@@ -1,0 +1,39 @@
+"""Parses the command line, and turns a user's mistake into a message and an exit code."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..version import VERSION
+from . import bench, explain, fit, predict
+
+MISTAKE, INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="spores-dask", description="Sparse machine learning on Dask, at hand-fused speed."
+    )
+    parser.add_argument("--version", action="version", version=f"spores-dask {VERSION}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (fit, predict, explain, bench):
+        name = command.__name__.rpartition(".")[2]
+        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return options.run(options) or 0
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"spores-dask: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        print("spores-dask: interrupted", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,193 @@
+import bz2
+import gzip
+import lzma
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import scipy.io
+import scipy.sparse
+import sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.datasets import dump_svmlight_file, load_svmlight_file
+
+import spores_dask as sd
+from spores_dask.io import pieces, text
+
+from .helpers import dense, random_sparse
+
+BANNER = "%%MatrixMarket matrix coordinate real general\n"
+RATINGS = [("ann", "Amélie", 4.5), ("bob", "Up", 3.0), ("ann", "Up", 1.25), ("cy", "007", 2.0)]
+
+
+def read(path, **options):
+    return dense(sd.read_matrix(path, **options).compute())
+
+
+def saved(folder, content, name="data"):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
+@pytest.mark.parametrize("dtype", [float, int])
+def test_matrix_market_reads_as_scipy_does(tmp_path, form, symmetry, dtype):
+    values = random_sparse((9, 9), 0.4).astype(dtype)
+    values = {"general": values[:7], "symmetric": values + values.T, "skew-symmetric": values - values.T}[
+        symmetry
+    ]
+    scipy.io.mmwrite(tmp_path / "m.mtx", form(values), symmetry=symmetry)
+    np.testing.assert_array_equal(read(tmp_path / "m.mtx", chunks=4), values, strict=True)
+
+
+@pytest.mark.parametrize(
+    "pack", [gzip.compress, bz2.compress, lzma.compress, lambda data: data.decode().encode("utf-16")]
+)
+def test_compressed_and_utf16(tmp_path, pack):
+    path = saved(tmp_path, pack((BANNER + "2 2 3\n2 1 4\n1 2 0.5\n2 1 1\n").encode()))
+    assert read(path).tolist() == [[0, 0.5], [5, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (BANNER + "3 3 2\n1 1 1\n4 1 1\n", "line 4: the row index 4 is out of range"),
+        (BANNER + "3 3 1\n1 0 1\n", "line 3: the column index 0"),
+        (BANNER + "3 3 5\n1 1 1\n", "declares 5 entries, but the file has 1"),
+        (BANNER + "3 3 1\n1 1 1\n2 2 2\n", "declares 1 entries, but the file has 2"),
+        (BANNER + "3 3 1\n\n1 1 1,5\n", "line 4: '1,5' is not a real number"),
+        (BANNER + "3 3 1\n1 1 1.5x\n", "line 3: '1.5x'"),
+        (BANNER + "3 3 1\n1 1 1 7\n", "line 3: expected 3 numbers, found 4"),
+        (BANNER.replace("real", "integer") + "3 3 1\n1 1 1.5\n", "line 3: '1.5' is not a 64-bit integer"),
+        (BANNER.replace("real", "complex") + "3 3 1\n1 1 1 2\n", "line 1: the field 'complex'"),
+        (BANNER + "99999999999999 3 1\n1 1 1\n", "line 2: the size .* is too large"),
+        (gzip.compress((BANNER + "3 3 1\n1 1 1\n").encode())[:-12], "damaged or cut short"),
+        ("", "is empty"),
+        ("user,item,rating\n1,2,3\n1,3,good\n", "line 3: the value 'good'"),
+        ("1,2,good\n1,3,4\n2,3,4\n", "line 1: the value 'good'"),
+        ("u;i;r\n1;2;1,234\n", "line 2: the comma in '1,234'"),
+        ("1,2,3\n1,3,4\n2,3\n4,4,4\n", "line 3: expected 3 fields, found 2"),
+        ("1 1:2 3:4\n0 2:x\n", "line 2: '2:x' is not"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"data.*{message}"):
+        sd.read_matrix(saved(tmp_path, content))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        sd.read_matrix(tmp_path / "absent.mtx")
+
+
+@settings(max_examples=80)
+@given(
+    delimiter=st.sampled_from([",", ";", "\t", "::", " ", "|"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r", " \n", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    top=st.sampled_from(
+        [[], [["User", "Movie", "Rating", "When"]], [["Ratings"], ["who", "what", "how", "when"]]]
+    ),
+    quoted=st.booleans(),
+    comma=st.booleans(),
+)
+def test_a_table_reads_the_same_however_it_was_saved(
+    tmp_path_factory, delimiter, newline, encoding, top, quoted, comma
+):
+    comma &= quoted or delimiter != ","
+    rows = [
+        *top,
+        *(
+            [user, film, str(value).replace(".", "," if comma else "."), "17"]
+            for user, film, value in RATINGS
+        ),
+    ]
+    content = "".join(
+        delimiter.join(f'"{field}"' if quoted else field for field in row) + newline for row in rows
+    )
+    matrix, users, films = sd.read_triplets(saved(tmp_path_factory.mktemp("table"), content.encode(encoding)))
+    values = dense(matrix.compute())
+    assert {(users[i], films[j], values[i, j]) for i, j in zip(*values.nonzero(), strict=True)} == set(
+        RATINGS
+    )
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 99),
+    st.sampled_from([" ", "\t", "   "]),
+    st.sampled_from(["\n", "\r\n", " \n\n", "\r"]),
+    st.booleans(),
+)
+def test_matrix_market_reads_the_same_however_it_was_saved(tmp_path_factory, seed, space, newline, shouting):
+    values = random_sparse((6, 5), seed=seed) / 8
+    entries = [
+        f"{i + 1} {j + 1} {values[i, j]:e}"
+        for i, j in np.random.default_rng(seed).permutation(np.argwhere(values))
+    ]
+    content = "\ufeff" + f"{BANNER}% Größe\n6 5 {len(entries)}\n" + "\n".join(entries)
+    content = (content.upper() if shouting else content).replace(" ", space).replace("\n", newline)
+    np.testing.assert_array_equal(read(saved(tmp_path_factory.mktemp("mtx"), content)), values)
+
+
+def test_columns_are_found_by_name_and_ids_keep_their_kind(tmp_path):
+    table = pa.table({"rating": [5, 3], "movieId": [10, 2], "userId": ["007", "7"]})
+    pyarrow.parquet.write_table(table, tmp_path / "r.parquet", row_group_size=1)
+    for path in (tmp_path / "r.parquet", saved(tmp_path, "rating,movieId,userId\n5,10,007\n3,2,7\n")):
+        matrix, users, films = sd.read_triplets(path)
+        assert (dense(matrix.compute()).tolist(), users.tolist(), films.tolist()) == (
+            [[0, 5], [3, 0]],
+            ["007", "7"],
+            [2, 10],
+        )
+
+
+@pytest.mark.parametrize("zero_based", [True, False])
+def test_svmlight_with_comments_and_queries(tmp_path, zero_based):
+    values, y = random_sparse((8, 5), 0.5), np.arange(8.0)
+    dump_svmlight_file(
+        values, y, str(tmp_path / "d"), zero_based=zero_based, comment="made up", query_id=y.astype(int)
+    )
+    X, labels = sd.read_svmlight(tmp_path / "d", n_features=7)
+    np.testing.assert_array_equal(dense(X.compute()), np.pad(values, [(0, 0), (0, 2)]))
+    np.testing.assert_array_equal(labels, y)
+    with pytest.raises(ValueError, match=r"line \d+: the feature index"):
+        sd.read_svmlight(tmp_path / "d", n_features=3)
+
+
+def test_npz_of_both_libraries(tmp_path):
+    values = random_sparse((8, 5))
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csc_array(values))
+    sparse.save_npz(tmp_path / "b.npz", sparse.COO.from_numpy(values))
+    np.testing.assert_array_equal(read(tmp_path), np.vstack([values, values]))
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_large_file_is_read_in_pieces_into_balanced_chunks(tmp_path, monkeypatch, request, on_cluster):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(pieces, "ON_WORKERS_ABOVE", 0)
+    rng = np.random.default_rng(0)
+    coords = (3000 * rng.random(300_000) ** 2).astype(int), rng.integers(0, 4000, 300_000)
+    matrix = scipy.sparse.coo_array((rng.integers(1, 9, 300_000), coords), (3000, 4000))
+    scipy.io.mmwrite(tmp_path / "m.mtx", matrix)
+    client = request.getfixturevalue("client") if on_cluster else None
+    X = sd.read_matrix(tmp_path / "m.mtx")
+    counts = [block.compute().nnz for block in X.blocks]
+    assert len(counts) > 2 and max(counts) < 1.3 * min(counts)
+    assert (X.compute().tocsr() != matrix.tocsr()).nnz == 0
+    assert not on_cluster or len(client.futures_of(X)) == len(counts)
+
+
+def test_public_data_reads_as_scipy_and_scikit_learn_read_it(shared_data):
+    for path in (*shared_data.glob("*.mtx.gz"), *shared_data.glob("mtx/*.mtx")):
+        if "complex" not in path.name:
+            ours, theirs = sd.read_matrix(path).compute(), scipy.io.mmread(path)
+            ours = ours.tocsr() if isinstance(ours, sparse.COO) else ours
+            assert (ours.dtype, abs(ours - theirs).max()) == (theirs.dtype, 0), path.name
+    for path in shared_data.glob("*.svm.gz"):
+        (X, y), theirs = sd.read_svmlight(path), load_svmlight_file(path)
+        assert (X.compute().tocsr() != theirs[0]).nnz == 0 and (y == theirs[1]).all(), path.name
