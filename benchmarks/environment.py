@@ -1,0 +1,26 @@
+"""The choices of a run, which asv can only pass as environment variables."""
+
+import os
+import runpy
+
+from spores_dask.bench.cases import CASES
+from spores_dask.bench.data import SIZES, Operands
+
+SIZE_NAME = os.environ.get("SPORES_BENCH_SIZE", "quick")
+if SIZE_NAME not in SIZES:
+    raise ValueError(f"SPORES_BENCH_SIZE must be one of {', '.join(SIZES)}, not {SIZE_NAME!r}")
+SIZE = SIZES[SIZE_NAME]
+TARGET = os.environ.get("SPORES_BENCH_SCHEDULER", "threads")
+DATA = os.environ.get("SPORES_BENCH_DATA")
+REPEATS = 3
+
+for path in filter(None, os.environ.get("SPORES_BENCH_INCLUDE", "").split(os.pathsep)):
+    runpy.run_path(path)
+
+
+def operands() -> Operands:
+    return Operands.read(DATA) if DATA else Operands.generate(SIZE)
+
+
+def names(*suites: str) -> list[str]:
+    return [name for name, case in CASES.items() if case.suite in suites]

@@ -1,0 +1,97 @@
+"""Single expressions and whole fits, on stock Dask and optimized."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from spores_dask.bench.cases import CASES
+from spores_dask.bench.runner import SIDES, baseline_obstacle, measure, median_seconds
+from spores_dask.bench.targets import connected
+
+from . import environment
+
+NOT_MEASURED = math.nan  # asv shows it as "n/a"
+
+
+class _Timed:
+    param_names = ("workload", "side")
+    number, repeat, rounds, warmup_time = 1, 5, 2, 0
+
+    def setup(self, name: str, side: str) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(connected(environment.TARGET))
+            self.operands = environment.operands()
+            if side == "baseline" and (obstacle := baseline_obstacle(CASES[name], self.operands)):
+                raise NotImplementedError(obstacle)  # which is how asv is told to skip
+            CASES[name].run(self.operands, side == "optimized")
+            self.cluster = stack.pop_all()
+
+    def teardown(self, name: str, side: str) -> None:
+        self.cluster.close()
+
+    def time_run(self, name: str, side: str) -> None:
+        CASES[name].run(self.operands, side == "optimized")
+
+
+class Expressions(_Timed):
+    params = (environment.names("expressions", "custom"), list(SIDES))
+
+
+class Fits(_Timed):
+    params = (environment.names("fits"), list(SIDES))
+
+
+def _series(unit: str, **parameters: list[str]) -> Any:
+    def decorate(track: Any) -> Any:
+        track.unit, track.param_names, track.params = (
+            unit,
+            ["workload", *parameters],
+            [list(CASES), *parameters.values()],
+        )
+        return track
+
+    return decorate
+
+
+class Measures:
+    """One run of every workload, in turns, gives all these series. A wrong result fails them."""
+
+    def setup_cache(self) -> dict[str, Any]:
+        with connected(environment.TARGET):
+            operands = environment.operands()
+            return {
+                name: measure(case, operands, environment.REPEATS, peers=True) for name, case in CASES.items()
+            }
+
+    def setup(self, rows: dict[str, Any], name: str, *_: str) -> None:
+        self.row = rows[name]
+        if not self.row["agrees"]:
+            raise AssertionError(f"{name} differs from its baseline by {self.row['error']:.1e}")
+
+    @_series("times")
+    def track_speedup(self, rows: Any, name: str) -> float:
+        return self.row["speedup"] or NOT_MEASURED
+
+    @_series("relative")
+    def track_error(self, rows: Any, name: str) -> float:
+        return max(self.row["error"], 1e-12)  # below this it is rounding, and no change
+
+    @_series("times")
+    def track_fastest_peer_over_optimized(self, rows: Any, name: str) -> float:
+        return min(self.row["peers"].values(), default=NOT_MEASURED) / median_seconds(self.row["optimized"])
+
+    @_series("bytes", side=list(SIDES))
+    def track_peak_memory(self, rows: Any, name: str, side: str) -> float:
+        return self.row[side].get("peak_memory", NOT_MEASURED)
+
+    @_series("bytes", side=list(SIDES))
+    def track_bytes_moved(self, rows: Any, name: str, side: str) -> float:
+        return self.row[side].get("bytes_moved", NOT_MEASURED)
+
+    @_series("tasks", side=list(SIDES))
+    def track_tasks(self, rows: Any, name: str, side: str) -> float:
+        return self.row[side].get("tasks", NOT_MEASURED)
+
+    @_series("seconds", side=list(SIDES))
+    def track_predicted_cost(self, rows: Any, name: str, side: str) -> float:
+        return self.row[side].get("predicted") or NOT_MEASURED

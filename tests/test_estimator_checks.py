@@ -1,0 +1,28 @@
+import pytest
+from sklearn.utils.estimator_checks import check_estimator
+
+from spores_dask import models
+
+_TOLERANCE = "it asks for 1e-7, and the solver stops at its own `tol`"
+_WEIGHTS = dict.fromkeys(
+    ["check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"],
+    _TOLERANCE,
+)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model", "exceptions"),
+    [
+        (models.ALS(2, max_iter=3), {}),
+        (models.PNMF(2, max_iter=20), {}),
+        (models.GLM(alpha=1e-3), _WEIGHTS),
+        (models.L2SVM(), _WEIGHTS),
+        (models.MLR(), _WEIGHTS),
+    ],
+    ids=["ALS", "PNMF", "GLM", "L2SVM", "MLR"],
+)
+def test_scikit_learn_checks(model, exceptions):
+    results = check_estimator(model, expected_failed_checks=exceptions, on_fail=None)
+    assert not [(r["check_name"], str(r["exception"])[:200]) for r in results if r["status"] == "failed"]
+    assert sum(r["status"] == "passed" for r in results) > 40

@@ -1,0 +1,117 @@
+"""What a result means: docs/results.md."""
+
+import dask
+import dask.array as da
+import numba
+import numpy as np
+import pytest
+import scipy.sparse
+import sparse
+
+import spores_dask as sd
+from spores_dask.runtime import elementary
+
+from .helpers import as_if_large, assert_optimized, dense, optimized, random_sparse, to_dask
+
+
+@pytest.fixture(params=["never", "always"])
+def kernels(request):
+    with as_if_large(request.param):
+        yield
+
+
+def test_an_absent_entry_is_an_exact_zero(kernels):
+    x = random_sparse((12, 9), 0.3)
+    x[3] = 0
+    hostile = np.where(x == 0, np.resize([np.inf, np.nan, 0], x.shape), 2.0)
+    X, H, w = to_dask(x, 5), to_dask(hostile, 5, "numpy"), np.where(x.any(axis=1), 1.0, np.inf)
+    assert_optimized((X * H).sum(axis=0), 2 * x.sum(axis=0))
+    assert_optimized(X / H, x / 2)
+    assert_optimized((X * w[:, None]).sum(axis=1), x.sum(axis=1))
+    assert_optimized(to_dask(x[0], 5) * H[0], 2 * x[0])
+
+
+def test_inf_and_nan_at_stored_entries_spread(kernels):
+    x = np.array([[1, 0], [0, np.inf], [np.nan, 0]])
+    np.testing.assert_array_equal(optimized(to_dask(x, 2) @ np.ones(2))[0], [1, np.inf, np.nan])
+
+
+def test_integers_and_booleans_keep_their_own_arithmetic(kernels):
+    x = np.array([[100, 0], [0, 2]], np.int8)
+    X = to_dask(x, 1)
+    assert_optimized(X * np.int8(2) * 1.0, [[-56, 0], [0, 4]])
+    assert_optimized(((X > 0) + (X > 1)).sum(), 2)
+    assert optimized(to_dask(np.diag([2**62 + 1, 2]), 1).sum())[0] == 2**62 + 3
+
+
+def test_float32_sums_accumulate_in_float64(kernels):
+    x = np.full((1000, 1000), 0.1, np.float32)
+    (total,) = optimized(to_dask(x, 1000).sum())
+    assert total.dtype == np.float32 and total == np.float32(x.sum(dtype=float))
+
+
+def test_a_loss_near_an_exact_fit_is_never_negative_and_warns():
+    rng = np.random.default_rng(0)
+    u, v = (1e6 * rng.random((n, 1)) * (np.arange(n) % 50 == 0)[:, None] for n in (3000, 2000))
+    X, U, V = to_dask(u @ v.T, 1000), to_dask(u, 1000, "numpy"), to_dask(v, 1000, "numpy")
+    loss = ((X - U @ V.T) ** 2).sum()
+    with pytest.warns(sd.CancellationWarning, match="spores.expand"):
+        assert 0 <= sd.compute(loss)[0] < 1e-13 * ((u @ v.T) ** 2).sum()
+    with dask.config.set({"spores.expand": False}):
+        assert not sd.explain(loss).expanded and sd.compute(loss)[0] == 0
+
+
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
+def test_duplicates_unsorted_entries_and_stored_zeros(kind, index, kernels):
+    chunk = kind(
+        (np.array([1.0, 2, 3, 0, 4]), np.array([2, 0, 2, 1, 0], index), np.array([0, 3, 3, 5], index)), (3, 3)
+    )
+    x, X = chunk.toarray(), da.from_array(chunk, chunks=3, asarray=False)
+    assert_optimized(X * X, x * x)
+    assert_optimized((sd.asarray(chunk) != 0).sum(), (x != 0).sum())
+
+
+def test_fill_values_empty_chunks_and_empty_axes(kernels):
+    x = random_sparse((8, 6))
+    filled = da.from_array(
+        sparse.COO.from_numpy(x + 1, fill_value=1), chunks=((3, 0, 5), (6,)), asarray=False
+    )
+    assert_optimized((filled * filled).sum(axis=0), ((x + 1) ** 2).sum(axis=0))
+    assert_optimized(to_dask(0 * x, 4) @ np.ones(6), np.zeros(8))
+    np.testing.assert_array_equal(dense(sd.compute(to_dask(x[:0], 4).sum(axis=0))[0]), np.zeros(6))
+
+
+def test_a_huge_sparse_array_with_a_fill_value_is_not_made_dense():
+    (result,) = sd.compute(da.exp(2 * sd.asarray(scipy.sparse.eye_array(100_000))))
+    assert (result.nnz, result.fill_value, result[0, 0]) == (100_000, 1, np.exp(2))
+
+
+def test_a_chunk_that_belies_its_array_is_reported():
+    X = to_dask(random_sparse((8, 6)), 4).map_blocks(lambda block: block[:2], meta=sparse.zeros((0, 0)))
+    with pytest.raises(ValueError, match="a chunk has shape"):
+        sd.compute(X.sum())
+
+
+@pytest.mark.parametrize("name", ["exp", "log"])
+def test_inline_functions_are_within_two_units_of_numpy(name):
+    rng, ours = np.random.default_rng(0), getattr(elementary, name)
+    special = [0, -0.0, -1, np.inf, -np.inf, np.nan, 5e-324, 1e-310, 709.7, 709.9, -745, -745.2]
+    x = np.concatenate(
+        [200 * rng.normal(size=10**5), 2 * rng.random(10**5), np.exp(100 * rng.normal(size=10**4)), special]
+    )
+    with np.errstate(all="ignore"):
+        expected, got = getattr(np, name)(x), numba.njit(lambda x: np.array([ours(v) for v in x]))(x)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_max_ulp(got[finite], expected[finite], 2)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+
+
+def test_the_checking_mode_reports_a_difference():
+    X = sd.asarray(scipy.sparse.random_array((4000, 3000), density=1e-3, rng=0))
+    U, V = da.random.random((4000, 3)), da.random.random((3000, 3))
+    result = sd.check(((X - U @ V.T) ** 2).sum(), X.T @ U)
+    assert result and len(result.errors) == 2
+    cancelling = ((X + 1e9) * (X + 1e9) - 1e18 * da.ones(X.shape)) @ V
+    with dask.config.set({"spores.check": True}), pytest.warns(sd.OptimizerWarning, match="DIFFER"):
+        sd.compute(cancelling)
