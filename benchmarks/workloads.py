@@ -59,9 +59,7 @@ class Measures:
     def setup_cache(self) -> dict[str, Any]:
         with connected(environment.TARGET):
             operands = environment.operands()
-            return {
-                name: measure(case, operands, environment.REPEATS, peers=True) for name, case in CASES.items()
-            }
+            return {name: measure(case, operands, environment.REPEATS, peers=True) for name, case in CASES.items()}
 
     def setup(self, rows: dict[str, Any], name: str, *_: str) -> None:
         self.row = rows[name]

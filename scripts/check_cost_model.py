@@ -45,7 +45,8 @@ def main():
                     points.append((predicted, measured))
                     regrets.append(measured / best)
                     print(
-                        f"{target:8}{chunking:8}{name:22}predicted {predicted:.3f}  measured {measured:.3f}  best layout {best:.3f}",
+                        f"{target:8}{chunking:8}{name:22}predicted {predicted:.3f} measured {measured:.3f}",
+                        f"best layout {best:.3f}",
                         flush=True,
                     )
         axes.loglog(*zip(*points, strict=True), "o", label="a local cluster" if target == "local" else target)
@@ -56,7 +57,7 @@ def main():
     figure.savefig(sys.argv[1], dpi=90)
     print(f"Within a factor of 2: {sum(0.5 <= ratio <= 2 for ratio in ratios)} of {len(ratios)}")
     print(
-        f"Within 1.3 of the best layout: {sum(regret <= 1.3 for regret in regrets)} of {len(regrets)}, at worst {max(regrets):.2f}"
+        f"Within 1.3 of the best layout: {sum(r <= 1.3 for r in regrets)} of {len(regrets)}, worst {max(regrets):.2f}"
     )
 
     # A @ X has fewer numbers than X @ B, but takes 200 products for each entry of X rather than 60.
@@ -66,9 +67,7 @@ def main():
         rng.random((200, QUICK.rows), chunks=(200, 5000)), rng.random((QUICK.cols, 60), chunks=(5000, 60))
     )
     chain = A @ d.X @ B
-    print(
-        f"A @ X @ B, by partitions {seconds(chain):.3f} s, by non-zeros {seconds(chain, cost='nonzeros'):.3f} s"
-    )
+    print(f"A @ X @ B, by partitions {seconds(chain):.3f} s, by non-zeros {seconds(chain, cost='nonzeros'):.3f} s")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--threads", type=int, help="in each process")
     parser.add_argument("--port", type=int, default=8786, help="the scheduler's (default: %(default)s)")
-    parser.add_argument(
-        "--python", help="the interpreter on the hosts, with spores-dask installed (default: as here)"
-    )
+    parser.add_argument("--python", help="the interpreter on the hosts, with spores-dask installed (default: as here)")
     parser.add_argument("--ssh-config", metavar="FILE", help="instead of ~/.ssh/config")
     parser.add_argument(
         "--tls", nargs=3, metavar=("CA", "CERT", "KEY"), help="PEM files, at the same paths on every host"
@@ -33,9 +31,7 @@ def start(options: argparse.Namespace) -> Any:
     if options.tls:
         ca, cert, key = options.tls
         roles = ("client", "scheduler", "worker")
-        files = {
-            f"tls_{role}_{kind}": path for role in roles for kind, path in (("cert", cert), ("key", key))
-        }
+        files = {f"tls_{role}_{kind}": path for role in roles for kind, path in (("cert", cert), ("key", key))}
         security = Security(tls_ca_file=ca, require_encryption=True, **files)
     common = {"protocol": "tls" if security else "tcp"}
     if not options.hosts:
@@ -49,14 +45,9 @@ def start(options: argparse.Namespace) -> Any:
         import dask
 
         roles_config = {role: {"cert": cert, "key": key} for role in roles}
+        dask.config.set({"distributed.comm.require-encryption": True, "distributed.comm.default-scheme": "tls"})
         dask.config.set(
-            {"distributed.comm.require-encryption": True, "distributed.comm.default-scheme": "tls"}
-        )
-        dask.config.set(
-            {
-                "distributed.comm.tls": dask.config.get("distributed.comm.tls")
-                | {"ca-file": ca, **roles_config}
-            }
+            {"distributed.comm.tls": dask.config.get("distributed.comm.tls") | {"ca-file": ca, **roles_config}}
         )
     return SSHCluster(
         options.hosts,

@@ -28,13 +28,9 @@ print(
     "| Workers | Seconds | Tasks | Moved | Arithmetic, s | Traffic, s | Scheduler, s |\n|---|---|---|---|---|---|---|"
 )
 for workers in (8, 64, 512):
-    with dask.config.set(
-        {"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}
-    ):
+    with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
         machine = current_machine(settings())
-        solution = (
-            Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].solution
-        )
+        solution = Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].solution
     schedule, tasks = solution.schedule, len(solution.templates)
     arithmetic = sum(
         step.seconds / min(machine.threads, cut.tasks)
@@ -43,5 +39,6 @@ for workers in (8, 64, 512):
     )
     traffic = sum(cut.moved * machine.byte / min(workers, cut.tasks) for _, cut in schedule.groups)
     print(
-        f"| {workers} | {schedule.seconds:.2f} | {tasks} | {format_bytes(int(schedule.moved))} | {arithmetic:.2f} | {traffic:.2f} | {tasks * machine.task:.2f} |"
+        f"| {workers} | {schedule.seconds:.2f} | {tasks} | {format_bytes(int(schedule.moved))} |",
+        f"{arithmetic:.2f} | {traffic:.2f} | {tasks * machine.task:.2f} |",
     )

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.catalog.textbook import EXPRESSIONS, as_written, by_hand_names, operands
-
 import spores_dask as sd
+from tests.catalog.textbook import EXPRESSIONS, as_written, by_hand_names, operands
 
 data, arrays = operands(200_000, 100_000, 1_000_000)
 failures = 0
@@ -26,7 +25,5 @@ for name in sys.argv[1:] or EXPRESSIONS:
     right = np.allclose(value, expected, rtol=1e-8, atol=1e-8 * np.abs(expected).max())
     failures += not right
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"{name:28} {'right' if right else 'WRONG'} {seconds:6.2f} s, peak so far {peak:.1f} GiB", flush=True
-    )
+    print(f"{name:28} {'right' if right else 'WRONG'} {seconds:6.2f} s, peak so far {peak:.1f} GiB", flush=True)
 sys.exit(bool(failures))

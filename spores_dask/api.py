@@ -51,9 +51,7 @@ def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: boo
     return Rewriting(graph, [array.name for array in arrays], current, machine, gathered=gathered)
 
 
-def _unpack(
-    arguments: tuple[Any, ...], traverse: bool
-) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
+def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
     if all(isinstance(argument, Array) for argument in arguments):
         return arguments, tuple
     return unpack_collections(*arguments, traverse=traverse)
@@ -86,7 +84,5 @@ def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str
     kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
     order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
     with suspended():
-        results = dict(
-            zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True)
-        )
+        results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
     return [results[at] for at in range(len(collections))]

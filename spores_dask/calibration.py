@@ -59,9 +59,7 @@ def _median(action: Callable[[], Any], repeats: int = 7) -> float:
 
 def _rates() -> dict[str, float]:
     rng, count = np.random.default_rng(0), 2_000_000
-    X = scipy.sparse.csr_array(
-        (np.ones(count), rng.integers(0, 10_000, count, np.int32), np.arange(0, count + 1, 50))
-    )
+    X = scipy.sparse.csr_array((np.ones(count), rng.integers(0, 10_000, count, np.int32), np.arange(0, count + 1, 50)))
     vector, long, tall = np.ones(X.shape[1]), np.ones(count), rng.random((20_000, 20))
     square = rng.random((20, 200))
     with single_threaded_blas():

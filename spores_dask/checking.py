@@ -39,16 +39,16 @@ class Check(NamedTuple):
         if not self.errors:
             return "Nothing is optimized, so there is nothing to check."
         verdict = "agree" if self.agrees else "DIFFER"
-        return f"On a corner of the data, the optimized and the written results {verdict}, by up to {max(self.errors):.1e} of the largest value."
+        return (
+            f"On a corner, the optimized and written results {verdict}, by {max(self.errors):.1e} of the largest value."
+        )
 
 
 def check_rewriting(rewriting: Rewriting) -> Check:
     planned = [part for part in rewriting.parts if part.reason is None]
     graph = rewriting.new_graph()
     results = [
-        r
-        for part, b in zip(planned, rewriting.bindings, strict=True)
-        for r in _compare(part, _corners(graph, part, b))
+        r for part, b in zip(planned, rewriting.bindings, strict=True) for r in _compare(part, _corners(graph, part, b))
     ]
     return Check(
         all(error <= _TOLERANCES.get(dtype, 0) for error, dtype in results),
@@ -81,8 +81,7 @@ def _corners(graph: HighLevelGraph, part: Part, binding: Binding) -> list[np.nda
                 chunk.coords[axis, :: max(1, chunk.nnz // CORNER)].tolist() if is_sparse(chunk) else ()
             )
     picked = {
-        n: sorted(list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n]))[:CORNER])
-        for n in reach
+        n: sorted(list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n]))[:CORNER]) for n in reach
     }
     corners = []
     for chunk, leaf in zip(chunks, inputs, strict=True):
@@ -104,9 +103,7 @@ def _compare(part: Part, corners: Sequence[np.ndarray]) -> list[tuple[float, str
     def shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(lengths.get(n, min(n, CORNER)) for n in shape)
 
-    nodes = tuple(
-        node._replace(shape=shrunk(node.shape), summed=shrunk(node.summed)) for node in lifted.program.nodes
-    )
+    nodes = tuple(node._replace(shape=shrunk(node.shape), summed=shrunk(node.summed)) for node in lifted.program.nodes)
     program = Program(
         nodes, tuple(ref._replace(labels=tuple(range(len(ref.labels)))) for ref in lifted.program.outputs)
     )
@@ -126,9 +123,7 @@ def _compare(part: Part, corners: Sequence[np.ndarray]) -> list[tuple[float, str
     )
     expanded = bool(part.solution and part.solution.expanded)
     solution = solve(
-        Problem(
-            program, inputs, outputs, _SLOW, part.problem.settings._replace(expand=expanded, expand_gain=1.0)
-        )
+        Problem(program, inputs, outputs, _SLOW, part.problem.settings._replace(expand=expanded, expand_gain=1.0))
     )
     leaves = [Leaf(f"corner-{n}", c.ndim, tuple(range(c.ndim)), False) for n, c in enumerate(corners)]
     data = {
@@ -148,8 +143,7 @@ def _compare(part: Part, corners: Sequence[np.ndarray]) -> list[tuple[float, str
     values = dask.get(tasks, [(f"result-{n}", *[0] * len(out.chunks)) for n, out in enumerate(outputs)])
     expected = interpret(program, corners, lifted.scalars, [leaf.sparse for leaf in inputs])
     return [
-        (relative_error(v, e.astype(out.dtype)), out.dtype)
-        for v, e, out in zip(values, expected, outputs, strict=True)
+        (relative_error(v, e.astype(out.dtype)), out.dtype) for v, e, out in zip(values, expected, outputs, strict=True)
     ]
 
 
@@ -160,7 +154,5 @@ def relative_error(value: Any, expected: Any) -> float:
         return math.inf
     with np.errstate(all="ignore"):
         same = (value == expected) | (np.isnan(value) & np.isnan(expected))
-        difference = np.nan_to_num(np.abs(value - expected)[~same], nan=math.inf, posinf=math.inf).max(
-            initial=0
-        )
+        difference = np.nan_to_num(np.abs(value - expected)[~same], nan=math.inf, posinf=math.inf).max(initial=0)
     return float(difference / (np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1))

@@ -34,7 +34,7 @@ _CHOICES = {
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
 }
-_OTHER_KEYS = {"enabled": False, "cache_dir": None, "machine": {}}
+_OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
 
 dask.config.update_defaults(
     {"spores": {key.replace("_", "-"): value for key, value in (Settings()._asdict() | _OTHER_KEYS).items()}}

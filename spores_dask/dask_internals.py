@@ -84,9 +84,7 @@ def install_hook(is_on: Callable[[], bool], rewrite: Rewrite) -> None:
 
 def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any]:
     names = {
-        at: list(
-            dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in flatten(expr.output_keys))
-        )
+        at: list(dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in flatten(expr.output_keys)))
         for at, expr in enumerate(operands)
         if type(expr) is HLGExpr
     }
@@ -105,9 +103,7 @@ def _in_runs(operands: list[Any]) -> Iterator[Any]:
     """Dask regroups collections by their optimizer, and loses their order. So a kind that comes again
     after another gets an optimizer of its own."""
     seen = []
-    for optimizer, run in itertools.groupby(
-        operands, lambda expr: getattr(expr, "low_level_optimizer", None)
-    ):
+    for optimizer, run in itertools.groupby(operands, lambda expr: getattr(expr, "low_level_optimizer", None)):
         if optimizer is not None and optimizer in seen:
             own = functools.partial(optimizer)
             yield from (expr.substitute_parameters({"low_level_optimizer": own}) for expr in run)

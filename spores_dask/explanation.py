@@ -30,9 +30,7 @@ def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
     if names is None:
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         names = {**caller.f_globals, **caller.f_locals} if caller else {}
-    called = {
-        value.name: key for key, value in names.items() if type(value) is Array and not key.startswith("_")
-    }
+    called = {value.name: key for key, value in names.items() if type(value) is Array and not key.startswith("_")}
     return Plan(rewriting_of(found, {}), [array.name for array in found], called)
 
 

@@ -28,9 +28,7 @@ def is_planned(array: Array) -> bool:
     )
 
 
-def gather(
-    arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any
-) -> list[Any]:
+def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any) -> list[Any]:
     get = dask.base.get_scheduler(scheduler=scheduler, collections=arrays)
     graph = {}
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():

@@ -123,9 +123,7 @@ class _Planner:
                 repr((problem[:3], settings.kernels, problem.machine.is_cluster, _outline(schedule))).encode()
             ).hexdigest(),
             stock_seconds(problem.program, problem.inputs, problem.machine),
-            tuple(
-                Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options
-            ),
+            tuple(Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options),
             name == "expanded",
             self.search.out_of_time,
             dict(self.timings),
@@ -138,8 +136,7 @@ class _Planner:
         candidates = {"as written": best}
         # Whether a result is sparse follows from what was written, not from what the search finds.
         self.outputs = tuple(
-            o._replace(sparse=root.storage == "sparse")
-            for o, root in zip(self.outputs, best.roots, strict=True)
+            o._replace(sparse=root.storage == "sparse") for o, root in zip(self.outputs, best.roots, strict=True)
         )
         if all(option.seconds < _SEARCH_ABOVE for option in best.choice.values()):
             return candidates
@@ -153,9 +150,7 @@ class _Planner:
             if found is not None and found.price * gain < best.price:
                 best = candidates[name] = found
         name = list(candidates)[-1]
-        seconds = min(
-            self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter()
-        )
+        seconds = min(self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter())
         if self.settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with self._phase("ilp"):
                 candidates[name] = best.solved(seconds)

@@ -24,9 +24,7 @@ class Replay:
         made = {name: {leaf.name for leaf in b.leaves} for b in rewriting.bindings for name in b.results}
         needs = _closure([name for name, _, _ in self.outputs], old.dependencies | made)
         users = {name: {user for user, own in needs.items() if name in own} for name in needs}
-        self.varying = (
-            set(_closure([name for name in (*placeholders, *made) if name in users], users)) | made.keys()
-        )
+        self.varying = set(_closure([name for name in (*placeholders, *made) if name in users], users)) | made.keys()
         constant = needs.keys() - self.varying
         self.layers = {name: old.layers[name] for name in constant}
         self.dependencies = {name: needs[name] for name in constant}
@@ -51,9 +49,7 @@ class Replay:
         for binding in self.rewriting.bindings:
             leaves = [leaf._replace(name=names.get(leaf.name, leaf.name)) for leaf in binding.leaves]
             results = [names[name] for name in binding.results]
-            binding._replace(token=name_token(binding.token, token), leaves=leaves, results=results).add_to(
-                graph
-            )
+            binding._replace(token=name_token(binding.token, token), leaves=leaves, results=results).add_to(graph)
         self._copy_layers(graph, names, token)
         self.rewriting.warn_of_memory()
         renamed = ((names.get(name, name), chunks, meta) for name, chunks, meta in self.outputs)
@@ -69,8 +65,7 @@ class Replay:
 
         for name, (tasks, needs) in self.copied.items():
             copies = (
-                task.substitute({k: renamed(k) for k in task.dependencies}, renamed(key))
-                for key, task in tasks.items()
+                task.substitute({k: renamed(k) for k in task.dependencies}, renamed(key)) for key, task in tasks.items()
             )
             annotations = self.rewriting.graph.layers[name].annotations
             graph.layers[names[name]] = MaterializedLayer({task.key: task for task in copies}, annotations)

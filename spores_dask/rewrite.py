@@ -68,9 +68,7 @@ class Rewriting:
         self.reasons: dict[str, str] = {}
         self.repairs: list[str] = []
         if (count := len(graph.layers)) > settings.operator_limit:
-            reason = (
-                f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
-            )
+            reason = f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
             self.reasons = dict.fromkeys(names, reason)
             return
         try:
@@ -102,18 +100,11 @@ class Rewriting:
 
     def warn_of_memory(self) -> None:
         for part in self.parts:
-            if (
-                part.solution
-                and not part.reason
-                and not (schedule := part.solution.schedule).fits(self.machine)
-            ):
+            if part.solution and not part.reason and not (schedule := part.solution.schedule).fits(self.machine):
                 needed, allowed = (
-                    format_bytes(int(n))
-                    for n in (max(schedule.memory, schedule.held), self.machine.task_memory)
+                    format_bytes(int(n)) for n in (max(schedule.memory, schedule.held), self.machine.task_memory)
                 )
-                message = (
-                    f"No plan fits in memory: the best holds {needed} at once, and a task may have {allowed}"
-                )
+                message = f"No plan fits in memory: the best holds {needed} at once, and a task may have {allowed}"
                 warnings.warn(
                     f"{message} (spores.task-memory). Smaller chunks may help.",
                     OptimizerWarning,
@@ -150,11 +141,7 @@ class Rewriting:
         )
         problem = Problem(lifted.program, lifted.inputs, outputs, self.machine, self.settings)
         optional = dense and self.settings.dense == "auto"
-        if (
-            optional
-            and stock_seconds(lifted.program, lifted.inputs, self.machine) - self.machine.call
-            < _DENSE_SECONDS
-        ):
+        if optional and stock_seconds(lifted.program, lifted.inputs, self.machine) - self.machine.call < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:
             solution = solve(problem)
@@ -171,17 +158,13 @@ class Rewriting:
             # Dask declares `X - dense` sparse, though its chunks come out dense.
             sparse = described.sparse and background is not None
             return Output(described.chunks, described.dtype, sparse, described.chunk_type)
-        whole = self.gathered and not (
-            self.machine.is_cluster and math.prod(described.shape) > _GATHERED_CELLS
-        )
+        whole = self.gathered and not (self.machine.is_cluster and math.prod(described.shape) > _GATHERED_CELLS)
         chunks = tuple((n,) for n in described.shape) if whole else described.chunks
         return Output(chunks, described.dtype, False if dense else None)
 
     def _bind(self, survey: Survey, part: Part, solution: Solution, fixed: Collection[str]) -> None:
         lifted = part.lifted
-        token = name_token(
-            solution.token, lifted.leaves, lifted.scalars, [n for n in lifted.roots if n in fixed]
-        )
+        token = name_token(solution.token, lifted.leaves, lifted.scalars, [n for n in lifted.roots if n in fixed])
         names = [name if name in fixed else f"spores-{n}-{token}" for n, name in enumerate(lifted.roots)]
         leaves = [
             Leaf(name, len(survey.describe(name).shape), leaf.axes, self.machine.holds_in_place(leaf))

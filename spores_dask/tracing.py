@@ -23,7 +23,7 @@ from .dask_internals import check_back_end, meta_of
 from .hook import suspended
 from .io.arrays import asarray
 from .lift.layers import DTYPES, Layers, UnsupportedError
-from .lift.placeholders import TracedInt, placeholder
+from .lift.placeholders import TracedInt, TracingError, placeholder
 from .lift.statistics import statistics
 from .replay import Replay
 from .rewrite import Rewriting
@@ -58,13 +58,11 @@ class _Argument(NamedTuple):
     value: Any
     name: str
     graph: HighLevelGraph
-    signature: Hashable
+    signature: tuple[Any, ...]
 
 
 class _Trace:
-    def __init__(
-        self, outputs: list[Array], repack: Callable[[list[Array]], Any], inputs: list[Array]
-    ) -> None:
+    def __init__(self, outputs: list[Array], repack: Callable[[list[Array]], Any], inputs: list[Array]) -> None:
         self.outputs, self.repack, self.inputs = outputs, repack, inputs
         self.graph = HighLevelGraph.merge(*(array.dask for array in outputs))
         self.used = [at for at, array in enumerate(inputs) if array.name in self.graph.layers]
@@ -133,8 +131,9 @@ class _Traced:
         inputs = [placeholder(argument.value) for argument in arguments]
         try:
             result = self._run(given, inputs)
-        except Exception:
-            if not self._note_static(given, inputs):
+        except Exception as error:
+            # Dask rejects an array as an axis or a shape without asking it for an index.
+            if not self._note_static(given, inputs, every=not isinstance(error, TracingError)):
                 raise
             return None
         if self._note_static(given, inputs):
@@ -143,21 +142,15 @@ class _Traced:
         weak = [type(argument.value) in (int, float) for argument in arguments]
         if any(weak) and any(array.dtype.itemsize < 8 for array in inputs):
             # A Python number does not widen a float32 array, as its 0-d stand-in would.
-            plain = [
-                a.value if is_weak else array
-                for a, array, is_weak in zip(arguments, inputs, weak, strict=True)
-            ]
+            plain = [a.value if is_weak else array for a, array, is_weak in zip(arguments, inputs, weak, strict=True)]
             if len(narrow := _unpack(self._run(given, plain))[0]) == len(outputs):
                 outputs = [array.astype(other.dtype) for array, other in zip(outputs, narrow, strict=True)]
         return _Trace(outputs, repack, inputs)
 
-    def _note_static(self, given: dict[int | str, Any], inputs: list[Array]) -> bool:
-        needed: set[int | str] = set()
-        self._substitute(
-            given,
-            inputs,
-            lambda key, array: isinstance(array, TracedInt) and array.needed and needed.add(key),
-        )
+    def _note_static(self, given: dict[int | str, Any], inputs: list[Array], every: bool = False) -> bool:
+        seen: list[tuple[int | str, Array]] = []
+        self._substitute(given, inputs, lambda *pair: seen.append(pair))
+        needed = {key for key, array in seen if isinstance(array, TracedInt) and (array.needed or every)}
         self.static |= needed
         return bool(needed)
 
@@ -203,24 +196,16 @@ def _unpack(result: Any) -> tuple[list[Array], Callable[[list[Array]], Any]]:
         return list(result), tuple
     found, repack = unpack_collections(result)
     if not all(isinstance(item, Array) for item in found):
-        raise TypeError(
-            "a traced function may return Dask arrays and constants, but no other Dask collections"
-        )
+        raise TypeError("a traced function may return Dask arrays and constants, but no other Dask collections")
     return found, lambda arrays: repack(arrays)[0]
 
 
 def _is_worth_fusing(value: Any) -> bool:
     """A sparse or large expression, such as `X.T` or `U @ V.T`, must not be computed on its own first."""
-    if (
-        not isinstance(value, Array)
-        or not value.dask.dependencies.get(value.name)
-        or value.name.startswith("spores-")
-    ):
+    if not isinstance(value, Array) or not value.dask.dependencies.get(value.name) or value.name.startswith("spores-"):
         return False
     large = value.ndim > 1 and value.size > 1000 * max(value.shape)
-    return (large or is_sparse(meta_of(value))) and not isinstance(
-        value.dask.layers[value.name], MaterializedLayer
-    )
+    return (large or is_sparse(meta_of(value))) and not isinstance(value.dask.layers[value.name], MaterializedLayer)
 
 
 def _argument(value: Any) -> _Argument:
@@ -246,6 +231,6 @@ def _statistics(argument: _Argument) -> Input | None:
             return statistics(Layers(argument.graph), argument.name)
         except UnsupportedError:
             return None
-    shape, dtype, _ = argument.signature  # type: ignore[misc]
+    shape, dtype, _ = argument.signature
     axes = tuple(axis for axis, n in enumerate(shape) if n != 1)
     return Input(tuple((shape[axis],) for axis in axes), axes, DTYPES.get(dtype, ""), None, "memory")

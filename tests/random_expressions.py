@@ -21,9 +21,7 @@ BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)"""
-OPERATIONS = [
-    text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")
-]
+OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
 
 
 class Pair(NamedTuple):
@@ -50,9 +48,7 @@ def leaf(random, name):
 @st.composite
 def expressions(draw):
     """A list of pairs: leaves, then operations on what came before."""
-    random = draw(
-        st.randoms(use_true_random=True)
-    )  # drawn one by one, most operations would not fit their operands
+    random = draw(st.randoms(use_true_random=True))  # drawn one by one, most operations would not fit their operands
     pairs = [leaf(random, f"x{n}") for n in range(random.randint(2, 4))]
     steps, first = random.randint(1, 7), len(pairs)
     for _ in range(8 * steps):
@@ -69,9 +65,7 @@ def expressions(draw):
 def _apply(operation, a, b):
     try:
         with np.errstate(all="ignore"):
-            value = np.asarray(
-                eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x})
-            )
+            value = np.asarray(eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x}))
         array = eval(operation, {"np": da, "a": a.array, "b": b.array, "rechunk": lambda x: x.rechunk(2)})
     except Exception:
         return None

@@ -73,8 +73,7 @@ def test_rewritten_expressions_stay_equivalent_and_equivalent_ones_agree(rnd):
             return [rnd.choice("ABC")] * 2
         parts, forms = [pair(depth - 1) for _ in "abc"], rnd.sample(rnd.choice(REWRITES), 2)
         return [
-            f"({form.format(**dict(zip('abc', own, strict=True)))})"
-            for form, *own in zip(forms, *parts, strict=True)
+            f"({form.format(**dict(zip('abc', own, strict=True)))})" for form, *own in zip(forms, *parts, strict=True)
         ]
 
     values = {name: np.random.default_rng(n).random((4, 4)) for n, name in enumerate("ABC")}
@@ -103,8 +102,7 @@ def test_the_integer_program_matches_brute_force_despite_cycles(seed):
         for goal in goals
     }
     choices = (
-        greedy.in_order(dict(zip(goals, own, strict=True)), goals[:3])
-        for own in itertools.product(*options.values())
+        greedy.in_order(dict(zip(goals, own, strict=True)), goals[:3]) for own in itertools.product(*options.values())
     )
     best = min(greedy.price(choice) for choice in choices if choice)
     start = greedy.in_order({goal: own[0] for goal, own in options.items()}, goals[:3])

@@ -29,9 +29,7 @@ def test_it_nests_and_leaves_no_trace():
     with pytest.raises(KeyError), sd.enabled():
         with sd.enabled():
             assert is_optimized((X @ V).persist)
-        assert is_optimized((X @ V).compute) and not is_optimized(
-            lambda: (X @ V).compute(optimize_graph=False)
-        )
+        assert is_optimized((X @ V).compute) and not is_optimized(lambda: (X @ V).compute(optimize_graph=False))
         np.testing.assert_allclose((X @ V).persist().compute(), x @ np.full((8, 3), 2))
         raise KeyError
     assert not is_optimized((X @ V).compute)
@@ -57,9 +55,7 @@ def test_mixed_collections_keep_their_order_and_chunks_their_types():
             X.sum(axis=0), dask.delayed(str)("d"), X - da.ones(X.shape) * da.random.random(X.shape)
         )
         assert isinstance(kept.compute(), sparse.COO) and isinstance(other.compute(), np.ndarray)
-        squared = (to_dask(x, 4, "csr_matrix") ** 2).map_blocks(
-            lambda block: block.toarray(), meta=np.empty((0, 0))
-        )
+        squared = (to_dask(x, 4, "csr_matrix") ** 2).map_blocks(lambda block: block.toarray(), meta=np.empty((0, 0)))
         np.testing.assert_array_equal(squared.compute(), x**2)
 
 

@@ -10,12 +10,20 @@ _WEIGHTS = dict.fromkeys(
 )
 
 
+class ALS(models.ALS):
+    """The checks would call `predict(X)`, and ALS predicts cells. So they see the transformer alone."""
+
+    @property
+    def predict(self):
+        raise AttributeError
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("model", "exceptions"),
     [
-        (models.ALS(2, max_iter=3), {}),
-        (models.PNMF(2, max_iter=20), {}),
+        (ALS(2, max_iter=3), {}),
+        (models.PNMF(2, max_iter=500, tol=1e-8), {}),
         (models.GLM(alpha=1e-3), _WEIGHTS),
         (models.L2SVM(), _WEIGHTS),
         (models.MLR(), _WEIGHTS),

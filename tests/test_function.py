@@ -42,9 +42,7 @@ def test_opaque_steps_are_bound_to_each_call():
 def test_an_integer_that_is_needed_joins_the_signature():
     total = sd.function(lambda X, axis, power, factor: (X**power).sum(axis=axis) * factor)
     for axis, power in ((0, 2), (1, 3)):
-        np.testing.assert_allclose(
-            dense(total(to_dask(x, 5), axis, power, 4).compute()), 4 * (x**power).sum(axis)
-        )
+        np.testing.assert_allclose(dense(total(to_dask(x, 5), axis, power, 4).compute()), 4 * (x**power).sum(axis))
 
 
 def test_a_python_number_does_not_widen_float32():

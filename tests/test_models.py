@@ -26,9 +26,7 @@ x = random_sparse((300, 12), 0.3) / 5
 X = scipy.sparse.csr_array(x)
 eta = x @ rng.normal(size=12) / 2
 counts, amounts = rng.poisson(np.exp(eta)), rng.gamma(3, np.exp(eta) / 3)
-classes = np.array(["a", "b", "c"])[
-    (2 * x @ rng.normal(size=(12, 3)) + rng.gumbel(size=(300, 3))).argmax(axis=1)
-]
+classes = np.array(["a", "b", "c"])[(2 * x @ rng.normal(size=(12, 3)) + rng.gumbel(size=(300, 3))).argmax(axis=1)]
 two, weights = classes == "a", rng.random(300) + 0.2
 TIGHT = {"tol": 1e-12, "max_iter": 10_000}
 
@@ -63,25 +61,19 @@ def test_linear_models_agree_with_scikit_learn(ours, theirs, y):
         assert ours.score(X, y) == pytest.approx(theirs.score(x, y), abs=5e-3)
 
 
-@pytest.mark.parametrize(
-    ("link", "mean"), [("probit", special.ndtr), ("cloglog", lambda z: -np.expm1(-np.exp(z)))]
-)
+@pytest.mark.parametrize(("link", "mean"), [("probit", special.ndtr), ("cloglog", lambda z: -np.expm1(-np.exp(z)))])
 def test_binomial_links_with_an_offset_maximize_the_likelihood(link, mean):
     def loss(p):
         mu = mean(x @ p[:-1] + p[-1] + weights)
         return -np.log(np.where(two, mu, 1 - mu)).sum()
 
     model = models.GLM("binomial", link).fit(X, two, offset=weights)
-    np.testing.assert_allclose(
-        [*model.coef_, model.intercept_], optimize.minimize(loss, np.zeros(13)).x, atol=2e-3
-    )
+    np.testing.assert_allclose([*model.coef_, model.intercept_], optimize.minimize(loss, np.zeros(13)).x, atol=2e-3)
 
 
 def test_unscaled_columns_converge():
     scales = 10.0 ** np.linspace(-4, 5, 12)
-    plain, scaled = (
-        models.GLM("poisson").fit(data, counts) for data in (x, (x + 50 * (np.arange(12) == 3)) * scales)
-    )
+    plain, scaled = (models.GLM("poisson").fit(data, counts) for data in (x, (x + 50 * (np.arange(12) == 3)) * scales))
     np.testing.assert_allclose(scaled.coef_ * scales, plain.coef_, atol=1e-3)
 
 
@@ -96,15 +88,11 @@ def test_unscaled_columns_converge():
         (models.MLR, {}, classes),
     ],
 )
-def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(
-    kind, options, y, tmp_path, monkeypatch
-):
+def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kind, options, y, tmp_path, monkeypatch):
     data = to_dask(x, (100, 6))
     model = kind(max_iter=3, tol=0, **options).fit(data, y)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "spores_dask.models.engine.Engine._build", _spy(built := [], models.engine.Engine._build)
-        )
+        patch.setattr("spores_dask.models.engine.Engine._build", _spy(built := [], models.engine.Engine._build))
         baseline = kind(max_iter=3, tol=0, optimize=False, **options).fit(data, y)
     assert not all(built), "the baseline's steps were optimized"
     np.testing.assert_allclose(model.loss_history_, baseline.loss_history_, rtol=1e-5)
@@ -113,9 +101,9 @@ def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(
     for copy in (models.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         method = "transform" if y is None else "predict"
         np.testing.assert_array_equal(getattr(copy, method)(X[:5]), getattr(model, method)(X[:5]))
-    assert model.set_params(warm_start=True, max_iter=1).fit(data, y).loss_history_[
-        0
-    ] <= baseline.loss_history_[-1] * (1 + 1e-9)
+    assert model.set_params(warm_start=True, max_iter=1).fit(data, y).loss_history_[0] <= baseline.loss_history_[-1] * (
+        1 + 1e-9
+    )
 
 
 def _spy(optimized, build):
@@ -129,17 +117,13 @@ def _spy(optimized, build):
 
 @pytest.mark.parametrize("feedback", ["explicit", "implicit"])
 def test_als_reports_its_objective_and_solves_new_rows(feedback):
-    model = models.ALS(3, feedback, alpha=2, reg=0.5, penalty="plain", max_iter=5, tol=0, random_state=0).fit(
-        X
-    )
+    model = models.ALS(3, feedback, alpha=2, reg=0.5, penalty="plain", max_iter=5, tol=0, random_state=0).fit(X)
     U, V = model.row_factors_, model.col_factors_
     W, T = (1 + 2 * x, x > 0) if feedback == "implicit" else (x != 0, x)
     assert model.loss_history_[-1] == pytest.approx(
         (W * (T - U @ V.T) ** 2).sum() + 0.5 * ((U**2).sum() + (V**2).sum())
     )
-    solved = [
-        np.linalg.solve(V.T * w @ V + 0.5 * np.eye(3), V.T @ (w * t)) for w, t in zip(W[:9], T, strict=False)
-    ]
+    solved = [np.linalg.solve(V.T * w @ V + 0.5 * np.eye(3), V.T @ (w * t)) for w, t in zip(W[:9], T, strict=False)]
     np.testing.assert_allclose(model.transform(X[:9]), solved, atol=1e-7)
     best = np.argsort(np.where(x[:4] != 0, np.inf, -U[:4] @ V.T), axis=1)[:, :2]
     np.testing.assert_array_equal(model.recommend(range(4), 2), best)
@@ -183,9 +167,7 @@ def test_not_converging_warns_and_the_bar_shows_the_loss(capsys):
 
 
 def test_pipeline_and_grid_search():
-    search = GridSearchCV(make_pipeline(MaxAbsScaler(), models.MLR()), {"mlr__C": [1e-4, 1]}, cv=2).fit(
-        X, classes
-    )
+    search = GridSearchCV(make_pipeline(MaxAbsScaler(), models.MLR()), {"mlr__C": [1e-4, 1]}, cv=2).fit(X, classes)
     assert search.best_params_ == {"mlr__C": 1}
 
 
@@ -214,16 +196,12 @@ def test_public_data(shared_data):
     glm = models.GLM("poisson", alpha=0).fit(*sd.read_svmlight(shared_data / "randhie.svm.gz"))
     expected = [0.7004, -0.0525, -0.2471, 0.0353, -0.0346, 0.2717, 0.0339, -0.0126, 0.0541, 0.2061]
     np.testing.assert_allclose([glm.intercept_, *glm.coef_], expected, atol=3e-4)
-    train, test = (
-        sd.read_svmlight(shared_data / f"banking77_{part}.svm.gz", 2320) for part in ("train", "test")
-    )
+    train, test = (sd.read_svmlight(shared_data / f"banking77_{part}.svm.gz", 2320) for part in ("train", "test"))
     assert models.MLR(C=1).fit(*train).score(*test) > 0.885
     ratings = sd.read_matrix(shared_data / "movietweetings_100k.mtx.gz").compute()
     held = np.random.default_rng(0).random(ratings.nnz) < 0.1
     with warnings.catch_warnings(), dask.config.set(scheduler="threads"):
-        als = models.ALS(random_state=0).fit(
-            sparse.COO(ratings.coords[:, ~held], ratings.data[~held], ratings.shape)
-        )
+        als = models.ALS(random_state=0).fit(sparse.COO(ratings.coords[:, ~held], ratings.data[~held], ratings.shape))
     errors = [
         np.sqrt(np.mean((ratings.data[held] - guess) ** 2))
         for guess in (als.predict(*ratings.coords[:, held]), als.mean_)

@@ -9,7 +9,7 @@ import scipy.sparse
 import sparse
 
 import spores_dask as sd
-from spores_dask.runtime import elementary
+from spores_dask.runtime import elementary, vectorized
 
 from .helpers import as_if_large, assert_optimized, dense, optimized, random_sparse, to_dask
 
@@ -64,9 +64,7 @@ def test_a_loss_near_an_exact_fit_is_never_negative_and_warns():
 @pytest.mark.parametrize("index", [np.int32, np.int64])
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
 def test_duplicates_unsorted_entries_and_stored_zeros(kind, index, kernels):
-    chunk = kind(
-        (np.array([1.0, 2, 3, 0, 4]), np.array([2, 0, 2, 1, 0], index), np.array([0, 3, 3, 5], index)), (3, 3)
-    )
+    chunk = kind((np.array([1.0, 2, 3, 0, 4]), np.array([2, 0, 2, 1, 0], index), np.array([0, 3, 3, 5], index)), (3, 3))
     x, X = chunk.toarray(), da.from_array(chunk, chunks=3, asarray=False)
     assert_optimized(X * X, x * x)
     assert_optimized((sd.asarray(chunk) != 0).sum(), (x != 0).sum())
@@ -74,9 +72,7 @@ def test_duplicates_unsorted_entries_and_stored_zeros(kind, index, kernels):
 
 def test_fill_values_empty_chunks_and_empty_axes(kernels):
     x = random_sparse((8, 6))
-    filled = da.from_array(
-        sparse.COO.from_numpy(x + 1, fill_value=1), chunks=((3, 0, 5), (6,)), asarray=False
-    )
+    filled = da.from_array(sparse.COO.from_numpy(x + 1, fill_value=1), chunks=((3, 0, 5), (6,)), asarray=False)
     assert_optimized((filled * filled).sum(axis=0), ((x + 1) ** 2).sum(axis=0))
     assert_optimized(to_dask(0 * x, 4) @ np.ones(6), np.zeros(8))
     np.testing.assert_array_equal(dense(sd.compute(to_dask(x[:0], 4).sum(axis=0))[0]), np.zeros(6))
@@ -107,11 +103,14 @@ def test_inline_functions_are_within_two_units_of_numpy(name):
     np.testing.assert_array_equal(got[~finite], expected[~finite])
 
 
-def test_the_checking_mode_reports_a_difference():
+def test_the_checking_mode_reports_a_difference(monkeypatch):
     X = sd.asarray(scipy.sparse.random_array((4000, 3000), density=1e-3, rng=0))
     U, V = da.random.random((4000, 3)), da.random.random((3000, 3))
     result = sd.check(((X - U @ V.T) ** 2).sum(), X.T @ U)
     assert result and len(result.errors) == 2
-    cancelling = ((X + 1e9) * (X + 1e9) - 1e18 * da.ones(X.shape)) @ V
-    with dask.config.set({"spores.check": True}), pytest.warns(sd.OptimizerWarning, match="DIFFER"):
-        sd.compute(cancelling)
+    monkeypatch.setitem(vectorized._ARITHMETIC, "sub", np.add)
+    with (
+        dask.config.set({"spores.check": True, "spores.kernels": "never"}),
+        pytest.warns(sd.OptimizerWarning, match="DIFFER"),
+    ):
+        sd.compute((X * (X - U @ V.T)).sum())

@@ -26,10 +26,10 @@ FUSED = """(W*(X-M)**2).sum(); ((X-W*M)**2).sum(); ((X-M)**2).sum(); U.T@(W/(M+1
 @pytest.fixture(scope="module")
 def operands():
     rng = np.random.default_rng(0)
-    values = {name: rng.random(shape) + 0.1 for name, shape in dict(U=(60, 4), V=(45, 4), w=60, v=45).items()}
+    values = {name: rng.random(shape) + 0.1 for name, shape in {"U": (60, 4), "V": (45, 4), "w": 60, "v": 45}.items()}
     arrays = {name: to_dask(value, 25, "numpy") for name, value in values.items()}
     for seed, name in enumerate("XW"):
-        values[name] = random_sparse((60, 45), 0.05, seed)
+        values[name] = random_sparse((60, 45), 0.015, seed)
         arrays[name] = to_dask(values[name], ((25, 5, 30), (20, 25)))
     for own in (values, arrays):
         own["M"] = own["U"] @ own["V"].T
@@ -80,7 +80,7 @@ def test_kernels_at_any_rank(rank):
 def test_the_rules_alone_find_the_three_term_loss(monkeypatch):
     monkeypatch.setattr("spores_dask.search.seeds.Seeder.seed", lambda *_: None)
     planner.clear_cache()
-    (x, u, v), (X, U, V) = large()
+    (x, u, v), (X, U, V) = large(entries=2_000_000)
     loss = ((X - U @ V.T) ** 2).sum()
     plan = sd.explain(loss)
     assert plan.before == "loss = sum((X - U @ V')^2)"
@@ -118,10 +118,8 @@ def test_a_long_program_is_planned_in_regions_and_within_a_budget():
         expected = np.asarray(sweep(x.toarray(), u, v))
     program = sweep(X, U, V)
     assert len(program.dask.layers) > 100
-    with dask.config.set({"spores.kernels": "never", "spores.time-budget": 60}):
-        assert (
-            max(np.prod(stage.shape) * stage.density for stage in sd.explain(program).stages) < 900 * 700 / 10
-        )
+    with as_if_large(time_budget=60):
+        assert max(np.prod(stage.shape) * stage.density for stage in sd.explain(program).stages) < 900 * 700 / 10
         assert_optimized(program, expected, rtol=1e-6)
     with dask.config.set({"spores.kernels": "never", "spores.time-budget": 0}):
         assert "best plan so far" in str(sd.explain(program))
@@ -133,12 +131,10 @@ def test_a_plan_serves_new_values_but_no_other_expression(operands):
     x, X = values["X"], arrays["X"]
     planner.clear_cache()
     for factor in (2.0, 3.0):
-        assert_optimized(
-            (X * factor) @ (arrays["V"] + factor).persist(), (x * factor) @ (values["V"] + factor)
-        )
+        assert_optimized((X * factor) @ (arrays["V"] + factor).persist(), (x * factor) @ (values["V"] + factor))
     assert len(planner._cache) == 1
     for threshold in (0.0, -1.0, 2.0):
-        assert_optimized(((X > threshold) * arrays["M"]).sum(), ((x > threshold) * values["M"]).sum())
+        assert_optimized(((threshold < X) * arrays["M"]).sum(), ((x > threshold) * values["M"]).sum())
     square = X[:45].persist()
     for text in ("S@S", "S@S.T", "S.T@S", "S*S.T", "S.sum(0)", "S.sum(1)", "S-S.T", "S.T-S"):
         assert_optimized(eval(text, {"S": square}), eval(text, {"S": x[:45]}))
@@ -171,9 +167,7 @@ def test_the_algebra_on_both_sides_of_opaque_steps_is_optimized():
 def test_arguments_pass_through_in_order(operands):
     values, arrays = operands
     X = arrays["X"]
-    first, text, nested, number, last = sd.compute(
-        X.sum(), dask.delayed(str)("d"), {"k": [X.mean()]}, 7, X.sum() * 2
-    )
+    first, text, nested, number, last = sd.compute(X.sum(), dask.delayed(str)("d"), {"k": [X.mean()]}, 7, X.sum() * 2)
     assert (first, text, nested, number, last) == (
         values["X"].sum(),
         "d",
@@ -232,20 +226,14 @@ def test_explain_computes_nothing_and_escapes_names():
     X = da.map_blocks(lambda: 1 / 0, chunks=((500,) * 2, (400,)), meta=sparse.zeros((0, 0)))
     plan = sd.explain(X.T @ (X @ da.ones(400)), names={"<b>": X})
     assert "a guess" in str(plan) and "Σ_" in plan.relational()
-    assert (
-        "<b>" not in plan._repr_html_()
-        and "&lt;b&gt;" in plan._repr_html_()
-        and '"<b>"' in plan.graph().source
-    )
+    assert "<b>" not in plan._repr_html_() and "&lt;b&gt;" in plan._repr_html_() and '"<b>"' in plan.graph().source
 
 
 def test_threads_plan_and_compile_at_once(operands):
     values, arrays = operands
     with as_if_large("always"), ThreadPoolExecutor(4) as pool:
         totals = pool.map(lambda n: sd.compute(((arrays["X"] - arrays["M"]) ** n).sum())[0], [2, 2, 3, 3])
-        np.testing.assert_allclose(
-            list(totals), [((values["X"] - values["M"]) ** n).sum() for n in (2, 2, 3, 3)]
-        )
+        np.testing.assert_allclose(list(totals), [((values["X"] - values["M"]) ** n).sum() for n in (2, 2, 3, 3)])
 
 
 KERNEL_SCRIPT = """

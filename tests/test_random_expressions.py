@@ -24,9 +24,7 @@ def check(drawn, count, **options):
         arrays = [pair.array for pair in wanted]
         plan = sd.explain(*arrays)
         note(str(plan))
-        lifted = not any(
-            array.name in plan.left_to_dask or not array.dask.dependencies[array.name] for array in arrays
-        )
+        lifted = not any(array.name in plan.left_to_dask or not array.dask.dependencies[array.name] for array in arrays)
         values = optimized(*arrays) if lifted and not plan.left_to_dask else map(dense, sd.compute(*arrays))
     for pair, value in zip(wanted, values, strict=True):
         assert (value.shape, value.dtype) == (pair.value.shape, pair.value.dtype)

@@ -37,9 +37,7 @@ def saved(folder, content, name="data"):
 @pytest.mark.parametrize("dtype", [float, int])
 def test_matrix_market_reads_as_scipy_does(tmp_path, form, symmetry, dtype):
     values = random_sparse((9, 9), 0.4).astype(dtype)
-    values = {"general": values[:7], "symmetric": values + values.T, "skew-symmetric": values - values.T}[
-        symmetry
-    ]
+    values = {"general": values[:7], "symmetric": values + values.T, "skew-symmetric": values - values.T}[symmetry]
     scipy.io.mmwrite(tmp_path / "m.mtx", form(values), symmetry=symmetry)
     np.testing.assert_array_equal(read(tmp_path / "m.mtx", chunks=4), values, strict=True)
 
@@ -89,9 +87,7 @@ def test_a_missing_file_is_named(tmp_path):
     delimiter=st.sampled_from([",", ";", "\t", "::", " ", "|"]),
     newline=st.sampled_from(["\n", "\r\n", "\r", " \n", "\n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    top=st.sampled_from(
-        [[], [["User", "Movie", "Rating", "When"]], [["Ratings"], ["who", "what", "how", "when"]]]
-    ),
+    top=st.sampled_from([[], [["User", "Movie", "Rating", "When"]], [["Ratings"], ["who", "what", "how", "when"]]]),
     quoted=st.booleans(),
     comma=st.booleans(),
 )
@@ -101,19 +97,12 @@ def test_a_table_reads_the_same_however_it_was_saved(
     comma &= quoted or delimiter != ","
     rows = [
         *top,
-        *(
-            [user, film, str(value).replace(".", "," if comma else "."), "17"]
-            for user, film, value in RATINGS
-        ),
+        *([user, film, str(value).replace(".", "," if comma else "."), "17"] for user, film, value in RATINGS),
     ]
-    content = "".join(
-        delimiter.join(f'"{field}"' if quoted else field for field in row) + newline for row in rows
-    )
+    content = "".join(delimiter.join(f'"{field}"' if quoted else field for field in row) + newline for row in rows)
     matrix, users, films = sd.read_triplets(saved(tmp_path_factory.mktemp("table"), content.encode(encoding)))
     values = dense(matrix.compute())
-    assert {(users[i], films[j], values[i, j]) for i, j in zip(*values.nonzero(), strict=True)} == set(
-        RATINGS
-    )
+    assert {(users[i], films[j], values[i, j]) for i, j in zip(*values.nonzero(), strict=True)} == set(RATINGS)
 
 
 @settings(max_examples=40)
@@ -126,8 +115,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
 def test_matrix_market_reads_the_same_however_it_was_saved(tmp_path_factory, seed, space, newline, shouting):
     values = random_sparse((6, 5), seed=seed) / 8
     entries = [
-        f"{i + 1} {j + 1} {values[i, j]:e}"
-        for i, j in np.random.default_rng(seed).permutation(np.argwhere(values))
+        f"{i + 1} {j + 1} {values[i, j]:e}" for i, j in np.random.default_rng(seed).permutation(np.argwhere(values))
     ]
     content = "\ufeff" + f"{BANNER}% Größe\n6 5 {len(entries)}\n" + "\n".join(entries)
     content = (content.upper() if shouting else content).replace(" ", space).replace("\n", newline)
@@ -149,9 +137,7 @@ def test_columns_are_found_by_name_and_ids_keep_their_kind(tmp_path):
 @pytest.mark.parametrize("zero_based", [True, False])
 def test_svmlight_with_comments_and_queries(tmp_path, zero_based):
     values, y = random_sparse((8, 5), 0.5), np.arange(8.0)
-    dump_svmlight_file(
-        values, y, str(tmp_path / "d"), zero_based=zero_based, comment="made up", query_id=y.astype(int)
-    )
+    dump_svmlight_file(values, y, str(tmp_path / "d"), zero_based=zero_based, comment="made up", query_id=y.astype(int))
     X, labels = sd.read_svmlight(tmp_path / "d", n_features=7)
     np.testing.assert_array_equal(dense(X.compute()), np.pad(values, [(0, 0), (0, 2)]))
     np.testing.assert_array_equal(labels, y)

@@ -34,7 +34,7 @@ def test_reported_case(name):
 def test_every_spelling_that_builds_is_right(kind, chunks):
     rng = np.random.default_rng(0)
     values = {
-        n: rng.random(shape) + 0.1 for n, shape in dict(D=(12, 8), U=(12, 3), V=(8, 3), w=12, v=8).items()
+        n: rng.random(shape) + 0.1 for n, shape in {"D": (12, 8), "U": (12, 3), "V": (8, 3), "w": 12, "v": 8}.items()
     }
     arrays = {name: da.from_array(value, chunks=4) for name, value in values.items()}
     values["X"] = random_sparse((12, 8), 0.3) + 2 * np.eye(12, 8) + 2 * np.eye(12, 8, -8)

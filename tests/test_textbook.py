@@ -21,9 +21,7 @@ def large():
 def test_is_right_as_numpy_has_it(name, small):
     data, arrays = small
     expected = as_written(name, to_numpy(data), np)
-    np.testing.assert_allclose(
-        eval(EXPRESSIONS[name][1], by_hand_names(data)), expected, rtol=1e-8, atol=1e-9
-    )
+    np.testing.assert_allclose(eval(EXPRESSIONS[name][1], by_hand_names(data)), expected, rtol=1e-8, atol=1e-9)
     with as_if_large():
         assert_optimized(as_written(name, arrays), expected)
 

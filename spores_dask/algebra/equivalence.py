@@ -42,13 +42,9 @@ class _CanonicalForms:
         if node.attr == RECIPROCAL and len(arguments[0]) == 1:
             ((term, coefficient),) = arguments[0].items()
             arguments, outside = [{term: Fraction(1)}], 1 / coefficient
-        used = sorted(
-            {i for part in arguments for term in part for _, ids in term.factors for i in ids if i >= 0}
-        )
+        used = sorted({i for part in arguments for term in part for _, ids in term.factors for i in ids if i >= 0})
         if len(used) > RANK_LIMIT:
-            raise TooLargeError(
-                f"it applies {node.attr.name} to an array of more than {RANK_LIMIT} dimensions"
-            )
+            raise TooLargeError(f"it applies {node.attr.name} to an array of more than {RANK_LIMIT} dimensions")
 
         def spelled(order: tuple[int, ...]) -> tuple:
             labels = [order.index(axis) if axis in order else 0 for axis in range(len(node.shape))]

@@ -21,11 +21,7 @@ def interpret(
             rank = len(node.shape) + len(node.summed)
             operands = [_spread(values[ref.node], ref, rank) for ref in node.operands]
             value = np.asarray(_evaluate(node, operands, leaves, scalars), node.dtype)
-            zeros = [
-                operand == 0
-                for operand, ref in zip(operands, node.operands, strict=True)
-                if ref.node in absent
-            ]
+            zeros = [operand == 0 for operand, ref in zip(operands, node.operands, strict=True) if ref.node in absent]
             for zero in zeros if node.op == "mul" else ():
                 value = np.where(zero, value.dtype.type(0), value)
             if node.op == "eye" or (node.op == "leaf" and sparse[node.attr]) or (zeros and node.op != "sum"):
@@ -36,21 +32,17 @@ def interpret(
 
 def _spread(value: np.ndarray, ref: Ref, rank: int) -> np.ndarray:
     labels = sorted(set(ref.labels))
-    return np.expand_dims(
-        np.einsum(value, list(ref.labels), labels), [n for n in range(rank) if n not in labels]
-    )
+    return np.expand_dims(np.einsum(value, list(ref.labels), labels), [n for n in range(rank) if n not in labels])
 
 
-def _evaluate(
-    node: Node, operands: list[np.ndarray], leaves: Sequence[np.ndarray], scalars: Sequence[Any]
-) -> Any:
+def _evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[np.ndarray], scalars: Sequence[Any]) -> Any:
     match node.op:
         case "leaf" | "scalar":
             return (leaves if node.op == "leaf" else scalars)[node.attr]
         case "const":
             return float(node.attr)
         case "eye":
-            return np.eye(*node.shape)
+            return np.eye(node.shape[0])
         case "map":
             return apply(node.attr.name, node.attr.dtypes, node.dtype, operands)
     first, *others = (operand.astype(node.dtype) for operand in operands)

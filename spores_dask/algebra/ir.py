@@ -36,9 +36,7 @@ class Function(NamedTuple):
 RECIPROCAL = Function("reciprocal", (FLOAT,))
 NONNEGATIVE = Function("nonnegative", (FLOAT,), ((0,),))
 EITHER = Function("logical_or", (FLOAT, FLOAT), ((0, 1),))
-AT = Function(
-    "at", (FLOAT, FLOAT), ((0,),)
-)  # at(leaf, x) is x where the sparse leaf stores an entry, or else 0
+AT = Function("at", (FLOAT, FLOAT), ((0,),))  # at(leaf, x) is x where the sparse leaf stores an entry, or else 0
 
 
 def mask_function(dtype: str = FLOAT) -> Function:
@@ -119,9 +117,7 @@ class Builder:
         node = Node(op, refs, tuple([sizes[n] for n in free]), tuple([sizes[n] for n in bound]), attr, dtype)
         return node, free
 
-    def source(
-        self, op: str, labels: Sequence[int], shape: Sequence[int], attr: Any, dtype: str = FLOAT
-    ) -> Ref:
+    def source(self, op: str, labels: Sequence[int], shape: Sequence[int], attr: Any, dtype: str = FLOAT) -> Ref:
         return self.intern(Node(op, (), tuple(shape), (), attr, dtype)).relabel(labels)
 
     def const(self, value: Fraction | int) -> Ref:

@@ -77,9 +77,7 @@ class Expander:
         if list(labels) == list(range(len(labels))):
             return polynomial
         new = dict(enumerate(labels))
-        return self._collect(
-            self._tidy(_substitute(t.factors, new), t.bound, c) for t, c in polynomial.items()
-        )
+        return self._collect(self._tidy(_substitute(t.factors, new), t.bound, c) for t, c in polynomial.items())
 
     def _collect(self, terms: Iterable[tuple[Term, Fraction]]) -> Polynomial:
         total: Polynomial = {}
@@ -97,22 +95,16 @@ class Expander:
         binders = {label: -1 - len(term.bound) - n for n, label in enumerate(over)}
         return self._tidy(_substitute(term.factors, binders), (*term.bound, *over.values()), coefficient)
 
-    def _tidy(
-        self, factors: list[Factor], bound: Sequence[int], coefficient: Fraction
-    ) -> tuple[Term, Fraction]:
+    def _tidy(self, factors: list[Factor], bound: Sequence[int], coefficient: Fraction) -> tuple[Term, Fraction]:
         factors, merged = _apply_identities(factors)
         used = {index for _, indices in factors for index in indices}
         sizes = {-1 - n: size for n, size in enumerate(bound) if -1 - n not in merged}
         repeats = math.prod(size for index, size in sizes.items() if index not in used)
-        return self._number(
-            factors, {i: size for i, size in sizes.items() if i in used}
-        ), coefficient * repeats
+        return self._number(factors, {i: size for i, size in sizes.items() if i in used}), coefficient * repeats
 
     def _number(self, factors: list[Factor], sizes: dict[int, int]) -> Term:
         """Canonical bound indices. Parts that share none are numbered apart, which keeps powers cheap."""
-        parts = sorted(
-            self._search(part, {i: sizes[i] for i in own}, sizes) for own, part in _connected(factors)
-        )
+        parts = sorted(self._search(part, {i: sizes[i] for i in own}, sizes) for own, part in _connected(factors))
         result: list[Factor] = []
         bound: tuple[int, ...] = ()
         for part in parts:

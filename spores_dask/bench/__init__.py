@@ -1,4 +1,4 @@
-"""Benchmarks that run the same source on stock Dask and through the optimizer. asv and `spores-dask bench` share them."""
+"""The same source on stock Dask and through the optimizer, for asv and for `spores-dask bench`."""
 
 from .cases import benchmark
 

@@ -42,9 +42,7 @@ class Operands:
     def __init__(self, X: Array, rank: int) -> None:
         self.X, self.rank, random = X, rank, da.random.default_rng(0)
         (m, n), (rows, cols) = X.shape, X.chunks
-        factors = [
-            random.random((size, rank), chunks=(own, rank)) for size, own in ((m, rows), (m, rows), (n, cols))
-        ]
+        factors = [random.random((size, rank), chunks=(own, rank)) for size, own in ((m, rows), (m, rows), (n, cols))]
         vectors = random.random(m, chunks=(rows,)), random.random(n, chunks=(cols,))
         self.U, self.P, self.V, self.w, self.v = settled(*factors, *vectors)
 
@@ -52,12 +50,12 @@ class Operands:
     def generate(cls, size: Size) -> "Operands":
         chunks = normalize_chunks(size.chunks, size[:2])
         X = da.map_blocks(_block, size, chunks=chunks, meta=np.empty((0, 0)))
-        return cls(*settled(make_array(X.dask, X.name, chunks, empty_meta(2, float, True))), size.rank)
+        return cls(settled(make_array(X.dask, X.name, chunks, empty_meta(2, float, True)))[0], size.rank)
 
     @classmethod
     def read(cls, path: Any) -> "Operands":
         X = read_matrix(path)
-        return cls(*settled(X.astype(float).rechunk(_STOCK_CHUNK)), min(20, *X.shape))
+        return cls(settled(X.astype(float).rechunk(_STOCK_CHUNK))[0], min(20, *X.shape))
 
     @cached_property
     def features(self) -> Array:
@@ -66,21 +64,17 @@ class Operands:
 
     @cached_property
     def scores(self) -> np.ndarray:
-        return settled(self.features @ np.random.default_rng(1).normal(size=(self.X.shape[1], 5)))[
-            0
-        ].compute()
+        return settled(self.features @ np.random.default_rng(1).normal(size=(self.X.shape[1], 5)))[0].compute()
 
     @property
     def counts(self) -> np.ndarray:
         return np.random.default_rng(2).poisson(np.exp(self.scores[:, 0] / 2)).astype(float)
 
     def labels(self, classes: int) -> np.ndarray:
-        return (2 * self.scores + np.random.default_rng(3).gumbel(size=self.scores.shape))[
-            :, :classes
-        ].argmax(axis=1)
+        return (2 * self.scores + np.random.default_rng(3).gumbel(size=self.scores.shape))[:, :classes].argmax(axis=1)
 
     def corner(self, most: int) -> "Operands":
-        return Operands(*settled(self.X[:most, :most]), self.rank)
+        return Operands(settled(self.X[:most, :most])[0], self.rank)
 
 
 def settled(*arrays: Array) -> tuple[Array, ...]:
@@ -100,7 +94,7 @@ def _block(size: Size, block_info: Any = None) -> Any:
     count = rng.poisson(size.entries * math.prod(high - low for low, high in spans))
     shape = tuple(high - low for low, high in place)
     coords = tuple(
-        np.clip(n * rng.uniform(*span, count) ** _SKEW - low, 0, high - low - 1).astype(np.int32)
+        np.clip(n * rng.uniform(span[0], span[1], count) ** _SKEW - low, 0, high - low - 1).astype(np.int32)
         for span, n, (low, high) in zip(spans, size[:2], place, strict=True)
     )
     entries = scipy.sparse.coo_array((np.ones(count), coords), shape).tocsr().tocoo()

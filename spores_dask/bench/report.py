@@ -11,7 +11,11 @@ from matplotlib.figure import Figure
 from .results import HEADINGS, Run, table_rows
 from .runner import SIDES
 
-_STYLE = "body{font:15px sans-serif;max-width:70em;margin:2em auto;padding:0 1em}td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}img{max-width:100%}"
+_STYLE = (
+    "body{font:15px sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
+    "td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}"
+    "img{max-width:100%}"
+)
 
 
 def page(run: Run) -> str:
@@ -26,8 +30,10 @@ def page(run: Run) -> str:
         if "plan" in row
     )
     return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,"><title>spores-dask benchmarks</title>'
-        f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1><p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">'
+        "<title>spores-dask benchmarks</title>"
+        f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
+        f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
         f"<table>{cells('th', HEADINGS)}{''.join(cells('td', row) for row in table_rows(run))}</table>"
         f"{''.join(_image(title, figure) for title, figure in figures(run))}<h2>Plans</h2>{''.join(plans)}</html>"
     )
@@ -54,9 +60,7 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
         yield "Memory", figure
     if run["scaling"]:
         figure = Figure((8, 3.5), layout="constrained")
-        axes = figure.subplots(
-            subplot_kw={"xlabel": "times the base size", "ylabel": "seconds, masked ALS gradient"}
-        )
+        axes = figure.subplots(subplot_kw={"xlabel": "times the base size", "ylabel": "seconds, masked ALS gradient"})
         for dimension in dict.fromkeys(point["dimension"] for point in run["scaling"]):
             points = [point for point in run["scaling"] if point["dimension"] == dimension]
             axes.loglog([p["factor"] for p in points], [p["seconds"] for p in points], "o-", label=dimension)
@@ -73,4 +77,6 @@ def _bars(rows: list[dict[str, Any]], label: str) -> tuple[Figure, Any]:
 
 def _image(title: str, figure: Figure) -> str:
     figure.savefig(data := io.BytesIO(), format="png", dpi=110)
-    return f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+    return (
+        f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
+    )

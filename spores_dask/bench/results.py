@@ -32,9 +32,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
             return run
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a benchmark run: {error!r}") from None
-    raise ValueError(
-        f"{path} has format version {run['version']}, which is newer than {VERSION}. Upgrade spores-dask."
-    )
+    raise ValueError(f"{path} has format version {run['version']}, which is newer than {VERSION}. Upgrade spores-dask.")
 
 
 def spread(side: dict[str, Any]) -> float:
@@ -59,8 +57,7 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
                 "-" if skipped else f"{row['speedup']:.1f}x",
                 " > ".join(format_bytes(side["peak_memory"]) for side in ran),
                 " > ".join(str(side["tasks"]) for side in ran),
-                verdict
-                + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
+                verdict + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
             )
         )
     return rows
@@ -69,16 +66,14 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
 def table(run: Run) -> str:
     text = _aligned([HEADINGS, *table_rows(run)])
     speedups = [row["speedup"] for row in run["rows"] if row.get("speedup")]
-    return text + (
-        f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speedups):.1f}x" if speedups else ""
-    )
+    return text + (f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speedups):.1f}x" if speedups else "")
 
 
 def compare(old: Run, new: Run) -> tuple[str, bool]:
     """A table, and whether anything broke or got slower beyond the noise: by a quarter, and in every repeat."""
     if (old["data"], old["target"]) != (new["data"], new["target"]):
         raise ValueError(
-            f"The runs cannot be compared: one is {old['data']} on {old['target']}, the other {new['data']} on {new['target']}"
+            f"The runs differ: one is {old['data']} on {old['target']}, the other {new['data']} on {new['target']}"
         )
     before = {row["name"]: row for row in old["rows"] if "failed" not in row}
     lines = [("benchmark", "before", "after", "ratio", "verdict")]
@@ -107,6 +102,4 @@ def compare(old: Run, new: Run) -> tuple[str, bool]:
 
 def _aligned(rows: list[Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in rows
-    )
+    return "\n".join("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in rows)

@@ -18,9 +18,7 @@ def scaled(size: Size, dimension: str, factor: float) -> Size:
     if dimension == "rank":
         return size._replace(rank=round(size.rank * factor))
     if dimension == "chunks":
-        return size._replace(
-            chunks=(round(size.chunks[0] / factor**0.5), round(size.chunks[1] / factor**0.5))
-        )
+        return size._replace(chunks=(round(size.chunks[0] / factor**0.5), round(size.chunks[1] / factor**0.5)))
     return size._replace(
         entries=round(size.entries * factor),
         rows=round(size.rows * (factor if dimension == "entries" else 1)),

@@ -25,9 +25,7 @@ def connected(target: str, workers: int | None = None) -> Iterator[Any]:
     if target == "local":
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "silence_logs": logging.ERROR}
         with (
-            LocalCluster(
-                n_workers=workers or min(CPU_COUNT, 8), dashboard_address="127.0.0.1:0", **options
-            ) as cluster,
+            LocalCluster(n_workers=workers or min(CPU_COUNT, 8), dashboard_address="127.0.0.1:0", **options) as cluster,
             Client(cluster) as client,
         ):
             yield client
@@ -48,9 +46,7 @@ def connected(target: str, workers: int | None = None) -> Iterator[Any]:
 def _address(target: str) -> str:
     if not Path(target).is_file():
         if ":" not in target:
-            raise ValueError(
-                f"{target!r} is neither threads, local, a scheduler's address nor a scheduler file"
-            )
+            raise ValueError(f"{target!r} is neither threads, local, a scheduler's address nor a scheduler file")
         return target
     try:
         return json.loads(Path(target).read_text())["address"]

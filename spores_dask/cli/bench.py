@@ -32,16 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="benchmarks, or the suites expressions, fits, scaling and custom (default: all)",
     )
-    parser.add_argument(
-        "--size", default=size, help=f"of the generated data: {', '.join(SIZES)} (default: {size})"
-    )
+    parser.add_argument("--size", default=size, help=f"of the generated data: {', '.join(SIZES)} (default: {size})")
     parser.add_argument("--data", metavar="FILE", help="use this matrix instead")
     parser.add_argument(
         "--include", metavar="PY", action="append", default=[], help="run a Python file that adds benchmarks"
     )
-    parser.add_argument(
-        "--repeats", type=positive, default=5, help="timed runs of each side, in turns (default: 5)"
-    )
+    parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each side, in turns (default: 5)")
     parser.add_argument(
         "--baseline-limit",
         type=float,
@@ -55,9 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="PREFIX", help="writes PREFIX.json and PREFIX.html (default: bench- and the time)"
     )
-    parser.add_argument(
-        "--overwrite", "--force", action="store_true", help="replace those files if they exist"
-    )
+    parser.add_argument("--overwrite", "--force", action="store_true", help="replace those files if they exist")
     parser.add_argument(
         "--compare",
         nargs=2,
@@ -79,9 +73,10 @@ def run(options: argparse.Namespace) -> int:
         check_writable(prefix + suffix, options.overwrite)
     with connected(options.scheduler):
         operands = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
+        source, (m, n) = Path(options.data).name if options.data else options.size, operands.X.shape
         results: Run = {
             "date": now.isoformat(),
-            "data": f"{Path(options.data).name if options.data else options.size}, {operands.X.shape[0]} x {operands.X.shape[1]}",
+            "data": f"{source}, {m} x {n}",
             "target": options.scheduler if options.scheduler in ("threads", "local") else "a cluster",
             "threads": current_machine(settings()).threads,
             "versions": {name: version(name) for name in ("spores-dask", "dask", "sparse", "numba", "numpy")},
@@ -98,9 +93,7 @@ def run(options: argparse.Namespace) -> int:
                     bar.update()
                 for point in points:
                     bar.set_description(f"scaling in {point[0]}")
-                    results["scaling"].append(
-                        scaling.measure_point(SIZES[options.size], *point, options.repeats)
-                    )
+                    results["scaling"].append(scaling.measure_point(SIZES[options.size], *point, options.repeats))
                     bar.update()
             results["complete"] = True
         finally:
@@ -119,11 +112,7 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
     if unknown := [name for name in options.names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
     wanted = set(options.names or known)
-    points = (
-        itertools.product(scaling.DIMENSIONS, scaling.FACTORS)
-        if "scaling" in wanted and not options.data
-        else ()
-    )
+    points = itertools.product(scaling.DIMENSIONS, scaling.FACTORS) if "scaling" in wanted and not options.data else ()
     return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)
 
 

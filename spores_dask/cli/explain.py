@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="for a workload, an optional FILE; for an expression, NAME=FILE, or NAME=1000x20 for a dense array",
     )
-    parser.add_argument(
-        "--size", choices=SIZES, default="quick", help="of a workload's data, if there is no file"
-    )
+    parser.add_argument("--size", choices=SIZES, default="quick", help="of a workload's data, if there is no file")
     parser.add_argument("--relational", action="store_true", help="also show the relational form")
     parser.add_argument("--dot", metavar="PATH", help="also write the stages as a new Graphviz file")
     add_scheduler(parser)
@@ -45,9 +43,7 @@ def run(options: argparse.Namespace) -> None:
         if (case := _WORKLOADS.get(options.what.lower())) is not None:
             if len(options.inputs) > 1:
                 raise ValueError("A workload takes one file")
-            operands = (
-                Operands.read(options.inputs[0]) if options.inputs else Operands.generate(SIZES[options.size])
-            )
+            operands = Operands.read(options.inputs[0]) if options.inputs else Operands.generate(SIZES[options.size])
             plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
         elif options.what.isidentifier() and not options.inputs:
             raise ValueError(f"{options.what!r} is not a workload. There are: {', '.join(_WORKLOADS)}")

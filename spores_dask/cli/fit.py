@@ -54,25 +54,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_subparsers(dest="model", required=True, title="models")
     for name, (summary, own) in _MODELS.items():
         command = models.add_parser(name, help=summary, description=summary)
-        formats = (
-            "Matrix Market, .npz, svmlight, or CSV, TSV or Parquet triplets"
-            if name in _FACTORING
-            else "svmlight"
-        )
+        formats = "Matrix Market, .npz, svmlight, or CSV, TSV or Parquet triplets" if name in _FACTORING else "svmlight"
         command.add_argument("file", help=f"{formats}; a file or a folder of parts")
         command.add_argument("--out", required=True, metavar="PATH", help="where to save the model")
         command.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
         for flags, kind, text in own + _LOOP:
             command.add_argument(*flags, type=kind, help=text, default=argparse.SUPPRESS)
         if name in _FACTORING:
-            command.add_argument(
-                "--columns", nargs="+", metavar="NAME", help="a table's row id, column id and value"
-            )
+            command.add_argument("--columns", nargs="+", metavar="NAME", help="a table's row id, column id and value")
         else:
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
-            command.add_argument(
-                "--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept"
-            )
+            command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
         command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
         command.add_argument("--quiet", dest="verbose", action="store_false", help="no progress bar")
         add_scheduler(command)
@@ -98,9 +90,7 @@ def run(options: argparse.Namespace) -> None:
         vars(model).update(facts)
         model.set_params(verbose=False).save(options.out, options.overwrite)
     m, n = data[0].shape
-    print(
-        f"Fitted {type(model).__name__} to {m:,} x {n:,} in {model.n_iter_} iterations and {seconds:.1f} s."
-    )
+    print(f"Fitted {type(model).__name__} to {m:,} x {n:,} in {model.n_iter_} iterations and {seconds:.1f} s.")
     print(f"Loss {model.loss_history_[-1]:.6g}{score}. Saved to {options.out}.")
     if options.plot:
         _plot(model, options.plot, options.overwrite)
@@ -132,9 +122,7 @@ def _plot(model: Any, path: str, overwrite: bool) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((6, 4), layout="constrained")
-    axes = figure.subplots(
-        subplot_kw={"xlabel": "iteration", "ylabel": "loss", "title": type(model).__name__}
-    )
+    axes = figure.subplots(subplot_kw={"xlabel": "iteration", "ylabel": "loss", "title": type(model).__name__})
     axes.plot(range(1, model.n_iter_ + 1), model.loss_history_, ".-")
     with write_atomically(path, overwrite) as file:
         figure.savefig(file, format=Path(path).suffix[1:].lower())

@@ -69,9 +69,7 @@ def _value(node: ast.expr, arrays: Mapping[str, Array]) -> Any:
             return np.s_[:]
         case ast.Subscript(value, index):
             return number_or_array(value)[_value(index, arrays)]
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name) as callee, args, keywords) if (
-            name in _FUNCTIONS
-        ):
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name) as callee, args, keywords) if name in _FUNCTIONS:
             is_method = isinstance(callee, ast.Attribute) and ast.unparse(callee.value) not in (
                 "np",
                 "da",

@@ -23,9 +23,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a file that `fit` saved")
-    parser.add_argument(
-        "file", nargs="?", help="rows in svmlight format; for als and pnmf, the cells to predict"
-    )
+    parser.add_argument("file", nargs="?", help="rows in svmlight format; for als and pnmf, the cells to predict")
     parser.add_argument(
         "--recommend",
         "--top",
@@ -104,9 +102,7 @@ def _cells(model: Any, path: str) -> Iterator[Sequence[Any]]:
         if (X := read_matrix(path)).shape != (len(U), len(V)):
             raise ValueError(f"{path} has shape {X.shape}, but the model was fitted to {(len(U), len(V))}")
         rows, cols = as_rows(X).tocoo().coords
-    values = (
-        model.predict(rows, cols) if hasattr(model, "predict") else np.einsum("ek,ek->e", U[rows], V[cols])
-    )
+    values = model.predict(rows, cols) if hasattr(model, "predict") else np.einsum("ek,ek->e", U[rows], V[cols])
     yield "row", "column", "prediction"
     yield from zip(row_ids[rows].tolist(), col_ids[cols].tolist(), values.tolist(), strict=True)
 
@@ -118,8 +114,6 @@ def _recommendations(model: Any, wanted: list[str] | None, count: int) -> Iterat
     rows = np.arange(len(U)) if wanted is None else _positions(row_ids, wanted, "row")
     seen = getattr(model, "seen_", scipy.sparse.csr_array((len(U), len(V))))
     yield "row", "rank", "column", "score"
-    for row, columns, scores in zip(
-        row_ids[rows].tolist(), *top_unseen(U, V, seen, rows, count), strict=True
-    ):
+    for row, columns, scores in zip(row_ids[rows].tolist(), *top_unseen(U, V, seen, rows, count), strict=True):
         best = zip(col_ids[columns[columns >= 0]].tolist(), scores.tolist(), strict=False)
         yield from ((row, rank, column, score) for rank, (column, score) in enumerate(best, 1))

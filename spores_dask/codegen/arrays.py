@@ -24,9 +24,7 @@ class Arguments:
         self.piece_slots: list[Slot] = []
         self.written: dict[int, Array] = {}
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
-        self.gathered: dict[
-            str, tuple[int, int]
-        ] = {}  # by pointer: the driver's axis, and the length of a row
+        self.gathered: dict[str, tuple[int, int]] = {}  # by pointer: the driver's axis, and the length of a row
         self._names: dict[object, str] = {}
         self._piece_columns: dict[object, int] = {}
 
@@ -64,11 +62,7 @@ class Arguments:
                 offset = Value(offset.scope.constant(start, "o"), offset.scope)
             if not position.lanes:
                 scope = innermost(offset.scope, position.scope)
-                code = (
-                    position.code
-                    if offset.code == "0"
-                    else scope.constant(f"{offset.code} + {position.code}", "o")
-                )
+                code = position.code if offset.code == "0" else scope.constant(f"{offset.code} + {position.code}", "o")
                 offset = Value(code, scope)
         return offset
 

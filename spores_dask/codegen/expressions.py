@@ -15,9 +15,7 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 class Expressions:
     """`at_entry` gives the pointer to a piece slot, in the loop over entries."""
 
-    def __init__(
-        self, arguments: Arguments, number: int, row: Scope, at_entry: Callable[[Slot], Value]
-    ) -> None:
+    def __init__(self, arguments: Arguments, number: int, row: Scope, at_entry: Callable[[Slot], Value]) -> None:
         self.arguments, self.number, self.row, self.at_entry = arguments, number, row, at_entry
         self.stage, self.root = arguments.stages[number], arguments.root
         self.ops = self.stage.ops
@@ -93,9 +91,7 @@ class Expressions:
         offset = self.arguments.offset(self.number, tuple(op.labels[axis] for axis in array.axes), positions)
         scope = innermost(offset.scope, self.row if array.written else self.root)
         if lanes := max((positions[label].lanes for label in op.labels), default=0):
-            return Value(
-                scope.constant(f"load({array.pointer}, {offset.code}, {lanes})"), scope, FLOAT, lanes
-            )
+            return Value(scope.constant(f"load({array.pointer}, {offset.code}, {lanes})"), scope, FLOAT, lanes)
         return Value(scope.constant(element(array.pointer, offset.code, op.dtype)), scope, op.dtype)
 
     def _elementwise(self, op: Op, args: list[Value]) -> Value:
@@ -107,10 +103,7 @@ class Expressions:
             code = f"{numpy_type(op.dtype)}({op.attr!r})"
         elif op.kind == "map":
             name, dtypes = op.attr
-            typed = [
-                scope.constant(a.cast(d)) if a.dtype != d else a.code
-                for a, d in zip(args, dtypes, strict=True)
-            ]
+            typed = [scope.constant(a.cast(d)) if a.dtype != d else a.code for a, d in zip(args, dtypes, strict=True)]
             code = f"{numpy_type(op.dtype)}({str(template(name, dtypes, op.dtype)).format(*typed)})"
         elif op.kind == "neg":
             code = f"{numpy_type(op.dtype)}(-1) * {args[0].cast(op.dtype)}"
@@ -148,9 +141,7 @@ class Expressions:
         numbers, known = dict[int, int](), self.arguments.structures
         for n, op in enumerate(self.ops[: at + 1]):
             where = tuple(
-                (positions[label].code, positions[label].lanes)
-                if label in positions
-                else (self.number, label)
+                (positions[label].code, positions[label].lanes) if label in positions else (self.number, label)
                 for label in op.labels
             )
             what = (op.kind, op.dtype, op.attr, tuple(numbers[arg] for arg in op.args), where)

@@ -23,14 +23,9 @@ _MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
 
 def can_compile(stage: Stage) -> bool:
     # A row times a small matrix is as quick in a kernel as in BLAS, and does not break the loop over rows.
-    by_row = (
-        len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
-    )
+    by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
     small = (
-        stage.method == "blas"
-        and by_row
-        and len(stage.sizes) <= 3
-        and stage.sizes[stage.split[0]] == max(stage.sizes)
+        stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
     )
     if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.driver_labels:
         return False
@@ -38,7 +33,7 @@ def can_compile(stage: Stage) -> bool:
         return False
     if stage.drivers and stage.ops[stage.drivers[0]].labels != stage.driver_labels:
         return False
-    return all(op.kind != "map" or template(*op.attr, op.dtype) for op in stage.ops)
+    return all(op.kind != "map" or template(op.attr[0], op.attr[1], op.dtype) for op in stage.ops)
 
 
 def row_label(stage: Stage) -> int:
@@ -47,9 +42,7 @@ def row_label(stage: Stage) -> int:
     return (stage.driver_labels or stage.split or widest)[0]
 
 
-def write_kernel(
-    stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]
-) -> Kernel:
+def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]) -> Kernel:
     writer = _KernelWriter(stages, buffers)
     for number, stage in enumerate(stages):
         writer.add(number, private=stage.target not in needed_outside)
@@ -83,9 +76,7 @@ class _KernelWriter:
             positions |= {label: Value(f"j{n}", outer) for n, label in enumerate(stage.driver_labels[1:], 1)}
         target = self.buffers[stage.target]
         own = [label for label in stage.labels if label not in positions]
-        inner = expressions.bind(
-            own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse
-        )
+        inner = expressions.bind(own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse)
         summed = tuple(label for label in stage.summed if label not in positions)
 
         def term() -> str:
@@ -98,9 +89,7 @@ class _KernelWriter:
 
         def plus(total: str) -> str:
             return (
-                add(total, term(), target.dtype)
-                if summed
-                else expressions.plus(total, last, target.dtype, positions)
+                add(total, term(), target.dtype) if summed else expressions.plus(total, last, target.dtype, positions)
             )
 
         if target.sparse:
@@ -114,9 +103,7 @@ class _KernelWriter:
             assigned = private and row in stage.labels and (in_register or not stage.drivers)
             cell = _Cell(self.arguments, number, positions, lanes, row if assigned else None)
             if in_register:
-                home, pending = (
-                    (self.row, self.after_entries) if stage.drivers else (self.root, self.after_rows)
-                )
+                home, pending = (self.row, self.after_entries) if stage.drivers else (self.root, self.after_rows)
                 total = home.variable("s", zero(target.dtype, lanes))
                 inner.lines.append(f"{total} = {plus(total)}")
                 pending.append(cell.write(total if assigned else add(cell.read(), total, target.dtype)))
@@ -177,9 +164,7 @@ class _KernelWriter:
 class _Cell:
     """The element, or the lanes, of a stage's target at the current positions."""
 
-    def __init__(
-        self, arguments: Arguments, number: int, positions: Positions, lanes: int, row: int | None
-    ) -> None:
+    def __init__(self, arguments: Arguments, number: int, positions: Positions, lanes: int, row: int | None) -> None:
         self.dtype = arguments.buffers[arguments.stages[number].target].dtype
         array: Array = arguments.write(number, positions, row)
         labels = tuple(arguments.stages[number].labels[axis] for axis in array.axes)

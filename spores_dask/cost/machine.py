@@ -100,9 +100,7 @@ def _override(machine: Machine, given: dict[str, Any]) -> Machine:
     fields = {key.replace("-", "_"): value for key, value in given.items()}
     for key, value in fields.items():
         if key not in Machine._fields:
-            raise ValueError(
-                f"spores.machine has no field {key!r}. Its fields are: {', '.join(Machine._fields)}"
-            )
+            raise ValueError(f"spores.machine has no field {key!r}. Its fields are: {', '.join(Machine._fields)}")
         if not isinstance(value, int | float) or value < (1 if key == "threads" else 0):
             raise ValueError(f"spores.machine.{key} must be a positive number, not {value!r}")
     if fields.get("workers") and not machine.is_cluster:

@@ -26,11 +26,7 @@ class Rates:
         return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
 
     def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
-        return (
-            STAGE
-            + multiply_adds * self.machine.multiply_add
-            + (0.5 * cells + 60 * batches) * self.machine.element
-        )
+        return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element
 
     def traverse(self, entries: float, patterns: int) -> float:
         """A loop over the entries of a sparse array, or of the union of several."""

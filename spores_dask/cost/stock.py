@@ -30,14 +30,10 @@ def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -
             work += node.size * (density[at] * 2 * machine.entry if any(sparse) else machine.multiply_add)
             work += sum(nodes[ref.node].size * density[ref.node] for ref in node.operands) * machine.element
         elif node.op == "sum" and nodes[node.operands[0].node].op == "mul" and node.shape:
-            work += (
-                node.size * count / math.prod(blocks.get(size, 1) for size in node.shape) * machine.element
-            )
+            work += node.size * count / math.prod(blocks.get(size, 1) for size in node.shape) * machine.element
             tasks += count
         else:
-            stored = max(
-                node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands)
-            )
+            stored = max(node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands))
             work += stored * (_SPARSE_ENTRY * machine.entry if any(sparse) else 1.5 * machine.element)
             tasks += count * (1.3 if node.op == "sum" else 0.3)  # Dask fuses chains of elementwise tasks
         work += count * _SPARSE_CALL * any(sparse)

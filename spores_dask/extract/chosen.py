@@ -17,12 +17,8 @@ def chosen_program(extraction: Extraction) -> Program:
         if node.op == "div":
             made[goal] = builder.mul(operands[0], builder.map(RECIPROCAL, operands[1:]))
         elif node.op == "dot":
-            made[goal] = builder.like(
-                node._replace(op="sum"), [builder.mul(operands[0], operands[1], node.dtype)]
-            )
+            made[goal] = builder.like(node._replace(op="sum"), [builder.mul(operands[0], operands[1], node.dtype)])
         else:
             made[goal] = builder.like(node, operands)
-    outputs = [
-        made[root].relabel(ref.labels) for root, ref in zip(extraction.roots, extraction.outputs, strict=True)
-    ]
+    outputs = [made[root].relabel(ref.labels) for root, ref in zip(extraction.roots, extraction.outputs, strict=True)]
     return Program(tuple(builder.nodes), tuple(outputs))

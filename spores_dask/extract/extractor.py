@@ -59,9 +59,7 @@ def extract(
     choice = greedy(table)
     if not all(root in choice for root in roots):
         return None
-    used = (
-        improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
-    )
+    used = improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
     assert used is not None
     return Extraction(used, roots, outputs, options, table)
 
@@ -71,7 +69,5 @@ def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
     if goal.storage == "inline" or not option.seconds:
         return option._replace(bias=1.0)
     patterns = options.patterns
-    count = (
-        patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
-    )
+    count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
     return option._replace(bias=1 + count / option.seconds)

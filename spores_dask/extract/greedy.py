@@ -67,9 +67,7 @@ def price(used: Choice) -> float:
     return sum(option.price for option in used.values())
 
 
-def improve(
-    choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[Goal], deadline: float
-) -> Choice:
+def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[Goal], deadline: float) -> Choice:
     """Switches one goal at a time while the whole plan gets cheaper. That finds sharing between outputs."""
     choice = dict(choice)
     used = in_order(choice, roots)
@@ -82,11 +80,7 @@ def improve(
                 return used
             for option in options.get(goal, ()) if goal in used else ():
                 before = choice[goal]
-                if (
-                    option == before
-                    or option.price >= best
-                    or not all(need in choice for need in option.needs)
-                ):
+                if option == before or option.price >= best or not all(need in choice for need in option.needs):
                     continue
                 choice[goal] = option
                 trial = in_order(choice, roots)

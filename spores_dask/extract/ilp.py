@@ -22,9 +22,7 @@ class SolverError(RuntimeError):
     pass
 
 
-def solve(
-    options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float
-) -> Choice:
+def solve(options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float) -> Choice:
     """The cheapest choice found within the time limit, starting from the incumbent."""
     bound = price(incumbent)
     options = _prune(options, roots, incumbent, bound)
@@ -82,21 +80,17 @@ class _Model:
             self.rows.append((dict.fromkeys(taken[n], 1.0) | {n: -1.0}, 0, 0))
         cycle = _components(len(number), list(using))
         lengths = np.bincount(cycle)[cycle]
-        for (user, need), columns in using.items():
-            self.rows.append((dict.fromkeys(columns, 1.0) | {need: -1.0}, -np.inf, 0))
-            if cycle[user] == cycle[need]:  # a goal comes after what it needs
-                places = {first_place + user: 1.0, first_place + need: -1.0}
+        for (user, used), columns in using.items():
+            self.rows.append((dict.fromkeys(columns, 1.0) | {used: -1.0}, -np.inf, 0))
+            if cycle[user] == cycle[used]:  # a goal comes after what it needs
+                places = {first_place + user: 1.0, first_place + used: -1.0}
                 self.rows.append((dict.fromkeys(columns, -lengths[user]) | places, 1 - lengths[user], np.inf))
 
         self.cost, self.low, self.start = np.zeros((3, first_place + len(number)))
-        self.cost[self.first_option : first_place] = [
-            option.price * _SCALE / bound for _, option in self.flat
-        ]
+        self.cost[self.first_option : first_place] = [option.price * _SCALE / bound for _, option in self.flat]
         self.low[[number[root] for root in roots]] = 1
         self.high = np.concatenate([np.ones(first_place), lengths - 1.0])
-        self.start[self.first_option : first_place] = [
-            incumbent.get(goal) == option for goal, option in self.flat
-        ]
+        self.start[self.first_option : first_place] = [incumbent.get(goal) == option for goal, option in self.flat]
         placed: dict[int, int] = defaultdict(int)
         for n in map(number.__getitem__, incumbent):
             self.start[n], self.start[first_place + n] = 1, placed[cycle[n]]
@@ -116,17 +110,13 @@ class _Model:
         check(solver.addVars(len(columns), self.low, self.high), "add variables")
         check(solver.changeColsCost(len(columns), columns, self.cost), "set costs")
         integer = np.full(self.binaries, highspy.HighsVarType.kInteger.value, np.uint8)
-        check(
-            solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality"
-        )
+        check(solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality")
         terms, low, high = zip(*self.rows, strict=True)
         starts = np.cumsum([0, *map(len, terms)], dtype=np.int32)
         indices = np.array([column for row in terms for column in row], np.int32)
         values = np.array([value for row in terms for value in row.values()], float)
         bounds = np.array(low, float), np.array(high, float)
-        check(
-            solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints"
-        )
+        check(solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints")
         check(solver.setSolution(len(columns), columns, self.start), "take the warm start")
         check(solver.run(), "solve")
         status = solver.getModelStatus()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..algebra.inputs import Input
-from ..algebra.ir import AT, FLOAT, RECIPROCAL, SOURCES, Node, Ref
+from ..algebra.ir import AT, FLOAT, RECIPROCAL, SOURCES, Ref
 from ..cost.operators import Rates
 from ..search.values import Form
 from .patterns import Pattern, Patterns, label_sizes, labels_of, relabel
@@ -48,9 +48,7 @@ Choice = dict[Goal, Option]
 def inline(ref: Ref, pattern: Pattern) -> Goal:
     """The goal of having `ref` at the pattern's entries. Both carry the same user's labels."""
     number = {label: n for n, label in enumerate(labels_of(pattern))}
-    return Goal(
-        "inline", ref.node, relabel(pattern, number), tuple([number.get(n, LANE) for n in ref.labels])
-    )
+    return Goal("inline", ref.node, relabel(pattern, number), tuple([number.get(n, LANE) for n in ref.labels]))
 
 
 class Options:
@@ -97,9 +95,7 @@ class Options:
         for form in self.forms[goal.value]:
             node = form.node
             if node.op in SOURCES:
-                yield Option(
-                    "source", seconds=self.rates.emit(node.shape[0], 1, False) * (node.op == "eye"), form=form
-                )
+                yield Option("source", seconds=self.rates.emit(node.shape[0], 1, False) * (node.op == "eye"), form=form)
                 return
             yield from self._contractions(form, sparse=True)
             if node.op == "sum":
@@ -110,9 +106,7 @@ class Options:
 
     def _loop(self, goal: Goal) -> Iterator[Option]:
         needs = tuple(Goal("sparse", ref.node) for ref in goal.pattern)
-        yield Option(
-            "loop", needs, self.rates.traverse(self.patterns.entries(goal.pattern), len(goal.pattern))
-        )
+        yield Option("loop", needs, self.rates.traverse(self.patterns.entries(goal.pattern), len(goal.pattern)))
 
     def _whole(self, value: int) -> Ref:
         return Ref(value, tuple(range(len(self.shape(value)))))
@@ -156,17 +150,13 @@ class Options:
                 batches = math.prod(sizes[n] for n in shared if n < rank) - 1
                 slow = 1 if node.dtype == FLOAT else 15  # BLAS has no integers
                 seconds = self.rates.blas(slow * math.prod(sizes), cells, batches)
-                yield Option(
-                    "blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot)
-                )
+                yield Option("blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot))
 
     def _product(self, form: Form, factors: tuple[Ref, ...]) -> Option:
         work = self.patterns.product_work(*factors)
         stored = sum(self.patterns.stored_in(ref.node) for ref in factors)
         seconds = self.rates.sparse_product(stored, work, min(work, form.node.size))
-        return Option(
-            "product", tuple(Goal("sparse", ref.node) for ref in factors), seconds, form, bias=_bias(form)
-        )
+        return Option("product", tuple(Goal("sparse", ref.node) for ref in factors), seconds, form, bias=_bias(form))
 
     def _inline(self, goal: Goal) -> Iterator[Option]:
         value, pattern, labels = goal.value, goal.pattern, goal.labels
@@ -176,12 +166,8 @@ class Options:
         shape, entries = self.shape(value), self.patterns.entries(pattern)
         lanes = math.prod(n for label, n in zip(labels, shape, strict=True) if label == LANE)
         moves = any(label > 0 for label in labels)  # otherwise it is read once for each row
-        yield Option(
-            "read", (Goal("dense", value),), self.rates.gather(entries * moves, lanes, math.prod(shape))
-        )
-        if len(set(labels) - {LANE}) < min(2, len(labels_of(pattern))) or len(set(labels)) == 1 == len(
-            labels
-        ):
+        yield Option("read", (Goal("dense", value),), self.rates.gather(entries * moves, lanes, math.prod(shape)))
+        if len(set(labels) - {LANE}) < min(2, len(labels_of(pattern))) or len(set(labels)) == 1 == len(labels):
             return
         if LANE not in labels and self.patterns.is_sparse(value):
             same = self.patterns.of(Ref(value, labels)) == [pattern] and len(pattern) == 1
@@ -200,11 +186,7 @@ class Options:
                 operands = operands[1:]
             if operands:
                 needs = tuple([Goal("inline", ref.node, pattern, ref.labels) for ref in operands])
-                seconds = (
-                    0
-                    if node.attr == AT
-                    else self.rates.compute(node, entries, lanes * math.prod(node.summed))
-                )
+                seconds = 0 if node.attr == AT else self.rates.compute(node, entries, lanes * math.prod(node.summed))
                 yield Option("compute", needs, seconds, form, bias=_bias(form))
 
 

@@ -36,9 +36,7 @@ class Patterns:
         self._settle(list(forms))
         leaves = {value: form.node for value, own in forms.items() for form in own if form.node.op == "leaf"}
         # A sparse vector is stored densely, but its zeros are still absent entries.
-        vectors = {
-            value for value, node in leaves.items() if inputs[node.attr].sparse and len(node.shape) < 2
-        }
+        vectors = {value for value, node in leaves.items() if inputs[node.attr].sparse and len(node.shape) < 2}
         self.sparse_vectors = self._spread_zeros(vectors, through_sums=False)
         # So may be the zeros of a row sum. Moving a factor out of the sum must not turn 0 into 0 * inf.
         self.hollow = self._spread_zeros(vectors | set(filter(self.is_sparse, forms)), through_sums=True)
@@ -61,9 +59,7 @@ class Patterns:
 
     def product_work(self, a: Ref, b: Ref) -> float:
         """The multiplications in a product of two sparse values."""
-        shared = math.prod(
-            n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels
-        )
+        shared = math.prod(n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels)
         stored = self.stored_in(a.node), self.stored_in(b.node)
         diagonal = any(n <= shared for n in stored)
         return stored[0] * stored[1] / shared * (1 if diagonal else _SKEW)
@@ -82,9 +78,7 @@ class Patterns:
         return self.forms[value][0].node.shape
 
     def _cells(self, pattern: Pattern, sizes: Sequence[int]) -> float:
-        return self.entries(pattern) * math.prod(
-            n for label, n in enumerate(sizes) if label not in pattern[0].labels
-        )
+        return self.entries(pattern) * math.prod(n for label, n in enumerate(sizes) if label not in pattern[0].labels)
 
     def _settle(self, values: list[int]) -> None:
         users: dict[int, set[int]] = {value: set() for value in values}
@@ -104,9 +98,7 @@ class Patterns:
         found = set(self._patterns[value])
         for form in self.forms[value]:
             found.update(self._inherited(form.node))
-            if (stored := self._own(form.node)) is not None and stored < 0.99 * self.stored.get(
-                value, math.inf
-            ):
+            if (stored := self._own(form.node)) is not None and stored < 0.99 * self.stored.get(value, math.inf):
                 self.stored[value] = stored
                 found.add((Ref(value, tuple(range(len(shape)))),))
         best = sorted(found, key=lambda pattern: (len(pattern), self._cells(pattern, shape), pattern))[:_KEPT]
@@ -140,11 +132,7 @@ class Patterns:
         if node.op != "sum":
             return None
         rank = len(node.shape)
-        kept = [
-            p
-            for p in self.of(node.operands[0])
-            if 2 <= sum(n < rank for n in labels_of(p)) < len(labels_of(p))
-        ]
+        kept = [p for p in self.of(node.operands[0]) if 2 <= sum(n < rank for n in labels_of(p)) < len(labels_of(p))]
         return min(node.size, self._cells(kept[0], node.shape)) if kept else None
 
     def _spread_zeros(self, start: set[int], through_sums: bool) -> set[int]:

@@ -33,17 +33,13 @@ class Pipeline(NamedTuple):
         return self.stored[buffer] * (8 + 8 * len(described.shape) if described.sparse else 8)
 
 
-def build_pipeline(
-    choice: Choice, options: Options, roots: Sequence[Goal], outputs: Sequence[Ref]
-) -> Pipeline:
+def build_pipeline(choice: Choice, options: Options, roots: Sequence[Goal], outputs: Sequence[Ref]) -> Pipeline:
     writer = _Writer(choice, options, roots)
     for goal in choice:
         if goal.storage in ("dense", "sparse") and goal not in writer.absorbed:
             writer.store(goal)
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
-    return Pipeline(
-        tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results
-    )
+    return Pipeline(tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results)
 
 
 class _Writer:
@@ -68,12 +64,7 @@ class _Writer:
             node = option.form.node
             for need, ref in zip(option.needs, node.operands, strict=True):
                 inner = self.choice[need]
-                if (
-                    inner.method != "loop"
-                    or inner.form is None
-                    or inner.form.node.op == "sum"
-                    or uses[need] > 1
-                ):
+                if inner.method != "loop" or inner.form is None or inner.form.node.op == "sum" or uses[need] > 1:
                     continue
                 if depth[need] < 20 and len(ref.labels) == len(label_sizes(node)):
                     absorbed.add(need)
@@ -117,14 +108,10 @@ class _StageWriter:
             self._emit("eye", (), labels, FLOAT)
         elif form is not None:
             node = form.node
-            args = [
-                self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=True)
-            ]
+            args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=True)]
             self._finish(args[0] if node.op == "sum" else self._apply(form, args, node.operands), node.dtype)
         method = method if method in ("blas", "product", "eye") else "loop"
-        stage = Stage(
-            target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, self.cancels
-        )
+        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, self.cancels)
         return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
 
     def _finish(self, last: int, dtype: str) -> None:
@@ -140,9 +127,7 @@ class _StageWriter:
     def _load(self, goal: Goal, labels: Labels) -> int:
         if (goal, labels) not in self._written:
             buffer = self.writer.numbers[goal]
-            self._written[goal, labels] = self._emit(
-                "load", (), labels, self.writer.buffers[buffer].dtype, buffer
-            )
+            self._written[goal, labels] = self._emit("load", (), labels, self.writer.buffers[buffer].dtype, buffer)
         return self._written[goal, labels]
 
     def _operand(self, goal: Goal, labels: Labels) -> int:
@@ -185,9 +170,7 @@ class _StageWriter:
                         return self._emit("sub", (a, *self.ops[b].args), labels, dtype)
                 return self._emit("add", args, labels, dtype)
         factors = operands[:1] if node.op == "div" else operands
-        guards = tuple(
-            n for n, ref in enumerate(factors) if dtype == FLOAT and self._may_be_absent(ref, form)
-        )
+        guards = tuple(n for n, ref in enumerate(factors) if dtype == FLOAT and self._may_be_absent(ref, form))
         return self._emit("div" if node.op == "div" else "mul", args, labels, dtype, guards)
 
     def _scale(self, node: Node, arg: int, labels: Labels) -> int:
@@ -196,9 +179,7 @@ class _StageWriter:
             return self._emit("neg", (arg,), labels, node.dtype)
         divides = abs(factor.numerator) == 1 and factor.denominator > 1  # as a mean does
         value = 1 / factor if divides else factor
-        constant = self._emit(
-            "const", (), (), node.dtype, float(value) if node.dtype == FLOAT else int(value)
-        )
+        constant = self._emit("const", (), (), node.dtype, float(value) if node.dtype == FLOAT else int(value))
         return self._emit("div" if divides else "mul", (arg, constant), labels, node.dtype, ())
 
     def _may_be_absent(self, ref: Ref, form: Form) -> bool:

@@ -77,32 +77,24 @@ def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()
-    sizes = normalize(
-        auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype
-    )
-    blocks = {}
+    sizes = normalize(auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype)
+    blocks: dict[tuple[int, ...], sparse.COO] = {}
     for i, (top, bottom) in enumerate(ranges(sizes[0])):
         own = slice(rows.indptr[top], rows.indptr[bottom])
         coords = np.empty((2, own.stop - own.start), _index_dtype(rows.shape))
-        coords[0] = np.repeat(
-            np.arange(bottom - top, dtype=coords.dtype), np.diff(rows.indptr[top : bottom + 1])
-        )
+        coords[0] = np.repeat(np.arange(bottom - top, dtype=coords.dtype), np.diff(rows.indptr[top : bottom + 1]))
         coords[1] = rows.indices[own]
         for j, block in enumerate(split_columns(coords, rows.data[own].copy(), bottom - top, sizes[1])):
             blocks[i, j] = block
     return _from_blocks(blocks, sizes, rows.dtype)
 
 
-def split_columns(
-    coords: np.ndarray, data: np.ndarray, height: int, widths: tuple[int, ...]
-) -> list[sparse.COO]:
+def split_columns(coords: np.ndarray, data: np.ndarray, height: int, widths: tuple[int, ...]) -> list[sparse.COO]:
     """A row of chunks, from its sorted entries."""
     if len(widths) == 1:
         return [coo(coords, data, (height, widths[0]))]
     owner = np.cumsum(widths).searchsorted(coords[1], "right").astype(np.min_scalar_type(len(widths)))
-    groups = np.split(
-        np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(widths)).cumsum()[:-1]
-    )
+    groups = np.split(np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(widths)).cumsum()[:-1])
     return [
         coo(
             coords.take(own, axis=1) - np.array([[0], [left]], coords.dtype),
@@ -122,9 +114,7 @@ def _from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtyp
 def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:
     sizes = normalize(chunks, shape, data.dtype)
     edges, counts = [np.cumsum([0, *own]) for own in sizes], tuple(map(len, sizes))
-    owner = np.ravel_multi_index(
-        [e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts
-    )
+    owner = np.ravel_multi_index([e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts)
     order = np.argsort(owner, kind="stable")
     bounds = owner[order].searchsorted(np.arange(math.prod(counts) + 1))
     blocks = {}

@@ -6,9 +6,7 @@ from typing import Any
 TEXT = "text"
 
 
-def parse_columns(
-    data: bytes, dtypes: Sequence[str | None], delimiter: str, decimal: str = "."
-) -> list[Any] | None:
+def parse_columns(data: bytes, dtypes: Sequence[str | None], delimiter: str, decimal: str = ".") -> list[Any] | None:
     """Arrow arrays of the columns that have a dtype. Text comes dictionary-encoded, as bytes."""
     import pyarrow as pa
     from pyarrow import csv
@@ -26,13 +24,9 @@ def parse_columns(
             pa.BufferReader(data),
             csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
             csv.ParseOptions(delimiter=delimiter, quote_char='"' if TEXT in dtypes else False),
-            csv.ConvertOptions(
-                column_types=types, include_columns=list(types), null_values=[], decimal_point=decimal
-            ),
+            csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[], decimal_point=decimal),
             memory_pool=pa.system_memory_pool(),
         )
     except pa.ArrowInvalid:
         return None
-    return [
-        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
-    ]
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]

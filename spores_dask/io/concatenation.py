@@ -10,9 +10,7 @@ def allow_mixed_concatenation() -> None:
     stock = concatenate_lookup.dispatch(sparse.COO)
 
     def concatenate(arrays: Any, *args: Any, **kwargs: Any) -> Any:
-        alike = [
-            a if isinstance(a, sparse.SparseArray) else sparse.COO.from_numpy(a, fill_value=0) for a in arrays
-        ]
+        alike = [a if isinstance(a, sparse.SparseArray) else sparse.COO.from_numpy(a, fill_value=0) for a in arrays]
         return stock(alike, *args, **kwargs)
 
     concatenate_lookup.register(sparse.COO, concatenate)

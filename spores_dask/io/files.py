@@ -69,11 +69,7 @@ def find_parts(path: PathLike) -> tuple[list[Path], str]:
         raise FileNotFoundError(f"{path}: there is no such file or folder")
     if not given.is_dir():
         return [given], _format_of(given)
-    paths = [
-        part
-        for part in given.iterdir()
-        if part.is_file() and part.name[0] not in "._" and part.stat().st_size
-    ]
+    paths = [part for part in given.iterdir() if part.is_file() and part.name[0] not in "._" and part.stat().st_size]
     paths.sort(key=lambda part: [int(s) if s.isdigit() else s for s in re.split(r"([0-9]+)", part.name)])
     kinds = {_format_of(part): part.name for part in paths}
     if len(kinds) != 1:
@@ -89,9 +85,7 @@ def _format_of(path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             if any(name.endswith(".npy") for name in archive.namelist()):
                 return "npz"
-    named = next(
-        (_SUFFIXES[suffix.lower()] for suffix in path.suffixes[-2:] if suffix.lower() in _SUFFIXES), "table"
-    )
+    named = next((_SUFFIXES[suffix.lower()] for suffix in path.suffixes[-2:] if suffix.lower() in _SUFFIXES), "table")
     for _, (_, line) in zip(range(50), first_lines(path), strict=False):
         if BANNER in line[:30].lower():
             return "Matrix Market"

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from .text import fault, first_lines, parse_number
 
 Columns = Sequence[str | int] | None
-_DELIMITERS = ("::", "\t", ";", ",", "|", " ")
+_DELIMITERS = ("::", "\t", ";", "|", ",", " ")
 _SAMPLE = 200
 _NAMES = (
     r"(user|customer|row|source|doc|document|reviewer|visitor)(id)?|uid|i",
     r"(item|movie|film|product|col|column|target|word|term|book|song|track|artist)(id)?|isbn|iid|j",
     r"ratings?|values?|val|counts?|scores?|weights?|plays|stars|data|x",
 )
+_SPACED_DECIMAL = re.compile(r"\S +\S+ .*\d,\d")  # three fields, the last with a decimal comma
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -49,24 +50,17 @@ def choose_columns(path: Path, names: Sequence[str] | None, width: int, wanted: 
     plain = [re.sub(r"[\W_]", "", name.lower()) for name in names or ()]
     if wanted is not None:
         found = [n if isinstance(n, int) else _position(n, names or ()) for n in wanted]
-        if (
-            len(set(found)) != len(found)
-            or len(found) not in (2, 3)
-            or not all(0 <= n < width for n in found)
-        ):
+        if len(set(found)) != len(found) or len(found) not in (2, 3) or not all(0 <= n < width for n in found):
             raise ValueError(
                 f"{path}: columns must be two or three of {list(names or range(width))}, not {list(wanted)}"
             )
         return tuple(found)
-    named = [
-        next((n for n, name in enumerate(plain) if re.fullmatch(pattern, name)), None) for pattern in _NAMES
-    ]
+    named = [next((n for n, name in enumerate(plain) if re.fullmatch(pattern, name)), None) for pattern in _NAMES]
     # A nameless first column is a data frame's index, and a time is never the value.
     unused = [
         n
         for n in range(width)
-        if n not in named
-        and not (plain and re.fullmatch(r"|unnamed0|indexlevel0|time(stamp)?|date", plain[n]))
+        if n not in named and not (plain and re.fullmatch(r"|unnamed0|indexlevel0|time(stamp)?|date", plain[n]))
     ]
     if None not in named[:2] and named[2] is None and len(unused) > 1:
         raise ValueError(
@@ -76,7 +70,7 @@ def choose_columns(path: Path, names: Sequence[str] | None, width: int, wanted: 
     chosen = [next(rest, None) if n is None else n for n in named]
     if None in chosen[:2]:
         raise ValueError(
-            f"{path}: a table of triplets needs a row id and a column id, but its columns are {list(names or range(width))}"
+            f"{path}: triplets need a row id and a column id, but the columns are {list(names or range(width))}"
         )
     return tuple(n for n in chosen if n is not None)
 
@@ -86,9 +80,7 @@ def _position(name: str, names: Sequence[str]) -> int:
 
 
 def find_layout(path: Path, wanted: Columns) -> Layout:
-    lines = list(
-        itertools.islice(((at, line) for at, line in first_lines(path) if not is_skipped(line)), _SAMPLE)
-    )
+    lines = list(itertools.islice(((at, line) for at, line in first_lines(path) if not is_skipped(line)), _SAMPLE))
     if not lines or "\0" in lines[0][1]:
         raise ValueError(f"{path} is {'not a matrix in any known format' if lines else 'empty'}")
     try:
@@ -120,7 +112,8 @@ def _find_delimiter(path: Path, lines: list[tuple[int, str]]) -> tuple[str, int]
     for delimiter in _DELIMITERS:
         widths = Counter(len(split(line, delimiter)) for line in later)
         width = max(widths, key=lambda n: (widths[n], n))
-        if width > 1 and 2 * (len(later) - widths[1]) >= len(later):
+        decimal = delimiter == "," and width == 2 and all(_SPACED_DECIMAL.search(line) for line in later)
+        if width > 1 and not decimal and 2 * (len(later) - widths[1]) >= len(later):
             return delimiter, width
     raise fault(path, lines[0][0], f"expected a row id, a column id and a value, found {lines[0][1][:60]!r}")
 

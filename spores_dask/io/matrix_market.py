@@ -49,9 +49,7 @@ def read_matrix_market(paths: Sequence[Path], chunks: Any) -> Array:
     if first.dense:
         return da.from_array(_read_array(paths[0], first), chunks=chunks, name=False)
     parts = [
-        (span, h)
-        for path, h in headers.items()
-        for span in (spans(path, h.body) if h.body else [Span(path, 0, 0)])
+        (span, h) for path, h in headers.items() for span in (spans(path, h.body) if h.body else [Span(path, 0, 0)])
     ]
     parsed = Parsed([partial(_parse, *part) for part in parts], sum(path.stat().st_size for path in paths))
     for path, header in headers.items():
@@ -93,7 +91,7 @@ def _read_header(path: Path) -> Header:
         raise fault(
             path,
             offset,
-            f"the size {line.strip()!r} is too large: the limits are {LONGEST_AXIS:,} rows or columns, and 2**40 entries",
+            f"the size {line.strip()!r} is too large: at most {LONGEST_AXIS:,} rows or columns, and 2**40 entries",
         )
     if symmetry != "general" and m != n:
         raise fault(path, offset, f"a {symmetry} matrix has to be square, not {m} x {n}")
@@ -138,26 +136,17 @@ def _parse(span: Span, header: Header) -> Piece:
 
 
 def _columns(block: Block, header: Header) -> list[np.ndarray]:
-    dtypes = [
-        "int32" if n < 2 and not header.dense else np.dtype(kind).name for n, kind in enumerate(header.kinds)
-    ]
+    dtypes = ["int32" if n < 2 and not header.dense else np.dtype(kind).name for n, kind in enumerate(header.kinds)]
     table = parse_columns(block.data, dtypes, " ")
     if table is None:
-        table = parse_columns(
-            b"\n".join(b" ".join(line.split()) for line in block.data.splitlines()), dtypes, " "
-        )
+        table = parse_columns(b"\n".join(b" ".join(line.split()) for line in block.data.splitlines()), dtypes, " ")
     if table is not None:
         columns = [column.to_numpy() for column in table]
         if header.dense or all(
-            c.min(initial=1) >= 1 and c.max(initial=0) <= n
-            for c, n in zip(columns, header.shape, strict=False)
+            c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, header.shape, strict=False)
         ):
             return columns
-    rows = [
-        _parse_line(block.path, *line, header)
-        for line in block.lines()
-        if not line[1].lstrip().startswith("%")
-    ]
+    rows = [_parse_line(block.path, *line, header) for line in block.lines() if not line[1].lstrip().startswith("%")]
     return [np.array([row[n] for row in rows], dtype) for n, dtype in enumerate(dtypes)]
 
 
@@ -171,9 +160,7 @@ def _parse_line(path: Path, offset: int, line: str, header: Header) -> list[Any]
         number = parse_number(word, kind)
         number = parse_number(word.lower().replace("d", "e"), float) if number is None else number
         if number is None or (kind is int and not (abs(number) < 2**63 and number == int(number))):
-            raise fault(
-                path, offset, f"{word[:60]!r} is not {'a 64-bit integer' if kind is int else 'a real number'}"
-            )
+            raise fault(path, offset, f"{word[:60]!r} is not {'a 64-bit integer' if kind is int else 'a real number'}")
         if n < 2 and not header.dense and not 1 <= number <= header.shape[n]:
             raise fault(
                 path,

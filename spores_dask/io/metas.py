@@ -13,14 +13,8 @@ def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> sparse.
 
 def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:
     shape = (0,) * ndim
-    return (
-        coo(np.empty((ndim, 0), np.intp), np.empty(0, dtype), shape) if is_sparse else np.empty(shape, dtype)
-    )
+    return coo(np.empty((ndim, 0), np.intp), np.empty(0, dtype), shape) if is_sparse else np.empty(shape, dtype)
 
 
 def sparse_or_dense(values: np.ndarray, is_sparse: bool) -> Any:
-    return (
-        coo(np.argwhere(values).T.copy(), values[values != 0], values.shape)
-        if is_sparse and values.ndim
-        else values
-    )
+    return coo(np.argwhere(values).T.copy(), values[values != 0], values.shape) if is_sparse and values.ndim else values

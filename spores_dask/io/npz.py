@@ -22,9 +22,7 @@ def read_npz(paths: Sequence[Path], chunks: Any) -> Array:
         raise ValueError(f"{paths[0].parent}: its parts have different numbers of columns")
     if len(parts) > 1:
         parts = [
-            scipy.sparse.vstack(
-                [p if scipy.sparse.issparse(p) else p.to_scipy_sparse() for p in parts], format="csr"
-            )
+            scipy.sparse.vstack([p if scipy.sparse.issparse(p) else p.to_scipy_sparse() for p in parts], format="csr")
         ]
     return asarray(parts[0], chunks)
 
@@ -36,9 +34,7 @@ def _load(path: Path) -> Any:
                 raise ValueError(f"it holds the arrays {stored.files}")
             by_scipy, shape = "format" in stored, stored["shape"]
         if shape.max() > LONGEST_AXIS:
-            raise ValueError(
-                f"its shape {shape.tolist()} is too large: the limit is {LONGEST_AXIS:,} along each axis"
-            )
+            raise ValueError(f"its shape {shape.tolist()} is too large: the limit is {LONGEST_AXIS:,} along each axis")
         matrix = scipy.sparse.load_npz(path) if by_scipy else sparse.load_npz(path)
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)

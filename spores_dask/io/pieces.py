@@ -44,13 +44,10 @@ class Shift(NamedTuple):
 
 def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
     pieces = [piece for piece in pieces if len(piece.rows)] or pieces[:1]
-    return Piece(
-        *(
-            np.concatenate(parts) if len(parts) > 1 else parts[0]
-            for parts in list(zip(*pieces, strict=True))[:3]
-        ),
-        facts,
-    )
+    if len(pieces) == 1:
+        return pieces[0]._replace(facts=facts)
+    rows, cols, values = map(np.concatenate, list(zip(*pieces, strict=True))[:3])
+    return Piece(rows, cols, values, facts)
 
 
 class Parsed:
@@ -79,12 +76,10 @@ class Parsed:
         """A persisted array. Entries of the same cell are added up."""
         shifts, dtype = shifts or [Shift()] * len(self._pieces), np.result_type(*self._dtypes)
         if is_auto(chunks):
-            sample = np.concatenate(
-                [_shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)]
-            )
+            sample = np.concatenate([_shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
             chunks = sampled_chunks(shape, sample, sum(self._counts))
         sizes, name = normalize(chunks, shape, dtype), f"read-{uuid.uuid4().hex}"
-        edges, graph = np.cumsum(sizes[0]), {}
+        edges, graph = np.cumsum(sizes[0]), dict[Any, Task]()
         for n, (piece, shift) in enumerate(zip(self._pieces, shifts, strict=True)):
             graph[f"deal-{name}", n] = Task((f"deal-{name}", n), _deal, piece, shift, edges)
         self._pieces = []
@@ -93,17 +88,12 @@ class Parsed:
             graph |= {key: Task(key, operator.getitem, TaskRef((f"deal-{name}", key[1])), i) for key in parts}
             row = f"row-{name}", i
             graph[row] = Task(row, _row_of_chunks, bounds, sizes[1], dtype, *map(TaskRef, parts))
-            graph |= {
-                (name, i, j): Task((name, i, j), operator.getitem, TaskRef(row), j)
-                for j in range(len(sizes[1]))
-            }
+            graph |= {(name, i, j): Task((name, i, j), operator.getitem, TaskRef(row), j) for j in range(len(sizes[1]))}
         meta = empty_meta(2, dtype, True)
         array = make_array(HighLevelGraph({name: graph}, {name: set()}), name, sizes, meta)
         keys = list(dask.core.flatten(array.__dask_keys__()))
         values = (
-            dask.threaded.get(graph, keys)
-            if self._scheduler is None
-            else self._scheduler.get(graph, keys, sync=False)
+            dask.threaded.get(graph, keys) if self._scheduler is None else self._scheduler.get(graph, keys, sync=False)
         )
         return make_array(
             HighLevelGraph({name: dict(zip(keys, values, strict=True))}, {name: set()}), name, sizes, meta
@@ -130,17 +120,13 @@ def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarra
     return [tuple(column[low:high] for column in columns) for low, high in itertools.pairwise([0, *ends])]
 
 
-def _row_of_chunks(
-    bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, *parts: Any
-) -> list[sparse.COO]:
+def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, *parts: Any) -> list[sparse.COO]:
     rows, cols, values = zip(*parts, strict=True)
     coords, shape = np.empty((2, sum(map(len, rows))), np.int32), (bounds[1] - bounds[0], sum(widths))
     np.concatenate(rows, out=coords[0]), np.concatenate(cols, out=coords[1])
     coords[0] -= bounds[0]
     data = np.concatenate(values, dtype=dtype)
-    ordered = (coords[0, 1:] > coords[0, :-1]) | (
-        (coords[0, 1:] == coords[0, :-1]) & (coords[1, 1:] > coords[1, :-1])
-    )
+    ordered = (coords[0, 1:] > coords[0, :-1]) | ((coords[0, 1:] == coords[0, :-1]) & (coords[1, 1:] > coords[1, :-1]))
     if shape[0] > 10 * len(data):  # a counting sort needs memory for every row
         coords, data = canonical(coords, data, tuple((0, n) for n in shape))[:2]
     elif not ordered.all():

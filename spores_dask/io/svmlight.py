@@ -19,9 +19,7 @@ def read_svmlight_files(
     paths: Sequence[Path], n_features: int | None, chunks: Any, zero_based: bool | str
 ) -> tuple[Array, np.ndarray, bool]:
     """X, y, and whether the indices were taken to start at 0."""
-    if n_features is not None and not (
-        isinstance(n_features, numbers.Integral) and 0 < n_features <= LONGEST_AXIS
-    ):
+    if n_features is not None and not (isinstance(n_features, numbers.Integral) and 0 < n_features <= LONGEST_AXIS):
         raise ValueError(f"n_features must be an integer from 1 to {LONGEST_AXIS:,}, not {n_features!r}")
     if zero_based not in (True, False, "auto"):
         raise ValueError(f"zero_based must be True, False or 'auto', not {zero_based!r}")
@@ -36,9 +34,7 @@ def read_svmlight_files(
         for block in blocks(span) if low < first or high > last else ():
             _parse_lines(block, first, last)  # raises, with the line
     starts = [0, *itertools.accumulate(map(len, labels))]
-    X = parsed.assemble(
-        (starts[-1], last + 1 - first), chunks, [Shift(start, -first) for start in starts[:-1]]
-    )
+    X = parsed.assemble((starts[-1], last + 1 - first), chunks, [Shift(start, -first) for start in starts[:-1]])
     return X, np.concatenate(labels), not first
 
 
@@ -62,16 +58,12 @@ def _parse_quickly(block: Block) -> Piece | None:
     except (ValueError, OverflowError):
         return None
     rows = np.repeat(np.arange(len(y), dtype=np.int32), np.diff(X.indptr))
-    return (
-        None
-        if b"_" in data or X.shape[1] > LONGEST_AXIS
-        else Piece(rows, X.indices.astype(np.int32), X.data, y)
-    )
+    return None if b"_" in data or X.shape[1] > LONGEST_AXIS else Piece(rows, X.indices.astype(np.int32), X.data, y)
 
 
 def _parse_lines(block: Block, first: int, last: int) -> Piece:
     """The slow way, which allows indices in any order, and says what is wrong."""
-    labels, entries = [], []
+    labels, entries = list[float](), []
     for offset, line in block.lines():
         if not (words := line.partition("#")[0].split()):
             continue
@@ -92,7 +84,5 @@ def _parse_lines(block: Block, first: int, last: int) -> Piece:
                 )
             entries.append((len(labels), index, value))
         labels.append(label)
-    rows, cols, values = (
-        np.array([e[n] for e in entries], t) for n, t in enumerate((np.int32, np.int32, float))
-    )
+    rows, cols, values = (np.array([e[n] for e in entries], t) for n, t in enumerate((np.int32, np.int32, float)))
     return Piece(rows, cols, values, np.array(labels, float))

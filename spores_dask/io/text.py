@@ -63,13 +63,9 @@ def _opened(path: Path) -> Iterator[Any]:
             magic = file.peek(6)
             if magic.startswith(_ZIP):
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                members = [
-                    name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"
-                ]
+                members = [name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"]
                 if len(members) != 1:
-                    raise ValueError(
-                        f"{path} is a zip archive of {len(members)} files. Unpack the one to read."
-                    )
+                    raise ValueError(f"{path} is a zip archive of {len(members)} files. Unpack the one to read.")
                 file = stack.enter_context(archive.open(members[0]))
             for start, decompress in _DECOMPRESSORS.items():
                 file = stack.enter_context(decompress(file)) if magic.startswith(start) else file
@@ -88,9 +84,7 @@ def blocks(span: Span, size: int = BLOCK_BYTES) -> Iterator[Block]:
         if offset:
             file.seek(offset - 1)
             before = file.read(1)
-            offset += (
-                0 if before == b"\n" or (before == b"\r" and span.stop is None) else len(file.readline())
-            )
+            offset += 0 if before == b"\n" or (before == b"\r" and span.stop is None) else len(file.readline())
         while span.stop is None or offset < span.stop:
             data = file.read(size if span.stop is None else min(size, span.stop - offset))
             if not data:

@@ -33,9 +33,7 @@ def read_tables(paths: Sequence[Path], parquet: bool, chunks: Any, columns: Colu
         parsers = [parser for path in paths for parser in _parquet_parsers(path, columns)]
     else:
         layouts = {path: find_layout(path, columns) for path in paths}
-        parsers = [
-            partial(_parse, span, own) for path, own in layouts.items() for span in spans(path, own.body)
-        ]
+        parsers = [partial(_parse, span, own) for path, own in layouts.items() for span in spans(path, own.body)]
     if not parsers:
         raise ValueError(f"{paths[0]} has no triplets")
     parsed = Parsed(parsers, sum(path.stat().st_size for path in paths))
@@ -68,9 +66,7 @@ def _parse(span: Span, layout: Layout) -> Piece:
 def _parse_quickly(block: Block, layout: Layout) -> Piece | None:
     dtypes = dict(zip(layout.columns, (TEXT, TEXT, "float64"), strict=False))
     data, delimiter = (
-        (block.data.replace(b"::", b"\x1f"), "\x1f")
-        if layout.delimiter == "::"
-        else (block.data, layout.delimiter)
+        (block.data.replace(b"::", b"\x1f"), "\x1f") if layout.delimiter == "::" else (block.data, layout.delimiter)
     )
     table = parse_columns(
         data,
@@ -81,18 +77,12 @@ def _parse_quickly(block: Block, layout: Layout) -> Piece | None:
     if table is None:
         return None
     piece = _from_arrow(*(table[sorted(dtypes).index(n)] for n in layout.columns))
-    odd = any(
-        not own.strip() or own.lstrip()[:1] in b'"#%' or b"\n" in own for ids in piece.facts for own in ids
-    )
+    odd = any(not own.strip() or own.lstrip()[:1] in b'"#%' or b"\n" in own for ids in piece.facts for own in ids)
     return None if odd or not np.isfinite(piece.values).all() else piece
 
 
 def _from_arrow(rows: Any, cols: Any, values: Any = None) -> Piece:
-    numbers = (
-        np.ones(len(rows))
-        if values is None
-        else values.to_numpy(zero_copy_only=False).astype(float, copy=False)
-    )
+    numbers = np.ones(len(rows)) if values is None else values.to_numpy(zero_copy_only=False).astype(float, copy=False)
     return Piece(
         rows.indices.to_numpy(),
         cols.indices.to_numpy(),
@@ -113,9 +103,7 @@ def _parse_lines(block: Block, layout: Layout) -> Piece:
         except csv.Error as error:
             raise fault(block.path, offset, str(error)) from None
         if len(fields) <= max(layout.columns) or any(fields[layout.width :]):
-            raise fault(
-                block.path, offset, f"expected {layout.width} fields, found {len(fields)}: {line[:60]!r}"
-            )
+            raise fault(block.path, offset, f"expected {layout.width} fields, found {len(fields)}: {line[:60]!r}")
         row, col, *text = (fields[n] for n in layout.columns)
         if not row or not col:
             raise fault(block.path, offset, f"an id is empty: {line[:60]!r}")
@@ -144,9 +132,7 @@ def _parquet_parsers(path: Path, wanted: Columns) -> list[Any]:
     names = file.schema_arrow.names
     chosen = [names[n] for n in choose_columns(path, names, len(names), wanted)]
     counts = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-    return [
-        partial(_parse_row_group, path, n, sum(counts[:n]), chosen) for n, count in enumerate(counts) if count
-    ]
+    return [partial(_parse_row_group, path, n, sum(counts[:n]), chosen) for n, count in enumerate(counts) if count]
 
 
 def _parse_row_group(path: Path, group: int, first: int, names: list[str]) -> Piece:

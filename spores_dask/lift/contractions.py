@@ -102,9 +102,7 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     """The whole product, and the layer's axes that count the blocks of summed indices."""
     layer = layers.layers[name]
     function, keywords, output = layer.task.func, layer.task.kwargs, list(layer.output_indices)
-    if layer.annotations or not any(
-        function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)
-    ):
+    if layer.annotations or not any(function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)):
         return None
     args: list[Any] = arguments(layer)
     if function is _matmul:
@@ -129,9 +127,7 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
             sizes[label] = max(size, sizes.get(label, 1))
 
     def build(expressions: Expressions, refs: list[Ref]) -> Ref:
-        factors = [
-            expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)
-        ]
+        factors = [expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)]
         result, pending = factors[0], [number[index] for index in summed]
         for n, factor in enumerate(factors[1:], 2):
             later = {label for ref in factors[n:] for label in ref.labels}

@@ -64,9 +64,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         raise UnsupportedError(f"{label} is called with {', '.join(keywords)}")
     args, declared = arguments(layer), layers.describe(name).dtype
     labels = [_broadcast_labels(layers, name, *arg) for arg in args if arg[1] is not None]
-    values = [
-        np.dtype(layers.describe(arg).dtype) if indices is not None else _number(arg) for arg, indices in args
-    ]
+    values = [np.dtype(layers.describe(arg).dtype) if indices is not None else _number(arg) for arg, indices in args]
     if label == "round":
         values.append(_number(keywords.get("decimals", 0)))
     if function is operator.pow and type(values[1]) is int and values[1] == 2 and declared == "int8":
@@ -92,10 +90,10 @@ def _name_of(function: Any) -> str | None:
     except TypeError:  # an unhashable callable
         return None
     if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
-        if getattr(np, function.__name__, None) is function:
-            return function.__name__
-        if getattr(sys.modules.get("scipy.special"), function.__name__, None) is function:
-            return "special." + function.__name__
+        name = function.__name__
+        for prefix, module in (("", np), ("special.", sys.modules.get("scipy.special"))):
+            if getattr(module, name, None) is function:
+                return prefix + name
     return None
 
 
@@ -131,7 +129,7 @@ def _resolve(label: str, function: Any, values: list[Any], keywords: dict[str, A
         elif label == "clip":
             dtypes = [np.result_type(*(value for value in values if value is not None))] * 4
         else:
-            kinds = (v if isinstance(v, np.dtype) else type(v) if type(v) in (int, float) else np.dtype(type(v))
+            kinds: Any = (v if isinstance(v, np.dtype) else type(v) if type(v) in (int, float) else np.dtype(type(v))
                      for v in values)  # fmt: skip
             dtypes = list(_loop(_UFUNCS.get(function, function), *kinds))
         for value, dtype in zip(values, dtypes[:-1], strict=True):
@@ -186,9 +184,7 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
             clipped = refs[0]
             for bound, limit in zip(("maximum", "minimum"), refs[1:], strict=True):
                 clipped = (
-                    clipped
-                    if limit is None
-                    else expressions.function(bound, (clipped, limit), dtypes[:2], result)
+                    clipped if limit is None else expressions.function(bound, (clipped, limit), dtypes[:2], result)
                 )
             return clipped
     return expressions.function(label, refs, dtypes, result)
@@ -196,9 +192,7 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
 
 def _cast(expressions: Expressions, ref: Ref, source: str, target: str) -> Ref:
     """Every operator converts its own operands, so a cast that keeps all values needs no node."""
-    exact = source == target or (
-        np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT)
-    )
+    exact = source == target or (np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT))
     if exact or target == FLOAT:
         return ref
     return expressions.function("cast", (ref,), (source,), target)

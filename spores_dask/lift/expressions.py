@@ -79,9 +79,7 @@ class Expressions(Builder):
         if not self.exact:
             fill = self._fill_of_map(function, operands, dtype)
             finite = fill is not None and bool(np.isfinite(fill.value))
-            function = function._replace(
-                zero_when=self._zero_when(function, operands, dtype), finite_fill=finite
-            )
+            function = function._replace(zero_when=self._zero_when(function, operands, dtype), finite_fill=finite)
         return self.map(function, operands, dtype)
 
     def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
@@ -156,7 +154,7 @@ class Expressions(Builder):
         return Fill(_quietly(function.name, function.dtypes, dtype, known[0]), known[1])
 
     def _known_fills(self, operands: Sequence[Ref]) -> tuple[list[Any], frozenset[Ref]] | None:
-        values, sources = [], set()
+        values, sources = [], set[Ref]()
         for ref in operands:
             if (fill := self._fills[ref.node]) is None:
                 return None
@@ -168,9 +166,7 @@ class Expressions(Builder):
         fill = self._fills[ref.node]
         return fill.value if fill is not None and not fill.sources else None
 
-    def _zero_when(
-        self, function: Function, operands: Sequence[Ref], dtype: str
-    ) -> tuple[tuple[int, ...], ...]:
+    def _zero_when(self, function: Function, operands: Sequence[Ref], dtype: str) -> tuple[tuple[int, ...], ...]:
         constants = [self._constant(ref) for ref in operands]
         arrays = tuple(n for n, value in enumerate(constants) if value is None)
         sets: list[tuple[int, ...]] = [(n,) for n in _ABSORBING.get(function.name, ())]
@@ -180,9 +176,7 @@ class Expressions(Builder):
         if _quietly(function.name, function.dtypes, dtype, at_zero) == 0:
             sets.append(arrays)
         # A constant zero need not be listed, and a set with any other constant is never met.
-        possible = (
-            tuple(n for n in zeros if n in arrays) for zeros in sets if not any(constants[n] for n in zeros)
-        )
+        possible = (tuple(n for n in zeros if n in arrays) for zeros in sets if not any(constants[n] for n in zeros))
         return tuple(sorted({zeros for zeros in possible if zeros}))
 
     def _note_sign(self, at: int, node: Node) -> None:

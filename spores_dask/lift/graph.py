@@ -55,9 +55,7 @@ class Lifted(NamedTuple):
 class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
-    def __init__(
-        self, graph: HighLevelGraph, names: Sequence[str], known: Mapping[str, Input] | None = None
-    ) -> None:
+    def __init__(self, graph: HighLevelGraph, names: Sequence[str], known: Mapping[str, Input] | None = None) -> None:
         super().__init__(graph)
         self.known = known or {}
         self.names = names
@@ -79,9 +77,7 @@ class Survey(Layers):
             else:
                 below = self._sources(name)
                 deepest = max([0, *(depth[source] for source in below)])
-                depth[name] = deepest + any(
-                    source in self.readings and depth[source] == deepest for source in below
-                )
+                depth[name] = deepest + any(source in self.readings and depth[source] == deepest for source in below)
                 wanted.update(dict.fromkeys(below))
         phases = defaultdict(list)
         for name in wanted:

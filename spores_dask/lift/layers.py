@@ -75,9 +75,7 @@ class Layers:
     def first_call(self, name: str) -> tuple[Any, tuple[Any, ...]]:
         """The function and arguments of a materialized layer's first task, or None and nothing."""
         layer = self.layers[name]
-        return call_of(
-            next(iter(layer.mapping.values()), None) if isinstance(layer, MaterializedLayer) else None
-        )
+        return call_of(next(iter(layer.mapping.values()), None) if isinstance(layer, MaterializedLayer) else None)
 
 
 def call_of(task: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -20,8 +20,7 @@ def repaired(graph: HighLevelGraph, name: str) -> MaterializedLayer:
     layer = graph.layers[name]
     keys = {key for source in (name, *graph.dependencies[name]) for key in graph.layers[source]}
     tasks = {
-        key: Task(key, _as_vector, task) if key[0] == name else task
-        for key, task in as_tasks(layer, keys).items()
+        key: Task(key, _as_vector, task) if key[0] == name else task for key, task in as_tasks(layer, keys).items()
     }
     return MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
 

@@ -35,7 +35,7 @@ def read_squeeze(layers: Layers, name: str) -> Reading | None:
 
 def read_constant(layers: Layers, name: str) -> Reading | None:
     function = layers.layers[name].task.func
-    curried = function.func if isinstance(function, partial) else None
+    curried: Any = function.func if isinstance(function, partial) else None
     if curried is None or getattr(curried, "func", None) is not broadcast_trick.func:
         return None
     if curried.args in ((np.ones_like,), (np.zeros_like,)):
@@ -82,9 +82,7 @@ def _same_values(layers: Layers, name: str) -> Reading:
     before, after = layers.describe(source), layers.describe(name)
     if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
         raise UnsupportedError("it slices or reshapes")
-    return Reading(
-        (source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True)))
-    )
+    return Reading((source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True))))
 
 
 def read_broadcast(layers: Layers, name: str) -> Reading | None:

@@ -72,9 +72,7 @@ class Cutter:
         self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
         made, kept = {stage.target for stage in group.values()}, kept_buffers(pipeline, group)
         self.traffic = {
-            _Traffic(
-                b, pipeline.nbytes(b), tuple(n in labels for n in stage.split), self.leaves.get(b), b in made
-            )
+            _Traffic(b, pipeline.nbytes(b), tuple(n in labels for n in stage.split), self.leaves.get(b), b in made)
             for stage in group.values()
             for b, labels in accesses(stage)
             if b not in made or (b in kept and b == stage.target)
@@ -119,9 +117,7 @@ class Cutter:
     def _edges(self, dimension: int, count: int) -> np.ndarray:
         guide = self.guides[dimension]
         total = self.sparse_seconds + self.dense_seconds
-        done = (
-            guide.filled * self.sparse_seconds + guide.edges / guide.edges[-1] * self.dense_seconds
-        ) / total
+        done = (guide.filled * self.sparse_seconds + guide.edges / guide.edges[-1] * self.dense_seconds) / total
         wanted = np.linspace(0, 1, count + 1)
         after = np.clip(done.searchsorted(wanted), 1, len(done) - 1)
         nearest = np.where(wanted - done[after - 1] < done[after] - wanted, after - 1, after)
@@ -141,19 +137,14 @@ class Cutter:
         pieces = [len(own) - 1 for own in edges]
         tasks = math.prod(pieces)
         volumes = [np.diff(own).max() / own[-1] for own in edges]
-        entries = [
-            np.diff(np.interp(own, g.edges, g.filled)).max()
-            for own, g in zip(edges, self.guides, strict=True)
-        ]
+        entries = [np.diff(np.interp(own, g.edges, g.filled)).max() for own, g in zip(edges, self.guides, strict=True)]
 
         workers = min(machine.workers, tasks)
         remote = 1 - 1 / machine.workers if machine.is_cluster else 0
         memory = streamed = moved = handling = partial = 0.0
         for item in self.traffic:
             shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
-            held = item.nbytes * math.prod(
-                share for share, cuts in zip(shares, item.split, strict=True) if cuts
-            )
+            held = item.nbytes * math.prod(share for share, cuts in zip(shares, item.split, strict=True) if cuts)
             copies = math.prod(n for n, cuts in zip(pieces, item.split, strict=True) if not cuts)
             lazy = item.leaf is not None and item.leaf.home == "lazy"
             chunks = math.prod(map(len, item.leaf.chunks)) if item.leaf else 1
@@ -167,22 +158,14 @@ class Cutter:
                 handling += item.nbytes / 8 * (copies - 1) * 2 * machine.element
                 continue
             handling += (
-                item.nbytes
-                / 8
-                * copies
-                * machine.element
-                * (not all(item.split) and (chunks > 1 or not item.leaf))
+                item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
             )
             stays = item.leaf is not None and machine.holds_in_place(item.leaf)
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
             if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
 
-        largest = (
-            self.sparse_seconds * math.prod(entries)
-            + self.dense_seconds * math.prod(volumes)
-            + handling / tasks
-        )
+        largest = self.sparse_seconds * math.prod(entries) + self.dense_seconds * math.prod(volumes) + handling / tasks
         total = self.sparse_seconds + self.dense_seconds + handling
         rounds = math.ceil(tasks / machine.threads)
         busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
@@ -196,10 +179,7 @@ def _guide_of(leaf: Input, axis: int) -> _Guide:
     filled = edges / edges[-1]
     if leaf.entries is not None and leaf.stored:
         counts = np.reshape(leaf.entries, [len(chunks) for chunks in leaf.chunks])
-        filled = (
-            np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)])
-            / leaf.stored
-        )
+        filled = np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)]) / leaf.stored
     # Rows of a chunk in memory can be taken for free. Other cuts copy it, or move it twice.
     return _Guide(edges, filled, (leaf.sparse and axis > 0) or (leaf.home != "memory" and len(edges) > 2))
 

@@ -46,12 +46,8 @@ class Binding(NamedTuple):
         keys: list[Any] = []
         for at, template in enumerate(self.templates):
             layer = self.results[template.result[0]] if template.result else self.inner
-            key = (
-                (layer, *template.result[1])
-                if template.result
-                else (f"spores-{template.kind}-{self.token}", at)
-            )
-            arguments = []
+            key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
+            arguments: list[Any] = []
             for slot, chunks in shares[at].items():
                 if (panel := held.get(chunks)) is not None:
                     tasks[self.inner][panel.key] = panel
@@ -70,18 +66,14 @@ class Binding(NamedTuple):
     def _shares(self, template: Template) -> dict[int, Keys]:
         """The keys of the chunks that the job reads, for each input."""
         by_input = itertools.groupby(template.chunks, key=lambda chunk: chunk[0])
-        return {
-            slot: tuple([self.leaves[slot].key(index) for _, index in chunks]) for slot, chunks in by_input
-        }
+        return {slot: tuple([self.leaves[slot].key(index) for _, index in chunks]) for slot, chunks in by_input}
 
     def _hold(self, graph: HighLevelGraph, shares: list[dict[int, Keys]]) -> dict[Keys, Any]:
         held: dict[Keys, Any] = {}
         for slot, leaf in enumerate(self.leaves):
             if not leaf.resident:
                 continue
-            working = (
-                own for own, template in zip(shares, self.templates, strict=True) if template.job.passes
-            )
+            working = (own for own, template in zip(shares, self.templates, strict=True) if template.job.passes)
             if wanted := tuple(dict.fromkeys(own[slot] for own in working if slot in own)):
                 held |= panels(graph, leaf.name, wanted)
         return held

@@ -36,18 +36,14 @@ def group_steps(pipeline: Pipeline, layout: str) -> list[Group]:
         leader: {grouper.leader[need] for at in group for need in grouper.needs[at]} - {leader}
         for leader, group in grouper.groups.items()
     }
-    return [
-        dict(sorted(grouper.groups[leader].items())) for leader in TopologicalSorter(needs).static_order()
-    ]
+    return [dict(sorted(grouper.groups[leader].items())) for leader in TopologicalSorter(needs).static_order()]
 
 
 class _Grouper:
     def __init__(self, pipeline: Pipeline, layout: str) -> None:
         self.pipeline, self.layout, self.steps = pipeline, layout, pipeline.steps
         producer = {step.stage.target: at for at, step in enumerate(self.steps)}
-        self.needs = [
-            {producer[op.attr] for op in step.stage.loads if op.attr in producer} for step in self.steps
-        ]
+        self.needs = [{producer[op.attr] for op in step.stage.loads if op.attr in producer} for step in self.steps]
         self.users: dict[int, set[int]] = defaultdict(set)
         self.touching: dict[int, list[tuple[int, Labels]]] = defaultdict(list)
         for at, step in enumerate(self.steps):
@@ -75,14 +71,12 @@ class _Grouper:
         else:
             labels = max((labels for _, labels in accesses(stage)), key=lambda own: _cells(stage, own))
             longest = max((stage.sizes[label] for label in labels), default=0)
-            labels = tuple(
-                label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest)
-            )
+            labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest))
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""
-        found = {}
+        found: dict[tuple[int, Labels], float] = {}
         for member in group.values():
             for buffer, labels in accesses(member):
                 axes = split_axes(member, labels)

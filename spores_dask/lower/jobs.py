@@ -26,9 +26,7 @@ class Template(NamedTuple):
     job: Job
     kind: str  # allocate, stages, combine, result
     scalars: tuple[int, ...]  # slots of the program
-    chunks: tuple[
-        tuple[int, Index], ...
-    ]  # an input's slot, and the chunk's index along that input's long axes
+    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the chunk's index along that input's long axes
     after: tuple[int, ...]  # earlier templates
     result: tuple[int, Index] | None = None  # which output's chunk it makes
     packed: Packed | None = None
@@ -66,9 +64,7 @@ def _boxes(edges: Iterable[Sequence[int]]) -> Iterable[Box]:
 
 
 class _JobWriter:
-    def __init__(
-        self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool
-    ) -> None:
+    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool) -> None:
         self.shares_memory = shares_memory
         self.allocated: dict[int, int] = {}  # the job that allocates each shared result
         self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
@@ -108,8 +104,8 @@ class _JobWriter:
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
                 together[tuple(jobs)].append((buffer, box))
-        for jobs, regions in together.items():
-            self._add_up(list(jobs), regions, cut.fan_in)
+        for makers, regions in together.items():
+            self._add_up(list(makers), regions, cut.fan_in)
 
     def add_result(self, number: int, output: Output) -> None:
         ref = self.pipeline.outputs[number]
@@ -120,9 +116,7 @@ class _JobWriter:
             box, shape = tuple(place[axis] for axis in ref.labels), tuple(high - low for low, high in place)
             chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse, output.chunk_type)
             template = self._template("result", [(ref.node, box)], set())
-            self.templates.append(
-                template._replace(job=template.job._replace(chunk=chunk), result=(number, index))
-            )
+            self.templates.append(template._replace(job=template.job._replace(chunk=chunk), result=(number, index)))
 
     def finish(self) -> list[Template]:
         """A job whose only user just cuts one result from it makes that result itself."""
@@ -134,9 +128,7 @@ class _JobWriter:
         for earlier, (at, *others) in users.items():
             source, last = self.templates[earlier], self.templates[at]
             if not others and last.kind == "result" and last.after == (earlier,):
-                self.templates[at] = source._replace(
-                    job=source.job._replace(chunk=last.job.chunk), result=last.result
-                )
+                self.templates[at] = source._replace(job=source.job._replace(chunk=last.job.chunk), result=last.result)
                 gone.add(earlier)
         kept = [at for at in range(len(self.templates)) if at not in gone]
         number = {at: n for n, at in enumerate(kept)}
@@ -147,13 +139,7 @@ class _JobWriter:
         """An input that every task reads whole is put together once."""
         for buffer, box in dict.fromkeys(_reads(group, next(iter(_boxes(cut.edges))))):
             leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
-            if (
-                leaf is None
-                or leaf.sparse
-                or box != self._whole(buffer)
-                or self.tiles[buffer]
-                or cut.tasks <= 2
-            ):
+            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or cut.tasks <= 2:
                 continue
             if leaf.stored > _SHARED_CELLS[0] and max(map(len, leaf.chunks)) > 1:
                 template = self._template("combine", [(buffer, box)], set())
@@ -172,9 +158,7 @@ class _JobWriter:
         if orders:
             template = self._template("allocate", [], set(orders))
             self.allocated |= dict.fromkeys(orders, len(self.templates))
-            self.templates.append(
-                template._replace(job=template.job._replace(allocate=tuple(orders.items())))
-            )
+            self.templates.append(template._replace(job=template.job._replace(allocate=tuple(orders.items()))))
 
     def _whole(self, buffer: int) -> Box:
         return tuple((0, n) for n in self.pipeline.buffers[buffer].shape)
@@ -187,12 +171,7 @@ class _JobWriter:
         made: dict[int, Box],
         parallel: bool = False,
     ) -> None:
-        others = (
-            op.attr
-            for at, step in enumerate(self.pipeline.steps)
-            if at not in stages
-            for op in step.stage.loads
-        )
+        others = (op.attr for at, step in enumerate(self.pipeline.steps) if at not in stages for op in step.stage.loads)
         keep = tuple(sorted(made.keys() & {*others, *(ref.node for ref in self.pipeline.outputs)}))
         template = self._template("stages", [read for read in reads if read[0] not in made], set(made))
         for buffer in keep:
@@ -222,8 +201,8 @@ class _JobWriter:
             if buffer in pipeline.leaves and not self.tiles[buffer]:
                 blocks.update(self._blocks(buffer, box))
             for place, jobs in self.tiles[buffer].items():
-                for job in jobs if overlap(place, box) is not None else ():
-                    takes[job].add(buffer)
+                for maker in jobs if overlap(place, box) is not None else ():
+                    takes[maker].add(buffer)
         for buffer in sorted(made & self.allocated.keys()):
             takes[self.allocated[buffer]].add(buffer)
         blocks = dict(sorted(blocks.items()))
@@ -234,19 +213,13 @@ class _JobWriter:
             tuple(tuple(sorted(own)) for own in takes.values()),
         )
         job = Job(buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, ())
-        return Template(
-            job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes)
-        )
+        return Template(job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes))
 
     def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
         slot = self.pipeline.leaves[buffer]
         edges = self.edges[slot]
         along = [
-            [
-                n
-                for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high))
-                if own[n] < own[n + 1]
-            ]
+            [n for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high)) if own[n] < own[n + 1]]
             for own, (low, high) in zip(edges, box, strict=True)
         ]
         for index in itertools.product(*along):

@@ -33,15 +33,11 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
             steps += map(waiting.pop, plain)
             continue
         run = {(at := ready()[0]): waiting.pop(at)}
-        while (
-            at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline, blocked)), -1)
-        ) >= 0:
+        while (at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline, blocked)), -1)) >= 0:
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
-        if not lone_product and (
-            kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least
-        ):
+        if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
             kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed)
             steps.append(kernel._replace(by_piece=blocked and bool(kernel.stages[0].drivers)))
@@ -72,9 +68,7 @@ def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, blocked: bool)
     if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
     unfinished = {
-        member.target
-        for member in run
-        if pipeline.buffers[member.target].sparse or (blocked and member.drivers)
+        member.target for member in run if pipeline.buffers[member.target].sparse or (blocked and member.drivers)
     }
     patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
     return len(patterns) <= 1 and not any(op.attr in unfinished for op in stage.loads)
@@ -109,9 +103,7 @@ class Slabber:
             widths = [max(256, int(_SLAB_CELLS / self.cells / 16 / _LEAST_ROWS))]
             columns = [(pair,) for pair in _even(*box[1], widths[0])]
         per_row = self.cells * math.prod(widths)
-        rows = (
-            max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
-        )
+        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
         edges = sorted({low, high, *(edge for edge in self.edges if low < edge < high)})
         ranges = [pair for first, last in itertools.pairwise(edges) for pair in _even(first, last, int(rows))]
         return tuple((pair, *rest) for pair in ranges for rest in columns)
@@ -120,11 +112,7 @@ class Slabber:
     def _temporary_cells(step: Stage | Kernel, work: Pass, pipeline: Pipeline) -> float:
         """For each cell of the pass's box."""
         stages = step.stages if isinstance(step, Kernel) else (step,)
-        scratch = (
-            {slot.buffer for slot in step.slots if slot.role == "scratch"}
-            if isinstance(step, Kernel)
-            else set()
-        )
+        scratch = {slot.buffer for slot in step.slots if slot.role == "scratch"} if isinstance(step, Kernel) else set()
         cells = 0.0
         for stage in stages:
             box = math.prod(stage.sizes[label] for label in stage.split)

@@ -26,11 +26,7 @@ def unshare(pipeline: Pipeline) -> Pipeline | None:
         """`own` holds the copies that serve one user. A value that is read two ways round has two."""
         ops = list(step.stage.ops)
         for at, op in enumerate(ops):
-            if (
-                op.kind != "load"
-                or op.attr not in large
-                or len(buffers) > len(pipeline.buffers) + _MOST_COPIES
-            ):
+            if op.kind != "load" or op.attr not in large or len(buffers) > len(pipeline.buffers) + _MOST_COPIES:
                 continue
             seen = tuple(view[n] if n < len(view) else (target, n) for n in op.labels)
             if (op.attr, seen) not in own:

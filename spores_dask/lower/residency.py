@@ -27,9 +27,7 @@ def panels(graph: HighLevelGraph, name: str, shares: tuple[Keys, ...]) -> dict[K
     client = layer[shares[0][0]].client
     with _lock:
         known = _panels.get([layer], OrderedDict)
-        if shares not in known or any(
-            future.status in ("error", "cancelled") for future in known[shares].values()
-        ):
+        if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
             known[shares] = _submit(client, layer, shares)
         known.move_to_end(shares)
         while len(known) > KEPT_CUTS:

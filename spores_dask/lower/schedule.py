@@ -29,9 +29,7 @@ class Schedule(NamedTuple):
 
     @property
     def name(self) -> str:
-        return (
-            "in a grid" if self.layout == "grid" else f"by {self.layout}"
-        ) + ", recomputing" * self.recomputes
+        return ("in a grid" if self.layout == "grid" else f"by {self.layout}") + ", recomputing" * self.recomputes
 
     def fits(self, machine: Machine) -> bool:
         return self.memory <= machine.task_memory and self.held <= machine.task_memory * machine.threads
@@ -46,9 +44,7 @@ def schedules(
     pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, only: str
 ) -> list[Schedule]:
     """The ways to run the pipeline, best first. `only` is a layout, or "auto"."""
-    layouts: tuple[str, ...] = (
-        LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
-    )
+    layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
     if only != "auto":
         layouts = (only,)
     found = [_schedule(pipeline, inputs, outputs, machine, layout, False) for layout in layouts]
@@ -66,8 +62,7 @@ def _schedule(
     recomputes: bool,
 ) -> Schedule:
     groups = [
-        (group, Cutter(pipeline, group, inputs, outputs, machine).best())
-        for group in group_steps(pipeline, layout)
+        (group, Cutter(pipeline, group, inputs, outputs, machine).best()) for group in group_steps(pipeline, layout)
     ]
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for group, _ in groups for b in kept_buffers(pipeline, group) - results]
@@ -75,9 +70,7 @@ def _schedule(
     singles = sum(cut.tasks == 1 for _, cut in groups)
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
     chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
-    seconds = (
-        sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
-    )
+    seconds = sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
     seconds += machine.call + machine.hop + chunks * machine.task
     memory = max((cut.memory for _, cut in groups), default=0)
     return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))

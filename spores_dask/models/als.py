@@ -140,9 +140,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             check_positions(cols, len(self.col_factors_), "column"),
         )
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
-            raise ValueError(
-                f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}"
-            )
+            raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
         U, V = self.row_factors_[rows], self.col_factors_[cols]
         known = self._implicit | (U.any(axis=-1) & V.any(axis=-1))
         return np.where(known, np.einsum("...k,...k->...", U, V), self.mean_)[()]
@@ -160,9 +158,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """Which cells of the training matrix were stored."""
         if isinstance(self._seen, Array):
             rows = as_rows(self._seen)
-            self._seen = scipy.sparse.csr_array(
-                (np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape
-            )
+            self._seen = scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
         return self._seen
 
     def __getstate__(self) -> dict[str, Any]:
@@ -195,12 +191,8 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         engine, by_columns, before = Engine(self.optimize), place(transposed(X)), np.inf
         while True:
             U = self.row_factors_ = engine.compute(improve_rows, X, U, V, row_penalty, *self._feedback)
-            V = self.col_factors_ = engine.compute(
-                improve_rows, by_columns, V, U, col_penalty, *self._feedback
-            )
-            norms = sum(
-                np.einsum("ik,ik->i", F, F) @ p[:, 0] for F, p in ((U, row_penalty), (V, col_penalty))
-            )
+            V = self.col_factors_ = engine.compute(improve_rows, by_columns, V, U, col_penalty, *self._feedback)
+            norms = sum(np.einsum("ik,ik->i", F, F) @ p[:, 0] for F, p in ((U, row_penalty), (V, col_penalty)))
             loss = float(engine.compute(squared_error, X, U, V, *self._feedback) + norms)
             yield loss, before - loss <= self.tol * loss
             before = loss

@@ -69,9 +69,7 @@ class Model(BaseEstimator):
 
     def _check(self, name: str, least: float = 0, whole: bool = False, strictly: bool = False) -> None:
         value = getattr(self, name)
-        right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(
-            value, bool
-        )
+        right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
         if not (right_type and np.isfinite(value) and (value > least if strictly else value >= least)):
             kind, bound = (
                 "an integer" if whole else "a finite number",
@@ -89,14 +87,12 @@ class Model(BaseEstimator):
 
     def _iterate(self, iterations: Iterator[tuple[float, bool]]) -> None:
         """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached."""
-        history, converged = [], False
+        history, converged = list[float](), False
         with tqdm(total=self.max_iter, desc=type(self).__name__, disable=not self.verbose) as bar:
             while len(history) < self.max_iter and not (converged and self.tol):
                 loss, converged = next(iterations)
                 if not np.isfinite(loss):
-                    raise ValueError(
-                        f"The loss became {loss}: the data is too large in magnitude. Scale it down."
-                    )
+                    raise ValueError(f"The loss became {loss}: the data is too large in magnitude. Scale it down.")
                 history.append(float(loss))
                 bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
                 bar.update()
@@ -111,9 +107,7 @@ class Model(BaseEstimator):
         if not self.warm_start or not hasattr(self, attribute):
             return None
         if (value := np.array(getattr(self, attribute), float)).shape != shape:
-            raise ValueError(
-                f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}"
-            )
+            raise ValueError(f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}")
         return value
 
 
@@ -121,9 +115,7 @@ def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> np.ndarra
     """A vector with one value for each row of X."""
     if values is None:
         raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
-    vector = column_or_1d(
-        values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name
-    )
+    vector = column_or_1d(values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name)
     if len(vector) != X.shape[0]:
         raise ValueError(
             f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}"

@@ -16,6 +16,8 @@ from .newton import Newton, scores
 
 
 class _Classifier(ClassifierMixin, Model):
+    intercept_: np.ndarray
+
     def __init__(
         self,
         C: float = 1.0,
@@ -45,9 +47,7 @@ class _Classifier(ClassifierMixin, Model):
         start = np.zeros((X.shape[1] + 1, count))
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
-        newton = self._newton(
-            engine, X, engine.rows(labels.astype(float), X), count, engine.rows(self.C * weights, X)
-        )
+        newton = self._newton(engine, X, engine.rows(labels.astype(float), X), count, engine.rows(self.C * weights, X))
         self._iterate(newton.iterations(start[:, 0] if count == 1 else start, self.tol))
         parameters = newton.parameters.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
@@ -56,9 +56,7 @@ class _Classifier(ClassifierMixin, Model):
     def decision_function(self, X: Any) -> np.ndarray:
         """Each row's score for each class, or for the second class if there are two."""
         check_is_fitted(self, "coef_")
-        found = Engine(self.optimize).compute(
-            scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_
-        )
+        found = Engine(self.optimize).compute(scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_)
         return found[:, 0] if found.shape[1] == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:
@@ -86,9 +84,7 @@ class L2SVM(_Classifier):
 
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
         classes = 1.0 if count == 1 else np.arange(count, dtype=float)
-        return Newton(
-            engine, X, SquaredHinge(), (labels, classes, weights), 1.0, 1.0 if self.fit_intercept else None
-        )
+        return Newton(engine, X, SquaredHinge(), (labels, classes, weights), 1.0, 1.0 if self.fit_intercept else None)
 
 
 class MLR(_Classifier):
@@ -99,16 +95,10 @@ class MLR(_Classifier):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         found = self.decision_function(X)
-        return (
-            special.expit(np.stack([-found, found], axis=1))
-            if found.ndim == 1
-            else special.softmax(found, axis=1)
-        )
+        return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
 
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
         intercept_penalty = 0.0 if self.fit_intercept else None
         if count == 1:
             return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0), 1.0, intercept_penalty)
-        return Newton(
-            engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty
-        )
+        return Newton(engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty)

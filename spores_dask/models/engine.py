@@ -46,9 +46,7 @@ class Engine:
     def _build(self, step: Step, X: Array, arguments: tuple[Any, ...]) -> Any:
         if self.optimize:
             return _traced(step)(X, *map(_frozen, arguments))
-        return step(
-            X, *(_cut_like(X, value) if isinstance(value, np.ndarray) else value for value in arguments)
-        )
+        return step(X, *(_cut_like(X, value) if isinstance(value, np.ndarray) else value for value in arguments))
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
         values = api.compute(*results) if self.optimize else dask.compute(*results)

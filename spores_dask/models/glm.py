@@ -38,6 +38,8 @@ class GLM(RegressorMixin, Model):
         warm_start: Starts from the coefficients of the last fit.
     """
 
+    intercept_: float
+
     def __init__(
         self,
         family: str = "gaussian",
@@ -96,9 +98,7 @@ class GLM(RegressorMixin, Model):
         y, weights, link = self._targets(y, X), row_weights(sample_weight, X), LINKS[loss.link]
         with np.errstate(all="ignore"):
             constant = np.full(len(y), link.score(np.average(y, weights=weights)))
-            fitted, null = (
-                weights @ loss.of(y, eta, link.mean(eta)) for eta in (self._scores(X, offset), constant)
-            )
+            fitted, null = (weights @ loss.of(y, eta, link.mean(eta)) for eta in (self._scores(X, offset), constant))
             return float(1 - fitted / null) if null > 0 else float(fitted == 0)
 
     def __sklearn_tags__(self) -> Any:
@@ -107,9 +107,9 @@ class GLM(RegressorMixin, Model):
         return tags
 
     def _scores(self, X: Any, offset: Any) -> np.ndarray:
-        return Engine(self.optimize).compute(
-            scores, X, self.coef_, np.asarray(self.intercept_)
-        ) + self._offset(offset, X)
+        return Engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_)) + self._offset(
+            offset, X
+        )
 
     def _loss(self) -> Deviance:
         self._check_choice("family", POWERS)
@@ -128,12 +128,10 @@ class GLM(RegressorMixin, Model):
         if power is None:
             outside, allowed = (y < 0) | (y > 1), "between 0 and 1"
         else:
-            outside, allowed = (
-                ((y <= 0), "positive") if power >= 2 else ((y < 0) & (power > 0), "non-negative")
-            )
+            outside, allowed = ((y <= 0), "positive") if power >= 2 else ((y < 0) & (power > 0), "non-negative")
         if outside.any():
             raise ValueError(
-                f"y is outside the valid range of the {self.family} family: it must be {allowed}, but has {y[outside][0]:g}"
+                f"y is out of the {self.family} family's range: it must be {allowed}, but has {y[outside][0]:g}"
             )
         return y
 
@@ -143,9 +141,7 @@ class GLM(RegressorMixin, Model):
             offset = np.full(X.shape[0], offset or 0.0)
         return per_row(offset, "offset", X)
 
-    def _first_intercept(
-        self, loss: Deviance, y: np.ndarray, weights: np.ndarray, offset: np.ndarray
-    ) -> float:
+    def _first_intercept(self, loss: Deviance, y: np.ndarray, weights: np.ndarray, offset: np.ndarray) -> float:
         mean = np.average(y, weights=weights)
         if loss.power is None and mean in (0, 1):
             raise ValueError(f"y has only one class: every label is {mean:g}")

@@ -80,9 +80,7 @@ class Deviance(_Separable):
             return (y - mu) ** 2 / 2
         if p is None:
             rest = self._complement(eta, mu)
-            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(
-                1 - y, (1 - y) / np.maximum(rest, _TINY)
-            )
+            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(1 - y, (1 - y) / np.maximum(rest, _TINY))
             return np.where((mu >= 0) & (rest >= 0), half, np.inf)
         if p == 1:
             half = special.xlogy(y, y / mu) - y + mu
@@ -133,9 +131,7 @@ class Softmax:
 
     def curve(self, state: Array, change: Array) -> Array:
         Q = state * change
-        return Q - state * (
-            Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY)
-        )
+        return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY))
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
         return step - step.mean(axis=1, keepdims=True)

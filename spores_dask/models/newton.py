@@ -98,9 +98,7 @@ class Newton:
         return float(np.vdot(point.gradient, point.precondition(point.gradient)))
 
     def _point(self, parameters: np.ndarray) -> _Point:
-        results = self.engine.keep_first(
-            evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data
-        )
+        results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
         state, value, by_coef, by_intercept, *moments = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
@@ -160,9 +158,6 @@ class Newton:
             if length * decrement <= 1e-16 * abs(point.value):
                 break
             trial = self._point(point.parameters + length * step)
-            if (
-                trial.value <= point.value - _SUFFICIENT * length * decrement
-                and np.isfinite(trial.gradient).all()
-            ):
+            if trial.value <= point.value - _SUFFICIENT * length * decrement and np.isfinite(trial.gradient).all():
                 return trial
         return point

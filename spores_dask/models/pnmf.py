@@ -25,12 +25,13 @@ def update_both(X: Array, W: Array, H: Array) -> tuple[Array, Array]:
 
 
 def divergence(X: Array, W: Array, H: Array) -> Array:
+    """Without the terms of X alone. The dot product is `(X * log).sum()`, which stock Dask fails on."""
     WH = W @ H
-    return WH.sum() - X.sum() - (X * da.log((WH + EPS) / (X + EPS))).sum()
+    return WH.sum() - da.tensordot(X, da.log(WH + EPS), axes=2)
 
 
-def _total(X: Array) -> Array:
-    return X.sum()
+def _totals(X: Array) -> tuple[Array, Array]:
+    return X.sum(), (X * da.log(X + EPS)).sum()
 
 
 class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -69,12 +70,13 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._check("n_components", 1, whole=True)
         X = self._matrix(X, reset=True, nonnegative=True)
         (m, n), k, random = X.shape, self.n_components, check_random_state(self.random_state)
-        scale = np.sqrt(Engine(optimize=True).compute(_total, X) / (m * n * k))
+        total, entropy = Engine(optimize=True).compute(_totals, X)
+        scale = np.sqrt(total / (m * n * k))
         H = self._resumed("components_", (k, n))
         W = self.row_factors_ if H is not None and len(self.row_factors_) == m else None
         H = scale * np.abs(random.standard_normal((k, n))) if H is None else H
         W = scale * np.abs(random.standard_normal((m, k))) if W is None else W
-        self._iterate(self._updates(X, W, H))
+        self._iterate(self._updates(X, W, H, entropy - total))
         return self.row_factors_.copy()
 
     def transform(self, X: Any) -> np.ndarray:
@@ -104,11 +106,11 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _updates(self, X: Array, W: np.ndarray, H: np.ndarray) -> Iterator[tuple[float, bool]]:
+    def _updates(self, X: Array, W: np.ndarray, H: np.ndarray, constant: float) -> Iterator[tuple[float, bool]]:
         engine, before, fallen = Engine(self.optimize), np.inf, 0.0
         while True:
             W, H = self.row_factors_, self.components_ = engine.compute(update_both, X, W, H)
-            loss = max(0.0, float(engine.compute(divergence, X, W, H)))
+            loss = max(0.0, float(engine.compute(divergence, X, W, H) + constant))
             # From a random start the loss first falls slowly, and then faster.
             yield loss, before - loss <= min(self.tol * loss, fallen)
             before, fallen = loss, before - loss

@@ -31,9 +31,7 @@ def top_unseen(
         costs = -U[batch] @ V.T
         costs[seen[batch].nonzero()] = np.inf
         best = np.argpartition(costs, n - 1, axis=1)[:, :n]
-        best = np.take_along_axis(
-            best, np.take_along_axis(costs, best, axis=1).argsort(axis=1, kind="stable"), axis=1
-        )
+        best = np.take_along_axis(best, np.take_along_axis(costs, best, axis=1).argsort(axis=1, kind="stable"), axis=1)
         columns[start : start + step], scores[start : start + step] = (
             best,
             -np.take_along_axis(costs, best, axis=1),

@@ -37,9 +37,7 @@ def save(model: Model, path: str | os.PathLike[str], overwrite: bool = False) ->
     if isinstance(model, ALS):
         arrays |= {"seen_indptr": model.seen_.indptr, "seen_indices": model.seen_.indices}
     # A generator's state cannot be kept, and a fitted model does not need it.
-    parameters = {
-        k: None if isinstance(v, np.random.RandomState) else v for k, v in model.get_params().items()
-    }
+    parameters = {k: None if isinstance(v, np.random.RandomState) else v for k, v in model.get_params().items()}
     header = {"format": FORMAT, "version": VERSION, "model": type(model).__name__, "parameters": parameters}
     with write_atomically(path, overwrite) as file:
         np.savez(file, allow_pickle=False, header=json.dumps(header, default=np.generic.item), **arrays)
@@ -80,9 +78,7 @@ def _restore(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
         model.feature_names_in_ = model.feature_names_in_.astype(object)
     if isinstance(model, ALS):
         indices, shape = arrays["seen_indices"], (len(model.row_factors_), len(model.col_factors_))
-        model._seen = scipy.sparse.csr_array(
-            (np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape
-        )
+        model._seen = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape)
         model._seen.check_format()
     return model
 

@@ -36,9 +36,7 @@ class Text(NamedTuple):
 class Notation:
     """With `relational`, every array shows its indices, and every sum what it runs over."""
 
-    def __init__(
-        self, program: Program, leaves: Sequence[str], scalars: Sequence[object], relational: bool
-    ) -> None:
+    def __init__(self, program: Program, leaves: Sequence[str], scalars: Sequence[object], relational: bool) -> None:
         self.program, self.nodes, self.relational = program, program.nodes, relational
         self.leaves, self.scalars = leaves, scalars
         self.names = self._name_shared()
@@ -104,8 +102,7 @@ class Notation:
             if frame is None:
                 return self._text(operands[0], None)
             return Text(
-                f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})"
-                + "'" * (ref.labels[0] == frame[1])
+                f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})" + "'" * (ref.labels[0] == frame[1])
             )
         parts = [self._text(operand, frame) for operand in operands]
         if node.attr == RECIPROCAL:
@@ -138,14 +135,14 @@ class Notation:
         node = self.nodes[ref.node]
         if node.op not in ("mul", "scale") or (ref.node in self.names and not top):
             return Fraction(1), [ref]
-        coefficient, factors = node.attr or Fraction(1), []
+        coefficient, factors = node.attr or Fraction(1), list[Ref]()
         for operand in node.operands:
             more = self._factors(operand.relabel(ref.labels))
             coefficient, factors = coefficient * more[0], factors + more[1]
         return coefficient, factors
 
     def _product(self, coefficient: Fraction, factors: list[Ref], frame: Frame | None) -> Text:
-        above, below = [Text(_number(coefficient.numerator))] * (abs(coefficient.numerator) != 1), []
+        above, below = [Text(_number(coefficient.numerator))] * (abs(coefficient.numerator) != 1), list[Text]()
         for factor, power in sorted(Counter(factors).items(), key=lambda pair: bool(pair[0].labels)):
             node, side = self.nodes[factor.node], above
             if node.attr == RECIPROCAL and factor.node not in self.names:
@@ -155,9 +152,9 @@ class Notation:
         below += [Text(_number(coefficient.denominator))] * (coefficient.denominator != 1)
         if len(above) == 1 and not below and coefficient.numerator != -1:
             return above[0]
-        text = " * ".join(part.within(_POWER) for part in above) or "1"
-        text += "".join(f" / {part.within(_POWER)}" for part in below)
-        return Text("-" * (coefficient.numerator == -1) + text, _PRODUCT)
+        top = " * ".join(part.within(_POWER) for part in above) or "1"
+        bottom = "".join(f" / {part.within(_POWER)}" for part in below)
+        return Text("-" * (coefficient.numerator == -1) + top + bottom, _PRODUCT)
 
     def _sum(self, node: Node, ref: Ref, frame: Frame | None) -> Text:
         summed = [next(self._fresh) for _ in node.summed]
@@ -190,9 +187,7 @@ class Notation:
 
 def letters(taken: Sequence[str]) -> Iterator[str]:
     """Names for arrays that have none."""
-    names = (
-        f"{letter}{n or ''}" for n in itertools.count() for letter in string.ascii_uppercase.replace("I", "")
-    )
+    names = (f"{letter}{n or ''}" for n in itertools.count() for letter in string.ascii_uppercase.replace("I", ""))
     return (name for name in names if name not in taken)
 
 

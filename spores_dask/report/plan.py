@@ -45,9 +45,7 @@ class Plan:
         for name in (name for part in self._parts for name in (*part.lifted.leaves, *part.lifted.roots)):
             self._names[name] = self._names.get(name) or next(unnamed)
         self._solutions = [part.solution for part in self._parts if part.solution and part.reason is None]
-        stock = [
-            stock_seconds(part.problem.program, part.problem.inputs, self._machine) for part in self._parts
-        ]
+        stock = [stock_seconds(part.problem.program, part.problem.inputs, self._machine) for part in self._parts]
         self.cost_before: float = sum(stock, 0.0)
         self.cost_after: float = sum(
             (
@@ -59,15 +57,9 @@ class Plan:
         self.before: str = self._notation(after=False, relational=False)
         self.after: str = self._notation(after=True, relational=False)
         self.stages: list[StageSummary] = list(self._summaries())
-        sources = {name for name in rewriting.reasons if not rewriting.graph.dependencies.get(name)} - set(
-            results
-        )
-        self.left_to_dask: dict[str, str] = {
-            n: why for n, why in rewriting.reasons.items() if n not in sources
-        }
-        self.left_to_dask |= {
-            name: part.reason for part in self._parts if part.reason for name in part.lifted.roots
-        }
+        sources = {name for name in rewriting.reasons if not rewriting.graph.dependencies.get(name)} - set(results)
+        self.left_to_dask: dict[str, str] = {n: why for n, why in rewriting.reasons.items() if n not in sources}
+        self.left_to_dask |= {name: part.reason for part in self._parts if part.reason for name in part.lifted.roots}
         self.expanded: bool = any(solution.expanded for solution in self._solutions)
         self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
         self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
@@ -80,21 +72,16 @@ class Plan:
     def relational(self) -> str:
         """The expressions as relations: a product is a join, + a union, and Σ an aggregate."""
         forms = (("As written", False), ("Optimized", True))
-        return "\n".join(
-            f"{title}\n{_indent(self._notation(after, relational=True))}" for title, after in forms
-        )
+        return "\n".join(f"{title}\n{_indent(self._notation(after, relational=True))}" for title, after in forms)
 
     def graph(self) -> Any:
         """The stages as a `graphviz.Digraph`. A notebook draws it; drawing needs Graphviz's `dot` program."""
         import graphviz
 
-        drawing = graphviz.Digraph(
-            graph_attr={"rankdir": "BT"}, node_attr={"shape": "box", "fontname": "sans-serif"}
-        )
+        drawing = graphviz.Digraph(graph_attr={"rankdir": "BT"}, node_attr={"shape": "box", "fontname": "sans-serif"})
         made = {stage.name for stage in self.stages}
         numbers = {
-            name: str(n)
-            for n, name in enumerate(dict.fromkeys([*made, *(n for s in self.stages for n in s.needs)]))
+            name: str(n) for n, name in enumerate(dict.fromkeys([*made, *(n for s in self.stages for n in s.needs)]))
         }
         for name in numbers.keys() - made:
             drawing.node(numbers[name], graphviz.escape(name), shape="ellipse")
@@ -112,12 +99,8 @@ class Plan:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        sections = (
-            f"<h4>{html.escape(title)}</h4><pre>{html.escape(text)}</pre>" for title, text in self._sections()
-        )
-        relations = (
-            f"<details><summary>As relations</summary><pre>{html.escape(self.relational())}</pre></details>"
-        )
+        sections = (f"<h4>{html.escape(title)}</h4><pre>{html.escape(text)}</pre>" for title, text in self._sections())
+        relations = f"<details><summary>As relations</summary><pre>{html.escape(self.relational())}</pre></details>"
         return f"<div>{''.join(sections)}{relations}</div>"
 
     def _sections(self) -> Iterator[tuple[str, str]]:
@@ -140,9 +123,7 @@ class Plan:
         )
         if notes:
             yield "Notes", "\n".join(notes)
-        left = (
-            f"{self._names.get(name) or key_split(name)}: {why}" for name, why in self.left_to_dask.items()
-        )
+        left = (f"{self._names.get(name) or key_split(name)}: {why}" for name, why in self.left_to_dask.items())
         yield "Left to Dask", "\n".join(dict.fromkeys(left)) or "nothing"
 
     def _leaves(self, part: Part) -> list[str]:
@@ -151,9 +132,7 @@ class Plan:
     def _notation(self, after: bool, relational: bool) -> str:
         lines = []
         for part in self._parts:
-            program = (
-                part.solution.program if after and part.solution and not part.reason else part.lifted.program
-            )
+            program = part.solution.program if after and part.solution and not part.reason else part.lifted.program
             notation = Notation(program, self._leaves(part), part.lifted.scalars, relational)
             lines += notation.lines([self._names[name] for name in part.lifted.roots])
         return "\n".join(lines)
@@ -171,7 +150,8 @@ class Plan:
             kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
             home = {"memory": "in memory", "cluster": "on the cluster", "lazy": "not computed yet"}[leaf.home]
             guess = " (so the entries are a guess: persist it first)" * (leaf.sparse and leaf.home == "lazy")
-            yield f"{name}: {_shape(leaf.shape)} in {_shape(tuple(map(len, leaf.chunks)))} chunks, {kind}, {home}{guess}"
+            blocks = _shape(tuple(map(len, leaf.chunks)))
+            yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {home}{guess}"
 
     def _stage_lines(self) -> Iterator[str]:
         group = None
@@ -186,10 +166,9 @@ class Plan:
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
             written = [other for other in solution.alternatives if other.name.startswith("as written")][:1]
-            for n, other in enumerate(
-                dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])
-            ):
-                yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {format_time(other.seconds)}; {format_bytes(int(other.memory))}"
+            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
+                costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
+                yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"
 
 
 def _indent(text: str) -> str:
@@ -209,6 +188,4 @@ def _size(stage: StageSummary) -> str:
 
 
 def _describe(machine: Machine) -> str:
-    return f"{_count(machine.workers, 'worker')} with " * machine.is_cluster + _count(
-        machine.threads, "thread"
-    )
+    return f"{_count(machine.workers, 'worker')} with " * machine.is_cluster + _count(machine.threads, "thread")

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..lower.jobs import Template
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
-from ..lower.jobs import Template
 
 
 class StageSummary(NamedTuple):
@@ -43,7 +43,7 @@ def summarize(
         if isinstance(step, Kernel)
         for stage in step.stages
     }
-    rows = []
+    rows: list[StageSummary] = []
     for number, (group, cut) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
             names[stage.target] = f"{prefix}{len(rows) + 1}"

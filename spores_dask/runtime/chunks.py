@@ -51,9 +51,7 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if isinstance(chunk, sparse.SparseArray) and (chunk.fill_value != 0 or not chunk.ndim):
         return _from_dense(chunk.todense(), block.box, buffer)
     if not buffer.sparse:
-        return _from_dense(
-            chunk.toarray() if scipy.sparse.issparse(chunk) else chunk.todense(), block.box, buffer
-        )
+        return _from_dense(chunk.toarray() if scipy.sparse.issparse(chunk) else chunk.todense(), block.box, buffer)
     return _from_sparse(chunk, block, buffer.dtype)
 
 
@@ -99,9 +97,7 @@ def write_chunk(value: np.ndarray | Entries, chunk: Chunk) -> Any:
     if not chunk.sparse or name in ("", "COO"):
         return written
     if chunk.chunk_type.startswith("scipy.") and written.ndim == 2:
-        return getattr(scipy.sparse, name)(
-            scipy.sparse.coo_array((written.data, tuple(written.coords)), written.shape)
-        )
+        return getattr(scipy.sparse, name)(scipy.sparse.coo_array((written.data, tuple(written.coords)), written.shape))
     return written.asformat(name.lower()) if name in ("GCXS", "DOK") else written
 
 

@@ -21,9 +21,7 @@ _lock = threading.Lock()
 
 
 def cache_folder() -> Path:
-    return Path(
-        dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")
-    ).expanduser()
+    return Path(dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")).expanduser()
 
 
 def compiled(source: str) -> Callable[..., None]:
@@ -58,9 +56,7 @@ def _jit(function: Any, cache: bool) -> Callable[..., None]:
 @cache
 def _toolchain() -> bytes:
     """What numba's own cache key misses: the intrinsics that kernels are written in."""
-    return hashlib.sha256(
-        b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))
-    ).digest()
+    return hashlib.sha256(b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))).digest()
 
 
 def _save(name: str, source: str) -> Path | None:

@@ -34,9 +34,9 @@ _bits, _float = _reinterpret(types.float64, types.int64), _reinterpret(types.int
 
 @intrinsic
 def _select(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
-    return types.float64(
-        types.boolean, types.float64, types.float64
-    ), lambda _, builder, __, args: builder.select(*args)
+    return types.float64(types.boolean, types.float64, types.float64), lambda _, builder, __, args: builder.select(
+        *args
+    )
 
 
 @intrinsic

@@ -40,9 +40,7 @@ def overlap(a: Box, b: Box) -> Box | None:
     for (low, high), (first, last) in zip(a, b, strict=True):
         if high <= first or last <= low:
             return None
-    return tuple(
-        [(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)]
-    )
+    return tuple([(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)])
 
 
 def keys(coords: Sequence[np.ndarray] | np.ndarray, shape: Sequence[int], count: int) -> np.ndarray:
@@ -118,9 +116,7 @@ def look_up(pieces: Sequence[Entries], onto: Entries, axes: Sequence[int], dtype
     nearby = within(pieces, box)
     if len(nearby) == 1 and list(axes) == list(range(len(onto.box))):
         other = nearby[0]
-        if other.origin == onto.origin and (
-            other.coords is onto.coords or np.array_equal(other.coords, onto.coords)
-        ):
+        if other.origin == onto.origin and (other.coords is onto.coords or np.array_equal(other.coords, onto.coords)):
             return other.data
     source = merge(nearby, box, dtype)
     if not len(source.data):

@@ -43,9 +43,7 @@ def _by_value(version: str) -> Callable[..., Any]:
         try:
             from spores_dask.version import VERSION as installed
         except ImportError as error:
-            message = (
-                f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
-            )
+            message = f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
             raise RuntimeError(message) from None
         if installed != version:
             raise RuntimeError(

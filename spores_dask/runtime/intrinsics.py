@@ -29,15 +29,11 @@ class Lanes(types.Type):
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(
-            manager, lanes, ir.LiteralStructType([ir.VectorType(_DOUBLE, n) for n in lanes.widths])
-        )
+        super().__init__(manager, lanes, ir.LiteralStructType([ir.VectorType(_DOUBLE, n) for n in lanes.widths]))
 
 
 def _shuffle(builder: Any, vector: Any, positions: list[int]) -> Any:
-    return builder.shuffle_vector(
-        vector, vector, ir.Constant(ir.VectorType(_INT32, len(positions)), positions)
-    )
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(positions)), positions))
 
 
 def _parts(builder: Any, value: Any, kind: Any, lanes: Lanes) -> list[Any]:
@@ -111,9 +107,7 @@ def load(typing: Any, base: Any, offset: Any, count: Any) -> Any:
         element = context.get_value_type(base.dtype)
         parts = [
             builder.load(address, align=size, typ=ir.VectorType(element, width))
-            for address, width in zip(
-                _addresses(builder, *args[:2], lanes, element), lanes.widths, strict=True
-            )
+            for address, width in zip(_addresses(builder, args[0], args[1], lanes, element), lanes.widths, strict=True)
         ]
         if element != _DOUBLE:
             parts = [builder.fpext(part, ir.VectorType(_DOUBLE, part.type.count)) for part in parts]

@@ -93,9 +93,7 @@ def _pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
 
     def merge_patterns() -> tuple[np.ndarray, np.ndarray]:
         ends = np.cumsum([len(piece.data) for piece in pieces])
-        numbered = [
-            p._replace(data=np.arange(end - len(p.data), end)) for p, end in zip(pieces, ends, strict=True)
-        ]
+        numbered = [p._replace(data=np.arange(end - len(p.data), end)) for p, end in zip(pieces, ends, strict=True)]
         merged = merge(numbered, box, "int64")
         return merged.coords.astype(np.int32), merged.data.astype(np.min_scalar_type(ends[-1]))
 
@@ -111,9 +109,7 @@ def _compress(piece: Entries, rows: tuple[int, int]) -> tuple[np.ndarray, np.nda
     def compress() -> tuple[np.ndarray, np.ndarray | None]:
         bounds = np.arange(rows[0], rows[1] + 1) - piece.origin[0]
         ready = whole.dtype == np.int32 and whole.strides[1] == whole.itemsize
-        return piece.coords[0].searchsorted(bounds), None if ready else piece.coords[1:].astype(
-            np.int32, order="C"
-        )
+        return piece.coords[0].searchsorted(bounds), None if ready else piece.coords[1:].astype(np.int32, order="C")
 
     pointers, columns = _compressed.get([whole], compress, (rows, piece.origin[0], piece.start, count))
     return pointers, piece.coords[1:] if columns is None else columns

@@ -26,9 +26,7 @@ def sparse_product(
     )
     rows, row_coords = _distinct(left, left_labels, kept[0])
     columns, column_coords = _distinct(right, right_labels, kept[1])
-    a = scipy.sparse.csr_array(
-        (left.data.astype(dtype), (rows, left_inner)), (row_coords.shape[1], inner_count)
-    )
+    a = scipy.sparse.csr_array((left.data.astype(dtype), (rows, left_inner)), (row_coords.shape[1], inner_count))
     b = scipy.sparse.csr_array(
         (right.data.astype(dtype), (right_inner, columns)), (inner_count, column_coords.shape[1])
     )
@@ -46,9 +44,7 @@ def sparse_product(
 
 def identity(box: Box, dtype: str) -> Entries:
     diagonal = np.arange(max(corner(box)), min(high for _, high in box))
-    return Entries(
-        np.stack([diagonal - low for low in corner(box)]), np.ones(len(diagonal), dtype), corner(box), box
-    )
+    return Entries(np.stack([diagonal - low for low in corner(box)]), np.ones(len(diagonal), dtype), corner(box), box)
 
 
 def _select(piece: Entries, own: Labels, wanted: list[int]) -> tuple[np.ndarray, int]:
@@ -58,9 +54,7 @@ def _select(piece: Entries, own: Labels, wanted: list[int]) -> tuple[np.ndarray,
     return keys(piece.coords[axes], shape, len(piece.data)), math.prod(shape)
 
 
-def _number(
-    left: tuple[np.ndarray, int], right: tuple[np.ndarray, int]
-) -> tuple[np.ndarray, np.ndarray, int]:
+def _number(left: tuple[np.ndarray, int], right: tuple[np.ndarray, int]) -> tuple[np.ndarray, np.ndarray, int]:
     """Both sides' keys in a range that is no longer than the data."""
     count = len(left[0])
     if left[1] <= 4 * (count + len(right[0])):

@@ -63,9 +63,7 @@ class Stage(NamedTuple):
     def box_of(self, labels: Labels, box: Box) -> Box:
         """The part of an array indexed by `labels` that this stage touches within a pass's `box`."""
         split = self.split
-        return tuple(
-            box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels
-        )
+        return tuple(box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels)
 
 
 class Slot(NamedTuple):
@@ -135,6 +133,4 @@ class Job(NamedTuple):
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
     chunk: Chunk | None = None
     parallel: bool = False  # does it use BLAS while other jobs do?
-    allocate: tuple[
-        tuple[int, tuple[int, ...]], ...
-    ] = ()  # buffers for other jobs to fill, with their axis order
+    allocate: tuple[tuple[int, tuple[int, ...]], ...] = ()  # buffers for other jobs to fill, with their axis order

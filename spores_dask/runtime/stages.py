@@ -1,6 +1,7 @@
 """Runs one stage on one slab without a compiled kernel."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -45,9 +46,7 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
 def _watch_cancellation(stage: Stage, store: Store, slab: Box) -> None:
     def value(at: int) -> float:
         return float(
-            evaluate(
-                stage.ops[: at + 1], (), lambda n: _dense_operand(stage, stage.ops[n], store, slab)
-            ).values
+            evaluate(stage.ops[: at + 1], (), lambda n: _dense_operand(stage, stage.ops[n], store, slab)).values
         )
 
     sums = [at for at, op in enumerate(stage.ops) if op.kind in ("add", "sub")]
@@ -108,7 +107,7 @@ def emit(stage: Stage, piece: Entries, values: np.ndarray, slab: Box) -> Entries
         piece.box[driver.index(label)] if label in driver else edges
         for label, edges in zip(stage.labels, stage.box_of(stage.labels, slab), strict=True)
     )
-    grid = np.indices(values.shape, sparse=True)
+    grid: Any = np.indices(values.shape, sparse=True)
     coords = np.empty((len(box), *values.shape), np.int64)
     for axis, label in enumerate(stage.labels):
         if label in driver:
@@ -158,9 +157,7 @@ class _EntryBatches:
 
     def evaluate(self, batch: slice, dense: Labels) -> np.ndarray:
         labels = (ENTRY, *dense)
-        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(
-            labels
-        )
+        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(labels)
         return np.broadcast_to(values, (len(self.piece.data[batch]), *values.shape[1:]))
 
     def scatter(self, batch: slice, values: np.ndarray, out: np.ndarray) -> None:

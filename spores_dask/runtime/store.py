@@ -22,18 +22,13 @@ class Store:
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
 
     def dense(self, buffer: int, box: Box) -> np.ndarray:
-        touching = [
-            (tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None
-        ]
+        touching = [(tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None]
         if len(touching) == 1 and touching[0][1] == box:
             return touching[0][0].values[slices(box, touching[0][0].box)]
         if (known := self._gathered.get((buffer, box, ()))) is not None:
             return known
         adding = buffer in self.partial
-        if (
-            not adding
-            and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None
-        ):
+        if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
             return whole[slices(box)]
         values = (np.zeros if adding else np.empty)(extents(box), self.buffers[buffer].dtype)
         for tile, part in touching:

@@ -21,9 +21,7 @@ class Labelled(NamedTuple):
         """A view with one axis for each of `labels`, of length 1 where this array lacks the label."""
         if labels == self.labels:
             return self.values
-        ordered = self.values.transpose(
-            [self.labels.index(label) for label in labels if label in self.labels]
-        )
+        ordered = self.values.transpose([self.labels.index(label) for label in labels if label in self.labels])
         return ordered[(*(slice(None) if label in self.labels else None for label in labels), ...)]
 
 
@@ -62,7 +60,7 @@ def _elementwise(op: Op, args: list[Labelled]) -> Labelled:
     labels = tuple(dict.fromkeys(label for arg in widest_first for label in arg.labels))
     arrays = [arg.spread(labels) for arg in args]
     if op.kind == "map":
-        return Labelled(apply(*op.attr, op.dtype, arrays), labels)
+        return Labelled(apply(op.attr[0], op.attr[1], op.dtype, arrays), labels)
     values = np.asarray(_ARITHMETIC[op.kind](*arrays, dtype=op.dtype, casting="unsafe"))
     if op.attr and np.isnan(values).any():
         for position in op.attr:
@@ -107,7 +105,5 @@ def _product_of_entries(x: np.ndarray, y: np.ndarray, op: Op) -> np.ndarray:
     hostile = ~(np.isfinite(x).all(axis=(0, 1)) & np.isfinite(y).all(axis=(0, 2)))
     product = x[:, :, ~hostile] @ y[:, ~hostile]
     for k in np.flatnonzero(hostile):
-        product += _elementwise(op, [Labelled(x[:, :, k], (0, 1)), Labelled(y[:, k], (0, 2))]).spread(
-            (0, 1, 2)
-        )
+        product += _elementwise(op, [Labelled(x[:, :, k], (0, 1)), Labelled(y[:, k], (0, 2))]).spread((0, 1, 2))
     return product

@@ -50,8 +50,7 @@ def split_backgrounds(program: Program, inputs: Sequence[Input]) -> tuple[Progra
         split[at] = builder.like(node, below if node.is_algebraic else plain)
         whole[at] = split[at] if node.op == "sum" else builder.like(node, plain)
         if at in large and (
-            (node.op == "map" and node.attr.name not in _TOTAL)
-            or any(r.node in has_poles for r in node.operands)
+            (node.op == "map" and node.attr.name not in _TOTAL) or any(r.node in has_poles for r in node.operands)
         ):
             has_poles.add(at)
         backgrounds[at] = _Background(whole[at], frozenset())
@@ -84,9 +83,7 @@ def _is_choice_on_zero(node: Node, parts: list[_Background], zero: Ref) -> bool:
     return node.op == "map" and node.attr.name == "where" and parts[0].value == zero
 
 
-def _is_worth_splitting(
-    node: Node, parts: list[_Background], value: Ref, zero: Ref, has_poles: set[int]
-) -> bool:
+def _is_worth_splitting(node: Node, parts: list[_Background], value: Ref, zero: Ref, has_poles: set[int]) -> bool:
     """The background has to be finite, or the correction would be inf - inf. And it has to be simple."""
     if node.dtype not in (FLOAT, "float32", "bool"):
         return False
@@ -95,6 +92,4 @@ def _is_worth_splitting(
     if _is_choice_on_zero(node, parts, zero):
         return node.operands[2].node not in has_poles
     smooth = node.attr.name in _TOTAL or node.dtype == "bool"
-    return (
-        smooth and len(value.labels) < len(node.shape) and not any(r.node in has_poles for r in node.operands)
-    )
+    return smooth and len(value.labels) < len(node.shape) and not any(r.node in has_poles for r in node.operands)

@@ -22,9 +22,7 @@ def _rational(value: Fraction | int) -> str:
 class Encoding:
     """Translates the regions of one program, whose nodes have the given values."""
 
-    def __init__(
-        self, program: Program, inputs: Sequence[Input], graph: ValueGraph, values: dict[int, Ref]
-    ) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Input], graph: ValueGraph, values: dict[int, Ref]) -> None:
         self.nodes, self.inputs, self.graph, self.values = program.nodes, inputs, graph, values
         self._large, self._densities = large_nodes(program, inputs), densities(program, inputs)
         self._indices: dict[tuple[int, int], int] = {}  # by size, and count among those of that size
@@ -89,9 +87,7 @@ class Encoding:
     def _map(self, at: int, indices: Sequence[int], maps: int) -> str:
         node = self.nodes[at]
         function = self._functions.setdefault((node.attr, node.dtype), len(self._functions))
-        parts = [
-            self._term(ref.node, ref.relabel(indices).labels, Counter(), maps - 1) for ref in node.operands
-        ]
+        parts = [self._term(ref.node, ref.relabel(indices).labels, Counter(), maps - 1) for ref in node.operands]
         term = self._named(at, indices, f"(Map{len(parts)} {function} {' '.join(parts)})")
         for zeros in node.attr.zero_when:
             if len(zeros) == 1:

@@ -18,9 +18,7 @@ LEAST_NODE_LIMIT = 300
 
 
 class Search:
-    def __init__(
-        self, program: Program, inputs: Sequence[Input], settings: Settings, deadline: float
-    ) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings, deadline: float) -> None:
         self.program, self.inputs, self.settings, self.deadline = program, inputs, settings, deadline
         self.graph = ValueGraph()
         self.out_of_time = False
@@ -49,24 +47,18 @@ class Search:
         interiors = {root: list(regions.interior(nodes, root)) for root in regions.roots}
         if expanding:
             roots = [
-                root
-                for root in regions.roots
-                if any(nodes[n].op == "add" and n in large for n in interiors[root])
+                root for root in regions.roots if any(nodes[n].op == "add" and n in large for n in interiors[root])
             ]
         else:
             roots = [root for root in regions.roots if len(interiors[root]) > 1 or root in large]
         # Seeds come first: they are quick, and hold most of the gain if time runs out.
         seeder = Seeder(program, self.inputs, self.graph, values)
-        for at in dict.fromkeys(
-            at for root in roots for at in interiors[root] if at == root or nodes[at].op == "sum"
-        ):
+        for at in dict.fromkeys(at for root in roots for at in interiors[root] if at == root or nodes[at].op == "sum"):
             if self._has_time():
                 seeder.seed(at, regions.atoms, expanding)
         encoding = Encoding(program, self.inputs, self.graph, values)
         busy = sum(len(interiors[root]) > 3 for root in roots)
-        node_limit = max(
-            min(LEAST_NODE_LIMIT, self.settings.node_limit), self.settings.node_limit // max(1, busy)
-        )
+        node_limit = max(min(LEAST_NODE_LIMIT, self.settings.node_limit), self.settings.node_limit // max(1, busy))
         ruleset = "reorder-and-expand" if expanding else "reorder"
         for root in roots:
             if self._has_time():

@@ -51,9 +51,7 @@ def cut(program: Program, large: set[int], expanding: bool) -> Regions:
 
     for at in needed:
         for anywhere, most in ((False, limit), (True, MOST_LEAVES)):
-            while (
-                nodes[at].is_algebraic and count(at) > most + 2 and (choices := list(cuttable(at, anywhere)))
-            ):
+            while nodes[at].is_algebraic and count(at) > most + 2 and (choices := list(cuttable(at, anywhere))):
                 atoms.add(max(choices, key=leaves.__getitem__))
     return roots_of(program, atoms)
 
@@ -63,6 +61,4 @@ def roots_of(program: Program, atoms: set[int]) -> Regions:
     needed = reachable(nodes, (ref.node for ref in program.outputs))
     tops = {ref.node for ref in program.outputs} | atoms
     tops |= {ref.node for at in needed if not nodes[at].is_algebraic for ref in nodes[at].operands}
-    return Regions(
-        [at for at in needed if at in tops and nodes[at].is_algebraic and nodes[at].operands], atoms
-    )
+    return Regions([at for at in needed if at in tops and nodes[at].is_algebraic and nodes[at].operands], atoms)

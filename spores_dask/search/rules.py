@@ -38,8 +38,8 @@ REORDER = {
     "aggregate enters join":     Rule("(Agg i (Join a b))", "(Join a (Agg i b))", _lacks("a", "i")),
     "aggregate leaves join":     Rule("(Join a (Agg i b))", "(Agg i (Join a b))", _lacks("a", "i") + _narrow("a", "b")),
     "aggregates merge":          Rule("(Union (Agg i a) (Agg j b))", "(Agg i (Union a (Rename j i b)))", _ALIKE),
-    "aggregates merge, scaled":  Rule("(Union (Agg i a) (Scale x (Agg j b)))", "(Agg i (Union a (Scale x (Rename j i b))))",
-                                      _ALIKE),
+    "aggregates merge, scaled":  Rule("(Union (Agg i a) (Scale x (Agg j b)))",
+                                      "(Agg i (Union a (Scale x (Rename j i b))))", _ALIKE),
     "factor":                    Rule("(Union (Join a b) (Join a c))", "(Join a (Union b c))"),
     "factor, scaled":            Rule("(Union (Join a b) (Scale x (Join a c)))", "(Join a (Union b (Scale x c)))"),
     "factor a constant":         Rule("(Union (Scale x a) (Scale x b))", "(Scale x (Union a b))"),
@@ -99,8 +99,7 @@ def declarations(sampled: bool) -> str:
                 when += f"(= (% (tag {left}) (period)) (turn))"
             lines.append(f"(rewrite {left} {right} :when ({when}) :ruleset {ruleset})")
     lines += [
-        f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)"
-        for left, right, when in FOLD.values()
+        f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)" for left, right, when in FOLD.values()
     ]
     lines.append("(unstable-combined-ruleset reorder-and-expand reorder expand)")
     return "\n".join(lines)

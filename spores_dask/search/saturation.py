@@ -23,13 +23,9 @@ class Saturator:
         self._sampled = settings.matching == "sample"
         self._row_limit = 10 * settings.node_limit + 5000  # of all tables: folding can grow the e-graph too
         self._egraph = EGraph()
-        self._run(
-            files(__package__).joinpath("relations.egg").read_text() + rules.declarations(self._sampled)
-        )
+        self._run(files(__package__).joinpath("relations.egg").read_text() + rules.declarations(self._sampled))
 
-    def saturate(
-        self, encoding: Encoding, root: int, atoms: set[int], ruleset: str | None, node_limit: int
-    ) -> None:
+    def saturate(self, encoding: Encoding, root: int, atoms: set[int], ruleset: str | None, node_limit: int) -> None:
         """Adds what the ruleset finds to the encoding's value graph. With None, only folds constants."""
         self._run("(push)" + encoding.encode(root, atoms))
         self._analyse()
@@ -41,9 +37,7 @@ class Saturator:
                 break
             period = 1 + terms // _SAMPLED_TERMS if self._sampled else 1
             if self._sampled:
-                self._run(
-                    f"(set (period) {period}) (set (turn) {iteration % period}) (run tagging {_ANALYSIS_ROUNDS})"
-                )
+                self._run(f"(set (period) {period}) (set (turn) {iteration % period}) (run tagging {_ANALYSIS_ROUNDS})")
             quiet = 0 if self._run(f"(run {ruleset} 1)")[0].report.updated else quiet + 1
             if quiet >= period:
                 break

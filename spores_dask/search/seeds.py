@@ -24,9 +24,7 @@ class _Factor(NamedTuple):
 
 
 class Seeder:
-    def __init__(
-        self, program: Program, inputs: Sequence[Input], graph: ValueGraph, values: dict[int, Ref]
-    ) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Input], graph: ValueGraph, values: dict[int, Ref]) -> None:
         self.nodes, self.graph, self.values = program.nodes, graph, values
         self.densities = densities(program, inputs)
 
@@ -43,9 +41,7 @@ class Seeder:
         except TooLargeError:
             return
         # Terms with the same axes are added first, so that the small ones meet before they are broadcast.
-        terms = [
-            self.graph.scale(c, self._term(term, self.nodes[at].shape)) for term, c in polynomial.items()
-        ]
+        terms = [self.graph.scale(c, self._term(term, self.nodes[at].shape)) for term, c in polynomial.items()]
         terms.sort(key=lambda term: (len(term.labels), sorted(term.labels)))
         self.graph.merge(self.values[at], reduce(self.graph.add, terms) if terms else self.graph.const(0))
 
@@ -60,9 +56,7 @@ class Seeder:
 
     def _factor(self, atom: int, indices: tuple[int, ...], sizes: dict[int, int]) -> _Factor:
         if atom == EYE:
-            return _Factor(
-                self.graph.source("eye", indices, [sizes[i] for i in indices], None), 1 / sizes[indices[0]]
-            )
+            return _Factor(self.graph.source("eye", indices, [sizes[i] for i in indices], None), 1 / sizes[indices[0]])
         return _Factor(self.graph.distinct(self.values[atom].relabel(indices)), self.densities[atom])
 
     def _eliminate(self, factors: list[_Factor], sizes: dict[int, int], sampling: bool) -> Ref:
@@ -79,11 +73,7 @@ class Seeder:
             group = having(index)
             spanned = labels(group)
             covering = [f for f in factors if set(f.value.labels) <= spanned] if sampling else group
-            density = (
-                math.prod(sorted(f.density for f in set(covering))[:2])
-                if len(group) > 1
-                else group[0].density
-            )
+            density = math.prod(sorted(f.density for f in set(covering))[:2]) if len(group) > 1 else group[0].density
             kept = math.prod(sizes[n] for n in spanned - {index})
             return kept * (sizes[index] * density + (density if sampling else 1)), index
 

@@ -90,9 +90,7 @@ class ValueGraph(Builder):
         for value, nodes in sums.items():
             for node in nodes:
                 rank = len(node.shape)
-                descend(
-                    Ref(value, tuple(range(rank))), node.operands[0], dict(enumerate(node.summed, rank)), 2
-                )
+                descend(Ref(value, tuple(range(rank))), node.operands[0], dict(enumerate(node.summed, rank)), 2)
         self.rebuild()
 
     def intern(self, node: Node) -> Ref:

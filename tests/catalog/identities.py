@@ -19,8 +19,7 @@ from spores_dask.search.values import ValueGraph
 
 SIZES = {"m": 7, "n": 5, "k": 3, "l": 4}
 IDENTITIES, NON_IDENTITIES = (
-    json.loads((Path(__file__).parent / f"{name}.json").read_text())
-    for name in ("identities", "non_identities")
+    json.loads((Path(__file__).parent / f"{name}.json").read_text()) for name in ("identities", "non_identities")
 )
 
 
@@ -53,9 +52,7 @@ def is_derived(left, right):
         values = graph.insert(side)
         regions = roots_of(side, {at for at in values if not side.nodes[at].is_algebraic})
         for root in regions.roots:
-            saturator.saturate(
-                Encoding(side, lifted.inputs, graph, values), root, regions.atoms, ruleset, 2500
-            )
+            saturator.saturate(Encoding(side, lifted.inputs, graph, values), root, regions.atoms, ruleset, 2500)
         ends.append(values[output.node].relabel(output.labels))
     graph.flatten_sums()
     return graph.find(ends[0]) == graph.find(ends[1])

@@ -24,22 +24,28 @@ def operands(m, n, entries):
         return sp.coo_array((rng.integers(1, 6, coords.shape[1]) * 1.0, tuple(coords)), shape=shape)
 
     def ragged(size):
-        return tuple(
-            np.diff(np.unique([0, size, *(size * np.array([0.07, 0.3, 0.34, 0.8])).astype(int)])).tolist()
-        )
+        return tuple(np.diff(np.unique([0, size, *(size * np.array([0.07, 0.3, 0.34, 0.8])).astype(int)])).tolist())
 
-    shapes = dict(U=(m, RANK), V=(n, RANK), F=(n, RANK), C=(DEPTH, RANK), S=(RANK, RANK), a=m, w=m, b=n, v=n)
+    shapes = {
+        "U": (m, RANK),
+        "V": (n, RANK),
+        "F": (n, RANK),
+        "C": (DEPTH, RANK),
+        "S": (RANK, RANK),
+        "a": m,
+        "w": m,
+        "b": n,
+        "v": n,
+    }
     data = {name: rng.random(shape) for name, shape in shapes.items()}
-    data |= dict(
-        X=scattered(m, n).tocsr(),
-        Y=scattered(m, n).tocsr(),
-        A=scattered(n, n).tocsr(),
-        T=scattered(m, n, DEPTH),
-    )
+    data |= {
+        "X": scattered(m, n).tocsr(),
+        "Y": scattered(m, n).tocsr(),
+        "A": scattered(n, n).tocsr(),
+        "T": scattered(m, n, DEPTH),
+    }
     arrays = {
-        name: sd.asarray(
-            value, tuple(ragged(size) if size in (m, n) else (size,) for size in value.shape)
-        ).persist()
+        name: sd.asarray(value, tuple(ragged(size) if size in (m, n) else (size,) for size in value.shape)).persist()
         for name, value in data.items()
     }
     return data, arrays
@@ -50,7 +56,17 @@ def by_hand_names(data):
     i, j = d.X.nonzero()
     ti, tj, tk = d.T.coords
     at = (d.U[i] * d.V[j]).sum(1)
-    extra = dict(i=i, j=j, x=d.X.data, uv=at, ti=ti, tj=tj, tk=tk, m=d.X.shape[0], n=d.X.shape[1])
+    extra = {
+        "i": i,
+        "j": j,
+        "x": d.X.data,
+        "uv": at,
+        "ti": ti,
+        "tj": tj,
+        "tk": tk,
+        "m": d.X.shape[0],
+        "n": d.X.shape[1],
+    }
     like = lambda values: sp.csr_array((values, (i, j)), d.X.shape)  # noqa: E731
     cp = (d.U[ti] * d.V[tj] * d.C[tk]).sum(1)
     return {
@@ -66,9 +82,7 @@ def by_hand_names(data):
 
 def as_written(name, arrays, module=da):
     m, n = arrays["X"].shape
-    return eval(
-        EXPRESSIONS[name][0], {**arrays, "np": module, "m": m, "n": n, "eye": lambda: _eye(module, n)}
-    )
+    return eval(EXPRESSIONS[name][0], {**arrays, "np": module, "m": m, "n": n, "eye": lambda: _eye(module, n)})
 
 
 def _eye(module, n):

@@ -1,0 +1,43 @@
+"""A short slice of the asv suites, so that they cannot rot."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="asv needs a git checkout")
+def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
+    config = json.loads((ROOT / "asv.conf.json").read_text())
+    config |= {"repo": str(ROOT), "benchmark_dir": str(ROOT / "benchmarks")}
+    (tmp_path / "asv.conf.json").write_text(json.dumps(config))
+
+    def asv(*arguments):
+        environment = os.environ | {"SPORES_BENCH_SIZE": "tiny", "HOME": str(tmp_path)}
+        done = subprocess.run(
+            [sys.executable, "-m", "asv", *arguments],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    asv("machine", "--yes")
+    asv("check", "-E", "existing")
+    output = asv(
+        "run",
+        "-E",
+        "existing",
+        "--quick",
+        "--show-stderr",
+        "--bench",
+        r"time_run\('als_loss|Problem.track_time\('rank",
+    )
+    assert "als_loss" in output and "rank" in output and "failed" not in output

@@ -1,0 +1,113 @@
+import csv
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from sklearn.datasets import dump_svmlight_file
+
+from spores_dask.bench.cases import CASES, Case
+from spores_dask.cli.main import main
+
+from .helpers import random_sparse
+
+RATINGS = "user;movie;rating\nann;Up;5\nann;Amélie;4,5\n=cmd();Up;4\n=cmd();Heat;2\ncy;Heat;5\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("ratings.csv").write_text(RATINGS)
+
+    def command(*arguments, status=0):
+        assert main(arguments) == status
+        return "".join(capsys.readouterr())
+
+    return command
+
+
+def test_from_ratings_to_recommendations_under_the_users_ids(run):
+    assert "Saved to model" in run("fit", "als", "ratings.csv", "--out", "model", "--rank", "2", "--plot", "loss.png")
+    run("predict", "model", "--recommend", "1", "--rows", "ann", "=cmd()", "--out", "best.csv")
+    rows = list(csv.reader(Path("best.csv").read_text().splitlines()))
+    assert [row[:3] for row in rows[1:]] == [["ann", "1", "Heat"], ["'=cmd()", "1", "Amélie"]]
+    assert "cy,Heat," in run("predict", "model", "ratings.csv") and Path("loss.png").stat().st_size
+    assert "exists already" in run("fit", "pnmf", "ratings.csv", "--out", "model", status=2)
+    assert "no row with the id 'zed'" in run("predict", "model", "--rows", "zed", status=2)
+
+
+def test_from_svmlight_to_predictions(run):
+    x = random_sparse((60, 5), 0.6)
+    dump_svmlight_file(x, y := (x[:, 0] > 0) * 7, "data.svm", zero_based=False)
+    run("fit", "mlr", "data.svm", "--out", "model", "-C", "100")
+    assert [int(line.split(",")[0]) for line in run("predict", "model", "data.svm").split()[1:]] == y.tolist()
+
+
+def test_explain_parses_and_never_evaluates(run):
+    assert "sum((X - U @ V')^2)" in run("explain", "((X - U @ V.T)**2).sum()", "X=ratings.csv", "U=3x2", "V=3x2")
+    assert "kernel on entries of X" in run("explain", "pnmf", "--size", "tiny")
+    for text in (
+        "__import__('pathlib').Path('made').touch()",
+        "X.__class__",
+        "9**9**9**9",
+        "[X for X in X]",
+        "X +",
+    ):
+        assert "error" in run("explain", text, "X=3x3", status=2)
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit als absent.csv --out m", "absent.csv: there is no such file"),
+        ("fit glm ratings.csv --out m", "line 1"),
+        ("fit als ratings.csv --out nowhere/m", "no folder nowhere"),
+        ("fit als ratings.csv --out m --reg -1", "reg must be"),
+        ("predict ratings.csv --recommend 1", "not a saved model"),
+        ("bench nothing", "There is no benchmark 'nothing'"),
+        ("bench --compare ratings.csv ratings.csv", "not a benchmark run"),
+    ],
+)
+def test_a_mistake_gets_a_message(run, arguments, message):
+    assert message in run(*arguments.split(), status=2)
+
+
+def test_a_scheduler_that_does_not_answer(run, monkeypatch):
+    monkeypatch.setattr("spores_dask.bench.targets.CONNECT_SECONDS", 0.5)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "does not answer" in run("bench", "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}", status=2)
+
+
+def test_bench_saves_reports_compares_and_keeps_an_interrupted_run(run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(CASES, "mine", None)
+    monkeypatch.setitem(CASES, "stop", Case("stop", "late", interrupt, CASES["als_loss"].expression))
+    Path("mine.py").write_text(
+        "from spores_dask.bench import benchmark\n@benchmark\ndef mine(d): return (d.U @ d.V.T - d.X).sum()"
+    )
+    run("bench", "mine", "stop", "--include", "mine.py", "--size", "tiny", "--out", "old", status=130)
+    old = json.loads(Path("old.json").read_text())
+    assert [row["agrees"] for row in old["rows"]] == [True] and not old["complete"]
+    assert (
+        "data:image/png" in Path("old.html").read_text()
+        and "http" not in Path("old.html").read_text().split("base64")[0]
+    )
+    assert "within the noise" in run("bench", "--compare", "old.json", "old.json")
+    old["rows"][0]["optimized"]["seconds"] = [10.0, 11.0]
+    Path("new.json").write_text(json.dumps(old))
+    assert "REGRESSION" in run("bench", "--compare", "old.json", "new.json", status=1)
+
+
+def test_a_wrong_result_fails_and_a_hopeless_baseline_is_no_number(run, monkeypatch):
+    monkeypatch.setitem(CASES, "als_loss", CASES["als_loss"]._replace(run=lambda d, optimize: [float(optimize)]))
+    output = run("bench", "als_loss", "--size", "tiny", "--baseline-limit", "0", status=1)
+    assert "too slow" in output and "DIFFER" in output
+
+
+def test_a_run_of_format_version_1_opens(run):
+    stored = str(Path(__file__).parent / "formats" / "bench-v1.json")
+    assert "als_loss" in run("bench", "--compare", stored, stored)
