@@ -15,11 +15,13 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..dask_internals import make_array, meta_of
 from ..runtime.chunks import is_sparse
+from ..runtime.sparse_cache import cache_sparse_functions
 from .chunking import Chunks, auto_chunks
 from .concatenation import allow_mixed_concatenation
 from .metas import coo, empty_meta
 
 allow_mixed_concatenation()
+cache_sparse_functions()
 
 
 def asarray(x: Any, chunks: Any = "auto") -> Array:

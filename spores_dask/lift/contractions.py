@@ -83,7 +83,7 @@ def _source_of_tree(layers: Layers, name: str, last: Any, axes: tuple[int, ...])
     while True:
         name = layers.only_dependency(name)
         layer = layers.layers[name]
-        if layer.annotations or layers.describe(name).dtype != dtype:
+        if layers.describe(name).dtype != dtype:
             break
         if isinstance(layer, Blockwise):
             step, keywords = _reducer(layer.task.func), layer.task.kwargs
@@ -102,7 +102,7 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     """The whole product, and the layer's axes that count the blocks of summed indices."""
     layer = layers.layers[name]
     function, keywords, output = layer.task.func, layer.task.kwargs, list(layer.output_indices)
-    if layer.annotations or not any(function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)):
+    if not any(function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)):
         return None
     args: list[Any] = arguments(layer)
     if function is _matmul:

@@ -12,6 +12,7 @@ from ..extract.pipeline import Pipeline
 from .groups import Group, accesses, split_axes
 
 MOST_TASKS = 100_000
+_LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having
 _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
 _CHUNK_SECONDS = 40e-6  # to check a chunk and hand it to a kernel
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
@@ -84,7 +85,8 @@ class Cutter:
         counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
         cuts = [self._cut(count) for count in (counts if self.sizes else [1])]
         count = counts[-1]
-        while self.sizes and count < MOST_TASKS and not self._fits(*cuts[-1]):
+        most = min(MOST_TASKS, (self.sparse_seconds + self.dense_seconds) / _LEAST_TASK_SECONDS)
+        while self.sizes and count < most and not self._fits(*cuts[-1]):
             count *= 2
             cuts.append(self._cut(count))
             if cuts[-1][0].edges == cuts[-2][0].edges:

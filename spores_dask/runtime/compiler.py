@@ -20,8 +20,17 @@ from . import elementary, intrinsics
 _lock = threading.Lock()
 
 
-def cache_folder() -> Path:
-    return Path(dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")).expanduser()
+def private_folder(name: str) -> Path | None:
+    """A folder in the cache. None if it cannot be made, or if others could plant code in it."""
+    root = dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")
+    folder = Path(root).expanduser() / name
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    return None if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022) else folder
 
 
 def compiled(source: str) -> Callable[..., None]:
@@ -61,13 +70,10 @@ def _toolchain() -> bytes:
 
 def _save(name: str, source: str) -> Path | None:
     """The source's file, beside which numba keeps machine code. None if the folder cannot be used."""
-    folder = cache_folder() / "kernels"
+    if (folder := private_folder("kernels")) is None:
+        return None
     path = folder / f"{name}.py"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-            return None  # others could plant code here
         if not path.exists() or path.read_bytes() != source.encode():
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
                 draft.write(source.encode())
