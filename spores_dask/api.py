@@ -31,7 +31,8 @@ def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
 def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
-    optimized = _optimized(collections, kwargs, gathered=True)
+    planned = all(isinstance(array, Array) and is_planned(array) for array in collections)
+    optimized = list(collections) if planned else _optimized(collections, kwargs, gathered=True)
     if optimized and all(isinstance(array, Array) and is_planned(array) for array in optimized):
         return repack(gather(optimized, **kwargs))
     return repack(_in_order(dask.compute, optimized, kwargs))

@@ -18,6 +18,7 @@ _HEADER = [
     "",
 ]
 _AHEAD = 12  # entries: about the latency of the last-level cache
+_STREAM_AHEAD = 128
 _MOST_OPS, _MOST_LABELS = 400, 12  # Python limits how deeply blocks nest
 
 
@@ -56,6 +57,7 @@ class _KernelWriter:
         self.arguments = Arguments(stages, buffers, self.root)
         self.rows = self.arguments.extent(0, row_label(stages[0]))
         self.row = Scope(f"for i in range({self.rows}):", self.root)
+        self.first_loop = True
         self.prefetched: set[str] = set()
         self.rank = max(len(stage.driver_labels) for stage in stages)
         self.entry: Scope | None = None
@@ -132,6 +134,7 @@ class _KernelWriter:
             self.entry = Scope("for e in range(starts[i], starts[i + 1]):", piece)
             for axis in range(1, self.rank):
                 piece.lines.append(f"along{axis} = pointer(pieces[p + {2 * axis - 1}], np.int32)")
+                self._read_ahead(piece, f"along{axis}")
                 piece.lines.append(f"origin{axis} = pieces[p + {2 * axis}]")
                 self.entry.lines.append(f"j{axis} = along{axis}[e] + origin{axis}")
         return self.entry
@@ -141,6 +144,7 @@ class _KernelWriter:
             self._prefetch(self.entry)
             self.entry.close(self.row)
             self.row.lines += self.after_entries
+            self.first_loop = False
         self.entry, self.unfinished, self.after_entries = None, set(), []
 
     def _prefetch(self, entry: Scope) -> None:
@@ -158,7 +162,14 @@ class _KernelWriter:
         assert self.entry is not None and self.entry.parent is not None
         column = 2 * self.rank - 1 + self.arguments.piece_column(slot)
         code = pointer(f"pieces[p + {column}]", self.buffers[slot.buffer].dtype)
-        return Value(self.entry.parent.constant(code, "d"), self.entry)
+        if code not in self.entry.parent.known:
+            self._read_ahead(self.entry.parent, self.entry.parent.constant(code, "d"))
+        return Value(self.entry.parent.known[code], self.entry)
+
+    def _read_ahead(self, piece: Scope, stream: str) -> None:
+        """The hardware loses track of several pieces that are each read a few entries at a time."""
+        if self.first_loop:
+            piece.lines.append(f"prefetch({stream}, starts[i] + {_STREAM_AHEAD}, 32)")
 
 
 class _Cell:

@@ -173,7 +173,9 @@ class Cutter:
         busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
         fan_in, adding = _reduction(tasks, partial, machine)
         seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
-        return Cut(tuple(tuple(own.tolist()) for own in edges), seconds, moved, memory, fan_in), streamed
+        return Cut(
+            tuple(tuple(own.tolist()) for own in edges), float(seconds), float(moved), float(memory), fan_in
+        ), streamed
 
 
 def _guide_of(leaf: Input, axis: int) -> _Guide:
