@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.runner import SIDES, baseline_obstacle, measure, median_seconds
+from spores_dask.bench.runner import SIDES, baseline_obstacle, let_cluster_forget, measure, median_seconds
 from spores_dask.bench.targets import connected
 
 from . import environment
@@ -24,6 +24,7 @@ class _Timed:
             if side == "baseline" and (obstacle := baseline_obstacle(CASES[name], self.operands)):
                 raise NotImplementedError(obstacle)  # which is how asv is told to skip
             CASES[name].run(self.operands, side == "optimized")
+            let_cluster_forget()
             self.cluster = stack.pop_all()
 
     def teardown(self, name: str, side: str) -> None:

@@ -18,6 +18,7 @@ from .peers import peer_fits
 
 SIDES = ("baseline", "optimized")
 BASELINE_SECONDS = 60.0
+_RELEASE_SECONDS = 0.06  # a client sends its messages in batches, every 10 ms
 _CORNER = 1000  # rows and columns on which a case is checked when its baseline cannot run whole
 _SLOW_BASELINE = 2.0  # seconds past which the baseline is timed once
 
@@ -54,6 +55,7 @@ def measure(
         "plan": str(plan),
     }
     for side, action in actions.items():
+        let_cluster_forget()
         start = time.perf_counter()
         values, measures = metered(action, client)
         seconds = time.perf_counter() - start
@@ -79,7 +81,15 @@ def median_seconds(side: dict[str, Any]) -> float:
     return statistics.median(side["seconds"])
 
 
+def let_cluster_forget() -> None:
+    """A result stays on a cluster for a moment after its last use, and would be found there, not computed."""
+    if (client := current_client()) is not None:
+        time.sleep(_RELEASE_SECONDS)
+        client.nthreads()  # answered after the release
+
+
 def _seconds(action: Callable[[], Any]) -> float:
+    let_cluster_forget()
     start = time.perf_counter()
     action()
     return time.perf_counter() - start

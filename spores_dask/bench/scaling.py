@@ -6,7 +6,7 @@ from ..cost.machine import current_client
 from .cases import CASES
 from .data import Operands, Size
 from .meters import metered
-from .runner import timed_median
+from .runner import let_cluster_forget, timed_median
 
 CASE = "als_masked_gradient"
 DIMENSIONS = ("entries", "rank", "density", "chunks")
@@ -28,5 +28,6 @@ def scaled(size: Size, dimension: str, factor: float) -> Size:
 def measure_point(size: Size, dimension: str, factor: float, repeats: int) -> dict[str, Any]:
     operands = Operands.generate(scaled(size, dimension, factor))
     seconds = timed_median(lambda: CASES[CASE].run(operands, True), repeats)
+    let_cluster_forget()
     measures = metered(lambda: CASES[CASE].run(operands, True), current_client())[1]
     return {"dimension": dimension, "factor": factor, "seconds": seconds, **measures}

@@ -14,7 +14,7 @@ from .groups import Group, accesses, split_axes
 MOST_TASKS = 100_000
 _LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having
 _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
-_CHUNK_SECONDS = 40e-6  # to check a chunk and hand it to a kernel
+_CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 

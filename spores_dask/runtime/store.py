@@ -1,6 +1,8 @@
 """The arrays that a task holds, as tiles, and the regions of them that stages read and write."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,16 @@ from .chunks import Tile
 from .entries import Entries, extents, merge, overlap, within
 from .program import Box, Buffer
 from .sharing import rejoined, slices
+
+
+def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) -> np.ndarray:
+    """Begins on a cache line, so that fewer of a kernel's vector loads straddle two."""
+    count = math.prod(shape)
+    if count < 4096:
+        return make(shape, dtype)
+    memory = make(count + 64, dtype)
+    start = -memory.__array_interface__["data"][0] % 64 // memory.itemsize
+    return memory[start : start + count].reshape(shape)
 
 
 class Store:
@@ -30,7 +42,7 @@ class Store:
         adding = buffer in self.partial
         if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
             return whole[slices(box)]
-        values = (np.zeros if adding else np.empty)(extents(box), self.buffers[buffer].dtype)
+        values = _aligned(np.zeros if adding else np.empty, extents(box), self.buffers[buffer].dtype)
         for tile, part in touching:
             if adding:
                 values[slices(part, box)] += tile.values[slices(part, tile.box)]
@@ -66,7 +78,7 @@ class Store:
             self.tiles[buffer].append(Tile(self.shared[buffer][slices(whole)], whole))
         elif not self.tiles[buffer]:
             shape = extents(whole)
-            zeros = np.zeros([shape[axis] for axis in order], self.buffers[buffer].dtype)
+            zeros = _aligned(np.zeros, [shape[axis] for axis in order], self.buffers[buffer].dtype)
             self.tiles[buffer].append(Tile(zeros.transpose(np.argsort(order)), whole))
         tile = self.tiles[buffer][0]
         region = tile.values[slices(box, tile.box)]
