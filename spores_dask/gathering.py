@@ -36,7 +36,8 @@ def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool 
     if get in (dask.threaded.get, dask.local.get_sync):
         graph = _with_data_inline(graph, {key for array in arrays for key in flatten(array.__dask_keys__())})
     results = get(graph, [array.__dask_keys__() for array in arrays], **options)
-    return [_joined(array, blocks) for array, blocks in zip(arrays, results, strict=True)]
+    given_out: set[int] = set()
+    return [_joined(array, blocks, given_out) for array, blocks in zip(arrays, results, strict=True)]
 
 
 def _with_data_inline(graph: dict[Any, Any], wanted: set[Any]) -> dict[Any, Any]:
@@ -54,12 +55,16 @@ def _with_data_inline(graph: dict[Any, Any], wanted: set[Any]) -> dict[Any, Any]
     }
 
 
-def _joined(array: Array, blocks: Any) -> Any:
-    """A persisted array's memory is copied, since the caller may change the result."""
+def _joined(array: Array, blocks: Any, given_out: set[int]) -> Any:
+    """The caller may change the result. So memory is copied if it is persisted, or is another result's too."""
     blocks, fresh = _as_lists(blocks), bool(array.dask.dependencies[array.name])
     boxes = itertools.product(*(itertools.pairwise([0, *itertools.accumulate(own)]) for own in array.chunks))
     whole = rejoined(zip(flatten(blocks), boxes, strict=True), array.shape) if fresh else None
-    return finalize(blocks) if whole is None else whole
+    memory = id(whole if whole is None or whole.base is None else whole.base)
+    if whole is None or memory in given_out:
+        return finalize(blocks)
+    given_out.add(memory)
+    return whole
 
 
 def _as_lists(nested: Any) -> Any:

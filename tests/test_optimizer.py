@@ -184,6 +184,7 @@ def test_changing_a_result_leaves_the_persisted_array_alone():
     (kept,) = sd.persist(X @ V)
     sd.compute(kept)[0][:] = 0
     np.testing.assert_allclose(sd.compute(kept)[0], x @ v)
+    assert not np.shares_memory(*sd.compute(X @ V, (X @ V).T))
 
 
 def test_annotations_reach_the_fused_tasks(operands):

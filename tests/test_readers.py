@@ -134,6 +134,10 @@ def test_columns_are_found_by_name_and_ids_keep_their_kind(tmp_path):
         )
 
 
+def test_whole_ids_that_were_saved_with_a_point(tmp_path):
+    assert sd.read_triplets(saved(tmp_path, "10.0,1.0,5\n9.0,1.0,3\n")).row_ids.tolist() == [9, 10]
+
+
 @pytest.mark.parametrize("zero_based", [True, False])
 def test_svmlight_with_comments_and_queries(tmp_path, zero_based):
     values, y = random_sparse((8, 5), 0.5), np.arange(8.0)

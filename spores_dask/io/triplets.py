@@ -46,6 +46,8 @@ def _number(lists: Sequence[list[Any]]) -> tuple[np.ndarray, list[np.ndarray]]:
     """All the ids, and for each list their positions. Ids are integers only if none would change by it."""
     distinct = list(set().union(*lists))
     texts = [decode(own).strip() if isinstance(own, bytes) else str(own) for own in distinct]
+    if all(text.endswith(".0") and _INTEGER.fullmatch(text[:-2]) for text in texts):  # as a data frame saves them
+        texts = [text[:-2] for text in texts]
     ids, positions = np.unique(
         list(map(int, texts)) if all(map(_INTEGER.fullmatch, texts)) else texts, return_inverse=True
     )

@@ -53,6 +53,8 @@ def _measure(layers: Layers, name: str) -> Input | None:
 
     def measure() -> Input | None:
         if (futures := futures_of(layer, name, described.chunks)) is not None:
+            if futures[0].client.asynchronous and described.sparse:
+                return None  # it cannot be asked from here
             return _summary(described, _ask_cluster(futures, described), "cluster")
         chunks = _blocks(layer, name, described.chunks)
         if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
