@@ -78,6 +78,12 @@ def test_x_stays_in_place_and_workers_need_only_the_runtime(client):
     assert all(value > 0 for value in sd.calibrate().values() if value) and "byte" in sd.calibrate()
 
 
+def test_a_fill_value_survives_the_move_between_workers(client):
+    x = random_sparse((40, 30))
+    shifted = (to_dask(x, 5) + 1).persist()
+    np.testing.assert_allclose(sd.compute(shifted.T @ shifted.sum(axis=1))[0], (x + 1).T @ (x + 1).sum(axis=1))
+
+
 def test_a_worker_without_the_package_or_with_another_version_says_so(client):
     total = to_dask(random_sparse((9, 9)), 9).sum()
     client.run(exec, "import spores_dask.version as v; v.VERSION = '0.0'", {})

@@ -11,13 +11,14 @@ from ..checking import relative_error
 from ..cost.machine import current_client
 from ..cost.stock import stock_bytes
 from ..explanation import explain
+from ..runtime.transfer import keep_fill_values
 from .cases import Case, arrays_of, as_numbers
 from .data import Operands
 from .meters import metered
 from .peers import peer_fits
 
 SIDES = ("baseline", "optimized")
-BASELINE_SECONDS = 60.0
+BASELINE_SECONDS = 70.0
 _RELEASE_SECONDS = 0.06  # a client sends its messages in batches, every 10 ms
 _CORNER = 1000  # rows and columns on which a case is checked when its baseline cannot run whole
 _SLOW_BASELINE = 2.0  # seconds past which the baseline is timed once
@@ -41,6 +42,8 @@ def measure(
 ) -> dict[str, Any]:
     """One row of the results. docs/benchmarks.md describes its fields."""
     obstacle, client = baseline_obstacle(case, operands, limit), current_client()
+    if client is not None:
+        client.run(keep_fill_values)  # or the baseline's answers are wrong
     plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
     small = operands.corner(_CORNER)
     checked = {side: case.run(small, side == "optimized") for side in SIDES}  # which also warms sparse up

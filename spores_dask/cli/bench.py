@@ -41,10 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline-limit",
         type=float,
-        default=BASELINE_SECONDS / 4,
+        default=BASELINE_SECONDS,
         metavar="SECONDS",
         help="skip a baseline that is predicted to take longer (default: %(default)g)",
     )
+    parser.add_argument("--no-scaling", dest="scaling", action="store_false", help="leave that suite out")
     parser.add_argument(
         "--peers", action="store_true", help="also time scikit-learn, implicit and glum, where installed"
     )
@@ -112,7 +113,11 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
     if unknown := [name for name in options.names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
     wanted = set(options.names or known)
-    points = itertools.product(scaling.DIMENSIONS, scaling.FACTORS) if "scaling" in wanted and not options.data else ()
+    points = (
+        itertools.product(scaling.DIMENSIONS, scaling.FACTORS)
+        if "scaling" in wanted and options.scaling and not options.data
+        else ()
+    )
     return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)
 
 

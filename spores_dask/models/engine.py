@@ -16,7 +16,9 @@ import numpy as np
 from dask.array.core import Array
 
 from .. import api
+from ..cost.machine import current_client
 from ..hook import suspended
+from ..runtime.transfer import keep_fill_values
 from ..tracing import function
 
 Step = Callable[..., Any]
@@ -26,6 +28,8 @@ _traced = cache(function)
 class Engine:
     def __init__(self, optimize: bool) -> None:
         self.optimize = optimize
+        if not optimize and (client := current_client()) is not None:
+            client.run(keep_fill_values)  # or stock Dask's answers are wrong
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
