@@ -1,5 +1,6 @@
 """Gathers stages that can run on the same rows, one after another, inside one task."""
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from ..runtime.program import Labels, Stage
 
 LAYOUTS = ("rows", "columns", "grid")
 SPLIT_ABOVE = 150e-6  # seconds of work below which a stage does not start a group
+_REACH = 32  # of the many stages that read one input, only those this near are tried
 _THIN = 256  # an axis shorter than this is not split while there is a longer one
 
 Group = dict[int, Stage]  # by position in the pipeline, each with its split
@@ -77,11 +79,12 @@ class _Grouper:
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""
         found: dict[tuple[int, Labels], float] = {}
+        near = range(min(group) - _REACH, max(group) + _REACH)
         for member in group.values():
             for buffer, labels in accesses(member):
                 axes = split_axes(member, labels)
                 for at, theirs in self.touching[buffer] if None not in axes else ():
-                    if at not in self.leader:
+                    if at not in self.leader and (at in near or len(self.touching[buffer]) < _REACH):
                         split = tuple(theirs[axis] for axis in axes if axis is not None)
                         found[at, split] = max(self.pipeline.stored[buffer], found.get((at, split), 0))
         ranked = sorted(found, key=lambda key: -found[key])
@@ -101,14 +104,15 @@ class _Grouper:
         """Does a path leave the members and come back? Other groups count as single stages."""
         pending = [user for at in members for user in self.users[at] if user not in members]
         seen = set(pending)
+        heapq.heapify(pending)  # a way back is most likely among the earliest stages
         while pending:
-            at = pending.pop()
+            at = heapq.heappop(pending)
             for following in (*self.users[at], *self.groups.get(self.leader.get(at, -1), ())):
                 if following in members:
                     return True
                 if following not in seen:
                     seen.add(following)
-                    pending.append(following)
+                    heapq.heappush(pending, following)
         return False
 
 
