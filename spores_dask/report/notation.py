@@ -99,7 +99,7 @@ class Notation:
         if node.op in ("mul", "scale"):
             return self._product(*self._factors(ref, top=True), frame)
         if node.op == "copy":
-            if frame is None:
+            if frame is None or len(operands[0].labels) > 2:
                 return self._text(operands[0], None)
             return Text(
                 f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})" + "'" * (ref.labels[0] == frame[1])
