@@ -16,7 +16,8 @@ UNARY = """-a; a**2; a*a*a; a*0.5; a/4; a+1; 2-a; abs(a); np.square(a); np.tanh(
 np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.astype('f8'); a.T; a.sum(); a.sum(0)
 a.sum(-1); a.sum(-1,keepdims=True); a.mean(); a.mean(0); a-a.mean(0); a[None]; a[...,None]; a.squeeze()
 np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.shape); a+np.zeros(a.shape)
-a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)"""
+a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)
+np.round(a*0.37,1); np.atleast_2d(a)"""
 BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T

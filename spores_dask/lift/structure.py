@@ -59,9 +59,10 @@ def read_unit_axes(layers: Layers, name: str) -> Reading | None:
     axes = list(zip(before.axes, after.axes, strict=True))
     for key, task in layers.layers[name].mapping.items():
         function, args = call_of(task)
-        if function is not chunk.getitem or not all(map(_takes_all, args[1])):
+        if function is not chunk.getitem or not isinstance(args[1], tuple) or not all(map(_takes_all, args[1])):
             raise UnsupportedError("it selects or reorders values")
-        if any(args[0].key[1 + old] != key[1 + new] for old, new in axes):
+        source = getattr(args[0], "key", args[0])
+        if any(source[1 + old] != key[1 + new] for old, new in axes):
             raise UnsupportedError("it reorders blocks")
     return reading
 

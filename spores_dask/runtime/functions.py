@@ -9,7 +9,7 @@ import numpy as np
 _OWN: dict[str, Callable[..., Any]] = {
     "where": np.where,
     "cast": lambda x: x,
-    "round": lambda x, decimals: np.round(x, int(decimals)),
+    "round": lambda x, decimals: np.round(x, decimals.item()),
     "mask": lambda pattern, x: np.where(pattern != 0, x, x.dtype.type(0)),
     "nonnegative": lambda x: np.maximum(x, 0.0),
 }
