@@ -114,7 +114,7 @@ class Rewriting:
     def _plan_all(self, survey: Survey, kept: Sequence[str]) -> None:
         self.reasons, phases = survey.reasons, survey.phases()
         self.parts, self.bindings, self.results = [], [], {}
-        self.repairs = [name for name in survey.reasons if needs_repair(survey.layers[name])]
+        self.repairs = [name for name in survey.reasons if needs_repair(self.graph, name)]
         # What Dask's own layers read has to keep its keys and its chunk type.
         fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
         computed: list[str] = []

@@ -3,10 +3,11 @@
 from typing import Any
 
 import sparse
-from dask.array.dispatch import concatenate_lookup
+from dask.array.dispatch import concatenate_lookup, tensordot_lookup
 
 
 def allow_mixed_concatenation() -> None:
+    tensordot_lookup.dispatch(sparse.COO)  # its first use would register Dask's own function again
     stock = concatenate_lookup.dispatch(sparse.COO)
 
     def concatenate(arrays: Any, *args: Any, **kwargs: Any) -> Any:
