@@ -18,6 +18,7 @@ class AgainstHand:
     params = (environment.names("expressions"), ["compute", "function"])
     param_names = ("expression", "call")
     unit = "times"
+    timeout = environment.TIMEOUT
 
     def setup_cache(self) -> dict[Any, float]:
         with connected(environment.TARGET):
