@@ -13,7 +13,6 @@ SIZE = SIZES[SIZE_NAME]
 TARGET = os.environ.get("SPORES_BENCH_SCHEDULER", "threads")
 DATA = os.environ.get("SPORES_BENCH_DATA")
 REPEATS = 3
-TIMEOUT = 3600  # asv does not apply its configured default to `setup_cache`
 
 for path in filter(None, os.environ.get("SPORES_BENCH_INCLUDE", "").split(os.pathsep)):
     runpy.run_path(path)

@@ -18,7 +18,6 @@ class AgainstHand:
     params = (environment.names("expressions"), ["compute", "function"])
     param_names = ("expression", "call")
     unit = "times"
-    timeout = environment.TIMEOUT
 
     def setup_cache(self) -> dict[Any, float]:
         with connected(environment.TARGET):

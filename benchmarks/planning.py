@@ -15,7 +15,6 @@ class Planning:
     params = (environment.names("expressions"), ["saturation", "greedy", "ilp", "lowering", "cache hit"])
     param_names = ("expression", "phase")
     unit = "seconds"
-    timeout = environment.TIMEOUT
 
     def setup_cache(self) -> dict[str, Any]:
         operands, phases = environment.operands(), {}

@@ -12,7 +12,6 @@ from . import environment
 class Problem:
     params = (list(DIMENSIONS), list(FACTORS))
     param_names = ("dimension", "factor")
-    timeout = environment.TIMEOUT
 
     def setup_cache(self) -> dict[Any, Any]:
         with connected(environment.TARGET):

@@ -57,8 +57,6 @@ def _series(unit: str, **parameters: list[str]) -> Any:
 class Measures:
     """One run of every workload, in turns, gives all these series. A wrong result fails them."""
 
-    timeout = environment.TIMEOUT
-
     def setup_cache(self) -> dict[str, Any]:
         with connected(environment.TARGET):
             operands = environment.operands()

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="skip a baseline that is predicted to take longer (default: %(default)g)",
     )
-    parser.add_argument("--no-scaling", dest="scaling", action="store_false", help="leave that suite out")
+    parser.add_argument("--default", metavar="SUITE", help="what to run if no NAME is given")
     parser.add_argument(
         "--peers", action="store_true", help="also time scikit-learn, implicit and glum, where installed"
     )
@@ -110,14 +110,11 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
     for path in options.include:
         runpy.run_path(path)
     known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
-    if unknown := [name for name in options.names if name not in known]:
+    names = options.names or ([options.default] if options.default else [])
+    if unknown := [name for name in names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
-    wanted = set(options.names or known)
-    points = (
-        itertools.product(scaling.DIMENSIONS, scaling.FACTORS)
-        if "scaling" in wanted and options.scaling and not options.data
-        else ()
-    )
+    wanted = set(names or known)
+    points = itertools.product(scaling.DIMENSIONS, scaling.FACTORS) if "scaling" in wanted and not options.data else ()
     return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)
 
 
