@@ -41,6 +41,7 @@ def peer_fits(name: str, operands: Operands) -> dict[str, Callable[[], None]]:
         return {}
     X, *y = fit_data(name, operands)
     rows = scipy.sparse.csr_matrix(as_rows(X))
+    rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)  # liblinear takes 32 bits only
     sized = {
         "ALS": {"factors": operands.rank},
         "PNMF": {"n_components": operands.rank, "max_iter": ITERATIONS},
