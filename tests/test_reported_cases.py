@@ -1,5 +1,8 @@
 """Expressions from public bug reports, and spellings that stock Dask gets wrong on some chunk type."""
 
+import subprocess
+import sys
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -55,3 +58,15 @@ def test_every_spelling_that_builds_is_right(kind, chunks):
         except Exception as error:
             wrong.append((spelling, repr(error)[:200]))
     assert not wrong
+
+
+def test_mixed_concatenation_outlasts_the_first_use_of_another_sparse_type():
+    program = """
+import dask.array as da, numpy as np, sparse, spores_dask as sd
+other = da.from_array(sparse.GCXS.from_numpy(np.eye(2)), chunks=1, asarray=False)
+da.concatenate([other, other])
+joined = da.concatenate([sd.asarray(sparse.eye(2)), da.ones((2, 1))], axis=1)
+print(joined.compute().todense().tolist())
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout.strip() == "[[1.0, 0.0, 1.0], [0.0, 1.0, 1.0]]", run.stderr
