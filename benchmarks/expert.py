@@ -6,10 +6,10 @@ from typing import Any
 
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.runner import timed_median
 from spores_dask.bench.targets import connected
 from spores_dask.checking import relative_error
 from spores_dask.io.arrays import as_rows
+from spores_dask.timing import timed_median
 
 from . import by_hand, environment
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.runner import timed_median
 from spores_dask.planner import clear_cache
+from spores_dask.timing import timed_median
 
 from . import environment
 

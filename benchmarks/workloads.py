@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.runner import SIDES, baseline_obstacle, let_cluster_forget, measure, median_seconds
+from spores_dask.bench.runner import SIDES, baseline_obstacle, measure, median_seconds
 from spores_dask.bench.targets import connected
+from spores_dask.timing import let_cluster_forget
 
 from . import environment
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import SIZES, Operands
-from spores_dask.bench.runner import timed_median
 from spores_dask.bench.targets import connected
+from spores_dask.timing import timed_in_turns
 
 QUICK = SIZES["quick"]
 CHUNKINGS = {
@@ -23,11 +23,26 @@ CHUNKINGS = {
     "1600": QUICK._replace(chunks=(500, 500)),
 }
 EXPRESSIONS = ("als_loss", "als_masked_gradient", "glm_hessian_product", "mlr_hessian_product")
+PLANS = {
+    "chosen": {},
+    **{layout: {"spores.layout": layout} for layout in ("rows", "columns", "grid")},
+    "non-zeros": {"spores.cost": "nonzeros"},
+}
+REPEATS = 5
 
 
-def seconds(array, **options):
-    with dask.config.set({f"spores.{key}": value for key, value in options.items()}):
-        return timed_median(partial(sd.compute, array), 3)
+def compute(array, options):
+    with dask.config.set(options):
+        sd.compute(array)
+
+
+def time_plans(array, plans):
+    """Seconds by name. Equal plans have equal keys, and only the first of them is timed."""
+    distinct = {}
+    for name in plans:
+        with dask.config.set(PLANS[name]):
+            distinct.setdefault(sd.optimize(array)[0].name, name)
+    return timed_in_turns({name: partial(compute, array, PLANS[name]) for name in distinct.values()}, REPEATS)
 
 
 def main():
@@ -40,15 +55,11 @@ def main():
                 d = Operands.generate(size)
                 for name in EXPRESSIONS:
                     array = CASES[name].expression(d)
-                    predicted, measured = sd.explain(array).cost_after, seconds(array)
-                    best = min(seconds(array, layout=layout) for layout in ("rows", "columns", "grid"))
-                    points.append((predicted, measured))
-                    regrets.append(measured / best)
-                    print(
-                        f"{target:8}{chunking:8}{name:22}predicted {predicted:.3f} measured {measured:.3f}",
-                        f"best layout {best:.3f}",
-                        flush=True,
-                    )
+                    predicted, seconds = sd.explain(array).cost_after, time_plans(array, PLANS)
+                    points.append((predicted, seconds["chosen"]))
+                    regrets.append(seconds["chosen"] / min(seconds.values()))
+                    timed = (f"{plan} {own:.3f}" for plan, own in seconds.items())
+                    print(f"{target:8}{chunking:8}{name:22}predicted {predicted:.3f}", *timed, flush=True)
         axes.loglog(*zip(*points, strict=True), "o", label="a local cluster" if target == "local" else target)
         ratios += [measured / predicted for predicted, measured in points]
     ends = np.array(axes.get_xlim())
@@ -56,9 +67,7 @@ def main():
     axes.legend()
     figure.savefig(sys.argv[1], dpi=90)
     print(f"Within a factor of 2: {sum(0.5 <= ratio <= 2 for ratio in ratios)} of {len(ratios)}")
-    print(
-        f"Within 1.3 of the best layout: {sum(r <= 1.3 for r in regrets)} of {len(regrets)}, worst {max(regrets):.2f}"
-    )
+    print(f"Within 1.3 of the best plan: {sum(r <= 1.3 for r in regrets)} of {len(regrets)}, worst {max(regrets):.2f}")
 
     # A @ X has fewer numbers than X @ B, but takes 200 products for each entry of X rather than 60.
     d = Operands.generate(QUICK)
@@ -66,8 +75,9 @@ def main():
     A, B = sd.persist(
         rng.random((200, QUICK.rows), chunks=(200, 5000)), rng.random((QUICK.cols, 60), chunks=(5000, 60))
     )
-    chain = A @ d.X @ B
-    print(f"A @ X @ B, by partitions {seconds(chain):.3f} s, by non-zeros {seconds(chain, cost='nonzeros'):.3f} s")
+    print(
+        "A @ X @ B:", *(f"{plan} {own:.3f}" for plan, own in time_plans(A @ d.X @ B, ("chosen", "non-zeros")).items())
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from .checking import check_if_asked
 from .config import settings
 from .cost.machine import current_machine
 from .dask_internals import check_back_end, make_array, meta_of
-from .gathering import gather, is_planned
+from .gathering import are_planned, gather
 from .hook import suspended
 from .io.metas import empty_meta
 from .rewrite import Rewriting
@@ -31,11 +31,11 @@ def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
 def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
-    planned = all(isinstance(array, Array) and is_planned(array) for array in collections)
-    optimized = list(collections) if planned else _optimized(collections, kwargs, gathered=True)
-    if optimized and all(isinstance(array, Array) and is_planned(array) for array in optimized):
-        return repack(gather(optimized, **kwargs))
-    return repack(_in_order(dask.compute, optimized, kwargs))
+    if not are_planned(collections):
+        collections = _optimized(collections, kwargs, gathered=True)
+        if not are_planned(collections):
+            return repack(_in_order(dask.compute, collections, kwargs))
+    return repack(gather(collections, **kwargs))
 
 
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
@@ -65,6 +65,8 @@ def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bo
         return list(collections)
     rewriting = rewriting_of(arrays, options, gathered)
     check_if_asked(rewriting)
+    if not rewriting.replaced:
+        return list(collections)
     whole = rewriting.new_graph()
 
     def replaced(array: Array) -> Array:
@@ -77,7 +79,7 @@ def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bo
             return array
         return make_array(graph, name, array.chunks, meta_of(array))
 
-    return [replaced(c) if isinstance(c, Array) and rewriting.replaced else c for c in collections]
+    return [replaced(c) if isinstance(c, Array) else c for c in collections]
 
 
 def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str, Any]) -> list[Any]:

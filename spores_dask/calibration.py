@@ -3,7 +3,7 @@
 import statistics
 import time
 import uuid
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dask.threaded
@@ -13,9 +13,11 @@ from dask.task_spec import Task, TaskRef
 
 from .cost.machine import current_client
 from .runtime.threads import single_threaded_blas
+from .timing import timed_median
 
 _TASKS, _HOPS, _MOVED_BYTES = 200, 20, 2**24
 _ENTRY_VISITS = 1.3  # what the model charges for each entry of a matrix times a vector
+_median = partial(timed_median, settle=False)  # no two runs here share a key
 
 
 def calibrate() -> dict[str, float]:
@@ -34,7 +36,7 @@ def calibrate() -> dict[str, float]:
             keys[-1:] if chained else keys,
         )
 
-    call = _median(lambda: run(1, False))
+    call = _median(lambda: run(1, False), 7)
     task = max(0.0, _median(lambda: run(_TASKS, False), 3) - call) / _TASKS
     hop = max(0.0, (_median(lambda: run(_HOPS, True), 3) - call) / _HOPS - task)
     rates = client.submit(_rates, pure=False).result() if client else _rates()
@@ -48,15 +50,6 @@ def calibrate() -> dict[str, float]:
     return {key: float(f"{value:.2g}") for key, value in measured.items()}
 
 
-def _median(action: Callable[[], Any], repeats: int = 7) -> float:
-    seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
-
-
 def _rates() -> dict[str, float]:
     rng, count = np.random.default_rng(0), 2_000_000
     X = scipy.sparse.csr_array((np.ones(count), rng.integers(0, 10_000, count, np.int32), np.arange(0, count + 1, 50)))
@@ -64,9 +57,9 @@ def _rates() -> dict[str, float]:
     square = rng.random((20, 200))
     with single_threaded_blas():
         return {
-            "entry": _median(lambda: X @ vector) / count / _ENTRY_VISITS,
-            "element": _median(lambda: long + X.data) / count,
-            "multiply-add": _median(lambda: tall @ square) / tall.size / square.shape[1],
+            "entry": _median(lambda: X @ vector, 7) / count / _ENTRY_VISITS,
+            "element": _median(lambda: long + X.data, 7) / count,
+            "multiply-add": _median(lambda: tall @ square, 7) / tall.size / square.shape[1],
         }
 
 

@@ -1,6 +1,5 @@
 """Computes arrays whose graphs are ours throughout, without the passes and copies that they do not need."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +12,16 @@ from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode, Task
 
+from .runtime.boxes import chunk_boxes
 from .runtime.entry import run_task
 from .runtime.sharing import rejoined
 
 
-def is_planned(array: Array) -> bool:
+def are_planned(collections: Sequence[Any]) -> bool:
+    return bool(collections) and all(isinstance(array, Array) and _is_planned(array) for array in collections)
+
+
+def _is_planned(array: Array) -> bool:
     """Is each of its layers ours, or data?"""
     graph = array.dask
     return array.name.startswith("spores-") and all(
@@ -33,11 +37,13 @@ def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool 
     graph = {}
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():
         graph.update(layer.mapping)
+    allocating = []
     if get in (dask.threaded.get, dask.local.get_sync):
+        allocating = [key for key in graph if key[0].startswith("spores-allocate-")]
         graph = _with_data_inline(graph, {key for array in arrays for key in flatten(array.__dask_keys__())})
-    results = get(graph, [array.__dask_keys__() for array in arrays], **options)
-    given_out: set[int] = set()
-    return [_joined(array, blocks, given_out) for array, blocks in zip(arrays, results, strict=True)]
+    allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
+    unclaimed = {id(array.base) for own in allocated for array in own.values()}
+    return [_joined(array, blocks, unclaimed) for array, blocks in zip(arrays, results, strict=True)]
 
 
 def _with_data_inline(graph: dict[Any, Any], wanted: set[Any]) -> dict[Any, Any]:
@@ -55,15 +61,13 @@ def _with_data_inline(graph: dict[Any, Any], wanted: set[Any]) -> dict[Any, Any]
     }
 
 
-def _joined(array: Array, blocks: Any, given_out: set[int]) -> Any:
-    """The caller may change the result. So memory is copied if it is persisted, or is another result's too."""
-    blocks, fresh = _as_lists(blocks), bool(array.dask.dependencies[array.name])
-    boxes = itertools.product(*(itertools.pairwise([0, *itertools.accumulate(own)]) for own in array.chunks))
-    whole = rejoined(zip(flatten(blocks), boxes, strict=True), array.shape) if fresh else None
-    memory = id(whole if whole is None or whole.base is None else whole.base)
-    if whole is None or memory in given_out:
+def _joined(array: Array, blocks: Any, unclaimed: set[int]) -> Any:
+    """The caller may change the result. So memory is copied unless this call made it, for this result alone."""
+    blocks = _as_lists(blocks)
+    whole = rejoined(zip(flatten(blocks), chunk_boxes(array.chunks), strict=True), array.shape)
+    if whole is None or (memory := id(whole if whole.base is None else whole.base)) not in unclaimed:
         return finalize(blocks)
-    given_out.add(memory)
+    unclaimed.remove(memory)
     return whole
 
 

@@ -20,7 +20,7 @@ class Replay:
             else (array.name, array.chunks, meta_of(array))
             for array in outputs
         ]
-        old = rewriting.graph
+        old = rewriting.repaired_graph()
         made = {name: {leaf.name for leaf in b.leaves} for b in rewriting.bindings for name in b.results}
         needs = _closure([name for name, _, _ in self.outputs], old.dependencies | made)
         users = {name: {user for user, own in needs.items() if name in own} for name in needs}

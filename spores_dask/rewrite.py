@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from .algebra.inputs import Input, Output
 from .config import Settings
 from .cost.machine import Machine
-from .cost.stock import stock_seconds
+from .cost.stock import stock_task_seconds
 from .dask_internals import fuse_annotations
 from .lift.graph import Lifted, Survey
 from .lift.layers import UnsupportedError
@@ -21,8 +21,9 @@ from .lower.graph import Binding, Leaf
 from .planner import Problem, Solution, solve
 
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
-_DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.5
+_DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.3
 _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
+_FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
 
 
 class OptimizerWarning(UserWarning):
@@ -68,8 +69,9 @@ class Rewriting:
         self.reasons: dict[str, str] = {}
         self.repairs: list[str] = []
         if (count := len(graph.layers)) > settings.operator_limit:
-            reason = f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
-            self.reasons = dict.fromkeys(names, reason)
+            self._give_up(
+                names, f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
+            )
             return
         try:
             self._plan_all(Survey(graph, names, known), names if keep_names else ())
@@ -83,16 +85,20 @@ class Rewriting:
             self._give_up(names, reason)
 
     def _give_up(self, names: Sequence[str], reason: str) -> None:
-        self.parts, self.bindings, self.results, self.reasons = [], [], {}, dict.fromkeys(names, reason)
+        self.parts, self.bindings, self.results, self.repairs = [], [], {}, []
+        self.reasons = dict.fromkeys(names, reason)
 
     @property
     def replaced(self) -> set[str]:
         return {*self.results, *self.repairs}
 
+    def repaired_graph(self) -> HighLevelGraph:
+        layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}
+        return HighLevelGraph(layers, dict(self.graph.dependencies))
+
     def new_graph(self) -> HighLevelGraph:
         """The graph with the planned layers in it. Layers that nothing needs any more are still there."""
-        graph = HighLevelGraph(dict(self.graph.layers), dict(self.graph.dependencies))
-        graph.layers.update({name: repaired(self.graph, name) for name in self.repairs})
+        graph = self.repaired_graph()
         for binding in self.bindings:
             binding.add_to(graph)
         self.warn_of_memory()
@@ -121,7 +127,7 @@ class Rewriting:
         for roots in phases:
             lifted = survey.lift(roots, computed)
             for name, background in zip(roots, lifted.backgrounds, strict=True):
-                if background and math.prod(survey.describe(name).shape) > _GATHERED_CELLS:
+                if background and math.prod(survey.describe(name).shape) > _FILLED_CELLS:
                     survey.leave(
                         name,
                         f"it is a sparse array filled with {background}, which pydata/sparse stores well",
@@ -141,7 +147,7 @@ class Rewriting:
         )
         problem = Problem(lifted.program, lifted.inputs, outputs, self.machine, self.settings)
         optional = dense and self.settings.dense == "auto"
-        if optional and stock_seconds(lifted.program, lifted.inputs, self.machine) - self.machine.call < _DENSE_SECONDS:
+        if optional and stock_task_seconds(lifted.program, lifted.inputs, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:
             solution = solve(problem)

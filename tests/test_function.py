@@ -60,3 +60,9 @@ def test_later_changes_to_an_argument_are_not_seen():
 def test_a_branch_on_a_traced_value_is_an_error(f):
     with pytest.raises(sd.TracingError, match="needs the value of a traced argument"):
         sd.function(f)(to_dask(x, 5), 1.0)
+
+
+def test_a_column_of_scipy_chunks_is_a_vector():
+    X = to_dask(x, 4, "csr_matrix")
+    (column,) = sd.compute(sd.function(lambda X: X[:, 2] * 2)(X))
+    np.testing.assert_array_equal(dense(column), 2 * x[:, 2], strict=True)

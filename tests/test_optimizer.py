@@ -258,3 +258,13 @@ def test_the_kernel_cache_is_shared_private_and_survives_damage(tmp_path):
     run(tmp_path)
     (tmp_path / "file").touch()
     run(tmp_path / "file" / "cannot be made")
+
+
+@pytest.mark.parametrize("text", ["A@v", "w@A", "A.T@(w*(A@v))", "(A*A+2*A).sum(0)", "np.exp(A).sum(1)", "2*A.T"])
+@pytest.mark.parametrize("layout", ["rows", "grid"])
+def test_dense_rows_that_lie_in_several_chunks(text, layout):
+    rng = np.random.default_rng(0)
+    values = {"A": rng.random((700, 900)), "w": rng.random(700), "v": rng.random(900)}
+    arrays = {name: to_dask(value, 400, "numpy") for name, value in values.items()}
+    with dask.config.set({"spores.layout": layout}):
+        assert_optimized(eval(text, {"np": da, **arrays}), eval(text, {"np": np, **values}))

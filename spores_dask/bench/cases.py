@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
-import numpy as np
 from dask.array.core import Array
 
 from ..api import compute
@@ -121,7 +120,3 @@ _fit("PNMF", pnmf_update, 3)
 _fit("GLM", glm_hessian_product, 10, family="poisson", alpha=1e-4)
 _fit("L2SVM", glm_hessian_product, 10)
 _fit("MLR", mlr_hessian_product, 10)
-
-
-def as_numbers(values: list[Any]) -> list[np.ndarray]:
-    return [np.asarray(value.todense() if hasattr(value, "todense") else value) for value in values]

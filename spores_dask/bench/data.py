@@ -13,7 +13,8 @@ from ..api import persist
 from ..cost.machine import current_client
 from ..dask_internals import make_array
 from ..io.files import read_matrix
-from ..io.metas import coo, empty_meta
+from ..io.metas import empty_meta
+from ..runtime.chunks import coo
 
 _SKEW = 1.5  # a position is a uniform number to this power, so the first rows and columns are popular
 _STOCK_CHUNK = 4000  # stock Dask makes chunks dense, and these then take 128 MB

@@ -11,15 +11,16 @@ from ..checking import relative_error
 from ..cost.machine import current_client
 from ..cost.stock import stock_bytes
 from ..explanation import explain
+from ..runtime.chunks import to_numpy
 from ..runtime.transfer import keep_fill_values
-from .cases import Case, arrays_of, as_numbers
+from ..timing import let_cluster_forget, seconds_of
+from .cases import Case, arrays_of
 from .data import Operands
 from .meters import metered
 from .peers import peer_fits
 
 SIDES = ("baseline", "optimized")
 BASELINE_SECONDS = 70.0
-_RELEASE_SECONDS = 0.06  # a client sends its messages in batches, every 10 ms
 _CORNER = 1000  # rows and columns on which a case is checked when its baseline cannot run whole
 _SLOW_BASELINE = 2.0  # seconds past which the baseline is timed once
 
@@ -69,11 +70,11 @@ def measure(
     timed = {side: action for side, action in actions.items() if not row[side]["seconds"]}
     for _ in range(repeats):
         for side, action in timed.items():
-            row[side]["seconds"].append(_seconds(action))
-    pairs = zip(as_numbers(checked["optimized"]), as_numbers(checked["baseline"]), strict=True)
+            row[side]["seconds"].append(seconds_of(action))
+    pairs = zip(map(to_numpy, checked["optimized"]), map(to_numpy, checked["baseline"]), strict=True)
     error = min(max(relative_error(*pair) for pair in pairs), 1e300)
     row["peers"] = {
-        name: min(_seconds(fit), _seconds(fit))
+        name: min(seconds_of(fit), seconds_of(fit))
         for name, fit in (peer_fits(case.name, operands) if peers else {}).items()
     }
     speedup = None if obstacle else median_seconds(row["baseline"]) / median_seconds(row["optimized"])
@@ -82,23 +83,3 @@ def measure(
 
 def median_seconds(side: dict[str, Any]) -> float:
     return statistics.median(side["seconds"])
-
-
-def let_cluster_forget() -> None:
-    """A result stays on a cluster for a moment after its last use, and would be found there, not computed."""
-    if (client := current_client()) is not None:
-        time.sleep(_RELEASE_SECONDS)
-        client.nthreads()  # answered after the release
-
-
-def _seconds(action: Callable[[], Any]) -> float:
-    let_cluster_forget()
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def timed_median(action: Callable[[], Any], repeats: int) -> float:
-    """After one run to warm up."""
-    action()
-    return statistics.median(_seconds(action) for _ in range(repeats))

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..cost.machine import current_client
+from ..timing import let_cluster_forget, timed_median
 from .cases import CASES
 from .data import Operands, Size
 from .meters import metered
-from .runner import let_cluster_forget, timed_median
 
 CASE = "als_masked_gradient"
 DIMENSIONS = ("entries", "rank", "density", "chunks")

@@ -23,7 +23,7 @@ class Rates:
 
     def dense(self, node: Node, cells: float) -> float:
         """An elementwise operator or a sum, over dense cells."""
-        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
+        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + min(_weight(node), 7) / 2)
 
     def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
         return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element

@@ -8,12 +8,20 @@ from ..algebra.density import SPARSE_BELOW, densities
 from ..algebra.inputs import Input
 from ..algebra.ir import Program, reachable
 from .machine import Machine
+from .operators import Rates
 
 _SPARSE_ENTRY = 60  # pydata/sparse's cost for each entry of an operator, in our entry visits
 _SPARSE_CALL = 300e-6
+_OPTIMIZING = 0.4e-3  # Dask's own passes over one operator's layers, which our graphs skip
+_FRESH_MEMORY = 1.0  # operations for each dense element of an operator's result
 
 
 def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
+    operators = sum(bool(node.operands) and node.op != "scale" for node in program.nodes)
+    return machine.call + operators * _OPTIMIZING + stock_task_seconds(program, inputs, machine)
+
+
+def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
     nodes, density = program.nodes, densities(program, inputs)
     blocks = {sum(chunks): len(chunks) for leaf in inputs for chunks in leaf.chunks}
     needed = reachable(nodes, (ref.node for ref in program.outputs))
@@ -34,12 +42,13 @@ def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -
             tasks += count
         else:
             stored = max(node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands))
-            work += stored * (_SPARSE_ENTRY * machine.entry if any(sparse) else 1.5 * machine.element)
+            dense = Rates(machine).dense(node, stored) + stored * _FRESH_MEMORY * machine.element
+            work += stored * _SPARSE_ENTRY * machine.entry if any(sparse) else dense
             tasks += count * (1.3 if node.op == "sum" else 0.3)  # Dask fuses chains of elementwise tasks
         work += count * _SPARSE_CALL * any(sparse)
     if all(leaf.dtype == "float32" for leaf in inputs):
         work /= 2
-    return machine.call + work / machine.threads + tasks * machine.task
+    return work / machine.threads + tasks * machine.task
 
 
 def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> float:

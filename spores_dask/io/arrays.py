@@ -14,11 +14,12 @@ from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
 from ..dask_internals import make_array, meta_of
-from ..runtime.chunks import is_sparse
+from ..runtime.boxes import ranges
+from ..runtime.chunks import coo, is_sparse
 from ..runtime.sparse_cache import cache_sparse_functions
 from .chunking import Chunks, auto_chunks
 from .concatenation import allow_mixed_concatenation
-from .metas import coo, empty_meta
+from .metas import empty_meta
 
 allow_mixed_concatenation()
 cache_sparse_functions()
@@ -156,10 +157,6 @@ def is_auto(chunks: Any) -> bool:
 
 def normalize(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
     return tuple(tuple(map(int, own)) for own in normalize_chunks(chunks, shape, dtype=dtype))
-
-
-def ranges(sizes: tuple[int, ...]) -> list[tuple[int, int]]:
-    return list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
 
 
 def _index_dtype(shape: tuple[int, ...]) -> type:

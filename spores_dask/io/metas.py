@@ -1,14 +1,10 @@
-"""COO arrays made without sparse's checks, and the empty arrays by which Dask knows a chunk's type."""
+"""The empty arrays by which Dask knows a chunk's type."""
 
 from typing import Any
 
 import numpy as np
-import sparse
 
-
-def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
-    """The entries must be sorted row by row, without duplicates."""
-    return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False)
+from ..runtime.chunks import coo
 
 
 def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:

@@ -16,8 +16,9 @@ from dask.task_spec import Task, TaskRef
 
 from ..cost.machine import current_client
 from ..dask_internals import make_array
+from ..runtime.boxes import ranges
 from ..runtime.entries import canonical
-from .arrays import is_auto, normalize, ranges, split_columns
+from .arrays import is_auto, normalize, split_columns
 from .chunking import sampled_chunks
 from .metas import empty_meta
 

@@ -61,7 +61,7 @@ class Survey(Layers):
         self.names = names
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
-        self.left: dict[str, str] = {}
+        self.left: set[str] = set()
         self.order = self._visit(names, self._read)
 
     def phases(self) -> list[list[str]]:
@@ -109,7 +109,8 @@ class Survey(Layers):
     def leave(self, name: str, reason: str) -> None:
         """Leaves a recognised layer to Dask after all."""
         del self.readings[name]
-        self.left[name] = self.reasons[name] = reason
+        self.left.add(name)
+        self.reasons[name] = reason
         self.order = self._visit(self.names, self._read)
 
     def _statistics(self, name: str, exact: bool) -> Input:

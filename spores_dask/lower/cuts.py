@@ -1,5 +1,6 @@
 """Cuts a group of stages into tasks, and predicts their time, traffic and memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +10,14 @@ import numpy as np
 from ..algebra.inputs import Input, Output
 from ..cost.machine import Machine
 from ..extract.pipeline import Pipeline
+from ..runtime.program import Box, Labels, Stage
 from .groups import Group, accesses, split_axes
 
 MOST_TASKS = 100_000
 _LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having
 _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
 _CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
+_COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operations
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 
@@ -28,6 +31,10 @@ class Cut(NamedTuple):
     @property
     def tasks(self) -> int:
         return math.prod(len(edges) - 1 for edges in self.edges)
+
+    @property
+    def boxes(self) -> list[Box]:
+        return list(itertools.product(*map(itertools.pairwise, self.edges)))
 
 
 class _Guide(NamedTuple):
@@ -78,6 +85,9 @@ class Cutter:
             for b, labels in accesses(stage)
             if b not in made or (b in kept and b == stage.target)
         }
+        copying = {b: self._copying(stage, b, labels) for stage in group.values() for b, labels in accesses(stage)}
+        outside = {item.buffer for item in self.traffic}
+        self.dense_seconds += sum(pipeline.stored[b] * copying[b] for b in outside) * machine.element
 
     def best(self) -> Cut:
         """The fastest cut among those that fit in memory, or else the one that comes closest."""
@@ -95,6 +105,17 @@ class Cutter:
         fitting = [cut for cut, streamed in cuts if self._fits(cut, streamed)]
         close = [cut for cut, _ in cuts if cut.memory <= max(min(ceiling, 2 * least), 1.2 * least)]
         return min(fitting or close, key=lambda cut: cut.seconds)
+
+    def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
+        """Operations for each element, if a loop needs a dense array's rows joined, cut or turned first."""
+        if self.pipeline.buffers[buffer].sparse or stage.method == "blas" or stage.drivers:
+            return 0
+        axes, leaf = [axis for axis in split_axes(stage, labels) if axis is not None], self.leaves.get(buffer)
+        if leaf is None or not axes:
+            return _COPY * (len(axes) > 1)
+        if axes[0] and len(stage.split) == len(axes):
+            return _TRANSPOSE
+        return _COPY * any((axis in axes) == (len(chunks) == 1) for axis, chunks in enumerate(leaf.chunks) if axis)
 
     def _fits(self, cut: Cut, streamed: float) -> bool:
         return cut.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
@@ -185,7 +206,7 @@ def _guide_of(leaf: Input, axis: int) -> _Guide:
         counts = np.reshape(leaf.entries, [len(chunks) for chunks in leaf.chunks])
         filled = np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)]) / leaf.stored
     # Rows of a chunk in memory can be taken for free. Other cuts copy it, or move it twice.
-    return _Guide(edges, filled, (leaf.sparse and axis > 0) or (leaf.home != "memory" and len(edges) > 2))
+    return _Guide(edges, filled, (leaf.sparse and axis > 0) or ((axis > 0 or leaf.home != "memory") and len(edges) > 2))
 
 
 def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..algebra.inputs import Input, Output
-from ..runtime.entries import overlap
+from ..runtime.boxes import chunk_boxes, overlap
 from ..runtime.entry import Packed
 from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
 from .cuts import Cut
@@ -59,10 +59,6 @@ def _levels(schedule: Schedule) -> list[list[tuple[Group, Cut]]]:
     return [levels[level] for level in sorted(levels)]
 
 
-def _boxes(edges: Iterable[Sequence[int]]) -> Iterable[Box]:
-    return itertools.product(*(itertools.pairwise(own) for own in edges))
-
-
 class _JobWriter:
     def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool) -> None:
         self.shares_memory = shares_memory
@@ -97,7 +93,7 @@ class _JobWriter:
         if self.shares_memory:
             self._gather_whole_inputs(group, cut)
             self._allocate_results(group)
-        for box in _boxes(cut.edges):
+        for box in cut.boxes:
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
             self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, parallel)
         together = defaultdict(list)
@@ -111,8 +107,7 @@ class _JobWriter:
         ref = self.pipeline.outputs[number]
         sparse = self.pipeline.buffers[ref.node].sparse or bool(output.sparse)
         indices = itertools.product(*(range(len(chunks)) for chunks in output.chunks))
-        boxes = _boxes([0, *itertools.accumulate(chunks)] for chunks in output.chunks)
-        for index, place in zip(indices, boxes, strict=True):
+        for index, place in zip(indices, chunk_boxes(output.chunks), strict=True):
             box, shape = tuple(place[axis] for axis in ref.labels), tuple(high - low for low, high in place)
             chunk = Chunk(ref.node, box, ref.labels, shape, output.dtype, sparse, output.chunk_type)
             template = self._template("result", [(ref.node, box)], set())
@@ -137,7 +132,7 @@ class _JobWriter:
 
     def _gather_whole_inputs(self, group: Group, cut: Cut) -> None:
         """An input that every task reads whole is put together once."""
-        for buffer, box in dict.fromkeys(_reads(group, next(iter(_boxes(cut.edges))))):
+        for buffer, box in dict.fromkeys(_reads(group, cut.boxes[0])):
             leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
             if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or cut.tasks <= 2:
                 continue

@@ -9,7 +9,8 @@ from ..algebra.inputs import Input
 from ..codegen.arrays import gathered_row
 from ..codegen.kernel import can_compile, row_label, write_kernel
 from ..extract.pipeline import Pipeline
-from ..runtime.program import Box, Kernel, Pass, Stage
+from ..runtime.boxes import extents
+from ..runtime.program import Box, Kernel, Pass, Range, Stage
 from .cuts import kept_buffers
 from .groups import Group, accesses, split_axes
 
@@ -84,29 +85,29 @@ class Slabber:
 
     def __init__(self, work: Pass, group: Group, pipeline: Pipeline, inputs: Sequence[Input]) -> None:
         self.edges: Sequence[int] = ()
+        self.column_edges: Sequence[int] = ()
         largest = 0.0
         for stage in group.values():
             for buffer, labels in accesses(stage) if stage.split else ():
-                axis = split_axes(stage, labels)[0]
+                axis, *further = split_axes(stage, labels)
                 if buffer in pipeline.leaves and axis is not None:
                     leaf = inputs[pipeline.leaves[buffer]]
                     if (weight := pipeline.nbytes(buffer) * (100 if leaf.sparse else 1)) > largest:
                         self.edges, largest = list(itertools.accumulate(leaf.chunks[axis])), weight
+                        across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
+                        self.column_edges = list(itertools.accumulate(across[0])) if across else ()
         self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
 
     def slabs(self, box: Box) -> tuple[Box, ...]:
         if not box:
             return ((),)
-        (low, high), widths = box[0], [last - first for first, last in box[1:]]
-        columns = [box[1:]]
-        if widths and self.cells * widths[0] * 16 * _LEAST_ROWS > _SLAB_CELLS and self.cells:
-            widths = [max(256, int(_SLAB_CELLS / self.cells / 16 / _LEAST_ROWS))]
-            columns = [(pair,) for pair in _even(*box[1], widths[0])]
-        per_row = self.cells * math.prod(widths)
-        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else high
-        edges = sorted({low, high, *(edge for edge in self.edges if low < edge < high)})
-        ranges = [pair for first, last in itertools.pairwise(edges) for pair in _even(first, last, int(rows))]
-        return tuple((pair, *rest) for pair in ranges for rest in columns)
+        columns: list[Box] = [()]
+        if len(box) > 1:
+            widest = max(256, _SLAB_CELLS / self.cells / 16 / _LEAST_ROWS) if self.cells else box[1][1]
+            columns = [(pair,) for pair in _ranges(box[1], self.column_edges, int(widest))]
+        per_row = self.cells * max(math.prod(extents(own)) for own in columns)
+        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else box[0][1]
+        return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, int(rows)) for rest in columns)
 
     @staticmethod
     def _temporary_cells(step: Stage | Kernel, work: Pass, pipeline: Pipeline) -> float:
@@ -123,6 +124,12 @@ class Slabber:
         return cells
 
 
-def _even(low: int, high: int, most: int) -> list[tuple[int, int]]:
+def _ranges(whole: Range, edges: Sequence[int], most: int) -> list[Range]:
+    """Ranges of at most this length, which cross no edge."""
+    inside = sorted({*whole, *(edge for edge in edges if whole[0] < edge < whole[1])})
+    return [pair for low, high in itertools.pairwise(inside) for pair in _even(low, high, most)]
+
+
+def _even(low: int, high: int, most: int) -> list[Range]:
     count = math.ceil((high - low) / most)
     return list(itertools.pairwise(low + (high - low) * n // count for n in range(count + 1)))

@@ -18,6 +18,7 @@ from dask.array.core import Array
 from .. import api
 from ..cost.machine import current_client
 from ..hook import suspended
+from ..runtime.chunks import to_numpy
 from ..runtime.transfer import keep_fill_values
 from ..tracing import function
 
@@ -54,7 +55,7 @@ class Engine:
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
         values = api.compute(*results) if self.optimize else dask.compute(*results)
-        return tuple(np.asarray(value.todense() if hasattr(value, "todense") else value) for value in values)
+        return tuple(map(to_numpy, values))
 
 
 def place(array: Array) -> Array:

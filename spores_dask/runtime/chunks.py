@@ -6,7 +6,8 @@ import numpy as np
 import scipy.sparse
 import sparse
 
-from .entries import Entries, canonical, corner, extents, keys
+from .boxes import corner, extents
+from .entries import Entries, canonical, keys
 from .memo import IdentityMemo
 from .program import Block, Box, Buffer, Chunk
 
@@ -23,6 +24,15 @@ _in_order: IdentityMemo[bool] = IdentityMemo()
 
 def is_sparse(chunk: Any) -> bool:
     return isinstance(chunk, sparse.SparseArray) or scipy.sparse.issparse(chunk)
+
+
+def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
+    """Without sparse's checks: the entries must be sorted row by row, without duplicates."""
+    return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    return np.asarray(value.todense() if is_sparse(value) else value)
 
 
 def stored_entries(chunk: Any) -> int:
@@ -46,13 +56,9 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
             f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "
             "Pass the true `dtype=` to the step that made it."
         )
-    if isinstance(chunk, np.ndarray):
-        return _from_dense(chunk, block.box, buffer)
-    if isinstance(chunk, sparse.SparseArray) and (chunk.fill_value != 0 or not chunk.ndim):
-        return _from_dense(chunk.todense(), block.box, buffer)
-    if not buffer.sparse:
-        return _from_dense(chunk.toarray() if scipy.sparse.issparse(chunk) else chunk.todense(), block.box, buffer)
-    return _from_sparse(chunk, block, buffer.dtype)
+    if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
+        return _from_sparse(chunk, block, buffer.dtype)
+    return _from_dense(to_numpy(chunk), block.box, buffer)
 
 
 def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:
@@ -125,4 +131,4 @@ def _to_coo(piece: Entries, chunk: Chunk, axes: Any = None) -> sparse.COO:
         coords, data = canonical(coords, data, tuple((0, n) for n in chunk.shape))[:2]
     if not data.all():
         coords, data = coords.compress(data != 0, axis=1), data[data != 0]
-    return sparse.COO(coords, data, shape=chunk.shape, sorted=True, has_duplicates=False)
+    return coo(coords, data, chunk.shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .boxes import corner, extents, overlap
 from .program import Box
 
 
@@ -26,21 +27,6 @@ class Entries(NamedTuple):
     def positions(self, axis: int, zero: int = 0) -> np.ndarray:
         """The entries' positions along an axis of the array, counted from `zero`."""
         return np.add(self.coords[axis], self.origin[axis] - zero, dtype=np.int64)
-
-
-def extents(box: Box) -> tuple[int, ...]:
-    return tuple([high - low for low, high in box])
-
-
-def corner(box: Box) -> tuple[int, ...]:
-    return tuple([low for low, _ in box])
-
-
-def overlap(a: Box, b: Box) -> Box | None:
-    for (low, high), (first, last) in zip(a, b, strict=True):
-        if high <= first or last <= low:
-            return None
-    return tuple([(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)])
 
 
 def keys(coords: Sequence[np.ndarray] | np.ndarray, shape: Sequence[int], count: int) -> np.ndarray:

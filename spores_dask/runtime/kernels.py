@@ -10,8 +10,9 @@ import math
 
 import numpy as np
 
+from .boxes import corner, extents
 from .compiler import compiled
-from .entries import Entries, corner, extents, merge
+from .entries import Entries, merge
 from .memo import IdentityMemo
 from .program import Box, Kernel, Op, Slot, Stage
 from .stages import aligned, driving_pieces, emit

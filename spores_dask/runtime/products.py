@@ -5,7 +5,8 @@ import math
 import numpy as np
 import scipy.sparse
 
-from .entries import Entries, canonical, corner, extents, keys
+from .boxes import corner, extents
+from .entries import Entries, canonical, keys
 from .program import Box, Labels
 
 

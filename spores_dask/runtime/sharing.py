@@ -9,16 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .boxes import slices
 from .memo import IdentityMemo
 from .program import Box, Buffer
 
 _allocated: IdentityMemo[bool] = IdentityMemo()
-
-
-def slices(box: Box, inside: Box | None = None) -> tuple[Any, ...]:
-    """The index of a box, within an array that covers `inside`. The ellipsis keeps a 0-d array an array."""
-    zeros = [0] * len(box) if inside is None else [low for low, _ in inside]
-    return (*[slice(low - zero, high - zero) for (low, high), zero in zip(box, zeros, strict=True)], ...)
 
 
 def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:

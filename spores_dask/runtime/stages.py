@@ -1,19 +1,22 @@
 """Runs one stage on one slab without a compiled kernel."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
+from .boxes import extents, overlap
 from .cancellation import check_cancellation
 from .chunks import Tile
-from .entries import Entries, canonical, extents, look_up, merge, permute
+from .entries import Entries, canonical, look_up, merge, permute
 from .products import identity, sparse_product
-from .program import Box, Labels, Op, Stage
+from .program import Box, Labels, Op, Range, Stage
 from .store import Store
 from .vectorized import ENTRY, Labelled, evaluate
 
 _BATCH_ELEMENTS = 2**19  # bounds the temporaries of a sparse stage
+_LEAST_TILE = 2**15  # cells; smaller tiles are joined sooner than a stage starts
 
 
 def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
@@ -29,6 +32,11 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         )
     elif stage.drivers:
         _run_on_entries(stage, store, slab, whole)
+    elif (seams := _seams(stage, store, slab)) is not None:
+        label, ranges = seams
+        for own in ranges:
+            finer = stage._replace(split=(*stage.split, label))
+            run_stage(finer, store, (*slab, own), (*whole, (0, stage.sizes[label])))
     else:
         rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
         result = evaluate(stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
@@ -41,6 +49,22 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
             store.tiles[stage.target].append(Tile(values, box))
         else:
             _target(stage, store, slab, whole)[...] += values
+
+
+def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | None:
+    """A label along which a product's operand lies in large tiles, and their ranges. Joining them costs a pass."""
+    if stage.method != "blas":
+        return None
+    op = max(stage.loads, key=lambda op: math.prod(stage.sizes[label] for label in op.labels))
+    box = stage.box_of(op.labels, slab)
+    fixed = {*stage.split, *(label for own in stage.ops if own.kind == "sum" for label in own.attr)}
+    for axis, label in enumerate(op.labels):
+        if label not in fixed and op.labels.count(label) == 1 and op.attr not in store.partial:
+            ranges = sorted({tile.box[axis] for tile in store.tiles[op.attr] if overlap(tile.box, box) is not None})
+            added = math.prod(extents(stage.box_of(stage.labels, slab)))
+            if len(ranges) > 1 and math.prod(extents(box)) > len(ranges) * max(_LEAST_TILE, added):
+                return label, list(itertools.pairwise(sorted({edge for own in ranges for edge in own})))
+    return None
 
 
 def _watch_cancellation(stage: Stage, store: Store, slab: Box) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from .boxes import extents, overlap, slices
 from .chunks import Tile
-from .entries import Entries, extents, merge, overlap, within
+from .entries import Entries, merge, within
 from .program import Box, Buffer
-from .sharing import rejoined, slices
+from .sharing import rejoined
 
 
 def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) -> np.ndarray:

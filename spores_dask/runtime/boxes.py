@@ -1,0 +1,37 @@
+"""Boxes: a half-open range along each axis of an array."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .program import Box, Range
+
+
+def extents(box: Box) -> tuple[int, ...]:
+    return tuple([high - low for low, high in box])
+
+
+def corner(box: Box) -> tuple[int, ...]:
+    return tuple([low for low, _ in box])
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    for (low, high), (first, last) in zip(a, b, strict=True):
+        if high <= first or last <= low:
+            return None
+    return tuple([(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)])
+
+
+def slices(box: Box, inside: Box | None = None) -> tuple[Any, ...]:
+    """The index of a box, within an array that covers `inside`. The ellipsis keeps a 0-d array an array."""
+    zeros = [0] * len(box) if inside is None else [low for low, _ in inside]
+    return (*[slice(low - zero, high - zero) for (low, high), zero in zip(box, zeros, strict=True)], ...)
+
+
+def ranges(sizes: Sequence[int]) -> list[Range]:
+    return list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+
+
+def chunk_boxes(chunks: Sequence[Sequence[int]]) -> Iterable[Box]:
+    """Row by row."""
+    return itertools.product(*map(ranges, chunks))
