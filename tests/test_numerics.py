@@ -114,3 +114,24 @@ def test_the_checking_mode_reports_a_difference(monkeypatch):
         pytest.warns(sd.OptimizerWarning, match="DIFFER"),
     ):
         sd.compute((X * (X - U @ V.T)).sum())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(X * np.log(U @ V.T - 1)).sum(axis=1)",
+        "((X != 0) * (1 / (1 + np.exp(-U @ V.T)) - X)) @ V",
+        "(X * np.exp(np.log(U @ V.T) / 2) + X * np.log(U @ V.T)).sum(axis=0)",
+        "X.T @ np.exp(X @ V / 50)",
+    ],
+)
+def test_exp_and_log_in_vectors_on_rows_of_any_length(text):
+    rng = np.random.default_rng(0)
+    x = random_sparse((300, 200), 0.01)
+    x[0], x[1], x[2, :8], x[3, :9] = 1, 0, 1, 1
+    values = {"X": x, "U": rng.random((300, 9)) + 0.4, "V": rng.random((200, 9)) + 0.4}
+    arrays = {name: to_dask(value, 90, "coo" if name == "X" else "numpy") for name, value in values.items()}
+    array = eval(text, {"np": da, **arrays})
+    with as_if_large("always"):
+        assert all(stage.method.startswith("kernel") for stage in sd.explain(array).stages if "exp" in str(stage))
+        assert_optimized(array, eval(text, {"np": np, **values}))

@@ -52,6 +52,10 @@ class Arguments:
         self.written[target] = Array(self._pointer(slot), order, written=True)
         return self.written[target]
 
+    def batch(self, stage: int, identity: int) -> str:
+        """Scratch space for one float at each entry of a row."""
+        return self._word(("batch", identity), Slot("batch", stage, -1, ()), "b", pointer("{}", "float64"))
+
     def offset(self, stage: int, labels: Labels, positions: Positions) -> Value:
         """Where an element lies in a contiguous array with these labels."""
         offset = Value("0", self.root)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..algebra.ir import FLOAT
 from ..runtime.program import Labels, Op, Slot
 from .arrays import Arguments, Positions
-from .functions import template
+from .functions import on_lanes, template
 from .scopes import Scope, Value, element, innermost, numpy_type
 
 MOST_LANES = 64  # more do not fit in the vector registers
@@ -20,6 +20,7 @@ class Expressions:
         self.stage, self.root = arguments.stages[number], arguments.root
         self.ops = self.stage.ops
         self._done: dict[tuple[int, tuple[Value, ...]], Value] = {}
+        self.batched: dict[int, str] = {}  # operations that are known already for the row's entries, in these arrays
 
     def bind(self, labels: Sequence[int], at: int, positions: Positions, scope: Scope, lanes: bool) -> Scope:
         """Opens loops over the labels, within `scope`. With `lanes`, one may be held in vectors instead."""
@@ -38,7 +39,10 @@ class Expressions:
         op = self.ops[at]
         key = at, tuple(positions[label] for label in op.labels)
         if key not in self._done:
-            if op.kind == "load":
+            if at in self.batched:
+                entry = positions[self.stage.driver_labels[-1]].scope
+                self._done[key] = Value(entry.constant(f"{self.batched[at]}[e + shift]"), entry, FLOAT)
+            elif op.kind == "load":
                 self._done[key] = self._load(op, positions)
             elif op.kind == "sum":
                 self._done[key] = self.total(op.args[0], op.attr, op.dtype, positions)
@@ -101,6 +105,8 @@ class Expressions:
         )
         if op.kind == "const":
             code = f"{numpy_type(op.dtype)}({op.attr!r})"
+        elif lanes and (function := on_lanes(op)):
+            code = function.format(args[0].code)
         elif op.kind == "map":
             name, dtypes = op.attr
             typed = [scope.constant(a.cast(d)) if a.dtype != d else a.code for a, d in zip(args, dtypes, strict=True)]
@@ -129,12 +135,21 @@ class Expressions:
         for op in self._below(at):
             if label not in op.labels:
                 continue
-            if op.kind == "map" or not op.dtype.startswith("float") or op.labels.count(label) > 1:
+            if (
+                (op.kind == "map" and not on_lanes(op))
+                or not op.dtype.startswith("float")
+                or op.labels.count(label) > 1
+            ):
                 return False
             own = self.arguments.written.get(op.attr) if op.kind == "load" else None
             if own is not None and op.labels[own.axes[-1]] != label:
                 return False
         return label in self.ops[at].labels
+
+    def identity(self, at: int) -> int:
+        """The same for equal operations on the same entries."""
+        labels = dict.fromkeys([*self.stage.driver_labels, *(n for op in self._below(at) for n in op.labels)])
+        return self._structure(at, {label: Value(f"@{n}", self.root) for n, label in enumerate(labels)})
 
     def _structure(self, at: int, positions: Positions) -> int:
         """A number that is the same for equal operations, also in different stages."""

@@ -1,5 +1,8 @@
 """The elementwise functions that compiled code evaluates just as NumPy does. The rest stay NumPy's."""
 
+from ..algebra.ir import FLOAT
+from ..runtime.program import Op
+
 _ANY_DTYPE = {
     "equal": "{0} == {1}",
     "not_equal": "{0} != {1}",
@@ -37,6 +40,12 @@ _FLOATS = {name: f"np.{name}({{0}})" for name in _UFUNCS.split()} | {
     "special.xlogy": "0.0 if ({0} == 0) & ({1} == {1}) else {0} * log(np.float64({1}))",
     "special.xlog1py": "0.0 if ({0} == 0) & ({1} == {1}) else {0} * np.log1p({1})",
 }
+# Costly functions of a float64 that also take `Lanes`.
+_ON_LANES = {"exp": "exp({0})", "log": "log({0})", "special.expit": "1.0 / (1.0 + exp(0.0 - {0}))"}
+
+
+def on_lanes(op: Op) -> str | None:
+    return _ON_LANES.get(op.attr[0]) if op.kind == "map" and (op.dtype, *op.attr[1]) == (FLOAT, FLOAT) else None
 
 
 def template(name: str, dtypes: tuple[str, ...], result: str) -> str | None:

@@ -4,10 +4,10 @@ until one needs a sum that this loop is still adding up."""
 from collections.abc import Collection
 
 from ..algebra.ir import FLOAT
-from ..runtime.program import Buffer, Kernel, Slot, Stage
+from ..runtime.program import BATCH_LANES, Buffer, Kernel, Slot, Stage
 from .arrays import Arguments, Array, Positions
 from .expressions import MOST_LANES, Expressions, add, zero
-from .functions import template
+from .functions import on_lanes, template
 from .scopes import Scope, Value, assignment, element, pointer
 
 _HEADER = [
@@ -50,6 +50,16 @@ def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_o
     return writer.finish()
 
 
+def _batched_ops(stage: Stage) -> list[int]:
+    """The costly functions that the stage evaluates once for each entry."""
+    visited = set(stage.driver_labels)
+    return [
+        at
+        for at, op in enumerate(stage.ops)
+        if on_lanes(op) and len(visited) > 1 and stage.driver_labels[-1] in op.labels and visited >= set(op.labels)
+    ]
+
+
 class _KernelWriter:
     def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer]) -> None:
         self.stages, self.buffers = stages, buffers
@@ -64,6 +74,8 @@ class _KernelWriter:
         self.unfinished: set[int] = set()  # targets of the open loop over entries
         self.after_entries: list[str] = []
         self.after_rows: list[str] = []
+        self.has_batches = any(map(_batched_ops, stages))
+        self.batches: dict[int, str] = {}  # by an operation's identity
 
     def add(self, number: int, private: bool) -> None:
         stage = self.stages[number]
@@ -71,11 +83,11 @@ class _KernelWriter:
             self._close_entries()
         row, last = row_label(stage), len(stage.ops) - 1
         expressions = Expressions(self.arguments, number, self.row, self._piece_pointer)
-        positions, outer = {row: Value("i", self.row)}, self.row
+        for at in _batched_ops(stage):
+            expressions.batched[at] = self._batch(expressions, at)
+        positions, outer = self._enter(stage)
         if stage.drivers:
-            outer = self._open_entries()
             self.unfinished.add(stage.target)
-            positions |= {label: Value(f"j{n}", outer) for n, label in enumerate(stage.driver_labels[1:], 1)}
         target = self.buffers[stage.target]
         own = [label for label in stage.labels if label not in positions]
         inner = expressions.bind(own, last, positions, outer, lanes=target.dtype == FLOAT and not target.sparse)
@@ -127,10 +139,35 @@ class _KernelWriter:
         source = "\n".join([*_HEADER, *self.root.text(), ""])
         return Kernel(source, self.stages, tuple(self.arguments.slots), tuple(self.arguments.piece_slots))
 
+    def _enter(self, stage: Stage) -> tuple[Positions, Scope]:
+        """The loop in which the stage runs, and the positions that it gives."""
+        outer = self._open_entries() if stage.drivers else self.row
+        visited = {label: Value(f"j{n}", outer) for n, label in enumerate(stage.driver_labels[1:], 1)}
+        return {row_label(stage): Value("i", self.row), **visited}, outer
+
+    def _batch(self, expressions: Expressions, at: int) -> str:
+        """An array of a costly function at each of the row's entries, computed a whole vector at a time."""
+        if (identity := expressions.identity(at)) not in self.batches:
+            op, batch = expressions.ops[at], self.arguments.batch(expressions.number, identity)
+            positions, entry = self._enter(expressions.stage)
+            entry.lines.append(f"{batch}[e + shift] = {expressions.value(op.args[0], positions).cast(FLOAT)}")
+            self._close_entries()
+            values = str(on_lanes(op)).format(f"load({batch}, e, {BATCH_LANES})")
+            self.row.lines += [
+                f"store({batch}, filled, zeros({BATCH_LANES}))",  # stray subnormal numbers would be slow
+                f"for e in range(0, filled, {BATCH_LANES}):",
+                f"    store({batch}, e, {values})",
+            ]
+            self.batches[identity] = batch
+        return self.batches[identity]
+
     def _open_entries(self) -> Scope:
         if self.entry is None:
             piece = Scope("for p in range(0, count * width, width):", self.row)
             piece.lines.append("starts = pointer(pieces[p], np.int64)")
+            if self.has_batches:
+                self.row.lines.append("filled = 0")
+                piece.lines += ["shift = filled - starts[i]", "filled = shift + starts[i + 1]"]
             self.entry = Scope("for e in range(starts[i], starts[i + 1]):", piece)
             for axis in range(1, self.rank):
                 piece.lines.append(f"along{axis} = pointer(pieces[p + {2 * axis - 1}], np.int32)")

@@ -6,14 +6,14 @@ from .machine import Machine
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
 _CHEAP_MAPS = {"mask", "where", "cast", "maximum", "minimum", "absolute", "sign", "nonnegative", "negative"}
-_TRANSCENDENTAL = 7.0
+_VECTORIZED_MAPS = {"exp", "log", "special.expit"}
 
 
 def _weight(node: Node) -> float:
     if node.op == "div" or (node.op == "map" and node.attr.name in ("reciprocal", "sqrt")):
         return 2.0
     if node.op == "map" and node.dtype != "bool" and node.attr.name not in _CHEAP_MAPS:
-        return 3 * _TRANSCENDENTAL
+        return 7.0 if node.attr.name in _VECTORIZED_MAPS else 21.0
     return 0.25 if node.op == "scale" else 1.0
 
 
@@ -23,7 +23,7 @@ class Rates:
 
     def dense(self, node: Node, cells: float) -> float:
         """An elementwise operator or a sum, over dense cells."""
-        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + min(_weight(node), 7) / 2)
+        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
 
     def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
         return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element

@@ -126,7 +126,7 @@ def store(typing: Any, base: Any, offset: Any, lanes: Any) -> Any:
     return types.void(base, types.int64, lanes), lower
 
 
-def _lanewise_intrinsic(combine: Callable[..., Any], *kinds: Any) -> Any:
+def lanewise_intrinsic(combine: Callable[..., Any], *kinds: Any) -> Any:
     """Signature and lowering of a function of floats and `Lanes`, in any mix."""
     kinds = tuple(kind if isinstance(kind, Lanes) else types.float64 for kind in kinds)
 
@@ -142,7 +142,7 @@ _ACCUMULATING = ("reassoc", "contract")
 
 @intrinsic
 def add(typing: Any, total: Any, term: Any) -> Any:
-    return _lanewise_intrinsic(lambda builder, t, x: builder.fadd(t, x, flags=_ACCUMULATING), total, term)
+    return lanewise_intrinsic(lambda builder, t, x: builder.fadd(t, x, flags=_ACCUMULATING), total, term)
 
 
 @intrinsic
@@ -150,7 +150,7 @@ def add_product(typing: Any, total: Any, a: Any, b: Any) -> Any:
     def combine(builder: Any, t: Any, x: Any, y: Any) -> Any:
         return builder.fadd(t, builder.fmul(x, y, flags=("contract",)), flags=_ACCUMULATING)
 
-    return _lanewise_intrinsic(combine, total, a, b)
+    return lanewise_intrinsic(combine, total, a, b)
 
 
 @intrinsic
@@ -161,7 +161,7 @@ def unless_zero(typing: Any, guard: Any, value: Any) -> Any:
         zero = ir.Constant(g.type, None)
         return builder.select(builder.fcmp_ordered("==", g, zero), zero, x)
 
-    return _lanewise_intrinsic(combine, guard, value)
+    return lanewise_intrinsic(combine, guard, value)
 
 
 def _fold(builder: Any, terms: list[tuple[Any, ...]]) -> Any:

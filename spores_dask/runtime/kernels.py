@@ -14,7 +14,7 @@ from .boxes import corner, extents
 from .compiler import compiled
 from .entries import Entries, merge
 from .memo import IdentityMemo
-from .program import Box, Kernel, Op, Slot, Stage
+from .program import BATCH_LANES, Box, Kernel, Op, Slot, Stage
 from .stages import aligned, driving_pieces, emit
 from .store import Store
 
@@ -28,10 +28,11 @@ _merged: IdentityMemo[tuple[np.ndarray, np.ndarray]] = IdentityMemo()
 
 def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -> None:
     """`spans` gives, for each target, the box that its tile covers."""
-    call = _Call(kernel, store, slab)
-    words = [call.word(slot, spans) for slot in kernel.slots]
     driven = next((stage for stage in kernel.stages if stage.drivers), None)
-    rows = [call.piece_row(driven, piece) for piece in _pieces(driven, store, slab)] if driven else []
+    pieces = _pieces(driven, store, slab) if driven else []
+    call = _Call(kernel, store, slab, sum(len(piece.data) for piece in pieces))
+    words = [call.word(slot, spans) for slot in kernel.slots]
+    rows = [call.piece_row(driven, piece) for piece in pieces] if driven else []
     function = compiled(kernel.source)
     for batch in [[row] for row in rows] if kernel.by_piece else [rows]:
         function(np.array([len(batch), call.address(np.array(batch, np.int64)), *words], np.int64))
@@ -42,8 +43,8 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
 
 
 class _Call:
-    def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
-        self.kernel, self.store, self.slab = kernel, store, slab
+    def __init__(self, kernel: Kernel, store: Store, slab: Box, entries: int) -> None:
+        self.kernel, self.store, self.slab, self.entries = kernel, store, slab, entries
         self.alive: list[np.ndarray] = []
         self.copies: list[tuple[np.ndarray, np.ndarray]] = []
         self.emitted: list[tuple[Stage, Entries, np.ndarray]] = []
@@ -59,6 +60,9 @@ class _Call:
             return extents(box)[0]
         if slot.role == "read":
             return self.address(self.store.contiguous(slot.buffer, box, slot.order))
+        if slot.role == "batch":
+            cells = math.prod(extents(stage.box_of(stage.driver_labels[1:], self.slab)))
+            return self.address(np.empty(min(cells, self.entries) + BATCH_LANES))
         if slot.role == "scratch":
             return self.address(np.empty(math.prod(extents(box)), self.store.buffers[slot.buffer].dtype))
         whole = stage.box_of(slot.labels, spans[slot.buffer])

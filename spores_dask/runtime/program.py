@@ -9,6 +9,8 @@ Labels = tuple[int, ...]
 Range = tuple[int, int]
 Box = tuple[Range, ...]
 
+BATCH_LANES = 8  # a row's entries go through exp or log this many at a time
+
 
 class Buffer(NamedTuple):
     """An array that stages read or write. It has no axes of length 1."""
@@ -72,7 +74,7 @@ class Slot(NamedTuple):
     An array slot holds the address of `buffer[labels]` as `stage` sees it, with its axes in `order`.
     """
 
-    role: str  # extent, read, write, scratch; for pieces: aligned, emit
+    role: str  # extent, read, write, scratch, batch; for pieces: aligned, emit
     stage: int
     buffer: int
     labels: Labels
