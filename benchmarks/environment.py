@@ -9,7 +9,8 @@ from spores_dask.bench.data import SIZES, Operands
 SIZE_NAME = os.environ.get("SPORES_BENCH_SIZE", "quick")
 if SIZE_NAME not in SIZES:
     raise ValueError(f"SPORES_BENCH_SIZE must be one of {', '.join(SIZES)}, not {SIZE_NAME!r}")
-SIZE = SIZES[SIZE_NAME]
+RANK = int(os.environ.get("SPORES_BENCH_RANK", SIZES[SIZE_NAME].rank))
+SIZE = SIZES[SIZE_NAME]._replace(rank=RANK)
 TARGET = os.environ.get("SPORES_BENCH_SCHEDULER", "threads")
 DATA = os.environ.get("SPORES_BENCH_DATA")
 REPEATS = 3
@@ -18,8 +19,8 @@ for path in filter(None, os.environ.get("SPORES_BENCH_INCLUDE", "").split(os.pat
     runpy.run_path(path)
 
 
-def operands() -> Operands:
-    return Operands.read(DATA) if DATA else Operands.generate(SIZE)
+def operands(for_stock: bool = True) -> Operands:
+    return Operands.read(DATA, RANK, for_stock) if DATA else Operands.generate(SIZE)
 
 
 def names(*suites: str) -> list[str]:

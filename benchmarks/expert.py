@@ -1,35 +1,52 @@
-"""The optimizer's time over that of hand-fused numba loops, within one run."""
+"""Steps beside hand-fused numba loops and SystemDS, within one run. `python -m benchmarks.expert` prints them."""
 
+import statistics
+from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.targets import connected
 from spores_dask.checking import relative_error
+from spores_dask.cluster import connected
 from spores_dask.io.arrays import as_rows
-from spores_dask.timing import timed_median
+from spores_dask.timing import timed_in_turns
 
-from . import by_hand, environment
+from . import by_hand, environment, on_systemds
+
+_CALLS, _REPEATS = ("compute", "function"), 9
 
 
-class AgainstHand:
-    params = (environment.names("expressions"), ["compute", "function"])
+class AgainstExperts:
+    params = (environment.names("expressions"), list(_CALLS))
     param_names = ("expression", "call")
     unit = "times"
 
-    def setup_cache(self) -> dict[Any, float]:
-        with connected(environment.TARGET):
-            arrays = {name: value for name, value in vars(environment.operands()).items() if name != "rank"}
-            data = SimpleNamespace(**{name: as_rows(a) if name == "X" else a.compute() for name, a in arrays.items()})
-            return {key: ratio for name in self.params[0] for key, ratio in _ratios(name, arrays, data).items()}
+    def setup_cache(self) -> dict[str, dict[str, float]]:
+        return dict(_rows())
 
-    def track_ratio(self, ratios: dict[Any, float], name: str, call: str) -> float:
-        return ratios[name, call]
+    def track_over_hand(self, rows: Any, name: str, call: str) -> float:
+        return rows[name][call] / rows[name]["hand"]
+
+    def track_over_systemds(self, rows: Any, name: str, call: str) -> float:
+        return rows[name][call] / rows[name]["SystemDS"]
 
 
-def _ratios(name: str, arrays: dict[str, Any], data: Any) -> dict[Any, float]:
+def _rows() -> Iterator[tuple[str, dict[str, float]]]:
+    # Idle BLAS threads spin, and would slow the hand-fused loops.
+    with connected(environment.TARGET), threadpool_limits(1, user_api="blas"):
+        arrays = {name: value for name, value in vars(environment.operands(for_stock=False)).items() if name != "rank"}
+        data = SimpleNamespace(**{name: as_rows(a) if name == "X" else a.compute() for name, a in arrays.items()})
+        with on_systemds.timer(data) as systemds_seconds:
+            for name in environment.names("expressions"):
+                expected = getattr(by_hand, name)(data)
+                yield name, _seconds(name, arrays, data, expected) | {"SystemDS": systemds_seconds(name, expected)}
+
+
+def _seconds(name: str, arrays: dict[str, Any], data: Any, expected: Any) -> dict[str, float]:
     def textbook(**operands: Any) -> Any:
         namespace: Any = SimpleNamespace(**operands)
         return CASES[name].expression(namespace)
@@ -37,9 +54,21 @@ def _ratios(name: str, arrays: dict[str, Any], data: Any) -> dict[Any, float]:
     def run(build: Any) -> Any:
         return sd.compute(build(**arrays))[0]
 
-    expert, ratios = partial(getattr(by_hand, name), data), {}
-    for call, build in (("compute", textbook), ("function", sd.function(textbook))):
-        if relative_error(run(build), expert()) > 1e-9:
-            raise AssertionError(f"{name} differs from the hand-fused result")
-        ratios[name, call] = timed_median(partial(run, build), 5) / timed_median(expert, 5)
-    return ratios
+    ours = {"compute": partial(run, textbook), "function": partial(run, sd.function(textbook))}
+    if any(relative_error(call(), expected) > 1e-9 for call in ours.values()):
+        raise AssertionError(f"{name} differs from the hand-fused result")
+    return timed_in_turns({"hand": partial(getattr(by_hand, name), data), **ours}, _REPEATS)
+
+
+def main() -> None:
+    rows = []
+    for name, row in _rows():
+        print(f"{name:22}", *(f"{side} {1e3 * seconds:7.1f} ms " for side, seconds in row.items()), flush=True)
+        rows.append(row)
+    for call in _CALLS:
+        ratios = [row[call] / row["hand"] for row in rows]
+        print(f"{call}/hand: geometric mean {statistics.geometric_mean(ratios):.2f}, most {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()

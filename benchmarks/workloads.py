@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from spores_dask.bench.cases import CASES
-from spores_dask.bench.runner import SIDES, baseline_obstacle, measure, median_seconds
-from spores_dask.bench.targets import connected
+from spores_dask.bench.runner import SIDES, baseline_obstacle, measure
+from spores_dask.cluster import connected
 from spores_dask.timing import let_cluster_forget
 
 from . import environment
@@ -61,7 +61,7 @@ class Measures:
     def setup_cache(self) -> dict[str, Any]:
         with connected(environment.TARGET):
             operands = environment.operands()
-            return {name: measure(case, operands, environment.REPEATS, peers=True) for name, case in CASES.items()}
+            return {name: measure(case, operands, environment.REPEATS) for name, case in CASES.items()}
 
     def setup(self, rows: dict[str, Any], name: str, *_: str) -> None:
         self.row = rows[name]
@@ -75,10 +75,6 @@ class Measures:
     @_series("relative")
     def track_error(self, rows: Any, name: str) -> float:
         return max(self.row["error"], 1e-12)  # below this it is rounding, and no change
-
-    @_series("times")
-    def track_fastest_peer_over_optimized(self, rows: Any, name: str) -> float:
-        return min(self.row["peers"].values(), default=NOT_MEASURED) / median_seconds(self.row["optimized"])
 
     @_series("bytes", side=list(SIDES))
     def track_peak_memory(self, rows: Any, name: str, side: str) -> float:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import SIZES, Operands
-from spores_dask.bench.targets import connected
+from spores_dask.cluster import connected
 from spores_dask.timing import timed_in_turns
 
 QUICK = SIZES["quick"]

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 from dask.task_spec import Task, TaskRef
 
-from .cost.machine import current_client
+from .cluster import current_client
 from .runtime.threads import single_threaded_blas
 from .timing import timed_median
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from .cost.machine import current_client
+from .cluster import current_client
 
 Key = TypeVar("Key")
 _RELEASE_SECONDS = 0.06  # a client sends its messages in batches, every 10 ms

@@ -10,7 +10,7 @@ import scipy.sparse
 from dask.array.core import Array, normalize_chunks
 
 from ..api import persist
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..dask_internals import make_array
 from ..io.files import read_matrix
 from ..io.metas import empty_meta
@@ -54,9 +54,9 @@ class Operands:
         return cls(settled(make_array(X.dask, X.name, chunks, empty_meta(2, float, True)))[0], size.rank)
 
     @classmethod
-    def read(cls, path: Any) -> "Operands":
-        X = read_matrix(path)
-        return cls(settled(X.astype(float).rechunk(_STOCK_CHUNK))[0], min(20, *X.shape))
+    def read(cls, path: Any, rank: int = 20, for_stock: bool = True) -> "Operands":
+        X = read_matrix(path).astype(float)
+        return cls(settled(X.rechunk(_STOCK_CHUNK) if for_stock else X)[0], min(rank, *X.shape))
 
     @cached_property
     def features(self) -> Array:

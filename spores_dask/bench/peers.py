@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import scipy.sparse
+from dask.array.core import Array
 
 from ..io.arrays import as_rows
 from .cases import ITERATIONS, fit_data
@@ -34,14 +35,20 @@ _PEERS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
 }
 
 
+def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
+    """In the one form that all peers take."""
+    rows = scipy.sparse.csr_matrix(as_rows(X))
+    rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)  # liblinear takes 32 bits only
+    return rows
+
+
 def peer_fits(name: str, operands: Operands) -> dict[str, Callable[[], None]]:
     """By library. GLM's peers take cheaper steps than Newton's, so they run until they converge."""
     installed = [peer for peer in _PEERS.get(name, ()) if importlib.util.find_spec(peer[0].partition(".")[0])]
     if not installed:
         return {}
     X, *y = fit_data(name, operands)
-    rows = scipy.sparse.csr_matrix(as_rows(X))
-    rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)  # liblinear takes 32 bits only
+    rows = as_scipy(X)
     sized = {
         "ALS": {"factors": operands.rank},
         "PNMF": {"n_components": operands.rank, "max_iter": ITERATIONS},

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..api import rewriting_of
 from ..checking import relative_error
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..cost.stock import stock_bytes
 from ..explanation import explain
 from ..runtime.chunks import to_numpy

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..timing import let_cluster_forget, timed_median
 from .cases import CASES
 from .data import Operands, Size

@@ -10,7 +10,7 @@ from dask.array.core import Array
 
 from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
-from ..bench.targets import connected
+from ..cluster import connected
 from ..explanation import explain
 from ..io.atomic import write_atomically
 from ..io.files import read_matrix

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..bench.targets import connected
+from ..cluster import connected
 from ..io.atomic import check_writable, write_atomically
 from ..io.files import find_parts, read_matrix, read_triplets
 from ..io.svmlight import read_svmlight_files

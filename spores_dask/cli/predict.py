@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..bench.targets import connected
+from ..cluster import connected
 from ..io.arrays import as_rows
 from ..io.atomic import check_writable, write_atomically
 from ..io.files import find_parts, read_matrix, read_svmlight, read_triplets

@@ -1,6 +1,5 @@
 """The workers that a plan will run on, and the few constants of the cost model."""
 
-import sys
 import time
 import weakref
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from ..algebra.inputs import Input
+from ..cluster import current_client
 from ..config import Settings
 from ..dask_internals import known_workers
 
@@ -43,18 +43,6 @@ class Machine(NamedTuple):
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)
 _sizes: "weakref.WeakKeyDictionary[Any, tuple[float, list[dict[str, Any]]]]" = weakref.WeakKeyDictionary()
-
-
-def current_client(scheduler: Any = None) -> Any:
-    """The `distributed.Client` that a computation would go to, or None."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None:
-        return None
-    try:
-        owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
-    except (RuntimeError, ValueError):  # Dask raises it again, in its own words, when it computes
-        return None
-    return owner if isinstance(owner, distributed.Client) else None
 
 
 def current_machine(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Machine:

@@ -14,7 +14,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..dask_internals import make_array
 from ..runtime.boxes import ranges
 from ..runtime.entries import canonical

@@ -10,7 +10,7 @@ from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..io.arrays import as_rows, transposed
 from .base import Model
 from .engine import Engine, place

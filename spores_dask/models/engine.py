@@ -16,7 +16,7 @@ import numpy as np
 from dask.array.core import Array
 
 from .. import api
-from ..cost.machine import current_client
+from ..cluster import current_client
 from ..hook import suspended
 from ..runtime.chunks import to_numpy
 from ..runtime.transfer import keep_fill_values

@@ -1,7 +1,8 @@
-"""Where a benchmark runs: threads, a cluster that we start and stop, or a user's, which is left as it is."""
+"""Where work runs: threads, a cluster that we start and stop, or a user's, which is left as it is."""
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,18 @@ import dask
 from dask.system import CPU_COUNT
 
 CONNECT_SECONDS = 5
+
+
+def current_client(scheduler: Any = None) -> Any:
+    """The `distributed.Client` that a computation would go to, or None."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
+        return None
+    try:
+        owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
+    except (RuntimeError, ValueError):  # Dask raises it again, in its own words, when it computes
+        return None
+    return owner if isinstance(owner, distributed.Client) else None
 
 
 @contextmanager
@@ -37,6 +50,8 @@ def connected(target: str, workers: int | None = None) -> Iterator[Any]:
         raise ConnectionError(
             f"The scheduler at {address} does not answer within {CONNECT_SECONDS} s: {error}"
         ) from None
+    except TypeError as error:  # how distributed reports missing certificates
+        raise ConnectionError(f"Cannot connect to {address}: {error}. See docs/clusters.md for TLS.") from None
     with client:
         if not client.nthreads():
             raise ConnectionError(f"The scheduler at {address} has no workers")
