@@ -1,5 +1,7 @@
 """Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
 
+import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import dask
@@ -35,10 +37,9 @@ _CHOICES = {
     "kernels": ("auto", "always", "never"),
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
+_DEFAULTS = Settings()._asdict() | _OTHER_KEYS
 
-dask.config.update_defaults(
-    {"spores": {key.replace("_", "-"): value for key, value in (Settings()._asdict() | _OTHER_KEYS).items()}}
-)
+dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
 
 
 def settings() -> Settings:
@@ -50,16 +51,18 @@ def settings() -> Settings:
 
 
 def _check(key: str, value: Any) -> None:
-    if key in _OTHER_KEYS:
-        return
     name = "spores." + key.replace("_", "-")
-    if key not in Settings._fields:
-        known = ", ".join(sorted(k.replace("_", "-") for k in (*Settings._fields, *_OTHER_KEYS)))
+    if key not in _DEFAULTS:
+        known = ", ".join(sorted(k.replace("_", "-") for k in _DEFAULTS))
         raise ValueError(f"{name} is not an option. The options are: {known}")
     if key in _CHOICES and value not in _CHOICES[key]:
         raise ValueError(f"{name} must be one of {', '.join(_CHOICES[key])}, not {value!r}")
-    default = Settings._field_defaults[key]
+    default = _DEFAULTS[key]
     if type(default) is bool and value not in (True, False):
         raise ValueError(f"{name} must be true or false, not {value!r}")
     if type(default) in (int, float) and not (isinstance(value, int | float) and value >= 0):
         raise ValueError(f"{name} must be a number, 0 or more, not {value!r}")
+    if key == "machine" and not isinstance(value, Mapping | None):
+        raise ValueError(f"{name} must be a mapping such as calibrate() returns, not {value!r}")
+    if key == "cache_dir" and not isinstance(value, str | os.PathLike | None):
+        raise ValueError(f"{name} must be a path, not {value!r}")

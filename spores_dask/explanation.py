@@ -21,7 +21,7 @@ from .report.plan import Plan
 def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
     """The plan for computing the arrays together.
 
-    Arrays are called by the names of the caller's variables, or else by the keys of `names`.
+    Arrays are called by the keys of `names`, or else by the names of the caller's variables.
     """
     found = [collection for collection in unpack_collections(*arrays)[0] if isinstance(collection, Array)]
     if not found:

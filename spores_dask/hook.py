@@ -58,4 +58,5 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 
 
-install_hook(_is_on, _rewrite)
+def install() -> None:
+    install_hook(_is_on, _rewrite)

@@ -32,10 +32,17 @@ def timed_median(action: Callable[[], Any], repeats: int, settle: bool = True) -
 
 
 def timed_in_turns(actions: Mapping[Key, Callable[[], Any]], repeats: int, settle: bool = True) -> dict[Key, float]:
-    """Medians, after a round to warm up. The order changes, because a call inherits the last one's memory."""
+    """Medians, after a round to warm up."""
+    return {key: statistics.median(own[1:]) for key, own in samples_in_turns(actions, repeats + 1, settle).items()}
+
+
+def samples_in_turns(
+    actions: Mapping[Key, Callable[[], Any]], repeats: int, settle: bool = True
+) -> dict[Key, list[float]]:
+    """The order changes from round to round, because a call inherits the last one's memory."""
     seconds: dict[Key, list[float]] = {key: [] for key in actions}
     shuffler = random.Random(0)
-    for _ in range(repeats + 1):
+    for _ in range(repeats):
         for key in shuffler.sample(list(actions), len(actions)):
             seconds[key].append(seconds_of(actions[key], settle))
-    return {key: statistics.median(own[1:]) for key, own in seconds.items()}
+    return seconds

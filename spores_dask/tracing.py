@@ -1,6 +1,7 @@
 """`function`: builds and plans an expression once, then only binds new arguments to the plan."""
 
 import functools
+import itertools
 import numbers
 import threading
 import uuid
@@ -22,8 +23,9 @@ from .cost.machine import Machine, current_machine
 from .dask_internals import check_back_end, meta_of
 from .hook import suspended
 from .io.arrays import asarray
+from .lift.graph import Survey
 from .lift.layers import DTYPES, Layers, UnsupportedError
-from .lift.placeholders import TracedInt, TracingError, placeholder
+from .lift.placeholders import TracedInt, TracingError, depends_on_weakness, placeholder
 from .lift.statistics import statistics
 from .replay import Replay
 from .rewrite import Rewriting
@@ -33,13 +35,18 @@ KEPT_TRACES = 32  # for each function, and as many plans for each trace
 _tracing = ContextVar("spores_tracing", default=False)
 
 
+class Unchanging(np.ndarray):
+    """An argument that nothing will write to, and that need not be copied."""
+
+
 def function(f: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function of arrays and scalars, so that it returns optimized lazy arrays.
 
     `f` runs once for each signature: the shapes, chunks and dtypes of its arrays, and the values of
     any other arguments than arrays and numbers. It sees every array and number as a Dask array, and
     may not branch on their values. An integer that it uses as an axis, an index or a count joins the
-    signature. Variables that `f` takes from outside keep the values that they had when it ran.
+    signature, and so does a number that is compared with float32 or meets narrow integers. Variables
+    that `f` takes from outside keep the values that they had when it ran.
     """
     if not callable(f):
         raise TypeError(f"function decorates a callable, but was given {type(f).__name__}")
@@ -84,6 +91,7 @@ class _Traced:
         self.f = f
         self.traces: OrderedDict[Hashable, _Trace] = OrderedDict()
         self.static: set[int | str] = set()  # integer arguments whose values the function needs
+        self.weak: set[int | str] = set()  # arguments whose Python numbers take on a narrow dtype
         self.lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,10 +132,12 @@ class _Traced:
     def _is_traced(self, value: Any, key: int | str) -> bool:
         if isinstance(value, bool) or (isinstance(value, numbers.Integral) and key in self.static):
             return False
+        if type(value) in (int, float) and key in self.weak:
+            return False
         return isinstance(value, Array | np.ndarray | float | int | np.number) or is_sparse(value)
 
     def _trace(self, given: dict[int | str, Any], arguments: list[_Argument]) -> _Trace | None:
-        """None if the function turned out to need the value of an integer."""
+        """None if the function turned out to need the value of a number."""
         inputs = [placeholder(argument.value) for argument in arguments]
         try:
             result = self._run(given, inputs)
@@ -140,6 +150,11 @@ class _Traced:
             return None
         outputs, repack = _unpack(result)
         weak = [type(argument.value) in (int, float) for argument in arguments]
+        graph = HighLevelGraph.merge(*(array.dask for array in outputs))
+        stand_ins = itertools.compress(self._by_key(given, inputs), weak)
+        if narrowed := {key for key, number in stand_ins if depends_on_weakness(graph, number)}:
+            self.weak |= narrowed
+            return None
         if any(weak) and any(array.dtype.itemsize < 8 for array in inputs):
             # A Python number does not widen a float32 array, as its 0-d stand-in would.
             plain = [a.value if is_weak else array for a, array, is_weak in zip(arguments, inputs, weak, strict=True)]
@@ -148,11 +163,16 @@ class _Traced:
         return _Trace(outputs, repack, inputs)
 
     def _note_static(self, given: dict[int | str, Any], inputs: list[Array], every: bool = False) -> bool:
-        seen: list[tuple[int | str, Array]] = []
-        self._substitute(given, inputs, lambda *pair: seen.append(pair))
+        seen = self._by_key(given, inputs)
         needed = {key for key, array in seen if isinstance(array, TracedInt) and (array.needed or every)}
         self.static |= needed
         return bool(needed)
+
+    def _by_key(self, given: dict[int | str, Any], inputs: list[Array]) -> list[tuple[int | str, Array]]:
+        """Each input, with the argument that holds it."""
+        seen: list[tuple[int | str, Array]] = []
+        self._substitute(given, inputs, lambda *pair: seen.append(pair))
+        return seen
 
     def _substitute(
         self, given: dict[int | str, Any], inputs: list[Any], see: Callable[..., Any]
@@ -202,21 +222,23 @@ def _unpack(result: Any) -> tuple[list[Array], Callable[[list[Array]], Any]]:
 
 def _is_worth_fusing(value: Any) -> bool:
     """A sparse or large expression, such as `X.T` or `U @ V.T`, must not be computed on its own first."""
+    if type(value) in (tuple, list, dict):
+        return any(map(_is_worth_fusing, value.values() if type(value) is dict else value))
     if not isinstance(value, Array) or not value.dask.dependencies.get(value.name) or value.name.startswith("spores-"):
         return False
     large = value.ndim > 1 and value.size > 1000 * max(value.shape)
-    return (large or is_sparse(meta_of(value))) and not isinstance(value.dask.layers[value.name], MaterializedLayer)
+    return (large or is_sparse(meta_of(value))) and value.name in Survey(value.dask, [value.name]).readings
 
 
 def _argument(value: Any) -> _Argument:
-    if is_sparse(value):
+    if is_sparse(value) or np.ma.isMaskedArray(value):
         value = asarray(value)
     if isinstance(value, Array):
         lazy = bool(value.dask.dependencies.get(value.name)) and not value.name.startswith("spores-")
         array = optimize(value)[0] if lazy else value
         return _Argument(array, array.name, array.dask, (array.chunks, array.dtype, type(meta_of(array))))
     # The result is lazy, and must not see later changes to the argument.
-    chunk = np.array(value, copy=not isinstance(value, np.ndarray) or value.flags.writeable or None)
+    chunk = np.asarray(value) if isinstance(value, Unchanging) else np.array(value)
     if chunk.dtype not in DTYPES and chunk.dtype.kind not in "fc":
         raise TypeError(f"an argument has dtype {chunk.dtype}, which is not numeric")
     name = f"spores-argument-{uuid.uuid4().hex if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"

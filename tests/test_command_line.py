@@ -111,3 +111,39 @@ def test_a_wrong_result_fails_and_a_hopeless_baseline_is_no_number(run, monkeypa
 def test_a_run_of_format_version_1_opens(run):
     stored = str(Path(__file__).parent / "formats" / "bench-v1.json")
     assert "als_loss" in run("bench", "--compare", stored, stored)
+
+
+def test_held_out_cells_use_the_columns_of_the_fit_and_may_have_new_ids(run):
+    Path("train.csv").write_text("b,a,v\n1,2,4\n2,2,2\n3,1,3\n")
+    Path("test.csv").write_text("b,a\n3,1\n9,2\n")
+    run("fit", "als", "train.csv", "--columns", "a", "b", "v", "--out", "model", "--reg", "1e-9")
+    output = run("predict", "model", "test.csv")
+    assert "does not know 1 of the 2 column ids" in output and "\n2,9,3.0\n" in output
+    assert float(output.split("\n1,3,")[1].split()[0]) == pytest.approx(3, abs=1e-3)
+
+
+def test_held_out_rows_may_have_more_or_fewer_features(run):
+    Path("train.svm").write_text("1 1:1\n2 2:1\n3 1:1 2:1\n")
+    run("fit", "glm", "train.svm", "--out", "model", "--no-intercept")
+    for line, expected in (("0 1:1\n", 1), ("0 2:1 7:5\n", 2)):
+        Path("test.svm").write_text(line)
+        output = run("predict", "model", "test.svm")
+        assert float(output.split()[1]) == pytest.approx(expected, abs=1e-3) and ("warning" in output) == ("7" in line)
+
+
+def test_overwriting_spares_inputs_and_keeps_links_and_permissions(run):
+    Path("model").touch(0o600)
+    Path("link").symlink_to("model")
+    run("fit", "pnmf", "ratings.csv", "--out", "link", "--overwrite")
+    assert Path("link").is_symlink() and Path("model").stat().st_mode & 0o777 == 0o600
+    for out in ("link", "ratings.csv"):
+        assert "is read by" in run("predict", "model", "ratings.csv", "--out", out, "--overwrite", status=2)
+    assert "two outputs" in run("fit", "als", "ratings.csv", "--out", "a.png", "--plot", "a.png", "--force", status=2)
+    assert Path("ratings.csv").read_text() == RATINGS
+
+
+def test_a_run_that_ended_early_does_not_pass_a_comparison(run):
+    old = json.loads((Path(__file__).parent / "formats" / "bench-v1.json").read_text())
+    Path("new.json").write_text(json.dumps(old | {"complete": False}))
+    Path("old.json").write_text(json.dumps(old | {"rows": [*old["rows"], old["rows"][0] | {"name": "later"}]}))
+    assert "ended before it" in run("bench", "--compare", "old.json", "new.json", status=1)

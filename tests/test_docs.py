@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import dask
+import numpy as np
 import pytest
 
 from spores_dask.config import Settings
@@ -13,10 +14,11 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch, request):
+def test_examples_run(page, tmp_path, monkeypatch):
     text, names = page.read_text(), {"__name__": "__main__"}
-    for name in set(re.findall(r'"(\w+\.(?:mtx|svm)\.gz)"', text)):
-        (tmp_path / name).symlink_to(request.getfixturevalue("shared_data") / name)
+    rng = np.random.default_rng(0)
+    ratings = rng.integers((1, 1, 0), (2000, 900, 11), (8000, 3))  # in the form of the tutorial's download
+    (tmp_path / "ratings.dat").write_text("".join(f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings))
     monkeypatch.chdir(tmp_path)
     with dask.config.set({"spores.dense": "auto"}):
         for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -1,6 +1,7 @@
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 
 import spores_dask as sd
 
@@ -66,3 +67,23 @@ def test_a_column_of_scipy_chunks_is_a_vector():
     X = to_dask(x, 4, "csr_matrix")
     (column,) = sd.compute(sd.function(lambda X: X[:, 2] * 2)(X))
     np.testing.assert_array_equal(dense(column), 2 * x[:, 2], strict=True)
+
+
+def test_a_python_number_meets_narrow_dtypes_as_in_numpy():
+    above = sd.function(lambda a, threshold: (a > threshold).sum())
+    assert [above(da.full(4, 0.1, dtype="f4"), threshold).compute() for threshold in (0.1, 0.05)] == [0, 4]
+    assert sd.function(lambda a, n: ((a - n) > 0).sum())(da.ones(3, dtype="u1"), 2).compute() == 3
+
+
+def test_masks_hold_and_read_only_views_are_copied():
+    total, own = sd.function(lambda a: a.sum()), np.ones(3)
+    assert total(np.ma.array([1.0, 2.0], mask=[0, 1])).compute() == 1
+    result = total(np.broadcast_to(own, own.shape))
+    own[:] = 0
+    assert result.compute() == 3
+
+
+def test_a_large_lazy_argument_is_fused_inside_a_container():
+    X, U = sd.asarray(scipy.sparse.eye_array(300_000)), da.ones((300_000, 2))
+    result = sd.function(lambda pair: (pair[0] * pair[1]).sum())((X, U @ U.T))
+    assert len(dict(result.dask)) < 100 and dense(result.compute()) == 600_000

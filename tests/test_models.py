@@ -208,3 +208,16 @@ def test_public_data(shared_data):
     ]
     print("held-out RMSE of ALS and of the mean:", errors)
     assert errors[0] < errors[1]
+
+
+def test_als_does_not_recommend_what_was_rated_zero():
+    ratings = scipy.sparse.coo_array(([0, 4, 5, 3], ([0, 0, 1, 1], [0, 1, 1, 2])), (2, 3))
+    assert models.ALS(1).fit(sd.asarray(ratings)).recommend([0], 2).tolist() == [[2, -1]]
+
+
+def test_a_line_search_that_finds_no_way_down_warns(monkeypatch):
+    monkeypatch.setattr("spores_dask.models.newton._MOST_HALVINGS", 1)
+    rng = np.random.default_rng(0)
+    x = rng.random((50, 3))
+    with pytest.warns(ConvergenceWarning, match="stopped short"):
+        models.GLM("poisson", link="identity").fit(x, rng.poisson(np.maximum(0, 20 * x[:, 0] - 12)))

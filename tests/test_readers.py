@@ -181,3 +181,86 @@ def test_public_data_reads_as_scipy_and_scikit_learn_read_it(shared_data):
     for path in shared_data.glob("*.svm.gz"):
         (X, y), theirs = sd.read_svmlight(path), load_svmlight_file(path)
         assert (X.compute().tocsr() != theirs[0]).nnz == 0 and (y == theirs[1]).all(), path.name
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("x,y,value\n1,2,9\n", {(1, 2, 9)}),
+        ("id,user_id,item_id,timestamp\n70,1,2,999\n", {(1, 2, 1)}),
+        ("who,what,rating,note\n1,2,9,x\n", {(1, 2, 9)}),
+        ("user,word,count\n%,1,3\n% a comment\n%C3,2,1\n", {("%", 1, 3), ("%C3", 2, 1)}),
+        ("u;i;r\n" + "1;1;1\n" * 300 + "2;2;1,234\n3;3;4,5\n", {(1, 1, 300), (2, 2, 1.234), (3, 3, 4.5)}),
+    ],
+    ids=["coordinates", "serial number", "further column", "percent sign", "late decimal comma"],
+)
+def test_tables_that_invite_a_wrong_guess(tmp_path, content, cells):
+    matrix, rows, cols = sd.read_triplets(saved(tmp_path, content))
+    values = dense(matrix.compute())
+    assert {(rows[i], cols[j], values[i, j]) for i, j in zip(*values.nonzero(), strict=True)} == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("review_id,user_id,business_id,stars\n1,2,3,4\n", "cannot tell which of the columns"),
+        ("u;i;r\n" + "1;1;1\n" * 300 + "2;2;1,234\n", "line 302: the comma in '1,234'"),
+        ("user,item,rating\n", "has no triplets"),
+    ],
+    ids=["two candidates", "late thousands", "header alone"],
+)
+def test_an_ambiguous_table_is_refused(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        sd.read_triplets(saved(tmp_path, content))
+
+
+def test_a_part_may_hold_a_header_alone(tmp_path):
+    saved(tmp_path, "user,item,rating\n", "0.csv"), saved(tmp_path, "user,item,rating\n1,2,3\n", "1.csv")
+    assert read(tmp_path).tolist() == [[3]]
+
+
+@pytest.mark.parametrize("form", [sparse.COO.from_numpy, sparse.GCXS.from_numpy, lambda x: sparse.COO(x - 1) + 1])
+def test_npz_of_sparse_keeps_its_format_and_fill_value(tmp_path, form):
+    values = random_sparse((8, 5))
+    sparse.save_npz(tmp_path / "m.npz", form(values))
+    np.testing.assert_array_equal(read(tmp_path / "m.npz"), values)
+
+
+def test_npz_is_not_taken_at_its_word(tmp_path):
+    stored = {"format": "coo", "data": [1.0, 2.0], "coords": [[5, 0], [1, 1]], "fill_value": 0.0}
+    np.savez(tmp_path / "long.npz", shape=(2**31 - 1, 2), **stored)
+    assert sd.read_matrix(tmp_path / "long.npz").compute().coords.tolist() == [[0, 5], [1, 1]]
+    np.savez(tmp_path / "short.npz", shape=(3, 2), **stored)
+    with pytest.raises(ValueError, match=r"short\.npz.*outside its shape"):
+        sd.read_matrix(tmp_path / "short.npz")
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 99), st.sampled_from([" ", "\t", "  "]), st.sampled_from(["\n", "\r\n", " # a: b\n\n", "\r"]))
+def test_svmlight_reads_the_same_in_any_order_and_however_it_was_saved(tmp_path_factory, seed, space, newline):
+    rng, values = np.random.default_rng(seed), random_sparse((6, 5), 0.5, seed) / 8
+    lines = [
+        space.join([f"{label:+}", "QID:3", *(f"{j + 1}:{row[j]:E}" for j in rng.permutation(row.nonzero()[0]))])
+        for label, row in enumerate(values)
+    ]
+    X, y = sd.read_svmlight(saved(tmp_path_factory.mktemp("svm"), "\ufeff" + newline.join(lines)), n_features=5)
+    np.testing.assert_array_equal(dense(X.compute()), values)
+    np.testing.assert_array_equal(y, np.arange(6))
+
+
+IDS = st.sampled_from(["0", "7", "8", "41", "-3", "2147483647", "2147483648", "007", "-0", "0x1F", "+7", "7.0", "ann"])
+
+
+@settings(max_examples=80)
+@given(st.lists(st.tuples(IDS, IDS), max_size=4), st.booleans())
+def test_ids_keep_their_spelling_wherever_in_the_file_they_are(tmp_path_factory, late, compressed):
+    cells = [(str(n % 50), str(3 * n + 100)) for n in range(250)] + late
+    content = "".join(f"{row},{col},0.05\n" for row, col in cells).encode()
+    path = saved(tmp_path_factory.mktemp("ids"), gzip.compress(content) if compressed else content)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "BLOCK_BYTES", 700)
+        matrix, rows, cols = sd.read_triplets(path)
+    entries = matrix.compute()
+    found = {(str(rows[i]), str(cols[j])): value for i, j, value in zip(*entries.coords, entries.data, strict=True)}
+    assert found == pytest.approx({cell: 0.05 * cells.count(cell) for cell in cells})
+    assert len(rows) == len({row for row, _ in cells}) and len(cols) == len({col for _, col in cells})

@@ -28,11 +28,17 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         if run["format"] != FORMAT:
             raise ValueError(f"its format is {run['format']!r}")
         if run["version"] <= VERSION:
-            table_rows(run), run["data"], run["target"]
-            return run
+            return _checked(run)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a benchmark run: {error!r}") from None
     raise ValueError(f"{path} has format version {run['version']}, which is newer than {VERSION}. Upgrade spores-dask.")
+
+
+def _checked(run: Run) -> Run:
+    if missing := {"data", "target", "complete"} - run.keys():
+        raise KeyError(*missing)
+    table_rows(run)  # which reads every field of every row
+    return run
 
 
 def spread(side: dict[str, Any]) -> float:
@@ -97,6 +103,8 @@ def compare(old: Run, new: Run) -> tuple[str, bool]:
         )
     if len(lines) == 1:
         raise ValueError("The runs have no benchmark in common")
+    verdict = "not run" if new["complete"] else "REGRESSION: the run ended before it"
+    lines += [(name, "", "", "", verdict) for name in before if all(row["name"] != name for row in new["rows"])]
     return _aligned(lines), any(line[-1].startswith("REGRESSION") for line in lines)
 
 

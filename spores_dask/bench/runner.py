@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..cost.stock import stock_bytes
 from ..explanation import explain
 from ..runtime.chunks import to_numpy
 from ..runtime.transfer import keep_fill_values
-from ..timing import let_cluster_forget, seconds_of
+from ..timing import let_cluster_forget, samples_in_turns, seconds_of
 from .cases import Case, arrays_of
 from .data import Operands
 from .meters import metered
@@ -48,9 +47,9 @@ def measure(
     plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
     small = operands.corner(_CORNER)
     checked = {side: case.run(small, side == "optimized") for side in SIDES}  # which also warms sparse up
-    actions: dict[str, Callable[[], Any]] = {
-        side: partial(case.run, operands, side == "optimized") for side in SIDES[bool(obstacle) :]
-    }
+    actions = {side: partial(case.run, operands, side == "optimized") for side in SIDES}
+    if obstacle:
+        del actions["baseline"]
     actions["optimized"]()
     row: dict[str, Any] = {
         "name": case.name,
@@ -58,19 +57,19 @@ def measure(
         "baseline": {"skipped": obstacle},
         "plan": str(plan),
     }
+    once = set()
     for side, action in actions.items():
         let_cluster_forget()
         start = time.perf_counter()
         values, measures = metered(action, client)
-        seconds = time.perf_counter() - start
+        if side == "baseline" and time.perf_counter() - start > _SLOW_BASELINE:
+            once.add(side)
         predicted = plan.cost_after if side == "optimized" else plan.cost_before
-        row[side] = {**measures, "predicted": predicted if case.steps == 1 else None, "seconds": []}
-        row[side]["seconds"] += [seconds] * (side == "baseline" and seconds > _SLOW_BASELINE)
+        row[side] = {**measures, "predicted": predicted if case.steps == 1 else None}
         checked[side] = checked[side] if obstacle else values
-    timed = {side: action for side, action in actions.items() if not row[side]["seconds"]}
-    for _ in range(repeats):
-        for side, action in timed.items():
-            row[side]["seconds"].append(seconds_of(action))
+    samples = samples_in_turns({side: action for side, action in actions.items() if side not in once}, repeats)
+    for side, action in actions.items():
+        row[side]["seconds"] = [seconds_of(action)] if side in once else samples[side]
     pairs = zip(map(to_numpy, checked["optimized"]), map(to_numpy, checked["baseline"]), strict=True)
     error = min(max(relative_error(*pair) for pair in pairs), 1e300)
     row["peers"] = {

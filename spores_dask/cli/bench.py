@@ -19,9 +19,9 @@ from ..bench.runner import BASELINE_SECONDS, measure
 from ..cluster import connected
 from ..config import settings
 from ..cost.machine import current_machine
-from ..io.atomic import check_writable, write_atomically
+from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts
-from .options import add_scheduler, positive
+from .options import add_overwrite, add_scheduler, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="PREFIX", help="writes PREFIX.json and PREFIX.html (default: bench- and the time)"
     )
-    parser.add_argument("--overwrite", "--force", action="store_true", help="replace those files if they exist")
+    add_overwrite(parser)
     parser.add_argument(
         "--compare",
         nargs=2,
@@ -70,8 +70,7 @@ def run(options: argparse.Namespace) -> int:
     cases, points = _selected(options)
     now = datetime.datetime.now().replace(microsecond=0)
     prefix = (options.out or f"bench-{now:%Y%m%d-%H%M%S}").removesuffix(".json").removesuffix(".html")
-    for suffix in (".json", ".html"):
-        check_writable(prefix + suffix, options.overwrite)
+    check_outputs([prefix + ".json", prefix + ".html"], [options.data], options.overwrite)
     with connected(options.scheduler):
         operands = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
         source, (m, n) = Path(options.data).name if options.data else options.size, operands.X.shape
@@ -108,11 +107,16 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
     if options.data:
         find_parts(options.data)
     for path in options.include:
-        runpy.run_path(path)
+        try:
+            runpy.run_path(path)
+        except Exception as error:
+            raise ValueError(f"{path} failed: {type(error).__name__}: {error}") from None
     known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
     names = options.names or ([options.default] if options.default else [])
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
+    if options.data and "scaling" in names:
+        raise ValueError("The scaling suite generates its own data, and cannot run with --data")
     wanted = set(names or known)
     points = itertools.product(scaling.DIMENSIONS, scaling.FACTORS) if "scaling" in wanted and not options.data else ()
     return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)

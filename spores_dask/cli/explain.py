@@ -12,10 +12,10 @@ from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
 from ..cluster import connected
 from ..explanation import explain
-from ..io.atomic import write_atomically
+from ..io.atomic import check_outputs, write_atomically
 from ..io.files import read_matrix
 from .formulas import build
-from .options import add_scheduler
+from .options import add_overwrite, add_scheduler
 
 _WORKLOADS = {name.lower(): case for name, case in CASES.items()}
 
@@ -34,11 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--size", choices=SIZES, default="quick", help="of a workload's data, if there is no file")
     parser.add_argument("--relational", action="store_true", help="also show the relational form")
-    parser.add_argument("--dot", metavar="PATH", help="also write the stages as a new Graphviz file")
+    parser.add_argument("--dot", metavar="PATH", help="also write the stages as a Graphviz file")
+    add_overwrite(parser)
     add_scheduler(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    check_outputs([options.dot], [given.split("=", 1)[-1] for given in options.inputs], options.overwrite)
     with connected(options.scheduler):
         if (case := _WORKLOADS.get(options.what.lower())) is not None:
             if len(options.inputs) > 1:
@@ -52,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
             plan = explain(build(options.what, arrays), names=arrays)
     print(plan, *[plan.relational()] * options.relational, sep="\n")
     if options.dot:
-        with write_atomically(options.dot, overwrite=False) as file:
+        with write_atomically(options.dot, options.overwrite) as file:
             file.write(plan.graph().source.encode())
 
 

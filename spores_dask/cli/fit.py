@@ -2,14 +2,15 @@
 
 import argparse
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
 from ..cluster import connected
-from ..io.atomic import check_writable, write_atomically
+from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts, read_matrix, read_triplets
 from ..io.svmlight import read_svmlight_files
-from .options import add_scheduler, positive
+from .options import add_columns, add_overwrite, add_scheduler, columns, positive
 
 _RANK = ("--n-components", "--rank"), positive, "the rank (default: 10)"
 _SEED = ("--random-state", "--seed"), int, "seeds the first factors"
@@ -48,6 +49,7 @@ _LOOP = [
     (("--tol",), float, "the share of the loss at which to stop; 0 runs every iteration"),
 ]
 _FACTORING = ("als", "pnmf")
+_DEPENDENT = ("alpha", "feedback", "implicit"), ("power", "family", "tweedie")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,11 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         formats = "Matrix Market, .npz, svmlight, or CSV, TSV or Parquet triplets" if name in _FACTORING else "svmlight"
         command.add_argument("file", help=f"{formats}; a file or a folder of parts")
         command.add_argument("--out", required=True, metavar="PATH", help="where to save the model")
-        command.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
+        add_overwrite(command)
         for flags, kind, text in own + _LOOP:
             command.add_argument(*flags, type=kind, help=text, default=argparse.SUPPRESS)
         if name in _FACTORING:
-            command.add_argument("--columns", nargs="+", metavar="NAME", help="a table's row id, column id and value")
+            add_columns(command, "a table's row id, column id and value, by name or by position from 0")
         else:
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
@@ -73,14 +75,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from .. import models
 
-    for path in filter(None, (options.out, options.plot)):
-        check_writable(path, options.overwrite)
-        if Path(path).resolve() == Path(options.file).resolve():
-            raise ValueError(f"{path} is the file of data. Choose another name.")
+    check_outputs([options.out, options.plot], [options.file], options.overwrite)
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"{options.plot} has to end in .png, .svg or .pdf")
     model = getattr(models, options.model.upper())()
     model.set_params(**{key: value for key, value in vars(options).items() if key in model.get_params()})
+    for option, other, needed in _DEPENDENT:
+        if option in options and getattr(model, other, needed) != needed:
+            warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
     with connected(options.scheduler):
         data, facts = _read(options)
         start = time.perf_counter()
@@ -107,15 +109,17 @@ def _read(options: argparse.Namespace) -> tuple[tuple[Any, ...], dict[str, Any]]
         X, y, zero_based = read_svmlight_files(paths, options.n_features, "auto", "auto")
         return (X, y), {"zero_based_": zero_based}
     if kind not in ("table", "Parquet"):
+        if options.columns:
+            raise ValueError(f"--columns is for tables, and {options.file} is in {kind} format")
         X = read_matrix(options.file)
         first = int(kind == "Matrix Market")  # ids are what the file calls its rows and columns
         return (X,), {
             "row_ids_": range(first, first + X.shape[0]),
             "col_ids_": range(first, first + X.shape[1]),
         }
-    columns = options.columns and [int(name) if name.isdecimal() else name for name in options.columns]
-    X, row_ids, col_ids = read_triplets(options.file, columns=columns)
-    return (X,), {"row_ids_": row_ids, "col_ids_": col_ids}
+    X, row_ids, col_ids = read_triplets(options.file, columns=columns(options.columns))
+    named = {"id_columns_": options.columns[:2]} if options.columns else {}
+    return (X,), {"row_ids_": row_ids, "col_ids_": col_ids, **named}
 
 
 def _plot(model: Any, path: str, overwrite: bool) -> None:

@@ -12,6 +12,12 @@ from . import bench, explain, fit, predict
 MISTAKE, INTERRUPTED = 2, 130
 
 
+def _mistakes() -> tuple[type[Exception], ...]:
+    """A worker with another version of this package raises a RuntimeError."""
+    distributed = sys.modules.get("distributed")
+    return ValueError, OSError, MemoryError, RuntimeError, *([distributed.KilledWorker] if distributed else [])
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="spores-dask", description="Sparse machine learning on Dask, at hand-fused speed."
@@ -31,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ValueError, OSError, MemoryError) as error:
+    except _mistakes() as error:
         print(f"spores-dask: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:

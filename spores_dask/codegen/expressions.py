@@ -8,7 +8,7 @@ from .arrays import Arguments, Positions
 from .functions import on_lanes, template
 from .scopes import Scope, Value, element, innermost, numpy_type
 
-MOST_LANES = 64  # more do not fit in the vector registers
+MOST_LANES = 256  # those that outgrow the registers go to the stack; still more take too long to compile
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 

@@ -5,6 +5,7 @@ from .machine import Machine
 
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
+_UNCACHED_CELLS = 3e6
 _CHEAP_MAPS = {"mask", "where", "cast", "maximum", "minimum", "absolute", "sign", "nonnegative", "negative"}
 _VECTORIZED_MAPS = {"exp", "log", "special.expit"}
 
@@ -15,6 +16,11 @@ def _weight(node: Node) -> float:
     if node.op == "map" and node.dtype != "bool" and node.attr.name not in _CHEAP_MAPS:
         return 7.0 if node.attr.name in _VECTORIZED_MAPS else 21.0
     return 0.25 if node.op == "scale" else 1.0
+
+
+def _misses(lanes: float, cells: float) -> float:
+    """Entry visits spent waiting for a row of an array that outgrows the caches."""
+    return (6 + 0.4 * lanes) * min(1.0, (cells / _UNCACHED_CELLS) ** 2)
 
 
 class Rates:
@@ -34,7 +40,7 @@ class Rates:
 
     def visit(self, entries: float, lanes: float, scattered: bool, cells: float) -> float:
         """Adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
-        adding = (0.7 + 2 * _LANE * lanes) if scattered else _LANE * lanes
+        adding = (0.7 + 2 * _LANE * lanes + 2 * _misses(lanes, cells)) if scattered else _LANE * lanes
         # Each thread scatters into a copy of its own, and the copies are moved and added.
         copies = self.machine.threads * (1 + 8 * self.machine.byte / self.machine.element) if scattered else 1
         return STAGE + entries * (0.3 + adding) * self.machine.entry + cells * copies * self.machine.element
@@ -53,8 +59,8 @@ class Rates:
         return entries * _weight(node) * each * self.machine.entry
 
     def gather(self, entries: float, lanes: float, cells: float) -> float:
-        """Reading a dense array at each entry of a loop. One that is far too big for the caches misses them."""
-        return entries * (0.3 + _LANE * lanes + (8 if cells > 4e6 else 0)) * self.machine.entry
+        """Reading a dense array at each entry of a loop."""
+        return entries * (0.3 + _LANE * lanes + _misses(lanes, cells)) * self.machine.entry
 
     def look_up(self, entries: float, stored: float, same_pattern: bool) -> float:
         """Reading a sparse array at each entry of a loop."""

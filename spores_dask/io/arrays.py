@@ -16,13 +16,8 @@ from dask.highlevelgraph import HighLevelGraph
 from ..dask_internals import make_array, meta_of
 from ..runtime.boxes import ranges
 from ..runtime.chunks import coo, is_sparse
-from ..runtime.sparse_cache import cache_sparse_functions
 from .chunking import Chunks, auto_chunks
-from .concatenation import allow_mixed_concatenation
 from .metas import empty_meta
-
-allow_mixed_concatenation()
-cache_sparse_functions()
 
 
 def asarray(x: Any, chunks: Any = "auto") -> Array:
@@ -60,8 +55,24 @@ def transposed(x: Array) -> Array:
     """`x.T`, by way of SciPy's counting sort, which is many times quicker than sparse's own transpose."""
     if not is_sparse(meta_of(x)):
         return x.T
-    turned = da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype))
-    return make_array(turned.dask, turned.name, turned.chunks, meta_of(x))
+    return _as_sparse(da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype)))
+
+
+def as_float64(x: Array) -> Array:
+    """`x.astype(float)`, but stored zeros stay stored."""
+    if x.dtype == np.float64 or not is_sparse(meta_of(x)):
+        return x.astype(np.float64)
+    return _as_sparse(x.map_blocks(_to_float64, meta=np.empty((0,) * x.ndim)))
+
+
+def _to_float64(chunk: Any) -> sparse.COO:
+    entries = to_coo(chunk)
+    return coo(entries.coords, entries.data.astype(np.float64), entries.shape, float(entries.fill_value))
+
+
+def _as_sparse(x: Array) -> Array:
+    """Declares COO chunks. Given such a meta itself, Dask would make sparse compile for seconds."""
+    return make_array(x.dask, x.name, x.chunks, empty_meta(x.ndim, x.dtype, True))
 
 
 def _transpose(chunk: Any) -> sparse.COO:
@@ -132,8 +143,7 @@ def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks:
 def _from_dask(x: Array, chunks: Any) -> Array:
     meta = meta_of(x)
     if is_sparse(meta) and not isinstance(meta, sparse.COO):
-        converted = x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype))
-        x = make_array(converted.dask, converted.name, x.chunks, empty_meta(x.ndim, x.dtype, True))
+        x = _as_sparse(x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype)))
     return x if is_auto(chunks) else x.rechunk(chunks)
 
 

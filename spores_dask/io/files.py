@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 
-from .layout import Columns
+from .dialect import Columns
 from .matrix_market import BANNER, read_matrix_market
 from .npz import read_npz
 from .svmlight import read_svmlight_files
@@ -32,9 +32,9 @@ _SVMLIGHT_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\S+)?\s+\d+:[-+.\deE]+(\s|$)"
 def read_matrix(path: PathLike, chunks: Any = "auto") -> Array:
     """A matrix from a file or a folder of parts: Matrix Market, `.npz`, triplets, or svmlight's features.
 
-    Text may be compressed. Entries of the same cell are added up. The result has `sparse.COO` chunks
-    and is in memory, on the cluster if the file is large. A broken file raises a ValueError that names
-    the line and the cause.
+    Text may be compressed. Entries of the same cell are added up. The result is in memory, on the
+    cluster if the file is large. It has `sparse.COO` chunks, or NumPy's for Matrix Market's array form. A
+    broken file raises a ValueError that names the line and the cause.
     """
     paths, kind = find_parts(path)
     if kind == "Matrix Market":

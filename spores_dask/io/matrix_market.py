@@ -13,7 +13,7 @@ from dask.array.core import Array
 
 from .arrow import parse_columns
 from .pieces import LONGEST_AXIS, Parsed, Piece, joined
-from .text import Block, Span, blocks, fault, first_lines, parse_number, spans
+from .text import Lines, Span, blocks, fault, first_lines, parse_number, spans
 
 BANNER = "%matrixmarket"
 _WORDS = (
@@ -118,7 +118,7 @@ def _read_array(path: Path, header: Header) -> np.ndarray:
 
 def _parse(span: Span, header: Header) -> Piece:
     pieces = []
-    for block in itertools.chain(blocks(span), [Block(span.path, 0, b"")]):
+    for block in itertools.chain(blocks(span), [Lines(span.path, 0, b"")]):
         rows, cols, *value = _columns(block, header)
         pieces.append(Piece(rows - 1, cols - 1, value[0] if value else np.ones(len(rows)), None))
     count = sum(len(piece.rows) for piece in pieces)
@@ -135,7 +135,7 @@ def _parse(span: Span, header: Header) -> Piece:
     return joined(pieces, count)
 
 
-def _columns(block: Block, header: Header) -> list[np.ndarray]:
+def _columns(block: Lines, header: Header) -> list[np.ndarray]:
     dtypes = ["int32" if n < 2 and not header.dense else np.dtype(kind).name for n, kind in enumerate(header.kinds)]
     table = parse_columns(block.data, dtypes, " ")
     if table is None:
@@ -146,7 +146,7 @@ def _columns(block: Block, header: Header) -> list[np.ndarray]:
             c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, header.shape, strict=False)
         ):
             return columns
-    rows = [_parse_line(block.path, *line, header) for line in block.lines() if not line[1].lstrip().startswith("%")]
+    rows = [_parse_line(block.path, *line, header) for line in block.numbered() if not line[1].lstrip().startswith("%")]
     return [np.array([row[n] for row in rows], dtype) for n, dtype in enumerate(dtypes)]
 
 

@@ -77,7 +77,7 @@ class Parsed:
         """A persisted array. Entries of the same cell are added up."""
         shifts, dtype = shifts or [Shift()] * len(self._pieces), np.result_type(*self._dtypes)
         if is_auto(chunks):
-            sample = np.concatenate([_shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
+            sample = np.concatenate([shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
             chunks = sampled_chunks(shape, sample, sum(self._counts))
         sizes, name = normalize(chunks, shape, dtype), f"read-{uuid.uuid4().hex}"
         edges, graph = np.cumsum(sizes[0]), dict[Any, Task]()
@@ -105,13 +105,13 @@ def _summary(piece: Piece) -> tuple[Any, np.ndarray, int, np.dtype]:
     return piece.facts, piece.rows[::_SAMPLED].copy(), len(piece.rows), piece.values.dtype
 
 
-def _shifted(positions: np.ndarray, shift: int | np.ndarray) -> np.ndarray:
+def shifted(positions: np.ndarray, shift: int | np.ndarray) -> np.ndarray:
     return shift[positions] if isinstance(shift, np.ndarray) else positions + shift if shift else positions
 
 
 def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     """The piece's entries for each row of chunks."""
-    columns = rows, *_ = _shifted(piece.rows, shift.rows), _shifted(piece.cols, shift.cols), piece.values
+    columns = rows, *_ = shifted(piece.rows, shift.rows), shifted(piece.cols, shift.cols), piece.values
     if (rows[1:] >= rows[:-1]).all():
         ends = rows.searchsorted(edges.astype(rows.dtype))
     else:

@@ -12,7 +12,7 @@ import numpy as np
 from dask.array.core import Array
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, joined
-from .text import Block, Span, blocks, fault, parse_number, spans
+from .text import Lines, Span, blocks, fault, parse_number, spans
 
 
 def read_svmlight_files(
@@ -40,7 +40,7 @@ def read_svmlight_files(
 
 def _parse(span: Span) -> Piece:
     pieces, count = [], 0
-    for block in itertools.chain(blocks(span), [Block(span.path, 0, b"")]):
+    for block in itertools.chain(blocks(span), [Lines(span.path, 0, b"")]):
         piece = _parse_quickly(block) or _parse_lines(block, 0, LONGEST_AXIS - 1)
         pieces.append(piece._replace(rows=piece.rows + count))
         count += len(piece.facts)
@@ -49,7 +49,7 @@ def _parse(span: Span) -> Piece:
     return whole._replace(facts=(np.concatenate([piece.facts for piece in pieces]), *extremes))
 
 
-def _parse_quickly(block: Block) -> Piece | None:
+def _parse_quickly(block: Lines) -> Piece | None:
     from sklearn.datasets import load_svmlight_file
 
     data = block.data.replace(b"\r", b"\n")
@@ -61,10 +61,10 @@ def _parse_quickly(block: Block) -> Piece | None:
     return None if b"_" in data or X.shape[1] > LONGEST_AXIS else Piece(rows, X.indices.astype(np.int32), X.data, y)
 
 
-def _parse_lines(block: Block, first: int, last: int) -> Piece:
+def _parse_lines(block: Lines, first: int, last: int) -> Piece:
     """The slow way, which allows indices in any order, and says what is wrong."""
     labels, entries = list[float](), []
-    for offset, line in block.lines():
+    for offset, line in block.numbered():
         if not (words := line.partition("#")[0].split()):
             continue
         if (label := parse_number(words[0], float)) is None:

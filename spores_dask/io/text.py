@@ -25,12 +25,12 @@ class Span(NamedTuple):
     stop: int | None = None
 
 
-class Block(NamedTuple):
+class Lines(NamedTuple):
     path: Path
     offset: int
     data: bytes
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def numbered(self) -> Iterator[tuple[int, str]]:
         """Each line that is not blank, with its offset."""
         offset = self.offset
         for line in self.data.splitlines(keepends=True):
@@ -74,11 +74,12 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (FileNotFoundError, PermissionError):
         raise
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is damaged or cut short: {error}") from None
+    except (OSError, EOFError, RuntimeError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged or cut short, or cannot be unpacked: {error}") from None
 
 
-def blocks(span: Span, size: int = BLOCK_BYTES) -> Iterator[Block]:
+def blocks(span: Span, size: int | None = None) -> Iterator[Lines]:
+    size = size or BLOCK_BYTES
     with _opened(span.path) as file:
         offset = span.start
         if offset:
@@ -90,13 +91,13 @@ def blocks(span: Span, size: int = BLOCK_BYTES) -> Iterator[Block]:
             if not data:
                 return
             data += b"" if data.endswith(b"\n") else file.readline()
-            yield Block(span.path, offset, data)
+            yield Lines(span.path, offset, data)
             offset += len(data)
 
 
 def first_lines(path: Path) -> Iterator[tuple[int, str]]:
     for block in blocks(Span(path, 0), 2**16):
-        yield from block.lines()
+        yield from block.numbered()
 
 
 def spans(path: Path, start: int) -> list[Span]:

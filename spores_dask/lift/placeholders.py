@@ -37,6 +37,24 @@ class TracedInt(Array):
         return self.__index__()
 
 
+def depends_on_weakness(graph: HighLevelGraph, number: Array) -> bool:
+    """Could a result differ by more than rounding, if this 64-bit array stands for a Python number?
+
+    NumPy would narrow the number to the array that it meets: integers then wrap, and floats compare equal.
+    """
+    derived, pending = set(), [number.name] if number.name in graph.layers else []
+    while pending:
+        if (name := pending.pop()) not in derived:
+            derived.add(name)
+            pending += graph.dependents[name]
+    made, met = (
+        {np.dtype((graph.layers[name].collection_annotations or {}).get("dtype")) for name in names}
+        for names in (derived, {source for name in derived for source in graph.dependencies[name]})
+    )
+    narrow = {dtype.kind for dtype in met if dtype.itemsize < 8}
+    return bool(number.dtype.kind == "i" and narrow & {"i", "u"}) or ("f" in narrow and np.dtype(bool) in made)
+
+
 def placeholder(value: Any) -> Array:
     if isinstance(value, Array):
         chunks, meta = value.chunks, meta_of(value)

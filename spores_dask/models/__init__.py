@@ -4,6 +4,6 @@ from .als import ALS
 from .classifiers import L2SVM, MLR
 from .glm import GLM
 from .pnmf import PNMF
-from .storage import load, save
+from .saved import load, save
 
 __all__ = ["ALS", "GLM", "L2SVM", "MLR", "PNMF", "load", "save"]

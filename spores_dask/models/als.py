@@ -14,7 +14,7 @@ from ..cluster import current_client
 from ..io.arrays import as_rows, transposed
 from .base import Model
 from .engine import Engine, place
-from .ranking import check_positions, top_unseen
+from .factors import cell_values, check_positions, top_unseen
 
 _CG_STEPS = 3
 _TINY = 1e-300
@@ -48,6 +48,11 @@ def _counts(X: Array) -> tuple[Array, ...]:
     return (X != 0).sum(axis=1), (X != 0).sum(axis=0), X.sum(), abs(X).sum()
 
 
+def _pattern(X: Array) -> scipy.sparse.csr_array:
+    rows = as_rows(X)
+    return scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
+
+
 class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     """Factors a matrix of ratings or counts as `row_factors_ @ col_factors_.T`.
 
@@ -67,6 +72,8 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         warm_start: Starts from the factors of the last fit.
         random_state: Seeds the first factors.
     """
+
+    _needed = ("row_factors_", "col_factors_", "mean_")
 
     def __init__(
         self,
@@ -111,9 +118,8 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             factors.append(start * (own > 0)[:, None])
         self._iterate(self._sweeps(X, *factors, *map(self._penalty, counts)))
         self.mean_ = float(total / observed)
-        self._seen: Any = X
-        if current_client() is not None:  # the cluster may be gone before the first recommendation
-            self.seen_  # noqa: B018
+        # A cluster may be gone before the first recommendation.
+        self._seen: Any = X if current_client() is None else _pattern(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -141,9 +147,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         )
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
             raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
-        U, V = self.row_factors_[rows], self.col_factors_[cols]
-        known = self._implicit | (U.any(axis=-1) & V.any(axis=-1))
-        return np.where(known, np.einsum("...k,...k->...", U, V), self.mean_)[()]
+        return cell_values(self.row_factors_[rows], self.col_factors_[cols], self._unobserved_value)
 
     def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
         """For each row, the `n` best columns in which it has no entry, best first. -1 fills up where
@@ -157,8 +161,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def seen_(self) -> scipy.sparse.csr_array:
         """Which cells of the training matrix were stored."""
         if isinstance(self._seen, Array):
-            rows = as_rows(self._seen)
-            self._seen = scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
+            self._seen = _pattern(self._seen)
         return self._seen
 
     def __getstate__(self) -> dict[str, Any]:
@@ -174,12 +177,25 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return self.col_factors_.shape[1]
 
     @property
+    def _unobserved_value(self) -> float:
+        return 0.0 if self._implicit else self.mean_
+
+    @property
     def _implicit(self) -> bool:
         return self.feedback == "implicit"
 
     @property
     def _feedback(self) -> tuple[bool, float]:
         return self._implicit, float(self.alpha)
+
+    def _stored(self) -> dict[str, Any]:
+        return super()._stored() | {"seen_indptr": self.seen_.indptr, "seen_indices": self.seen_.indices}
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(arrays)
+        indices, shape = arrays["seen_indices"], (len(self.row_factors_), len(self.col_factors_))
+        self._seen = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape)
+        self._seen.check_format()
 
     def _penalty(self, counts: np.ndarray) -> np.ndarray:
         weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)

@@ -13,15 +13,20 @@ import sparse
 from dask.array.core import Array
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from tqdm.auto import tqdm
 
-from ..io.arrays import asarray
+from ..io.arrays import as_float64, asarray
+from . import storage
 from .engine import Engine, place
 
 
 def _faults(X: Array) -> tuple[Array, ...]:
     return da.isnan(X).sum(), da.isinf(X).sum(), (X < 0).sum()
+
+
+def _is_fitted_attribute(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
 
 
 class Model(BaseEstimator):
@@ -30,12 +35,22 @@ class Model(BaseEstimator):
     optimize: bool
     verbose: bool
     warm_start: bool
+    _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the fitted model to a file that `spores_dask.models.load` reads."""
-        from .storage import save
+        if not type(self).__module__.startswith(f"{__package__}."):
+            raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(self).__name__}")
+        check_is_fitted(self, self._needed)
+        storage.write(path, type(self).__name__, self.get_params(), self._stored(), overwrite)
 
-        save(self, path, overwrite)
+    def _stored(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if _is_fitted_attribute(name)}
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        for name in {*filter(_is_fitted_attribute, arrays), *self._needed}:
+            value = arrays[name].astype(object) if name == "feature_names_in_" else arrays[name]
+            setattr(self, name, value if value.ndim else value.item())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -55,7 +70,7 @@ class Model(BaseEstimator):
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
             X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
-        X = place(X.astype(np.float64))
+        X = place(as_float64(X))
         nans, infinities, negatives = Engine(optimize=True).compute(_faults, X)
         if nans or infinities:
             raise ValueError(

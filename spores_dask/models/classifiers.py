@@ -18,6 +18,8 @@ from .newton import Newton, scores
 class _Classifier(ClassifierMixin, Model):
     intercept_: np.ndarray
 
+    _needed = ("coef_", "intercept_", "classes_")
+
     def __init__(
         self,
         C: float = 1.0,

@@ -20,7 +20,7 @@ from ..cluster import current_client
 from ..hook import suspended
 from ..runtime.chunks import to_numpy
 from ..runtime.transfer import keep_fill_values
-from ..tracing import function
+from ..tracing import Unchanging, function
 
 Step = Callable[..., Any]
 _traced = cache(function)
@@ -50,7 +50,7 @@ class Engine:
 
     def _build(self, step: Step, X: Array, arguments: tuple[Any, ...]) -> Any:
         if self.optimize:
-            return _traced(step)(X, *map(_frozen, arguments))
+            return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
         return step(X, *(_cut_like(X, value) if isinstance(value, np.ndarray) else value for value in arguments))
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
@@ -69,14 +69,6 @@ def _quietly() -> Iterator[None]:
     with suspended(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield
-
-
-def _frozen(value: Any) -> Any:
-    """A read-only view, which `function` need not copy."""
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return value
 
 
 def _cut_like(X: Array, value: np.ndarray) -> Array:

@@ -27,7 +27,7 @@ class GLM(RegressorMixin, Model):
     Args:
         family: gaussian, binomial, poisson, gamma, inverse_gaussian or tweedie.
         link: identity, log, sqrt, inverse, inverse_squared, logit, probit or cloglog. "auto" is identity
-            for gaussian, logit for binomial, and otherwise log.
+            for gaussian and for a power of 0 or less, logit for binomial, and otherwise log.
         alpha: The weight of the L2 penalty. The intercept has none.
         fit_intercept: Whether there is an intercept.
         power: The tweedie family's variance is the mean to this power: 0 or less, or 1 or more.
@@ -39,6 +39,8 @@ class GLM(RegressorMixin, Model):
     """
 
     intercept_: float
+
+    _needed = ("coef_", "intercept_")
 
     def __init__(
         self,

@@ -4,16 +4,20 @@ The columns are centred and scaled in the preconditioner only, so X stays as it 
 array: the coefficients, with the intercept as a last row.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from dask.array.core import Array
+from sklearn.exceptions import ConvergenceWarning
 
 from .engine import Engine
 
 _MOST_CG_STEPS, _MOST_HALVINGS = 250, 40
 _SUFFICIENT = 1e-4  # of the decrease that the slope promises
+_ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
+_STALLED = "The fit stopped short of a minimum: no step lowers the loss. Try another link, or a larger penalty."
 
 
 class Loss(Protocol):
@@ -87,6 +91,8 @@ class Newton:
                 reach = max(1.0, decrement / size)  # how far the preconditioner underrates what is left
                 point, before = self._search_line(point, step, decrement), point
                 stalled = point is before
+                if stalled and decrement > max(tol, _ROUNDING) * max(abs(point.value), 1e-6 * first_value):
+                    warnings.warn(_STALLED, ConvergenceWarning, stacklevel=4)
             self.parameters = point.parameters
             yield (
                 point.value,

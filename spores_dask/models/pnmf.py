@@ -47,6 +47,9 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         random_state: Seeds the first factors.
     """
 
+    _unobserved_value = 0.0
+    _needed = ("row_factors_", "components_")
+
     def __init__(
         self,
         n_components: int = 10,
@@ -96,6 +99,10 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         return X @ self.components_
+
+    @property
+    def col_factors_(self) -> np.ndarray:
+        return self.components_.T
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -172,7 +172,7 @@ class Notation:
                 down = ref.labels[0] == frame[0]
                 inner = (ref.labels[0], summed[0]) if down else (summed[0], ref.labels[0])
                 return Text(f"{'rowsums' if down else 'colsums'}({self._text(body, inner).text})")
-        return Text(f"Σ_{''.join(map(_index, summed))}({self._text(body, None).text})")
+        return Text(f"Σ_{''.join(map(index_name, summed))}({self._text(body, None).text})")
 
     def _matrix_product(self, body: Ref, inner: int, frame: Frame) -> Text | None:
         coefficient, factors = self._factors(body)
@@ -196,12 +196,12 @@ def _frame(labels: Sequence[int | None]) -> Frame:
     return down, across
 
 
-def _index(label: int) -> str:
+def index_name(label: int) -> str:
     return _INDICES[label % len(_INDICES)] + "'" * (label // len(_INDICES))
 
 
 def _indexed(name: str, labels: Sequence[int]) -> str:
-    return f"{name}[{','.join(map(_index, labels))}]" if labels else name
+    return f"{name}[{','.join(map(index_name, labels))}]" if labels else name
 
 
 def _number(value: object) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..lower.jobs import Template
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
+from .notation import Text, index_name
 
 
 class StageSummary(NamedTuple):
@@ -75,26 +76,21 @@ def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
 
 def _formula(stage: Stage, names: dict[int, str]) -> str:
     def indices(labels: Sequence[int]) -> str:
-        return "".join("ijklmnpqrs"[label % 10] for label in labels)
+        return "".join(map(index_name, labels))
 
-    texts: list[str] = []
+    texts: list[Text] = []
     for op in stage.ops:
         args = [texts[arg] for arg in op.args]
         if op.kind in ("load", "eye"):
-            text = names.get(op.attr, "I") + (f"[{indices(op.labels)}]" if op.labels else "")
+            text = Text(names.get(op.attr, "I") + (f"[{indices(op.labels)}]" if op.labels else ""))
         elif op.kind == "const":
-            text = f"{op.attr:g}"
+            text = Text(f"{op.attr:g}")
         elif op.kind in ("map", "sum"):
-            text = f"{op.attr[0] if op.kind == 'map' else 'Σ_' + indices(op.attr)}({', '.join(map(_bare, args))})"
+            name = op.attr[0] if op.kind == "map" else f"Σ_{indices(op.attr)}"
+            text = Text(f"{name}({', '.join(arg.text for arg in args)})")
         else:
             sign = {"add": " + ", "sub": " - ", "mul": " ", "div": " / ", "neg": ""}[op.kind]
-            text = f"\0({'-' * (op.kind == 'neg')}{sign.join(args)})"
-        texts.append(text if len(text) < 150 else text[:100] + "…")
-    whole = f"Σ_{indices(stage.summed)}({_bare(texts[-1])})" if stage.summed else _bare(texts[-1])
-    target = names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "")
-    return f"{target} = {whole}".replace("\0", "")
-
-
-def _bare(text: str) -> str:
-    """Without the brackets of its outermost operator, which are marked by a null character."""
-    return text[2:].removesuffix(")") if text.startswith("\0") else text
+            text = Text("-" * (op.kind == "neg") + sign.join(arg.within(1) for arg in args), binding=0)
+        texts.append(text if len(text.text) < 150 else text._replace(text=text.text[:100] + "…"))
+    whole = f"Σ_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
+    return names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "") + f" = {whole}"

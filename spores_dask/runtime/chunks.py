@@ -26,9 +26,9 @@ def is_sparse(chunk: Any) -> bool:
     return isinstance(chunk, sparse.SparseArray) or scipy.sparse.issparse(chunk)
 
 
-def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> sparse.COO:
+def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value: Any = None) -> sparse.COO:
     """Without sparse's checks: the entries must be sorted row by row, without duplicates."""
-    return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False)
+    return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False, fill_value=fill_value)
 
 
 def to_numpy(value: Any) -> np.ndarray:

@@ -15,9 +15,6 @@ import cloudpickle
 from ..version import VERSION
 from .jobs import run_job
 from .program import Job
-from .transfer import keep_fill_values
-
-keep_fill_values()
 
 
 class Packed:

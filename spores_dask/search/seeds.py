@@ -61,7 +61,7 @@ class Seeder:
 
     def _eliminate(self, factors: list[_Factor], sizes: dict[int, int], sampling: bool) -> Ref:
         """Sums out the cheapest index first. With `sampling`, a result that a sparse factor is going to
-        multiply is taken to be computed at that factor's entries only."""
+        multiply is taken to be computed at that factor's entries only, and comes first."""
 
         def labels(group: list[_Factor]) -> set[int]:
             return {label for factor in group for label in factor.value.labels}
@@ -69,13 +69,14 @@ class Seeder:
         def having(index: int) -> list[_Factor]:
             return [factor for factor in factors if index in factor.value.labels]
 
-        def work(index: int) -> tuple[float, int]:
+        def work(index: int) -> tuple[bool, float, int]:
             group = having(index)
             spanned = labels(group)
             covering = [f for f in factors if set(f.value.labels) <= spanned] if sampling else group
             density = math.prod(sorted(f.density for f in set(covering))[:2]) if len(group) > 1 else group[0].density
             kept = math.prod(sizes[n] for n in spanned - {index})
-            return kept * (sizes[index] * density + (density if sampling else 1)), index
+            sampled = density < 1 and all(factor.density == 1 for factor in group)
+            return not sampled, kept * (sizes[index] * density + (density if sampled else 1)), index
 
         while bound := [index for index in labels(factors) if index < 0]:
             group = having(min(bound, key=work))

@@ -16,17 +16,20 @@ _SAMPLE = 200
 _NAMES = (
     r"(user|customer|row|source|doc|document|reviewer|visitor)(id)?|uid|i",
     r"(item|movie|film|product|col|column|target|word|term|book|song|track|artist)(id)?|isbn|iid|j",
-    r"ratings?|values?|val|counts?|scores?|weights?|plays|stars|data|x",
+    r"ratings?|values?|val|counts?|scores?|weights?|plays|stars|data",
 )
+_NEVER_USED = r"|unnamed0|indexlevel0|time(stamp)?|date"  # a data frame's index, or a time
 _SPACED_DECIMAL = re.compile(r"\S +\S+ .*\d,\d")  # three fields, the last with a decimal comma
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_SURELY_DECIMAL = re.compile(rb",(\d{1,2}|\d{4,})(?![\d,])")
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     delimiter: str
     width: int  # fields in a line
     columns: tuple[int, ...]  # of the row id, the column id and, if there is one, the value
-    decimal_comma: bool
+    decimal_comma: bool | None  # None if the first lines hold whole numbers only
+    whole_ids: bool  # are the first lines' ids all integers?
     body: int  # the offset of the first triplet
 
 
@@ -38,10 +41,10 @@ def split(line: str, delimiter: str) -> list[str]:
 
 
 def is_skipped(line: str) -> bool:
-    return line.startswith(("# ", "%")) or not line.strip(' \t,;|:"#')
+    return line.startswith(("# ", "% ", "%%")) or not line.strip(' \t,;|:"#%')
 
 
-def parse_value(text: str, decimal_comma: bool) -> float | None:
+def parse_value(text: str, decimal_comma: bool | None) -> float | None:
     return parse_number((text.replace(",", ".") if decimal_comma else text).replace("−", "-"), float)
 
 
@@ -56,15 +59,14 @@ def choose_columns(path: Path, names: Sequence[str] | None, width: int, wanted: 
             )
         return tuple(found)
     named = [next((n for n, name in enumerate(plain) if re.fullmatch(pattern, name)), None) for pattern in _NAMES]
-    # A nameless first column is a data frame's index, and a time is never the value.
-    unused = [
-        n
-        for n in range(width)
-        if n not in named and not (plain and re.fullmatch(r"|unnamed0|indexlevel0|time(stamp)?|date", plain[n]))
-    ]
-    if None not in named[:2] and named[2] is None and len(unused) > 1:
+    ignored = _NEVER_USED if None in named[:2] else f"{_NEVER_USED}|id"
+    usable = [n for n in range(width) if n in named or not (plain and re.fullmatch(ignored, plain[n]))]
+    unused = [n for n in usable if n not in named]
+    first_three = None in named[:2] and all(n in (None, usual) for n, usual in zip(named, usable, strict=False))
+    if 0 < named.count(None) < len(unused) and not first_three:
         raise ValueError(
-            f"{path}: cannot tell which of the columns {list(names or ())} holds the values. Name them with `columns`."
+            f"{path}: cannot tell which of the columns {list(names or ())} are the row id, the column id and the "
+            "value. Name them with `columns`."
         )
     rest = iter(unused)
     chosen = [next(rest, None) if n is None else n for n in named]
@@ -79,7 +81,8 @@ def _position(name: str, names: Sequence[str]) -> int:
     return next((n for n, own in enumerate(names) if own.lower() == name.lower()), -1)
 
 
-def find_layout(path: Path, wanted: Columns) -> Layout:
+def find_dialect(path: Path, wanted: Columns) -> Dialect | None:
+    """None if the file has a header, and nothing more."""
     lines = list(itertools.islice(((at, line) for at, line in first_lines(path) if not is_skipped(line)), _SAMPLE))
     if not lines or "\0" in lines[0][1]:
         raise ValueError(f"{path} is {'not a matrix in any known format' if lines else 'empty'}")
@@ -92,19 +95,31 @@ def find_layout(path: Path, wanted: Columns) -> Layout:
         rows.pop(0)  # a title
     names = rows.pop(0)[1] if _is_header(rows[0][1], [fields for _, fields in rows[1:]]) else None
     if not rows:
-        raise ValueError(f"{path} has a header, and no triplets")
+        return None
     if names and len(names) != width:
         raise fault(path, rows[0][0], f"it has {width} fields, but the header has {len(names)}")
     columns = choose_columns(path, names, width, wanted)
     commas = [(at, f[n]) for at, f in rows for n in columns[2:] if len(f) > n and "," in f[n]]
     if commas and all(_THOUSANDS.fullmatch(text) for _, text in commas):
-        raise fault(
-            path,
-            commas[0][0],
-            f"the comma in {commas[0][1]!r} could mark decimals or thousands. Save the values without it.",
-        )
+        raise bad_value(path, *commas[0])
     points = any("." in f[n] for _, f in rows for n in columns[2:] if len(f) > n)
-    return Layout(delimiter, width, columns, bool(commas) or (delimiter == ";" and not points), rows[0][0])
+    decimal_comma = bool(commas) if commas or points or delimiter == "," else None
+    whole_ids = all(f[n].isdecimal() for _, f in rows for n in columns[:2] if len(f) > n)
+    return Dialect(delimiter, width, columns, decimal_comma, whole_ids, rows[0][0])
+
+
+def settled(dialect: Dialect, data: bytes) -> Dialect:
+    """The dialect of some later lines, which may be the first to show a decimal comma."""
+    found = dialect.decimal_comma is None and b"," in data and _SURELY_DECIMAL.search(data)
+    return dialect._replace(decimal_comma=True) if found else dialect
+
+
+def bad_value(path: Path, offset: int, text: str) -> ValueError:
+    if _THOUSANDS.fullmatch(text):
+        return fault(
+            path, offset, f"the comma in {text!r} could mark decimals or thousands. Save the values without it."
+        )
+    return fault(path, offset, f"the value {text[:60]!r} is not a finite real number")
 
 
 def _find_delimiter(path: Path, lines: list[tuple[int, str]]) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""The best unseen columns of a factored matrix, a few rows at a time."""
+"""What a factored matrix predicts: its cells, and the best unseen columns of its rows."""
 
 import numbers
 from typing import Any
@@ -16,6 +16,11 @@ def check_positions(given: Any, count: int, noun: str) -> np.ndarray:
     if (outside := positions[(positions < 0) | (positions >= count)]).size:
         raise ValueError(f"{noun} {outside[0]} is out of range: the model has {count:,} {noun}s")
     return positions.astype(np.intp)
+
+
+def cell_values(U: np.ndarray, V: np.ndarray, unobserved: float) -> np.ndarray:
+    """From the factors of each cell's row and column. Those without observations have factors of 0."""
+    return np.where(U.any(axis=-1) & V.any(axis=-1), np.einsum("...k,...k->...", U, V), unobserved)[()]
 
 
 def top_unseen(

@@ -1,0 +1,33 @@
+"""`save` and `load`, for any of the models."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from . import storage
+from .als import ALS
+from .base import Model
+from .classifiers import L2SVM, MLR
+from .glm import GLM
+from .pnmf import PNMF
+
+_KINDS = {kind.__name__: kind for kind in (ALS, GLM, L2SVM, MLR, PNMF)}
+
+
+def save(model: Model, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Writes a fitted model. The file appears whole or not at all, and replaces another only if asked."""
+    if not isinstance(model, Model):
+        raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(model).__name__}")
+    model.save(path, overwrite)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The model that `save` wrote."""
+    return storage.read(path, _restore)
+
+
+def _restore(name: str, parameters: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
+    model = _KINDS[name](**parameters)
+    model._restore(arrays)
+    return model
