@@ -8,10 +8,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import scipy.io
 import scipy.sparse
-from pyarrow import compute, csv, parquet
+from pyarrow import csv, parquet
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import spores_dask as sd
@@ -23,17 +24,16 @@ from spores_dask.timing import timed_in_turns
 
 def table(X, prefix=""):
     entries = X.tocoo()
-    ids = [
-        compute.binary_join_element_wise(prefix, pa.array(own).cast("string"), "") if prefix else own
-        for own in entries.coords
-    ]
+    ids = [np.strings.add(prefix, own.astype("T")).astype(object) if prefix else own for own in entries.coords]
     return pa.table([*ids, entries.data], ["user", "item", "rating"])
 
 
+shuffled = np.random.default_rng(0).permutation
 FORMATS = {
     "mtx": (scipy.io.mmwrite, scipy.io.mmread),
     "csv": (lambda path, X: csv.write_csv(table(X), path), csv.read_csv),
     "text-ids.csv": (lambda path, X: csv.write_csv(table(X, "id"), path), csv.read_csv),
+    "shuffled.csv": (lambda path, X: csv.write_csv(table(X).take(shuffled(X.nnz)), path), csv.read_csv),
     "parquet": (lambda path, X: parquet.write_table(table(X), path), parquet.read_table),
     "svm": (lambda path, X: dump_svmlight_file(X, [1] * X.shape[0], path), load_svmlight_file),
     "npz": (scipy.sparse.save_npz, scipy.sparse.load_npz),

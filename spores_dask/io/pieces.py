@@ -81,9 +81,11 @@ class Parsed:
             chunks = sampled_chunks(shape, sample, sum(self._counts))
         sizes, name = normalize(chunks, shape, dtype), f"read-{uuid.uuid4().hex}"
         edges, graph = np.cumsum(sizes[0]), dict[Any, Task]()
-        for n, (piece, shift) in enumerate(zip(self._pieces, shifts, strict=True)):
+        waiting, self._pieces = dict(enumerate(self._pieces)), []
+        for n, shift in enumerate(shifts):
+            # A graph holds its arguments to the end, so a piece in this process is fetched, and then freed.
+            piece = Task(None, waiting.pop, n) if self._scheduler is None else waiting[n]
             graph[f"deal-{name}", n] = Task((f"deal-{name}", n), _deal, piece, shift, edges)
-        self._pieces = []
         for i, bounds in enumerate(ranges(sizes[0])):
             parts = [(f"part-{name}", n, i) for n in range(len(shifts))]
             graph |= {key: Task(key, operator.getitem, TaskRef((f"deal-{name}", key[1])), i) for key in parts}
@@ -115,7 +117,11 @@ def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarra
     if (rows[1:] >= rows[:-1]).all():
         ends = rows.searchsorted(edges.astype(rows.dtype))
     else:
-        owner = edges.astype(rows.dtype).searchsorted(rows, "right").astype(np.min_scalar_type(len(edges)))
+        owners = np.arange(len(edges), dtype=np.min_scalar_type(len(edges)))
+        if edges[-1] < 8 * len(rows):
+            owner = np.repeat(owners, np.diff(edges, prepend=0)).take(rows)
+        else:
+            owner = owners[edges.searchsorted(rows, "right")]
         order, ends = np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(edges)).cumsum()
         columns = (rows[order], columns[1][order], columns[2][order])
     return [tuple(column[low:high] for column in columns) for low, high in itertools.pairwise([0, *ends])]
@@ -131,6 +137,8 @@ def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any,
     if shape[0] > 10 * len(data):  # a counting sort needs memory for every row
         coords, data = canonical(coords, data, tuple((0, n) for n in shape))[:2]
     elif not ordered.all():
-        entries = scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr().tocoo()
-        coords, data = np.stack(entries.coords), entries.data
+        by_rows = scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr()
+        data, coords = by_rows.data, coords if by_rows.nnz == len(data) else coords[:, : by_rows.nnz].copy()
+        coords[0] = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(by_rows.indptr))
+        coords[1] = by_rows.indices
     return split_columns(coords, data, shape[0], widths)
