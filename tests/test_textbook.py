@@ -26,8 +26,7 @@ def test_is_right_as_numpy_has_it(name, small):
         assert_optimized(as_written(name, arrays), expected)
 
 
-# The algebra does not cancel E / E, so chi-squared visits every cell, a few rows at a time.
-@pytest.mark.parametrize("name", [name for name in EXPRESSIONS if name != "chi_squared"])
+@pytest.mark.parametrize("name", EXPRESSIONS)
 def test_never_builds_the_dense_product(name, large):
     data, arrays = large
     expression = as_written(name, arrays)

@@ -60,6 +60,12 @@ class Expressions(Builder):
         return self.add(a, self.scale(-1, b, dtype), dtype)
 
     def divide(self, a: Ref, b: Ref) -> Ref:
+        """An outer product divides factor by factor, so that sums can move past each."""
+        node = self.nodes[b.node]
+        if node.op == "mul" and node.dtype == FLOAT and self._fills[b.node] is None and not self.exact:
+            first, second = (factor.relabel(b.labels) for factor in node.operands)
+            if max(len(first.labels), len(second.labels)) < len(b.labels):
+                return self.divide(self.divide(a, first), second)
         return self.mul(a, self.map(RECIPROCAL, (b,)))
 
     def power(self, a: Ref, exponent: int, dtype: str) -> Ref:
