@@ -17,11 +17,12 @@ np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.ast
 a.sum(-1); a.sum(-1,keepdims=True); a.mean(); a.mean(0); a-a.mean(0); a[None]; a[...,None]; a.squeeze()
 np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.shape); a+np.zeros(a.shape)
 a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)
-np.round(a*0.37,1); np.atleast_2d(a)"""
+np.round(a*0.37,1); np.atleast_2d(a); np.swapaxes(a,0,-1)"""
 BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
-np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)"""
+np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)
+a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1)"""
 OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
 
 

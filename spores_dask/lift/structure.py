@@ -18,10 +18,16 @@ _ALL = slice(None)
 
 def read_transpose(layers: Layers, name: str) -> Reading | None:
     layer = layers.layers[name]
-    if layer.task.func is not np.transpose or layer.task.kwargs.keys() != {"axes"}:
+    keywords = layer.task.kwargs
+    if layer.task.func is np.transpose and keywords.keys() == {"axes"}:
+        order = keywords["axes"]
+    elif layer.task.func is np.swapaxes and keywords.keys() == {"axis1", "axis2"}:
+        swapped = {keywords["axis1"]: keywords["axis2"], keywords["axis2"]: keywords["axis1"]}
+        order = [swapped.get(axis, axis) for axis in range(len(layer.output_indices))]
+    else:
         return None
     ((source, indices),) = arguments(layer)
-    if indices is None or tuple(layer.output_indices) != tuple(indices[n] for n in layer.task.kwargs["axes"]):
+    if indices is None or tuple(layer.output_indices) != tuple(indices[n] for n in order):
         raise UnsupportedError("it transposes within blocks only")
     axes = [layer.output_indices.index(index) for index in indices]
     return Reading((source,), lambda _, refs: refs[0].relabel(axes))
