@@ -141,7 +141,7 @@ def _columns(block: Lines, header: Header) -> list[np.ndarray]:
     if table is None:
         table = parse_columns(b"\n".join(b" ".join(line.split()) for line in block.data.splitlines()), dtypes, " ")
     if table is not None:
-        columns = [column.to_numpy() for column in table]
+        columns = list(map(np.from_dlpack, table))  # to_numpy would import pandas, which takes 0.2 s
         if header.dense or all(
             c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, header.shape, strict=False)
         ):
