@@ -207,7 +207,7 @@ def test_public_data(shared_data):
         for guess in (als.predict(*ratings.coords[:, held]), als.mean_)
     ]
     print("held-out RMSE of ALS and of the mean:", errors)
-    assert errors[0] < errors[1]
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_als_does_not_recommend_what_was_rated_zero():

@@ -22,7 +22,7 @@ _MODELS: dict[str, tuple[str, list[tuple[tuple[str, ...], Any, str]]]] = {
             _RANK,
             (("--feedback",), str, "explicit for ratings (the default), or implicit for counts"),
             (("--alpha",), float, "the confidence that one count adds (default: 1)"),
-            (("--reg",), float, "the weight of the L2 penalty (default: 0.1)"),
+            (("--reg",), float, "the weight of the L2 penalty (default: 0.3)"),
             (("--penalty",), str, "plain, weighted, or auto (the default)"),
             _SEED,
         ],

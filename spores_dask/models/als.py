@@ -80,7 +80,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         n_components: int = 10,
         feedback: str = "explicit",
         alpha: float = 1.0,
-        reg: float = 0.1,
+        reg: float = 0.3,
         *,
         penalty: str = "auto",
         max_iter: int = 50,
