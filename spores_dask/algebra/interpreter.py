@@ -32,7 +32,7 @@ def interpret(
 
 def _spread(value: np.ndarray, ref: Ref, rank: int) -> np.ndarray:
     labels = sorted(set(ref.labels))
-    return np.expand_dims(np.einsum(value, list(ref.labels), labels), [n for n in range(rank) if n not in labels])
+    return np.expand_dims(np.einsum(value, list(ref.labels), labels), tuple(n for n in range(rank) if n not in labels))
 
 
 def _evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[np.ndarray], scalars: Sequence[Any]) -> Any:
