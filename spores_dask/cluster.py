@@ -1,10 +1,12 @@
 """Where work runs: threads, a cluster that we start and stop, or a user's, which is left as it is."""
 
+import importlib
 import json
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ import dask
 from dask.system import CPU_COUNT
 
 CONNECT_SECONDS = 5
+
+_prepared: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def current_client(scheduler: Any = None) -> Any:
@@ -24,6 +28,22 @@ def current_client(scheduler: Any = None) -> Any:
     except (RuntimeError, ValueError):  # Dask raises it again, in its own words, when it computes
         return None
     return owner if isinstance(owner, distributed.Client) else None
+
+
+def prepare_workers(client: Any, addresses: Iterable[str]) -> None:
+    """Imports this package on each worker once, so that it keeps fill values (`runtime.transfer`).
+
+    A task cannot do that: the scheduler may move a chunk to it first, from a worker that has run none.
+    """
+
+    def load() -> None:  # pickled by value; a worker that lacks the package says so in its first task
+        with suppress(ImportError):
+            importlib.import_module("spores_dask")
+
+    done = _prepared.setdefault(client, set())
+    if not client.asynchronous and (new := set(addresses) - done):
+        client.run(load, workers=list(new), on_error="ignore")
+        done |= new
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+import sparse
 from distributed import wait
 
 import spores_dask as sd
@@ -82,6 +83,13 @@ def test_a_fill_value_survives_the_move_between_workers(client):
     x = random_sparse((40, 30))
     shifted = (to_dask(x, 5) + 1).persist()
     np.testing.assert_allclose(sd.compute(shifted.T @ shifted.sum(axis=1))[0], (x + 1).T @ (x + 1).sum(axis=1))
+
+
+def test_workers_keep_fill_values_before_any_task_of_ours_has_run(client):
+    sender, receiver = client.nthreads()
+    chunk = client.submit(sparse.full, (2, 2), 7.0, workers=[sender])
+    sd.optimize(da.ones(3).sum())
+    assert client.submit(getattr, chunk, "fill_value", workers=[receiver]).result() == 7
 
 
 def test_a_worker_without_the_package_or_with_another_version_says_so(client):

@@ -7,11 +7,10 @@ from typing import Any
 
 from ..api import rewriting_of
 from ..checking import relative_error
-from ..cluster import current_client
+from ..cluster import current_client, prepare_workers
 from ..cost.stock import stock_bytes
 from ..explanation import explain
 from ..runtime.chunks import to_numpy
-from ..runtime.transfer import keep_fill_values
 from ..timing import let_cluster_forget, samples_in_turns, seconds_of
 from .cases import Case, arrays_of
 from .data import Operands
@@ -43,7 +42,7 @@ def measure(
     """One row of the results. docs/benchmarks.md describes its fields."""
     obstacle, client = baseline_obstacle(case, operands, limit), current_client()
     if client is not None:
-        client.run(keep_fill_values)  # or the baseline's answers are wrong
+        prepare_workers(client, client.nthreads())  # or the baseline's answers are wrong
     plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
     small = operands.corner(_CORNER)
     checked = {side: case.run(small, side == "optimized") for side in SIDES}  # which also warms sparse up

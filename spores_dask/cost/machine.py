@@ -10,7 +10,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from ..algebra.inputs import Input
-from ..cluster import current_client
+from ..cluster import current_client, prepare_workers
 from ..config import Settings
 from ..dask_internals import known_workers
 
@@ -73,7 +73,8 @@ def _share(memory: float, threads: int) -> float:
 def _describe_cluster(client: Any) -> Machine:
     asked, workers = _sizes.get(client, (0.0, []))
     if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
-        workers = list(known_workers(client).values())
+        prepare_workers(client, known := known_workers(client))
+        workers = list(known.values())
         _sizes[client] = time.monotonic(), workers
     # An adaptive cluster may have no workers yet.
     workers = workers or [{"nthreads": CPU_COUNT, "memory_limit": None}]

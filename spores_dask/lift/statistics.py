@@ -81,8 +81,6 @@ def _count_on_worker() -> Any:
     # A local function is pickled by value, so it also runs on a worker that lacks this package.
     def count(chunk: Any) -> int:
         sparse = hasattr(chunk, "nnz") and getattr(chunk, "fill_value", 0) == 0
-        if hasattr(chunk, "fill_value") and not sparse:
-            __import__("spores_dask")  # so that the fill value survives a transfer: see runtime.transfer
         return int(chunk.nnz if sparse else chunk.size)
 
     return count

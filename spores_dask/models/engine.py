@@ -16,10 +16,9 @@ import numpy as np
 from dask.array.core import Array
 
 from .. import api
-from ..cluster import current_client
+from ..cluster import current_client, prepare_workers
 from ..hook import suspended
 from ..runtime.chunks import to_numpy
-from ..runtime.transfer import keep_fill_values
 from ..tracing import Unchanging, function
 
 Step = Callable[..., Any]
@@ -30,7 +29,7 @@ class Engine:
     def __init__(self, optimize: bool) -> None:
         self.optimize = optimize
         if not optimize and (client := current_client()) is not None:
-            client.run(keep_fill_values)  # or stock Dask's answers are wrong
+            prepare_workers(client, client.nthreads())  # or stock Dask's answers are wrong
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
