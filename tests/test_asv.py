@@ -1,7 +1,11 @@
 """A short slice of the asv suites, so that they cannot rot."""
 
+import importlib.resources
 import json
 import os
+import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,3 +45,13 @@ def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
         r"time_run\('als_loss|Problem.track_time\('rank",
     )
     assert "als_loss" in output and "rank" in output and "failed" not in output
+
+
+def test_the_offline_site_loads_only_its_own_files(tmp_path):
+    site = shutil.copytree(importlib.resources.files("asv") / "www", tmp_path / "html")
+    script = runpy.run_path(str(ROOT / "scripts" / "offline_site.py"))
+    packed = {path: b"" for _, path in script["LIBRARIES"].values()}
+    script["localize"].__globals__["download"] = lambda package: packed
+    script["localize"](site)
+    loaded = re.findall(r'<(?:script|link)[^>]*(?:src|href)="([^"]*\.(?:js|css))"', (site / "index.html").read_text())
+    assert len(loaded) > 10 and all((site / name).is_file() for name in loaded)
