@@ -15,7 +15,7 @@ from .report.plan import Plan
 from .rewrite import OptimizerWarning
 from .runtime import sparse_cache as _sparse_cache
 from .runtime import transfer as _transfer
-from .runtime.cancellation import CancellationWarning
+from .runtime.digits import CancellationWarning
 from .tracing import function
 from .version import VERSION as __version__
 

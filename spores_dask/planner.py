@@ -19,12 +19,13 @@ from .extract.chosen import chosen_program
 from .extract.extractor import Extraction, extract
 from .lower.jobs import Template, write_jobs
 from .lower.schedule import Schedule, schedules
+from .search.budget import Budget
 from .search.explore import Search
 
 CACHED_PLANS = 256
 _ILP_RUNS, _ILP_LEAST = 10, 0.01  # the solver gets no more time than ten runs of the plan would take
 _SEARCH_ABOVE = 50e-6  # if no operator takes this long, there is nothing to gain
-_SEARCH_SHARE = 0.7  # of the time budget; extraction has the rest
+_SHARES = {"reorder": 0.35, "expand": 0.35, "improve": 0.3}  # of the budget, so that no phase starves another
 
 
 class Problem(NamedTuple):
@@ -51,7 +52,7 @@ class Solution(NamedTuple):
     stock_seconds: float
     alternatives: tuple[Alternative, ...]  # the chosen one first
     expanded: bool
-    out_of_time: bool
+    cut_short: bool  # did the search use up its budget?
     timings: dict[str, float]  # seconds of planning, by phase
 
     @property
@@ -85,9 +86,8 @@ def clear_cache() -> None:
 class _Planner:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.settings = problem, problem.settings
-        start, budget = time.perf_counter(), problem.settings.time_budget
-        self.deadline = start + budget
-        self.search = Search(problem.program, problem.inputs, self.settings, start + _SEARCH_SHARE * budget)
+        self.budgets = {phase: Budget(share * self.settings.time_budget) for phase, share in _SHARES.items()}
+        self.search = Search(problem.program, problem.inputs, self.settings)
         self.outputs = problem.outputs
         self.timings: dict[str, float] = defaultdict(float)
 
@@ -124,8 +124,8 @@ class _Planner:
             ).hexdigest(),
             stock_seconds(problem.program, problem.inputs, problem.machine),
             tuple(Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options),
-            name == "expanded",
-            self.search.out_of_time,
+            any(option.method == "watched" for option in candidates[name].choice.values()),
+            any(budget.ran_out for budget in self.budgets.values()),
             dict(self.timings),
         )
 
@@ -140,17 +140,16 @@ class _Planner:
         )
         if all(option.seconds < _SEARCH_ABOVE for option in best.choice.values()):
             return candidates
-        kinds = [("reordered", self.search.reorder, 1.001)]
-        if self.settings.expand:
-            kinds.append(("expanded", self.search.expand, self.settings.expand_gain))
-        for name, explore, gain in kinds:
-            with self._phase("saturation"):
-                explored = explore()
-            found = self._extract(best.price) if explored else None
-            if found is not None and found.price * gain < best.price:
-                best = candidates[name] = found
+        with self._phase("saturation"):
+            explored = self.search.reorder(self.budgets["reorder"])
+        if explored and (found := self._extract(best.price)) and found.price * 1.001 < best.price:
+            best = candidates["reordered"] = found
+        with self._phase("saturation"):
+            explored = self.settings.expand and self.search.expand(chosen_program(best), self.budgets["expand"])
+        if explored and (found := self._extract(best.price)) and found.price * self.settings.expand_gain < best.price:
+            best = candidates["expanded"] = found
         name = list(candidates)[-1]
-        seconds = min(self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.deadline - time.perf_counter())
+        seconds = min(self.settings.ilp_time_limit, _ILP_RUNS * best.price, self.settings.time_budget)
         if self.settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with self._phase("ilp"):
                 candidates[name] = best.solved(seconds)
@@ -167,8 +166,8 @@ class _Planner:
                 problem.inputs,
                 self.outputs,
                 rates,
+                self.budgets["improve"],
                 ceiling,
-                self.deadline,
                 by_nonzeros,
             )
 
@@ -180,5 +179,5 @@ class _Planner:
 
 
 def _outline(schedule: Schedule) -> object:
-    """What decides the tasks. A search that runs out of time may differ, and then so must the keys."""
+    """What decides the tasks."""
     return [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph
-from dask.utils import format_bytes
+from dask.utils import format_bytes, format_time
 
 from .algebra.inputs import Input, Output
 from .config import Settings
@@ -22,12 +22,13 @@ from .planner import Problem, Solution, solve
 
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
 _DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.3
+_COSTLY_SECONDS = 1.0  # a plan that was cut short, and is still quicker than this, is not worth a warning
 _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 _FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
 
 
 class OptimizerWarning(UserWarning):
-    """The planner failed, or found no plan that fits in memory."""
+    """The planner failed, was cut short, or found no plan that fits in memory."""
 
 
 class Part(NamedTuple):
@@ -105,8 +106,16 @@ class Rewriting:
         return graph
 
     def warn_of_memory(self) -> None:
-        for part in self.parts:
-            if part.solution and not part.reason and not (schedule := part.solution.schedule).fits(self.machine):
+        for solution in (part.solution for part in self.parts if part.solution and not part.reason):
+            schedule = solution.schedule
+            if solution.cut_short and schedule.seconds > max(_COSTLY_SECONDS, self.settings.time_budget):
+                warnings.warn(
+                    f"Planning used up spores.time-budget, and the best plan so far is predicted to take "
+                    f"{format_time(schedule.seconds)}. A larger budget may find a faster one.",
+                    OptimizerWarning,
+                    stacklevel=5,
+                )
+            if not schedule.fits(self.machine):
                 needed, allowed = (
                     format_bytes(int(n)) for n in (max(schedule.memory, schedule.held), self.machine.task_memory)
                 )

@@ -1,88 +1,193 @@
-"""Random expression DAGs over every lifted operation, each built on Dask arrays and on NumPy's."""
+"""Random programs over every lifted operation, each run on Dask arrays and on NumPy's.
 
+A result has to be as accurate as NumPy's. To learn how accurate that is, NumPy also runs each program a few
+times with every rounding disturbed. `scripts/fuzz` runs many programs, and names the seeds of those that fail.
+"""
+
+import random
+import warnings
 from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
-from hypothesis import strategies as st
 
 import spores_dask as sd
 
-from .helpers import FORMATS
+from .helpers import FORMATS, as_if_large, dense, optimized
 
 SIZES = (5, 5, 7, 7, 7, 3, 1)
-DTYPES = ("float64",) * 6 + ("float32", "int64", "int8", "bool")
+DTYPES = ("float64",) * 8 + ("float32", "int64", "int8", "bool")
+VALUES = ("plain", "plain", "plain", "offset", "full column", "full column", "empty rows", "wide")
 UNARY = """-a; a**2; a*a*a; a*0.5; a/4; a+1; 2-a; abs(a); np.square(a); np.tanh(a); np.exp(np.tanh(a)); np.log1p(abs(a))
 np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.astype('f8'); a.T; a.sum(); a.sum(0)
 a.sum(-1); a.sum(-1,keepdims=True); a.mean(); a.mean(0); a-a.mean(0); a[None]; a[...,None]; a.squeeze()
 np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.shape); a+np.zeros(a.shape)
 a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)
-np.round(a*0.37,1); np.atleast_2d(a); np.swapaxes(a,0,-1)"""
+np.round(a*0.37,1); np.atleast_2d(a); np.swapaxes(a,0,-1); a-a.mean(0); (a**2).sum(0); (a**2).sum(-1); a==0
+np.exp(a-a.max(0)); np.where(a!=0,a,1/(len(a)-(a!=0).sum(0))); np.floor(a); a*0.1; a/3; a>=1; assigned(a)"""
 BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
-np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T)
-a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1)"""
+np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T); a-b; a[:,None]-b
+a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1); np.floor(10*a/(abs(b)+1)); a/(abs(b)+1)*(abs(b)+1)==a"""
 OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
+LEFT_TO_DASK = ("[1:]", "var", "max(0)", "assigned")
+CONTRACTIONS = ("@", "dot", "einsum", "trace")
+SUMS = (*CONTRACTIONS, "sum", "mean", "norm", "var")
+JUMPS = ("floor", "round", "a>=", "a==", "==a")
+REPLICAS = 3
 
 
-class Pair(NamedTuple):
+class Value(NamedTuple):
     array: da.Array
     value: np.ndarray
+    replicas: list  # the value with other rounding errors
     text: str
-    noise: float  # how far rounding may have moved it
+    summed: bool = False  # is there a sum under it, whose order is free?
+    lifted: bool = True
 
 
-def leaf(random, name):
-    shape = tuple(random.choice(SIZES) for _ in range(random.choice((2, 2, 2, 2, 2, 1, 3))))
-    rng, dtype = np.random.default_rng(random.randint(0, 99)), random.choice(DTYPES)
-    kind = random.choice(("coo", "coo", "numpy", "numpy", "numpy", *FORMATS))
+def assigned(a):
+    a = a.copy()
+    a[0] = 2
+    return a
+
+
+def evaluate(operation, module, a, b):
+    rechunk = (lambda x: x.rechunk(2)) if module is da else (lambda x: x)
+    with np.errstate(all="ignore"):
+        return eval(operation, {"np": module, "a": a, "b": b, "rechunk": rechunk, "assigned": assigned})
+
+
+def leaf(choose, rng, name):
+    shape = tuple(choose(SIZES) for _ in range(choose((2, 2, 2, 2, 2, 1, 3))))
+    dtype, kind = choose(DTYPES), choose(("coo", "coo", "coo", "numpy", "numpy", *FORMATS))
     kind = "coo" if kind.startswith("cs") and len(shape) != 2 else kind
-    density = 1 if kind == "numpy" else random.choice((0.15, 0.15, 0.4, 0))
-    value = (rng.integers(-4, 9, shape) / 2 * (rng.random(shape) < density)).astype(dtype)
+    density = 1 if kind == "numpy" else choose((0.15, 0.15, 0.4, 0))
+    value, hard = rng.integers(-4, 9, shape) / 2, choose(VALUES) if dtype == "float64" else "plain"
+    offset = choose((1e5, 1.7e9, -45.0))
+    value = {"offset": value + offset + rng.random(shape), "wide": value * 10.0 ** rng.integers(-6, 7, shape)}.get(
+        hard, value
+    )
+    value = np.where(rng.random(shape) < density, value, 0)
+    if hard == "full column":
+        value[..., 0] = offset + rng.random(shape[:-1])
+    if hard == "empty rows":
+        value[::2] = 0
+    value = value.astype(dtype)
     chunks = tuple(tuple(np.diff(np.unique([0, n, *rng.integers(0, n, 2)])).tolist()) for n in shape)
     array = da.from_array(FORMATS[kind](value), chunks=chunks, asarray=False, name=False)
     array = sd.asarray(array) if kind.startswith("cs") else array  # SciPy's types fail to build in Dask
-    array = array.persist() if random.random() < 0.7 else array
-    return Pair(array, value, f"{name} = {kind} {dtype} {chunks} {density}", 1e-16)
+    array = array.persist() if rng.random() < 0.7 else array
+    return Value(array, value, [value] * REPLICAS, f"{name} = {kind} {dtype} {chunks} {density} {hard}")
 
 
-@st.composite
-def expressions(draw):
-    """A list of pairs: leaves, then operations on what came before."""
-    random = draw(st.randoms(use_true_random=True))  # drawn one by one, most operations would not fit their operands
-    pairs = [leaf(random, f"x{n}") for n in range(random.randint(2, 4))]
-    steps, first = random.randint(1, 7), len(pairs)
-    for _ in range(8 * steps):
-        operation = random.choice(OPERATIONS)
-        at = [random.randrange(len(pairs)) for _ in "ab"]
-        at[random.randrange(2)] = len(pairs) - 1 if random.random() < 0.7 else at[0]
-        if (pair := _apply(operation, *(pairs[n] for n in at))) is not None:
-            pairs.append(pair._replace(text=f"x{len(pairs)} = {operation} on x{at[0]}, x{at[1]}"))
-        if len(pairs) == first + steps:
-            break
-    return pairs[:first], pairs[first:]
+def disturbed(value, rng):
+    if value.dtype.kind != "f":
+        return value
+    return np.asarray(value * (1 + 2 * np.finfo(value.dtype).eps * rng.standard_normal(value.shape)), value.dtype)
 
 
-def _apply(operation, a, b):
+def applied(operation, a, b, rng):
+    """None if the operation does not fit its operands, or has no one right answer on them."""
+    used = [a, b] if "b" in operation.replace("abs", "").replace("broadcast", "") else [a]
     try:
-        with np.errstate(all="ignore"):
-            value = np.asarray(eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x}))
-        array = eval(operation, {"np": da, "a": a.array, "b": b.array, "rechunk": lambda x: x.rechunk(2)})
+        value = np.asarray(evaluate(operation, np, a.value, b.value))
+        array = evaluate(operation, da, a.array, b.array)
     except Exception:
         return None
-    contracts = any(word in operation for word in ("@", "dot", "einsum", "trace"))
-    if contracts and (b.value if "b@b.T" in operation else value).dtype.name in ("bool", "int8"):
-        return None  # stock Dask's own answer depends on the chunks
     if (
         (array.shape, array.dtype) != (value.shape, value.dtype)
         or not 0 < value.size < 3000
         or value.dtype == "float16"
     ):
         return None
-    size = max(1.0, *(float(np.abs(x.astype(float)).max()) for x in (a.value, b.value, value)))
+    if not np.abs(value * 1.0).max() < (1e30 if value.dtype.itemsize < 8 else 1e100):
+        return None
+    contracts = any(word in operation for word in CONTRACTIONS)
+    if contracts and (b.value if "b@b.T" in operation else value).dtype.name in ("bool", "int8"):
+        return None  # stock Dask's own answer depends on the chunks
     if "np.log" in operation and b.value.dtype.itemsize == 1:
         return None  # NumPy takes it in float16
-    epsilon = 1e-7 if "float32" in (a.value.dtype, b.value.dtype, value.dtype) else 1e-16
-    noise = 20 * size * max(a.noise, b.noise, epsilon)
-    return Pair(array, value, "", noise) if noise < 1e-3 * size or noise < 1e-2 else None
+    if "assigned" in operation and (len(a.array.dask.layers) > 2 or not isinstance(a.array._meta, np.ndarray)):
+        return None  # sparse chunks cannot be assigned to
+    sums = any(word in operation for word in SUMS)
+    summed = sums or any(own.summed for own in used)
+    jumps = any(word in operation for word in JUMPS)
+    if jumps and summed:
+        return None  # a tie may fall either way
+    several = sums or sum(map(operation.count, "+-*/(")) > 1
+    replicas = [
+        disturbed(np.asarray(evaluate(operation, np, *(disturbed(x, rng) if several else x for x in pair))), rng)
+        for pair in zip(a.replicas, b.replicas, strict=True)
+    ]
+    left = any(word in operation for word in LEFT_TO_DASK) or (sums and value.dtype.kind in "bu")
+    lifted = not left and all(own.lifted for own in used)
+    return Value(array, value, [value] * REPLICAS if jumps else replicas, "", summed, lifted)
+
+
+def program(seed):
+    """The leaves, the steps as an operation and two positions, and all the values."""
+    chooser, rng = random.Random(seed), np.random.default_rng(seed)
+    values = [leaf(chooser.choice, rng, f"x{n}") for n in range(chooser.randint(2, 4))]
+    first, count, steps = len(values), chooser.randint(2, 7), []
+    while len(steps) < count:
+        operation, at = chooser.choice(OPERATIONS), [chooser.randrange(len(values)) for _ in "ab"]
+        at[chooser.randrange(2)] = len(values) - 1 if chooser.random() < 0.7 else at[0]
+        if (made := applied(operation, *(values[n] for n in at), rng)) is not None:
+            values.append(made._replace(text=f"x{len(values)} = {operation} on x{at[0]}, x{at[1]}"))
+            steps.append((operation, *at))
+    return first, steps, values
+
+
+def check(seed, kernels="never"):
+    """Raises if the program's last values are wrong. Returns how they were computed."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", sd.CancellationWarning)
+        first, steps, values = program(seed)
+        chooser = random.Random(-seed)
+        wanted, way = (
+            values[-chooser.randint(1, min(3, len(steps))) :],
+            chooser.choice(("compute",) * 3 + ("function",)),
+        )
+        layout = chooser.choice(("auto", "rows", "rows", "columns", "grid"))
+
+        def run(*arrays):
+            arrays = list(arrays)
+            for operation, a, b in steps:
+                arrays.append(evaluate(operation, da, arrays[a], arrays[b]))
+            return tuple(arrays[-len(wanted) :])
+
+        try:
+            with as_if_large(kernels, layout=layout, expand_gain=1, node_limit=400, strict=True, dense="always"):
+                if way == "function":
+                    results = sd.compute(*sd.function(run)(*(own.array for own in values[:first])))
+                else:
+                    results, way = _computed(wanted)
+            for own, result in zip(wanted, results, strict=True):
+                _compare(own, dense(result))
+        except Exception as error:
+            error.add_note(f"seed {seed}, {way}, {layout}, kernels {kernels}\n" + "\n".join(v.text for v in values))
+            raise
+    return way
+
+
+def _computed(wanted):
+    arrays = [own.array for own in wanted]
+    plan = sd.explain(*arrays)
+    if not all(own.lifted for own in wanted) or not all(array.dask.dependencies[array.name] for array in arrays):
+        return sd.compute(*arrays), "partly by Dask"
+    # All that may stay Dask's is the making of the leaves.
+    assert all(name.startswith(("array-", "to_coo-", "original-")) for name in plan.left_to_dask), plan.left_to_dask
+    if any(array.name in plan.left_to_dask for array in arrays):
+        return sd.compute(*arrays), "a leaf"
+    return optimized(*arrays), "expanded" if plan.expanded else "planned"
+
+
+def _compare(own, result):
+    assert (result.shape, result.dtype) == (own.value.shape, own.value.dtype)
+    expected = own.value * 1.0
+    noise = np.max([np.abs(replica * 1.0 - expected) for replica in own.replicas], axis=0)
+    if (wrong := ~(np.abs(result * 1.0 - expected) <= 1e-6 * np.abs(expected) + 300 * noise)).any():
+        raise AssertionError(f"got {result[wrong][:4]} for {own.value[wrong][:4]} ± {noise[wrong][:4]} in {own.text}")

@@ -50,17 +50,6 @@ def test_float32_sums_accumulate_in_float64(kernels):
     assert total.dtype == np.float32 and total == np.float32(x.sum(dtype=float))
 
 
-def test_a_loss_near_an_exact_fit_is_never_negative_and_warns():
-    rng = np.random.default_rng(0)
-    u, v = (1e6 * rng.random((n, 1)) * (np.arange(n) % 50 == 0)[:, None] for n in (3000, 2000))
-    X, U, V = to_dask(u @ v.T, 1000), to_dask(u, 1000, "numpy"), to_dask(v, 1000, "numpy")
-    loss = ((X - U @ V.T) ** 2).sum()
-    with pytest.warns(sd.CancellationWarning, match="spores.expand"):
-        assert 0 <= sd.compute(loss)[0] < 1e-13 * ((u @ v.T) ** 2).sum()
-    with dask.config.set({"spores.expand": False}):
-        assert not sd.explain(loss).expanded and sd.compute(loss)[0] == 0
-
-
 @pytest.mark.parametrize("index", [np.int32, np.int64])
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
 def test_duplicates_unsorted_entries_and_stored_zeros(kind, index, kernels):

@@ -33,7 +33,11 @@ def _density(node: Node, operands: list[float], inputs: Sequence[Input]) -> floa
 
 
 def large_nodes(program: Program, inputs: Sequence[Input]) -> set[int]:
-    """The matrices and tensors that, if dense, would be bigger than any input is, or have its biggest shape."""
-    biggest = max((leaf.stored for leaf in inputs), default=0)
-    least = min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))
+    least = least_large(inputs)
     return {at for at, node in enumerate(program.nodes) if len(node.shape) > 1 and node.size >= least}
+
+
+def least_large(inputs: Sequence[Input]) -> int:
+    """A matrix or tensor is *large* if, dense, it would be bigger than any input is, or have its biggest shape."""
+    biggest = max((leaf.stored for leaf in inputs), default=0)
+    return min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))

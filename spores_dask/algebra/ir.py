@@ -30,7 +30,8 @@ class Function(NamedTuple):
     name: str
     dtypes: tuple[str, ...]  # what the operands are cast to
     zero_when: tuple[tuple[int, ...], ...] = ()  # sets of operands whose being zero makes it zero
-    finite_fill: bool = False  # is it finite where all sparse arrays below it are absent?
+    has_pole: bool = False  # is it known to be infinite or NaN where all sparse arrays below it are absent?
+    by_numpy: bool = False  # does its last digit matter?
 
 
 RECIPROCAL = Function("reciprocal", (FLOAT,))

@@ -26,6 +26,11 @@ _UFUNCS = (
 _FLOATS = {name: f"np.{name}({{0}})" for name in _UFUNCS.split()} | {
     "exp": "exp(np.float64({0}))",
     "log": "log(np.float64({0}))",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "square": "{0} * {0}",
     "arctan2": "np.arctan2({0}, {1})",
     "hypot": "np.hypot({0}, {1})",
     "logaddexp": "np.logaddexp({0}, {1})",

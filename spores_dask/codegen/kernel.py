@@ -34,7 +34,9 @@ def can_compile(stage: Stage) -> bool:
         return False
     if stage.drivers and stage.ops[stage.drivers[0]].labels != stage.driver_labels:
         return False
-    return all(op.kind != "map" or template(op.attr[0], op.attr[1], op.dtype) for op in stage.ops)
+    return all(
+        op.kind != "map" or (len(op.attr) == 2 and template(op.attr[0], op.attr[1], op.dtype)) for op in stage.ops
+    )
 
 
 def row_label(stage: Stage) -> int:

@@ -7,11 +7,12 @@ STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
 _UNCACHED_CELLS = 3e6
 _CHEAP_MAPS = {"mask", "where", "cast", "maximum", "minimum", "absolute", "sign", "nonnegative", "negative"}
+_CHEAP_MAPS |= {"add", "subtract", "multiply"}
 _VECTORIZED_MAPS = {"exp", "log", "special.expit"}
 
 
 def _weight(node: Node) -> float:
-    if node.op == "div" or (node.op == "map" and node.attr.name in ("reciprocal", "sqrt")):
+    if node.op == "div" or (node.op == "map" and node.attr.name in ("reciprocal", "sqrt", "divide")):
         return 2.0
     if node.op == "map" and node.dtype != "bool" and node.attr.name not in _CHEAP_MAPS:
         return 7.0 if node.attr.name in _VECTORIZED_MAPS else 21.0
@@ -30,6 +31,14 @@ class Rates:
     def dense(self, node: Node, cells: float) -> float:
         """An elementwise operator or a sum, over dense cells."""
         return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
+
+    def watch(self, cells: float) -> float:
+        """Comparing each cell of a sum with its terms."""
+        return 4 * STAGE + cells * self.machine.element
+
+    def skip(self, stored: float) -> float:
+        """A stage that is handed this many cells or entries, and seldom reads them."""
+        return STAGE + 0.25 * stored * self.machine.entry
 
     def blas(self, multiply_adds: float, cells: float, batches: float) -> float:
         return STAGE + multiply_adds * self.machine.multiply_add + (0.5 * cells + 60 * batches) * self.machine.element

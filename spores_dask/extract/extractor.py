@@ -1,16 +1,16 @@
 """From a value graph to the cheapest choice of options."""
 
 import math
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..algebra.inputs import Input, Output
 from ..algebra.ir import Ref
 from ..cost.operators import Rates
+from ..search.budget import Budget
 from ..search.values import Form
 from . import ilp
-from .greedy import greedy, improve, in_order, price
+from .greedy import greedy, improve, price
 from .options import Choice, Goal, Option, Options
 from .pipeline import Pipeline, build_pipeline
 
@@ -30,7 +30,7 @@ class Extraction(NamedTuple):
         return build_pipeline(self.choice, self.options, self.roots, self.outputs)
 
     def solved(self, seconds: float) -> "Extraction":
-        """The same, or a cheaper choice that the integer program finds in the time given."""
+        """The same, or a cheaper choice that the integer program finds with these seconds of work."""
         return self._replace(choice=ilp.solve(self.table, self.roots, self.choice, seconds))
 
 
@@ -40,8 +40,8 @@ def extract(
     inputs: Sequence[Input],
     wanted: Sequence[Output],
     rates: Rates,
+    budget: Budget,
     ceiling: float = math.inf,
-    deadline: float = math.inf,
     by_nonzeros: bool = False,
 ) -> Extraction | None:
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
@@ -59,14 +59,12 @@ def extract(
     choice = greedy(table)
     if not all(root in choice for root in roots):
         return None
-    used = improve(choice, table, roots, deadline) if time.perf_counter() < deadline else in_order(choice, roots)
-    assert used is not None
-    return Extraction(used, roots, outputs, options, table)
+    return Extraction(improve(choice, table, roots, budget), roots, outputs, options, table)
 
 
 def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
     """The paper's cost: the non-zeros of each value that is stored. Seconds only break ties."""
-    if goal.storage == "inline" or not option.seconds:
+    if goal.storage in ("inline", "terms") or not option.seconds:
         return option._replace(bias=1.0)
     patterns = options.patterns
     count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))

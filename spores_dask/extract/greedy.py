@@ -1,11 +1,13 @@
 """A first choice, cheapest goal first, and its improvement one switch at a time."""
 
 import heapq
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ..search.budget import Budget
 from .options import Choice, Goal, Option
+
+_GOAL_SECONDS = 1.5e-6  # to order and price one goal of a trial
 
 
 def greedy(options: dict[Goal, list[Option]]) -> Choice:
@@ -67,7 +69,7 @@ def price(used: Choice) -> float:
     return sum(option.price for option in used.values())
 
 
-def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[Goal], deadline: float) -> Choice:
+def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[Goal], budget: Budget) -> Choice:
     """Switches one goal at a time while the whole plan gets cheaper. That finds sharing between outputs."""
     choice = dict(choice)
     used = in_order(choice, roots)
@@ -76,7 +78,7 @@ def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[G
     while improved:
         improved = False
         for goal in list(used):
-            if time.perf_counter() > deadline:
+            if not budget.allows_more():
                 return used
             for option in options.get(goal, ()) if goal in used else ():
                 before = choice[goal]
@@ -84,6 +86,7 @@ def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[G
                     continue
                 choice[goal] = option
                 trial = in_order(choice, roots)
+                budget.spend(len(used) * _GOAL_SECONDS)
                 if trial is not None and (cost := price(trial)) < best * (1 - 1e-9):
                     used, best, improved = trial, cost, True
                 else:

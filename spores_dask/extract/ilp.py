@@ -1,8 +1,9 @@
 """The paper's integer program, on HiGHS: a binary for each goal and each option, and no cycles."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import scipy.sparse
@@ -11,26 +12,24 @@ from scipy.sparse.csgraph import connected_components
 from .greedy import in_order, price
 from .options import Choice, Goal, Option
 
-OPTION_LIMIT = 4_000  # larger models rarely leave presolve within the time limit
+OPTION_LIMIT = 4_000  # larger models spend too long in presolve, which cannot be interrupted
 _SCALE = 1e4  # the incumbent's cost: unscaled, costs span more orders of magnitude than HiGHS resolves
 _GAP = 0.01
-# A solve that times out depends on the load. The plan should not, unless it is clearly better.
-_CLEARLY = 0.97
-
-
-class SolverError(RuntimeError):
-    pass
+_CLEARLY = 0.97  # a smaller gain is below what the cost model can tell
+_ROUND_SECONDS = 50e-6  # of HiGHS's work for each column, between two of its checks for an interrupt
 
 
 def solve(options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, seconds: float) -> Choice:
-    """The cheapest choice found within the time limit, starting from the incumbent."""
+    """The cheapest choice found with these seconds of work, starting from the incumbent."""
     bound = price(incumbent)
     options = _prune(options, roots, incumbent, bound)
     count = sum(map(len, options.values()))
     if count == len(options) or count > OPTION_LIMIT or seconds <= 0 or bound == 0:
         return incumbent
     model = _Model(options, roots, incumbent, bound)
-    chosen = model.solve(seconds)
+    # HiGHS keeps a pool for each thread that calls it, and refuses a later solve there with another size.
+    with ThreadPoolExecutor(1) as own_thread:
+        chosen = own_thread.submit(model.solve, seconds).result()
     found = in_order(chosen, roots) if chosen else None
     return found if found is not None and price(found) < _CLEARLY * bound else incumbent
 
@@ -98,31 +97,31 @@ class _Model:
         self.binaries = first_place
 
     def solve(self, seconds: float) -> Choice | None:
+        """None if HiGHS refuses the model, or ends without a feasible choice."""
         import highspy
 
-        def check(status: Any, step: str) -> None:
-            if status == highspy.HighsStatus.kError:
-                raise SolverError(f"HiGHS could not {step}")
-
         solver, columns = highspy.Highs(), np.arange(len(self.cost), dtype=np.int32)
-        for name, value in (("output_flag", False), ("time_limit", float(seconds)), ("mip_rel_gap", _GAP)):
-            check(solver.setOptionValue(name, value), f"set {name}")
-        check(solver.addVars(len(columns), self.low, self.high), "add variables")
-        check(solver.changeColsCost(len(columns), columns, self.cost), "set costs")
-        integer = np.full(self.binaries, highspy.HighsVarType.kInteger.value, np.uint8)
-        check(solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer), "set integrality")
         terms, low, high = zip(*self.rows, strict=True)
         starts = np.cumsum([0, *map(len, terms)], dtype=np.int32)
         indices = np.array([column for row in terms for column in row], np.int32)
         values = np.array([value for row in terms for value in row.values()], float)
-        bounds = np.array(low, float), np.array(high, float)
-        check(solver.addRows(len(terms), *bounds, len(values), starts[:-1], indices, values), "add constraints")
-        check(solver.setSolution(len(columns), columns, self.start), "take the warm start")
-        check(solver.run(), "solve")
-        status = solver.getModelStatus()
-        if status not in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
-            raise SolverError(f"HiGHS ended with status {solver.modelStatusToString(status)!r}")
-        if solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
+        integer = np.full(self.binaries, highspy.HighsVarType.kInteger.value, np.uint8)
+        rounds = itertools.count(1)
+        solver.cbMipInterrupt += lambda event: event.interrupt(next(rounds) * len(columns) * _ROUND_SECONDS > seconds)
+        statuses = [
+            *map(solver.setOptionValue, ("output_flag", "threads", "mip_rel_gap"), (False, 1, _GAP)),
+            solver.addVars(len(columns), self.low, self.high),
+            solver.changeColsCost(len(columns), columns, self.cost),
+            solver.changeColsIntegrality(self.binaries, columns[: self.binaries], integer),
+            solver.addRows(
+                len(terms), np.array(low, float), np.array(high, float), len(values), starts[:-1], indices, values
+            ),
+            solver.setSolution(len(columns), columns, self.start),
+        ]
+        if highspy.HighsStatus.kError in statuses or solver.run() == highspy.HighsStatus.kError:
+            return None
+        ended_well = solver.getModelStatus() in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kInterrupt)
+        if not ended_well or solver.getInfo().primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
             return None
         taken = solver.getSolution().col_value[self.first_option : self.binaries]
         return dict(pair for pair, value in zip(self.flat, taken, strict=True) if value > 0.5)

@@ -3,32 +3,37 @@
 A *goal* is a value stored densely, stored sparsely, or computed inside another stage's loop over a
 pattern's entries. An *option* meets a goal, given other goals. A fused operator is thus a choice of
 inline goals, and needs no rule of its own.
+
+An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
+*watched* value, where its operands' magnitudes show what was lost.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..algebra.inputs import Input
 from ..algebra.ir import AT, FLOAT, RECIPROCAL, SOURCES, Ref
 from ..cost.operators import Rates
-from ..search.values import Form
+from ..search.values import Form, Origin
 from .patterns import Pattern, Patterns, label_sizes, labels_of, relabel
+from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
-# A rewrite has to pay for itself, and a regrouped sum, which can cancel, has to pay well.
-_REWRITTEN, _REGROUPED = 1.1, 3.0
+_TERM_OPERATORS = ("add", "mul", "scale")
+_REWRITTEN = 1.1  # a rewrite has to pay for itself
 
 
 class Goal(NamedTuple):
-    storage: str  # dense, sparse, inline, or loop: the pass over a pattern, which its visits share
+    storage: str  # dense, sparse, inline, terms, or loop: the pass over a pattern, which its visits share
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, visit. Of inline ones: driver, read, compute."""
+    """Methods of stored goals: source, loop, blas, product, visit, watched. Of the others: driver, read, compute."""
 
     method: str
     needs: tuple[Goal, ...] = ()
@@ -55,10 +60,13 @@ class Options:
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
         self.inputs, self.rates = inputs, rates
         self.patterns = Patterns(forms, inputs)
-        self.forms = {value: _usable(own, forms) for value, own in forms.items()}
+        self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
+        self.forms = {value: _accurate(own) for value, own in self.all_forms.items()}
+        self.recipes = Recipes(self.all_forms, inputs, rates.machine)
+        self._regrouped = _regrouped(self.all_forms, self.forms)
 
     def shape(self, value: int) -> tuple[int, ...]:
-        return self.forms[value][0].node.shape
+        return self.all_forms[value][0].node.shape
 
     def reachable(self, roots: Iterable[Goal], ceiling: float) -> dict[Goal, list[Option]]:
         """The options of every goal that the roots may need, except those that cost more than `ceiling`."""
@@ -71,6 +79,7 @@ class Options:
                     "sparse": self._sparse,
                     "inline": self._inline,
                     "loop": self._loop,
+                    "terms": self._terms,
                 }[goal.storage]
                 found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
                 pending += [need for option in found[goal] for need in option.needs]
@@ -90,6 +99,22 @@ class Options:
                 if node.op in ("sum", "copy"):
                     yield from self._visits(node.operands[0], form, sparse=False)
         yield from self._visits(self._whole(goal.value), None, sparse=False)
+        if goal.value in self._regrouped and self.recipes.is_sum(goal.value):
+            recipe = self.recipes.of(goal.value)
+            needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
+            yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
+
+    def stored(self, value: int) -> Goal:
+        """The plainest way to have a value in memory."""
+        is_source = self.all_forms[value][0].node.op in SOURCES
+        return Goal("sparse" if is_source and self.patterns.is_sparse(value) else "dense", value)
+
+    def _terms(self, goal: Goal) -> Iterator[Option]:
+        yield Option("read", (Goal("dense", goal.value),))
+        for form in self.all_forms[goal.value] if goal.value in self._regrouped else ():
+            if form.node.op in _TERM_OPERATORS and form.node.dtype == FLOAT:
+                needs = tuple([Goal("terms", ref.node) for ref in form.node.operands])
+                yield Option("compute", needs, self.rates.dense(form.node, form.node.size), form, bias=_bias(form))
 
     def _sparse(self, goal: Goal) -> Iterator[Option]:
         for form in self.forms[goal.value]:
@@ -140,7 +165,7 @@ class Options:
             if product.node.op != "mul" or product.node.dtype != node.dtype or body is None:
                 continue
             a, b = factors = tuple(ref.relabel(body.labels) for ref in product.node.operands)
-            dot = Form(node._replace(op="dot", operands=factors), form.written and product.written)
+            dot = Form(node._replace(op="dot", operands=factors), form.origin & product.origin)
             sizes, shared = label_sizes(node), set(a.labels) & set(b.labels)
             if sparse:
                 if self.patterns.is_product(product.node):
@@ -191,7 +216,27 @@ class Options:
 
 
 def _bias(form: Form) -> float:
-    return 1.0 if form.written else _REGROUPED if form.node.op == "add" else _REWRITTEN
+    return 1.0 if form.written else _REWRITTEN
+
+
+def _accurate(own: list[Form]) -> list[Form]:
+    """Without the additions that can cancel. A user may also have written a sum both ways."""
+    summed = any(form.written and form.node.op == "sum" for form in own)
+    return [f for f in own if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
+
+
+def _regrouped(forms: dict[int, list[Form]], accurate: dict[int, list[Form]]) -> set[int]:
+    """The values that have such an addition, or are made of one elementwise."""
+    users = defaultdict(set)
+    for value, own in forms.items():
+        for ref in (ref for form in own if form.node.op in _TERM_OPERATORS for ref in form.node.operands):
+            users[ref.node].add(value)
+    pending = [value for value, own in forms.items() if len(own) > len(accurate[value])]
+    found = set(pending)
+    while pending:
+        pending += (fresh := users[pending.pop()] - found)
+        found |= fresh
+    return found
 
 
 def _usable(own: list[Form], forms: dict[int, list[Form]]) -> list[Form]:
@@ -207,7 +252,7 @@ def _divisions(form: Form, forms: dict[int, list[Form]]) -> list[Form]:
     return [
         Form(
             form.node._replace(op="div", operands=(above, inverse.node.operands[0].relabel(below.labels))),
-            form.written,
+            form.origin,
         )
         for above, below in (form.node.operands, form.node.operands[::-1])
         for inverse in forms[below.node]

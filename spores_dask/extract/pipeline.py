@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..algebra.ir import AT, FLOAT, Node, Ref
@@ -10,6 +10,10 @@ from ..runtime.program import Buffer, Labels, Op, Stage
 from ..search.values import Form
 from .options import Choice, Goal, Option, Options
 from .patterns import Pattern, label_sizes, relabel
+from .recipes import Recipe
+from .watches import doubting
+
+_FACTORS = {"multiply": (0, 1), "divide": (0,)}  # of arithmetic that keeps its written order
 
 
 class Step(NamedTuple):
@@ -73,7 +77,10 @@ class _Writer:
 
     def store(self, goal: Goal) -> None:
         option, shape = self.choice[goal], self.options.shape(goal.value)
-        number = self.numbers[goal] = len(self.numbers)
+        if option.method == "watched":
+            self.numbers[goal] = self._watch(goal, option)
+            return
+        number = self.numbers[goal] = len(self.buffers)
         sparse, node = goal.storage == "sparse", option.form.node if option.form else None
         self.stored[number] = self.options.patterns.stored_in(goal.value) if sparse else math.prod(shape)
         if node is not None and node.op in ("leaf", "scalar"):
@@ -84,13 +91,42 @@ class _Writer:
         self.buffers[number] = Buffer(shape, node.dtype if node else stage.stage.ops[-1].dtype, sparse)
         self.steps.append(stage)
 
+    def _watch(self, goal: Goal, option: Option) -> int:
+        """The stages of a multiplied-out sum. Returns the buffer of its settled values."""
+        shape, recipe = self.options.shape(goal.value), self.options.recipes.of(goal.value)
+        labels, fine = tuple(range(len(shape))), option.seconds / 4
+        terms = _StageWriter(self, Option("loop"), shape).write_terms(option.needs[0], len(self.buffers))
+        total = self._add(terms, FLOAT)
+        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe)), 2 * fine, 0), "bool")
+        loads = [doubts]
+        if recipe is not None:
+            sizes = (*shape, 2)
+            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts,), (), "select", recipe.cell_work)
+            loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
+            exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
+                goal.value, recipe, loads[0], len(self.buffers)
+            )
+            loads.append(self._add(exact, FLOAT, sparse=True))
+        settle = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "settle")
+        return self._add(Step(settle, fine, 0), FLOAT).attr
+
+    def _add(self, step: Step, dtype: str, sparse: bool = False) -> Op:
+        """Returns the load of the step's target."""
+        stage = step.stage
+        shape = tuple(stage.sizes[label] for label in stage.labels)
+        self.buffers[stage.target], self.stored[stage.target] = (
+            Buffer(shape, dtype, sparse),
+            1 if sparse else math.prod(shape),
+        )
+        self.steps.append(step)
+        return Op("load", (), stage.labels, dtype, stage.target)
+
 
 class _StageWriter:
     def __init__(self, writer: _Writer, option: Option, sizes: tuple[int, ...]) -> None:
         self.writer, self.option, self.patterns = writer, option, writer.options.patterns
         self.sizes, self.seconds = list(sizes), option.seconds
         self.ops: list[Op] = []
-        self.cancels = False
         self._written: dict[tuple[Goal, Labels], int] = {}
 
     def write(self, target: int, rank: int) -> Step:
@@ -111,8 +147,36 @@ class _StageWriter:
             args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=True)]
             self._finish(args[0] if node.op == "sum" else self._apply(form, args, node.operands), node.dtype)
         method = method if method in ("blas", "product", "eye") else "loop"
-        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, self.cancels)
+        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method)
         return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
+
+    def write_terms(self, goal: Goal, target: int) -> Step:
+        labels = tuple(range(len(self.sizes)))
+        self._finish(self._operand(goal, labels), FLOAT)
+        return Step(Stage(target, labels, tuple(self.sizes), tuple(self.ops)), self.seconds, 0)
+
+    def write_recipe(self, value: int, recipe: Recipe, cells: Op, target: int) -> Step:
+        """The sum as it was written, for the listed cells. It is cut as a light pass over its inputs would be."""
+        self.ops.append(cells)
+
+        def written(ref: Ref) -> int:
+            if (form := recipe.forms.get(ref.node)) is None:
+                return self._load(self.writer.options.stored(ref.node), ref.labels)
+            if (key := (Goal("written", ref.node), ref.labels)) not in self._written:
+                self._written[key] = self._compute(form, ref.labels, lambda _, operand: written(operand))
+            return self._written[key]
+
+        top = recipe.forms[value].node
+        labels = (*cells.labels[:-1], *self._fresh(top.summed))
+        self._finish(written(top.operands[0].relabel(labels)), FLOAT)
+        stage = Stage(target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute")
+        largest = max(stage.loads, key=lambda op: self.writer.stored[op.attr]).attr
+        stored = self.writer.stored[largest]
+        return Step(stage, self.writer.options.rates.skip(stored), stored * self.writer.buffers[largest].sparse)
+
+    def _fresh(self, sizes: tuple[int, ...]) -> Labels:
+        self.sizes += sizes
+        return tuple(range(len(self.sizes) - len(sizes), len(self.sizes)))
 
     def _finish(self, last: int, dtype: str) -> None:
         """A stage's value is its last operation, and has the dtype in which it is added up."""
@@ -131,23 +195,24 @@ class _StageWriter:
         return self._written[goal, labels]
 
     def _operand(self, goal: Goal, labels: Labels) -> int:
-        if goal.storage != "inline" and goal not in self.writer.absorbed:
+        if goal.storage not in ("inline", "terms") and goal not in self.writer.absorbed:
             return self._load(goal, labels)
         if (goal, labels) not in self._written:
             option = self.writer.choice[goal]
             self.seconds += option.seconds
-            form = option.form
+            form, needs = option.form, option.needs
             self._written[goal, labels] = (
-                self._compute(form, option.needs, labels) if form else self._load(option.needs[0], labels)
+                self._compute(form, labels, lambda n, ref: self._operand(needs[n], ref.labels))
+                if form
+                else self._load(needs[0], labels)
             )
         return self._written[goal, labels]
 
-    def _compute(self, form: Form, needs: tuple[Goal, ...], labels: Labels) -> int:
+    def _compute(self, form: Form, labels: Labels, operand: Callable[[int, Ref], int]) -> int:
         node = form.node
-        summed = tuple(range(len(self.sizes), len(self.sizes) + len(node.summed)))
-        self.sizes += node.summed
-        operands = [ref.relabel(labels + summed) for ref in node.operands[-len(needs) :]]
-        args = [self._operand(need, ref.labels) for need, ref in zip(needs, operands, strict=True)]
+        summed = self._fresh(node.summed)
+        operands = [ref.relabel(labels + summed) for ref in node.operands[node.attr == AT :]]
+        args = [operand(n, ref) for n, ref in enumerate(operands)]
         if node.op == "sum":
             kept = tuple(label for label in dict.fromkeys(self.ops[args[0]].labels) if label not in summed)
             return self._emit("sum", args, kept, node.dtype, summed)
@@ -162,9 +227,14 @@ class _StageWriter:
             case "scale":
                 return self._scale(node, args[0], labels)
             case "map":
-                return self._emit("map", args, labels, dtype, (node.attr.name, node.attr.dtypes))
+                value = self._emit(
+                    "map", args, labels, dtype, (node.attr.name, node.attr.dtypes, *["by NumPy"] * node.attr.by_numpy)
+                )
+                for n in _FACTORS.get(node.attr.name, ()) if dtype.startswith("float") else ():
+                    if self._may_be_absent(operands[n], form):
+                        value = self._emit("map", (args[n], value), labels, dtype, ("mask", (FLOAT, dtype)))
+                return value
             case "add":
-                self.cancels |= not form.written and not self.sizes
                 for a, b in (args, args[::-1]):
                     if self.ops[b].kind == "neg" and self.ops[b].dtype == dtype:
                         return self._emit("sub", (a, *self.ops[b].args), labels, dtype)

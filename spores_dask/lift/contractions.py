@@ -59,12 +59,16 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
         terms = inner.build(expressions, refs)
         if first is chunk.nansum:
             missing = expressions.function("isnan", (terms,), (FLOAT,), "bool")
-            operands = missing, expressions.const(0), terms
-            terms = expressions.function("where", operands, ("bool", dtype, dtype), dtype)
+            choices = missing, expressions.const(0), terms
+            terms = expressions.function("where", choices, ("bool", dtype, dtype), dtype)
         total = expressions.sum(terms, over, dtype).relabel({axis: n for n, axis in enumerate(kept)})
+        if mean and expressions.ordered:
+            operands = total, expressions.const(math.prod(over.values()))
+            return expressions.function("divide", operands, (described.dtype,) * 2, described.dtype)
         return expressions.scale(Fraction(1, math.prod(over.values())), total) if mean else total
 
-    return Reading(inner.inputs, build)
+    sums = inner.sums or any(size > 1 for size in over.values())
+    return Reading(inner.inputs, build, sums=sums)
 
 
 def _reducer(function: Any) -> partial | None:
@@ -125,6 +129,7 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     for (arg, _), own in zip(args, labels, strict=True):
         for label, size in zip(own, layers.describe(arg).shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 1))
+    sums = any(sizes[number[index]] > 1 for index in summed)
 
     def build(expressions: Expressions, refs: list[Ref]) -> Ref:
         factors = [expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)]
@@ -132,8 +137,11 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
         for n, factor in enumerate(factors[1:], 2):
             later = {label for ref in factors[n:] for label in ref.labels}
             finished = {label: sizes[label] for label in pending if label not in later}
-            result = expressions.sum(expressions.mul(result, factor, dtype), finished, dtype)
+            if expressions.ordered and not sums and dtype == FLOAT:
+                result = expressions.function("multiply", (result, factor), (declared,) * 2, declared)
+            else:
+                result = expressions.sum(expressions.mul(result, factor, dtype), finished, dtype)
             pending = [label for label in pending if label in later]
         return expressions.sum(result, {label: sizes[label] for label in pending}, dtype)
 
-    return Reading(tuple(arg for arg, _ in args), build), [output.index(i) for i in summed if i in output]
+    return Reading(tuple(arg for arg, _ in args), build, sums=sums), [output.index(i) for i in summed if i in output]

@@ -39,6 +39,20 @@ _UFUNCS = {
     operator.invert: np.invert,
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", chunk.astype: "cast"}
+# With comparisons and casts to integers, the functions that the last digit of an argument can change by much.
+_JUMPS = {
+    "floor",
+    "ceil",
+    "round",
+    "rint",
+    "trunc",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "sign",
+    "heaviside",
+    "copysign",
+}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
@@ -79,7 +93,8 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         made = _build(expressions, label, operands, dtypes, result)
         return expressions.masked(_cast(expressions, made, result, declared))
 
-    return Reading(tuple(arg for arg, indices in args if indices is not None), build)
+    jumps = label in _JUMPS or result == "bool" or ("int" in declared and dtypes[0].startswith("float"))
+    return Reading(tuple(arg for arg, indices in args if indices is not None), build, jumps=jumps)
 
 
 def _name_of(function: Any) -> str | None:
@@ -146,9 +161,18 @@ def _loop(ufunc: np.ufunc, *kinds: Any) -> tuple[np.dtype, ...]:
     return ufunc.resolve_dtypes((*kinds, None))
 
 
+def _ring(expressions: Expressions, result: str) -> str | None:
+    """The dtype in which arithmetic with this result is algebra, if it is."""
+    return None if expressions.ordered and result.startswith("float") else arithmetic_dtype(result)
+
+
 def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list[str], result: str) -> Ref:
-    ring = arithmetic_dtype(result)
-    if label == "square":
+    ring = _ring(expressions, result)
+    if expressions.ordered and label == "power" and isinstance(values[0], Ref) and result.startswith("float"):
+        # As NumPy computes these powers.
+        if (short := {2: "square", -1: "reciprocal"}.get(values[1])) is not None:
+            label, values, dtypes = short, values[:1], dtypes[:1]
+    elif label == "square" and ring:
         label, values, dtypes = "power", [values[0], 2], [dtypes[0]] * 2
     if label == "power" and isinstance(values[0], Ref) and not isinstance(values[1], Ref):
         lowest = -POWER_LIMIT if ring == FLOAT else 0
@@ -164,7 +188,7 @@ def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list
 
 
 def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:
-    ring = arithmetic_dtype(result)
+    ring = _ring(expressions, result)
     match label:
         case "add" if ring:
             return expressions.add(refs[0], refs[1], ring)

@@ -16,11 +16,17 @@ from ..runtime.functions import apply
 
 _ABSORBING = {
     "multiply": (0, 1),
+    "divide": (0,),
     "logical_and": (0, 1),
     "bitwise_and": (0, 1),
     "special.xlogy": (0,),
     "special.xlog1py": (0,),
 }
+# The functions that compiled code rounds just as NumPy does.
+_ROUNDED_ALIKE = set(
+    "add subtract multiply divide negative reciprocal square sqrt absolute fabs maximum minimum where cast sign "
+    "floor ceil rint trunc".split()
+)
 _NEVER_NEGATIVE = {"absolute", "exp", "sqrt", "nonnegative"}
 
 
@@ -37,6 +43,7 @@ class Expressions(Builder):
     def __init__(self, exact: bool = False) -> None:
         super().__init__()
         self.exact = exact
+        self.ordered = False  # does elementwise arithmetic keep its written order and rounding just now?
         self.inputs: list[Input] = []
         self.scalars: list[Any] = []
         self._fills: list[Fill | None] = []
@@ -60,12 +67,6 @@ class Expressions(Builder):
         return self.add(a, self.scale(-1, b, dtype), dtype)
 
     def divide(self, a: Ref, b: Ref) -> Ref:
-        """An outer product divides factor by factor, so that sums can move past each."""
-        node = self.nodes[b.node]
-        if node.op == "mul" and node.dtype == FLOAT and self._fills[b.node] is None and not self.exact:
-            first, second = (factor.relabel(b.labels) for factor in node.operands)
-            if max(len(first.labels), len(second.labels)) < len(b.labels):
-                return self.divide(self.divide(a, first), second)
         return self.mul(a, self.map(RECIPROCAL, (b,)))
 
     def power(self, a: Ref, exponent: int, dtype: str) -> Ref:
@@ -81,11 +82,13 @@ class Expressions(Builder):
         return self.mul(square, a, dtype) if exponent % 2 else square
 
     def function(self, name: str, operands: Sequence[Ref], dtypes: Sequence[str], dtype: str) -> Ref:
-        function = Function(name, tuple(dtypes))
+        function = Function(
+            name, tuple(dtypes), by_numpy=self.ordered and name not in _ROUNDED_ALIKE and dtype != "bool"
+        )
         if not self.exact:
             fill = self._fill_of_map(function, operands, dtype)
-            finite = fill is not None and bool(np.isfinite(fill.value))
-            function = function._replace(zero_when=self._zero_when(function, operands, dtype), finite_fill=finite)
+            pole = fill is not None and not np.isfinite(fill.value)
+            function = function._replace(zero_when=self._zero_when(function, operands, dtype), has_pole=pole)
         return self.map(function, operands, dtype)
 
     def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:

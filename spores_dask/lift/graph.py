@@ -30,6 +30,7 @@ _OTHER_READERS = (
     structure.read_broadcast,
     structure.read_diagonal,
 )
+_Use = tuple[str, bool]  # a layer, and whether its elementwise arithmetic keeps its written order
 _FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
 
 
@@ -88,23 +89,41 @@ class Survey(Layers):
     def lift(self, roots: Sequence[str], computed: Iterable[str] = (), exact: bool = False) -> Lifted:
         """The program of the roots. Arrays in `computed` exist anyway, and are reused unless they are large."""
         reused = {name for name in computed if name not in roots and self._is_small(name)}
-        expressions, refs = Expressions(exact), dict[str, Ref]()
+        expressions, refs = Expressions(exact), dict[_Use, Ref]()
         leaves, lifted = [], []
 
-        def inputs(name: str) -> Sequence[str]:
-            return self.readings[name].inputs if name in self.readings and name not in reused else ()
+        def use(name: str, ordered: bool) -> _Use:
+            reading = None if name in reused else self.readings.get(name)
+            return name, reading is not None and bool(reading.inputs) and (ordered or reading.jumps) and not exact
 
-        for name in self._visit(roots, inputs):
+        def inputs(user: _Use) -> list[_Use]:
+            reading = None if user[0] in reused else self.readings.get(user[0])
+            return [use(source, user[1] and not reading.sums) for source in reading.inputs] if reading else []
+
+        # An array that is compared has the same digits for whoever else reads it whole.
+        compared = self._compared()
+        tops = [use(name, name in compared) for name in roots]
+        for name, ordered in self._visit(tops, inputs):
             if name in self.readings and name not in reused:
-                refs[name] = self.readings[name].build(expressions, [refs[source] for source in inputs(name)])
+                expressions.ordered = ordered
+                refs[name, ordered] = self.readings[name].build(expressions, [refs[s] for s in inputs((name, ordered))])
                 lifted.append(name)
             else:
-                refs[name] = expressions.leaf(self._statistics(name, exact))
+                refs[name, ordered] = expressions.leaf(self._statistics(name, exact))
                 leaves.append(name)
-        program = Program(tuple(expressions.nodes), tuple(refs[name] for name in roots))
+        program = Program(tuple(expressions.nodes), tuple(refs[top] for top in tops))
         inputs_, scalars = tuple(expressions.inputs), tuple(expressions.scalars)
         backgrounds = tuple(expressions.background(ref.node) for ref in program.outputs)
         return Lifted(program, inputs_, tuple(leaves), scalars, tuple(roots), tuple(lifted), backgrounds)
+
+    def _compared(self) -> set[str]:
+        """The layers whose last digits matter to a function that jumps."""
+        found: set[str] = set()
+        for name in reversed(self.order):
+            reading = self.readings.get(name)
+            if reading is not None and (reading.jumps or (name in found and not reading.sums)):
+                found.update(reading.inputs)
+        return found
 
     def leave(self, name: str, reason: str) -> None:
         """Leaves a recognised layer to Dask after all."""
@@ -152,7 +171,7 @@ class Survey(Layers):
         return self._sources(name)
 
     @staticmethod
-    def _visit(roots: Sequence[str], sources: Any) -> list[str]:
+    def _visit(roots: Sequence[Any], sources: Any) -> list[Any]:
         """Depth first and without recursion, each name after its sources."""
         order, seen, stack = [], set(), [(name, False) for name in reversed(roots)]
         while stack:

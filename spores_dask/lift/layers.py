@@ -51,6 +51,8 @@ class Reading(NamedTuple):
 
     inputs: tuple[str, ...]
     build: Callable[["Expressions", list[Ref]], Ref]
+    jumps: bool = False  # can the last digit of an input change it by much, as under `floor` or a comparison?
+    sums: bool = False  # if so, the order of the arithmetic under it is free anyway
 
 
 class Layers:

@@ -108,7 +108,7 @@ class Cutter:
 
     def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
         """Operations for each element, if a loop needs a dense array's rows joined, cut or turned first."""
-        if self.pipeline.buffers[buffer].sparse or stage.method == "blas" or stage.drivers:
+        if self.pipeline.buffers[buffer].sparse or stage.method != "loop" or stage.drivers:
             return 0
         axes, leaf = [axis for axis in split_axes(stage, labels) if axis is not None], self.leaves.get(buffer)
         if leaf is None or not axes:

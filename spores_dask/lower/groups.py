@@ -68,13 +68,19 @@ class _Grouper:
 
     def _preferred_split(self, step: Step) -> Labels:
         stage = step.stage
-        if stage.drivers or stage.method == "product":
-            labels = stage.driver_labels or stage.loads[0].labels
-        else:
-            labels = max((labels for _, labels in accesses(stage)), key=lambda own: _cells(stage, own))
+        if not (labels := self._sparse_labels(stage)):
+            cuttable = (tuple(n for n in own if n not in stage.whole_labels) for _, own in accesses(stage))
+            labels = max(cuttable, key=lambda own: _cells(stage, own))
             longest = max((stage.sizes[label] for label in labels), default=0)
             labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest))
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
+
+    def _sparse_labels(self, stage: Stage) -> Labels:
+        """Those of the sparse array whose chunks the stage's tasks have to follow, if there is one."""
+        if stage.method == "recompute":
+            loads = [op for op in stage.loads[1:] if self.pipeline.buffers[op.attr].sparse]
+            return max(loads, key=lambda op: self.pipeline.stored[op.attr]).labels if loads else ()
+        return stage.loads[0].labels if stage.method == "product" else stage.driver_labels
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""
@@ -92,9 +98,9 @@ class _Grouper:
 
     def _fits(self, leader: int, at: int, stage: Stage) -> bool:
         step, group = self.steps[at], self.groups[leader]
-        if len(set(stage.split)) < len(stage.split):
+        if len(set(stage.split)) < len(stage.split) or stage.whole_labels.intersection(stage.split):
             return False
-        if (stage.drivers or stage.method == "product") and stage.split != self._preferred_split(step):
+        if self._sparse_labels(stage) and stage.split != self._preferred_split(step):
             return False
         inside = [(group[n], stage) for n in self.needs[at] if n in group]
         inside += [(stage, group[n]) for n in self.users[at] if n in group]

@@ -11,6 +11,10 @@ from ..algebra.ir import NONNEGATIVE, RECIPROCAL, Node, Program, Ref, reachable
 
 _SUM, _PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
 _INFIX = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
     "equal": "==",
     "not_equal": "!=",
     "less": "<",

@@ -14,8 +14,8 @@ from .stages import StageSummary, summarize
 
 _SHOWN_ALTERNATIVES = 4
 _CANCELLATION = (
-    "Sums were multiplied out, so terms may cancel: the error is about 1e-16 of the largest term, not of the "
-    "result. Set spores.expand to false to forbid this."
+    "Sums were multiplied out, so their terms may cancel. Cells that lose their digits are computed again as "
+    "written, or give a CancellationWarning if that would take long. Set spores.expand to false to forbid this."
 )
 
 
@@ -116,7 +116,7 @@ class Plan:
             yield "Choices, by predicted time and memory per task", "\n".join(self._choices())
         notes = [_CANCELLATION] * self.expanded
         notes += ["Planning used up spores.time-budget: this is the best plan so far."] * any(
-            s.out_of_time for s in self._solutions
+            s.cut_short for s in self._solutions
         )
         notes += ["No plan fits in spores.task-memory."] * any(
             not s.schedule.fits(self._machine) for s in self._solutions

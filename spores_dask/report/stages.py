@@ -9,6 +9,15 @@ from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
 from .notation import Text, index_name
 
+_METHODS = {
+    "blas": "BLAS",
+    "product": "sparse product",
+    "eye": "identity",
+    "select": "lists the cells that lost their digits",
+    "recompute": "as written, for the listed cells only",
+    "settle": "with lost digits mended, or a warning",
+}
+
 
 class StageSummary(NamedTuple):
     """One stage of a plan. Stages of one `group` run in the same tasks, and share those tasks' figures."""
@@ -69,7 +78,7 @@ def summarize(
 
 def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
     if stage.method != "loop":
-        return {"blas": "BLAS", "product": "sparse product", "eye": "identity"}[stage.method]
+        return _METHODS[stage.method]
     patterns = " or ".join(names[stage.ops[at].attr] for at in stage.drivers)
     return ("kernel" if compiled else "NumPy") + (f" on entries of {patterns}" if patterns else ", dense")
 

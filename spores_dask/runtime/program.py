@@ -46,8 +46,8 @@ class Stage(NamedTuple):
     sizes: tuple[int, ...]  # by label
     ops: tuple[Op, ...]
     drivers: tuple[int, ...] = ()
-    method: str = "loop"  # loop, blas (a dense matrix product), product (of two sparse arrays), eye
-    cancels: bool = False  # is it a scalar whose terms come of multiplying a difference out?
+    method: str = "loop"  # loop, blas (a dense product), product (of two sparse arrays), eye, or one of `digits`
+    cell_work: float = 0  # of a "select": the operations that recomputing one cell takes
     split: Labels = ()  # the labels that the pass's box restricts
 
     @property
@@ -57,6 +57,12 @@ class Stage(NamedTuple):
     @property
     def summed(self) -> Labels:
         return tuple(sorted({*self.ops[-1].labels, *self.driver_labels} - set(self.labels)))
+
+    @property
+    def whole_labels(self) -> set[int]:
+        """Those that no task or slab may cut."""
+        inner = {label for op in self.ops if op.kind == "sum" for label in op.attr}
+        return inner | {self.labels[-1]} if self.method in ("select", "recompute") else inner
 
     @property
     def loads(self) -> list[Op]:

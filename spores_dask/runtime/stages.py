@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from . import digits
 from .boxes import extents, overlap
-from .cancellation import check_cancellation
 from .chunks import Tile
 from .entries import Entries, canonical, look_up, merge, permute
 from .products import identity, sparse_product
@@ -30,6 +30,12 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         store.tiles[stage.target].append(
             sparse_product(a, left.labels, b, right.labels, stage.labels, box, target.dtype)
         )
+    elif stage.method == "select":
+        digits.select(stage, store, slab)
+    elif stage.method == "recompute":
+        digits.recompute(stage, store, slab)
+    elif stage.method == "settle":
+        store.put(stage.target, box, stage.box_of(stage.labels, whole), digits.settle(stage, store, slab))
     elif stage.drivers:
         _run_on_entries(stage, store, slab, whole)
     elif (seams := _seams(stage, store, slab)) is not None:
@@ -40,8 +46,6 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     else:
         rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
         result = evaluate(stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
-        if stage.cancels:
-            _watch_cancellation(stage, store, slab)
         values = np.asarray(result.spread(stage.labels), target.dtype)
         if values.shape != extents(box):
             values = np.broadcast_to(values, extents(box))
@@ -65,16 +69,6 @@ def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | N
             if len(ranges) > 1 and math.prod(extents(box)) > len(ranges) * max(_LEAST_TILE, added):
                 return label, list(itertools.pairwise(sorted({edge for own in ranges for edge in own})))
     return None
-
-
-def _watch_cancellation(stage: Stage, store: Store, slab: Box) -> None:
-    def value(at: int) -> float:
-        return float(
-            evaluate(stage.ops[: at + 1], (), lambda n: _dense_operand(stage, stage.ops[n], store, slab)).values
-        )
-
-    sums = [at for at, op in enumerate(stage.ops) if op.kind in ("add", "sub")]
-    check_cancellation(value(sums[-1]), max(abs(value(arg)) for at in sums for arg in stage.ops[at].args))
 
 
 def _target(stage: Stage, store: Store, slab: Box, whole: Box) -> np.ndarray:

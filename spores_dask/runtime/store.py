@@ -30,6 +30,7 @@ class Store:
         self.partial = partial
         self.shared: dict[int, np.ndarray] = {}  # whole targets, of which this task fills a part
         self.tiles: dict[int, list[Any]] = defaultdict(list)
+        self.work_spent = 0.0  # on cells that lost their digits
         self._cleared: set[tuple[int, Box]] = set()
         # Whole operands are gathered and transposed once for all the slabs of a pass.
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
@@ -87,6 +88,14 @@ class Store:
             self._cleared.add((buffer, box))
             region[...] = 0
         return region
+
+    def put(self, buffer: int, box: Box, whole: Box, values: np.ndarray) -> None:
+        """Finished values for a region of the tile over `whole`."""
+        if box == whole and buffer not in self.shared:
+            self.tiles[buffer].append(Tile(values, box))
+        else:
+            self._cleared.add((buffer, box))
+            self.target(buffer, box, whole, tuple(range(len(box))))[...] = values
 
     def drop(self, buffer: int) -> None:
         self.tiles.pop(buffer, None)

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any
 
 from ..algebra.density import densities, large_nodes
 from ..algebra.inputs import Input
 from ..algebra.ir import AT, FLOAT, RECIPROCAL, Function, Program, Ref
+from .egraph import Tables
 from .values import ValueGraph
 
 MAP_DEPTH = 4  # how far a pattern is pushed through a chain of maps
@@ -102,16 +102,16 @@ class Encoding:
         self._facts[f"(union {name} {term})"] = None
         return name
 
-    def decode(self, egraph: Any) -> None:
+    def decode(self, tables: Tables) -> None:
         """Adds every term of the e-graph to the value graph."""
-        rows = list(self._rows(egraph))
+        rows = list(self._rows(tables))
         users = defaultdict(list)
         missing = [len(set(children)) for _, children, _ in rows]
         for at, (_, children, _) in enumerate(rows):
             for child in set(children):
                 users[child].append(at)
         ready = [at for at, count in enumerate(missing) if not count]
-        found: dict[Any, Ref] = {}
+        found: dict[int, Ref] = {}
         for at in ready:
             owner, children, make = rows[at]
             value = make(*(found[child] for child in children))
@@ -124,43 +124,32 @@ class Encoding:
                 if not missing[user]:
                     ready.append(user)
 
-    def _rows(self, egraph: Any) -> Iterable[tuple[Any, Sequence[Any], Callable[..., Ref]]]:
+    def _rows(self, tables: Tables) -> Iterable[tuple[int, Sequence[int], Callable[..., Ref]]]:
         """Each term's class, its children's classes, and how to make its value from theirs."""
-        graph, functions, integer = self.graph, list(self._functions), egraph.value_to_i64
+        graph, functions = self.graph, list(self._functions)
         sizes = [size for size, _ in self._indices]
-        tables = egraph.freeze().functions
-
-        def table(name: str) -> Iterable[tuple[Any, Any]]:
-            return ((row.output, row.inputs) for row in tables[name].rows)
-
-        lists: dict[Any, Any] = dict(table("Cons")) | dict.fromkeys(dict(table("Nil")))
-        for owner, (value, rest) in table("Rel"):
+        lists = {owner: pair for *pair, owner in tables["Cons"] + tables["Nil"]}
+        for value, rest, owner in tables["Rel"]:
             indices = []
             while lists.get(rest):
                 index, rest = lists[rest]
-                indices.append(integer(index))
+                indices.append(index)
             if rest in lists:
-                yield owner, (), partial(graph.distinct, Ref(integer(value), tuple(indices)))
-        for owner, (constant,) in table("Const"):
-            yield owner, (), partial(graph.const, egraph.value_to_bigrat(constant))
-        for owner, pair in table("Delta"):
-            i, j = map(integer, pair)
+                yield owner, (), partial(graph.distinct, Ref(value, tuple(indices)))
+        for constant, owner in tables["Const"]:
+            yield owner, (), partial(graph.const, constant)
+        for i, j, owner in tables["Delta"]:
             if i != j:
                 yield owner, (), partial(graph.source, "eye", (i, j), (sizes[i], sizes[j]), None)
-        for owner, (constant, a) in table("Scale"):
-            yield owner, (a,), partial(graph.scale, egraph.value_to_bigrat(constant))
-        for name, make in (
-            ("Join", graph.mul),
-            ("Union", graph.add),
-            ("At", partial(self._make_map, AT, FLOAT)),
-        ):
-            for owner, children in table(name):
+        for constant, a, owner in tables["Scale"]:
+            yield owner, (a,), partial(graph.scale, constant)
+        for name, make in (("Join", graph.mul), ("Union", graph.add), ("At", partial(self._make_map, AT, FLOAT))):
+            for *children, owner in tables[name]:
                 yield owner, children, make
-        for owner, (index, a) in table("Agg"):
-            yield owner, (a,), partial(graph.sum, over={integer(index): sizes[integer(index)]})
-        for name in ("Map1", "Map2"):
-            for owner, (function, *operands) in table(name):
-                yield owner, operands, partial(self._make_map, *functions[integer(function)])
+        for index, a, owner in tables["Agg"]:
+            yield owner, (a,), partial(graph.sum, over={index: sizes[index]})
+        for function, *operands, owner in tables["Map1"] + tables["Map2"]:
+            yield owner, operands, partial(self._make_map, *functions[function])
 
     def _make_map(self, function: Function, dtype: str, *operands: Ref) -> Ref:
         return self.graph.map(function, operands, dtype)

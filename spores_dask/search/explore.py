@@ -1,73 +1,103 @@
 """The search of one program: first by reordering alone, then, on request, by multiplying sums out."""
 
-import time
 from collections.abc import Sequence
 
-from ..algebra.density import large_nodes
+from ..algebra.density import SPARSE_BELOW, densities, large_nodes
 from ..algebra.inputs import Input
 from ..algebra.ir import Program, Ref
 from ..config import Settings
-from .backgrounds import split_backgrounds
+from .backgrounds import Rewritten, count_absent_cells, split_backgrounds
+from .budget import Budget
 from .encoding import Encoding
-from .regions import cut
-from .saturation import Saturator
+from .reciprocals import split_reciprocals
+from .regions import Regions, cut
+from .saturation import saturate
 from .seeds import Seeder
-from .values import ValueGraph
+from .values import Origin, ValueGraph
 
 LEAST_NODE_LIMIT = 300
 
 
 class Search:
-    def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings, deadline: float) -> None:
-        self.program, self.inputs, self.settings, self.deadline = program, inputs, settings, deadline
+    def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings) -> None:
+        self.program, self.inputs, self.settings = program, inputs, settings
         self.graph = ValueGraph()
-        self.out_of_time = False
-        self._values = self.graph.insert(program, written=True)
-        self._saturator: Saturator | None = None
+        self._values = self.graph.insert(program, Origin.WRITTEN | Origin.ACCURATE)
 
     @property
     def outputs(self) -> list[Ref]:
         return [self.graph.find(self._values[ref.node].relabel(ref.labels)) for ref in self.program.outputs]
 
-    def reorder(self) -> bool:
+    def reorder(self, budget: Budget) -> bool:
         """Returns whether there was anything to explore."""
-        return self._explore(self.program, self._values, expanding=False)
-
-    def expand(self) -> bool:
-        program, counterparts = split_backgrounds(self.program, self.inputs)
-        values = self.graph.insert(program)
-        for at, ref in counterparts.items():
-            if ref.node in values:
-                self.graph.merge(self._values[at], values[ref.node].relabel(ref.labels))
-        return self._explore(program, values, expanding=True)
-
-    def _explore(self, program: Program, values: dict[int, Ref], expanding: bool) -> bool:
-        nodes, large = program.nodes, large_nodes(program, self.inputs)
-        regions = cut(program, large, expanding)
-        interiors = {root: list(regions.interior(nodes, root)) for root in regions.roots}
-        if expanding:
-            roots = [
-                root for root in regions.roots if any(nodes[n].op == "add" and n in large for n in interiors[root])
-            ]
-        else:
-            roots = [root for root in regions.roots if len(interiors[root]) > 1 or root in large]
-        # Seeds come first: they are quick, and hold most of the gain if time runs out.
-        seeder = Seeder(program, self.inputs, self.graph, values)
-        for at in dict.fromkeys(at for root in roots for at in interiors[root] if at == root or nodes[at].op == "sum"):
-            if self._has_time():
-                seeder.seed(at, regions.atoms, expanding)
-        encoding = Encoding(program, self.inputs, self.graph, values)
-        busy = sum(len(interiors[root]) > 3 for root in roots)
-        node_limit = max(min(LEAST_NODE_LIMIT, self.settings.node_limit), self.settings.node_limit // max(1, busy))
-        ruleset = "reorder-and-expand" if expanding else "reorder"
-        for root in roots:
-            if self._has_time():
-                self._saturator = self._saturator or Saturator(self.settings, self.deadline)
-                self._saturator.saturate(encoding, root, regions.atoms, ruleset, node_limit)
-        self._has_time()
+        program, values, known = self.program, self._values, len(self.graph.nodes)
+        for rewrite in (split_reciprocals, count_absent_cells):
+            rewritten = rewrite(program, self.inputs)
+            program, values = rewritten.program, self._offer(rewritten, values)
+        large = large_nodes(program, self.inputs)
+        regions = cut(program, large)
+        roots = [
+            root for root in regions.roots if root in large or len(list(regions.interior(program.nodes, root))) > 1
+        ]
+        self._seed(program, values, regions._replace(roots=roots), expanding=False)
+        self._saturate(program, values, regions._replace(roots=roots), "reorder", budget)
         self.graph.flatten_sums()
-        return bool(roots)
+        self.graph.accept_all()
+        return bool(roots) or len(self.graph.nodes) > known
 
-    def _has_time(self) -> bool:
-        self.out_of_time = time.perf_counter() > self.deadline
-        return not self.out_of_time
+    def expand(self, basis: Program, budget: Budget) -> bool:
+        """Multiplies out the large sums of `basis`, which is a choice among the forms found so far."""
+        values, found = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE), False
+        divided = split_reciprocals(basis, self.inputs)
+        values = self._offer(divided, values)
+        innermost, outermost = (split_backgrounds(divided.program, self.inputs, own) for own in (False, True))
+        for rewritten in (innermost, outermost)[: 1 + (innermost.program != outermost.program)]:
+            if (regions := self._sums_of_sums(rewritten.program)).roots:
+                own, found = self._offer(rewritten, values), True
+                self._seed(rewritten.program, own, regions, expanding=True)
+                if rewritten is innermost:
+                    self._saturate(rewritten.program, own, regions, "reorder-and-expand", budget)
+        self.graph.flatten_sums()
+        return found
+
+    def _offer(self, rewritten: Rewritten, old: dict[int, Ref]) -> dict[int, Ref]:
+        """Adds a program's nodes as forms of the values that they stand for. Returns their values."""
+        new = self.graph.insert(rewritten.program, Origin.ACCURATE, without=rewritten.cancelling)
+        for at, ref in rewritten.counterparts.items():
+            if ref.node in new:
+                self.graph.merge(old[at], new[ref.node].relabel(ref.labels))
+        return new
+
+    def _sums_of_sums(self, program: Program) -> Regions:
+        """The sums over a large addition. Small values stay whole: multiplying them out would gain little.
+        So does a sum of sparse arrays, unless one is a diagonal."""
+        nodes, large, density = program.nodes, large_nodes(program, self.inputs), densities(program, self.inputs)
+
+        def stays_whole(at: int) -> bool:
+            if at not in large:
+                return bool(nodes[at].operands)
+            diagonals = (density[ref.node] * max(nodes[at].shape) <= 1 for ref in nodes[at].operands)
+            return nodes[at].op == "add" and density[at] < SPARSE_BELOW and not any(diagonals)
+
+        regions = cut(program, large, set(filter(stays_whole, range(len(nodes)))))
+        sums = {at: None for root in regions.roots for at in regions.interior(nodes, root) if nodes[at].op == "sum"}
+        return regions._replace(
+            roots=[at for at in sums if any(nodes[n].op == "add" for n in regions.interior(nodes, at))]
+        )
+
+    def _seed(self, program: Program, values: dict[int, Ref], regions: Regions, expanding: bool) -> None:
+        """Seeds are quick, and hold most of the gain. So they are made whatever the budget."""
+        seeder, nodes = Seeder(program, self.inputs, self.graph, values), program.nodes
+        inside = (
+            at for root in regions.roots for at in regions.interior(nodes, root) if at == root or nodes[at].op == "sum"
+        )
+        for at in dict.fromkeys(inside):
+            seeder.seed(at, regions.atoms, expanding)
+
+    def _saturate(
+        self, program: Program, values: dict[int, Ref], regions: Regions, ruleset: str, budget: Budget
+    ) -> None:
+        limit = self.settings.node_limit
+        busy = sum(len(list(regions.interior(program.nodes, root))) > 3 for root in regions.roots)
+        shared = self.settings._replace(node_limit=max(min(LEAST_NODE_LIMIT, limit), limit // max(1, busy)))
+        saturate(Encoding(program, self.inputs, self.graph, values), regions, ruleset, shared, budget)

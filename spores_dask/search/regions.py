@@ -3,7 +3,7 @@
 Cuts fall on small values. A cut at a large one would force the plan to build it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..algebra.ir import Node, Program, reachable
@@ -25,13 +25,12 @@ class Regions(NamedTuple):
                 yield from self.interior(nodes, ref.node)
 
 
-def cut(program: Program, large: set[int], expanding: bool) -> Regions:
-    """With `expanding`, small sums are atoms: multiplying them out could cancel, and gains little."""
+def cut(program: Program, large: set[int], opaque: Collection[int] = ()) -> Regions:
+    """No region looks into the nodes in `opaque`."""
     nodes = program.nodes
     needed = reachable(nodes, (ref.node for ref in program.outputs))
     limit = LONE_LEAVES if len(needed) <= LONE_OPERATORS else PROGRAM_LEAVES
-    atoms = {at for at in needed if not nodes[at].is_algebraic}
-    atoms |= {at for at in needed if expanding and nodes[at].op == "add" and at not in large}
+    atoms = {at for at in needed if not nodes[at].is_algebraic or at in opaque}
     leaves: dict[int, float] = {}
 
     def count(at: int) -> float:

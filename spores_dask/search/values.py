@@ -5,17 +5,30 @@ regions or outputs use is seen to be shared. This is an e-graph whose classes me
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from enum import IntFlag
 from typing import Any, NamedTuple
 
 from ..algebra.ir import COMMUTATIVE, FLOAT, Builder, Node, Program, Ref, reachable
+
+
+class Origin(IntFlag):
+    """Where a form comes from. One with none of these was found by multiplying sums out."""
+
+    WRITTEN = 1  # by the user
+    ACCURATE = 2  # it keeps the digits of what was written
+    BASIS = 4  # it is part of the program whose sums are multiplied out
 
 
 class Form(NamedTuple):
     """One way to compute a value. The node's labels count the value's own axes."""
 
     node: Node
-    written: bool  # is this what the user wrote?
+    origin: Origin
+
+    @property
+    def written(self) -> bool:
+        return Origin.WRITTEN in self.origin
 
 
 class ValueGraph(Builder):
@@ -25,17 +38,23 @@ class ValueGraph(Builder):
         super().__init__()
         self._equal_to: dict[int, Ref] = {}
         self._values: dict[Node, Ref] = {}
-        self._written: set[Node] = set()
+        self._origins: dict[Node, Origin] = {}
 
-    def insert(self, program: Program, written: bool = False) -> dict[int, Ref]:
-        """The value of each node that the program's outputs need."""
+    def insert(self, program: Program, origin: Origin, without: Collection[int] = ()) -> dict[int, Ref]:
+        """The value of each node that the program's outputs need. Those in `without` get no origin."""
         values: dict[int, Ref] = {}
         for at in reachable(program.nodes, (ref.node for ref in program.outputs)):
             node = program.nodes[at]
-            values[at] = self.like(node, [values[ref.node].relabel(ref.labels) for ref in node.operands])
-        if written:
-            self._written.update(self._values)
+            node = node._replace(operands=tuple(values[ref.node].relabel(ref.labels) for ref in node.operands))
+            values[at] = self.like(node, node.operands)
+            if at not in without:
+                self._mark(node, origin)
         return values
+
+    def accept_all(self) -> None:
+        """Marks the forms that there are so far as accurate."""
+        for node in self._values:
+            self._origins[node] = self._origins.get(node, Origin(0)) | Origin.ACCURATE
 
     def find(self, ref: Ref) -> Ref:
         while (parent := self._equal_to.get(ref.node)) is not None:
@@ -56,8 +75,8 @@ class ValueGraph(Builder):
             for node in stale:
                 value = self._values.pop(node)
                 self.merge(value, self.like(node, node.operands))
-                if node in self._written:
-                    self._mark_written(node)
+                if node in self._origins:
+                    self._mark(node, self._origins[node])
 
     def forms(self) -> dict[int, list[Form]]:
         forms = defaultdict(list)
@@ -69,7 +88,7 @@ class ValueGraph(Builder):
             axes = [*map(value.labels.index, range(rank)), *range(rank, rank + len(node.summed))]
             operands = tuple([ref.relabel(axes) for ref in node.operands])
             turned = node._replace(operands=operands, shape=self.shape(value.node))
-            forms[value.node].append(Form(turned, node in self._written))
+            forms[value.node].append(Form(turned, self._origins.get(node, Origin(0))))
         return forms
 
     def flatten_sums(self) -> None:
@@ -115,6 +134,8 @@ class ValueGraph(Builder):
     def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
         return super().distinct(self.find(a), dtype)
 
-    def _mark_written(self, node: Node) -> None:
-        summed = range(len(node.shape), len(node.shape) + len(node.summed))
-        self._written.add(self.normalize(node.op, node.operands, summed, node.attr, node.dtype)[0])
+    def _mark(self, node: Node, origin: Origin) -> None:
+        if node.operands:
+            summed = range(len(node.shape), len(node.shape) + len(node.summed))
+            node = self.normalize(node.op, node.operands, summed, node.attr, node.dtype)[0]
+        self._origins[node] = self._origins.get(node, Origin(0)) | origin

@@ -1,7 +1,6 @@
 """Rewrites of SystemML, SystemDS and XLA, the paper's examples, and near-misses that are not equal."""
 
 import json
-import time
 from pathlib import Path
 
 import dask.array as da
@@ -12,10 +11,11 @@ import spores_dask as sd
 from spores_dask.algebra.ir import Program
 from spores_dask.config import Settings
 from spores_dask.explanation import lift_exactly
+from spores_dask.search.budget import Budget
 from spores_dask.search.encoding import Encoding
 from spores_dask.search.regions import roots_of
-from spores_dask.search.saturation import Saturator
-from spores_dask.search.values import ValueGraph
+from spores_dask.search.saturation import saturate
+from spores_dask.search.values import Origin, ValueGraph
 
 SIZES = {"m": 7, "n": 5, "k": 3, "l": 4}
 IDENTITIES, NON_IDENTITIES = (
@@ -46,13 +46,12 @@ def is_derived(left, right):
     The right side only has its constants folded. Neither seeds nor the canonical form take part.
     """
     lifted = lift_exactly(left, right)
-    graph, saturator, ends = ValueGraph(), Saturator(Settings(), time.perf_counter() + 60), []
-    for output, ruleset in zip(lifted.program.outputs, ("reorder-and-expand", None), strict=True):
+    graph, ends = ValueGraph(), []
+    for output, settings in zip(lifted.program.outputs, (Settings(), Settings(iteration_limit=0)), strict=True):
         side = Program(lifted.program.nodes, (output,))
-        values = graph.insert(side)
+        values = graph.insert(side, Origin.WRITTEN)
         regions = roots_of(side, {at for at in values if not side.nodes[at].is_algebraic})
-        for root in regions.roots:
-            saturator.saturate(Encoding(side, lifted.inputs, graph, values), root, regions.atoms, ruleset, 2500)
+        saturate(Encoding(side, lifted.inputs, graph, values), regions, "reorder-and-expand", settings, Budget(60))
         ends.append(values[output.node].relabel(output.labels))
     graph.flatten_sums()
     return graph.find(ends[0]) == graph.find(ends[1])

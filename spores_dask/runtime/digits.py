@@ -1,0 +1,141 @@
+"""Recomputes, as they were written, the cells of a multiplied-out sum that lost their digits.
+
+Three stages do it. "select" lists the cells in doubt, "recompute" evaluates them, and "settle" puts them in
+place. The two lists are sparse arrays with one more axis than the sum, of length 2. With no cell in doubt
+they are empty, and the stages do nothing.
+"""
+
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from .boxes import corner, extents
+from .entries import Entries, keys
+from .program import Box, Labels, Op, Stage
+from .store import Store
+from .vectorized import ENTRY, Labelled, evaluate
+
+AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about five seconds
+_SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
+_BATCH = 2**19  # elements of a temporary
+_HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
+
+
+class CancellationWarning(UserWarning):
+    """Multiplying a difference out cost the result most of its digits, and recomputing it would take too long."""
+
+
+def select(stage: Stage, store: Store, slab: Box) -> None:
+    """Each listed cell's value is the number of cells in doubt that it stands for."""
+    doubts, box = _read(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
+    if not doubts.any():
+        return
+    cells = np.argwhere(doubts[..., None])
+    count = len(cells)
+    if count * stage.cell_work > AFFORDABLE_WORK - store.work_spent:
+        sampled = min(count, _SAMPLE, max(1, int(AFFORDABLE_WORK / 16 / stage.cell_work)))
+        cells = cells[np.linspace(0, count - 1, sampled).astype(int)]
+    store.work_spent += len(cells) * stage.cell_work
+    store.tiles[stage.target].append(Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box))
+
+
+def recompute(stage: Stage, store: Store, slab: Box) -> None:
+    """The slab's share of each listed cell, and of the magnitudes of its terms."""
+    box = stage.box_of(stage.labels, slab)
+    if not any(len(piece.data) for piece in store.pieces(stage.ops[0].attr, box)):
+        return
+    cells, summed = store.entries(stage.ops[0].attr, box).coords, stage.summed
+    labels, whole = stage.labels[:-1], list(stage.box_of(tuple(range(len(stage.sizes))), slab))
+    positions = cells[:-1] + np.array(corner(box)[:-1], np.int64)[:, None]
+    totals = np.zeros((cells.shape[1], 2))
+    for ranges, step in _slices(stage, whole):
+        for start in range(0, len(totals), step):
+            batch = _Batch(stage, store, ranges, dict(zip(labels, positions[:, start : start + step], strict=True)))
+            terms = evaluate(stage.ops, (ENTRY, *summed), batch.load).spread((ENTRY, *summed))
+            terms = np.ascontiguousarray(terms, float).reshape(len(terms), -1)
+            totals[start : start + step] += np.stack([terms.sum(axis=1), np.abs(terms).sum(axis=1)], axis=1)
+    coords = cells.repeat(2, axis=1)
+    coords[-1, 1::2] = 1
+    store.tiles[stage.target].append(Entries(coords, totals.ravel(), corner(box), box))
+
+
+def settle(stage: Stage, store: Store, slab: Box) -> np.ndarray:
+    """The sum, with its recomputed cells in place. Without a list of those, any doubt is a warning."""
+    *others, values = stage.ops
+    total = _read(stage, values, store, slab)
+    if len(others) == 1:
+        if (doubts := _read(stage, others[0], store, slab)).any():
+            _warn(f"a value of {total[doubts].flat[0]:.3g} is far smaller than the terms that add up to it")
+        return total
+    box = stage.box_of(others[0].labels, slab)
+    if not any(len(piece.data) for piece in store.pieces(others[0].attr, box)):
+        return total
+    listed, exact = (store.entries(op.attr, box) for op in others)
+    mended, cells, (right, magnitudes) = total[..., None].copy(), tuple(listed.coords), exact.data.reshape(-1, 2).T
+    fast = mended[cells]
+    close = (np.abs(fast - right) <= _HARMLESS * np.abs(right) + _ROUNDING * magnitudes) & np.isfinite(right)
+    if (lost := ~(close | (fast == right) | np.isnan(right)) & (listed.data > 1)).any():
+        _warn(f"a value of {right[lost][0]:.6g} came out as {fast[lost][0]:.6g}, and many others are in doubt")
+    mended[cells] = right
+    return mended[..., 0]
+
+
+def _warn(finding: str) -> None:
+    message = (
+        f"Cancellation: {finding}. A sum was multiplied out, and the result has few correct digits or none. "
+        "Computing it as written would take long: set spores.expand to false to do that."
+    )
+    # On a worker, distributed's own `warn` also tells the client.
+    getattr(sys.modules.get("distributed"), "warn", warnings.warn)(message, CancellationWarning, stacklevel=2)
+
+
+def _read(stage: Stage, op: Op, store: Store, slab: Box) -> np.ndarray:
+    return store.dense(op.attr, stage.box_of(op.labels, slab))
+
+
+def _slices(stage: Stage, whole: list[tuple[int, int]]) -> Iterator[tuple[Box, int]]:
+    """The ranges of all labels, in slices of the first summed one, and how many cells to take at once in each."""
+    label = max(stage.summed, key=lambda n: (n in stage.split, stage.sizes[n]))
+    rest = set(range(len(whole))) - {*stage.labels, label}
+    widest = max(math.prod(whole[n][1] - whole[n][0] for n in op.labels if n in rest) for op in stage.ops)
+    (low, high), step = whole[label], max(1, _BATCH // widest)
+    for start in range(low, high, step):
+        end = min(high, start + step)
+        yield (*whole[:label], (start, end), *whole[label + 1 :]), max(1, _BATCH // widest // (end - start))
+
+
+class _Batch:
+    """A stage's operands for some cells, with the cells' labels folded into one axis."""
+
+    def __init__(self, stage: Stage, store: Store, ranges: Box, cells: dict[int, np.ndarray]) -> None:
+        self.stage, self.store, self.cells = stage, store, cells
+        self.ranges = [
+            (int(cells[n].min()), int(cells[n].max()) + 1) if n in cells else own for n, own in enumerate(ranges)
+        ]
+
+    def load(self, at: int) -> Labelled:
+        op = self.stage.ops[at]
+        box = tuple(self.ranges[label] for label in op.labels)
+        picked = tuple(label for label in op.labels if label in self.cells)
+        rest = tuple(label for label in op.labels if label not in self.cells)
+        index = [self.cells[label] - self.ranges[label][0] for label in picked]
+        if self.store.buffers[op.attr].sparse:
+            values = self._densified(op, box, picked, rest, index)
+        else:
+            values = Labelled(self.store.dense(op.attr, box), op.labels).spread(picked + rest)[(*index, ...)]
+        return Labelled(values, (ENTRY,) * bool(picked) + rest)
+
+    def _densified(self, op: Op, box: Box, picked: Labels, rest: Labels, index: list[np.ndarray]) -> np.ndarray:
+        shape = extents(tuple(self.ranges[label] for label in picked))
+        wanted, inverse = np.unique(keys(index, shape, len(index[0]) if index else 1), return_inverse=True)
+        lines = np.zeros((len(wanted), *extents(tuple(self.ranges[label] for label in rest))), op.dtype)
+        for piece in self.store.pieces(op.attr, box):
+            along = {label: piece.positions(axis, box[axis][0]) for axis, label in enumerate(op.labels)}
+            own = keys([along[label] for label in picked], shape, len(piece.data))
+            line = np.minimum(wanted.searchsorted(own), len(wanted) - 1)
+            hit = wanted[line] == own
+            lines[(line[hit], *(along[label][hit] for label in rest))] = piece.data[hit]
+        return lines[inverse] if picked else lines[0]

@@ -1,0 +1,156 @@
+"""Where the expression as written is accurate, ours is too, or it says that it is not."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse
+
+import spores_dask as sd
+
+from .helpers import as_if_large, optimized, random_sparse, to_dask
+
+pytestmark = pytest.mark.filterwarnings("error::spores_dask.CancellationWarning")
+
+
+@pytest.fixture(params=["never", "always"])
+def kernels(request):
+    with as_if_large(request.param):
+        yield
+
+
+def with_full_column(column, columns=150, density=0.01):
+    x = random_sparse((len(column), columns), density)
+    x[:, 0] = column
+    return x
+
+
+def compare(text, values, chunks=70, rtol=1e-7):
+    """Cell by cell, since a lost cell is a small one. Returns the plan."""
+    arrays = {name: to_dask(value, chunks, "coo" if name in "XY" else "numpy") for name, value in values.items()}
+    array = eval(text, {"np": da, **arrays})
+    with np.errstate(all="ignore"):
+        expected = eval(text, {"np": np, **values})
+    np.testing.assert_allclose(optimized(array)[0], expected, rtol=rtol, atol=1e-11)
+    return sd.explain(array)
+
+
+def builds_no_dense_matrix(plan, x):
+    return all(np.prod(stage.shape) * stage.density < x.size / 2 for stage in plan.stages)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.exp(X - top).sum(axis=0)",
+        "np.exp(X - top).sum(axis=1)",
+        "np.exp(X - top).sum()",
+        "np.exp(X - top) @ V",
+        "np.where(X != 0, X, 1 / (len(X) - (X != 0).sum(axis=0))).sum(axis=1)",
+        "np.where(X != 0, X, 1 / (len(X) - (X != 0).sum(axis=0))).sum(axis=0)",
+        "np.log(abs(X)).sum(axis=0)",
+        "(X == 0).sum(axis=1)",
+        "(1 / (X + 1)).sum(axis=1)",
+    ],
+)
+def test_a_background_that_no_cell_takes_has_no_effect(text, kernels):
+    rng = np.random.default_rng(0)
+    x = with_full_column(-45 + rng.random(200))
+    assert builds_no_dense_matrix(compare(text, {"X": x, "top": x.max(axis=0), "V": rng.random((150, 3))}), x)
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "((X - m) ** 2).mean(axis=0)",
+        "((X - m) ** 4).sum(axis=0)",
+        "((X - m) ** 2).sum(axis=1)",
+        "(X - m).T @ ((X - m) @ V)",
+        "((X - m).T @ (X - m))[:2]",
+        "((X[:, None] - V.T - m) ** 2).sum(axis=2)",
+    ],
+)
+def test_a_column_of_time_stamps_keeps_its_spread(text, absent):
+    rng = np.random.default_rng(0)
+    x = with_full_column(1.7e9 + 60 * rng.random(200))
+    x[:absent, 0] = 0
+    values = {"X": x, "m": x.mean(axis=0), "V": rng.random((150, 3))}
+    with as_if_large():
+        plan = compare(text.removesuffix("[:2]"), values, rtol=1e-6)
+    assert text.endswith("[:2]") or builds_no_dense_matrix(plan, x)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "grid"])
+@pytest.mark.parametrize("summed", [".sum()", ".sum(axis=0)", ".sum(axis=1)"])
+def test_a_loss_near_an_exact_fit_is_computed_again(summed, layout):
+    rng = np.random.default_rng(0)
+    u, v = (1e3 * rng.random((n, 2)) * (np.arange(n) % 10 == 0)[:, None] for n in (200, 150))
+    x = u @ v.T * (1 + 1e-7 * rng.random((200, 150)))
+    with as_if_large(layout=layout):
+        assert compare("((X - U @ V.T) ** 2)" + summed, {"X": x, "U": u, "V": v}).expanded
+
+
+def test_dense_distances_far_from_the_origin(kernels):
+    a = 1.7e9 + 100 * np.random.default_rng(0).random((90, 30))
+    with dask.config.set({"spores.expand-gain": 1}):
+        assert compare("((A[:, None] - B) ** 2).sum(axis=2)", {"A": a, "B": a[:40]}, 50, rtol=1e-12).expanded
+
+
+def test_what_would_take_too_long_to_recompute_gives_a_warning():
+    rng = np.random.default_rng(0)
+    u, v = (1e6 * rng.random((n, 1)) * (np.arange(n) % 1000 == 0)[:, None] for n in (200_000, 100_000))
+    X = sd.asarray(scipy.sparse.csr_array(u) @ scipy.sparse.csr_array(v.T))
+    with pytest.warns(sd.CancellationWarning, match="spores.expand"):
+        assert (
+            0 <= sd.compute(((X - da.from_array(u) @ da.from_array(v).T) ** 2).sum())[0] < 1e-13 * (u.T @ u) * (v.T @ v)
+        )
+    # A few rows are mended at any size, and many are not.
+    (rows,) = sd.compute(((X - da.from_array(u) @ da.from_array(v).T) ** 2).sum(axis=1))
+    assert not rows.any()
+    times = scipy.sparse.hstack([1.7e9 + rng.random((200_000, 1)), scipy.sparse.csr_array((200_000, 99_999))]).tocsr()
+    with pytest.warns(sd.CancellationWarning, match="came out as"):
+        sd.compute(((sd.asarray(times)[:, None] - times[[0, 1]].toarray()) ** 2).sum(axis=2))
+
+
+def test_a_sum_that_also_cancels_as_written_gives_no_warning():
+    x, v = (
+        scipy.sparse.random_array((100_000, 50_000), density=2e-4, rng=0),
+        np.random.default_rng(0).random((50_000, 3)),
+    )
+    u = np.linalg.solve(v.T @ v, (x @ v).T).T
+    gradient = (da.from_array(u) @ v.T - sd.asarray(x)) @ v
+    assert sd.explain(gradient).expanded and np.abs(sd.compute(gradient)[0]).max() < 1e-10
+    v[0] = np.nan
+    assert np.isnan(sd.compute((da.from_array(u) @ v.T - sd.asarray(x)) @ v)[0]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(X / top * 100 >= 100).sum()",
+        "np.floor(100 * X / top).sum(axis=1)",
+        "np.ceil(X * 0.1 * 10 / top * top).sum(axis=0)",
+        "(100 * X / top).astype(int).sum(axis=1)",
+        "np.round(X / top * 50 / 100).sum(axis=1)",
+        "(X * 3 / np.outer(top[:, 0], v) * v * top == X * 3).sum(axis=1)",
+        "((100 * X / top) // 1).sum()",
+        "np.floor(np.log(X + 1) / np.log(v)).sum(axis=0)",
+        "((X / 10) ** 3 * 1000 >= X**3).sum()",
+    ],
+)
+def test_arithmetic_under_a_jump_keeps_its_written_order(text, dtype):
+    x = np.ceil(random_sparse((120, 90), 0.1) * 200 * np.random.default_rng(1).random((120, 90)))
+    values = {"X": x, "top": np.maximum(x.max(axis=1, keepdims=True), 1), "v": 2.0 + np.arange(90) % 9}
+    with as_if_large("always" if dtype == "float64" else "never"):
+        values = {name: value.astype(dtype) for name, value in values.items()}
+        arrays = {name: to_dask(value, 50, "coo" if name == "X" else "numpy") for name, value in values.items()}
+        array = eval(text, {"np": da, **arrays})
+        np.testing.assert_array_equal(sd.compute(array)[0], eval(text, {"np": np, **values}))
+        assert array.name not in sd.explain(array).left_to_dask
+
+
+def test_a_quotient_by_an_outer_product_is_shown_as_written():
+    X, u, v = to_dask(random_sparse((9, 8)), 4), da.arange(1.0, 10), da.arange(1.0, 9)
+    assert sd.explain(X / da.outer(u, v)).before.endswith(" = X / (u * v')")
