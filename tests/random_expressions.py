@@ -122,6 +122,8 @@ def applied(operation, a, b, rng):
         for pair in zip(a.replicas, b.replicas, strict=True)
     ]
     left = any(word in operation for word in LEFT_TO_DASK) or (sums and value.dtype.kind in "bu")
+    left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
+    left |= any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     lifted = not left and all(own.lifted for own in used)
     return Value(array, value, [value] * REPLICAS if jumps else replicas, "", summed, lifted)
 
