@@ -5,6 +5,7 @@ times with every rounding disturbed. `scripts/fuzz` runs many programs, and name
 """
 
 import random
+import re
 import warnings
 from typing import NamedTuple
 
@@ -30,12 +31,18 @@ np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T); a-b; a[:,None]-b
 a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1); np.floor(10*a/(abs(b)+1)); a/(abs(b)+1)*(abs(b)+1)==a"""
-OPERATIONS = [text.strip() for group in (UNARY, BINARY, BINARY) for text in group.replace("\n", ";").split(";")]
 LEFT_TO_DASK = ("[1:]", "var", "max(0)", "assigned")
 CONTRACTIONS = ("@", "dot", "einsum", "trace")
 SUMS = (*CONTRACTIONS, "sum", "mean", "norm", "var")
 JUMPS = ("floor", "round", "a>=", "a==", "==a")
 REPLICAS = 3
+# Half of the programs are like models: they make a sparse matrix dense, work on it, and sum it again.
+MODEL = ((48, 36), (48, 36), (48, 2), (36, 2), (36,), (48, 1))
+WIDEN = """x0-x0.mean(0); x0-x0.mean(1,keepdims=True); x0-x2@x3.T; x0-x4; x0+x5; x0+1; np.exp(np.tanh(x0)-np.tanh(x4))
+np.exp(x0-x0.max(0)); np.where(x0!=0,x0,x2@x3.T); np.where(x0!=0,x0,1/(48-(x0!=0).sum(0))); x0[:,None]-x3.T; x0==0
+x0-x1-x5*x4; (1+x0*x0)*((x0>0.37)-x2@x3.T); x2[:,None]-x3; np.maximum(x0,x4); 1/(1+abs(x0)); x0.T@x1+np.eye(36)"""
+WORK = "a**2; a**2; a*a*a; a*b; a*b; a-b; a+b; -a; a/4; a/(abs(b)+1); a.T; abs(a); np.tanh(a)"
+NARROW = "a.sum(); a.sum(0); a.sum(-1); a.mean(0); a@b; a@b; a.T@b; b.T@a; a.T@a; a@a.T; (a**2).sum(0); (a**2).sum(-1)"
 
 
 class Value(NamedTuple):
@@ -53,22 +60,33 @@ def assigned(a):
     return a
 
 
-def evaluate(operation, module, a, b):
+def listed(*groups):
+    return [text.strip() for group in groups for text in group.replace("\n", ";").split(";")]
+
+
+def evaluate(operation, module, operands):
     rechunk = (lambda x: x.rechunk(2)) if module is da else (lambda x: x)
     with np.errstate(all="ignore"):
-        return eval(operation, {"np": module, "a": a, "b": b, "rechunk": rechunk, "assigned": assigned})
+        return eval(operation, {"np": module, "rechunk": rechunk, "assigned": assigned, **operands})
 
 
-def leaf(choose, rng, name):
-    shape = tuple(choose(SIZES) for _ in range(choose((2, 2, 2, 2, 2, 1, 3))))
+def leaf(choose, rng, name, shape=None):
+    """With a shape, it is an operand of a model: a matrix that is all but empty, or a dense factor."""
     dtype, kind = choose(DTYPES), choose(("coo", "coo", "coo", "numpy", "numpy", *FORMATS))
+    densities = (0.15, 0.15, 0.4, 0)
+    if shape is None:
+        shape = tuple(choose(SIZES) for _ in range(choose((2, 2, 2, 2, 2, 1, 3))))
+    else:
+        kind, densities = "coo" if shape == MODEL[0] else "numpy", (0.01, 0.04)
     kind = "coo" if kind.startswith("cs") and len(shape) != 2 else kind
-    density = 1 if kind == "numpy" else choose((0.15, 0.15, 0.4, 0))
+    density = 1 if kind == "numpy" else choose(densities)
     value, hard = rng.integers(-4, 9, shape) / 2, choose(VALUES) if dtype == "float64" else "plain"
     offset = choose((1e5, 1.7e9, -45.0))
     value = {"offset": value + offset + rng.random(shape), "wide": value * 10.0 ** rng.integers(-6, 7, shape)}.get(
         hard, value
     )
+    if shape in MODEL[2:4]:  # or a product of factors could cancel to nothing, which docs/results.md excepts
+        value = value + rng.random(shape) / 4
     value = np.where(rng.random(shape) < density, value, 0)
     if hard == "full column":
         value[..., 0] = offset + rng.random(shape[:-1])
@@ -88,26 +106,25 @@ def disturbed(value, rng):
     return np.asarray(value * (1 + 2 * np.finfo(value.dtype).eps * rng.standard_normal(value.shape)), value.dtype)
 
 
-def applied(operation, a, b, rng):
+def applied(operation, operands, rng):
     """None if the operation does not fit its operands, or has no one right answer on them."""
-    used = [a, b] if "b" in operation.replace("abs", "").replace("broadcast", "") else [a]
+    used = list(operands.values())
+    a, b = used[0], used[-1]
     try:
-        value = np.asarray(evaluate(operation, np, a.value, b.value))
-        array = evaluate(operation, da, a.array, b.array)
+        value = np.asarray(evaluate(operation, np, {name: own.value for name, own in operands.items()}))
+        if not 0 < value.size < 4000:
+            return None
+        array = evaluate(operation, da, {name: own.array for name, own in operands.items()})
     except Exception:
         return None
-    if (
-        (array.shape, array.dtype) != (value.shape, value.dtype)
-        or not 0 < value.size < 3000
-        or value.dtype == "float16"
-    ):
+    if (array.shape, array.dtype) != (value.shape, value.dtype) or value.dtype == "float16":
         return None
     if not np.abs(value * 1.0).max() < (1e30 if value.dtype.itemsize < 8 else 1e100):
         return None
     contracts = any(word in operation for word in CONTRACTIONS)
-    if contracts and (b.value if "b@b.T" in operation else value).dtype.name in ("bool", "int8"):
+    if contracts and sum(own.value.dtype.itemsize == 1 for own in used) >= min(2, len(used) - ("b@b.T" in operation)):
         return None  # stock Dask's own answer depends on the chunks
-    if "np.log" in operation and b.value.dtype.itemsize == 1:
+    if re.search("log|tanh|exp", operation) and any(own.value.dtype.itemsize == 1 for own in used):
         return None  # NumPy takes it in float16
     if "assigned" in operation and (len(a.array.dask.layers) > 2 or not isinstance(a.array._meta, np.ndarray)):
         return None  # sparse chunks cannot be assigned to
@@ -117,10 +134,12 @@ def applied(operation, a, b, rng):
     if jumps and summed:
         return None  # a tie may fall either way
     several = sums or sum(map(operation.count, "+-*/(")) > 1
-    replicas = [
-        disturbed(np.asarray(evaluate(operation, np, *(disturbed(x, rng) if several else x for x in pair))), rng)
-        for pair in zip(a.replicas, b.replicas, strict=True)
-    ]
+    replicas = []
+    for n in range(REPLICAS):
+        inputs = {
+            name: disturbed(own.replicas[n], rng) if several else own.replicas[n] for name, own in operands.items()
+        }
+        replicas.append(disturbed(np.asarray(evaluate(operation, np, inputs)), rng))
     left = any(word in operation for word in LEFT_TO_DASK) or (sums and value.dtype.kind in "bu")
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     left |= any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
@@ -131,14 +150,24 @@ def applied(operation, a, b, rng):
 def program(seed):
     """The leaves, the steps as an operation and two positions, and all the values."""
     chooser, rng = random.Random(seed), np.random.default_rng(seed)
-    values = [leaf(chooser.choice, rng, f"x{n}") for n in range(chooser.randint(2, 4))]
-    first, count, steps = len(values), chooser.randint(2, 7), []
-    while len(steps) < count:
-        operation, at = chooser.choice(OPERATIONS), [chooser.randrange(len(values)) for _ in "ab"]
-        at[chooser.randrange(2)] = len(values) - 1 if chooser.random() < 0.7 else at[0]
-        if (made := applied(operation, *(values[n] for n in at), rng)) is not None:
-            values.append(made._replace(text=f"x{len(values)} = {operation} on x{at[0]}, x{at[1]}"))
-            steps.append((operation, *at))
+    count, steps = chooser.randint(2, 7), []
+    if seed % 2:
+        values = [leaf(chooser.choice, rng, f"x{n}") for n in range(chooser.randint(2, 4))]
+        menus = [listed(UNARY, BINARY, BINARY)] * count
+    else:
+        values = [leaf(chooser.choice, rng, f"x{n}", shape) for n, shape in enumerate(MODEL)]
+        menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), listed(NARROW), *[listed(UNARY, BINARY)] * (count % 2)]
+    first = len(values)
+    for _ in range(300):
+        if len(steps) == len(menus):
+            break
+        operation, at = chooser.choice(menus[len(steps)]), [chooser.randrange(len(values)) for _ in "ab"]
+        at[chooser.randrange(1 + seed % 2)] = len(values) - 1 if chooser.random() < 0.8 else at[0]
+        names = {"a": at[0], "b": at[1]} | {f"x{n}": n for n in range(first)}
+        names = {name: n for name, n in names.items() if re.search(rf"\b{name}\b", operation)}
+        if (made := applied(operation, {name: values[n] for name, n in names.items()}, rng)) is not None:
+            values.append(made._replace(text=f"x{len(values)} = {operation} with {names}"))
+            steps.append((operation, names))
     return first, steps, values
 
 
@@ -150,15 +179,15 @@ def check(seed, kernels="never"):
         first, steps, values = program(seed)
         chooser = random.Random(-seed)
         wanted, way = (
-            values[-chooser.randint(1, min(3, len(steps))) :],
+            values[-min(len(steps), chooser.choice((1, 1, 2, 3))) :],
             chooser.choice(("compute",) * 3 + ("function",)),
         )
         layout = chooser.choice(("auto", "rows", "rows", "columns", "grid"))
 
         def run(*arrays):
             arrays = list(arrays)
-            for operation, a, b in steps:
-                arrays.append(evaluate(operation, da, arrays[a], arrays[b]))
+            for operation, names in steps:
+                arrays.append(evaluate(operation, da, {name: arrays[n] for name, n in names.items()}))
             return tuple(arrays[-len(wanted) :])
 
         try:

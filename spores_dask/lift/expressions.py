@@ -23,10 +23,10 @@ _ABSORBING = {
     "special.xlog1py": (0,),
 }
 # The functions that compiled code rounds just as NumPy does.
-_ROUNDED_ALIKE = set(
-    "add subtract multiply divide negative reciprocal square sqrt absolute fabs maximum minimum where cast sign "
-    "floor ceil rint trunc".split()
-)
+_ROUNDED_ALIKE = {
+    "add", "subtract", "multiply", "divide", "negative", "reciprocal", "square", "sqrt", "absolute", "fabs", "maximum",
+    "minimum", "where", "cast", "sign", "floor", "ceil", "rint", "trunc",
+}  # fmt: skip
 _NEVER_NEGATIVE = {"absolute", "exp", "sqrt", "nonnegative"}
 
 
