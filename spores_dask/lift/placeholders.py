@@ -13,59 +13,35 @@ from ..dask_internals import make_array, meta_of
 
 
 class TracingError(TypeError):
-    """A traced function asked for the value of one of its arguments."""
+    """A traced function did something that cannot be repeated without running it."""
 
 
-def _refuse() -> NoReturn:
+def refuse() -> NoReturn:
     raise TracingError(
         "A function under spores_dask.function needs the value of a traced argument, as `if`, `while`, "
         "`float()` and `.compute()` do. It runs once, before there are values. Use `dask.array.where` to "
-        "choose between values, or move the branch out of the function."
+        "choose between values, or move the branch out of the function, and return whatever is needed outside."
     )
 
 
-class TracedInt(Array):
-    """Notes when it is used as an axis, an index, a count or an exponent. Its value is then fixed."""
-
-    needed = False
-
-    def __index__(self) -> int:
-        self.needed = True
-        raise TracingError("the value of an integer argument is needed")
-
-    def __rpow__(self, base: Any) -> Any:
-        return self.__index__()
-
-
-def depends_on_weakness(graph: HighLevelGraph, number: Array) -> bool:
-    """Could a result differ by more than rounding, if this 64-bit array stands for a Python number?
-
-    NumPy would narrow the number to the array that it meets: integers then wrap, and floats compare equal.
-    """
-    derived, pending = set(), [number.name] if number.name in graph.layers else []
-    while pending:
-        if (name := pending.pop()) not in derived:
-            derived.add(name)
-            pending += graph.dependents[name]
-    made, met = (
-        {np.dtype((graph.layers[name].collection_annotations or {}).get("dtype")) for name in names}
-        for names in (derived, {source for name in derived for source in graph.dependencies[name]})
-    )
-    narrow = {dtype.kind for dtype in met if dtype.itemsize < 8}
-    return bool(number.dtype.kind == "i" and narrow & {"i", "u"}) or ("f" in narrow and np.dtype(bool) in made)
-
-
-def placeholder(value: Any) -> Array:
+def placeholder(value: Any, prefix: str = "argument") -> Array:
+    """An array like `value`, which raises if it is computed."""
     if isinstance(value, Array):
         chunks, meta = value.chunks, meta_of(value)
     else:
-        chunks, meta = (
-            tuple((n,) for n in np.shape(value)),
-            np.empty((0,) * np.ndim(value), np.asarray(value).dtype),
-        )
-    name = f"argument-{uuid.uuid4().hex}"
+        chunks, meta = tuple((n,) for n in value.shape), np.empty((0,) * value.ndim, value.dtype)
+    name = f"{prefix}-{uuid.uuid4().hex}"
     keys = itertools.product([name], *(range(len(own)) for own in chunks))
-    graph = HighLevelGraph({name: {key: Task(key, _refuse) for key in keys}}, {name: set()})
-    if isinstance(value, int | np.integer):
-        return TracedInt(graph, name, chunks, meta=meta)
+    graph = HighLevelGraph({name: {key: Task(key, refuse) for key in keys}}, {name: set()})
     return make_array(graph, name, chunks, meta)
+
+
+def become(array: Array, other: Array) -> Array:
+    """Gives `array` the contents of `other`, as Dask's own assignments do."""
+    array.dask, array._name, array._chunks, array._meta = other.dask, other.name, other.chunks, meta_of(other)
+    return array
+
+
+def snapshot(array: Array) -> Array:
+    """A plain Dask array that no assignment to `array` reaches. Dask's `copy` makes sparse compile."""
+    return become(object.__new__(Array), array)
