@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import dask
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from .dask_internals import as_tasks, make_array, meta_of
 from .io.metas import empty_meta
+from .lift.placeholders import unchecked_array
 from .rewrite import Rewriting, name_token
 
 
@@ -20,6 +22,7 @@ class Replay:
             else (array.name, array.chunks, meta_of(array))
             for array in outputs
         ]
+        self.annotations: dict[int, dict[str, Any]] = {}  # of each output's layer, once it has been bound
         old = rewriting.repaired_graph()
         made = {name: {leaf.name for leaf in b.leaves} for b in rewriting.bindings for name in b.results}
         needs = _closure([name for name, _, _ in self.outputs], old.dependencies | made)
@@ -52,8 +55,19 @@ class Replay:
             binding._replace(token=name_token(binding.token, token), leaves=leaves, results=results).add_to(graph)
         self._copy_layers(graph, names, token)
         self.rewriting.warn_of_memory()
-        renamed = ((names.get(name, name), chunks, meta) for name, chunks, meta in self.outputs)
-        return [make_array(graph.cull_layers([name]), name, chunks, meta) for name, chunks, meta in renamed]
+        return [self._output(at, graph, names) for at in range(len(self.outputs))]
+
+    def _output(self, at: int, graph: HighLevelGraph, names: dict[str, str]) -> Array:
+        """Dask's constructor would take a quarter of each call, to work out the same annotations."""
+        old, chunks, meta = self.outputs[at]
+        name = names.get(old, old)
+        own, layer = graph.cull_layers([name]), graph.layers[name]
+        if at in self.annotations and layer.collection_annotations is None and not dask.config.get("array_plugins", ()):
+            layer.collection_annotations = dict(self.annotations[at])
+            return unchecked_array(own, name, chunks, meta)
+        array = make_array(own, name, chunks, meta)
+        self.annotations[at] = dict(layer.collection_annotations)
+        return array
 
     def _copy_layers(self, graph: HighLevelGraph, names: dict[str, str], token: str) -> None:
         own_keys = {key for tasks, _ in self.copied.values() for key in tasks}

@@ -94,7 +94,7 @@ def _outcome(f, arguments):
 
 
 def compare(seed, rtol=0.0):
-    """Counts how each call went. A difference raises."""
+    """Counts how each call went. A difference raises, and so does any refusal but that of a write."""
     rng, counts = random.Random(seed), Counter()
     text, names = source(rng), {"np": np, "da": da, "math": math, "runs": [], "__name__": "random_f"}
     exec(text, names)
@@ -110,8 +110,9 @@ def compare(seed, rtol=0.0):
             try:
                 got, is_planned = _outcome(traced, arguments)
             except Exception as error:
-                assert isinstance(error, sd.TracingError) or isinstance(expected, Exception), f"{error!r} {context}"
-                counts["both raise" if isinstance(expected, Exception) else f"refused: {str(error)[38:58]}"] += 1
+                is_refusal = isinstance(error, sd.TracingError) and "function changes" in str(error)
+                assert is_refusal or isinstance(expected, Exception), f"{error!r} {context}"
+                counts["both raise" if isinstance(expected, Exception) else "refused"] += 1
                 continue
         if isinstance(expected, Exception):
             # NumPy cannot write a Dask array into its own.

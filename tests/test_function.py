@@ -1,11 +1,24 @@
+import collections
+import dataclasses
+import functools
+import logging
+import math
+import numbers
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
 import dask.array as da
 import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 
 import spores_dask as sd
 
-from .helpers import dense, random_sparse, to_dask
+from .helpers import assert_optimized, dense, random_sparse, to_dask
+from .random_functions import compare
 
 x, v = random_sparse((12, 8)), np.arange(8.0)
 
@@ -26,6 +39,14 @@ def test_it_is_traced_once_and_takes_scalars_and_numpy_at_run_time():
     assert len(traces) == 1
     step(to_dask(x, 4), v, rate=1.0)
     assert len(traces) == 2
+
+
+def test_the_result_of_a_later_call_can_be_planned_further():
+    product, X = sd.function(lambda X, v: X * v), to_dask(x, 5)
+    first, later = product(X, v), product(X, v + 1)
+    notes = [result.dask.layers[result.name].collection_annotations for result in (first, later)]
+    assert notes[0] == notes[1] and type(later._meta) is type(first._meta)
+    assert_optimized(later.sum(axis=0), (x * (v + 1)).sum(axis=0))
 
 
 def test_opaque_steps_are_bound_to_each_call():
@@ -87,3 +108,428 @@ def test_a_large_lazy_argument_is_fused_inside_a_container():
     X, U = sd.asarray(scipy.sparse.eye_array(300_000)), da.ones((300_000, 2))
     result = sd.function(lambda pair: (pair[0] * pair[1]).sum())((X, U @ U.T))
     assert len(dict(result.dask)) < 100 and dense(result.compute()) == 600_000
+
+
+def counted(f):
+    """The traced function, and a list that grows whenever its body runs."""
+    runs = []
+
+    def body(*args, **kwargs):
+        runs.append(1)
+        return f(*args, **kwargs)
+
+    return sd.function(body), runs
+
+
+def assert_same(got, expected):
+    got, expected = dask.compute(got, expected)
+    np.testing.assert_array_equal(dense(got), dense(expected), strict=True)
+
+
+def test_random_functions_give_what_the_plain_ones_give():
+    with dask.config.set({"spores.kernels": "never"}):
+        planned = sum((compare(seed, rtol=1e-5) for seed in range(40)), collections.Counter())
+    with dask.config.set({"spores.operator-limit": 0}):  # Dask's own tasks agree to the last bit
+        exact = sum((compare(seed) for seed in range(40, 140)), collections.Counter())
+    assert planned["planned"] > 30 and exact["equal"] > 150 and exact["reused"] > 60
+    assert 0 < exact["refused"] < exact["equal"] / 4
+
+
+# Numbers
+
+HASHES, SINGLE, BYTES = np.array([2**63 + 12345, 2**64 - 1], "u8"), np.float32([0.7, 0.9]), np.uint8([1, 200])
+
+
+@pytest.mark.parametrize(
+    ("f", "a", "values"),
+    [
+        (lambda a, n: a % n, HASHES, (1000, 7, 2**63 + 1)),
+        (lambda a, n: a / n**3, np.full(2, 2.0**70), (2**22, 2**40, -(2**30))),
+        (lambda a, n: a * ((1 << n) % 1000) + -n // 7, v, (3, 70, 500)),
+        (lambda a, t: np.floor(a / t), SINGLE, (0.1, 0.3)),
+        (lambda a, t: a >= t, SINGLE, (0.7, 0.9)),
+        (lambda a, n: a - n, BYTES, (1, 2, 255)),
+        (lambda a, n: a / n, BYTES, (2, 1024)),
+        (lambda a, t: da.maximum(da.asarray(a), t), SINGLE, (0.8, 0.1)),
+        (lambda a, t: da.where(da.asarray(a) > t, t, a), SINGLE, (0.8, 0.1)),
+        (lambda a, t: da.asarray(a).clip(-t, t), SINGLE, (0.8, 0.1)),
+        (lambda a, t: a * da.where(t > 0, 1.0, 2.0), v, (0.5, -0.5)),
+        (lambda a, t: a / (1 - 0.5**t), v, (1, 2, 3)),
+        (lambda a, t: a * np.sqrt(t) * math.floor(t), SINGLE, (4.0, 6.25)),
+        (lambda a, t: a * t if isinstance(t, float) and isinstance(t, numbers.Real) else -a, v, (1.0, 2.0)),
+        (lambda a, t: a * t, SINGLE, (np.float64(0.5), np.float64(2))),
+    ],
+)
+def test_numbers_follow_python_and_numpy_in_one_trace(f, a, values):
+    traced, runs = counted(f)
+    for value in values:
+        assert_same(traced(a, value), f(a, value))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    ("f", "values"),
+    [
+        (lambda a, n: a * 2**n, (1, -1, 2)),
+        (lambda a, t: a * t**0.5, (4.0, -4.0)),
+        (lambda a, n: a < n, (5, 300, -1, 5)),
+        (lambda a, t: a * math.sqrt(t), (4.0, 9.0)),
+        (lambda a, t: a * math.copysign(1, t), (0.0, -0.0)),
+        (lambda a, n: a if n % 2 else a + 1, (1, 2)),
+        (lambda a, n: n**3, (2, 3_000_000, 3)),
+        (lambda a, t: da.asarray(a).map_blocks(lambda block: block * t), (0.5, 2.0)),
+        (lambda a, t: da.asarray(a).map_blocks(np.multiply, t), (0.5, 2.0)),
+        (lambda a, t: a + da.full(2, t), (0.5, 2.0)),
+        (lambda a, n: a * {1: 2, 2: 5}[n], (1, 2)),
+        (lambda a, n: a + 1 if type(n) is int else a, (1, 1.0)),
+        (lambda a, t: a * np.stack([t, t + 1]), (0.5, 2.0)),
+    ],
+)
+def test_a_number_that_decides_what_the_function_does(f, values):
+    traced = sd.function(f)
+    for value in values:
+        assert_same(traced(BYTES, value), f(BYTES, value))
+
+
+def test_numbers_raise_what_they_would_and_the_function_may_catch_it():
+    def guarded(a, n):
+        try:
+            return a * (1 / n)
+        except ZeroDivisionError:
+            return a * 0.0
+
+    traced = sd.function(guarded)
+    for n in (2, 0, 4):
+        assert_same(traced(v, n), guarded(v, n))
+    traced, runs = counted(lambda a, n: a + 100 // n)
+    traced(BYTES, 2)
+    with pytest.raises(ZeroDivisionError):
+        traced(BYTES, 0)
+    with pytest.raises(OverflowError):
+        traced(BYTES, -1)
+    runs.clear()
+    assert_same(traced(BYTES, 5), BYTES + 20)
+    assert not runs
+
+
+def test_a_number_still_has_the_methods_of_an_array():
+    assert_same(sd.function(lambda a, n: a * n.astype("f4"))(SINGLE, 2), 2 * SINGLE)
+
+
+def test_dask_is_as_it_was_after_tracing():
+    before = da.asarray, da.where, da.core.elemwise
+    with pytest.raises(ZeroDivisionError):
+        sd.function(lambda n: 1 / n)(0)
+    assert (da.asarray, da.where, da.core.elemwise) == before and not hasattr(da.where, "__wrapped__")
+
+
+# Assignments
+
+
+def statement(text):
+    names = {"np": np, "da": da}
+    exec(f"def f(w, g):\n    {text}", names)
+    return names["f"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("w[0] = 0", "w -= 0.5 * g", "w[:2] *= 2", "w[w > 1] = 0", "head = w[:2]; head += 1", "w.T[0] = 1"),
+        *("np.exp(w, out=w)", "da.exp(g, out=w)", "w.clip(0, 1); np.add(w, 1, w)", "g.cumsum(0, None, w)"),
+        *("w.fill(0)", "w.sort()", "w.flat[0] = 1", "np.add.at(w, [0], 1)", "total = np.zeros(8); total += w"),
+        "y = np.outer(w, g); row = y[w.argmax()]; row += 1; return y",
+        "try: w[0] = 0\n    except Exception: pass",
+    ],
+)
+def test_a_write_that_cannot_be_repeated_is_refused(text):
+    w = v + 1
+    with pytest.raises(sd.TracingError):
+        sd.function(statement(text))(w, v)
+    assert_same(w, v + 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = w.copy(); y[0] = g.sum(); return y",
+        "y = w * 2; z = y; y += g; return z",
+        "y = w.astype('f4'); y += g; return y",
+        "y = w + 0; head = y[:4]; y[1] = 9; head[2:] *= 3; return np.concatenate([y, head])",
+        "y = np.outer(w, g); y[1][2] = -1; return y",
+        "y = (w * 2).reshape(2, 4); y[0] = 0; return y",
+        "y = w.copy(); np.multiply(g, 2, out=y, where=g > 3); return y",
+        "y = da.asarray(w); y += 1; y[0] = 5; return y + w",
+        "y = da.from_array(w, chunks=3); y[0] = 5; return y + w",
+        "y = w[[0, 1]]; y += 1; return y + w[:2]",
+        "total = (w > 0).sum(); before = total; total += 0.5; return total + before",
+        "return np.add(w.astype('u1') * 30, 200, dtype='i8')",
+    ],
+)
+def test_a_write_to_its_own_array_is_numpys(text):
+    f = statement(text)
+    traced = sd.function(f)
+    for w in (v, v[::-1]):
+        assert_same(traced(w, v + 1), f(w, v + 1))
+
+
+def test_a_view_that_is_not_followed_is_refused():
+    with pytest.raises(sd.TracingError, match="may share"):
+        sd.function(statement("y = w * 2; y.reshape(2, 4)[0] = 0; return y"))(v, v)
+
+
+def test_on_dask_arrays_a_write_reaches_the_caller():
+    def step(state, X):
+        X[0] = -1
+        state["w"] -= 1
+
+    traced, state, X = sd.function(step), {"w": da.zeros(2)}, da.ones(2)
+    traced(state, X), traced(state, X)
+    assert_same(X, np.array([-1.0, 1]))
+    assert_same(state["w"], np.full(2, -2.0))
+    with pytest.raises(sd.TracingError, match="changes its argument state"):
+        sd.function(lambda state: state.update(w=state["w"] + 1))({"w": v})
+
+
+def test_one_array_as_two_arguments():
+    traced = sd.function(lambda a, b: a * 2 - b if a is not b else a + b)
+    X = da.from_array(v, 3)
+    for a, b, expected in ((v, v + 1, v - 1), (v, v, 2 * v), (X, X.copy(), v), (X, X, 2 * v), (v, v.copy(), v)):
+        assert_same(traced(a, b), expected)
+
+
+def test_a_matrix_is_refused_where_it_is_no_array():
+    square = scipy.sparse.csr_matrix(x[:8])
+    for f in (lambda X: X * v, lambda X: X**2, lambda X: X / X.sum(axis=1), lambda X: X.T[0]):
+        with pytest.raises(sd.TracingError, match="SciPy matrix"):
+            sd.function(f)(square)
+    assert_same(sd.function(lambda X: (2 * X).T @ (X @ v) * v)(square), 2 * x[:8].T @ x[:8] @ v * v)
+    assert_same(sd.function(lambda X: sd.asarray(X).sum(axis=1))(square), x[:8].sum(axis=1))
+
+
+# Containers and objects
+
+Pair = collections.namedtuple("Pair", "w rate")
+
+
+@dataclasses.dataclass
+class Mutable:
+    w: object
+    rate: float
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    w: object
+    rate: float
+
+
+class Plain:
+    def __init__(self, w, rate):
+        self.w, self.rate, self.losses = w, rate, []
+
+    @property
+    def scaled(self):
+        return self.w * self.rate
+
+    def predict(self, X):
+        logging.getLogger(__name__).debug("predicting")
+        return X @ self.scaled
+
+    __call__ = predict
+
+
+@pytest.mark.parametrize("kind", [Pair, Mutable, Frozen, types.SimpleNamespace])
+def test_a_record_of_arrays_is_traced_once_and_can_be_returned(kind):
+    traced, runs = counted(lambda state: kind(w=state.w * state.rate, rate=state.rate))
+    for rate in (2.0, 3.0):
+        result = traced(kind(w=v + rate, rate=rate))
+        assert type(result) is kind
+        assert_same(result.w, (v + rate) * rate)
+    assert len(runs) == 1
+
+
+def test_a_record_of_settings_counts_by_value():
+    traced, runs = counted(lambda a, settings: a * settings.rate if settings.rate > 0 else a)
+    for rate in (2, 2, 2.0, -1.0):
+        assert_same(traced(BYTES, Frozen("name", rate)), BYTES * rate if rate > 0 else BYTES)
+    assert len(runs) == 3
+
+
+@pytest.mark.parametrize(
+    "decorated",
+    [
+        lambda model: functools.partial(sd.function(Plain.predict), model),
+        lambda model: sd.function(model.predict),
+        lambda model: sd.function(model),
+        lambda model: sd.function(lambda X: model.predict(X)),
+        lambda model: sd.function(functools.partial(Plain.predict, model)),
+        lambda model: functools.partial(sd.function(lambda method, X: method(X)), model.predict),
+        lambda model: functools.partial(sd.function(lambda all, X: X @ vars(all[0])["w"] * all[0].rate), [model]),
+    ],
+)
+def test_an_object_may_change_between_calls(decorated):
+    model, X = Plain(v.copy(), 1.0), to_dask(x, 5)
+    predict = decorated(model)
+    for change in ("pass", "model.w = model.w + 1", "model.w[0] = 9", "model.rate = 2.0"):
+        exec(change)
+        assert_same(predict(X), x @ model.w * model.rate)
+
+
+def test_what_the_function_does_not_read_may_change_for_free():
+    class Counting(Plain):
+        runs = 0
+
+        @sd.function
+        def apply(self, X):
+            self.runs += 1
+            return self.predict(X) / table.shape[0]
+
+    model, table = Counting(v, 1.0), np.zeros(1)
+    for step in range(3):
+        assert_same(model.apply(x), x @ v)
+        model.losses.append(step)
+        model.rate, table[0] = float("1"), step
+    assert model.runs == 1
+
+
+def test_a_method_may_keep_state():
+    class Stepper:
+        def __init__(self):
+            self.t, self.w = 0, v
+
+        @sd.function
+        def decay(self, a, axis):
+            self.t += 1
+            return a.sum(axis) / self.t
+
+        @sd.function
+        def step(self, g):
+            self.w = self.w - g
+
+    stepper = Stepper()
+    assert [stepper.decay(v, 0).compute() for _ in range(2)] == [28, 14] and stepper.t == 2
+    with pytest.raises(sd.TracingError, match="stores a traced value"):
+        stepper.step(v)
+    assert stepper.w is v
+    stepper.step(da.ones(8)), stepper.step(da.ones(8))
+    assert_same(stepper.w, v - 2)
+
+
+def test_results_are_the_callers_own():
+    traced = sd.function(lambda a: (np.zeros(2), [a], {1}))
+    zeros, items, members = traced(v)
+    zeros += 1
+    items.clear(), members.clear()
+    zeros, items, members = traced(v)
+    assert not zeros.any() and len(items) == len(members) == 1
+    with pytest.raises(sd.TracingError, match="cannot be rebuilt"):
+        sd.function(lambda a: Plain(a + 1, 0))(v)
+
+
+# Globals and closures
+
+
+@pytest.mark.parametrize(
+    ("start", "expression", "change"),
+    [
+        ("c = 2.0", "c", "c = 3.0"),
+        ("c = 0.0", "np.copysign(1, c)", "c = -0.0"),
+        ("c = np.ones(8)", "c", "c[3] = 5"),
+        ("c = np.ones(10_000)", "c.sum()", "c[-1] = 5"),
+        ("b = np.ones(1); c = np.broadcast_to(b, 8)", "c", "b[0] = 5"),
+        ("c = np.ma.ones(8); c[0] = np.ma.masked", "c.sum()", "c[1] = np.ma.masked"),
+        ("c = da.ones(8)", "c", "c[3] = 5"),
+        ("c = scipy.sparse.eye_array(8, format='csr')", "c.sum()", "c.data *= 2"),
+        ("c = {'a': [1, 2]}", "c['a'][1]", "c['a'][1] = 4"),
+        ("c = {1}", "len(c)", "c.add(2)"),
+        ("c = types.SimpleNamespace(n=1)", "getattr(c, 'm', 1)", "c.m = 4"),
+        ("c = types.ModuleType('settings'); c.n = 1", "c.n", "c.n = 4"),
+        ("class c: n = 1", "c.n", "c.n = 4"),
+        ("class b: n = 1\nc = b()", "c.n", "c.n = 4"),
+        (
+            "class b:\n def n(self): return self.k\nclass d(b):\n def n(self): return super().n()\nc = d(); c.k = 1",
+            "c.n()",
+            "c.k = 2",
+        ),
+        ("c = 1\ndef helper(): return c", "helper()", "c = 4"),
+        ("c = 1\nhelper = sd.function(lambda: c)", "helper()", "c = 4"),
+        ("def helper(): return 1", "helper()", "def helper(): return 2"),
+        ("c = [1]\ndef helper(d=c): return d[0]", "helper()", "c[0] = 2"),
+        ("b = {'k': 1}; c = types.MappingProxyType(b)", "c['k']", "b['k'] = 4"),
+        ("c = pandas.DataFrame({'y': np.ones(8)})", "c['y'].to_numpy()", "c.loc[3, 'y'] = 4"),
+        ("c = 1", "sum(c for _ in range(2))", "c = 4"),
+        ("", "abs(-2)", "abs = lambda n: 7"),
+    ],
+)
+def test_a_change_outside_is_noticed(start, expression, change):
+    names = {"np": np, "da": da, "sd": sd, "scipy": scipy, "pandas": pandas, "types": types, "runs": []}
+    exec(f"{start}\ndef f(a):\n    runs.append(1)\n    return a * {expression}", names)
+    traced = sd.function(names["f"])
+    first = traced(v).compute()
+    traced(v)
+    names["runs"].clear()
+    assert_same(traced(v), first)
+    assert not names["runs"]
+    exec(change, names)
+    assert_same(traced(v), names["f"](v))
+    assert (traced(v).compute() != first).any()
+
+
+def test_only_a_lists_append_is_taken_for_a_log():
+    class Bias:
+        def add(self, y):
+            y += self.value
+
+    def f(a):
+        y = a.copy()
+        bias.add(y)
+        return y
+
+    bias, traced = Bias(), sd.function(f)
+    for bias.value in (1, 2):
+        assert_same(traced(v), v + bias.value)
+
+
+def test_a_traced_helper_may_be_called_on_its_own_too():
+    inner = sd.function(lambda a: a * 2)
+    outer, runs = counted(lambda a: inner(a) + 1)
+    for n in (2, 3):
+        inner(v[:n])
+        assert_same(outer(v), 2 * v + 1)
+    assert len(runs) == 1
+
+
+def test_a_closure_and_an_import_are_noticed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "own_settings", settings := types.ModuleType("own_settings"))
+
+    @sd.function
+    def f(a):
+        from own_settings import shift
+
+        return a * scale + shift
+
+    for scale, settings.shift in ((1, 0), (2, 0), (2, 5)):
+        assert_same(f(v), v * scale + settings.shift)
+
+
+def test_generators_and_iterators_move_on_but_dasks_draws_are_frozen():
+    def results(decorate):
+        rng, batches = np.random.default_rng(0), iter(range(10))
+        np.random.seed(0)
+        steps = (lambda: rng.random(), lambda: np.random.rand(), lambda: next(batches))
+        functions = [decorate(lambda a, n, step=step: step() + a[:n]) for step in steps]
+        return np.array(dask.compute([f(v, 2) for f in functions for _ in range(3)]))
+
+    assert_same(results(sd.function), results(lambda f: f))
+    noisy = sd.function(lambda a: a + da.random.random(8))
+    assert_same(noisy(v), noisy(v))
+
+
+def test_threads_trace_at_once():
+    def run(n):
+        return sd.function(lambda a, t: da.maximum(da.asarray(a), t))(BYTES, n)
+
+    with ThreadPoolExecutor(4) as pool:
+        for n, result in enumerate(pool.map(run, range(12))):
+            assert_same(result, np.maximum(BYTES, n))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from dask.array.core import Array
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
 
 from ..dask_internals import make_array, meta_of
@@ -36,6 +36,25 @@ def placeholder(value: Any, prefix: str = "argument") -> Array:
     return make_array(graph, name, chunks, meta)
 
 
+def with_placeholders_apart(graph: HighLevelGraph) -> HighLevelGraph:
+    """Dask copies the tasks of an assigned value into the assignment's layer, where no argument would reach them."""
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    for name, layer in graph.layers.items():
+        tasks = layer.mapping if isinstance(layer, MaterializedLayer) else {}
+        copied = {
+            key for key, task in tasks.items() if isinstance(task, Task) and task.func is refuse and key[0] != name
+        }
+        if copied:
+            rest = {key: task for key, task in tasks.items() if key not in copied}
+            layers[name] = MaterializedLayer(rest, layer.annotations, layer.collection_annotations)
+            dependencies[name] = {*dependencies[name], *(key[0] for key in copied)}
+        for key in copied:
+            if key[0] not in graph.layers:
+                layers.setdefault(key[0], MaterializedLayer({})).mapping[key] = tasks[key]
+                dependencies[key[0]] = set()
+    return HighLevelGraph(layers, dependencies)
+
+
 def become(array: Array, other: Array) -> Array:
     """Gives `array` the contents of `other`, as Dask's own assignments do."""
     array.dask, array._name, array._chunks, array._meta = other.dask, other.name, other.chunks, meta_of(other)
@@ -45,3 +64,10 @@ def become(array: Array, other: Array) -> Array:
 def snapshot(array: Array) -> Array:
     """A plain Dask array that no assignment to `array` reaches. Dask's `copy` makes sparse compile."""
     return become(object.__new__(Array), array)
+
+
+def unchecked_array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Array:
+    """An array whose chunks and meta Dask has checked before. Its layer is not annotated."""
+    array = object.__new__(Array)
+    array.dask, array._name, array._chunks, array._meta = graph, name, chunks, meta
+    return array

@@ -1,7 +1,6 @@
 """The arrays and numbers of one call: what tells them apart, and the layers that they become."""
 
 import uuid
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +68,7 @@ def prepared(value: Any) -> Any:
     return optimize(array)[0] if _is_unplanned(array) else array
 
 
-def description(value: Any) -> Hashable:
+def description(value: Any) -> tuple[Any, ...] | None:
     """What a trace can know of a prepared argument, besides its type."""
     if isinstance(value, Array):
         return value.chunks, value.dtype, type(meta_of(value))

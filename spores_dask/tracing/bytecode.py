@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
+COLLECTS = "+"  # starts the last name of a path, if that is called as in `log.append(...)`, with no use of the result
 _COLLECTING = {"append", "extend", "add"}
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _NO_USE = ("EXTENDED_ARG", "PUSH_NULL", "NOP")
@@ -26,7 +27,7 @@ class Use(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def uses(code: CodeType) -> frozenset[Use]:
-    """Those of nested code too. Not `log.append(...)` and `count += 1`, which cannot change a result on their own."""
+    """Those of nested code too. Not `count += 1`, which cannot change a result on its own."""
     found = set(_own_uses(code))
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -48,6 +49,8 @@ def _own_uses(code: CodeType) -> Iterator[Use]:
             yield from (Use("import", step.argval, (name,)) for name in code.co_names)
         if (scope := _scope(step.opname)) is None:
             continue
+        if "FAST" in step.opname and step.argval in code.co_cellvars + code.co_freevars:
+            continue  # the cell is handed to nested code, whose own uses count
         *firsts, name = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # two instructions in one
         yield from (Use(scope, first, ()) for first in firsts)
         end = at + 1
@@ -55,8 +58,9 @@ def _own_uses(code: CodeType) -> Iterator[Use]:
             end += 1
         end += steps[end].opname in ("STORE_ATTR", "DELETE_ATTR")
         path = tuple(own.argval for own in steps[at + 1 : end])
-        collects = bool(path) and path[-1] in _COLLECTING and _is_discarded(steps, end - 1)
-        if _start(step) not in counters and not collects:
+        if path and path[-1] in _COLLECTING and _is_discarded(steps, end - 1):
+            path = (*path[:-1], COLLECTS + path[-1])
+        if _start(step) not in counters:
             yield Use(scope, name, path, at > 0 and steps[at - 1].argval == "type" and not path)
 
 

@@ -86,10 +86,12 @@ class _Traced:
         """The plans that hold for the call and the values of their slots, or None if it cannot be traced."""
         fixed = self.fixed.get(call.structure, frozenset())
         signature = _signature(call, fixed)
-        if (plans := self.plans.get(signature, False)) is None:
-            return None
-        is_current = plans and not plans.trace.outside.has_changed()
-        if is_current and (values := plans.trace.arithmetic.repeat(call.leaves)) is not None:
+        if (plans := self.plans.get(signature)) is None:
+            if signature in self.plans:
+                return None
+        elif (
+            not plans.trace.outside.has_changed() and (values := plans.trace.arithmetic.repeat(call.leaves)) is not None
+        ):
             return plans, values
         try:
             plans = _Plans(trace(call, fixed))

@@ -140,7 +140,12 @@ def _apply(name: str, function: Callable[..., Any], /, *args: Any, **options: An
     plain_args, plain_options = mapped(swap, (args, options))
     operands = [(given, plain) for given, plain in pairs if isinstance(given, Eager)]
     is_matrix = any(given.is_matrix for given, _ in operands) and _stays_matrix(name, args)
-    result = function(*plain_args, **plain_options)
+    try:
+        result = function(*plain_args, **plain_options)
+    except TypeError as error:
+        if type(error) is not TypeError:
+            raise
+        raise unsupported(error) from error
     for given, plain in operands:
         if plain.name != given.name:  # an `out` that was passed by position
             return given._receive(plain, "unsafe")
@@ -190,6 +195,9 @@ def _assigned(array: Array, index: Any, value: Any) -> Array:
 
 
 def _is_basic(part: Any) -> bool:
+    """Does NumPy give a view for this index?"""
+    if isinstance(part, Array):
+        return not part.ndim and part.dtype.kind in "iu"
     return part is None or part is ... or isinstance(part, slice | int | np.integer)
 
 
@@ -201,7 +209,7 @@ def _like(array: Array, is_matrix: bool) -> Eager:
 
 def _stays_matrix(name: str, args: tuple[Any, ...]) -> bool:
     """Is the result a matrix, given that an operand is? Refuses what means something else for a matrix."""
-    shapes = [getattr(arg, "shape", ()) for arg in args]
+    shapes: list[Any] = [getattr(arg, "shape", ()) for arg in args]
     if name == "mul" and all(shapes) and shapes[0][-1] == shapes[1][0]:
         raise _matrix_error("`*` is the matrix product")
     if name == "pow" and len(shapes[0]) == 2 and shapes[0][0] == shapes[0][1]:
@@ -210,6 +218,10 @@ def _stays_matrix(name: str, args: tuple[Any, ...]) -> bool:
         return name != "diagonal"
     sparse = [isinstance(arg, Eager) and is_sparse(meta_of(arg)) for arg in args]
     return all(sparse) or not any(sparse)
+
+
+def unsupported(error: Exception) -> TracingError:
+    return TracingError(f"Under spores_dask.function every array is a Dask array, which cannot do this: {error}")
 
 
 def _matrix_error(difference: str) -> TracingError:

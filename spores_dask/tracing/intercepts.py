@@ -46,7 +46,7 @@ def _wrapper(original: Callable[..., Any], intercept: Callable[..., Any]) -> Cal
     return functools.wraps(original)(lambda *args, **options: intercept(original, *args, **options))
 
 
-_WRAPPERS = {
+_WRAPPERS: dict[Any, Callable[..., Any]] = {
     original: _wrapper(original, intercept)
     for original, intercept in (
         (elemwise, _elemwise),
@@ -59,16 +59,22 @@ _WRAPPERS = {
 }
 
 
+def _holders() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Each module that has one of the originals, and under which name."""
+    for name, module in sys.modules.copy().items():
+        if name.startswith("dask.array") or name == "spores_dask":
+            for original in _WRAPPERS:
+                if original.__name__ in vars(module) and vars(module)[original.__name__] is original:
+                    yield module, original.__name__, original
+
+
 @contextmanager
 def intercepted() -> Iterator[None]:
     """Holds for all threads, until the last open block ends. Calls without a stand-in pass through."""
     global _open_blocks
     with _lock:
         if not _open_blocks:
-            modules = [
-                m for name, m in sys.modules.copy().items() if name.startswith("dask.array") or name == "spores_dask"
-            ]
-            _replaced[:] = [(m, f.__name__, f) for m in modules for f in _WRAPPERS if vars(m).get(f.__name__) is f]
+            _replaced[:] = _holders()
             for module, name, original in _replaced:
                 setattr(module, name, _WRAPPERS[original])
         _open_blocks += 1

@@ -2,6 +2,7 @@
 
 import array
 import copy
+import gc
 import inspect
 import io
 import operator
@@ -20,7 +21,7 @@ from dask.base import tokenize
 
 from ..lift.placeholders import become, snapshot
 from .arguments import NUMBERS, is_array
-from .bytecode import uses
+from .bytecode import COLLECTS, uses
 from .scalars import Number
 from .trees import attributes, value_key
 
@@ -40,7 +41,7 @@ class Outside:
     """
 
     def __init__(self, f: Any) -> None:
-        self.home = _package(getattr(f, "__module__", None))
+        self.home = _package(getattr(f.func if isinstance(f, partial) else f, "__module__", None))
         self.restless = False  # is there state that cannot be compared, such as an iterator's?
         self.lazy: list[Any] = []  # the Dask arrays and stand-ins that were met
         self.typed: set[str] = set()  # names of variables that are passed to `type`
@@ -71,7 +72,7 @@ class Outside:
 
     def add_call(self, f: Any, arguments: dict[str, Any]) -> None:
         """Of the arguments, given by name, only the attributes that the function uses are watched."""
-        if isinstance(f, FunctionType) and self._is_own(f.__module__):
+        if self._is_own_function(f):
             self._code(f, arguments)
             self.add([])
         else:
@@ -83,10 +84,13 @@ class Outside:
         return not known
 
     def _is_own(self, module: str | None) -> bool:
-        if (package := _package(module)) in _OUR_STACK or package in sys.stdlib_module_names:
-            return False
-        file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-        return package == self.home or not ("site-packages" in file or "dist-packages" in file)
+        package, file = _package(module), getattr(sys.modules.get(module or ""), "__file__", None) or ""
+        is_installed = package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+        return package not in _OUR_STACK and (package == self.home or not is_installed)
+
+    def _is_own_function(self, f: Any) -> bool:
+        # A decorator's wrapper has the `__module__` of what it wraps.
+        return isinstance(f, FunctionType) and self._is_own(f.__globals__.get("__name__"))
 
     def _code(self, f: FunctionType, arguments: dict[str, Any]) -> None:
         code, cells = f.__code__, dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
@@ -106,13 +110,15 @@ class Outside:
                 self._pending.append((arguments[name] if name in arguments else defaults[name], path))
 
     def _method(self, f: Any, owner: Any) -> None:
-        if not (isinstance(f, FunctionType) and self._is_own(f.__module__) and f.__code__.co_argcount):
+        if not (self._is_own_function(f) and f.__code__.co_argcount):
             self._pending += [(f, ()), (owner, ())]
         elif self._is_new(owner, f):
             self._code(f, {f.__code__.co_varnames[0]: owner})
 
     def _follow(self, value: Any, path: tuple[str, ...]) -> None:
-        name, rest = path[0], path[1:]
+        if path[0].startswith(COLLECTS) and type(value) in (list, set, deque):
+            return None
+        name, rest = path[0].removeprefix(COLLECTS), path[1:]
         if isinstance(value, ModuleType) and not self._is_own(value.__name__):
             return self._pending.append((vars(value).get(name), rest))  # which may lead to NumPy's global generator
         member = inspect.getattr_static(value, name, _MISSING)
@@ -141,7 +147,7 @@ class Outside:
             self._method(value.__func__, value.__self__)
         elif isinstance(value, BuiltinMethodType):
             self._pending.append((value.__self__, ()))
-        elif isinstance(value, FunctionType) and self._is_own(value.__module__):
+        elif self._is_own_function(value):
             self._code(value, {})
         elif isinstance(value, type | ModuleType):
             self._namespace(value)
@@ -150,8 +156,7 @@ class Outside:
         elif isinstance(value, FunctionType):
             self._pending += [(_contents(cell), ()) for cell in value.__closure__ or ()]
         elif isinstance(value, np.random.BitGenerator | np.random.RandomState) or type(value) is random.Random:
-            state = value.__getstate__
-            self._state(lambda: pickle.dumps(state()), partial(value.__setstate__, copy.deepcopy(state())))
+            self._generator(value)
         elif not isinstance(value, io.IOBase) and _package(type(value).__module__) not in _SERVICES:
             self._object(value)
 
@@ -168,18 +173,12 @@ class Outside:
             self._memory(value if isinstance(value, np.ndarray) else np.asarray(value))
         elif isinstance(value, dict | list | set | deque):
             self._container(value)
-        elif isinstance(value, tuple | frozenset):
-            held += value
-        elif isinstance(value, partial):
-            held += [value.func, value.args, value.keywords]
-        elif isinstance(value, property):
-            held += [value.fget, value.fset]
-        elif isinstance(value, np.random.Generator):
-            held.append(value.bit_generator)
         elif isinstance(value, Iterator):
             self.restless = True
         elif _package(type(value).__module__) == "pandas" and hasattr(value, "to_numpy"):
-            return self._state(partial(tokenize, value))  # its arrays are out of Python's sight
+            return self._state(partial(tokenize, value))  # it changes its own caches when it is read
+        else:
+            held += gc.get_referents(value)  # as of a tuple, a partial, a dict's view or a random generator
         if isinstance(getattr(value, "__dict__", None), dict):
             self._container(value.__dict__)
         for name in attributes(value).keys() - getattr(value, "__dict__", {}).keys():
@@ -214,6 +213,10 @@ class Outside:
         self._arrays.append((value, before))
         self._pending += [(item, ()) for item in (before.flat if value.dtype == object else ())]
         self._places.append((partial(_have_equal_bits, value, before), partial(np.copyto, value, before)))
+
+    def _generator(self, value: Any) -> None:
+        state = value.__getstate__
+        self._state(lambda: pickle.dumps(state()), partial(value.__setstate__, copy.deepcopy(state())))
 
     def _state(self, read: Callable[[], Any], undo: Callable[[], Any] = lambda: None) -> None:
         before = read()

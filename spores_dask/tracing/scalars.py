@@ -136,7 +136,7 @@ def as_array(number: Number, dtype: Any = None) -> Any:
     arithmetic, dtype = number._arithmetic, np.dtype(type(number._value) if dtype is None else dtype)
     if (number._slot, dtype) not in arithmetic.entries:
         try:
-            cast = _step(np.dtype(dtype).type, number)
+            cast = _step(_cast, number, dtype)
         except (OverflowError, ValueError, TypeError):
             return _read(number)
         if type(cast) is not Number:
@@ -163,6 +163,13 @@ def as_operands(function: Any, operands: Sequence[Any]) -> list[Any]:
             is_narrowed = type(item._value) in _WEAK and dtypes[at].kind != "b"
             converted[at] = as_array(item, dtypes[at] if is_narrowed else None)
     return converted
+
+
+def _cast(value: Any, dtype: np.dtype) -> np.generic:
+    """An assignment raises where the dtype's own constructor would wrap around."""
+    cell = np.empty(1, dtype)
+    cell[0] = value
+    return cell[0]
 
 
 def _operand_dtypes(function: Any, values: list[Any]) -> Sequence[np.dtype]:

@@ -14,13 +14,13 @@ from dask.base import is_dask_collection
 from dask.highlevelgraph import HighLevelGraph
 
 from ..hook import suspended
-from ..lift.placeholders import TracingError, placeholder, refuse, snapshot
+from ..lift.placeholders import TracingError, placeholder, refuse, snapshot, with_placeholders_apart
 from .arguments import NUMBERS, holds_arguments, is_argument, is_array
-from .eager import OVERWRITTEN, Eager, eager
+from .eager import OVERWRITTEN, Eager, eager, unsupported
 from .intercepts import intercepted
 from .outside import Outside
 from .scalars import Arithmetic, Number, as_array, is_integer, sources_of
-from .trees import Constant, Structure, fixed_parts, flatten, unflatten
+from .trees import Constant, Structure, fixed_parts, flatten, mapped, unflatten
 
 is_tracing = ContextVar("spores_tracing", default=False)
 
@@ -120,7 +120,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
             "Return it in a tuple, a list, a dict, a named tuple, a dataclass or a SimpleNamespace."
         )
     outputs = [result for result in results if isinstance(result, Array)]
-    graph = HighLevelGraph.merge(*(array.dask for array in outputs))
+    graph = with_placeholders_apart(HighLevelGraph.merge(*(array.dask for array in outputs)))
     if any(name.startswith(OVERWRITTEN) for name in graph.layers):
         raise TracingError(
             "A function under spores_dask.function changes an array in place, and then uses another that may share "
@@ -134,14 +134,11 @@ def _call(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = is_tracing.set(True)
     try:
         with suspended(), intercepted():
-            result = f(*args, **kwargs)
-            return list(result) if isinstance(result, Iterator) else result
+            return mapped(lambda item: list(item) if isinstance(item, Iterator) else item, f(*args, **kwargs))
     except (AttributeError, NotImplementedError) as error:
         if isinstance(error, AttributeError) and not isinstance(error.obj, Eager):
             raise
-        raise TracingError(
-            f"Under spores_dask.function every array is a Dask array, which cannot do this: {error}"
-        ) from error
+        raise unsupported(error) from error
     finally:
         is_tracing.reset(token)
 
@@ -168,7 +165,7 @@ def _check_changes(call: Call, outside: Outside, slots: dict[str, int]) -> None:
 
 
 def _is_traced(value: Any, slots: dict[str, int]) -> bool:
-    return type(value) is Number or not slots.keys().isdisjoint(value.dask.layers)
+    return type(value) is Number or not slots.keys().isdisjoint(with_placeholders_apart(value.dask).layers)
 
 
 def _contents(argument: Any) -> tuple[list[Any], Structure]:

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Predicate = Callable[[Any], bool]
+_CONTAINERS = frozenset({tuple, list, dict, OrderedDict})
 _EQUAL_IF_SAME = frozenset({type(None), bool, int, str, bytes, range})
 _DEEPEST_KEY = 8  # ends the walk through objects that refer to each other
 
@@ -55,11 +56,11 @@ def flatten(value: Any, is_leaf: Predicate, opens: Predicate = is_record) -> tup
 def _flatten(
     item: Any, is_leaf: Predicate, opens: Predicate, leaves: dict[int, tuple[int, Any]], inside: tuple[int, ...]
 ) -> Structure:
-    if is_leaf(item):
-        is_number = isinstance(item, (int, float, np.generic))  # two of which may be one object by accident
-        return leaves.setdefault(-len(leaves) if is_number else id(item), (len(leaves), item))[0]
     kind = type(item)
-    if id(item) in inside or not (kind in (tuple, list, dict, OrderedDict) or opens(item)):
+    if kind not in _CONTAINERS and is_leaf(item):
+        is_number = issubclass(kind, (int, float, np.generic))  # two of which may be one object by accident
+        return leaves.setdefault(-len(leaves) if is_number else id(item), (len(leaves), item))[0]
+    if id(item) in inside or not (kind in _CONTAINERS or opens(item)):
         return Constant(item)
     labels, parts, inside = None, item, (*inside, id(item))
     if not isinstance(item, (tuple, list)):
@@ -111,7 +112,7 @@ def attributes(value: Any) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if type(state) is tuple else dict(state or {})
 
 
-def value_key(value: Any, depth: int = 0) -> Hashable | None:
+def value_key(value: Any, depth: int = 0) -> tuple[Any, ...] | None:
     """Equal for values that can stand for each other, unlike 1 and 1.0, or 0.0 and -0.0.
 
     None for what has no hash, such as a list or an array, and for what holds one.
