@@ -291,6 +291,12 @@ def test_on_dask_arrays_a_write_reaches_the_caller():
         sd.function(lambda state: state.update(w=state["w"] + 1))({"w": v})
 
 
+@pytest.mark.parametrize("text", ["return np.dot(2.0, w)", "return np.clip(w, min=1)", "return np.add.reduce(w)"])
+def test_what_numpy_can_do_and_dask_cannot_is_refused(text):
+    with pytest.raises(sd.TracingError, match="Dask"):
+        sd.function(statement(text))(v, v)
+
+
 def test_one_array_as_two_arguments():
     traced = sd.function(lambda a, b: a * 2 - b if a is not b else a + b)
     X = da.from_array(v, 3)

@@ -142,8 +142,8 @@ def _apply(name: str, function: Callable[..., Any], /, *args: Any, **options: An
     is_matrix = any(given.is_matrix for given, _ in operands) and _stays_matrix(name, args)
     try:
         result = function(*plain_args, **plain_options)
-    except TypeError as error:
-        if type(error) is not TypeError:
+    except (TypeError, AttributeError) as error:
+        if type(error) not in (TypeError, AttributeError):
             raise
         raise unsupported(error) from error
     for given, plain in operands:
