@@ -1,35 +1,54 @@
 """Textbook sparse linear algebra on Dask arrays, at hand-fused speed."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from . import hook as _hook
-from .api import compute, optimize, persist
-from .calibration import calibrate
-from .explanation import check, equivalent, explain
+from .compat.patches import apply_patches as _apply_patches
+from .exceptions import OptimizerWarning
 from .hook import enabled
-from .io import concatenation as _concatenation
-from .io.arrays import asarray
-from .io.files import read_matrix, read_svmlight, read_triplets
-from .lift.placeholders import TracingError
-from .report.plan import Plan
-from .rewrite import OptimizerWarning
-from .runtime import sparse_cache as _sparse_cache
-from .runtime import transfer as _transfer
-from .runtime.cancellation import CancellationWarning
-from .tracing import function
 from .version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from .api import compute, optimize, persist
+    from .calibration import calibrate
+    from .explanation import check, equivalent, explain
+    from .io.arrays import asarray
+    from .io.files import read_matrix, read_svmlight, read_triplets
+    from .lift.placeholders import TracingError
+    from .report.plan import Plan
+    from .runtime.cancellation import CancellationWarning
+    from .tracing import function
+
+# These are imported when they are first used, so that a worker loads only what its tasks need.
+_MODULES = {
+    "api": ("compute", "optimize", "persist"),
+    "calibration": ("calibrate",),
+    "explanation": ("check", "equivalent", "explain"),
+    "io.arrays": ("asarray",),
+    "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
+    "lift.placeholders": ("TracingError",),
+    "report.plan": ("Plan",),
+    "runtime.cancellation": ("CancellationWarning",),
+    "tracing": ("function",),
+}
 
 # All that importing changes in other libraries. docs/pipelines.md says why.
 _hook.install()
-_concatenation.allow_mixed_concatenation()
-_transfer.keep_fill_values()
-_sparse_cache.cache_sparse_functions()
+_apply_patches()
 
 
 def __getattr__(name: str) -> object:
-    if name not in ("models", "bench"):  # which are slow to import, and so wait until they are wanted
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f".{name}", __name__)
+    if name in ("models", "bench"):
+        return importlib.import_module(f".{name}", __name__)
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f".{module}", __name__), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [

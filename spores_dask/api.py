@@ -9,9 +9,9 @@ from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
 from .checking import check_if_asked
+from .compat.dask_internals import check_back_end, make_array, meta_of
 from .config import settings
 from .cost.machine import current_machine
-from .dask_internals import check_back_end, make_array, meta_of
 from .gathering import are_planned, gather
 from .hook import suspended
 from .io.metas import empty_meta

@@ -1,49 +1,49 @@
-"""Where work runs: threads, a cluster that we start and stop, or a user's, which is left as it is."""
+"""Where work runs: threads, a cluster that we start and stop, or a user's, which is left running."""
 
-import importlib
 import json
 import logging
-import sys
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, get_client
+
+from .compat import workers as _workers
 
 CONNECT_SECONDS = 5
 
-_prepared: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
-
 
 def current_client(scheduler: Any = None) -> Any:
-    """The `distributed.Client` that a computation would go to, or None."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None:
-        return None
+    """The blocking `distributed.Client` that a computation would go to, or None."""
+    client = any_client(scheduler)
+    return None if client is None or client.asynchronous else client
+
+
+def any_client(scheduler: Any = None) -> Any:
+    """As `current_client`, but it may be asynchronous."""
     try:
         owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
-    except (RuntimeError, ValueError):  # Dask raises it again, in its own words, when it computes
+    except ValueError:  # Dask raises it again, in its own words, when it computes
         return None
-    return owner if isinstance(owner, distributed.Client) else None
+    except RuntimeError:  # how Dask refuses an asynchronous client, or the want of any
+        try:
+            owner = scheduler if isinstance(scheduler, Client) else get_client()
+        except ValueError:
+            return None
+    return owner if isinstance(owner, Client) else None
 
 
-def prepare_workers(client: Any, addresses: Iterable[str]) -> None:
-    """Imports this package on each worker once, so that it keeps fill values (`runtime.transfer`).
+def client_of(future: Any) -> Any:
+    """A future that was pickled, as in the arguments of a task, has lost its client. Dask then takes the current."""
+    return future.client or any_client()
 
-    A task cannot do that: the scheduler may move a chunk to it first, from a worker that has run none.
-    """
 
-    def load() -> None:  # pickled by value; a worker that lacks the package says so in its first task
-        with suppress(ImportError):
-            importlib.import_module("spores_dask")
-
-    done = _prepared.setdefault(client, set())
-    if not client.asynchronous and (new := set(addresses) - done):
-        client.run(load, workers=list(new), on_error="ignore")
-        done |= new
+def prepare_workers(client: Any, addresses: Iterable[str] = ()) -> None:
+    """No caller needs this: every client prepares all its workers as it connects (`compat.workers`)."""
+    _workers.prepare_workers(client)
 
 
 @contextmanager
@@ -53,8 +53,6 @@ def connected(target: str, workers: int | None = None) -> Iterator[Any]:
         with dask.config.set(scheduler="threads", num_workers=workers):
             yield None
         return
-    from distributed import Client, LocalCluster
-
     if target == "local":
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "silence_logs": logging.ERROR}
         with (

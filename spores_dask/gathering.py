@@ -7,7 +7,7 @@ import dask.local
 import dask.threaded
 import numpy as np
 import sparse
-from dask.array.core import Array, finalize
+from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode, Task
@@ -66,7 +66,8 @@ def _joined(array: Array, blocks: Any, unclaimed: set[int]) -> Any:
     blocks = _as_lists(blocks)
     whole = rejoined(zip(flatten(blocks), chunk_boxes(array.chunks), strict=True), array.shape)
     if whole is None or (memory := id(whole if whole.base is None else whole.base)) not in unclaimed:
-        return finalize(blocks)
+        finalize, arguments = array.__dask_postcompute__()
+        return finalize(blocks, *arguments)
     unclaimed.remove(memory)
     return whole
 

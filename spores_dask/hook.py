@@ -8,11 +8,9 @@ from contextvars import ContextVar
 import dask
 from dask.highlevelgraph import HighLevelGraph
 
-from .checking import check_if_asked
+from .compat.dask_hook import install_hook
+from .compat.dask_internals import check_back_end
 from .config import settings
-from .cost.machine import current_machine
-from .dask_internals import check_back_end, install_hook
-from .rewrite import Rewriting
 
 _lock = threading.Lock()
 _open_blocks = 0
@@ -52,6 +50,11 @@ def _is_on() -> bool:
 
 
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
+    # Every process that imports the package installs the hook. A worker never needs the planner.
+    from .checking import check_if_asked
+    from .cost.machine import current_machine
+    from .rewrite import Rewriting
+
     current = settings()
     rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
     check_if_asked(rewriting)

@@ -6,7 +6,7 @@ from typing import Any
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from .dask_internals import as_tasks, make_array, meta_of
+from .compat.dask_internals import as_tasks, make_array, meta_of
 from .io.metas import empty_meta
 from .rewrite import Rewriting, name_token
 

@@ -18,9 +18,9 @@ from dask.task_spec import DataNode
 
 from .algebra.inputs import Input
 from .api import optimize
+from .compat.dask_internals import check_back_end, meta_of
 from .config import Settings, settings
 from .cost.machine import Machine, current_machine
-from .dask_internals import check_back_end, meta_of
 from .hook import suspended
 from .io.arrays import asarray
 from .lift.graph import Survey

@@ -11,7 +11,7 @@ from dask.array.core import Array, normalize_chunks
 
 from ..api import persist
 from ..cluster import current_client
-from ..dask_internals import make_array
+from ..compat.dask_internals import make_array
 from ..io.files import read_matrix
 from ..io.metas import empty_meta
 from ..runtime.chunks import coo

@@ -6,16 +6,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from distributed import KilledWorker
+
 from ..version import VERSION
 from . import bench, explain, fit, predict
 
 MISTAKE, INTERRUPTED = 2, 130
-
-
-def _mistakes() -> tuple[type[Exception], ...]:
-    """A worker with another version of this package raises a RuntimeError."""
-    distributed = sys.modules.get("distributed")
-    return ValueError, OSError, MemoryError, RuntimeError, *([distributed.KilledWorker] if distributed else [])
+# A worker with another version of this package raises a RuntimeError.
+_MISTAKES = ValueError, OSError, MemoryError, RuntimeError, KilledWorker
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except _mistakes() as error:
+    except _MISTAKES as error:
         print(f"spores-dask: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:

@@ -2,17 +2,17 @@
 
 import time
 import weakref
+from functools import cache
 from typing import Any, NamedTuple
 
 import dask
-import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
+from distributed.system import memory_limit
 
 from ..algebra.inputs import Input
-from ..cluster import current_client, prepare_workers
+from ..cluster import any_client
 from ..config import Settings
-from ..dask_internals import known_workers
 
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
 
@@ -46,7 +46,7 @@ _sizes: "weakref.WeakKeyDictionary[Any, tuple[float, list[dict[str, Any]]]]" = w
 
 
 def current_machine(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Machine:
-    client = current_client(scheduler)
+    client = any_client(scheduler)
     if client is not None:
         machine = _describe_cluster(client)
     else:
@@ -56,13 +56,13 @@ def current_machine(settings: Settings, scheduler: Any = None, num_workers: int 
             "single-threaded",
         )
         threads = 1 if serial else num_workers or dask.config.get("num_workers", None) or CPU_COUNT
-        machine = Machine(threads=threads, task_memory=_share(_MEMORY, threads))
+        machine = Machine(threads=threads, task_memory=_share(_own_memory(), threads))
     if settings.task_memory is not None:
         machine = machine._replace(task_memory=parse_bytes(settings.task_memory))
     return _override(machine, dask.config.get("spores.machine", None) or {})
 
 
-_MEMORY = psutil.virtual_memory().total
+_own_memory = cache(memory_limit)  # the machine's, or less in a container
 
 
 def _share(memory: float, threads: int) -> float:
@@ -73,16 +73,24 @@ def _share(memory: float, threads: int) -> float:
 def _describe_cluster(client: Any) -> Machine:
     asked, workers = _sizes.get(client, (0.0, []))
     if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
-        prepare_workers(client, known := known_workers(client))
-        workers = list(known.values())
+        workers = _workers_of(client)
         _sizes[client] = time.monotonic(), workers
     # An adaptive cluster may have no workers yet.
     workers = workers or [{"nthreads": CPU_COUNT, "memory_limit": None}]
     return _CLUSTER._replace(
         workers=len(workers),
         threads=sum(worker["nthreads"] for worker in workers),
-        task_memory=min(_share(worker["memory_limit"] or _MEMORY, worker["nthreads"]) for worker in workers),
+        task_memory=min(_share(worker["memory_limit"] or _own_memory(), worker["nthreads"]) for worker in workers),
     )
+
+
+def _workers_of(client: Any) -> list[dict[str, Any]]:
+    """An asynchronous client cannot be asked. It gives the totals that it last heard, which are shared out."""
+    info = client.scheduler_info(n_workers=-1)
+    listed = list(info.get("workers", {}).values())
+    if (count := info.get("n_workers", 0)) <= len(listed):
+        return listed
+    return [{"nthreads": max(1, info["total_threads"] // count), "memory_limit": info["total_memory"] / count}] * count
 
 
 def _override(machine: Machine, given: dict[str, Any]) -> Machine:

@@ -13,7 +13,7 @@ import sparse
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
-from ..dask_internals import make_array, meta_of
+from ..compat.dask_internals import make_array, meta_of
 from ..runtime.boxes import ranges
 from ..runtime.chunks import coo, is_sparse
 from .chunking import Chunks, auto_chunks

@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from ..cluster import current_client
-from ..dask_internals import make_array
+from ..compat.dask_internals import make_array
 from ..runtime.boxes import ranges
 from ..runtime.entries import canonical
 from .arrays import is_auto, normalize, split_columns

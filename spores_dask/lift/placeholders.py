@@ -9,7 +9,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
-from ..dask_internals import make_array, meta_of
+from ..compat.dask_internals import make_array, meta_of
 
 
 class TracingError(TypeError):

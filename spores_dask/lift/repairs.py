@@ -7,7 +7,7 @@ import sparse
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
 
-from ..dask_internals import as_tasks
+from ..compat.dask_internals import as_tasks
 
 
 def _on_scipy(layer: Any) -> bool:

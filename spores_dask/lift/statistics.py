@@ -2,15 +2,17 @@
 
 import itertools
 import math
-import sys
+import uuid
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, Task, TaskRef
+from distributed import Future
 
 from ..algebra.inputs import Input
-from ..runtime.chunks import is_sparse, stored_entries
+from ..cluster import client_of
+from ..runtime.chunks import SPARSE_TYPES, is_sparse, stored_entries
 from ..runtime.memo import IdentityMemo
 from .layers import Described, Layers, UnsupportedError
 
@@ -37,13 +39,10 @@ def statistics(layers: Layers, name: str) -> Input:
 
 def futures_of(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any] | None:
     """The layer's chunks, row by row, if they are all on a cluster."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None or not isinstance(layer, MaterializedLayer):
-        return None
-    if not isinstance(next(iter(layer.mapping.values()), None), distributed.Future):
+    if not isinstance(layer, MaterializedLayer) or not isinstance(next(iter(layer.mapping.values()), None), Future):
         return None
     values = _blocks(layer, name, chunks)
-    return values if all(isinstance(value, distributed.Future) for value in values) else None
+    return values if all(isinstance(value, Future) for value in values) else None
 
 
 def _measure(layers: Layers, name: str) -> Input | None:
@@ -53,9 +52,7 @@ def _measure(layers: Layers, name: str) -> Input | None:
 
     def measure() -> Input | None:
         if (futures := futures_of(layer, name, described.chunks)) is not None:
-            if futures[0].client.asynchronous and described.sparse:
-                return None  # it cannot be asked from here
-            return _summary(described, _ask_cluster(futures, described), "cluster")
+            return _ask_cluster(futures, described)
         chunks = _blocks(layer, name, described.chunks)
         if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
             return None
@@ -70,11 +67,17 @@ def _blocks(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[
     return [value.value if isinstance(value, DataNode) else value for value in values]
 
 
-def _ask_cluster(futures: list[Any], described: Described) -> list[int] | None:
-    if not described.sparse or all(future.type is np.ndarray for future in futures):
-        return None
-    client = futures[0].client
-    return client.gather(client.map(_count_on_worker(), futures, pure=False))
+def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
+    kinds = {future.type if future.client else None for future in futures}  # None where it is not known yet
+    if not any(described.sparse if kind is None else issubclass(kind, SPARSE_TYPES) for kind in kinds):
+        return _summary(described, None, "cluster")
+    client = client_of(futures[0])
+    if client is None or client.asynchronous:
+        return None  # it cannot be asked from here
+    # Unlike `gather`, `get` frees the worker's thread while it waits, if we are in a task ourselves.
+    name, count = f"spores-count-{uuid.uuid4().hex}", _count_on_worker()
+    tasks = {(name, n): Task((name, n), count, TaskRef(future.key)) for n, future in enumerate(futures)}
+    return _summary(described, client.get(tasks | {future.key: future for future in futures}, list(tasks)), "cluster")
 
 
 def _count_on_worker() -> Any:

@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.array import chunk
 from dask.utils import M
 
 from ..algebra.ir import FLOAT, Ref, mask_function
-from ..dask_internals import broadcast_trick
+from ..compat.dask_internals import broadcast_trick, getitem
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype, call_of
@@ -42,7 +41,7 @@ def read_squeeze(layers: Layers, name: str) -> Reading | None:
 def read_constant(layers: Layers, name: str) -> Reading | None:
     function = layers.layers[name].task.func
     curried: Any = function.func if isinstance(function, partial) else None
-    if curried is None or getattr(curried, "func", None) is not broadcast_trick.func:
+    if not hasattr(curried, "func") or curried.func is not getattr(broadcast_trick, "func", None):
         return None
     if curried.args in ((np.ones_like,), (np.zeros_like,)):
         return Reading((), lambda expressions, _: expressions.const(int(curried.args[0] is np.ones_like)))
@@ -58,14 +57,14 @@ def read_unit_axes(layers: Layers, name: str) -> Reading | None:
     function, _ = layers.first_call(name)
     if function is M.reshape:
         return _same_values(layers, name)
-    if function is not chunk.getitem:
+    if function is not getitem:
         return None
     reading = _same_values(layers, name)
     before, after = layers.describe(reading.inputs[0]), layers.describe(name)
     axes = list(zip(before.axes, after.axes, strict=True))
     for key, task in layers.layers[name].mapping.items():
         function, args = call_of(task)
-        if function is not chunk.getitem or not isinstance(args[1], tuple) or not all(map(_takes_all, args[1])):
+        if function is not getitem or not isinstance(args[1], tuple) or not all(map(_takes_all, args[1])):
             raise UnsupportedError("it selects or reorders values")
         source = getattr(args[0], "key", args[0])
         if any(source[1 + old] != key[1 + new] for old, new in axes):

@@ -12,6 +12,7 @@ from typing import Any
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
+from ..cluster import client_of
 from ..runtime.memo import IdentityMemo
 
 KEPT_CUTS = 3  # for each input; every one may hold a second copy of it
@@ -24,9 +25,11 @@ _lock = threading.Lock()
 def panels(graph: HighLevelGraph, name: str, shares: tuple[Keys, ...]) -> dict[Keys, Any]:
     """A future for each share of the chunks of a persisted layer."""
     layer = graph.layers[name]
-    client = layer[shares[0][0]].client
+    client = client_of(layer[shares[0][0]])
+    if client is None or client.asynchronous:  # which cannot say here which workers it has
+        return {}
     with _lock:
-        known = _panels.get([layer], OrderedDict)
+        known = _panels.get([layer], OrderedDict, client.id)
         if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
             known[shares] = _submit(client, layer, shares)
         known.move_to_end(shares)

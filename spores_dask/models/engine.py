@@ -16,7 +16,6 @@ import numpy as np
 from dask.array.core import Array
 
 from .. import api
-from ..cluster import current_client, prepare_workers
 from ..hook import suspended
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
@@ -28,8 +27,6 @@ _traced = cache(function)
 class Engine:
     def __init__(self, optimize: bool) -> None:
         self.optimize = optimize
-        if not optimize and (client := current_client()) is not None:
-            prepare_workers(client, client.nthreads())  # or stock Dask's answers are wrong
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""

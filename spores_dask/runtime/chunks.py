@@ -19,11 +19,12 @@ class Tile(NamedTuple):
     box: Box
 
 
+SPARSE_TYPES = sparse.SparseArray, scipy.sparse.sparray, scipy.sparse.spmatrix
 _in_order: IdentityMemo[bool] = IdentityMemo()
 
 
 def is_sparse(chunk: Any) -> bool:
-    return isinstance(chunk, sparse.SparseArray) or scipy.sparse.issparse(chunk)
+    return isinstance(chunk, SPARSE_TYPES)
 
 
 def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value: Any = None) -> sparse.COO:

@@ -11,26 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import dask
 import numba
-import platformdirs
 
+from ..compat.numba_cache import private_folder, target
 from . import elementary, intrinsics
 
 _lock = threading.Lock()
-
-
-def private_folder(name: str) -> Path | None:
-    """A folder in the cache. None if it cannot be made, or if others could plant code in it."""
-    root = dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")
-    folder = Path(root).expanduser() / name
-    try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return None
-    return None if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022) else folder
 
 
 def compiled(source: str) -> Callable[..., None]:
@@ -64,8 +50,9 @@ def _jit(function: Any, cache: bool) -> Callable[..., None]:
 
 @cache
 def _toolchain() -> bytes:
-    """What numba's own cache key misses: the intrinsics that kernels are written in."""
-    return hashlib.sha256(b"".join(Path(str(m.__file__)).read_bytes() for m in (intrinsics, elementary))).digest()
+    """All but its source that decides a kernel's machine code, with the intrinsics that it is written in."""
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (intrinsics, elementary))
+    return hashlib.sha256(target().encode() + sources).digest()
 
 
 def _save(name: str, source: str) -> Path | None:

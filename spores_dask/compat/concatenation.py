@@ -1,9 +1,8 @@
-"""Lets Dask concatenate COO arrays with dense ones, as an intercept column needs. Stock Dask raises."""
+"""The patch that lets Dask concatenate COO arrays with dense ones, as an intercept column needs. Stock Dask raises."""
 
 from typing import Any
 
 import sparse
-from dask.array import dispatch
 
 
 class _Unseen(sparse.COO):
@@ -11,6 +10,8 @@ class _Unseen(sparse.COO):
 
 
 def allow_mixed_concatenation() -> None:
+    from dask.array import dispatch
+
     # Each of these would register Dask's own function again when it first meets another sparse type.
     for lookup in (dispatch.tensordot_lookup, dispatch.numel_lookup, dispatch.nannumel_lookup, dispatch.take_lookup):
         lookup.dispatch(_Unseen)

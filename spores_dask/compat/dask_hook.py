@@ -1,0 +1,69 @@
+"""The patch that sends the graphs of Dask's own `compute` and `persist` through the optimizer."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import dask.base
+import distributed.client
+from dask.array.core import Array
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+
+from .dask_internals import ExprSequence, HLGExpr, check_back_end, collections_to_expr, redeclare, why_unsupported
+
+# Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys
+# and the layers that it replaced.
+Rewrite = Callable[[HighLevelGraph, list[str]], tuple[HighLevelGraph, set[str]]]
+
+
+def install_hook(is_on: Callable[[], bool], rewrite: Rewrite) -> None:
+    """Rewrites on the client. Dask's own `array_optimize` would run on a cluster's scheduler, which need not
+    have this package."""
+    if why_unsupported():
+        if is_on():
+            check_back_end()
+        return
+
+    @functools.wraps(collections_to_expr)
+    def optimizing(collections: Any, optimize_graph: bool = True, **options: Any) -> Any:
+        expr = collections_to_expr(collections, optimize_graph, **options)
+        if not (optimize_graph and is_on() and isinstance(expr, ExprSequence)):
+            return expr
+        for collection in collections:
+            if isinstance(collection, Array):
+                redeclare(collection)
+        return ExprSequence(*_in_runs(_rewritten(list(expr.operands), rewrite)))
+
+    dask.base.collections_to_expr = distributed.client.collections_to_expr = optimizing
+
+
+def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any]:
+    names = {
+        at: list(dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in flatten(expr.output_keys)))
+        for at, expr in enumerate(operands)
+        if type(expr) is HLGExpr
+    }
+    names = {at: own for at, own in names.items() if all(name in operands[at].dsk.layers for name in own)}
+    if not names:
+        return operands
+    merged = HighLevelGraph.merge(*(operands[at].dsk for at in names))
+    graph, replaced = rewrite(merged, [name for own in names.values() for name in own])
+    for at, own in names.items():
+        if not replaced.isdisjoint(operands[at].dsk.layers):
+            operands[at] = operands[at].substitute_parameters({"dsk": graph.cull_layers(own)})
+    return operands
+
+
+def _in_runs(operands: list[Any]) -> Iterator[Any]:
+    """Dask regroups collections by their optimizer, and loses their order. So a kind that comes again
+    after another gets an optimizer of its own."""
+    seen = []
+    for optimizer, run in itertools.groupby(operands, lambda expr: getattr(expr, "low_level_optimizer", None)):
+        if optimizer is not None and optimizer in seen:
+            own = functools.partial(optimizer)
+            yield from (expr.substitute_parameters({"low_level_optimizer": own}) for expr in run)
+        else:
+            yield from run
+        seen.append(optimizer)

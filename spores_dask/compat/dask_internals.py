@@ -1,0 +1,108 @@
+"""The private and undocumented names of Dask's that we use. If one is gone, every graph stays Dask's."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import dask
+import numpy as np
+from dask.array.core import Array
+from dask.core import keys_in_tasks
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, GraphNode, Task, TaskRef
+from dask.utils import typename
+
+from ..exceptions import OptimizerWarning
+from .private import private
+
+_missing: list[str] = []
+dask_name = partial(private, missing=_missing)
+
+# The functions by which layers are recognised.
+astype = dask_name("dask.array.chunk:astype")
+broadcast_trick = dask_name("dask.array.wrap:_broadcast_trick_inner")
+chunk_einsum = dask_name("dask.array.einsumfuncs:chunk_einsum")
+chunk_sum = dask_name("dask.array.routines:_chunk_sum")
+concatenate2 = dask_name("dask.array.core:_concatenate2")
+enforce_dtype = dask_name("dask.array.core:_enforce_dtype")
+getitem = dask_name("dask.array.chunk:getitem")
+getitem_variadic = dask_name("dask.array.slicing:getitem_variadic")
+matmul = dask_name("dask.array.routines:_matmul")
+mean_agg = dask_name("dask.array.reductions:mean_agg")
+mean_chunk = dask_name("dask.array.reductions:mean_chunk")
+mean_combine = dask_name("dask.array.reductions:mean_combine")
+nansum = dask_name("dask.array.chunk:nansum")
+tensordot = dask_name("dask.array.routines:_tensordot")
+
+fuse_annotations = dask_name("dask.blockwise:_fuse_annotations")
+_convert_legacy_graph = dask_name("dask._task_spec:convert_legacy_graph")
+
+# What `dask_hook` needs.
+collections_to_expr = dask_name("dask.base:collections_to_expr")
+ExprSequence = dask_name("dask._expr:_ExprSequence")
+HLGExpr = dask_name("dask._expr:HLGExpr")
+dask_name("dask._expr:HLGExpr.substitute_parameters")
+_missing += [
+    f"dask._expr.HLGExpr.{name}"
+    for name in ("dsk", "output_keys", "low_level_optimizer")
+    if isinstance(HLGExpr, type) and name not in getattr(HLGExpr, "_parameters", ())
+]
+
+
+def why_unsupported() -> str | None:
+    return f"Dask {dask.__version__} lacks {', '.join(_missing)}" if _missing else None
+
+
+def check_back_end() -> None:
+    """Every public function calls this first."""
+    if dask.array.Array is not Array:
+        raise RuntimeError(
+            "spores_dask does not support Dask's expression back end for arrays. "
+            "Set `array.query-planning` to false before dask.array is imported."
+        )
+    if reason := why_unsupported():
+        message = f"spores_dask leaves all work to Dask: {reason}. Use a newer spores-dask, or an older Dask."
+        warnings.warn(message, OptimizerWarning, stacklevel=2)
+
+
+def meta_of(array: Array) -> Any:
+    return array._meta
+
+
+def make_array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Array:
+    """An array whose meta is taken as it is. Dask would slice it, which makes sparse compile for seconds."""
+    array = Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), meta.dtype))
+    array._meta = meta
+    redeclare(array)
+    return array
+
+
+def declaration(layer: Any) -> dict[str, Any]:
+    """The shape, chunks, dtype and chunk type that Dask noted when it made the layer's array, or nothing."""
+    notes = getattr(layer, "collection_annotations", None) or {}
+    return notes if notes.keys() >= {"shape", "chunks", "dtype", "chunk_type"} else {}
+
+
+def redeclare(array: Array) -> None:
+    """Brings the notes on the array's layer up to date. Dask does so when it makes or copies an array, but not
+    when it changes one, as `compute_chunk_sizes` does."""
+    notes = declaration(array.dask.layers.get(array.name))
+    notes.update(shape=array.shape, chunks=array.chunks, dtype=array.dtype, chunk_type=typename(type(array._meta)))
+
+
+def as_tasks(layer: Any, keys: set[Any]) -> dict[Any, Any]:
+    """The layer's tasks as graph nodes, whichever way they were written. `keys` are those that they may name."""
+    if callable(_convert_legacy_graph):
+        return _convert_legacy_graph(dict(layer), keys)
+    return {key: task if isinstance(task, GraphNode) else _nested(key, task, keys) for key, task in layer.items()}
+
+
+def _nested(key: Any, task: Any, keys: set[Any]) -> Task:
+    """A task that runs the old-style one as a graph of its own, which is slower but needs nothing private."""
+    needs = list(keys_in_tasks(keys, [task]))
+    return Task(key, _run_nested, DataNode(None, (key, task, needs)), *map(TaskRef, needs))
+
+
+def _run_nested(written: tuple[Any, Any, list[Any]], *values: Any) -> Any:
+    key, task, needs = written
+    return dask.get({need: DataNode(need, value) for need, value in zip(needs, values, strict=True)} | {key: task}, key)

@@ -1,0 +1,17 @@
+"""What importing the package changes in other libraries, besides `dask_hook`."""
+
+from .concatenation import allow_mixed_concatenation
+from .fill_values import keep_fill_values
+from .private import patching
+from .sparse_cache import cache_sparse_functions
+from .workers import prepare_every_cluster
+
+
+def apply_patches() -> None:
+    with patching("Dask cannot concatenate sparse and dense arrays"):
+        allow_mixed_concatenation()
+    with patching("sparse will compile its functions again in every process"):
+        cache_sparse_functions()
+    with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):
+        keep_fill_values()
+        prepare_every_cluster()
