@@ -10,10 +10,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
 from .algebra.inputs import Input, Output
+from .compat.dask_internals import fuse_annotations
 from .config import Settings
 from .cost.machine import Machine
 from .cost.stock import stock_task_seconds
-from .dask_internals import fuse_annotations
+from .exceptions import OptimizerWarning
 from .lift.graph import Lifted, Survey
 from .lift.layers import UnsupportedError
 from .lift.repairs import needs_repair, repaired
@@ -24,10 +25,6 @@ from .planner import Problem, Solution, solve
 _DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.3
 _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 _FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
-
-
-class OptimizerWarning(UserWarning):
-    """The planner failed, or found no plan that fits in memory."""
 
 
 class Part(NamedTuple):

@@ -6,22 +6,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.array import chunk, reductions
-from dask.array.core import _concatenate2
-from dask.array.einsumfuncs import chunk_einsum
-from dask.array.routines import _chunk_sum, _matmul, _tensordot
 from dask.blockwise import Blockwise
 
 from ..algebra.ir import FLOAT, Ref
+from ..compat import dask_internals as internal
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
 
 # The function of a reduction tree's last layer -> those of its middle layers and of its first.
 _TREES = {
-    np.sum: (np.sum, (np.sum, chunk.nansum)),
-    _chunk_sum: (_chunk_sum, (_chunk_sum,)),
-    reductions.mean_agg: (reductions.mean_combine, (reductions.mean_chunk,)),
+    np.sum: (np.sum, (np.sum, internal.nansum)),
+    internal.chunk_sum: (internal.chunk_sum, (internal.chunk_sum,)),
+    internal.mean_agg: (internal.mean_combine, (internal.mean_chunk,)),
 }
 
 
@@ -43,21 +40,21 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     axes, described = tuple(last.keywords["axis"]), layers.describe(name)
     source, first = _source_of_tree(layers, name, last.func, axes)
     shape, dtype = layers.describe(source).shape, arithmetic_dtype(described.dtype)
-    mean = last.func is reductions.mean_agg
+    mean = last.func is internal.mean_agg
     if dtype is None or (dtype != FLOAT and (mean or not np.can_cast(layers.describe(source).dtype, dtype))):
         raise UnsupportedError(f"it sums in {described.dtype}")
     kept = [axis for axis in range(len(shape)) if axis not in axes or len(described.shape) == len(shape)]
     if described.shape != tuple(1 if axis in axes else shape[axis] for axis in kept):
         raise UnsupportedError("it is one level of a reduction")
     product = _product(layers, source) if isinstance(layers.layers[source], Blockwise) else None
-    if product is not None and first in (np.sum, _chunk_sum) and set(product[1]) <= set(axes):
+    if product is not None and first in (np.sum, internal.chunk_sum) and set(product[1]) <= set(axes):
         inner, over = product[0], {axis: shape[axis] for axis in axes if axis not in product[1]}
     else:
         inner, over = Reading((source,), lambda _, refs: refs[0]), {axis: shape[axis] for axis in axes}
 
     def build(expressions: Expressions, refs: list[Ref]) -> Ref:
         terms = inner.build(expressions, refs)
-        if first is chunk.nansum:
+        if first is internal.nansum:
             missing = expressions.function("isnan", (terms,), (FLOAT,), "bool")
             operands = missing, expressions.const(0), terms
             terms = expressions.function("where", operands, ("bool", dtype, dtype), dtype)
@@ -70,7 +67,7 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
 def _reducer(function: Any) -> partial | None:
     """The partial that a level of a reduction tree applies, after joining its blocks if it does."""
     joined = getattr(function, "first", None)
-    if isinstance(joined, partial) and joined.func is _concatenate2 and len(function.funcs) == 1:
+    if isinstance(joined, partial) and joined.func is internal.concatenate2 and len(function.funcs) == 1:
         function = function.funcs[0]
     plain = isinstance(function, partial) and not function.args
     return function if plain and function.keywords.keys() <= {"axis", "keepdims", "dtype"} else None
@@ -102,14 +99,14 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     """The whole product, and the layer's axes that count the blocks of summed indices."""
     layer = layers.layers[name]
     function, keywords, output = layer.task.func, layer.task.kwargs, list(layer.output_indices)
-    if not any(function is known for known in (_matmul, _tensordot, chunk_einsum, np.outer)):
+    if not any(function is known for known in (internal.matmul, internal.tensordot, internal.chunk_einsum, np.outer)):
         return None
     args: list[Any] = arguments(layer)
-    if function is _matmul:
+    if function is internal.matmul:
         summed = [output[-2]]
-    elif function is _tensordot:
+    elif function is internal.tensordot:
         summed = [args[0][1][axis] for axis in keywords["axes"][0]]
-    elif function is chunk_einsum:
+    elif function is internal.chunk_einsum:
         summed = output[len(output) - keywords["ncontract_inds"] :]
     elif not keywords and [indices for _, indices in args] == [(index,) for index in output]:
         summed = []

@@ -6,11 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from dask.array import chunk
 from dask.blockwise import Blockwise
 
 from ..algebra.ir import FLOAT, Ref
-from ..dask_internals import enforce_dtype
+from ..compat.dask_internals import astype, enforce_dtype
 from .expressions import Expressions
 from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
 
@@ -38,7 +37,7 @@ _UFUNCS = {
     operator.xor: np.bitwise_xor,
     operator.invert: np.invert,
 }
-_OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", chunk.astype: "cast"}
+_OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
