@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into a message and an exit code."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Predictions are data, and are the same bytes as with --out. The rest is for the eye.
+        is_data = options.run is predict.run
+        sys.stdout.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

@@ -1,7 +1,8 @@
 """What `explain` returns."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask.utils import format_bytes, format_time, key_split
@@ -72,7 +73,7 @@ class Plan:
     def relational(self) -> str:
         """The expressions as relations: a product is a join, + a union, and Σ an aggregate."""
         forms = (("As written", False), ("Optimized", True))
-        return "\n".join(f"{title}\n{_indent(self._notation(after, relational=True))}" for title, after in forms)
+        return _printable((title, self._notation(after, relational=True)) for title, after in forms)
 
     def graph(self) -> Any:
         """The stages as a `graphviz.Digraph`. A notebook draws it; drawing needs Graphviz's `dot` program."""
@@ -94,7 +95,7 @@ class Plan:
         return drawing
 
     def __str__(self) -> str:
-        return "\n".join(f"{title}\n{_indent(text)}" for title, text in self._sections())
+        return _printable(self._sections())
 
     __repr__ = __str__
 
@@ -169,6 +170,14 @@ class Plan:
             for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
                 yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"
+
+
+def _printable(sections: Iterable[tuple[str, str]]) -> str:
+    """What standard output cannot encode is spelled out, as Σ or a variable's name may have to be."""
+    text = "\n".join(f"{title}\n{_indent(body)}" for title, body in sections)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = text if "Σ".encode(encoding, "ignore") else text.replace("Σ_", "sum_")
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _indent(text: str) -> str:

@@ -86,11 +86,11 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
         elif op.kind == "const":
             text = Text(f"{op.attr:g}")
         elif op.kind in ("map", "sum"):
-            name = op.attr[0] if op.kind == "map" else f"Σ_{indices(op.attr)}"
+            name = op.attr[0] if op.kind == "map" else f"sum_{indices(op.attr)}"
             text = Text(f"{name}({', '.join(arg.text for arg in args)})")
         else:
             sign = {"add": " + ", "sub": " - ", "mul": " ", "div": " / ", "neg": ""}[op.kind]
             text = Text("-" * (op.kind == "neg") + sign.join(arg.within(1) for arg in args), binding=0)
-        texts.append(text if len(text.text) < 150 else text._replace(text=text.text[:100] + "…"))
-    whole = f"Σ_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
+        texts.append(text if len(text.text) < 150 else text._replace(text=text.text[:100] + "..."))
+    whole = f"sum_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
     return names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "") + f" = {whole}"
