@@ -9,7 +9,7 @@ from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
 from .checking import check_if_asked
-from .compat.dask_internals import check_back_end, make_array, meta_of
+from .compat.dask_internals import check_back_end, make_array, meta_of, redeclare
 from .config import settings
 from .cost.machine import current_machine
 from .gathering import are_planned, gather
@@ -46,6 +46,8 @@ def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 
 def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False) -> Rewriting:
     check_back_end()
+    for array in arrays:
+        redeclare(array)
     current = settings()
     machine = current_machine(current, options.get("scheduler"), options.get("num_workers"))
     graph = arrays[0].dask if len(arrays) == 1 else HighLevelGraph.merge(*(array.dask for array in arrays))

@@ -1,5 +1,6 @@
 """The private and undocumented names of Dask's that we use. If one is gone, every graph stays Dask's."""
 
+import copy
 import warnings
 from functools import partial
 from typing import Any
@@ -88,6 +89,14 @@ def redeclare(array: Array) -> None:
     when it changes one, as `compute_chunk_sizes` does."""
     notes = declaration(array.dask.layers.get(array.name))
     notes.update(shape=array.shape, chunks=array.chunks, dtype=array.dtype, chunk_type=typename(type(array._meta)))
+
+
+def with_task(layer: Any, task: Task) -> Any:
+    """A Blockwise layer that runs another task on the same blocks."""
+    changed = copy.copy(layer)
+    changed.task = task
+    vars(changed).pop("_cached_dict", None)
+    return changed
 
 
 def as_tasks(layer: Any, keys: set[Any]) -> dict[Any, Any]:

@@ -13,9 +13,9 @@ import sparse
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
-from ..compat.dask_internals import make_array, meta_of
+from ..compat.dask_internals import make_array, meta_of, redeclare
 from ..runtime.boxes import ranges
-from ..runtime.chunks import coo, is_sparse
+from ..runtime.chunks import coo, is_sparse, to_coo
 from .chunking import Chunks, auto_chunks
 from .metas import empty_meta
 
@@ -141,19 +141,11 @@ def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks:
 
 
 def _from_dask(x: Array, chunks: Any) -> Array:
+    redeclare(x)
     meta = meta_of(x)
     if is_sparse(meta) and not isinstance(meta, sparse.COO):
         x = _as_sparse(x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype)))
     return x if is_auto(chunks) else x.rechunk(chunks)
-
-
-def to_coo(chunk: Any) -> sparse.COO:
-    if scipy.sparse.issparse(chunk):
-        entries = chunk.tocoo(copy=True)
-        entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
-        entries.sum_duplicates()
-        return coo(np.stack(entries.coords), entries.data, entries.shape)
-    return chunk.asformat("coo") if is_sparse(chunk) else sparse.COO.from_numpy(np.asarray(chunk))
 
 
 def _as_scipy(x: sparse.SparseArray) -> scipy.sparse.coo_array:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Task
 
 from ..algebra.ir import FLOAT, Ref
+from ..compat.dask_internals import declaration, why_unsupported
+from .roles import call_of, first_task
+from .sizes import Axis, Sizes, corrected_chunks
 
 if TYPE_CHECKING:
     from .expressions import Expressions
@@ -32,7 +35,7 @@ class UnsupportedError(Exception):
 
 
 class Described(NamedTuple):
-    """The array that a layer makes, as Dask declared it."""
+    """The array that a layer makes, with its true chunks, and the dtype and chunk type that Dask declared."""
 
     shape: tuple[int, ...]
     chunks: tuple[tuple[int, ...], ...]
@@ -56,11 +59,21 @@ class Reading(NamedTuple):
 class Layers:
     def __init__(self, graph: HighLevelGraph) -> None:
         self.layers, self.dependencies = graph.layers, graph.dependencies
+        self.made: dict[str, Any] = {}  # what `chunk_types` has worked out
         self._described: dict[str, Described] = {}
+
+    @cached_property
+    def _corrected(self) -> dict[Axis, Sizes]:
+        return corrected_chunks(self.layers)
 
     def describe(self, name: str) -> Described:
         if name not in self._described:
-            self._described[name] = _describe(getattr(self.layers.get(name), "collection_annotations", None))
+            if reason := why_unsupported():
+                raise UnsupportedError(reason)
+            if not (notes := declaration(self.layers.get(name))):
+                raise UnsupportedError("it does not work on Dask arrays")
+            chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
+            self._described[name] = _describe(chunks, notes["dtype"], notes["chunk_type"])
         return self._described[name]
 
     def check_blocks(self, name: str) -> None:
@@ -75,15 +88,11 @@ class Layers:
     def first_call(self, name: str) -> tuple[Any, tuple[Any, ...]]:
         """The function and arguments of a materialized layer's first task, or None and nothing."""
         layer = self.layers[name]
-        return call_of(next(iter(layer.mapping.values()), None) if isinstance(layer, MaterializedLayer) else None)
+        return call_of(first_task(layer) if isinstance(layer, MaterializedLayer) else None)
 
 
-def call_of(task: Any) -> tuple[Any, tuple[Any, ...]]:
-    if isinstance(task, Task):
-        return task.func, task.args
-    if type(task) is tuple and task and callable(task[0]):
-        return task[0], task[1:]
-    return None, ()
+def is_sparse_type(chunk_type: str) -> bool:
+    return chunk_type.startswith(_SPARSE_PACKAGES)
 
 
 def arithmetic_dtype(dtype: str) -> str | None:
@@ -91,19 +100,15 @@ def arithmetic_dtype(dtype: str) -> str | None:
     return FLOAT if dtype.startswith("float") else dtype if dtype == "int64" else None
 
 
-def _describe(notes: dict[str, Any] | None) -> Described:
-    if not notes or "chunks" not in notes:
-        raise UnsupportedError("it does not work on Dask arrays")
-    kind, size = notes["chunk_type"], math.prod(notes["shape"])
-    if notes["dtype"] not in DTYPES:
-        raise UnsupportedError(f"dtype {notes['dtype']} is not supported")
-    if kind not in _DENSE_TYPES and not kind.startswith(_SPARSE_PACKAGES):
+def _describe(chunks: tuple[Any, ...], dtype: np.dtype, kind: str) -> Described:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"dtype {dtype} is not supported")
+    if kind not in _DENSE_TYPES and not is_sparse_type(kind):
         raise UnsupportedError(f"chunks of type {kind} are not supported")
-    if size != size:
+    if None in chunks or math.isnan(size := math.prod(shape := tuple(map(sum, chunks)))):
         raise UnsupportedError("chunk sizes are unknown")
     if size == 0:
         raise UnsupportedError("an array is empty")
-    if any(n == 1 and len(chunks) > 1 for n, chunks in zip(notes["shape"], notes["chunks"], strict=True)):
+    if any(n == 1 and len(own) > 1 for n, own in zip(shape, chunks, strict=True)):
         raise UnsupportedError("an axis of length 1 has several chunks")
-    shape = tuple(map(int, notes["shape"]))
-    return Described(shape, notes["chunks"], DTYPES[notes["dtype"]], kind not in _DENSE_TYPES, kind)
+    return Described(tuple(map(int, shape)), chunks, DTYPES[dtype], kind not in _DENSE_TYPES, kind)

@@ -14,7 +14,8 @@ from ..algebra.inputs import Input
 from ..cluster import client_of
 from ..runtime.chunks import SPARSE_TYPES, is_sparse, stored_entries
 from ..runtime.memo import IdentityMemo
-from .layers import Described, Layers, UnsupportedError
+from .chunk_types import stock_chunk_type
+from .layers import Described, Layers, UnsupportedError, is_sparse_type
 
 # What a lazy sparse array is taken to hold, if nothing that it is made from says better.
 ASSUMED_DENSITY = 0.01
@@ -28,13 +29,19 @@ def statistics(layers: Layers, name: str) -> Input:
     described = layers.describe(name)
     if (known := _measure(layers, name)) is not None:
         return known
-    if not described.sparse:
+    if not (described.sparse or _joins_sparse(layers, name)):
         return _summary(described, None, "lazy")
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
     if density is None:
         return _summary(described, [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) for n in sizes], "lazy")
     return _summary(described, [density * n for n in sizes], "lazy")
+
+
+def _joins_sparse(layers: Layers, name: str) -> bool:
+    """Dask declares NumPy's chunks when it concatenates SciPy's, for one."""
+    is_matrix = len(layers.describe(name).axes) > 1 and bool(layers.dependencies[name])
+    return is_matrix and is_sparse_type(stock_chunk_type(layers, name))
 
 
 def futures_of(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any] | None:
@@ -59,7 +66,7 @@ def _measure(layers: Layers, name: str) -> Input | None:
         counts = list(map(stored_entries, chunks)) if any(map(is_sparse, chunks)) else None
         return _summary(described, counts, "memory")
 
-    return _measured.get([layer], measure)
+    return _measured.get([layer], measure, described)
 
 
 def _blocks(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any]:

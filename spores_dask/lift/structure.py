@@ -4,13 +4,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.blockwise import Blockwise
 from dask.utils import M
 
 from ..algebra.ir import FLOAT, Ref, mask_function
 from ..compat.dask_internals import broadcast_trick, getitem
 from .elementwise import arguments
 from .expressions import Expressions
-from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype, call_of
+from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+from .roles import call_of
 
 _ALL = slice(None)
 
@@ -39,17 +41,25 @@ def read_squeeze(layers: Layers, name: str) -> Reading | None:
 
 
 def read_constant(layers: Layers, name: str) -> Reading | None:
-    function = layers.layers[name].task.func
-    curried: Any = function.func if isinstance(function, partial) else None
-    if not hasattr(curried, "func") or curried.func is not getattr(broadcast_trick, "func", None):
+    layer = layers.layers[name]
+    if (value := constant_of(layer)) is None:
         return None
-    if curried.args in ((np.ones_like,), (np.zeros_like,)):
-        return Reading((), lambda expressions, _: expressions.const(int(curried.args[0] is np.ones_like)))
-    value = function.keywords.get("fill_value")
-    if curried.args != (np.full_like,) or not isinstance(value, int | float | np.number | np.bool_):
-        return None
+    if "fill_value" not in layer.task.func.keywords:
+        return Reading((), lambda expressions, _: expressions.const(value))
     dtype = layers.describe(name).dtype
     return Reading((), lambda expressions, _: expressions.scalar(np.full((), value, dtype), dtype))
+
+
+def constant_of(layer: Any) -> Any:
+    """The value of `ones`, `zeros` or `full`, or None for any other layer."""
+    function = layer.task.func if isinstance(layer, Blockwise) else None
+    curried: Any = function.func if isinstance(function, partial) else None
+    if function is None or not hasattr(curried, "func") or curried.func is not getattr(broadcast_trick, "func", None):
+        return None
+    if curried.args in ((np.ones_like,), (np.zeros_like,)):
+        return int(curried.args[0] is np.ones_like)
+    value = function.keywords.get("fill_value")
+    return value if curried.args == (np.full_like,) and isinstance(value, int | float | np.number | np.bool_) else None
 
 
 def read_unit_axes(layers: Layers, name: str) -> Reading | None:

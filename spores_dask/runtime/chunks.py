@@ -32,6 +32,15 @@ def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value
     return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False, fill_value=fill_value)
 
 
+def to_coo(chunk: Any) -> sparse.COO:
+    if scipy.sparse.issparse(chunk):
+        entries = chunk.tocoo(copy=True)
+        entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
+        entries.sum_duplicates()
+        return coo(np.stack(entries.coords), entries.data, entries.shape)
+    return chunk.asformat("coo") if is_sparse(chunk) else sparse.COO.from_numpy(np.asarray(chunk))
+
+
 def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.todense() if is_sparse(value) else value)
 
@@ -50,9 +59,10 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if [n for n in chunk.shape if n != 1] != [n for n in extents(block.box) if n != 1]:
         raise ValueError(
             f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(block.box)} "
-            "(axes of length 1 aside). Pass the true `chunks=` to the step that made it."
+            "(axes of length 1 aside). Pass the true `chunks=` to the step that made it, or, if its chunks were "
+            "changed after that step, pass the array through `spores_dask.asarray`."
         )
-    if not np.can_cast(chunk.dtype, buffer.dtype, "same_kind"):
+    if not _fits(chunk, buffer.dtype):
         raise TypeError(
             f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "
             "Pass the true `dtype=` to the step that made it."
@@ -60,6 +70,14 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
         return _from_sparse(chunk, block, buffer.dtype)
     return _from_dense(to_numpy(chunk), block.box, buffer)
+
+
+def _fits(chunk: Any, dtype: str) -> bool:
+    """Floats may be rounded to the declared precision, but integers must not wrap around."""
+    if chunk.dtype.kind not in "iu" or np.can_cast(chunk.dtype, dtype) or np.dtype(dtype).kind not in "iu":
+        return np.can_cast(chunk.dtype, dtype, "same_kind")
+    values, limits = to_coo(chunk).data if is_sparse(chunk) else chunk, np.iinfo(dtype)
+    return bool(limits.min <= values.min(initial=0) and values.max(initial=0) <= limits.max)
 
 
 def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:

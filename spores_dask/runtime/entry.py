@@ -38,8 +38,10 @@ def run(job: Packed | bytes, *arguments: Any) -> Any:
     return run_job(job.job if isinstance(job, Packed) else _unpack(job), *arguments)
 
 
-def _by_value(version: str) -> Callable[..., Any]:
-    def spores_task(*arguments: Any) -> Any:
+def _by_value(version: str, module: str, name: str) -> Callable[..., Any]:
+    def spores_task(*arguments: Any, **keywords: Any) -> Any:
+        import importlib
+
         try:
             from spores_dask.version import VERSION as installed
         except ImportError as error:
@@ -49,24 +51,25 @@ def _by_value(version: str) -> Callable[..., Any]:
             raise RuntimeError(
                 f"This worker has spores_dask {installed}, but the client has {version}. They must match."
             )
-        from spores_dask.runtime.entry import run
-
-        return run(*arguments)
+        return getattr(importlib.import_module(module), name)(*arguments, **keywords)
 
     return spores_task
 
 
-class _Entry:
+class Portable:
+    """A function of ours that a scheduler or worker can unpickle without this package."""
+
     __name__ = "spores_task"
 
-    def __init__(self) -> None:
-        self._pickled = cloudpickle.dumps(_by_value(VERSION))
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._pickled = cloudpickle.dumps(_by_value(VERSION, function.__module__, function.__name__))
 
-    def __call__(self, *arguments: Any) -> Any:
-        return run(*arguments)
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._pickled,)
 
 
-run_task = _Entry()
+run_task = Portable(run)

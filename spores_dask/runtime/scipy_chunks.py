@@ -1,0 +1,35 @@
+"""Runs Dask's own functions on SciPy's chunks as if those were arrays. `lift.repairs` says where."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sparse
+
+from .chunks import is_sparse, to_coo, to_numpy
+
+
+def on_arrays(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """SciPy's matrices take `*` and `**` for matrix products, and NumPy takes them for single objects."""
+    arguments = tuple(np.asarray(given) if isinstance(given, np.matrix) else given for given in arguments)
+    kinds = [type(given) for given in arguments if scipy.sparse.issparse(given)]
+    if not kinds:
+        return function(*arguments, **keywords)
+    try:
+        result = function(*(to_coo(given) if is_sparse(given) else given for given in arguments), **keywords)
+    except ValueError:  # how sparse refuses a result that is dense
+        return function(*(to_numpy(given) if is_sparse(given) else given for given in arguments), **keywords)
+    if not is_sparse(result) or result.ndim != 2 or "keepdims" in keywords:  # a reduction goes on in COO
+        return result
+    if result.fill_value != 0:
+        return result.todense()
+    return kinds[0](scipy.sparse.coo_array((result.data, tuple(result.coords)), result.shape))
+
+
+def as_vector(chunk: Any, keep_sparse: bool) -> Any:
+    """SciPy's types keep two axes, or turn to another type, where indexing should drop one."""
+    if not (scipy.sparse.issparse(chunk) or isinstance(chunk, np.matrix)):
+        return chunk
+    values = to_numpy(chunk).ravel()
+    return sparse.COO.from_numpy(values) if keep_sparse else values
