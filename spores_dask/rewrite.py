@@ -4,6 +4,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph
@@ -15,9 +16,10 @@ from .config import Settings
 from .cost.machine import Machine
 from .cost.stock import stock_task_seconds
 from .exceptions import OptimizerWarning
+from .lift.chunk_types import stock_chunk_type
 from .lift.graph import Lifted, Survey
-from .lift.layers import UnsupportedError
-from .lift.repairs import needs_repair, repaired
+from .lift.layers import UnsupportedError, is_sparse_type
+from .lift.repairs import layers_to_repair, repaired
 from .lower.graph import Binding, Leaf
 from .planner import Problem, Solution, solve
 
@@ -64,7 +66,6 @@ class Rewriting:
         self.bindings: list[Binding] = []
         self.results: dict[str, Result] = {}
         self.reasons: dict[str, str] = {}
-        self.repairs: list[str] = []
         if (count := len(graph.layers)) > settings.operator_limit:
             self._give_up(
                 names, f"its graph has {count:,} layers, and spores.operator-limit is {settings.operator_limit:,}"
@@ -82,8 +83,12 @@ class Rewriting:
             self._give_up(names, reason)
 
     def _give_up(self, names: Sequence[str], reason: str) -> None:
-        self.parts, self.bindings, self.results, self.repairs = [], [], {}, []
+        self.parts, self.bindings, self.results = [], [], {}
         self.reasons = dict.fromkeys(names, reason)
+
+    @cached_property
+    def repairs(self) -> list[str]:
+        return layers_to_repair(self.graph, self.results)
 
     @property
     def replaced(self) -> set[str]:
@@ -117,7 +122,6 @@ class Rewriting:
     def _plan_all(self, survey: Survey, kept: Sequence[str]) -> None:
         self.reasons, phases = survey.reasons, survey.phases()
         self.parts, self.bindings, self.results = [], [], {}
-        self.repairs = [name for name in survey.reasons if needs_repair(self.graph, name)]
         # What Dask's own layers read has to keep its keys and its chunk type.
         fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
         computed: list[str] = []
@@ -138,10 +142,7 @@ class Rewriting:
 
     def _plan(self, survey: Survey, lifted: Lifted, fixed: Collection[str]) -> Part:
         dense = not any(leaf.sparse for leaf in lifted.inputs)
-        outputs = tuple(
-            self._output(survey, name, name in fixed, dense, background)
-            for name, background in zip(lifted.roots, lifted.backgrounds, strict=True)
-        )
+        outputs = tuple(self._output(survey, name, name in fixed, dense) for name in lifted.roots)
         problem = Problem(lifted.program, lifted.inputs, outputs, self.machine, self.settings)
         optional = dense and self.settings.dense == "auto"
         if optional and stock_task_seconds(lifted.program, lifted.inputs, self.machine) < _DENSE_SECONDS:
@@ -154,13 +155,12 @@ class Rewriting:
             return Part(lifted, problem, solution, "it is dense, and no plan is clearly faster")
         return Part(lifted, problem, solution, None)
 
-    def _output(self, survey: Survey, name: str, fixed: bool, dense: bool, background: Any) -> Output:
+    def _output(self, survey: Survey, name: str, fixed: bool, dense: bool) -> Output:
         survey.check_blocks(name)
         described = survey.describe(name)
         if fixed:
-            # Dask declares `X - dense` sparse, though its chunks come out dense.
-            sparse = described.sparse and background is not None
-            return Output(described.chunks, described.dtype, sparse, described.chunk_type)
+            kind = stock_chunk_type(survey, name)
+            return Output(described.chunks, described.dtype, is_sparse_type(kind) and bool(described.shape), kind)
         whole = self.gathered and not (self.machine.is_cluster and math.prod(described.shape) > _GATHERED_CELLS)
         chunks = tuple((n,) for n in described.shape) if whole else described.chunks
         return Output(chunks, described.dtype, False if dense else None)

@@ -116,7 +116,10 @@ class Survey(Layers):
     def _statistics(self, name: str, exact: bool) -> Input:
         if not exact:
             self.check_blocks(name)
-            return self.known.get(name) or statistics(self, name)
+            known, described = self.known.get(name), self.describe(name)
+            if known and known.chunks == tuple([described.chunks[axis] for axis in described.axes]):
+                return known  # unless the array's chunks were changed after its layer was made
+            return statistics(self, name)
         described = self.describe(name)
         return Input(
             tuple((described.shape[n],) for n in described.axes),
