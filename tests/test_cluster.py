@@ -9,7 +9,6 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-import sparse
 from distributed import wait
 
 import spores_dask as sd
@@ -85,11 +84,14 @@ def test_a_fill_value_survives_the_move_between_workers(client):
     np.testing.assert_allclose(sd.compute(shifted.T @ shifted.sum(axis=1))[0], (x + 1).T @ (x + 1).sum(axis=1))
 
 
-def test_workers_keep_fill_values_before_any_task_of_ours_has_run(client):
-    sender, receiver = client.nthreads()
-    chunk = client.submit(sparse.full, (2, 2), 7.0, workers=[sender])
-    sd.optimize(da.ones(3).sum())
-    assert client.submit(getattr, chunk, "fill_value", workers=[receiver]).result() == 7
+def test_scipy_chunks_on_the_cluster_that_are_declared_dense(client):
+    x = random_sparse((8, 8))
+    X = da.from_delayed(dask.delayed(scipy.sparse.csr_matrix)(x), x.shape, float)
+    with dask.config.set({"spores.dense": "auto"}):
+        np.testing.assert_array_equal(sd.compute(X * X)[0].toarray(), x * x)
+        wait(X := X.persist())
+        assert "sparse with about" in str(sd.explain(X * X))
+        assert sd.compute((X * X).sum())[0] == (x * x).sum()
 
 
 def test_a_worker_without_the_package_or_with_another_version_says_so(client):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -24,10 +25,12 @@ np.concatenate([X,w[:,None]],axis=1); ((X-U@V.T)**2).sum(); (X-U@V.T)@V; ((X!=0)
 """
 
 
+@pytest.mark.parametrize("planned", ["always", "auto"])
 @pytest.mark.parametrize("name", CASES)
-def test_reported_case(name):
+def test_reported_case(name, planned):
     array, expected = CASES[name]()
-    value = dense(sd.compute(array)[0])
+    with dask.config.set({"spores.dense": planned}):
+        value = dense(sd.compute(array)[0])
     assert value.shape == np.shape(expected)
     np.testing.assert_allclose(value, expected, rtol=1e-5, atol=1e-8)
 
@@ -62,6 +65,7 @@ def test_every_spelling_that_builds_is_right(kind, chunks):
 
 def test_mixed_concatenation_outlasts_the_first_use_of_another_sparse_type():
     program = """
+import dask
 import dask.array as da, numpy as np, sparse, spores_dask as sd
 other = da.from_array(sparse.GCXS.from_numpy(np.eye(2)), chunks=1, asarray=False)
 da.concatenate([other, other])
