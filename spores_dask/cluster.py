@@ -2,13 +2,15 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 from distributed import Client, LocalCluster, get_client
 
 from .compat import workers as _workers
@@ -39,6 +41,13 @@ def any_client(scheduler: Any = None) -> Any:
 def client_of(future: Any) -> Any:
     """A future that was pickled, as in the arguments of a task, has lost its client. Dask then takes the current."""
     return future.client or any_client()
+
+
+def call_on_each(client: Any, function: Callable[[Any], Any], futures: Sequence[Any]) -> list[Any]:
+    """Unlike `map` and `gather`, `get` frees the worker's thread while it waits, if we are in a task ourselves."""
+    name = f"spores-{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+    tasks = {(name, n): Task((name, n), function, TaskRef(future.key)) for n, future in enumerate(futures)}
+    return list(client.get(tasks | {future.key: future for future in futures}, list(tasks)))
 
 
 def prepare_workers(client: Any, addresses: Iterable[str] = ()) -> None:

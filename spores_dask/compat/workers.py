@@ -29,7 +29,7 @@ class Plugin(WorkerPlugin):
         if "spores_dask" not in sys.modules:  # where it is, another thread may still be importing it
             try:
                 import spores_dask  # for its other patches
-            except ImportError:
+            except Exception:
                 pass  # our first task says so
 """
 

@@ -14,7 +14,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from ..cluster import current_client
+from ..cluster import call_on_each, current_client
 from ..compat.dask_internals import make_array
 from ..runtime.boxes import ranges
 from ..runtime.entries import canonical
@@ -70,7 +70,7 @@ class Parsed:
             summaries = map(_summary, self._pieces)
         else:
             self._pieces = self._scheduler.map(operator.call, parsers, pure=False)
-            summaries = self._scheduler.gather(self._scheduler.map(_summary, self._pieces))
+            summaries = call_on_each(self._scheduler, _summary, self._pieces)
         self.facts, self._samples, self._counts, self._dtypes = zip(*summaries, strict=True)
 
     def assemble(self, shape: tuple[int, int], chunks: Any, shifts: Sequence[Shift] | None = None) -> Array:

@@ -2,16 +2,15 @@
 
 import itertools
 import math
-import uuid
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode
 from distributed import Future
 
 from ..algebra.inputs import Input
-from ..cluster import client_of
+from ..cluster import call_on_each, client_of
 from ..runtime.chunks import SPARSE_TYPES, is_sparse, stored_entries
 from ..runtime.memo import IdentityMemo
 from .chunk_types import stock_chunk_type
@@ -81,10 +80,7 @@ def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
     client = client_of(futures[0])
     if client is None or client.asynchronous:
         return None  # it cannot be asked from here
-    # Unlike `gather`, `get` frees the worker's thread while it waits, if we are in a task ourselves.
-    name, count = f"spores-count-{uuid.uuid4().hex}", _count_on_worker()
-    tasks = {(name, n): Task((name, n), count, TaskRef(future.key)) for n, future in enumerate(futures)}
-    return _summary(described, client.get(tasks | {future.key: future for future in futures}, list(tasks)), "cluster")
+    return _summary(described, call_on_each(client, _count_on_worker(), futures), "cluster")
 
 
 def _count_on_worker() -> Any:
