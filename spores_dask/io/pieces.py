@@ -67,7 +67,7 @@ class Parsed:
             self._pieces = list(
                 dask.threaded.get({n: Task(n, p) for n, p in enumerate(parsers)}, list(range(len(parsers))))
             )
-            summaries = map(_summary, self._pieces)
+            summaries = list(map(_summary, self._pieces))
         else:
             self._pieces = self._scheduler.map(operator.call, parsers, pure=False)
             summaries = call_on_each(self._scheduler, _summary, self._pieces)

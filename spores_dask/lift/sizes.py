@@ -23,12 +23,15 @@ def corrected_chunks(layers: Mapping[str, Any]) -> dict[Axis, Sizes]:
     corrected: dict[Axis, Sizes] = {axis: None for name, layer in layers.items() for axis in _doubtful(name, layer)}
     witnessed: set[Axis] = set()
     witnesses = [(name, layer) for name, layer in layers.items() if role_of(layer)]
+    declared = {
+        (name, axis): sizes
+        for name, layer in layers.items()
+        for axis, sizes in enumerate(declaration(layer).get("chunks", ()))
+        if not math.isnan(sum(sizes))
+    }
 
     def claim(axis: Axis) -> Sizes:
-        if axis in corrected:
-            return corrected[axis]
-        chunks = declaration(layers.get(axis[0])).get("chunks", ())
-        return chunks[axis[1]] if axis[1] < len(chunks) and not math.isnan(sum(chunks[axis[1]])) else None
+        return corrected[axis] if axis in corrected else declared.get(axis)
 
     while True:
         changed, disputed = False, []
