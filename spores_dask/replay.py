@@ -7,7 +7,7 @@ import dask
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from .dask_internals import as_tasks, make_array, meta_of
+from .compat.dask_internals import as_tasks, make_array, meta_of
 from .io.metas import empty_meta
 from .lift.placeholders import unchecked_array
 from .rewrite import Rewriting, name_token

@@ -1,21 +1,20 @@
 """Parses the command line, and turns a user's mistake into a message and an exit code."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
+from distributed import KilledWorker
+
 from ..version import VERSION
 from . import bench, explain, fit, predict
 
 MISTAKE, INTERRUPTED = 2, 130
-
-
-def _mistakes() -> tuple[type[Exception], ...]:
-    """A worker with another version of this package raises a RuntimeError."""
-    distributed = sys.modules.get("distributed")
-    return ValueError, OSError, MemoryError, RuntimeError, *([distributed.KilledWorker] if distributed else [])
+# A worker with another version of this package raises a RuntimeError.
+_MISTAKES = ValueError, OSError, MemoryError, RuntimeError, KilledWorker
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,6 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Predictions are data, and are the same bytes as with --out. The rest is for the eye.
+        is_data = options.run is predict.run
+        sys.stdout.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -37,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except _mistakes() as error:
+    except _MISTAKES as error:
         print(f"spores-dask: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:

@@ -2,17 +2,19 @@
 
 import itertools
 import math
-import sys
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode
+from distributed import Future
 
 from ..algebra.inputs import Input
-from ..runtime.chunks import is_sparse, stored_entries
+from ..cluster import call_on_each, client_of
+from ..runtime.chunks import SPARSE_TYPES, is_sparse, stored_entries
 from ..runtime.memo import IdentityMemo
-from .layers import Described, Layers, UnsupportedError
+from .chunk_types import stock_chunk_type
+from .layers import Described, Layers, UnsupportedError, is_sparse_type
 
 # What a lazy sparse array is taken to hold, if nothing that it is made from says better.
 ASSUMED_DENSITY = 0.01
@@ -26,7 +28,7 @@ def statistics(layers: Layers, name: str) -> Input:
     described = layers.describe(name)
     if (known := _measure(layers, name)) is not None:
         return known
-    if not described.sparse:
+    if not (described.sparse or _joins_sparse(layers, name)):
         return _summary(described, None, "lazy")
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
@@ -35,15 +37,18 @@ def statistics(layers: Layers, name: str) -> Input:
     return _summary(described, [density * n for n in sizes], "lazy")
 
 
+def _joins_sparse(layers: Layers, name: str) -> bool:
+    """Dask declares NumPy's chunks when it concatenates SciPy's, for one."""
+    is_matrix = len(layers.describe(name).axes) > 1 and bool(layers.dependencies[name])
+    return is_matrix and is_sparse_type(stock_chunk_type(layers, name))
+
+
 def futures_of(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any] | None:
     """The layer's chunks, row by row, if they are all on a cluster."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None or not isinstance(layer, MaterializedLayer):
-        return None
-    if not isinstance(next(iter(layer.mapping.values()), None), distributed.Future):
+    if not isinstance(layer, MaterializedLayer) or not isinstance(next(iter(layer.mapping.values()), None), Future):
         return None
     values = _blocks(layer, name, chunks)
-    return values if all(isinstance(value, distributed.Future) for value in values) else None
+    return values if all(isinstance(value, Future) for value in values) else None
 
 
 def _measure(layers: Layers, name: str) -> Input | None:
@@ -53,16 +58,14 @@ def _measure(layers: Layers, name: str) -> Input | None:
 
     def measure() -> Input | None:
         if (futures := futures_of(layer, name, described.chunks)) is not None:
-            if futures[0].client.asynchronous and described.sparse:
-                return None  # it cannot be asked from here
-            return _summary(described, _ask_cluster(futures, described), "cluster")
+            return _ask_cluster(futures, described)
         chunks = _blocks(layer, name, described.chunks)
         if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
             return None
         counts = list(map(stored_entries, chunks)) if any(map(is_sparse, chunks)) else None
         return _summary(described, counts, "memory")
 
-    return _measured.get([layer], measure)
+    return _measured.get([layer], measure, described)
 
 
 def _blocks(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[Any]:
@@ -70,11 +73,14 @@ def _blocks(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> list[
     return [value.value if isinstance(value, DataNode) else value for value in values]
 
 
-def _ask_cluster(futures: list[Any], described: Described) -> list[int] | None:
-    if not described.sparse or all(future.type is np.ndarray for future in futures):
-        return None
-    client = futures[0].client
-    return client.gather(client.map(_count_on_worker(), futures, pure=False))
+def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
+    kinds = {future.type if future.client else None for future in futures}  # None where it is not known yet
+    if not any(described.sparse if kind is None else issubclass(kind, SPARSE_TYPES) for kind in kinds):
+        return _summary(described, None, "cluster")
+    client = client_of(futures[0])
+    if client is None or client.asynchronous:
+        return None  # it cannot be asked from here
+    return _summary(described, call_on_each(client, _count_on_worker(), futures), "cluster")
 
 
 def _count_on_worker() -> Any:

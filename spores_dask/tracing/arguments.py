@@ -10,7 +10,7 @@ from dask.task_spec import DataNode
 
 from ..algebra.inputs import Input
 from ..api import optimize
-from ..dask_internals import meta_of
+from ..compat.dask_internals import meta_of
 from ..io.arrays import asarray
 from ..lift.graph import Survey
 from ..lift.layers import DTYPES, Layers, UnsupportedError

@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
-from ..dask_internals import meta_of
+from ..compat.dask_internals import meta_of
 from ..lift.placeholders import TracingError, become, placeholder, snapshot
 from ..runtime.chunks import is_sparse
 from .trees import mapped
