@@ -63,7 +63,7 @@ def test_compressed_and_utf16(tmp_path, pack):
         (BANNER.replace("real", "integer") + "3 3 1\n1 1 1.5\n", "line 3: '1.5' is not a 64-bit integer"),
         (BANNER.replace("real", "complex") + "3 3 1\n1 1 1 2\n", "line 1: the field 'complex'"),
         (BANNER + "99999999999999 3 1\n1 1 1\n", "line 2: the size .* is too large"),
-        (gzip.compress((BANNER + "3 3 1\n1 1 1\n").encode())[:-12], "damaged or cut short"),
+        pytest.param(gzip.compress((BANNER + "3 3 1\n1 1 1\n").encode())[:-12], "damaged or cut short", id="cut gzip"),
         ("", "is empty"),
         ("user,item,rating\n1,2,3\n1,3,good\n", "line 3: the value 'good'"),
         ("1,2,good\n1,3,4\n2,3,4\n", "line 1: the value 'good'"),
