@@ -17,6 +17,7 @@ NOT_MEASURED = math.nan  # asv shows it as "n/a"
 class _Timed:
     param_names = ("workload", "side")
     number, repeat, rounds, warmup_time = 1, 5, 2, 0
+    cluster = ExitStack()  # an empty one, because asv calls teardown after a skip too
 
     def setup(self, name: str, side: str) -> None:
         with ExitStack() as stack:

@@ -13,6 +13,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+HOPELESS = """
+from spores_dask.bench.cases import CASES
+CASES["hopeless"] = CASES["als_loss"]._replace(name="hopeless", steps=10**9)
+"""
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="asv needs a git checkout")
@@ -20,9 +24,11 @@ def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
     config = json.loads((ROOT / "asv.conf.json").read_text())
     config |= {"repo": str(ROOT), "benchmark_dir": str(ROOT / "benchmarks")}
     (tmp_path / "asv.conf.json").write_text(json.dumps(config))
+    (tmp_path / "mine.py").write_text(HOPELESS)
 
     def asv(*arguments):
         environment = os.environ | {"SPORES_BENCH_SIZE": "tiny", "HOME": str(tmp_path)}
+        environment |= {"SPORES_BENCH_INCLUDE": str(tmp_path / "mine.py"), "ASV_PYTHONPATH": str(ROOT)}
         done = subprocess.run(
             [sys.executable, "-m", "asv", *arguments],
             cwd=tmp_path,
@@ -42,9 +48,10 @@ def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
         "--quick",
         "--show-stderr",
         "--bench",
-        r"time_run\('als_loss|Problem.track_time\('rank",
+        r"time_run\('(als_loss|hopeless', 'baseline)|Problem.track_time\('rank",
     )
     assert "als_loss" in output and "rank" in output and "failed" not in output
+    assert re.search(r"hopeless +n/a", output) and "asv: skipped" in output
 
 
 def test_the_offline_site_loads_only_its_own_files(tmp_path):
