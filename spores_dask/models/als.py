@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from ..cluster import current_client
 from ..io.arrays import as_rows, transposed
 from .base import Model
-from .engine import Engine, place
+from .engine import place
 from .factors import cell_values, check_positions, top_unseen
 
 _CG_STEPS = 3
@@ -108,7 +108,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._check_choice("feedback", ("explicit", "implicit"))
         self._check_choice("penalty", ("auto", "plain", "weighted"))
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, total, magnitude = Engine(optimize=True).compute(_counts, X)
+        *counts, total, magnitude = self._engine(optimize=True).compute(_counts, X)
         observed, random = max(1, counts[0].sum()), check_random_state(self.random_state)
         scale = 0.01 if self._implicit else 2 * np.sqrt(magnitude / observed / self.n_components)
         factors = []
@@ -129,7 +129,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """The factors of new rows, given the fitted columns."""
         check_is_fitted(self)
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
-        penalty, engine = self._penalty(Engine(optimize=True).compute(_counts, X)[0]), Engine(self.optimize)
+        penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
         U = np.zeros((X.shape[0], self.col_factors_.shape[1]))
         for _ in range(_SOLVE_ROUNDS):
             U, before = engine.compute(improve_rows, X, U, self.col_factors_, penalty, *self._feedback), U
@@ -204,7 +204,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _sweeps(
         self, X: Array, U: np.ndarray, V: np.ndarray, row_penalty: np.ndarray, col_penalty: np.ndarray
     ) -> Iterator[tuple[float, bool]]:
-        engine, by_columns, before = Engine(self.optimize), place(transposed(X)), np.inf
+        engine, by_columns, before = self._engine(self.optimize), place(transposed(X)), np.inf
         while True:
             U = self.row_factors_ = engine.compute(improve_rows, X, U, V, row_penalty, *self._feedback)
             V = self.col_factors_ = engine.compute(improve_rows, by_columns, V, U, col_penalty, *self._feedback)

@@ -36,6 +36,7 @@ class Model(BaseEstimator):
     verbose: bool
     warm_start: bool
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
+    _engine = Engine  # what runs the steps; the benchmarks' third answer has NumPy run them
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the fitted model to a file that `spores_dask.models.load` reads."""
@@ -71,7 +72,7 @@ class Model(BaseEstimator):
         else:
             X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
         X = place(as_float64(X))
-        nans, infinities, negatives = Engine(optimize=True).compute(_faults, X)
+        nans, infinities, negatives = self._engine(optimize=True).compute(_faults, X)
         if nans or infinities:
             raise ValueError(
                 f"Input X contains {'NaN' if nans else 'infinity'}, in {int(nans or infinities):,} entries."

@@ -37,7 +37,7 @@ class _Classifier(ClassifierMixin, Model):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_loop()
         self._check("C", strictly=True)
-        X, engine = self._matrix(X, reset=True), Engine(self.optimize)
+        X, engine = self._matrix(X, reset=True), self._engine(self.optimize)
         y, weights = per_row(y, "y", X, numeric=False), row_weights(sample_weight, X)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -58,7 +58,7 @@ class _Classifier(ClassifierMixin, Model):
     def decision_function(self, X: Any) -> np.ndarray:
         """Each row's score for each class, or for the second class if there are two."""
         check_is_fitted(self, "coef_")
-        found = Engine(self.optimize).compute(scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_)
+        found = self._engine(self.optimize).compute(scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_)
         return found[:, 0] if found.shape[1] == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:

@@ -7,7 +7,6 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from .base import Model, per_row, row_weights
-from .engine import Engine
 from .losses import LINKS, Deviance
 from .newton import Newton, scores
 
@@ -74,7 +73,7 @@ class GLM(RegressorMixin, Model):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> "GLM":
         self._check_loop()
         self._check("alpha")
-        loss, engine = self._loss(), Engine(self.optimize)
+        loss, engine = self._loss(), self._engine(self.optimize)
         X = self._matrix(X, reset=True)
         y, weights, offset = self._targets(y, X), row_weights(sample_weight, X), self._offset(offset, X)
         start = np.zeros(X.shape[1] + 1)
@@ -109,7 +108,7 @@ class GLM(RegressorMixin, Model):
         return tags
 
     def _scores(self, X: Any, offset: Any) -> np.ndarray:
-        return Engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_)) + self._offset(
+        return self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_)) + self._offset(
             offset, X
         )
 

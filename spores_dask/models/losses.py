@@ -112,7 +112,7 @@ class SquaredHinge(_Separable):
         labels, classes, weight = data
         if scores.ndim == 2:
             labels, weight = labels[:, None], weight[:, None]
-        sign = da.where(labels == classes, 1.0, -1.0)
+        sign = np.where(labels == classes, 1.0, -1.0)
         shortfall = da.maximum(1 - sign * scores, 0)
         curvature = 2 * weight * (shortfall > 0)
         return curvature, (weight * shortfall**2).sum(), -2 * weight * sign * shortfall, curvature

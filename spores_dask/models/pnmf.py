@@ -10,7 +10,6 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from .base import Model
-from .engine import Engine
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 
@@ -27,7 +26,7 @@ def update_both(X: Array, W: Array, H: Array) -> tuple[Array, Array]:
 def divergence(X: Array, W: Array, H: Array) -> Array:
     """Without the terms of X alone. The dot product is `(X * log).sum()`, which stock Dask fails on."""
     WH = W @ H
-    return WH.sum() - da.tensordot(X, da.log(WH + EPS), axes=2)
+    return WH.sum() - np.tensordot(X, da.log(WH + EPS), axes=2)
 
 
 def _totals(X: Array) -> tuple[Array, Array]:
@@ -73,7 +72,7 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._check("n_components", 1, whole=True)
         X = self._matrix(X, reset=True, nonnegative=True)
         (m, n), k, random = X.shape, self.n_components, check_random_state(self.random_state)
-        total, entropy = Engine(optimize=True).compute(_totals, X)
+        total, entropy = self._engine(optimize=True).compute(_totals, X)
         scale = np.sqrt(total / (m * n * k))
         H = self._resumed("components_", (k, n))
         W = self.row_factors_ if H is not None and len(self.row_factors_) == m else None
@@ -85,7 +84,7 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def transform(self, X: Any) -> np.ndarray:
         """The factors of new rows, given the fitted components."""
         check_is_fitted(self)
-        X, engine = self._matrix(X, reset=False, nonnegative=True), Engine(self.optimize)
+        X, engine = self._matrix(X, reset=False, nonnegative=True), self._engine(self.optimize)
         W = np.ones((X.shape[0], len(self.components_)))
         # Each row stops on its own, so that its factors do not depend on the rows that come with it.
         moving = np.ones((len(W), 1), bool)
@@ -114,7 +113,7 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return len(self.components_)
 
     def _updates(self, X: Array, W: np.ndarray, H: np.ndarray, constant: float) -> Iterator[tuple[float, bool]]:
-        engine, before, fallen = Engine(self.optimize), np.inf, 0.0
+        engine, before, fallen = self._engine(self.optimize), np.inf, 0.0
         while True:
             W, H = self.row_factors_, self.components_ = engine.compute(update_both, X, W, H)
             loss = max(0.0, float(engine.compute(divergence, X, W, H) + constant))
