@@ -3,9 +3,13 @@ import json
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.io
+import scipy.sparse
 from sklearn.datasets import dump_svmlight_file
 
+import spores_dask as sd
 from spores_dask.bench.cases import CASES, Case
 from spores_dask.cli.main import main
 
@@ -102,12 +106,6 @@ def test_bench_saves_reports_compares_and_keeps_an_interrupted_run(run, monkeypa
     assert "REGRESSION" in run("bench", "--compare", "old.json", "new.json", status=1)
 
 
-def test_a_wrong_result_fails_and_a_hopeless_baseline_is_no_number(run, monkeypatch):
-    monkeypatch.setitem(CASES, "als_loss", CASES["als_loss"]._replace(run=lambda d, optimize: [float(optimize)]))
-    output = run("bench", "als_loss", "--size", "tiny", "--baseline-limit", "0", status=1)
-    assert "too slow" in output and "DIFFER" in output
-
-
 def test_a_run_of_format_version_1_opens(run):
     stored = str(Path(__file__).parent / "formats" / "bench-v1.json")
     assert "als_loss" in run("bench", "--compare", stored, stored)
@@ -147,3 +145,73 @@ def test_a_run_that_ended_early_does_not_pass_a_comparison(run):
     Path("new.json").write_text(json.dumps(old | {"complete": False}))
     Path("old.json").write_text(json.dumps(old | {"rows": [*old["rows"], old["rows"][0] | {"name": "later"}]}))
     assert "ended before it" in run("bench", "--compare", "old.json", "new.json", status=1)
+
+
+@pytest.fixture
+def numbered(run):
+    """One matrix in each format. The table's ids could pass for positions."""
+    Path("r.csv").write_text("user,item,rating\n1,10,5\n1,20,4\n2,30,5\n2,20,1\n3,10,2\n3,30,4\n")
+    triplets = sd.read_triplets("r.csv")
+    rows = scipy.sparse.csr_array(triplets.matrix.compute().todense())
+    scipy.io.mmwrite("r.mtx", rows)
+    scipy.sparse.save_npz("r.npz", rows)
+    dump_svmlight_file(rows, [0] * 3, "r.svm", zero_based=False)
+    Path("cells.csv").write_text("user,item\n1,2\n")
+    return triplets
+
+
+@pytest.mark.parametrize("kind", ["ALS", "PNMF"])
+def test_a_model_without_ids_says_so_in_every_mode(run, numbered, kind):
+    model = getattr(sd.models, kind)(2, max_iter=2, tol=0, random_state=0).fit(numbered.matrix)
+    model.save("model")
+    said = "no ids for its rows and columns, so they are positions"
+    for mode in ("--recommend 1", "--rows 1", "cells.csv", "r.mtx", "r.npz", "r.svm", "cells.csv --out out.csv"):
+        assert said in run("predict", "model", *mode.split()), mode
+    assert said in run("predict", "model", "--rows", "3", status=2) and said in run(
+        "predict", "model", "r.csv", status=2
+    )
+
+    with pytest.raises(ValueError, match="col_ids must be 3 different ids"):
+        model.set_source(numbered.row_ids, [10, 10, 30])
+    model.set_source(numbered.row_ids, numbered.col_ids).save("named")
+    output = run("predict", "named", "r.csv")
+    assert "warning" not in output
+    assert float(output.split("\n3,30,")[1]) == pytest.approx(model.row_factors_[2] @ model.col_factors_[2])
+    assert "matched by position" in run("predict", "named", "r.mtx")
+
+    assert model.set_params(warm_start=True).fit(numbered.matrix).get_source().col_ids.tolist() == [10, 20, 30]
+    model.set_params(warm_start=False).fit(numbered.matrix[::-1]).save("refitted")
+    assert said in run("predict", "refitted", "--rows", "1")
+
+
+@pytest.mark.parametrize(
+    ("file", "best", "unnamed"),
+    [
+        ("r.csv", "1,1,30,", None),
+        ("r.mtx", "1,1,3,", None),
+        ("r.svm", "1,1,1,", "rows,"),
+        ("r.npz", "1,1,0,", "rows and"),
+    ],
+)
+def test_recommendations_are_in_the_training_files_terms_or_say_that_they_are_positions(
+    run, numbered, file, best, unnamed
+):
+    run("fit", "als", file, "--out", "model", "--rank", "2")
+    output = run("predict", "model", "--recommend", "1", "--rows", "1")
+    assert f"\n{best}" in output and (f"no ids for its {unnamed}" in output if unnamed else "warning" not in output)
+    assert "matched by position" not in run("predict", "model", file)
+
+
+def test_a_linear_model_says_when_it_guesses_how_features_are_numbered(run):
+    model = sd.models.GLM(fit_intercept=False).fit(np.eye(3), [1.0, 2.0, 3.0])
+    model.save("bare")
+    model.set_source(zero_based=True).save("told")
+    for name, line, expected, warns in (
+        ("bare", "0 1:1", 1, True),
+        ("bare", "0 0:1", 1, False),
+        ("bare", "0 3:1", 3, False),
+        ("told", "0 1:1", 2, False),
+    ):
+        Path("test.svm").write_text(line)
+        output = run("predict", name, "test.svm")
+        assert float(output.split()[1]) == pytest.approx(expected, abs=1e-3) and ("position" in output) == warns

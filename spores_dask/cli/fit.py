@@ -8,9 +8,10 @@ from typing import Any
 
 from ..cluster import connected
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import find_parts, read_matrix, read_triplets
+from ..io.files import find_parts
 from ..io.svmlight import read_svmlight_files
-from .options import add_columns, add_overwrite, add_scheduler, columns, positive
+from .matrices import TABLES, read_with_ids
+from .options import add_columns, add_overwrite, add_scheduler, positive
 
 _RANK = ("--n-components", "--rank"), positive, "the rank (default: 10)"
 _SEED = ("--random-state", "--seed"), int, "seeds the first factors"
@@ -84,13 +85,12 @@ def run(options: argparse.Namespace) -> None:
         if option in options and getattr(model, other, needed) != needed:
             warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
     with connected(options.scheduler):
-        data, facts = _read(options)
+        data, source = _read(options)
         start = time.perf_counter()
         model.fit(*data)
         seconds = time.perf_counter() - start
         score = f", score on this data {model.score(*data):.4f}" if len(data) == 2 else ""
-        vars(model).update(facts)
-        model.set_params(verbose=False).save(options.out, options.overwrite)
+        model.set_source(**source).set_params(verbose=False).save(options.out, options.overwrite)
     m, n = data[0].shape
     print(f"Fitted {type(model).__name__} to {m:,} x {n:,} in {model.n_iter_} iterations and {seconds:.1f} s.")
     print(f"Loss {model.loss_history_[-1]:.6g}{score}. Saved to {options.out}.")
@@ -99,7 +99,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _read(options: argparse.Namespace) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of `fit`, and what `predict` needs to know of the file."""
+    """The arguments of `fit`, and those of `set_source`."""
     paths, kind = find_parts(options.file)
     if options.model not in _FACTORING:
         if kind not in ("svmlight", "table"):
@@ -107,19 +107,12 @@ def _read(options: argparse.Namespace) -> tuple[tuple[Any, ...], dict[str, Any]]
                 f"{options.file} is in {kind} format, which has no labels. {options.model} needs an svmlight file."
             )
         X, y, zero_based = read_svmlight_files(paths, options.n_features, "auto", "auto")
-        return (X, y), {"zero_based_": zero_based}
-    if kind not in ("table", "Parquet"):
-        if options.columns:
-            raise ValueError(f"--columns is for tables, and {options.file} is in {kind} format")
-        X = read_matrix(options.file)
-        first = int(kind == "Matrix Market")  # ids are what the file calls its rows and columns
-        return (X,), {
-            "row_ids_": range(first, first + X.shape[0]),
-            "col_ids_": range(first, first + X.shape[1]),
-        }
-    X, row_ids, col_ids = read_triplets(options.file, columns=columns(options.columns))
-    named = {"id_columns_": options.columns[:2]} if options.columns else {}
-    return (X,), {"row_ids_": row_ids, "col_ids_": col_ids, **named}
+        return (X, y), {"zero_based": zero_based}
+    if options.columns and kind not in TABLES:
+        raise ValueError(f"--columns is for tables, and {options.file} is in {kind} format")
+    X, row_ids, col_ids, _ = read_with_ids(options.file, options.columns)
+    id_columns = options.columns and options.columns[:2]
+    return (X,), {"row_ids": row_ids, "col_ids": col_ids, "id_columns": id_columns, "file_format": kind}
 
 
 def _plot(model: Any, path: str, overwrite: bool) -> None:

@@ -16,11 +16,14 @@ from dask.array.core import Array
 from ..cluster import connected
 from ..io.arrays import as_rows
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import find_parts, read_matrix, read_svmlight, read_triplets
-from .options import add_columns, add_overwrite, add_scheduler, columns, positive
+from ..io.files import find_parts, read_matrix, read_svmlight
+from ..io.svmlight import read_svmlight_files
+from .matrices import TABLES, read_with_ids
+from .options import add_columns, add_overwrite, add_scheduler, positive
 
 Rows = Iterable[Sequence[Any]]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_WITHOUT_IDS = {"npz": ("rows", "columns"), "svmlight": ("rows",)}  # what a format does not even number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +75,7 @@ def _predictions(model: Any, path: str) -> Iterator[Sequence[Any]]:
     if find_parts(path)[1] in ("Matrix Market", "npz"):
         X = read_matrix(path)
     else:
-        X = _features(path, model.n_features_in_, getattr(model, "zero_based_", "auto"))
+        X = _features(path, model.n_features_in_, model.get_source().zero_based)
     values = {"prediction": model.predict(X)}
     if hasattr(model, "classes_") and model.classes_.dtype.kind == "f":
         values["prediction"] = values["prediction"].astype(int)
@@ -82,19 +85,40 @@ def _predictions(model: Any, path: str) -> Iterator[Sequence[Any]]:
     yield from zip(*(column.tolist() for column in values.values()), strict=True)
 
 
-def _features(path: str, known: int, zero_based: bool | str) -> Array:
+def _features(path: str, known: int, zero_based: bool | None) -> Array:
     """Held-out rows may name fewer features than the model knows, or more."""
-    X = read_svmlight(path, zero_based=zero_based)[0]
+    X, _, from_zero = read_svmlight_files(
+        find_parts(path)[0], None, "auto", "auto" if zero_based is None else zero_based
+    )
+    if zero_based is None and not from_zero and X.shape[1] != known:
+        warnings.warn(
+            f"The model does not record how its features were numbered, and {path} does not show it. Index 1 is taken "
+            "for the first position. To settle it, call the model's set_source(zero_based=...) before saving it.",
+            stacklevel=1,
+        )
     if X.shape[1] < known:
-        return read_svmlight(path, known, zero_based=zero_based)[0]
+        return read_svmlight(path, known, zero_based=from_zero)[0]
     if X.shape[1] > known:
         warnings.warn(f"{path} has {X.shape[1]:,} features. Only the model's {known:,} are used.", stacklevel=1)
     return X[:, :known]
 
 
 def _ids(model: Any) -> tuple[np.ndarray, np.ndarray]:
-    rows, cols = np.arange(len(model.row_factors_)), np.arange(len(model.col_factors_))
-    return getattr(model, "row_ids_", rows), getattr(model, "col_ids_", cols)
+    """Those of the rows and of the columns. Where the model has none, positions stand in, with a warning."""
+    source, ids, unnamed = model.get_source(), [], []
+    axes = {"rows": (source.row_ids, model.row_factors_), "columns": (source.col_ids, model.col_factors_)}
+    for noun, (own, factors) in axes.items():
+        ids.append(np.arange(len(factors)) if own is None else own)
+        if own is None or noun in _WITHOUT_IDS.get(source.file_format, ()):
+            unnamed.append(noun)
+    if unnamed:
+        warnings.warn(
+            f"The model has no ids for its {' and '.join(unnamed)}, so they are positions from 0, both where you name "
+            "them and in the output. To use ids, run `spores-dask fit` on a table, or in Python call the model's "
+            "set_source(row_ids, col_ids) before saving it.",
+            stacklevel=1,
+        )
+    return ids[0], ids[1]
 
 
 def _positions(known: np.ndarray, wanted: Iterable[Any]) -> np.ndarray:
@@ -119,12 +143,18 @@ def _cells(model: Any, path: str, named: Sequence[str] | None) -> Iterator[Seque
     from ..models.factors import cell_values
 
     U, V, (row_ids, col_ids) = model.row_factors_, model.col_factors_, _ids(model)
-    if find_parts(path)[1] in ("table", "Parquet"):
-        X, own_rows, own_cols = read_triplets(path, columns=columns(named or getattr(model, "id_columns_", None)))
+    X, own_rows, own_cols, kind = read_with_ids(path, named or model.get_source().id_columns)
+    if kind in TABLES:
         U, V = _factors(U, row_ids, own_rows, "row"), _factors(V, col_ids, own_cols, "column")
         row_ids, col_ids = own_rows, own_cols
-    elif (X := read_matrix(path)).shape != (len(U), len(V)):
+    elif X.shape != (len(U), len(V)):
         raise ValueError(f"{path} has shape {X.shape}, but the model was fitted to {(len(U), len(V))}")
+    elif not (np.array_equal(own_rows, row_ids) and np.array_equal(own_cols, col_ids)):
+        warnings.warn(
+            f"{path} does not number its rows and columns as the model does. They are matched by position, and the "
+            "output names them as the model does.",
+            stacklevel=1,
+        )
     rows, cols = as_rows(X).tocoo().coords
     values = cell_values(U[rows], V[cols], model._unobserved_value)
     yield "row", "column", "prediction"

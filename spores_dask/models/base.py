@@ -4,7 +4,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Self
 
 import dask.array as da
 import numpy as np
@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from ..io.arrays import as_float64, asarray
 from . import storage
 from .engine import Engine, place
+from .source import Source
 
 
 def _faults(X: Array) -> tuple[Array, ...]:
@@ -44,6 +45,40 @@ class Model(BaseEstimator):
             raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(self).__name__}")
         check_is_fitted(self, self._needed)
         storage.write(path, type(self).__name__, self.get_params(), self._stored(), overwrite)
+
+    def set_source(self, row_ids: Any = None, col_ids: Any = None, **facts: Any) -> Self:
+        """Records what the training data called the rows and columns, for `spores-dask predict`. `save` keeps it.
+
+        The model's own methods still take and give positions. A new fit forgets it, unless it is a warm start.
+
+        Args:
+            row_ids: For ALS and PNMF, the id of each row, as `read_triplets` gives them.
+            col_ids: The same for the columns.
+            facts: `zero_based`, whether svmlight's feature indices counted from 0; `id_columns`, the two
+                columns of the table that held the ids; and `file_format`.
+        """
+        check_is_fitted(self, self._needed)
+        source = Source(row_ids, col_ids, **facts)
+        for name, ids, count in zip(("row_ids", "col_ids"), (row_ids, col_ids), self._id_counts, strict=True):
+            if ids is not None and (np.shape(ids) != (count,) or len(set(map(str, ids))) < count):
+                raise ValueError(f"{name} must be {count:,} different ids, one for each that the model has")
+        self._forget_source()
+        for name, value in source._asdict().items():
+            if value is not None:
+                setattr(self, f"{name}_", np.array(value) if np.ndim(value) else value)
+        return self
+
+    def get_source(self) -> Source:
+        """What `set_source` recorded, as a named tuple with None for the rest."""
+        return Source(*(getattr(self, f"{name}_", None) for name in Source._fields))
+
+    @property
+    def _id_counts(self) -> tuple[int, int]:
+        return len(getattr(self, "row_factors_", ())), self.n_features_in_
+
+    def _forget_source(self) -> None:
+        for name in Source._fields:
+            self.__dict__.pop(f"{name}_", None)
 
     def _stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if _is_fitted_attribute(name)}
@@ -71,6 +106,8 @@ class Model(BaseEstimator):
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
             X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
+        if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
+            self._forget_source()
         X = place(as_float64(X))
         nans, infinities, negatives = self._engine(optimize=True).compute(_faults, X)
         if nans or infinities:
