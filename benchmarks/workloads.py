@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from spores_dask.bench.cases import CASES
+from spores_dask.bench.results import verdict
 from spores_dask.bench.runner import SIDES, baseline_obstacle, measure
 from spores_dask.cluster import connected
 from spores_dask.timing import let_cluster_forget
@@ -44,13 +45,12 @@ class Fits(_Timed):
     params = (environment.names("fits"), list(SIDES))
 
 
-def _series(unit: str, **parameters: list[str]) -> Any:
+def _series(unit: str, version: str, **parameters: list[str]) -> Any:
+    """asv drops a series' past results when its version changes, and that is a hash of its source unless given."""
+
     def decorate(track: Any) -> Any:
-        track.unit, track.param_names, track.params = (
-            unit,
-            ["workload", *parameters],
-            [list(CASES), *parameters.values()],
-        )
+        track.unit, track.version = unit, version
+        track.param_names, track.params = ["workload", *parameters], [list(CASES), *parameters.values()]
         return track
 
     return decorate
@@ -67,28 +67,28 @@ class Measures:
     def setup(self, rows: dict[str, Any], name: str, *_: str) -> None:
         self.row = rows[name]
         if not self.row["agrees"]:
-            raise AssertionError(f"{name} differs from its baseline by {self.row['error']:.1e}")
+            raise AssertionError(f"{name}: {verdict(self.row)}. The sides are {self.row['error']:.1e} apart.")
 
-    @_series("times")
+    @_series("times", "875049ef2e7ff3ff89b7611c9a6897a5f98da5d6ad8046da6d583220ea14737e")
     def track_speedup(self, rows: Any, name: str) -> float:
         return self.row["speedup"] or NOT_MEASURED
 
-    @_series("relative")
+    @_series("relative", "d752e3cb4a17c51792888ccec65b0ea92c7a8ef2d490f67c9cc1566dec35b7b9")
     def track_error(self, rows: Any, name: str) -> float:
         return max(self.row["error"], 1e-12)  # below this it is rounding, and no change
 
-    @_series("bytes", side=list(SIDES))
+    @_series("bytes", "361c6ca701cf0e190c621fa7588cb7c0ad28458e718cc273f2764a8bacc108e0", side=list(SIDES))
     def track_peak_memory(self, rows: Any, name: str, side: str) -> float:
         return self.row[side].get("peak_memory", NOT_MEASURED)
 
-    @_series("bytes", side=list(SIDES))
+    @_series("bytes", "4bcbca549e4ccb314a0861bb77d0646621d71dd5f8fb8b784f0a83dfd674b14c", side=list(SIDES))
     def track_bytes_moved(self, rows: Any, name: str, side: str) -> float:
         return self.row[side].get("bytes_moved", NOT_MEASURED)
 
-    @_series("tasks", side=list(SIDES))
+    @_series("tasks", "fdfb6c4c3b80cf3b82dd332375ee2d712b78137dae61ec3c3c4b62852e8cf247", side=list(SIDES))
     def track_tasks(self, rows: Any, name: str, side: str) -> float:
         return self.row[side].get("tasks", NOT_MEASURED)
 
-    @_series("seconds", side=list(SIDES))
+    @_series("seconds", "22fdf2ac1ac24208cdf2989dd13eac17e1d35c1d1fc7732066e555c5c4c1789a", side=list(SIDES))
     def track_predicted_cost(self, rows: Any, name: str, side: str) -> float:
         return self.row[side].get("predicted") or NOT_MEASURED

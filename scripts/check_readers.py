@@ -43,8 +43,8 @@ FORMATS = {
 def memory_ratio(path):
     """The rise of this process's peak over the matrix's bytes. A small file loads the libraries first."""
     sd.read_matrix(path.replace("large.", "small."))
-    before = metered(lambda: None, None)[1]["peak_memory"]
-    X, measures = metered(partial(sd.read_matrix, path), None)
+    before = metered(lambda: None, None)[-1]["peak_memory"]
+    X, _, measures = metered(partial(sd.read_matrix, path), None)
     return (measures["peak_memory"] - before) / sum(block.compute().nbytes for block in X.blocks)
 
 

@@ -12,7 +12,7 @@ from ..api import compute
 from ..hook import suspended
 from .data import Operands
 
-EPS, REG, ITERATIONS = 1e-8, 0.1, 3
+EPS, REG = 1e-8, 0.1
 
 
 class Case(NamedTuple):
@@ -22,6 +22,7 @@ class Case(NamedTuple):
     expression: Callable[[Operands], Any]  # its own, or that of a fit's typical step
     steps: int = 1  # about how many such expressions it computes
     tolerance: float = 1e-8
+    fit: Callable[[Operands], tuple[Any, tuple[Any, ...]]] | None = None  # a fit's estimator, and its arguments
 
 
 CASES: dict[str, Case] = {}
@@ -96,23 +97,27 @@ def centred_power_step(d: Operands) -> Array:
     return C.T @ (C @ d.V)
 
 
-def fit_data(name: str, d: Operands) -> tuple[Any, ...]:
-    if name in ("ALS", "PNMF"):
-        return (d.X,)
-    return d.features, d.counts if name == "GLM" else d.labels(2 if name == "L2SVM" else 5)
+def losses(model: Any, data: tuple[Any, ...]) -> list[Any]:
+    """What is compared of a fit."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return [model.fit(*data).loss_history_]
 
 
 def _fit(name: str, typical: Callable[[Operands], Array], steps: int, **parameters: Any) -> None:
-    def run(d: Operands, optimize: bool) -> list[Any]:
+    def fit(d: Operands) -> tuple[Any, tuple[Any, ...]]:
         from .. import models
 
-        factored = {"n_components": d.rank, "random_state": 0} if name in ("ALS", "PNMF") else {}
-        model = getattr(models, name)(max_iter=ITERATIONS, tol=0, optimize=optimize, **factored, **parameters)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)
-            return [model.fit(*fit_data(name, d)).loss_history_]
+        model = getattr(models, name)(max_iter=d.iterations, tol=0, **parameters)
+        if name in ("ALS", "PNMF"):
+            return model.set_params(n_components=d.rank, random_state=0), (d.X,)
+        return model, (d.features, d.counts if name == "GLM" else d.labels(2 if name == "L2SVM" else 5))
 
-    CASES[name] = Case(name, "fits", run, typical, steps * ITERATIONS, 1e-5)
+    def run(d: Operands, optimize: bool) -> list[Any]:
+        model, data = fit(d)
+        return losses(model.set_params(optimize=optimize), data)
+
+    CASES[name] = Case(name, "fits", run, typical, steps * Operands.iterations, 1e-5, fit)
 
 
 _fit("ALS", als_masked_gradient, 9)

@@ -12,6 +12,7 @@ from dask.array.core import Array, normalize_chunks
 from ..api import persist
 from ..cluster import current_client
 from ..dask_internals import make_array
+from ..io.arrays import as_rows, asarray
 from ..io.files import read_matrix
 from ..io.metas import empty_meta
 from ..runtime.chunks import coo
@@ -30,6 +31,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "tiny": Size(2_000, 1_000, 40_000, (1_000, 1_000)),
+    "brief": Size(8_000, 3_000, 200_000, (4_000, 1_500)),
     "small": Size(12_000, 4_000, 400_000, (3_000, 2_000)),
     "quick": Size(40_000, 10_000, 2_000_000, (5_000, 5_000)),
     "standard": Size(100_000, 20_000, 10_000_000, (10_000, 5_000)),
@@ -39,6 +41,8 @@ SIZES = {
 class Operands:
     """X is sparse. U, P and w have X's rows, V and v its columns, and `counts` and `labels` follow a
     planted linear model. All but those two are persisted Dask arrays."""
+
+    iterations = 3  # of a fit
 
     def __init__(self, X: Array, rank: int) -> None:
         self.X, self.rank, random = X, rank, da.random.default_rng(0)
@@ -75,7 +79,13 @@ class Operands:
         return (2 * self.scores + np.random.default_rng(3).gumbel(size=self.scores.shape))[:, :classes].argmax(axis=1)
 
     def corner(self, most: int) -> "Operands":
-        return Operands(settled(self.X[:most, :most])[0], self.rank)
+        """Operands around X's first rows and columns. They are halved along each axis that X is cut on, so
+        that they too span workers.
+        """
+        needed = (slice(np.searchsorted(np.cumsum(own), most) + 1) for own in self.X.chunks)
+        rows = as_rows(self.X.blocks[tuple(needed)])[:most, :most]
+        chunks = tuple(math.ceil(n / min(count, 2)) for n, count in zip(rows.shape, self.X.numblocks, strict=True))
+        return Operands(settled(asarray(rows, chunks))[0], self.rank)
 
 
 def settled(*arrays: Array) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
 """Measures beyond time: peak memory across the workers, bytes moved between them, and tasks run."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -8,30 +9,33 @@ from typing import Any
 import psutil
 from dask.callbacks import Callback
 
-_SAMPLE_SECONDS = 0.005
+_SAMPLE_SECONDS, _CLUSTER_SECONDS = 0.005, 0.05  # between samples of memory, here and on workers
 
 
-def metered(action: Callable[[], Any], client: Any) -> tuple[Any, dict[str, int]]:
-    """The action's result, and its measures. Sampling costs time, so this run is not a timed one."""
+def metered(action: Callable[[], Any], client: Any) -> tuple[Any, float, dict[str, int]]:
+    """The action's result, its seconds, and its measures. Sampling adds a little to the seconds."""
     tasks: list[Any] = []
     before, done, peak = _counters(client), threading.Event(), [0]
 
     def sample() -> None:
+        began = time.perf_counter()
         while True:
             peak[0] = max(peak[0], sum(client.run(_resident()).values()) if client else _resident()())
-            if done.wait(_SAMPLE_SECONDS * (10 if client else 1)):
+            # Asking workers slows them, and a long run's seconds count, so they are asked ever more rarely.
+            if done.wait(max(_CLUSTER_SECONDS, (time.perf_counter() - began) / 10) if client else _SAMPLE_SECONDS):
                 return
 
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
     try:
         with nullcontext() if client else Callback(pretask=lambda key, *_: tasks.append(key)):
-            result = action()
+            start = time.perf_counter()
+            result, seconds = action(), time.perf_counter() - start
     finally:
         done.set()
         sampler.join()
     moved, executed = (new - old for new, old in zip(_counters(client), before, strict=True))
-    return result, {"peak_memory": peak[0], "bytes_moved": moved, "tasks": executed + len(tasks)}
+    return result, seconds, {"peak_memory": peak[0], "bytes_moved": moved, "tasks": executed + len(tasks)}
 
 
 def _resident() -> Callable[[], int]:

@@ -10,9 +10,10 @@ import scipy.sparse
 from dask.array.core import Array
 
 from ..io.arrays import as_rows
-from .cases import ITERATIONS, fit_data
+from .cases import CASES
 from .data import Operands
 
+ITERATIONS = Operands.iterations
 _PEERS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
     "ALS": [("implicit.cpu.als", "AlternatingLeastSquares", {"iterations": ITERATIONS})],
     "PNMF": [
@@ -45,9 +46,9 @@ def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
 def peer_fits(name: str, operands: Operands) -> dict[str, Callable[[], None]]:
     """By library. GLM's peers take cheaper steps than Newton's, so they run until they converge."""
     installed = [peer for peer in _PEERS.get(name, ()) if importlib.util.find_spec(peer[0].partition(".")[0])]
-    if not installed:
+    if not installed or (build := CASES[name].fit) is None:
         return {}
-    X, *y = fit_data(name, operands)
+    X, *y = build(operands)[1]
     rows = as_scipy(X)
     sized = {
         "ALS": {"factors": operands.rank},

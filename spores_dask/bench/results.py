@@ -11,9 +11,15 @@ from dask.utils import format_bytes, format_time
 from ..io.atomic import write_atomically
 from .runner import SIDES, median_seconds
 
-FORMAT, VERSION = "spores-dask benchmarks", 1
+FORMAT, VERSION = "spores-dask benchmarks", 2
 NOISE = 0.25  # a change of less than this share is never a regression
 HEADINGS = ("benchmark", "unoptimized", "optimized", "spread", "speed-up", "memory", "tasks", "results")
+_BLAME = {
+    ("baseline",): "stock Dask is wrong",
+    ("optimized",): "the optimizer is wrong",
+    SIDES: "both are wrong",
+    (): "neither is wrong on a corner",
+}
 Run = dict[str, Any]
 
 
@@ -37,6 +43,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 def _checked(run: Run) -> Run:
     if missing := {"data", "target", "complete"} - run.keys():
         raise KeyError(*missing)
+    for row in run["rows"] if run["version"] == 1 else ():
+        if "failed" not in row:  # version 1 had no third answer, and gave a row that differs a speed-up
+            row |= {"wrong": None, "speedup": row["speedup"] if row["agrees"] else None}
     table_rows(run)  # which reads every field of every row
     return run
 
@@ -46,6 +55,14 @@ def spread(side: dict[str, Any]) -> float:
     return (max(side["seconds"]) - min(side["seconds"])) / 2 / median_seconds(side)
 
 
+def verdict(row: dict[str, Any]) -> str:
+    """Whether the sides agree, and what the third answer says of them."""
+    found = ("agree" if row["agrees"] else "DIFFER") + " on a corner" * bool(row["baseline"].get("skipped"))
+    if row["wrong"] is None:
+        return f"{found}, with no third answer"
+    return found if row["agrees"] else f"{found}: {_BLAME[tuple(row['wrong'])]}"
+
+
 def table_rows(run: Run) -> list[tuple[str, ...]]:
     rows = []
     for row in run["rows"]:
@@ -53,17 +70,16 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
             rows.append((row["name"], *[""] * 6, f"FAILED: {row['failed']}"))
             continue
         skipped, ran = row["baseline"].get("skipped"), [row[side] for side in SIDES if "seconds" in row[side]]
-        verdict = ("agree" if row["agrees"] else "DIFFER") + " on a corner" * bool(skipped)
         rows.append(
             (
                 row["name"],
                 skipped or format_time(median_seconds(row["baseline"])),
                 format_time(median_seconds(row["optimized"])),
                 f"±{spread(row['optimized']):.0%}",
-                "-" if skipped else f"{row['speedup']:.1f}x",
+                f"{row['speedup']:.1f}x" if row["speedup"] else "-",
                 " > ".join(format_bytes(side["peak_memory"]) for side in ran),
                 " > ".join(str(side["tasks"]) for side in ran),
-                verdict + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
+                verdict(row) + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
             )
         )
     return rows
@@ -87,24 +103,27 @@ def compare(old: Run, new: Run) -> tuple[str, bool]:
         if not row.get("agrees"):
             lines.append((row["name"], "", "", "", "REGRESSION: failed or wrong"))
             continue
+        if not before[row["name"]]["agrees"]:
+            lines.append((row["name"], "", "", "", "differed before"))
+            continue
         a, b = before[row["name"]]["optimized"], row["optimized"]
         ratio = median_seconds(b) / median_seconds(a)
         slower = ratio > 1 + NOISE and min(b["seconds"]) > max(a["seconds"])
         faster = 1 / ratio > 1 + NOISE and max(b["seconds"]) < min(a["seconds"])
-        verdict = "REGRESSION" if slower else "faster" if faster else "within the noise"
+        outcome = "REGRESSION" if slower else "faster" if faster else "within the noise"
         lines.append(
             (
                 row["name"],
                 format_time(median_seconds(a)),
                 format_time(median_seconds(b)),
                 f"{ratio:.2f}",
-                verdict,
+                outcome,
             )
         )
     if len(lines) == 1:
         raise ValueError("The runs have no benchmark in common")
-    verdict = "not run" if new["complete"] else "REGRESSION: the run ended before it"
-    lines += [(name, "", "", "", verdict) for name in before if all(row["name"] != name for row in new["rows"])]
+    outcome = "not run" if new["complete"] else "REGRESSION: the run ended before it"
+    lines += [(name, "", "", "", outcome) for name in before if all(row["name"] != name for row in new["rows"])]
     return _aligned(lines), any(line[-1].startswith("REGRESSION") for line in lines)
 
 

@@ -1,7 +1,6 @@
 """Measures one case on both sides: warmed up, checked, and timed in turns."""
 
 import statistics
-import time
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,15 @@ from .cases import Case, arrays_of
 from .data import Operands
 from .meters import metered
 from .peers import peer_fits
+from .third_answer import wrong_sides
 
 SIDES = ("baseline", "optimized")
 BASELINE_SECONDS = 70.0
-_CORNER = 1000  # rows and columns on which a case is checked when its baseline cannot run whole
-_SLOW_BASELINE = 2.0  # seconds past which the baseline is timed once
+# Rows and columns of the corners on which both sides are held against the third answer:
+_SMALL_CORNER = 300  # always, so it has to be cheap
+_CORNER = 1000  # where a corner is the only check, because the baseline cannot run whole
+_LARGE_CORNER = 4000  # for a difference that the others do not show; a dense matrix then takes 128 MB
+_SLOW_BASELINE = 2.0  # seconds past which the baseline runs only once
 
 
 def baseline_obstacle(case: Case, operands: Operands, limit: float = BASELINE_SECONDS) -> str | None:
@@ -44,8 +47,10 @@ def measure(
     if client is not None:
         prepare_workers(client, client.nthreads())  # or the baseline's answers are wrong
     plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
-    small = operands.corner(_CORNER)
-    checked = {side: case.run(small, side == "optimized") for side in SIDES}  # which also warms sparse up
+    corner = operands.corner(_CORNER if obstacle else _SMALL_CORNER)
+    if not obstacle:
+        corner.iterations = 1  # on stock Dask an iteration takes seconds, however small the data
+    answers, wrong = _on_corner(case, corner)  # which also has sparse compile its functions
     actions = {side: partial(case.run, operands, side == "optimized") for side in SIDES}
     if obstacle:
         del actions["baseline"]
@@ -56,27 +61,34 @@ def measure(
         "baseline": {"skipped": obstacle},
         "plan": str(plan),
     }
-    once = set()
     for side, action in actions.items():
         let_cluster_forget()
-        start = time.perf_counter()
-        values, measures = metered(action, client)
-        if side == "baseline" and time.perf_counter() - start > _SLOW_BASELINE:
-            once.add(side)
+        values, seconds, measures = metered(action, client)
         predicted = plan.cost_after if side == "optimized" else plan.cost_before
         row[side] = {**measures, "predicted": predicted if case.steps == 1 else None}
-        checked[side] = checked[side] if obstacle else values
-    samples = samples_in_turns({side: action for side, action in actions.items() if side not in once}, repeats)
-    for side, action in actions.items():
-        row[side]["seconds"] = [seconds_of(action)] if side in once else samples[side]
-    pairs = zip(map(to_numpy, checked["optimized"]), map(to_numpy, checked["baseline"]), strict=True)
+        if side == "baseline" and seconds > _SLOW_BASELINE:
+            row[side]["seconds"] = [seconds]
+        answers[side] = answers[side] if obstacle else values
+    untimed = {side: action for side, action in actions.items() if "seconds" not in row[side]}
+    for side, samples in samples_in_turns(untimed, repeats).items():
+        row[side]["seconds"] = samples
+    pairs = zip(map(to_numpy, answers["optimized"]), map(to_numpy, answers["baseline"]), strict=True)
     error = min(max(relative_error(*pair) for pair in pairs), 1e300)
+    if error > case.tolerance and wrong == []:
+        wrong = _on_corner(case, operands.corner(_LARGE_CORNER))[1]
     row["peers"] = {
         name: min(seconds_of(fit), seconds_of(fit))
         for name, fit in (peer_fits(case.name, operands) if peers else {}).items()
     }
-    speedup = None if obstacle else median_seconds(row["baseline"]) / median_seconds(row["optimized"])
-    return row | {"error": error, "agrees": error <= case.tolerance, "speedup": speedup}
+    agrees = error <= case.tolerance and not wrong
+    speedup = median_seconds(row["baseline"]) / median_seconds(row["optimized"]) if agrees and not obstacle else None
+    return row | {"error": error, "wrong": wrong, "agrees": agrees, "speedup": speedup}
+
+
+def _on_corner(case: Case, corner: Operands) -> tuple[dict[str, list[Any]], list[str] | None]:
+    """Each side's answer, and the sides that are wrong."""
+    answers = {side: case.run(corner, side == "optimized") for side in SIDES}
+    return answers, wrong_sides(case, corner, answers)
 
 
 def median_seconds(side: dict[str, Any]) -> float:

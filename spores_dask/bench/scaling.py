@@ -29,5 +29,5 @@ def measure_point(size: Size, dimension: str, factor: float, repeats: int) -> di
     operands = Operands.generate(scaled(size, dimension, factor))
     seconds = timed_median(lambda: CASES[CASE].run(operands, True), repeats)
     let_cluster_forget()
-    measures = metered(lambda: CASES[CASE].run(operands, True), current_client())[1]
+    measures = metered(lambda: CASES[CASE].run(operands, True), current_client())[-1]
     return {"dimension": dimension, "factor": factor, "seconds": seconds, **measures}

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="skip a baseline that is predicted to take longer (default: %(default)g)",
     )
-    parser.add_argument("--default", metavar="SUITE", help="what to run if no NAME is given")
+    parser.add_argument("--default", metavar="NAME,...", help="what to run if no NAME is given")
     parser.add_argument(
         "--peers", action="store_true", help="also time scikit-learn, implicit and glum, where installed"
     )
@@ -112,7 +112,7 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
         except Exception as error:
             raise ValueError(f"{path} failed: {type(error).__name__}: {error}") from None
     known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
-    names = options.names or ([options.default] if options.default else [])
+    names = options.names or (options.default.split(",") if options.default else [])
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
     if options.data and "scaling" in names:

@@ -1,0 +1,75 @@
+"""The third answer: a benchmark's source in plain NumPy, on a densified corner. It tells which side is wrong."""
+
+from typing import Any
+
+import dask
+import numpy as np
+from dask.array.core import Array
+
+from ..checking import relative_error
+from ..io.arrays import as_rows
+from ..runtime.chunks import to_numpy
+from .cases import Case, arrays_of, losses
+from .data import Operands
+
+# Where a source makes a Dask array all the same, that runs here, and is not optimized.
+_PLAIN = {"scheduler": "sync", "spores.operator-limit": 0}
+
+
+def wrong_sides(case: Case, corner: Operands, answers: dict[str, list[Any]]) -> list[str] | None:
+    """The sides whose answers on the corner are not NumPy's. None if NumPy has no answer."""
+    try:
+        expected = third_answer(case, corner)
+    except Exception:  # a user's source may need more than NumPy's arrays offer, such as `map_blocks`
+        return None
+    if all(np.isnan(own).all() for own in expected):
+        return None
+    return [side for side, values in answers.items() if not all(_agree(values, expected, case.tolerance))]
+
+
+def third_answer(case: Case, corner: Operands) -> list[np.ndarray]:
+    dense: Any = _Densified(corner)
+    if case.fit is None:
+        with np.errstate(all="ignore"):
+            arrays = arrays_of(case.expression, dense)
+            with dask.config.set(_PLAIN):
+                return list(map(to_numpy, dask.compute(*arrays)))
+    model, data = case.fit(dense)
+    in_numpy = type(type(model).__name__, (type(model),), {"_engine": _NumPyEngine})
+    with dask.config.set(_PLAIN):
+        return losses(in_numpy(**model.get_params()), data)
+
+
+def _agree(values: list[Any], expected: list[np.ndarray], tolerance: float) -> Any:
+    """NumPy's NaNs judge nobody: to the optimizer an absent entry is an exact zero, also over 0."""
+    for value, own in zip(map(to_numpy, values), expected, strict=True):
+        yield value.shape == own.shape and relative_error(np.where(np.isnan(own), own, value), own) <= tolerance
+
+
+class _Densified:
+    """The operands, with a NumPy array for each Dask array."""
+
+    def __init__(self, operands: Operands) -> None:
+        self._operands = operands
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._operands, name)
+        if isinstance(value, Array):
+            value = as_rows(value).toarray() if value.ndim == 2 else value.compute()
+        setattr(self, name, value)
+        return value
+
+
+class _NumPyEngine:
+    """As `models.engine.Engine`, but it calls a model's steps on NumPy arrays."""
+
+    def __init__(self, optimize: bool) -> None:
+        pass
+
+    def compute(self, step: Any, X: Array, *arguments: Any) -> Any:
+        return step(np.asarray(X), *arguments)
+
+    keep_first = compute
+
+    def rows(self, values: np.ndarray, X: Array) -> np.ndarray:
+        return values
