@@ -1,6 +1,10 @@
-"""The manual's Python examples run, in order, page by page."""
+"""The examples of the README and the manual run as a reader runs them: each in a new process, in a page's order."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import dask
@@ -10,26 +14,67 @@ import pytest
 from spores_dask.config import Settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CANNOT_RUN = re.compile(r"://|--size (quick|standard)")  # they need the reader's cluster, or many minutes
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    text, names = page.read_text(), {"__name__": "__main__"}
-    rng = np.random.default_rng(0)
-    ratings = rng.integers((1, 1, 0), (2000, 900, 11), (8000, 3))  # in the form of the tutorial's download
-    (tmp_path / "ratings.dat").write_text("".join(f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings))
-    monkeypatch.chdir(tmp_path)
-    with dask.config.set({"spores.dense": "auto"}):
-        for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-            exec(example, names)
-    assert len(names) > 2
+def examples(page):
+    """Each script or command as (language, text). Python without an import goes on from the script before it."""
+    found = []
+    # In running text, a command with less than two arguments is only being named.
+    pattern = r"```(\w*)\n(.*?)```|`(spores-dask \w+ [^` ]+ [^`]+)`"
+    for language, block, inline in re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL):
+        if language != "python":
+            commands = re.findall(r"^spores-dask .*", block.replace("\\\n", "") or " ".join(inline.split()), re.M)
+            found += [["sh", command] for command in commands if not CANNOT_RUN.search(command)]
+        elif re.search(r"^(import|from) ", block, re.M):
+            found.append([language, block])
+        else:
+            next(example for example in reversed(found) if example[0] == language)[1] += block
+    return found
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With the files that a reader is taken to have."""
+    ratings = np.random.default_rng(0).integers((1, 1, 0), (2000, 900, 11), (8000, 3))
+    # The tutorial's download has 16,554 users and 10,506 films, and its commands count on that.
+    films = [f"{n + 1}::{n % 10_506:07}::{n % 11}::1365029107\n" for n in range(16_554)]
+    (tmp_path / "ratings.dat").write_text("".join(films + [f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings]))
+    (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(f"{u},{f},{r}\n" for u, f, r in ratings))
+    for name in ("old.json", "new.json"):
+        shutil.copy(ROOT / "tests" / "formats" / "bench-v2.json", tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, folder):
+    environment = os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "DASK_SPORES__STRICT": "True",  # so that no example passes on a fallback
+        "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir"),
+    }
+    for language, text in examples(page):
+        if language == "python":
+            (folder / "mine.py").write_text(text, encoding="utf-8")
+        command = [sys.executable, "mine.py"] if language == "python" else ["sh", "-c", text]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, f"{text}\n{done.stdout}\n{done.stderr}"
+
+
+def test_no_example_is_passed_over():
+    written, found = (
+        "".join(page.read_text(encoding="utf-8") for page in PAGES),
+        [e for p in PAGES for e in examples(p)],
+    )
+    for example in re.findall(r"```python\n(.*?)```", written, re.DOTALL) + re.findall(r"\n(spores-dask .*)", written):
+        assert CANNOT_RUN.search(example) or any(example in text for _, text in found), example
 
 
 def test_every_option_is_described_and_every_link_leads_somewhere():
     described = (ROOT / "docs" / "configuration.md").read_text()
     assert all(f"`spores.{name.replace('_', '-')}`" in described for name in Settings._fields)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in PAGES:
         assert all(
             (page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
         ), page
