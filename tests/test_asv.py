@@ -48,9 +48,11 @@ def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
         "--quick",
         "--show-stderr",
         "--bench",
-        r"time_run\('(als_loss|hopeless', 'baseline)|Problem.track_time\('rank",
+        r"time_run\('(als_loss|hopeless', 'baseline)|Problem.track_time\('rank|Billion.*\(8, 'tasks"
+        r"|left_to_dask\('A @ v|time_over_plain\('npz|first_call\('linear_kernel",
     )
-    assert "als_loss" in output and "rank" in output and "failed" not in output
+    assert "failed" not in output
+    assert all(name in output for name in ("als_loss", "rank", "Billion", "A @ v", "npz", "linear_kernel"))
     assert re.search(r"hopeless +n/a", output) and "asv: skipped" in output
 
 

@@ -8,9 +8,11 @@ import dask.array as da
 import numpy as np
 import pytest
 
+from benchmarks import specialists
 from spores_dask.bench import benchmark, cases
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import SIZES, Operands, Size
+from spores_dask.bench.peers import fit_peers
 from spores_dask.bench.report import figures
 from spores_dask.bench.results import compare, load_run, table, verdict
 from spores_dask.bench.runner import measure
@@ -126,3 +128,10 @@ def test_a_row_of_format_version_1_that_differs_loses_its_speedup(tmp_path):
     assert "9.7x" in table(load_run(FORMATS / "bench-v1.json")) and "9.7x" not in table(old)
     assert "Speed-up" not in dict(figures(old))
     assert "differed before" in compare(old, new)[0] and compare(new, old)[1]
+
+
+@pytest.mark.parametrize("name", ["PNMF", "GLM", "L2SVM", "MLR"])
+def test_peers_are_timed_beside_a_fit_and_reach_its_objective(operands, name):
+    model, data = CASES[name].fit(operands)
+    assert fit_peers(model, *data)["sklearn"].seconds > 0
+    assert {"ours", "sklearn"} <= specialists._seconds(specialists.CONTESTS[name](operands)).keys()

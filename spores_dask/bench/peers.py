@@ -1,39 +1,23 @@
-"""The same fits by other libraries, for as many iterations. A library that is not installed is left out."""
+"""Our fits by other libraries, for `--peers` and for asv. A library that is not installed is left out."""
 
-import importlib
+import copy
 import importlib.util
+import pkgutil
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 
 from ..io.arrays import as_rows
-from .cases import CASES
-from .data import Operands
+from ..timing import seconds_of
 
-ITERATIONS = Operands.iterations
-_PEERS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
-    "ALS": [("implicit.cpu.als", "AlternatingLeastSquares", {"iterations": ITERATIONS})],
-    "PNMF": [
-        (
-            "sklearn.decomposition",
-            "NMF",
-            {"beta_loss": "kullback-leibler", "solver": "mu", "init": "random", "tol": 0},
-        )
-    ],
-    "GLM": [
-        ("sklearn.linear_model", "PoissonRegressor", {"alpha": 1e-4}),
-        (
-            "glum",
-            "GeneralizedLinearRegressor",
-            {"family": "poisson", "alpha": 1e-4, "l1_ratio": 0, "solver": "lbfgs"},
-        ),
-    ],
-    "L2SVM": [("sklearn.svm", "LinearSVC", {"dual": False, "max_iter": ITERATIONS})],
-    "MLR": [("sklearn.linear_model", "LogisticRegression", {"solver": "newton-cg", "max_iter": ITERATIONS})],
-}
+
+class Fitted(NamedTuple):
+    seconds: float
+    parts: tuple[Any, Any]  # the factors of the rows and of the columns, or the coefficients and the intercept
 
 
 def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
@@ -43,25 +27,70 @@ def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
     return rows
 
 
-def peer_fits(name: str, operands: Operands) -> dict[str, Callable[[], None]]:
-    """By library. GLM's peers take cheaper steps than Newton's, so they run until they converge."""
-    installed = [peer for peer in _PEERS.get(name, ()) if importlib.util.find_spec(peer[0].partition(".")[0])]
-    if not installed or (build := CASES[name].fit) is None:
-        return {}
-    X, *y = build(operands)[1]
-    rows = as_scipy(X)
-    sized = {
-        "ALS": {"factors": operands.rank},
-        "PNMF": {"n_components": operands.rank, "max_iter": ITERATIONS},
-    }.get(name, {})
+def fit_peers(ours: Any, X: Array, *y: Any, same_objective: bool = False) -> dict[str, Fitted]:
+    """By the peer's name. Each runs as many iterations as ours, or else is set to reach our objective."""
+    fitted, rows = {}, as_scipy(X)
+    if ours.get_params().get("feedback") == "implicit":
+        rows.data = 1 + ours.alpha * rows.data  # the peer takes confidences, and we counts
+    for name, estimator, settings in _peers(ours, same_objective):
+        if importlib.util.find_spec(name.split()[0]):
+            peer = pkgutil.resolve_name(f"{name.split()[0]}.{estimator}")
+            fitted[name] = timed_fit(peer(**settings), rows.tocsc() if name == "glum" else rows, *y)
+    return fitted
 
-    def fitting(module: str, estimator: str, parameters: dict[str, Any]) -> Callable[[], None]:
-        def fit() -> None:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                model = getattr(importlib.import_module(module), estimator)(**parameters, **sized)
-                model.fit(rows, *y, **({"show_progress": False} if name == "ALS" else {}))
 
-        return fit
+def timed_fit(model: Any, *data: Any) -> Fitted:
+    """The second fit of a new copy, since the first imports and compiles."""
+    parts = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        seconds = [seconds_of(lambda: parts.append(_fit(copy.deepcopy(model), *data))) for _ in range(2)]
+    return Fitted(seconds[1], parts[1])
 
-    return {peer[0].partition(".")[0]: fitting(*peer) for peer in installed}
+
+def _fit(model: Any, *data: Any) -> tuple[Any, Any]:
+    match type(model).__name__:
+        case "AlternatingLeastSquares":
+            model.fit(*data, show_progress=False)
+            return model.user_factors, model.item_factors
+        case "ALS":
+            return model.fit(*data).row_factors_, model.col_factors_
+        case "PNMF" | "NMF":
+            return model.fit_transform(*data), model.components_.T
+    return model.fit(*data).coef_, model.intercept_
+
+
+def _peers(ours: Any, same_objective: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each one's name, which begins with its library, its estimator in that library, and the settings."""
+
+    def own(*names: str) -> dict[str, Any]:
+        return {name: getattr(ours, name) for name in names}
+
+    def tight(**settings: Any) -> dict[str, Any]:
+        return settings if same_objective else {}
+
+    match type(ours).__name__:
+        case "ALS":
+            sized = {"factors": ours.n_components, "iterations": ours.max_iter, "random_state": 0}
+            yield (
+                "implicit",
+                "cpu.als.AlternatingLeastSquares",
+                sized | tight(regularization=ours.reg, dtype=np.float64),
+            )
+        case "PNMF":
+            method = {"beta_loss": "kullback-leibler", "solver": "mu", "init": "random"}
+            yield "sklearn", "decomposition.NMF", method | own("n_components", "max_iter", "tol", "random_state")
+        case "GLM":  # their steps are cheaper than Newton's, so they always run until they converge
+            yield "sklearn", "linear_model.PoissonRegressor", own("alpha") | tight(tol=1e-7, max_iter=999)
+            shared = own("family", "alpha") | {"l1_ratio": 0, "solver": "lbfgs"}
+            yield "glum", "GeneralizedLinearRegressor", shared | tight(gradient_tol=1e-7)
+        case "L2SVM":
+            shared = own("C", "fit_intercept", "max_iter") | tight(max_iter=1000)
+            yield "sklearn", "svm.LinearSVC", shared | {"dual": False}
+            if same_objective:
+                yield "sklearn dual", "svm.LinearSVC", shared | {"dual": True}
+        case "MLR":
+            shared = own("C", "max_iter") | tight(tol=1e-6, max_iter=999)
+            yield "sklearn", "linear_model.LogisticRegression", shared | {"solver": "newton-cg"}
+            if same_objective:
+                yield "sklearn lbfgs", "linear_model.LogisticRegression", shared | {"solver": "lbfgs"}

@@ -10,11 +10,11 @@ from ..cluster import current_client, prepare_workers
 from ..cost.stock import stock_bytes
 from ..explanation import explain
 from ..runtime.chunks import to_numpy
-from ..timing import let_cluster_forget, samples_in_turns, seconds_of
+from ..timing import let_cluster_forget, samples_in_turns
 from .cases import Case, arrays_of
 from .data import Operands
 from .meters import metered
-from .peers import peer_fits
+from .peers import fit_peers
 from .third_answer import wrong_sides
 
 SIDES = ("baseline", "optimized")
@@ -76,10 +76,10 @@ def measure(
     error = min(max(relative_error(*pair) for pair in pairs), 1e300)
     if error > case.tolerance and wrong == []:
         wrong = _on_corner(case, operands.corner(_LARGE_CORNER))[1]
-    row["peers"] = {
-        name: min(seconds_of(fit), seconds_of(fit))
-        for name, fit in (peer_fits(case.name, operands) if peers else {}).items()
-    }
+    row["peers"] = {}
+    if peers and case.fit:
+        model, data = case.fit(operands)
+        row["peers"] = {name: fitted.seconds for name, fitted in fit_peers(model, *data).items()}
     agrees = error <= case.tolerance and not wrong
     speedup = median_seconds(row["baseline"]) / median_seconds(row["optimized"]) if agrees and not obstacle else None
     return row | {"error": error, "wrong": wrong, "agrees": agrees, "speedup": speedup}

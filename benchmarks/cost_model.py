@@ -1,0 +1,126 @@
+"""The cost model beside measured times, and what it predicts for a billion entries.
+
+`python -m benchmarks.cost_model PLOT.png` draws predicted against measured time.
+"""
+
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from matplotlib.figure import Figure
+
+import spores_dask as sd
+from spores_dask.algebra.inputs import Input
+from spores_dask.bench.cases import CASES
+from spores_dask.bench.data import Operands
+from spores_dask.cluster import connected
+from spores_dask.config import settings
+from spores_dask.cost.machine import current_machine
+from spores_dask.rewrite import Rewriting
+from spores_dask.timing import timed_in_turns
+
+from .environment import SIZE
+
+M, N = SIZE[:2]
+TARGETS = {"threads": "threads", "local": "a local cluster"}
+CHUNKINGS: dict[str, Any] = {
+    "8, tall": (M // 8, N),
+    "8, wide": (M, N // 8),
+    "16": (M // 8, N // 2),
+    "skewed": (tuple(M * share // 40 for share in (30, 6, 3, 1)), (N * 4 // 5, N // 5)),
+    "100": (M // 20, N // 5),
+    "1600": (M // 80, N // 20),
+}
+EXPRESSIONS = ["als_loss", "als_masked_gradient", "glm_hessian_product", "mlr_hessian_product"]
+PLANS = {
+    "chosen": {},
+    **{layout: {"spores.layout": layout} for layout in ("rows", "columns", "grid")},
+    "non-zeros": {"spores.cost": "nonzeros"},
+}
+
+
+class Predictions:
+    params, param_names = (list(TARGETS), list(CHUNKINGS), EXPRESSIONS), ("target", "chunks", "expression")
+    unit = "times"
+
+    def setup_cache(self) -> dict[tuple[str, ...], tuple[float, dict[str, float]]]:
+        """The predicted seconds, and each plan's measured ones."""
+        points: Any = {}
+        for target in TARGETS:
+            with connected(target):
+                for chunking, chunks in CHUNKINGS.items():
+                    operands = Operands.generate(SIZE._replace(chunks=chunks))
+                    for name in EXPRESSIONS:
+                        array = CASES[name].expression(operands)
+                        points[target, chunking, name] = sd.explain(array).cost_after, _time_plans(array, PLANS)
+        return points
+
+    def track_measured_over_predicted(self, points: Any, *point: str) -> float:
+        return points[point][1]["chosen"] / points[point][0]
+
+    def track_chosen_over_fastest(self, points: Any, *point: str) -> float:
+        return points[point][1]["chosen"] / min(points[point][1].values())
+
+
+def track_chosen_over_nonzeros() -> float:
+    """A @ X has fewer numbers than X @ B, but takes 200 products for each entry of X rather than 60."""
+    X, rng = Operands.generate(SIZE).X, da.random.default_rng(0)
+    A, B = sd.persist(rng.random((200, M), chunks=(200, X.chunks[0])), rng.random((N, 60), chunks=(X.chunks[1], 60)))
+    seconds = _time_plans(A @ X @ B, ("chosen", "non-zeros"))
+    return seconds["chosen"] / seconds.get("non-zeros", seconds["chosen"])
+
+
+def _time_plans(array: da.Array, plans: Iterable[str]) -> dict[str, float]:
+    """Equal plans have equal keys, and only the first of them is timed."""
+
+    def under(plan: str, call: Any) -> Any:
+        with dask.config.set(PLANS[plan]):
+            return call(array)[0]
+
+    distinct = {under(plan, sd.optimize).name: plan for plan in reversed(list(plans))}
+    return timed_in_turns({plan: partial(under, plan, sd.compute) for plan in distinct.values()}, 5)
+
+
+class BillionEntries:
+    """The masked ALS gradient on workers of 4 threads. Nothing is computed."""
+
+    params = ([8, 64, 512], ["seconds", "tasks", "bytes moved", "arithmetic, s", "traffic, s", "scheduler, s"])
+    param_names = ("workers", "figure")
+
+    def track_predicted(self, workers: int, figure: str) -> float:
+        m, n, entries, rank, chunks = 10_240_000, 1_000_000, 10**9, 20, 2048
+        X = da.Array(
+            HighLevelGraph({"X": {}}, {"X": set()}), "X", (m // chunks, n), shape=(m, n), meta=np.empty((0, 0))
+        )
+        U, V = da.random.random((m, rank), chunks=(m // 256, rank)), da.random.random((n, rank), chunks=(n // 8, rank))
+        gradient, stored = ((X != 0) * (U @ V.T - X)) @ V + 0.1 * U, (entries // chunks,) * chunks
+        known = {a.name: Input(a.chunks, (0, 1), "float64", stored if a is X else None, "cluster") for a in (X, U, V)}
+        with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
+            machine = current_machine(settings())
+            plan: Any = Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].solution
+        groups, steps, tasks = plan.schedule.groups, plan.schedule.pipeline.steps, len(plan.templates)
+        arithmetic = sum(steps[at].seconds / min(machine.threads, cut.tasks) for group, cut in groups for at in group)
+        traffic = sum(cut.moved * machine.byte / min(workers, cut.tasks) for _, cut in groups)
+        figures = plan.schedule.seconds, tasks, plan.schedule.moved, arithmetic, traffic, tasks * machine.task
+        return figures[self.params[1].index(figure)]
+
+
+def main(path: str) -> None:
+    points, figure = Predictions().setup_cache(), Figure((5.5, 5), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "predicted seconds", "ylabel": "measured seconds"})
+    for target, label in TARGETS.items():
+        own = [(predicted, seconds["chosen"]) for key, (predicted, seconds) in points.items() if key[0] == target]
+        axes.loglog(*zip(*own, strict=True), "o", label=label)
+    ends = np.array(axes.get_xlim())
+    axes.fill_between(ends, ends / 2, ends * 2, alpha=0.15, color="grey", label="within a factor of 2")
+    axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

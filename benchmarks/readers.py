@@ -1,0 +1,59 @@
+"""Each reader's time over the fastest plain reader's of its format, and its peak memory over the matrix's bytes."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.io
+import scipy.sparse
+from pyarrow import csv, parquet
+from sklearn.datasets import dump_svmlight_file, load_svmlight_file
+
+import spores_dask as sd
+from spores_dask.bench.data import SIZES, Operands
+from spores_dask.bench.meters import metered
+from spores_dask.bench.peers import as_scipy
+from spores_dask.timing import timed_in_turns
+
+from . import environment
+
+
+def _table(X: Any, prefix: str = "") -> Any:
+    entries = X.tocoo()
+    ids = [np.strings.add(prefix, own.astype("T")).astype(object) if prefix else own for own in entries.coords]
+    return pa.table([*ids, entries.data], ["user", "item", "rating"])
+
+
+_shuffled = np.random.default_rng(0).permutation
+FORMATS: dict[str, tuple[Any, Any]] = {
+    "mtx": (scipy.io.mmwrite, scipy.io.mmread),
+    "csv": (lambda path, X: csv.write_csv(_table(X), path), csv.read_csv),
+    "text-ids.csv": (lambda path, X: csv.write_csv(_table(X, "id"), path), csv.read_csv),
+    "shuffled.csv": (lambda path, X: csv.write_csv(_table(X).take(_shuffled(X.nnz)), path), csv.read_csv),
+    "parquet": (lambda path, X: parquet.write_table(_table(X), path), parquet.read_table),
+    "svm": (lambda path, X: dump_svmlight_file(X, [1] * X.shape[0], path), load_svmlight_file),
+    "npz": (scipy.sparse.save_npz, scipy.sparse.load_npz),
+}
+
+
+class Readers:
+    params, param_names, unit = (list(FORMATS),), ("format",), "times"
+
+    def setup_cache(self) -> None:
+        """Writes into the folder in which asv then runs the series."""
+        for stem, size in (("small", SIZES["tiny"]), ("large", environment.SIZE)):
+            X = as_scipy(Operands.generate(size).X) / 2
+            for name, (write, _) in FORMATS.items():
+                write(f"{stem}.{name}", X)
+
+    def track_time_over_plain(self, name: str) -> float:
+        readers = {"plain": FORMATS[name][1], "ours": sd.read_matrix}
+        seconds = timed_in_turns({side: partial(read, f"large.{name}") for side, read in readers.items()}, 7)
+        return seconds["ours"] / seconds["plain"]
+
+    def track_memory_over_matrix(self, name: str) -> float:
+        sd.read_matrix(f"small.{name}")  # which loads the libraries
+        before = metered(lambda: None, None)[-1]["peak_memory"]
+        X, _, measures = metered(partial(sd.read_matrix, f"large.{name}"), None)
+        return (measures["peak_memory"] - before) / sum(block.compute().nbytes for block in X.blocks)
