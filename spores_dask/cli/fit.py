@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> None:
     model = getattr(models, options.model.upper())()
     model.set_params(**{key: value for key, value in vars(options).items() if key in model.get_params()})
     for option, other, needed in _DEPENDENT:
-        if option in options and getattr(model, other, needed) != needed:
+        if option in options and model.get_params().get(other, needed) != needed:
             warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
     with connected(options.scheduler):
         data, source = _read(options)

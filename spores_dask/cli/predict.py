@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from dask.array.core import Array
 
 from ..cluster import connected
@@ -44,18 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..models import load
+    from ..models import ALS, PNMF, load
 
     check_outputs([options.out], [options.model, options.file], options.overwrite)
     model, recommending = load(options.model), bool(options.recommend or options.rows)
+    factored = isinstance(model, ALS | PNMF)
     if recommending == bool(options.file):
         raise ValueError("Give either a file to predict, or --recommend N")
-    if recommending and not hasattr(model, "row_factors_"):
+    if recommending and not factored:
         raise ValueError(f"{options.model} holds {type(model).__name__}, and only ALS and PNMF can recommend")
     with connected(options.scheduler):
         if recommending:
             rows = _recommendations(model, options.rows, options.recommend or 10)
-        elif hasattr(model, "row_factors_"):
+        elif factored:
             rows = _cells(model, options.file, options.columns)
         else:
             rows = _predictions(model, options.file)
@@ -72,14 +72,16 @@ def _as_text(cell: Any) -> Any:
 
 
 def _predictions(model: Any, path: str) -> Iterator[Sequence[Any]]:
+    from ..models import L2SVM, MLR
+
     if find_parts(path)[1] in ("Matrix Market", "npz"):
         X = read_matrix(path)
     else:
         X = _features(path, model.n_features_in_, model.get_source().zero_based)
     values = {"prediction": model.predict(X)}
-    if hasattr(model, "classes_") and model.classes_.dtype.kind == "f":
+    if isinstance(model, L2SVM | MLR) and model.classes_.dtype.kind == "f":
         values["prediction"] = values["prediction"].astype(int)
-    if hasattr(model, "predict_proba"):
+    if isinstance(model, MLR):
         values["probability"] = model.predict_proba(X).max(axis=1)
     yield list(values)
     yield from zip(*(column.tolist() for column in values.values()), strict=True)
@@ -127,7 +129,8 @@ def _positions(known: np.ndarray, wanted: Iterable[Any]) -> np.ndarray:
     return np.array([position.get(str(own), -1) for own in wanted], int)
 
 
-def _factors(factors: np.ndarray, known: np.ndarray, wanted: np.ndarray, noun: str) -> np.ndarray:
+def _checked_positions(known: np.ndarray, wanted: np.ndarray, noun: str) -> np.ndarray:
+    """The positions of the ids, with a word on those that have none."""
     positions = _positions(known, wanted)
     if len(unknown := wanted[positions < 0]):
         message = (
@@ -136,19 +139,18 @@ def _factors(factors: np.ndarray, known: np.ndarray, wanted: np.ndarray, noun: s
         if len(unknown) == len(wanted):
             raise ValueError(message)
         warnings.warn(f"{message}. They are predicted as {noun}s without observations.", stacklevel=1)
-    return factors[positions] * (positions >= 0)[:, None]
+    return positions
 
 
 def _cells(model: Any, path: str, named: Sequence[str] | None) -> Iterator[Sequence[Any]]:
-    from ..models.factors import cell_values
-
-    U, V, (row_ids, col_ids) = model.row_factors_, model.col_factors_, _ids(model)
+    row_ids, col_ids = _ids(model)
+    row_at, col_at = np.arange(len(row_ids)), np.arange(len(col_ids))
     X, own_rows, own_cols, kind = read_with_ids(path, named or model.get_source().id_columns)
     if kind in TABLES:
-        U, V = _factors(U, row_ids, own_rows, "row"), _factors(V, col_ids, own_cols, "column")
+        row_at, col_at = _checked_positions(row_ids, own_rows, "row"), _checked_positions(col_ids, own_cols, "column")
         row_ids, col_ids = own_rows, own_cols
-    elif X.shape != (len(U), len(V)):
-        raise ValueError(f"{path} has shape {X.shape}, but the model was fitted to {(len(U), len(V))}")
+    elif X.shape != (shape := (len(row_ids), len(col_ids))):
+        raise ValueError(f"{path} has shape {X.shape}, but the model was fitted to {shape}")
     elif not (np.array_equal(own_rows, row_ids) and np.array_equal(own_cols, col_ids)):
         warnings.warn(
             f"{path} does not number its rows and columns as the model does. They are matched by position, and the "
@@ -156,20 +158,18 @@ def _cells(model: Any, path: str, named: Sequence[str] | None) -> Iterator[Seque
             stacklevel=1,
         )
     rows, cols = as_rows(X).tocoo().coords
-    values = cell_values(U[rows], V[cols], model._unobserved_value)
+    values = model.predict_cells(row_at[rows], col_at[cols])
     yield "row", "column", "prediction"
     yield from zip(row_ids[rows].tolist(), col_ids[cols].tolist(), values.tolist(), strict=True)
 
 
 def _recommendations(model: Any, wanted: list[str] | None, count: int) -> Iterator[Sequence[Any]]:
-    from ..models.factors import top_unseen
-
-    U, V, (row_ids, col_ids) = model.row_factors_, model.col_factors_, _ids(model)
-    rows = np.arange(len(U)) if wanted is None else _positions(row_ids, wanted)
+    row_ids, col_ids = _ids(model)
+    rows = np.arange(len(row_ids)) if wanted is None else _positions(row_ids, wanted)
     if wanted and (rows < 0).any():
         raise ValueError(f"The model knows no row with the id {wanted[rows.argmin()]!r}")
-    seen = getattr(model, "seen_", scipy.sparse.csr_array((len(U), len(V))))
+    found = model.recommend(rows, count, return_scores=True)
     yield "row", "rank", "column", "score"
-    for row, cols, scores in zip(row_ids[rows].tolist(), *top_unseen(U, V, seen, rows, count), strict=True):
+    for row, cols, scores in zip(row_ids[rows].tolist(), *found, strict=True):
         best = zip(col_ids[cols[cols >= 0]].tolist(), scores.tolist(), strict=False)
         yield from ((row, rank, column, score) for rank, (column, score) in enumerate(best, 1))

@@ -7,14 +7,12 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..cluster import current_client
 from ..io.arrays import as_rows, transposed
-from .base import Model
 from .engine import place
-from .factors import cell_values, check_positions, top_unseen
+from .factors import FactorModel
 
 _CG_STEPS = 3
 _TINY = 1e-300
@@ -53,7 +51,7 @@ def _pattern(X: Array) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
 
 
-class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+class ALS(FactorModel):
     """Factors a matrix of ratings or counts as `row_factors_ @ col_factors_.T`.
 
     Args:
@@ -140,22 +138,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def predict(self, rows: Any, cols: Any) -> np.ndarray:
         """The fitted values of the cells. For explicit feedback, a row or column that had no
         observation gets the mean rating."""
-        check_is_fitted(self)
-        rows, cols = (
-            check_positions(rows, len(self.row_factors_), "row"),
-            check_positions(cols, len(self.col_factors_), "column"),
-        )
-        if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
-            raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
-        return cell_values(self.row_factors_[rows], self.col_factors_[cols], self._unobserved_value)
-
-    def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
-        """For each row, the `n` best columns in which it has no entry, best first. -1 fills up where
-        there are fewer."""
-        check_is_fitted(self)
-        rows = check_positions(rows, len(self.row_factors_), "row")
-        columns, scores = top_unseen(self.row_factors_, self.col_factors_, self.seen_, rows, n)
-        return (columns, scores) if return_scores else columns
+        return self._cells(rows, cols, least=0)
 
     @property
     def seen_(self) -> scipy.sparse.csr_array:
@@ -173,8 +156,8 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return tags
 
     @property
-    def _n_features_out(self) -> int:
-        return self.col_factors_.shape[1]
+    def _left_out(self) -> scipy.sparse.csr_array:
+        return self.seen_
 
     @property
     def _unobserved_value(self) -> float:

@@ -1,29 +1,71 @@
-"""What a factored matrix predicts: its cells, and the best unseen columns of its rows."""
+"""What ALS and PNMF share: a factored matrix predicts its cells, and the best unseen columns of its rows."""
 
 import numbers
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from .base import Model
 
 _BATCH_CELLS = 2**22
 
 
-def check_positions(given: Any, count: int, noun: str) -> np.ndarray:
+class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+    """A matrix as `row_factors_ @ col_factors_.T`."""
+
+    row_factors_: np.ndarray
+    col_factors_: np.ndarray
+
+    def predict_cells(self, rows: Any, cols: Any) -> np.ndarray:
+        """The fitted values of the cells at these positions. -1 stands for a row or column that the model does not
+        know, which is predicted as one without observations."""
+        return self._cells(rows, cols, least=-1)
+
+    def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
+        """For each row, its `n` best columns, best first. ALS leaves out those in which the row has an entry, and -1
+        fills up where there are fewer."""
+        check_is_fitted(self)
+        rows = _check_positions(rows, len(self.row_factors_), "row")
+        columns, scores = _top_unseen(self.row_factors_, self.col_factors_, self._left_out, rows, n)
+        return (columns, scores) if return_scores else columns
+
+    def _cells(self, rows: Any, cols: Any, least: int) -> np.ndarray:
+        check_is_fitted(self)
+        rows = _check_positions(rows, len(self.row_factors_), "row", least)
+        cols = _check_positions(cols, len(self.col_factors_), "column", least)
+        if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
+            raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
+        U, V = self.row_factors_[rows], self.col_factors_[cols]
+        observed = (rows >= 0) & (cols >= 0) & U.any(axis=-1) & V.any(axis=-1)  # the others have factors of 0
+        return np.where(observed, np.einsum("...k,...k->...", U, V), self._unobserved_value)[()]
+
+    @property
+    def _unobserved_value(self) -> float:
+        return 0.0
+
+    @property
+    def _left_out(self) -> scipy.sparse.csr_array:
+        """The cells that are never recommended."""
+        return scipy.sparse.csr_array((len(self.row_factors_), len(self.col_factors_)))
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.col_factors_.shape[1]
+
+
+def _check_positions(given: Any, count: int, noun: str, least: int = 0) -> np.ndarray:
     positions = np.asarray(given)
     if positions.size and positions.dtype.kind not in "iu":
         raise ValueError(f"{noun}s are given by integer position, not as {positions.dtype}")
-    if (outside := positions[(positions < 0) | (positions >= count)]).size:
+    if (outside := positions[(positions < least) | (positions >= count)]).size:
         raise ValueError(f"{noun} {outside[0]} is out of range: the model has {count:,} {noun}s")
     return positions.astype(np.intp)
 
 
-def cell_values(U: np.ndarray, V: np.ndarray, unobserved: float) -> np.ndarray:
-    """From the factors of each cell's row and column. Those without observations have factors of 0."""
-    return np.where(U.any(axis=-1) & V.any(axis=-1), np.einsum("...k,...k->...", U, V), unobserved)[()]
-
-
-def top_unseen(
+def _top_unseen(
     U: np.ndarray, V: np.ndarray, seen: scipy.sparse.csr_array, rows: np.ndarray, n: int
 ) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(n, numbers.Integral) or n < 1:

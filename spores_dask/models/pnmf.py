@@ -6,10 +6,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.array.core import Array
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from .base import Model
+from .factors import FactorModel
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 
@@ -33,7 +32,7 @@ def _totals(X: Array) -> tuple[Array, Array]:
     return X.sum(), (X * da.log(X + EPS)).sum()
 
 
-class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+class PNMF(FactorModel):
     """Factors counts as `W @ components_`, both non-negative, under the Kullback-Leibler divergence.
 
     Args:
@@ -46,7 +45,6 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         random_state: Seeds the first factors.
     """
 
-    _unobserved_value = 0.0
     _needed = ("row_factors_", "components_")
 
     def __init__(
@@ -100,17 +98,13 @@ class PNMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return X @ self.components_
 
     @property
-    def col_factors_(self) -> np.ndarray:
+    def col_factors_(self) -> np.ndarray:  # type: ignore[override]
         return self.components_.T
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = True
         return tags
-
-    @property
-    def _n_features_out(self) -> int:
-        return len(self.components_)
 
     def _updates(self, X: Array, W: np.ndarray, H: np.ndarray, constant: float) -> Iterator[tuple[float, bool]]:
         engine, before, fallen = self._engine(self.optimize), np.inf, 0.0
