@@ -18,6 +18,7 @@ from sklearn.preprocessing import MaxAbsScaler
 
 import spores_dask as sd
 from spores_dask import models
+from spores_dask.models.engine import Engine
 
 from .helpers import random_sparse, to_dask
 
@@ -90,11 +91,11 @@ def test_unscaled_columns_converge():
 )
 def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kind, options, y, tmp_path, monkeypatch):
     data = to_dask(x, (100, 6))
-    model = kind(max_iter=3, tol=0, **options).fit(data, y)
-    with monkeypatch.context() as patch:
-        patch.setattr("spores_dask.models.engine.Engine._build", _spy(built := [], models.engine.Engine._build))
-        baseline = kind(max_iter=3, tol=0, optimize=False, **options).fit(data, y)
-    assert not all(built), "the baseline's steps were optimized"
+    model, baseline = (kind(max_iter=3, tol=0, optimize=optimize, **options) for optimize in (True, False))
+    ours, stock = (_steps_of_a_fit(own, data, y, monkeypatch) for own in (model, baseline))
+    assert stock.keys() == ours.keys() and len(ours) >= 2
+    assert all(seen == {True} for seen in ours.values()), f"a step was left to stock Dask: {ours}"
+    assert all(seen == {False} for seen in stock.values()), f"a step of the baseline was optimized: {stock}"
     np.testing.assert_allclose(model.loss_history_, baseline.loss_history_, rtol=1e-5)
     assert model.n_iter_ == 3 and (np.diff(model.loss_history_) <= 1e-12).all()
     model.save(tmp_path / "model")
@@ -106,13 +107,21 @@ def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kin
     )
 
 
-def _spy(optimized, build):
-    def spying(*arguments):
-        results = build(*arguments)
-        optimized.append((results[0] if isinstance(results, tuple) else results).name.startswith("spores-"))
+def _steps_of_a_fit(model, data, y, monkeypatch):
+    """For each step of the iterations, whether our tasks made its results. Totals of X are always optimized."""
+    steps, build = {}, Engine._build
+
+    def spying(engine, step, *arguments):
+        results = build(engine, step, *arguments)
+        if step.__name__ not in ("_faults", "_counts", "_totals"):
+            arrays = results if isinstance(results, tuple) else (results,)
+            steps.setdefault(step.__name__, set()).update(array.name.startswith("spores-") for array in arrays)
         return results
 
-    return spying
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "_build", spying)
+        model.fit(data, y)
+    return steps
 
 
 @pytest.mark.parametrize("feedback", ["explicit", "implicit"])
@@ -221,3 +230,14 @@ def test_a_line_search_that_finds_no_way_down_warns(monkeypatch):
     x = rng.random((50, 3))
     with pytest.warns(ConvergenceWarning, match="stopped short"):
         models.GLM("poisson", link="identity").fit(x, rng.poisson(np.maximum(0, 20 * x[:, 0] - 12)))
+
+
+@pytest.mark.parametrize(("kind", "unknown"), [(models.ALS, x[x != 0].mean()), (models.PNMF, 0)], ids=["ALS", "PNMF"])
+def test_factor_models_predict_cells_and_recommend(kind, unknown):
+    model = kind(3, max_iter=3, tol=0, random_state=0).fit(X)
+    fitted = model.row_factors_ @ model.col_factors_.T
+    np.testing.assert_allclose(model.predict_cells([1, -1, 1], [2, 2, -1]), [fitted[1, 2], unknown, unknown])
+    allowed = np.where(x[1] != 0, -np.inf, fitted[1]) if kind is models.ALS else fitted[1]
+    assert model.recommend(1, 3).tolist() == np.argsort(-allowed)[:3].tolist()
+    with pytest.raises(ValueError, match="row -2 is out of range"):
+        model.predict_cells([-2], [0])
