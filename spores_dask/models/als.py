@@ -7,14 +7,12 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..cluster import current_client
 from ..io.arrays import as_rows, transposed
-from .base import Model
-from .engine import Engine, place
-from .factors import cell_values, check_positions, top_unseen
+from .engine import place
+from .factors import FactorModel
 
 _CG_STEPS = 3
 _TINY = 1e-300
@@ -53,7 +51,7 @@ def _pattern(X: Array) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
 
 
-class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+class ALS(FactorModel):
     """Factors a matrix of ratings or counts as `row_factors_ @ col_factors_.T`.
 
     Args:
@@ -108,7 +106,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._check_choice("feedback", ("explicit", "implicit"))
         self._check_choice("penalty", ("auto", "plain", "weighted"))
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, total, magnitude = Engine(optimize=True).compute(_counts, X)
+        *counts, total, magnitude = self._engine(optimize=True).compute(_counts, X)
         observed, random = max(1, counts[0].sum()), check_random_state(self.random_state)
         scale = 0.01 if self._implicit else 2 * np.sqrt(magnitude / observed / self.n_components)
         factors = []
@@ -129,7 +127,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """The factors of new rows, given the fitted columns."""
         check_is_fitted(self)
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
-        penalty, engine = self._penalty(Engine(optimize=True).compute(_counts, X)[0]), Engine(self.optimize)
+        penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
         U = np.zeros((X.shape[0], self.col_factors_.shape[1]))
         for _ in range(_SOLVE_ROUNDS):
             U, before = engine.compute(improve_rows, X, U, self.col_factors_, penalty, *self._feedback), U
@@ -140,22 +138,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def predict(self, rows: Any, cols: Any) -> np.ndarray:
         """The fitted values of the cells. For explicit feedback, a row or column that had no
         observation gets the mean rating."""
-        check_is_fitted(self)
-        rows, cols = (
-            check_positions(rows, len(self.row_factors_), "row"),
-            check_positions(cols, len(self.col_factors_), "column"),
-        )
-        if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
-            raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
-        return cell_values(self.row_factors_[rows], self.col_factors_[cols], self._unobserved_value)
-
-    def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
-        """For each row, the `n` best columns in which it has no entry, best first. -1 fills up where
-        there are fewer."""
-        check_is_fitted(self)
-        rows = check_positions(rows, len(self.row_factors_), "row")
-        columns, scores = top_unseen(self.row_factors_, self.col_factors_, self.seen_, rows, n)
-        return (columns, scores) if return_scores else columns
+        return self._cells(rows, cols, least=0)
 
     @property
     def seen_(self) -> scipy.sparse.csr_array:
@@ -173,8 +156,8 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return tags
 
     @property
-    def _n_features_out(self) -> int:
-        return self.col_factors_.shape[1]
+    def _left_out(self) -> scipy.sparse.csr_array:
+        return self.seen_
 
     @property
     def _unobserved_value(self) -> float:
@@ -204,7 +187,7 @@ class ALS(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _sweeps(
         self, X: Array, U: np.ndarray, V: np.ndarray, row_penalty: np.ndarray, col_penalty: np.ndarray
     ) -> Iterator[tuple[float, bool]]:
-        engine, by_columns, before = Engine(self.optimize), place(transposed(X)), np.inf
+        engine, by_columns, before = self._engine(self.optimize), place(transposed(X)), np.inf
         while True:
             U = self.row_factors_ = engine.compute(improve_rows, X, U, V, row_penalty, *self._feedback)
             V = self.col_factors_ = engine.compute(improve_rows, by_columns, V, U, col_penalty, *self._feedback)
