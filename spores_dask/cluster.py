@@ -3,7 +3,7 @@
 import json
 import logging
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,6 @@ import dask
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed import Client, LocalCluster, get_client
-
-from .compat import workers as _workers
 
 CONNECT_SECONDS = 5
 
@@ -48,11 +46,6 @@ def call_on_each(client: Any, function: Callable[[Any], Any], futures: Sequence[
     name = f"spores-{function.__name__.strip('_')}-{uuid.uuid4().hex}"
     tasks = {(name, n): Task((name, n), function, TaskRef(future.key)) for n, future in enumerate(futures)}
     return list(client.get(tasks | {future.key: future for future in futures}, list(tasks)))
-
-
-def prepare_workers(client: Any, addresses: Iterable[str] = ()) -> None:
-    """No caller needs this: every client prepares all its workers as it connects (`compat.workers`)."""
-    _workers.prepare_workers(client)
 
 
 @contextmanager

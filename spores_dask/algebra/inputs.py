@@ -14,6 +14,7 @@ class Input(NamedTuple):
     dtype: str
     entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
     home: str  # "memory" (the client's), "cluster", or "lazy" (not computed yet, so entries are a guess)
+    has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..api import rewriting_of
 from ..checking import relative_error
-from ..cluster import current_client, prepare_workers
+from ..cluster import current_client
 from ..cost.stock import stock_bytes
 from ..explanation import explain
 from ..runtime.chunks import to_numpy
@@ -44,8 +44,6 @@ def measure(
 ) -> dict[str, Any]:
     """One row of the results. docs/benchmarks.md describes its fields."""
     obstacle, client = baseline_obstacle(case, operands, limit), current_client()
-    if client is not None:
-        prepare_workers(client, client.nthreads())  # or the baseline's answers are wrong
     plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
     corner = operands.corner(_CORNER if obstacle else _SMALL_CORNER)
     if not obstacle:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from distributed import Future
 
 from ..algebra.inputs import Input
 from ..cluster import call_on_each, client_of
-from ..runtime.chunks import SPARSE_TYPES, is_sparse, stored_entries
+from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
 from .chunk_types import stock_chunk_type
 from .layers import Described, Layers, UnsupportedError, is_sparse_type
@@ -62,8 +63,9 @@ def _measure(layers: Layers, name: str) -> Input | None:
         chunks = _blocks(layer, name, described.chunks)
         if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
             return None
-        counts = list(map(stored_entries, chunks)) if any(map(is_sparse, chunks)) else None
-        return _summary(described, counts, "memory")
+        if not any(map(is_sparse, chunks)):
+            return _summary(described, None, "memory")
+        return _surveyed(described, list(map(_surveyor(), chunks)), "memory")
 
     return _measured.get([layer], measure, described)
 
@@ -80,16 +82,21 @@ def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
     client = client_of(futures[0])
     if client is None or client.asynchronous:
         return None  # it cannot be asked from here
-    return _summary(described, call_on_each(client, _count_on_worker(), futures), "cluster")
+    return _surveyed(described, call_on_each(client, _surveyor(), futures), "cluster")
 
 
-def _count_on_worker() -> Any:
+def _surveyor() -> Callable[[Any], tuple[int, bool]]:
     # A local function is pickled by value, so it also runs on a worker that lacks this package.
-    def count(chunk: Any) -> int:
-        sparse = hasattr(chunk, "nnz") and getattr(chunk, "fill_value", 0) == 0
-        return int(chunk.nnz if sparse else chunk.size)
+    def survey(chunk: Any) -> tuple[int, bool]:
+        """How many entries a sparse stage would visit, and whether some row or column may have no absent cell."""
+        if not hasattr(chunk, "nnz") or getattr(chunk, "fill_value", 0) != 0:
+            return int(chunk.size), True
+        if not isinstance(coords := getattr(chunk, "coords", None), np.ndarray):
+            return int(chunk.nnz), True
+        lines = ((along, chunk.size // n) for along, n in zip(coords, chunk.shape, strict=True) if n)
+        return int(chunk.nnz), any(0 < full <= len(along) and np.bincount(along).max() >= full for along, full in lines)
 
-    return count
+    return survey
 
 
 def _inherited_density(layers: Layers, name: str) -> float | None:
@@ -101,7 +108,7 @@ def _inherited_density(layers: Layers, name: str) -> float | None:
         whole = layer.mapping.get(ancestor) if isinstance(layer, MaterializedLayer) else None
         whole = whole.value if isinstance(whole, DataNode) else whole
         if whole is not None and is_sparse(whole):  # what `from_array` was given
-            return stored_entries(whole) / max(1, math.prod(whole.shape))
+            return _surveyor()(whole)[0] / max(1, math.prod(whole.shape))
         try:
             known = _measure(layers, ancestor)
         except UnsupportedError:
@@ -109,6 +116,11 @@ def _inherited_density(layers: Layers, name: str) -> float | None:
         if known is not None and known.sparse:
             return known.stored / math.prod(known.shape)
     return None
+
+
+def _surveyed(described: Described, surveys: list[tuple[int, bool]], home: str) -> Input:
+    counts, full = zip(*surveys, strict=True)
+    return _summary(described, counts, home)._replace(has_full_lines=any(full))
 
 
 def _summary(described: Described, counts: Any, home: str) -> Input:

@@ -45,11 +45,6 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.todense() if is_sparse(value) else value)
 
 
-def stored_entries(chunk: Any) -> int:
-    """How many entries a sparse stage would visit."""
-    return int(chunk.nnz if is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 else chunk.size)
-
-
 def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
     if isinstance(chunk, np.ma.MaskedArray):

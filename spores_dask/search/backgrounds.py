@@ -41,7 +41,7 @@ class _Splitter(Builder):
         self.old, self.outputs = program.nodes, program.outputs
         self.needed = reachable(program.nodes, (ref.node for ref in program.outputs))
         self.large, self.density = large_nodes(program, inputs), densities(program, inputs)
-        self.zero = self.const(0)
+        self.zero, self.has_full_lines = self.const(0), any(leaf.sparse and leaf.has_full_lines for leaf in inputs)
         self.whole: dict[int, Ref] = {}  # each node, with the elementwise operators at its top as they were
         self.backgrounds: dict[int, _Background] = {}
         self.cancelling: set[int] = set()
@@ -67,6 +67,11 @@ class _Splitter(Builder):
         value, sources = self.backgrounds[at]
         return bool(sources) and value != self.zero
 
+    def may_be_untaken(self, at: int) -> bool:
+        """Is the background a vector, of which some value may be in a line without absent cells?"""
+        background = self.backgrounds[at]
+        return self.has_full_lines and set() < set(background.value.labels) < background.labels
+
     def counted(self, node: Node) -> Ref | None:
         """A sum as its terms at the entries, plus the background times the number of cells that take it."""
         body, dtype = node.operands[0], node.dtype
@@ -88,7 +93,7 @@ class _Splitter(Builder):
         """The background plus a sparse correction. A line in which no cell takes the background gets none."""
         background = self.backgrounds[at]
         value, pattern = background.value, self._pattern(background)
-        if value.labels and set(value.labels) < background.labels:
+        if self.may_be_untaken(at):
             absent = self._absent(pattern, background.labels - set(value.labels))
             value = self.map(mask_function(), (absent, value))
         total = self.add(value, self.map(mask_function(), (pattern, self.map(_SUBTRACT, (self.whole[at], value)))))
@@ -130,8 +135,8 @@ def split_backgrounds(program: Program, inputs: Sequence[Input], outermost: bool
     """`exp(X)` becomes `1 + mask(X, exp(X) - 1)`, which the rules can then multiply out.
 
     With `outermost`, whole elementwise expressions are split, so that each takes one term for its entries.
-    Otherwise only what cannot be multiplied out as it is: a map, and a shift by a vector, which may be far
-    larger than what it leaves.
+    Otherwise only what cannot be multiplied out as it is: a map, and the shift of a full line, which may be
+    far larger than what it leaves.
     """
     splitter = _Splitter(program, inputs)
     split, poles = dict[int, Ref](), set[int]()
@@ -144,7 +149,7 @@ def split_backgrounds(program: Program, inputs: Sequence[Input], outermost: bool
             poles.add(at)
         if not splitter.has_background(at) or not background.labels or at in poles:
             continue
-        shift = node.op == "add" and bool(background.value.labels) and set(background.value.labels) < background.labels
+        shift = node.op == "add" and splitter.may_be_untaken(at)
         if not node.is_algebraic or shift or (outermost and len(background.labels) == len(node.shape)):
             split[at] = splitter.split(at)
     return splitter.finish(split)

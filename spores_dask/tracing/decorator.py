@@ -10,9 +10,9 @@ from dask.array.core import Array
 
 from ..algebra.inputs import Input
 from ..api import optimize
+from ..compat.dask_internals import check_back_end
 from ..config import Settings, settings
 from ..cost.machine import Machine, current_machine
-from ..compat.dask_internals import check_back_end
 from ..replay import Replay
 from ..rewrite import Rewriting
 from .arguments import bound, description, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
