@@ -15,14 +15,14 @@ from dask.highlevelgraph import HighLevelGraph
 from matplotlib.figure import Figure
 
 import spores_dask as sd
-from spores_dask.algebra.inputs import Input
+from spores_dask.api.rewriting import Rewriting
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import Operands
-from spores_dask.cluster import connected
+from spores_dask.cluster.connections import connected
+from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.config import settings
 from spores_dask.cost.machine import current_machine
-from spores_dask.rewrite import Rewriting
-from spores_dask.timing import timed_in_turns
+from spores_dask.ir.inputs import Input
 
 from .environment import SIZE
 
@@ -99,10 +99,12 @@ class BillionEntries:
         )
         U, V = da.random.random((m, rank), chunks=(m // 256, rank)), da.random.random((n, rank), chunks=(n // 8, rank))
         gradient, stored = ((X != 0) * (U @ V.T - X)) @ V + 0.1 * U, (entries // chunks,) * chunks
-        known = {a.name: Input(a.chunks, (0, 1), "float64", stored if a is X else None, "cluster") for a in (X, U, V)}
+        known = {
+            a.name: Input(a.chunks, (0, 1), 2, "float64", stored if a is X else None, "cluster") for a in (X, U, V)
+        }
         with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
             machine = current_machine(settings())
-            plan: Any = Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].solution
+            plan: Any = Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].lowered
         groups, steps, tasks = plan.schedule.groups, plan.schedule.pipeline.steps, len(plan.templates)
         arithmetic = sum(steps[at].seconds / min(machine.threads, cut.tasks) for group, cut in groups for at in group)
         traffic = sum(cut.moved * machine.byte / min(workers, cut.tasks) for _, cut in groups)

@@ -8,7 +8,7 @@ import numpy as np
 import sparse
 
 import spores_dask as sd
-from spores_dask.timing import timed_in_turns
+from spores_dask.cluster.timing import timed_in_turns
 
 ROWS, COLS, CHUNK, REPEATS = 4000, 3000, 1000, 21
 SHAPES = {

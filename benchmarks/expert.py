@@ -9,11 +9,11 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 import spores_dask as sd
+from spores_dask.api.checking import relative_error
 from spores_dask.bench.cases import CASES
-from spores_dask.checking import relative_error
-from spores_dask.cluster import connected
+from spores_dask.cluster.connections import connected
+from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.io.arrays import as_rows
-from spores_dask.timing import timed_in_turns
 
 from . import by_hand, environment, on_systemds
 

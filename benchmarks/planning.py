@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import spores_dask as sd
+from spores_dask.api.rewriting import solve
 from spores_dask.bench.cases import CASES
-from spores_dask.planner import clear_cache
-from spores_dask.timing import timed_median
+from spores_dask.cluster.timing import timed_median
 
 from . import environment
 
@@ -21,7 +21,7 @@ class Planning:
         for name in self.params[0]:
             array = CASES[name].expression(operands)
             hit = timed_median(partial(sd.optimize, array), 20)
-            clear_cache()
+            solve.cache_clear()
             phases[name] = sd.explain(array).planning_seconds | {"cache hit": hit}
         return phases
 

@@ -14,7 +14,7 @@ import spores_dask as sd
 from spores_dask.bench.data import SIZES, Operands
 from spores_dask.bench.meters import metered
 from spores_dask.bench.peers import as_scipy
-from spores_dask.timing import timed_in_turns
+from spores_dask.cluster.timing import timed_in_turns
 
 from . import environment
 

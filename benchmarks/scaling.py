@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from spores_dask.bench.scaling import DIMENSIONS, FACTORS, measure_point
-from spores_dask.cluster import connected
+from spores_dask.cluster.connections import connected
 
 from . import environment
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from spores_dask.bench.data import Operands
 from spores_dask.bench.peers import as_scipy, fit_peers, timed_fit
-from spores_dask.cluster import connected
+from spores_dask.cluster.connections import connected
 from spores_dask.models import ALS, GLM, L2SVM, MLR, PNMF
 
 from . import environment

@@ -4,27 +4,27 @@ import runpy
 from pathlib import Path
 
 import spores_dask as sd
+from spores_dask.api.checking import relative_error
 from spores_dask.bench.meters import metered
-from spores_dask.checking import relative_error
 
-_CATALOG = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "catalog" / "textbook.py"))
+CATALOG = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "catalog" / "textbook.py"))
 _HOPELESS_SECONDS = 60
 
 
 class Textbook:
-    params, param_names = (list(_CATALOG["EXPRESSIONS"]),), ("expression",)
+    params, param_names = (list(CATALOG["EXPRESSIONS"]),), ("expression",)
 
     def setup(self, name: str) -> None:
-        data, arrays = _CATALOG["operands"](200_000, 100_000, 1_000_000)
+        data, arrays = CATALOG["operands"](200_000, 100_000, 1_000_000)
 
         def first_call() -> object:
-            expression = _CATALOG["as_written"](name, arrays)
+            expression = CATALOG["as_written"](name, arrays)
             if (plan := sd.explain(expression, names=arrays)).cost_after > _HOPELESS_SECONDS or plan.left_to_dask:
                 raise AssertionError(f"{name} has no plan that can be run:\n{plan}")
             return sd.compute(expression)[0]
 
         value, self.seconds, self.measures = metered(first_call, None)
-        if relative_error(value, eval(_CATALOG["EXPRESSIONS"][name][1], _CATALOG["by_hand_names"](data))) > 1e-8:
+        if relative_error(value, eval(CATALOG["EXPRESSIONS"][name][1], CATALOG["by_hand_names"](data))) > 1e-8:
             raise AssertionError(f"{name} differs from the answer by hand")
 
     def track_first_call(self, name: str) -> float:

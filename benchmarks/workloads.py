@@ -7,8 +7,8 @@ from typing import Any
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.results import verdict
 from spores_dask.bench.runner import SIDES, baseline_obstacle, measure
-from spores_dask.cluster import connected
-from spores_dask.timing import let_cluster_forget
+from spores_dask.cluster.connections import connected
+from spores_dask.cluster.timing import let_cluster_forget
 
 from . import environment
 

@@ -9,8 +9,8 @@ import dask
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import SIZES, Operands
+from spores_dask.cluster.timing import timed_median
 from spores_dask.models.als import improve_rows
-from spores_dask.timing import timed_median
 
 PHASES = ("saturation", "greedy", "ilp", "lowering")
 d = Operands.generate(SIZES[sys.argv[1] if len(sys.argv) > 1 else "quick"])

@@ -3,38 +3,42 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import hook as _hook
+from .api.enabled import enabled
+from .api.enabled import install as _install_hook
 from .compat.patches import apply_patches as _apply_patches
-from .exceptions import OptimizerWarning
-from .hook import enabled
+from .exceptions import CancellationWarning, OptimizerWarning, TracingError
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from .api import compute, optimize, persist
-    from .calibration import calibrate
-    from .explanation import check, equivalent, explain
-    from .io.arrays import asarray
-    from .io.files import read_matrix, read_svmlight, read_triplets
-    from .lift.placeholders import TracingError
-    from .report.plan import Plan
-    from .runtime.digits import CancellationWarning
-    from .tracing import function
+    from .api.calibration import calibrate as calibrate
+    from .api.compute import compute as compute
+    from .api.compute import optimize as optimize
+    from .api.compute import persist as persist
+    from .api.explanation import check as check
+    from .api.explanation import equivalent as equivalent
+    from .api.explanation import explain as explain
+    from .io.arrays import asarray as asarray
+    from .io.files import read_matrix as read_matrix
+    from .io.files import read_svmlight as read_svmlight
+    from .io.files import read_triplets as read_triplets
+    from .report.plan import Plan as Plan
+    from .tracing.decorator import function as function
 
 # These are imported when they are first used, so that a worker loads only what its tasks need.
 _MODULES = {
-    "api": ("compute", "optimize", "persist"),
-    "calibration": ("calibrate",),
-    "explanation": ("check", "equivalent", "explain"),
+    "api.calibration": ("calibrate",),
+    "api.compute": ("compute", "optimize", "persist"),
+    "api.explanation": ("check", "equivalent", "explain"),
     "io.arrays": ("asarray",),
     "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
-    "lift.placeholders": ("TracingError",),
     "report.plan": ("Plan",),
-    "runtime.digits": ("CancellationWarning",),
-    "tracing": ("function",),
+    "tracing.decorator": ("function",),
 }
+__all__ = ["CancellationWarning", "OptimizerWarning", "TracingError", "__version__", "enabled"]
+__all__ += [name for names in _MODULES.values() for name in names]
 
 # All that importing changes in other libraries. docs/pipelines.md says why.
-_hook.install()
+_install_hook()
 _apply_patches()
 
 
@@ -49,25 +53,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "CancellationWarning",
-    "OptimizerWarning",
-    "Plan",
-    "TracingError",
-    "__version__",
-    "asarray",
-    "calibrate",
-    "check",
-    "compute",
-    "enabled",
-    "equivalent",
-    "explain",
-    "function",
-    "optimize",
-    "persist",
-    "read_matrix",
-    "read_svmlight",
-    "read_triplets",
-]

@@ -13,6 +13,7 @@ class Settings(NamedTuple):
     strict: bool = False
     expand: bool = True
     expand_gain: float = 3.0
+    seeds: bool = True
     matching: str = "all"
     extraction: str = "ilp"
     node_limit: int = 2500

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import Counter
 
-from spores_dask.cluster import connected
+from spores_dask.cluster.connections import connected
 
 from .random_expressions import check
 

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 import spores_dask as sd
-from spores_dask.runtime.entry import run_task
+from spores_dask.runtime.task import run_task
 
 DTYPES = ("bool", "int8", "uint8", "int16", "uint32", "int64", "uint64", "float32", "float32", "float64")
 INTEGERS = (0, 1, 2, 3, 5, 7, 1, 2, 3, 100, -1, -3, 300, 3_000_000, 2**63, 10**30)

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spores_dask as sd
-from spores_dask.extract import greedy, ilp
-from spores_dask.extract.options import Goal, Option
-from spores_dask.search import rules
+from spores_dask.plan.extract import greedy, ilp
+from spores_dask.plan.extract.options import Goal, Option
+from spores_dask.plan.search.rules import equalities as rules
 
 N, AXES = 3, {"i": 0, "j": 1, "k": 2}
 RULES = {**rules.REORDER, **rules.EXPAND, **rules.FOLD}

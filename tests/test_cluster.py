@@ -75,7 +75,11 @@ def test_x_stays_in_place_and_workers_need_only_the_runtime(client):
         wait(sd.persist(als_masked_gradient(d) * (step + 2)))
     assert moved() - before < 5e6  # X has 20 MB
     assert not any(client.run(lambda: {"egglog", "highspy"} & sys.modules.keys()).values())
-    assert all(value > 0 for value in sd.calibrate().values() if value) and "byte" in sd.calibrate()
+    measured = sd.calibrate()
+    assert 1e-3 < measured["call"] < 1 and all(
+        1e-12 < measured[rate] < 1e-6 for rate in ("entry", "element", "multiply-add")
+    )
+    assert "byte" in measured
 
 
 def test_a_fill_value_survives_the_move_between_workers(client):

@@ -122,5 +122,6 @@ def test_exp_and_log_in_vectors_on_rows_of_any_length(text):
     arrays = {name: to_dask(value, 90, "coo" if name == "X" else "numpy") for name, value in values.items()}
     array = eval(text, {"np": da, **arrays})
     with as_if_large("always"):
-        assert all(stage.method.startswith("kernel") for stage in sd.explain(array).stages if "exp" in str(stage))
+        costly = [stage for stage in sd.explain(array).stages if "exp(" in stage.formula or "log(" in stage.formula]
+        assert costly and all(stage.method.startswith("kernel") for stage in costly)
         assert_optimized(array, eval(text, {"np": np, **values}))

@@ -12,7 +12,7 @@ import scipy.sparse
 import sparse
 
 import spores_dask as sd
-from spores_dask import planner
+from spores_dask.api import rewriting
 from spores_dask.models.als import improve_rows
 
 from .helpers import as_if_large, assert_optimized, dense, optimized, random_sparse, to_dask
@@ -77,9 +77,13 @@ def test_kernels_at_any_rank(rank):
         assert_optimized(X.T @ (((X != 0) * (U @ V.T - X)) @ V), x.T @ (((x != 0) * (u @ v.T - x)) @ v))
 
 
-def test_the_rules_alone_find_the_three_term_loss(monkeypatch):
-    monkeypatch.setattr("spores_dask.search.seeds.Seeder.seed", lambda *_: None)
-    planner.clear_cache()
+@pytest.fixture
+def without_seeds():
+    with dask.config.set({"spores.seeds": False}):
+        yield
+
+
+def test_the_rules_alone_find_the_three_term_loss(without_seeds):
     (x, u, v), (X, U, V) = large(entries=2_000_000)
     loss = ((X - U @ V.T) ** 2).sum()
     plan = sd.explain(loss)
@@ -87,7 +91,6 @@ def test_the_rules_alone_find_the_three_term_loss(monkeypatch):
     assert plan.after.count("sum(") == 3 and "sum(X^2)" in plan.after and "U' @ U" in plan.after
     assert plan.expanded and plan.cost_after < plan.cost_before / 100
     assert_optimized(loss, (x * x).sum() - 2 * (u * (x @ v)).sum() + ((u.T @ u) * (v.T @ v)).sum())
-    planner.clear_cache()
 
 
 @pytest.mark.parametrize("matching", ["all", "sample"])
@@ -97,6 +100,17 @@ def test_every_search_option_avoids_the_product(matching, extraction):
     with dask.config.set({"spores.matching": matching, "spores.extraction": extraction}):
         assert sd.explain((U @ V.T - X) @ V).expanded
         assert_optimized((U @ V.T - X) @ V, u @ (v.T @ v) - x @ v)
+
+
+def test_the_papers_cost_counts_stored_values_and_ours_the_arithmetic():
+    (x, _, _), (X, _, _) = large(3000, 2000, 600_000, (1500, 2000))
+    a, b = np.random.default_rng(0).random((200, 3000)), np.random.default_rng(1).random((2000, 150))
+    product = da.from_array(a) @ X @ da.from_array(b)
+    with dask.config.set({"spores.cost": "nonzeros", "spores.kernels": "never"}):
+        counted = sd.explain(product)
+        assert_optimized(product, a @ (x @ b))
+    largest = [max(np.prod(stage.shape) for stage in plan.stages) for plan in (counted, sd.explain(product))]
+    assert largest == [200 * 2000, 3000 * 150]
 
 
 def test_outputs_share_work():
@@ -129,10 +143,10 @@ def test_a_long_program_is_planned_in_regions_and_within_a_budget():
 def test_a_plan_serves_new_values_but_no_other_expression(operands):
     values, arrays = operands
     x, X = values["X"], arrays["X"]
-    planner.clear_cache()
+    rewriting.solve.cache_clear()
     for factor in (2.0, 3.0):
         assert_optimized((X * factor) @ (arrays["V"] + factor).persist(), (x * factor) @ (values["V"] + factor))
-    assert len(planner._cache) == 1
+    assert rewriting.solve.cache_info().currsize == 1
     for threshold in (0.0, -1.0, 2.0):
         assert_optimized(((threshold < X) * arrays["M"]).sum(), ((x > threshold) * values["M"]).sum())
     square = X[:45].persist()
@@ -198,7 +212,7 @@ def test_annotations_reach_the_fused_tasks(operands):
 
 
 def test_a_planner_error_gives_a_warning_and_the_stock_graph(operands, monkeypatch):
-    monkeypatch.setattr("spores_dask.rewrite.solve", lambda problem: 1 / 0)
+    monkeypatch.setattr("spores_dask.api.rewriting.solve", lambda problem: 1 / 0)
     array = operands[1]["X"] @ operands[1]["V"]
     with pytest.raises(ZeroDivisionError):
         sd.compute(array)

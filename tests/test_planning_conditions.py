@@ -12,21 +12,21 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
-from spores_dask import planner
+from spores_dask.api import rewriting
 
 
 @pytest.fixture
 def loss():
     X = sd.asarray(scipy.sparse.random_array((200_000, 100_000), density=5e-6, rng=0))
     U, V = da.random.random((200_000, 20)), da.random.random((100_000, 20))
-    planner.clear_cache()
+    rewriting.solve.cache_clear()
     yield ((X - U @ V.T) ** 2).sum()
-    planner.clear_cache()
+    rewriting.solve.cache_clear()
 
 
 def test_a_busy_machine_gets_the_same_plan(loss, monkeypatch):
     calm = str(sd.explain(loss))
-    planner.clear_cache()
+    rewriting.solve.cache_clear()
     ticks = itertools.count(step=100.0)
     for clock in ("perf_counter", "monotonic", "time"):
         monkeypatch.setattr(time, clock, lambda: next(ticks))

@@ -8,8 +8,8 @@ import dask
 import dask.array as da
 from dask.array.core import Array
 
-from ..api import compute
-from ..hook import suspended
+from ..api.compute import compute
+from ..api.enabled import suspended
 from .data import Operands
 
 EPS, REG = 1e-8, 0.1

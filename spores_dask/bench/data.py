@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array, normalize_chunks
 
-from ..api import persist
-from ..cluster import current_client
+from ..api.compute import persist
+from ..cluster.connections import current_client
 from ..compat.dask_internals import make_array
 from ..io.arrays import as_rows, asarray
 from ..io.files import read_matrix

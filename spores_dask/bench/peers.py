@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 
+from ..cluster.timing import seconds_of
 from ..io.arrays import as_rows
-from ..timing import seconds_of
 
 
 class Fitted(NamedTuple):

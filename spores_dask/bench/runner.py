@@ -4,13 +4,13 @@ import statistics
 from functools import partial
 from typing import Any
 
-from ..api import rewriting_of
-from ..checking import relative_error
-from ..cluster import current_client
+from ..api.checking import relative_error
+from ..api.compute import rewriting_of
+from ..api.explanation import explain
+from ..cluster.connections import current_client
+from ..cluster.timing import let_cluster_forget, samples_in_turns
 from ..cost.stock import stock_bytes
-from ..explanation import explain
 from ..runtime.chunks import to_numpy
-from ..timing import let_cluster_forget, samples_in_turns
 from .cases import Case, arrays_of
 from .data import Operands
 from .meters import metered

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..cluster import current_client
-from ..timing import let_cluster_forget, timed_median
+from ..cluster.connections import current_client
+from ..cluster.timing import let_cluster_forget, timed_median
 from .cases import CASES
 from .data import Operands, Size
 from .meters import metered

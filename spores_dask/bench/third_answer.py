@@ -6,7 +6,7 @@ import dask
 import numpy as np
 from dask.array.core import Array
 
-from ..checking import relative_error
+from ..api.checking import relative_error
 from ..io.arrays import as_rows
 from ..runtime.chunks import to_numpy
 from .cases import Case, arrays_of, losses

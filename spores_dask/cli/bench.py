@@ -16,7 +16,7 @@ from ..bench.cases import CASES, Case
 from ..bench.data import SIZES, Operands
 from ..bench.results import Run, compare, load_run, save_run, table
 from ..bench.runner import BASELINE_SECONDS, measure
-from ..cluster import connected
+from ..cluster.connections import connected
 from ..config import settings
 from ..cost.machine import current_machine
 from ..io.atomic import check_outputs, write_atomically

@@ -8,10 +8,10 @@ from typing import Any
 import dask.array as da
 from dask.array.core import Array
 
+from ..api.explanation import explain
 from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
-from ..cluster import connected
-from ..explanation import explain
+from ..cluster.connections import connected
 from ..io.atomic import check_outputs, write_atomically
 from ..io.files import read_matrix
 from .formulas import build

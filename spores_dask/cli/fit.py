@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..cluster import connected
+from ..cluster.connections import connected
 from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts
 from ..io.svmlight import read_svmlight_files

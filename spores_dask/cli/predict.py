@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 
-from ..cluster import connected
+from ..cluster.connections import connected
 from ..io.arrays import as_rows
 from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts, read_matrix, read_svmlight

@@ -115,3 +115,21 @@ def _nested(key: Any, task: Any, keys: set[Any]) -> Task:
 def _run_nested(written: tuple[Any, Any, list[Any]], *values: Any) -> Any:
     key, task, needs = written
     return dask.get({need: DataNode(need, value) for need, value in zip(needs, values, strict=True)} | {key: task}, key)
+
+
+def become(array: Array, other: Array) -> Array:
+    """Gives `array` the contents of `other`, as Dask's own assignments do."""
+    array.dask, array._name, array._chunks, array._meta = other.dask, other.name, other.chunks, meta_of(other)
+    return array
+
+
+def snapshot(array: Array) -> Array:
+    """A plain Dask array that no assignment to `array` reaches. Dask's `copy` makes sparse compile."""
+    return become(object.__new__(Array), array)
+
+
+def unchecked_array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Array:
+    """An array whose chunks and meta Dask has checked before. Its layer is not annotated."""
+    array = object.__new__(Array)
+    array.dask, array._name, array._chunks, array._meta = graph, name, chunks, meta
+    return array

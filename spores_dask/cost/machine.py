@@ -10,9 +10,9 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from distributed.system import memory_limit
 
-from ..algebra.inputs import Input
-from ..cluster import any_client
+from ..cluster.connections import any_client
 from ..config import Settings
+from ..ir.inputs import Input
 
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
 

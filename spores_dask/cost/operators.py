@@ -1,22 +1,22 @@
 """Seconds of one thread for each way to run an operator, as multiples of the machine's three rates."""
 
-from ..algebra.ir import Node
+from ..ir.functions import CHEAP, DIVISION
+from ..ir.nodes import Node, UnknownOperatorError
 from .machine import Machine
 
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
-_UNCACHED_CELLS = 3e6
-_CHEAP_MAPS = {"mask", "where", "cast", "maximum", "minimum", "absolute", "sign", "nonnegative", "negative"}
-_CHEAP_MAPS |= {"add", "subtract", "multiply"}
-_VECTORIZED_MAPS = {"exp", "log", "special.expit"}
+_UNCACHED_CELLS = 3e6  # an array of this size misses the last-level cache at nearly every read
+_WEIGHTS = {"add": CHEAP, "mul": CHEAP, "sum": CHEAP, "copy": CHEAP, "scale": CHEAP / 4, "div": DIVISION}
 
 
 def _weight(node: Node) -> float:
-    if node.op == "div" or (node.op == "map" and node.attr.name in ("reciprocal", "sqrt", "divide")):
-        return 2.0
-    if node.op == "map" and node.dtype != "bool" and node.attr.name not in _CHEAP_MAPS:
-        return 7.0 if node.attr.name in _VECTORIZED_MAPS else 21.0
-    return 0.25 if node.op == "scale" else 1.0
+    """In arithmetic operations."""
+    if node.op == "map":
+        return CHEAP if node.dtype == "bool" else node.attr.function.cost
+    if node.op not in _WEIGHTS:
+        raise UnknownOperatorError(node, "the cost model")
+    return _WEIGHTS[node.op]
 
 
 def _misses(lanes: float, cells: float) -> float:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ..algebra.density import SPARSE_BELOW, densities
-from ..algebra.inputs import Input
-from ..algebra.ir import Program, reachable
+from ..ir.inputs import Input
+from ..ir.nodes import Program
+from ..ir.zeros import SPARSE_BELOW, densities
 from .machine import Machine
 from .operators import Rates
 
@@ -24,7 +24,7 @@ def stock_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -
 def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
     nodes, density = program.nodes, densities(program, inputs)
     blocks = {sum(chunks): len(chunks) for leaf in inputs for chunks in leaf.chunks}
-    needed = reachable(nodes, (ref.node for ref in program.outputs))
+    needed = program.needed
     contracted = {nodes[at].operands[0].node for at in needed if nodes[at].op == "sum"}
     work = tasks = 0.0
     for at in needed:
@@ -55,7 +55,7 @@ def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> 
     """Roughly the most memory: a few chunks for each thread, and all of a value that is used twice."""
     nodes, density = program.nodes, densities(program, inputs)
     longest = {sum(chunks): max(chunks) for leaf in inputs for chunks in leaf.chunks}
-    needed = reachable(nodes, (ref.node for ref in program.outputs))
+    needed = program.needed
     uses = Counter(ref.node for at in needed for ref in set(nodes[at].operands))
     uses.update({ref.node: 2 for ref in program.outputs})
     most = 0.0

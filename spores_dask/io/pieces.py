@@ -14,7 +14,7 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from ..cluster import call_on_each, current_client
+from ..cluster.connections import call_on_each, current_client
 from ..compat.dask_internals import make_array
 from ..runtime.boxes import ranges
 from ..runtime.entries import canonical

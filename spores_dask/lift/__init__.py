@@ -1,1 +1,1 @@
-"""Reads Dask graphs into the intermediate form. The only package that knows the shape of their layers."""
+"""Step 1: from the layers of a Dask graph to programs. To lift another spelling, add a reader to `survey`."""

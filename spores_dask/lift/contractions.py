@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from dask.blockwise import Blockwise
 
-from ..algebra.ir import FLOAT, Ref
 from ..compat import dask_internals as internal
+from ..ir.nodes import FLOAT, Ref
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from dask.blockwise import Blockwise
 
-from ..algebra.ir import FLOAT, Ref
 from ..compat.dask_internals import astype, enforce_dtype
+from ..ir.functions import FUNCTIONS, Call
+from ..ir.nodes import FLOAT, RECIPROCAL, Ref
 from .expressions import Expressions
 from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
 
@@ -38,20 +39,6 @@ _UFUNCS = {
     operator.invert: np.invert,
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
-# With comparisons and casts to integers, the functions that the last digit of an argument can change by much.
-_JUMPS = {
-    "floor",
-    "ceil",
-    "round",
-    "rint",
-    "trunc",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "sign",
-    "heaviside",
-    "copysign",
-}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
@@ -90,9 +77,9 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         arrays = iter([ref.relabel(new) for ref, new in zip(refs, labels, strict=True)])
         operands = [next(arrays) if isinstance(value, np.dtype) else value for value in values]
         made = _build(expressions, label, operands, dtypes, result)
-        return expressions.masked(_cast(expressions, made, result, declared))
+        return _cast(expressions, made, result, declared)
 
-    jumps = label in _JUMPS or result == "bool" or ("int" in declared and dtypes[0].startswith("float"))
+    jumps = Call(label, ()).function.jumps or (label == "cast" and "float" in dtypes[0] and "float" not in declared)
     return Reading(tuple(arg for arg, indices in args if indices is not None), build, jumps=jumps)
 
 
@@ -103,11 +90,11 @@ def _name_of(function: Any) -> str | None:
             return _OTHERS[function]
     except TypeError:  # an unhashable callable
         return None
-    if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
-        name = function.__name__
-        for prefix, module in (("", np), ("special.", sys.modules.get("scipy.special"))):
-            if getattr(module, name, None) is function:
-                return prefix + name
+    is_ufunc = isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None
+    name = getattr(function, "__name__", "")
+    for prefix, module in (("", np), ("special.", sys.modules.get("scipy.special"))):
+        if (is_ufunc or prefix + name in FUNCTIONS) and getattr(module, name, None) is function:
+            return prefix + name
     return None
 
 
@@ -142,6 +129,9 @@ def _resolve(label: str, function: Any, values: list[Any], keywords: dict[str, A
             dtypes = [np.dtype(bool), *[np.result_type(values[1], values[2])] * 3]
         elif label == "clip":
             dtypes = [np.result_type(*(value for value in values if value is not None))] * 4
+        elif not isinstance(_UFUNCS.get(function, function), np.ufunc):
+            trial = function(*(np.empty(0, value) if isinstance(value, np.dtype) else value for value in values))
+            dtypes = [trial.dtype] * (len(values) + 1)
         else:
             kinds: Any = (v if isinstance(v, np.dtype) else type(v) if type(v) in (int, float) else np.dtype(type(v))
                      for v in values)  # fmt: skip
@@ -192,13 +182,15 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
         case "add" if ring:
             return expressions.add(refs[0], refs[1], ring)
         case "subtract" if ring:
-            return expressions.subtract(refs[0], refs[1], ring)
+            return expressions.add(refs[0], expressions.scale(-1, refs[1], ring), ring)
         case "multiply" if ring:
             return expressions.mul(refs[0], refs[1], ring)
         case "negative" if ring:
             return expressions.scale(-1, refs[0], ring)
         case "divide" if ring == FLOAT:
-            return expressions.divide(refs[0], refs[1])
+            return expressions.mul(refs[0], expressions.map(RECIPROCAL, refs[1:]))
+        case "invert" if result == "bool":
+            label = "logical_not"
         case "positive" | "conjugate" if dtypes[0] == result:
             return refs[0]
         case "cast":

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from ..algebra.ir import FLOAT, Ref
 from ..compat.dask_internals import declaration, why_unsupported
+from ..ir.nodes import FLOAT, Ref
 from .roles import call_of, first_task
 from .sizes import Axis, Sizes, corrected_chunks
 

@@ -10,8 +10,8 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode
 from distributed import Future
 
-from ..algebra.inputs import Input
-from ..cluster import call_on_each, client_of
+from ..cluster.connections import call_on_each, client_of
+from ..ir.inputs import Input
 from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
 from .chunk_types import stock_chunk_type
@@ -125,7 +125,14 @@ def _surveyed(described: Described, surveys: list[tuple[int, bool]], home: str) 
 
 def _summary(described: Described, counts: Any, home: str) -> Input:
     chunks = tuple(tuple(map(int, described.chunks[axis])) for axis in described.axes)
-    return Input(chunks, described.axes, described.dtype, None if counts is None else _rounded(counts), home)
+    return Input(
+        chunks,
+        described.axes,
+        len(described.shape),
+        described.dtype,
+        None if counts is None else _rounded(counts),
+        home,
+    )
 
 
 def _rounded(counts: Any) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.utils import M
 
-from ..algebra.ir import FLOAT, Ref, mask_function
 from ..compat.dask_internals import broadcast_trick, getitem
+from ..ir.nodes import FLOAT, Ref, mask
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
@@ -129,7 +129,7 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
         def spread(expressions: Expressions, refs: list[Ref]) -> Ref:
             if ring == FLOAT:
                 return expressions.mul(eye(expressions), refs[0])
-            return expressions.map(mask_function(dtype), (eye(expressions), refs[0]), dtype)
+            return expressions.map(mask(dtype), (eye(expressions), refs[0]), dtype)
 
         if shapes == ((size,), (size, size)):
             return Reading((source,), spread)

@@ -1,1 +1,1 @@
-"""Turns stages into Dask tasks: groups that run together, their cuts, and the graph."""
+"""Step 3: from a choice of forms to jobs: stages, groups of them, cuts of those into tasks, and kernels."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..algebra.inputs import Input, Output
 from ..cost.machine import Machine
-from ..extract.pipeline import Pipeline
+from ..ir.inputs import Input, Output
 from ..runtime.program import Box, Labels, Stage
 from .groups import Group, accesses, split_axes
+from .stages import Pipeline
 
 MOST_TASKS = 100_000
 _LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
-from ..extract.pipeline import Pipeline, Step
 from ..runtime.program import Labels, Stage
+from .stages import Pipeline, Step
 
 LAYOUTS = ("rows", "columns", "grid")
 SPLIT_ABOVE = 150e-6  # seconds of work below which a stage does not start a group

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..algebra.inputs import Input, Output
+from ..ir.inputs import Input, Output
 from ..runtime.boxes import chunk_boxes, overlap
-from ..runtime.entry import Packed
 from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
+from ..runtime.task import Packed
 from .cuts import Cut
 from .groups import Group
 from .passes import Slabber, build_pass
@@ -26,7 +26,7 @@ class Template(NamedTuple):
     job: Job
     kind: str  # allocate, stages, combine, result
     scalars: tuple[int, ...]  # slots of the program
-    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the chunk's index along that input's long axes
+    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the index of one of its chunks
     after: tuple[int, ...]  # earlier templates
     result: tuple[int, Index] | None = None  # which output's chunk it makes
     packed: Packed | None = None
@@ -219,7 +219,7 @@ class _JobWriter:
         ]
         for index in itertools.product(*along):
             place = tuple((own[n], own[n + 1]) for own, n in zip(edges, index, strict=True))
-            yield (slot, index), Block(buffer, place, self.inputs[slot].axes)
+            yield (slot, self.inputs[slot].chunk_index(index)), Block(buffer, place, self.inputs[slot].axes)
 
 
 def _reads(group: Group, box: Box) -> list[Region]:

@@ -5,14 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ..algebra.inputs import Input
-from ..codegen.arrays import gathered_row
-from ..codegen.kernel import can_compile, row_label, write_kernel
-from ..extract.pipeline import Pipeline
+from ..ir.inputs import Input
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Kernel, Pass, Range, Stage
+from .codegen.arrays import gathered_row
+from .codegen.kernel import can_compile, row_label, write_kernel
 from .cuts import kept_buffers
 from .groups import Group, accesses, split_axes
+from .stages import Pipeline
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 600e-6

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..algebra.inputs import Input, Output
 from ..cost.machine import Machine
-from ..extract.pipeline import Pipeline
+from ..ir.inputs import Input, Output
 from .cuts import Cut, Cutter, kept_buffers
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps
-from .recompute import unshare
+from .stages import Pipeline
+from .unsharing import unshare
 
 _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
 

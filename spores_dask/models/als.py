@@ -9,7 +9,7 @@ import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..cluster import current_client
+from ..cluster.connections import current_client
 from ..io.arrays import as_rows, transposed
 from .engine import place
 from .factors import FactorModel

@@ -15,8 +15,8 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
-from .. import api
-from ..hook import suspended
+from ..api import compute as api
+from ..api.enabled import suspended
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
 

@@ -7,21 +7,9 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..algebra.ir import NONNEGATIVE, RECIPROCAL, Node, Program, Ref, reachable
+from ..ir.nodes import RECIPROCAL, Node, Program, Ref, UnknownOperatorError
 
 _SUM, _PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
-_INFIX = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "equal": "==",
-    "not_equal": "!=",
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-}
 _LONGEST_REPEAT = 3  # a shared value with more operands than this gets a name
 _DEEPEST = 12
 _INDICES = "ijklmnpqrs"
@@ -63,7 +51,7 @@ class Notation:
         return f"{left} = {(self._operator(ref, frame) if defining is not None else self._text(ref, frame)).text}"
 
     def _name_shared(self) -> dict[int, str]:
-        needed = reachable(self.nodes, (ref.node for ref in self.program.outputs))
+        needed = self.program.needed
         uses = Counter(ref.node for at in needed for ref in set(self.nodes[at].operands))
         uses.update(ref.node for ref in self.program.outputs)
         names: dict[int, str] = {}
@@ -108,13 +96,13 @@ class Notation:
             return Text(
                 f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})" + "'" * (ref.labels[0] == frame[1])
             )
+        if node.op != "map":
+            raise UnknownOperatorError(node, "the notation")
         parts = [self._text(operand, frame) for operand in operands]
         if node.attr == RECIPROCAL:
             return Text(f"1 / {parts[0].within(_MATMUL)}", _PRODUCT)
-        if node.attr == NONNEGATIVE:
-            return parts[0]
-        if node.attr.name in _INFIX:
-            return Text(f"({parts[0].text} {_INFIX[node.attr.name]} {parts[1].text})")
+        if symbol := node.attr.function.symbol:
+            return Text(f"({parts[0].text} {symbol} {parts[1].text})")
         return Text(f"{node.attr.name.removeprefix('special.')}({', '.join(part.text for part in parts)})")
 
     def _terms(self, ref: Ref, frame: Frame | None) -> Text:

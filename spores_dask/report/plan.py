@@ -7,9 +7,9 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time, key_split
 
+from ..bind.parts import Part
 from ..cost.machine import Machine
 from ..cost.stock import stock_seconds
-from ..rewrite import Part, Rewriting
 from .notation import Notation, letters
 from .stages import StageSummary, summarize
 
@@ -37,37 +37,38 @@ class Plan:
         planning_seconds: The time that planning took, by phase, when this plan was first made.
     """
 
-    def __init__(self, rewriting: Rewriting, results: Sequence[str], names: Mapping[str, str]) -> None:
-        self._machine, self._parts = rewriting.machine, rewriting.parts
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        machine: Machine,
+        left: Mapping[str, str],
+        results: Sequence[str],
+        names: Mapping[str, str],
+    ) -> None:
+        self._machine, self._parts = machine, parts
         self._names = dict(names)
         for n, name in enumerate(results):
             self._names.setdefault(name, "result" if len(results) == 1 else f"result{n + 1}")
         unnamed = letters(list(self._names.values()))
         for name in (name for part in self._parts for name in (*part.lifted.leaves, *part.lifted.roots)):
             self._names[name] = self._names.get(name) or next(unnamed)
-        self._solutions = [part.solution for part in self._parts if part.solution and part.reason is None]
-        stock = [stock_seconds(part.problem.program, part.problem.inputs, self._machine) for part in self._parts]
+        self._solutions = [part.lowered for part in parts if part.lowered]
+        stock = [stock_seconds(part.problem.program, part.problem.inputs, machine) for part in parts]
         self.cost_before: float = sum(stock, 0.0)
-        self.cost_after: float = sum(
-            (
-                s if p.reason or not p.solution else p.solution.schedule.seconds
-                for p, s in zip(self._parts, stock, strict=True)
-            ),
-            0.0,
-        )
+        after = (part.lowered.schedule.seconds if part.lowered else own for part, own in zip(parts, stock, strict=True))
+        self.cost_after: float = sum(after, 0.0)
         self.before: str = self._notation(after=False, relational=False)
         self.after: str = self._notation(after=True, relational=False)
         self.stages: list[StageSummary] = list(self._summaries())
-        sources = {name for name in rewriting.reasons if not rewriting.graph.dependencies.get(name)} - set(results)
-        self.left_to_dask: dict[str, str] = {n: why for n, why in rewriting.reasons.items() if n not in sources}
+        self.left_to_dask: dict[str, str] = dict(left)
         self.left_to_dask |= {name: part.reason for part in self._parts if part.reason for name in part.lifted.roots}
         self.expanded: bool = any(solution.expanded for solution in self._solutions)
         self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
         self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
         self.task_bytes: int = int(max((solution.schedule.memory for solution in self._solutions), default=0))
         self.planning_seconds: dict[str, float] = {}
-        for part in self._parts:
-            for phase, seconds in part.solution.timings.items() if part.solution else ():
+        for solution in self._solutions:
+            for phase, seconds in solution.timings.items():
                 self.planning_seconds[phase] = self.planning_seconds.get(phase, 0) + seconds
 
     def relational(self) -> str:
@@ -133,15 +134,15 @@ class Plan:
     def _notation(self, after: bool, relational: bool) -> str:
         lines = []
         for part in self._parts:
-            program = part.solution.program if after and part.solution and not part.reason else part.lifted.program
+            program = part.lowered.program if after and part.lowered else part.lifted.program
             notation = Notation(program, self._leaves(part), part.lifted.scalars, relational)
             lines += notation.lines([self._names[name] for name in part.lifted.roots])
         return "\n".join(lines)
 
     def _summaries(self) -> Iterator[StageSummary]:
         for n, part in enumerate(self._parts):
-            if part.solution and not part.reason:
-                solution, prefix = part.solution, "s" if n == 0 else f"s{n + 1}."
+            if part.lowered:
+                solution, prefix = part.lowered, "s" if n == 0 else f"s{n + 1}."
                 yield from summarize(
                     solution.schedule, solution.templates, self._leaves(part), part.lifted.scalars, prefix
                 )

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..exceptions import CancellationWarning
 from .boxes import corner, extents
 from .entries import Entries, keys
 from .program import Box, Labels, Op, Stage
@@ -22,10 +23,6 @@ AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about 
 _SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
 _BATCH = 2**19  # elements of a temporary
 _HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
-
-
-class CancellationWarning(UserWarning):
-    """Multiplying a difference out cost the result most of its digits, and recomputing it would take too long."""
 
 
 def select(stage: Stage, store: Store, slab: Box) -> None:

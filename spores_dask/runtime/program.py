@@ -23,8 +23,8 @@ class Buffer(NamedTuple):
 class Op(NamedTuple):
     """One operation of a stage, on the earlier operations at positions `args`.
 
-    `attr` is the buffer of a load, the value of a const, the summed labels of a sum, the name and
-    argument dtypes of a map, and for mul and div the positions in `args` whose zeros may be absent
+    `attr` is the buffer of a load, the value of a const, the summed labels of a sum, the `Call` of
+    a map, and for mul and div the positions in `args` whose zeros may be absent
     entries, which stay zero against inf and NaN.
     """
 

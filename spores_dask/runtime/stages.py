@@ -36,6 +36,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         digits.recompute(stage, store, slab)
     elif stage.method == "settle":
         store.put(stage.target, box, stage.box_of(stage.labels, whole), digits.settle(stage, store, slab))
+    elif stage.method not in ("loop", "blas"):
+        raise NotImplementedError(f"the runtime does not know the method {stage.method!r}")
     elif stage.drivers:
         _run_on_entries(stage, store, slab, whole)
     elif (seams := _seams(stage, store, slab)) is not None:

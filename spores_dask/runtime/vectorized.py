@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .functions import apply
+from ..ir.functions import apply
+from ..ir.nodes import UnknownOperatorError
 from .program import Labels, Op
 
 ENTRY = -1  # the label of an axis that runs over stored entries
@@ -60,7 +61,9 @@ def _elementwise(op: Op, args: list[Labelled]) -> Labelled:
     labels = tuple(dict.fromkeys(label for arg in widest_first for label in arg.labels))
     arrays = [arg.spread(labels) for arg in args]
     if op.kind == "map":
-        return Labelled(apply(op.attr[0], op.attr[1], op.dtype, arrays), labels)
+        return Labelled(apply(op.attr, op.dtype, arrays), labels)
+    if op.kind not in _ARITHMETIC:
+        raise UnknownOperatorError(op, "the runtime")
     values = np.asarray(_ARITHMETIC[op.kind](*arrays, dtype=op.dtype, casting="unsafe"))
     if op.attr and np.isnan(values).any():
         for position in op.attr:

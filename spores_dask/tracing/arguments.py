@@ -8,13 +8,13 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode
 
-from ..algebra.inputs import Input
-from ..api import optimize
+from ..api.compute import optimize
 from ..compat.dask_internals import meta_of
 from ..io.arrays import asarray
-from ..lift.graph import Survey
+from ..ir.inputs import Input
 from ..lift.layers import DTYPES, Layers, UnsupportedError
 from ..lift.statistics import statistics
+from ..lift.survey import Survey
 from ..runtime.chunks import is_sparse
 from .trees import is_record, value_key
 
@@ -88,7 +88,7 @@ def bound(value: Any) -> Bound:
     graph = HighLevelGraph({name: MaterializedLayer({key: DataNode(key, chunk)})}, {name: set()})
     axes = tuple(axis for axis, n in enumerate(chunk.shape) if n != 1)
     chunks = tuple((chunk.shape[axis],) for axis in axes)
-    return Bound(name, graph, Input(chunks, axes, DTYPES.get(chunk.dtype, ""), None, "memory"))
+    return Bound(name, graph, Input(chunks, axes, chunk.ndim, DTYPES.get(chunk.dtype, ""), None, "memory"))
 
 
 def _is_unplanned(value: Any) -> bool:

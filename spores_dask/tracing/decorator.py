@@ -2,20 +2,20 @@
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from cachetools import LRUCache
 from dask.array.core import Array
 
-from ..algebra.inputs import Input
-from ..api import optimize
+from ..api.compute import optimize
+from ..api.rewriting import Rewriting
 from ..compat.dask_internals import check_back_end
 from ..config import Settings, settings
 from ..cost.machine import Machine, current_machine
-from ..replay import Replay
-from ..rewrite import Rewriting
+from ..ir.inputs import Input
 from .arguments import bound, description, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
+from .replay import Replay
 from .trace import Call, SideEffectError, Trace, is_tracing, trace
 from .trees import flatten, value_key
 
@@ -47,7 +47,7 @@ class _Plans:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.replays: OrderedDict[Hashable, Replay] = OrderedDict()
+        self.replays: LRUCache[Hashable, Replay] = LRUCache(KEPT_TRACES)
 
     def replay(self, known: tuple[Input | None, ...], current: Settings, machine: Machine) -> Replay:
         if (replay := self.replays.get((known, current, machine))) is not None:
@@ -56,14 +56,14 @@ class _Plans:
         stats = {name: leaf for name, leaf in zip(names, known, strict=True) if leaf is not None}
         always = current._replace(dense="always")
         rewriting = Rewriting(self.trace.graph, [array.name for array in outputs], always, machine, known=stats)
-        return _remember(self.replays, (known, current, machine), Replay(rewriting, outputs, names))
+        return self.replays.setdefault((known, current, machine), Replay(rewriting, outputs, names))
 
 
 class _Traced:
     def __init__(self, f: Callable[..., Any]) -> None:
         self.f = f
-        self.plans: OrderedDict[Hashable, _Plans | None] = OrderedDict()  # None if the function runs at each call
-        self.fixed: OrderedDict[Hashable, frozenset[int]] = OrderedDict()  # by the structure of the arguments
+        self.plans: LRUCache[Hashable, _Plans | None] = LRUCache(KEPT_TRACES)  # None if the function runs at each call
+        self.fixed: LRUCache[Hashable, frozenset[int]] = LRUCache(KEPT_TRACES)  # by the structure of the arguments
         self.lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,19 +99,13 @@ class _Traced:
             # On Dask arrays the plain function is lazy too. On others it could build a huge matrix.
             if any(is_array(leaf) and not isinstance(leaf, Array) for leaf in call.given):
                 raise
-            return _remember(self.plans, signature, None)
-        _remember(self.fixed, call.structure, plans.trace.fixed)
-        _remember(self.plans, _signature(call, plans.trace.fixed), plans)
+            self.plans[signature] = None
+            return None
+        self.fixed[call.structure] = plans.trace.fixed
+        self.plans[_signature(call, plans.trace.fixed)] = plans
         return plans, plans.trace.arithmetic.repeat(call.leaves)
 
 
 def _signature(call: Call, fixed: frozenset[int]) -> Hashable:
     values = tuple([(at, value_key(call.leaves[at])) for at in sorted(fixed)])
     return call.structure, tuple(map(type, call.given)), tuple(map(description, call.leaves)), values
-
-
-def _remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    cache[key] = value
-    if len(cache) > KEPT_TRACES:
-        cache.popitem(last=False)
-    return value

@@ -13,9 +13,10 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
-from ..compat.dask_internals import meta_of
-from ..lift.placeholders import TracingError, become, placeholder, snapshot
+from ..compat.dask_internals import become, meta_of, snapshot
+from ..exceptions import TracingError
 from ..runtime.chunks import is_sparse
+from .placeholders import placeholder
 from .trees import mapped
 
 OVERWRITTEN = "overwritten"  # starts the name of an array whose memory was written to in a way that is not followed

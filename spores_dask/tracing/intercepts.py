@@ -10,8 +10,8 @@ from typing import Any
 import dask.array as da
 from dask.array.core import elemwise
 
+from ..compat.dask_internals import snapshot
 from ..io.arrays import asarray
-from ..lift.placeholders import snapshot
 from .eager import Eager
 from .scalars import Number, as_array, as_operands
 

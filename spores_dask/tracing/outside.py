@@ -19,7 +19,7 @@ import numpy as np
 from dask.array.core import Array
 from dask.base import tokenize
 
-from ..lift.placeholders import become, snapshot
+from ..compat.dask_internals import become, snapshot
 from .arguments import NUMBERS, is_array
 from .bytecode import COLLECTS, uses
 from .scalars import Number

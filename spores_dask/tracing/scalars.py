@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.array.core import Array
 
-from ..lift.placeholders import placeholder, refuse
 from .arguments import NUMBERS
 from .eager import ARITHMETIC, COMPARISONS, UNARY, eager
+from .placeholders import placeholder, refuse
 from .trees import mapped
 
 _SCALARS = NUMBERS | {bool, complex, np.bool_}

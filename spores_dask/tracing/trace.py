@@ -13,12 +13,14 @@ from dask.array.core import Array
 from dask.base import is_dask_collection
 from dask.highlevelgraph import HighLevelGraph
 
-from ..hook import suspended
-from ..lift.placeholders import TracingError, placeholder, refuse, snapshot, with_placeholders_apart
+from ..api.enabled import suspended
+from ..compat.dask_internals import snapshot
+from ..exceptions import TracingError
 from .arguments import NUMBERS, holds_arguments, is_argument, is_array
 from .eager import OVERWRITTEN, Eager, eager, unsupported
 from .intercepts import intercepted
 from .outside import Outside
+from .placeholders import placeholder, refuse, with_placeholders_apart
 from .scalars import Arithmetic, Number, as_array, is_integer, sources_of
 from .trees import Constant, Structure, fixed_parts, flatten, mapped, unflatten
 

@@ -8,14 +8,14 @@ import numpy as np
 import sparse
 
 import spores_dask as sd
-from spores_dask.algebra.ir import Program
+from spores_dask.api.explanation import lift_exactly
 from spores_dask.config import Settings
-from spores_dask.explanation import lift_exactly
-from spores_dask.search.budget import Budget
-from spores_dask.search.encoding import Encoding
-from spores_dask.search.regions import roots_of
-from spores_dask.search.saturation import saturate
-from spores_dask.search.values import Origin, ValueGraph
+from spores_dask.ir.nodes import Program
+from spores_dask.plan.search.budget import Budget
+from spores_dask.plan.search.encoding import Encoding
+from spores_dask.plan.search.regions import roots_of
+from spores_dask.plan.search.saturation import saturate
+from spores_dask.plan.search.values import Origin, ValueGraph
 
 SIZES = {"m": 7, "n": 5, "k": 3, "l": 4}
 IDENTITIES, NON_IDENTITIES = (

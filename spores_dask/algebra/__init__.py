@@ -1,1 +1,0 @@
-"""Arrays as relations over indices. Nothing here knows Dask, egglog or numba."""

@@ -1,0 +1,93 @@
+"""`optimize`, `compute` and `persist`: as Dask's, with all the arrays planned together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+from dask.array.core import Array
+from dask.base import unpack_collections
+from dask.highlevelgraph import HighLevelGraph
+
+from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare
+from ..config import settings
+from ..cost.machine import current_machine
+from ..io.metas import empty_meta
+from .checking import check_if_asked
+from .enabled import suspended
+from .gathering import are_planned, gather
+from .rewriting import Rewriting
+
+
+def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
+    """Equal arrays, with the same shape, dtype and chunks, that are cheaper to compute.
+
+    Returns a tuple, in order. Arrays inside lists, tuples and dicts are optimized too, unless
+    `traverse` is false. Anything else passes through.
+    """
+    collections, repack = _unpack(arrays, traverse)
+    return repack(_optimized(collections, {}, gathered=False))
+
+
+def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
+    """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
+    collections, repack = _unpack(arrays, traverse)
+    if not are_planned(collections):
+        collections = _optimized(collections, kwargs, gathered=True)
+        if not are_planned(collections):
+            return repack(_in_order(dask.compute, collections, kwargs))
+    return repack(gather(collections, **kwargs))
+
+
+def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
+    """Optimizes and persists. Returns a tuple, in order. Keywords are those of `dask.persist`."""
+    collections, repack = _unpack(arrays, traverse)
+    return repack(_in_order(dask.persist, _optimized(collections, kwargs, gathered=False), kwargs))
+
+
+def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False) -> Rewriting:
+    check_back_end()
+    for array in arrays:
+        redeclare(array)
+    current = settings()
+    machine = current_machine(current, options.get("scheduler"), options.get("num_workers"))
+    graph = arrays[0].dask if len(arrays) == 1 else HighLevelGraph.merge(*(array.dask for array in arrays))
+    return Rewriting(graph, [array.name for array in arrays], current, machine, gathered=gathered)
+
+
+def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
+    if all(isinstance(argument, Array) for argument in arguments):
+        return arguments, tuple
+    return unpack_collections(*arguments, traverse=traverse)
+
+
+def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bool) -> list[Any]:
+    check_back_end()
+    arrays = [collection for collection in collections if isinstance(collection, Array)]
+    if not arrays or not options.get("optimize_graph", True):
+        return list(collections)
+    rewriting = rewriting_of(arrays, options, gathered)
+    check_if_asked(rewriting)
+    if not rewriting.replaced:
+        return list(collections)
+    whole = rewriting.new_graph()
+
+    def replaced(array: Array) -> Array:
+        result = rewriting.results.get(array.name)
+        name = result.name if result else array.name
+        graph = whole.cull_layers([name])
+        if result is not None and name != array.name:
+            return make_array(graph, name, result.chunks, empty_meta(array.ndim, array.dtype, result.sparse))
+        if rewriting.replaced.isdisjoint(graph.layers):
+            return array
+        return make_array(graph, name, array.chunks, meta_of(array))
+
+    return [replaced(c) if isinstance(c, Array) else c for c in collections]
+
+
+def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str, Any]) -> list[Any]:
+    """Dask returns mixed collections grouped by kind, so they are handed to it grouped already."""
+    kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
+    order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
+    with suspended():
+        results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
+    return [results[at] for at in range(len(collections))]

@@ -1,0 +1,65 @@
+"""`enabled()`: Dask's own `compute` and `persist` go through the optimizer."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import dask
+from dask.highlevelgraph import HighLevelGraph
+
+from ..compat.dask_hook import install_hook
+from ..compat.dask_internals import check_back_end
+from ..config import settings
+
+_lock = threading.Lock()
+_open_blocks = 0
+_suspended = ContextVar("spores_suspended", default=False)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """Optimizes every `.compute()`, `dask.compute`, `persist`, `client.compute` and `client.persist`.
+
+    Like Dask's configuration, it holds for the whole process, until the last open block in any thread
+    ends. Setting `spores.enabled` to true does the same.
+    """
+    global _open_blocks
+    check_back_end()
+    with _lock:
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Stock Dask in this thread, whatever is enabled."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
+def _is_on() -> bool:
+    return not _suspended.get() and (_open_blocks > 0 or bool(dask.config.get("spores.enabled", False)))
+
+
+def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
+    # Every process that imports the package installs the hook. A worker never needs the planner.
+    from ..cost.machine import current_machine
+    from .checking import check_if_asked
+    from .rewriting import Rewriting
+
+    current = settings()
+    rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
+    check_if_asked(rewriting)
+    return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
+
+
+def install() -> None:
+    install_hook(_is_on, _rewrite)

@@ -1,0 +1,143 @@
+"""The way from a graph to tasks: lift, plan, lower, bind. What is not recognised stays as it is."""
+
+import math
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from cachetools import LRUCache, cached
+from dask.highlevelgraph import HighLevelGraph
+from dask.utils import format_bytes, format_time
+
+from ..bind.binding import Binding, bind
+from ..bind.parts import Part, Result
+from ..bind.repairs import layers_to_repair, repaired
+from ..config import Settings
+from ..cost.machine import Machine
+from ..cost.stock import stock_seconds, stock_task_seconds
+from ..exceptions import OptimizerWarning
+from ..ir.inputs import Input, Output
+from ..lift.layers import UnsupportedError
+from ..lift.lifting import Lifted, lift
+from ..lower.lowering import Lowered, lower
+from ..plan.planner import Problem, plan
+
+CACHED_PLANS = 256
+# All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
+_DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.3
+_COSTLY_SECONDS = 1.0  # a plan that was cut short, and is still quicker than this, is not worth a warning
+_GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
+
+
+@cached(LRUCache(CACHED_PLANS), lock=threading.Lock(), info=True)
+def solve(problem: Problem) -> Lowered:
+    return lower(plan(problem))
+
+
+class Rewriting:
+    """The plan for the arrays called `names`.
+
+    With `keep_names`, their keys and chunk types stay as they are. With `gathered`, they are about to be
+    brought together, so their chunks do not matter. `known` overrides the statistics of some leaves.
+    """
+
+    def __init__(
+        self,
+        graph: HighLevelGraph,
+        names: Sequence[str],
+        settings: Settings,
+        machine: Machine,
+        keep_names: bool = False,
+        gathered: bool = False,
+        known: Mapping[str, Input] | None = None,
+    ) -> None:
+        self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
+        try:
+            if (count := len(graph.layers)) > (limit := settings.operator_limit):
+                raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
+            parts, self.reasons = lift(graph, names, names if keep_names else (), known or {})
+            self.parts = list(map(self._solve, parts))
+        except UnsupportedError as limit:
+            self.parts, self.reasons = [], dict.fromkeys(names, str(limit))
+        except Exception as error:
+            if settings.strict:
+                raise
+            reason = f"the planner failed ({type(error).__name__}: {error})"
+            warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)
+            self.parts, self.reasons = [], dict.fromkeys(names, reason)
+        self.bindings: list[Binding] = []
+        self.results: dict[str, Result] = {}
+        for lifted, problem, lowered, _ in self.parts:
+            if lowered is not None:
+                kept = [name if name in lifted.fixed else None for name in lifted.roots]
+                binding = bind(lowered, lifted.inputs, lifted.leaves, lifted.scalars, kept, machine, lifted.annotations)
+                chunks = (output.chunks for output in problem.outputs)
+                self.results.update(
+                    zip(lifted.roots, map(Result, binding.results, chunks, lowered.sparse_outputs), strict=True)
+                )
+                self.bindings.append(binding)
+
+    @cached_property
+    def repairs(self) -> list[str]:
+        return layers_to_repair(self.graph, self.results)
+
+    @property
+    def replaced(self) -> set[str]:
+        return {*self.results, *self.repairs}
+
+    def repaired_graph(self) -> HighLevelGraph:
+        layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}
+        return HighLevelGraph(layers, dict(self.graph.dependencies))
+
+    def new_graph(self) -> HighLevelGraph:
+        """The graph with the planned layers in it. Layers that nothing needs any more are still there."""
+        graph = self.repaired_graph()
+        for binding in self.bindings:
+            binding.add_to(graph)
+        self.warn()
+        return graph
+
+    def warn(self) -> None:
+        for concern in self.concerns:
+            warnings.warn(concern, OptimizerWarning, stacklevel=5)
+
+    @cached_property
+    def concerns(self) -> list[str]:
+        found = []
+        for lowered in (part.lowered for part in self.parts if part.lowered):
+            schedule = lowered.schedule
+            if lowered.cut_short and schedule.seconds > max(_COSTLY_SECONDS, self.settings.time_budget):
+                found.append(
+                    "Planning used up spores.time-budget, and the best plan so far is predicted to take "
+                    f"{format_time(schedule.seconds)}. A larger budget may find a faster one."
+                )
+            if not schedule.fits(self.machine):
+                found.append(
+                    f"No plan fits in memory: the best holds {format_bytes(int(max(schedule.memory, schedule.held)))} "
+                    f"at once, and a task may have {format_bytes(int(self.machine.task_memory))} "
+                    "(spores.task-memory). Smaller chunks may help."
+                )
+        return found
+
+    def _solve(self, lifted: Lifted) -> Part:
+        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.inputs)
+        outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
+        problem = Problem(program, inputs, outputs, self.machine, self.settings)
+        optional = dense and self.settings.dense == "auto"
+        if optional and stock_task_seconds(program, inputs, self.machine) < _DENSE_SECONDS:
+            return Part(lifted, problem, None, "it is dense, and too small to gain")
+        try:
+            lowered = solve(problem)
+        except RecursionError:
+            return Part(lifted, problem, None, "it nests more deeply than Python's recursion limit allows")
+        if optional and lowered.schedule.seconds * _DENSE_GAIN > stock_seconds(program, inputs, self.machine):
+            return Part(lifted, problem, None, "it is dense, and no plan is clearly faster")
+        return Part(lifted, problem, lowered)
+
+    def _as_wanted(self, output: Output, dense: bool) -> Output:
+        if output.chunk_type:
+            return output
+        shape = tuple(map(sum, output.chunks))
+        whole = self.gathered and not (self.machine.is_cluster and math.prod(shape) > _GATHERED_CELLS)
+        return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, False if dense else None)

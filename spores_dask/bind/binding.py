@@ -1,0 +1,110 @@
+"""`bind`: gives jobs the keys of actual arrays."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sparse
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+
+from ..cluster.residency import Share, panels
+from ..cost.machine import Machine
+from ..ir.inputs import Input
+from ..lower.jobs import Template
+from ..lower.lowering import Lowered
+from ..runtime.task import run_task
+
+
+class Binding(NamedTuple):
+    """Jobs, with a layer's name for each input and each result."""
+
+    templates: Sequence[Template]
+    token: str
+    inputs: Sequence[Input]
+    leaves: Sequence[str]
+    scalars: Sequence[Any]
+    results: Sequence[str]
+    machine: Machine
+    annotations: dict[str, Any] | None
+
+    def add_to(self, graph: HighLevelGraph) -> None:
+        """Adds one layer for each result, and one for all the jobs in between."""
+        inner = f"spores-stages-{self.token}"
+        tasks: dict[str, dict[Any, Any]] = {name: {} for name in (inner, *self.results)}
+        needs: dict[str, set[str]] = {name: set() for name in tasks}
+        shares = [self._shares(template) for template in self.templates]
+        held, at_hand = self._hold(graph, shares), self._chunks_at_hand(graph)
+        keys: list[Any] = []
+        for at, template in enumerate(self.templates):
+            layer = self.results[template.result[0]] if template.result else inner
+            key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
+            arguments: list[Any] = []
+            for slot, share in shares[at].items():
+                if (panel := held.get(share)) is not None:
+                    tasks[inner][panel.key] = panel
+                    arguments.append(TaskRef(panel.key))
+                    needs[layer].add(inner)
+                elif slot in at_hand:
+                    arguments += [_value(at_hand[slot][chunk]) for chunk in share]
+                else:
+                    arguments += map(TaskRef, share)
+                    needs[layer].add(self.leaves[slot])
+            needs[layer].update([inner] if template.after else ())
+            arguments += [TaskRef(keys[earlier]) for earlier in template.after]
+            values = tuple([self.scalars[slot] for slot in template.scalars])
+            tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
+            keys.append(key)
+        for name, own in tasks.items():
+            if own:
+                graph.layers[name] = MaterializedLayer(own, self.annotations)
+                graph.dependencies[name] = needs[name] - {name}
+
+    def _shares(self, template: Template) -> dict[int, Share]:
+        by_input = itertools.groupby(template.chunks, key=lambda chunk: chunk[0])
+        return {slot: tuple([(self.leaves[slot], *index) for _, index in chunks]) for slot, chunks in by_input}
+
+    def _hold(self, graph: HighLevelGraph, shares: list[dict[int, Share]]) -> dict[Share, Any]:
+        held: dict[Share, Any] = {}
+        for slot, leaf in enumerate(self.inputs):
+            if self.machine.holds_in_place(leaf):
+                working = (own for own, template in zip(shares, self.templates, strict=True) if template.job.passes)
+                if wanted := tuple(dict.fromkeys(own[slot] for own in working if slot in own)):
+                    held |= panels(graph, self.leaves[slot], wanted)
+        return held
+
+    def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
+        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks."""
+        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory")
+        mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
+        return {
+            slot: mapping
+            for slot, mapping in ({} if self.machine.is_cluster else mappings).items()
+            if mapping and all(isinstance(_value(chunk), np.ndarray | sparse.SparseArray) for chunk in mapping.values())
+        }
+
+
+def bind(
+    lowered: Lowered,
+    inputs: Sequence[Input],
+    leaves: Sequence[str],
+    scalars: Sequence[Any],
+    names: Sequence[str | None],
+    machine: Machine,
+    annotations: dict[str, Any] | None = None,
+) -> Binding:
+    """A result whose name is None gets one that is the same for the same work."""
+    token = name_token(lowered.token, leaves, scalars, names)
+    results = [name or f"spores-{n}-{token}" for n, name in enumerate(names)]
+    return Binding(lowered.templates, token, inputs, leaves, scalars, results, machine, annotations)
+
+
+def name_token(*parts: Any) -> str:
+    """Equal work gets equal keys, so that a cluster does it once."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _value(chunk: Any) -> Any:
+    return chunk.value if isinstance(chunk, DataNode) else chunk

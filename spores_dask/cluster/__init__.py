@@ -1,0 +1,1 @@
+"""Where work runs: connections, timing, and keeping inputs on their workers."""

@@ -1,0 +1,49 @@
+"""Keeps each task's share of a large sparse input on one worker, from one call to the next.
+
+Left alone, a task pulls the chunks that other workers hold, the scheduler soon drops those spare copies,
+and the next call pulls them again. A *panel* is an ordinary task whose result is the list of one job's
+chunks. We hold its future, so it stays where it is, and Dask can make it again if its worker dies.
+"""
+
+import threading
+from typing import Any
+
+from cachetools import LRUCache
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+
+from ..runtime.memo import IdentityMemo
+from .connections import client_of
+
+KEPT_CUTS = 3  # for each input; every one may hold a second copy of it
+
+Share = tuple[Any, ...]  # the keys of the chunks of one input that one job reads
+_panels: IdentityMemo[LRUCache[object, dict[Share, Any]]] = IdentityMemo()
+_lock = threading.Lock()
+
+
+def panels(graph: HighLevelGraph, name: str, shares: tuple[Share, ...]) -> dict[Share, Any]:
+    """A future for each share of the chunks of a persisted layer."""
+    layer = graph.layers[name]
+    client = client_of(layer[shares[0][0]])
+    if client is None or client.asynchronous:  # which cannot say here which workers it has
+        return {}
+    with _lock:
+        known = _panels.get([layer], lambda: LRUCache(KEPT_CUTS), client.id)
+        if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
+            known[shares] = _submit(client, layer, shares)
+        return known[shares]
+
+
+def _submit(client: Any, layer: Any, shares: tuple[Share, ...]) -> dict[Share, Any]:
+    workers = [address for address, threads in sorted(client.nthreads().items()) for _ in range(threads)]
+    return {
+        keys: client.submit(
+            list,
+            [layer[key] for key in keys],
+            key=f"spores-panel-{tokenize(keys)}",
+            workers=[workers[n * len(workers) // len(shares)]] if workers else None,
+            allow_other_workers=bool(workers),
+        )
+        for n, keys in enumerate(shares)
+    }

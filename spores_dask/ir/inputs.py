@@ -1,0 +1,51 @@
+"""What the planner knows of a program's leaves. It steers cost, and never correctness."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+class Input(NamedTuple):
+    """A leaf's partitions. `chunks` and `axes` cover the axes that are longer than 1."""
+
+    chunks: Chunks
+    axes: tuple[int, ...]  # where those axes are in the user's array
+    ndim: int  # of that array
+    dtype: str
+    entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
+    home: str  # "memory" (the client's), "cluster", or "lazy" (not computed yet, so entries are a guess)
+    has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
+
+    def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
+        """In the user's array."""
+        known = dict(zip(self.axes, along_axes, strict=True))
+        return tuple([known.get(axis, 0) for axis in range(self.ndim)])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.chunks))
+
+    @property
+    def sparse(self) -> bool:
+        return self.entries is not None
+
+    @property
+    def stored(self) -> int:
+        return math.prod(self.shape) if self.entries is None else sum(self.entries)
+
+
+class Output(NamedTuple):
+    """The array that the user is to get."""
+
+    chunks: Chunks
+    dtype: str
+    sparse: bool | None = None  # None leaves the chunk type to the algebra
+    chunk_type: str = ""  # the class that Dask declared for the chunks, if it has to be kept
+
+
+def least_large(inputs: Sequence[Input]) -> int:
+    """A matrix or tensor is *large* if, dense, it would be bigger than any input is, or have its biggest shape."""
+    biggest = max((leaf.stored for leaf in inputs), default=0)
+    return min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))

@@ -1,0 +1,221 @@
+"""The intermediate form: a DAG of operators in index notation.
+
+A node's labels 0, 1, ... are its axes, and the labels after those are the ones that it sums over. So a
+node has no index names of its own, and equal values are equal tuples. A `Ref` says which of its user's
+labels each axis of a node takes: transposing and broadcasting are relabelling, not operators. Axes of
+length 1 do not exist here.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from .functions import Call, ZeroSets
+from .inputs import Input, least_large
+
+FLOAT = "float64"
+
+
+class Operator(NamedTuple):
+    zero_sets: ZeroSets = ()
+    algebraic: bool = False  # may the search look into it, on floats?
+    elementwise: bool = False
+
+
+# Every operator that there is. A pass raises on one that it does not handle.
+OPERATORS = {
+    "leaf": Operator(),  # an input; `attr` is its slot
+    "scalar": Operator(),  # a number that is given at run time; `attr` is its slot
+    "const": Operator(algebraic=True),  # `attr` is a Fraction
+    "eye": Operator(algebraic=True),
+    "add": Operator(((0, 1),), algebraic=True, elementwise=True),
+    "mul": Operator(((0,), (1,)), algebraic=True, elementwise=True),
+    "scale": Operator(((0,),), algebraic=True, elementwise=True),  # `attr` is a Fraction
+    "map": Operator(elementwise=True),  # `attr` is a Call, which has its own zero sets
+    "copy": Operator(((0,),), algebraic=True),  # a diagonal: its operand has a label twice
+    "sum": Operator(((0,),), algebraic=True),
+    # Only the extractor makes these two, each of two of the above.
+    "div": Operator(((0,),), elementwise=True),  # a product with a reciprocal, which rounds once
+    "dot": Operator(((0,), (1,))),  # a sum of a product, which is never stored
+}
+COMMUTATIVE = ("add", "mul")
+
+RECIPROCAL = Call("reciprocal", (FLOAT,))
+EITHER = Call("logical_or", (FLOAT, FLOAT), ((0, 1),))
+AT = Call("at", (FLOAT, FLOAT), ((0,),))  # at(leaf, x) is x where the sparse leaf stores an entry, or else 0
+
+
+def mask(dtype: str = FLOAT) -> Call:
+    """`mask(pattern, x)` is x where the pattern is not zero, and zero elsewhere."""
+    return Call("mask", (FLOAT, dtype), ((0,), (1,)))
+
+
+class Ref(NamedTuple):
+    node: int
+    labels: tuple[int, ...] = ()
+
+    def relabel(self, new: Mapping[int, int] | Sequence[int]) -> "Ref":
+        return Ref(self.node, tuple([new[label] for label in self.labels]))
+
+    def on(self, values: Mapping[int, "Ref"]) -> "Ref":
+        """The same use of the value that stands for its node."""
+        return values[self.node].relabel(self.labels)
+
+
+class Node(NamedTuple):
+    op: str
+    operands: tuple[Ref, ...]
+    shape: tuple[int, ...]
+    summed: tuple[int, ...] = ()  # the sizes of the summed labels
+    attr: Any = None
+    dtype: str = FLOAT
+
+    @property
+    def operator(self) -> Operator:
+        if self.op not in OPERATORS:
+            raise UnknownOperatorError(self, "the intermediate form")
+        return OPERATORS[self.op]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """By label."""
+        return self.shape + self.summed
+
+    @property
+    def over(self) -> dict[int, int]:
+        """The size of each summed label."""
+        return dict(enumerate(self.summed, len(self.shape)))
+
+    @property
+    def is_algebraic(self) -> bool:
+        """May this be reordered? Integer arithmetic keeps its own order and overflow."""
+        return self.operator.algebraic and self.dtype == FLOAT
+
+    def is_large(self, least: int) -> bool:
+        """See `inputs.least_large`."""
+        return len(self.shape) > 1 and self.size >= least
+
+    def on(self, values: Mapping[int, Ref]) -> "Node":
+        return self._replace(operands=tuple([ref.on(values) for ref in self.operands]))
+
+
+class UnknownOperatorError(NotImplementedError):
+    def __init__(self, node: Any, where: str) -> None:
+        super().__init__(f"{where} does not know the operator {node[0]!r}")
+
+
+class Program(NamedTuple):
+    """Nodes in dependency order. An output's labels are the axes of the user's array."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Ref, ...]
+    vanishing: frozenset[int] = frozenset()  # nodes that the scalars make zero wherever their sources are
+
+    @property
+    def needed(self) -> list[int]:
+        """The nodes that the outputs need, in dependency order."""
+        needed = {ref.node for ref in self.outputs}
+        for at in range(max(needed, default=-1), -1, -1):
+            if at in needed:
+                needed.update(ref.node for ref in self.nodes[at].operands)
+        return sorted(needed)
+
+    def large(self, inputs: Sequence[Input]) -> set[int]:
+        least = least_large(inputs)
+        return {at for at, node in enumerate(self.nodes) if node.is_large(least)}
+
+
+class Builder:
+    """Makes nodes from references whose labels are any integers, and shares equal nodes."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._known: dict[Node, int] = {}
+
+    def shape(self, node: int) -> tuple[int, ...]:
+        return self.nodes[node].shape
+
+    def sizes(self, refs: Iterable[Ref]) -> dict[int, int]:
+        return {label: n for ref in refs for label, n in zip(ref.labels, self.shape(ref.node), strict=True)}
+
+    def intern(self, node: Node) -> Ref:
+        """The value of a node, with labels that count the node's axes."""
+        if (at := self._known.get(node)) is None:
+            at = self._known[node] = len(self.nodes)
+            self.nodes.append(node)
+        return Ref(at, tuple(range(len(node.shape))))
+
+    def make(
+        self,
+        op: str,
+        operands: Sequence[Ref],
+        summed: Sequence[int] = (),
+        attr: Any = None,
+        dtype: str = FLOAT,
+    ) -> Ref:
+        node, free = self.normalize(op, operands, summed, attr, dtype)
+        return self.intern(node).relabel(free)
+
+    def normalize(
+        self, op: str, operands: Sequence[Ref], summed: Sequence[int], attr: Any, dtype: str
+    ) -> tuple[Node, list[int]]:
+        """The node with its labels numbered as they first occur, and the caller's label for each axis."""
+        if op in COMMUTATIVE and operands[0].node > operands[1].node:
+            operands = operands[::-1]
+        sizes = self.sizes(operands)
+        free = [label for label in sizes if label not in summed]
+        bound = [label for label in sizes if label in summed]
+        number = {label: n for n, label in enumerate(free + bound)}
+        refs = tuple([ref.relabel(number) for ref in operands])
+        node = Node(op, refs, tuple([sizes[n] for n in free]), tuple([sizes[n] for n in bound]), attr, dtype)
+        return node, free
+
+    def source(self, op: str, labels: Sequence[int], shape: Sequence[int], attr: Any, dtype: str = FLOAT) -> Ref:
+        return self.intern(Node(op, (), tuple(shape), (), attr, dtype)).relabel(labels)
+
+    def const(self, value: Fraction | int) -> Ref:
+        return self.source("const", (), (), Fraction(value))
+
+    def add(self, a: Ref, b: Ref, dtype: str = FLOAT) -> Ref:
+        return self.make("add", (a, b), dtype=dtype)
+
+    def mul(self, a: Ref, b: Ref, dtype: str = FLOAT) -> Ref:
+        return self.make("mul", (a, b), dtype=dtype)
+
+    def scale(self, factor: Fraction | int, a: Ref, dtype: str = FLOAT) -> Ref:
+        return a if factor == 1 else self.make("scale", (a,), attr=Fraction(factor), dtype=dtype)
+
+    def map(self, call: Call, operands: Sequence[Ref], dtype: str = FLOAT) -> Ref:
+        return self.make("map", operands, attr=call, dtype=dtype)
+
+    def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
+        """The sum over labels of the given sizes. A label that `a` lacks multiplies it by its size."""
+        repeats = math.prod(size for label, size in over.items() if label not in a.labels)
+        if present := [label for label in over if label in a.labels]:
+            a = self.make("sum", (a,), present, dtype=dtype)
+        return self.scale(repeats, a, dtype)
+
+    def like(self, node: Node, operands: Sequence[Ref]) -> Ref:
+        """The node's operator on other operands, which carry the node's own labels."""
+        if not operands:
+            return self.source(node.op, range(len(node.shape)), node.shape, node.attr, node.dtype)
+        if node.op == "sum":
+            return self.sum(operands[0], node.over, node.dtype)
+        if node.op == "copy":
+            return self.distinct(operands[0], node.dtype)
+        if node.op == "div":
+            return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))
+        if node.op == "dot":
+            return self.sum(self.mul(operands[0], operands[1], node.dtype), node.over, node.dtype)
+        if not node.operator.elementwise:
+            raise UnknownOperatorError(node, "the builder")
+        return self.make(node.op, operands, attr=node.attr, dtype=node.dtype)
+
+    def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
+        """`a` itself, or its diagonal if it has a label twice. Other operators need distinct labels."""
+        return a if len(set(a.labels)) == len(a.labels) else self.make("copy", (a,), dtype=dtype)

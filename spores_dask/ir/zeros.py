@@ -1,0 +1,75 @@
+"""Where a value is zero or constant. The lifter, the search and the extractor all ask here.
+
+A cell is *absent* if a sparse input stores nothing there, or if it is zero because others are. Such a zero is
+exact, also against inf and NaN. All else follows from each operator's zero sets.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .functions import ZeroSets
+from .inputs import Input
+from .nodes import Node, Program, Ref
+
+SPARSE_BELOW = 0.5  # visiting entries costs about twice what visiting dense cells does
+
+
+def zero_sets(node: Node) -> ZeroSets:
+    return node.attr.zero_sets if node.op == "map" else node.operator.zero_sets
+
+
+def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Input]) -> bool:
+    """Given the same of its operands."""
+    if node.op in ("leaf", "eye"):
+        return node.op == "eye" or inputs[node.attr].sparse
+    return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
+
+
+def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> float:
+    """The paper's sparsity invariant: the share of the cells that may be non-zero, given that of its operands."""
+    if node.op in ("leaf", "eye"):
+        return min(1.0, inputs[node.attr].stored / node.size) if node.op == "leaf" else 1 / max(node.shape)
+    return min([1.0, *(sum(operands[n] for n in zeros) * math.prod(node.summed) for zeros in zero_sets(node))])
+
+
+def densities(program: Program, inputs: Sequence[Input]) -> list[float]:
+    found: list[float] = []
+    for node in program.nodes:
+        found.append(density(node, [found[ref.node] for ref in node.operands], inputs))
+    return found
+
+
+class Background(NamedTuple):
+    """A node's value wherever all of its *sources* are zero. A node with absent cells is its own source.
+
+    The lifter knows the scalars, so there the value is a number, or None if it varies from cell to cell. The search
+    does not, so there it is a `Ref`.
+    """
+
+    value: Any
+    sources: frozenset[Ref] = frozenset()
+
+    def relabel(self, labels: Sequence[int]) -> "Background":
+        value = self.value.relabel(labels) if isinstance(self.value, Ref) else self.value
+        return Background(value, frozenset([ref.relabel(labels) for ref in self.sources]))
+
+    @property
+    def labels(self) -> set[int]:
+        """Those of the sources, or none if they differ."""
+        found = {frozenset(source.labels) for source in self.sources}
+        return set(*found) if len(found) == 1 else set()
+
+
+def background(
+    node: Node, parts: Sequence[Background], zero: Any, evaluate: Callable[[Node, list[Any]], Any], truth: bool | None
+) -> Background:
+    """Given those of its operands, in the node's labels. `truth` is that of the first one's value, if it is known."""
+    if node.op == "map" and node.attr.name == "where" and truth is not None:
+        taken = parts[1 if truth else 2]
+        return Background(taken.value, parts[0].sources | taken.sources)
+    for zeros in zero_sets(node):
+        if all(parts[n].sources and parts[n].value == zero for n in zeros):
+            return Background(zero, frozenset().union(*(parts[n].sources for n in zeros)))
+    sources = frozenset().union(*(part.sources for part in parts))
+    return Background(evaluate(node, [part.value for part in parts]), sources)

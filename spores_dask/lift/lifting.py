@@ -1,0 +1,129 @@
+"""`lift`: the recognised parts of a graph as programs."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dask.highlevelgraph import HighLevelGraph
+
+from ..compat.dask_internals import fuse_annotations
+from ..ir.inputs import Input, Output
+from ..ir.nodes import Program, Ref
+from .chunk_types import stock_chunk_type
+from .expressions import Expressions
+from .layers import is_sparse_type
+from .statistics import statistics
+from .survey import Survey, depth_first
+
+_FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
+_THIN = 100  # a dense array that is at most this wide is cheaper to read again than to fuse
+_Use = tuple[str, bool]  # a layer, and whether its elementwise arithmetic keeps its written order
+
+
+class Lifted(NamedTuple):
+    """A program, and what its slots stand for in the graph. Its *leaves* are the layers that it reads, and its
+    *roots* those that it replaces."""
+
+    program: Program
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    scalars: tuple[Any, ...]
+    leaves: tuple[str, ...]
+    roots: tuple[str, ...]
+    fixed: frozenset[str]  # the roots that have to keep their keys and their type of chunk
+    annotations: dict[str, Any] | None
+    fill_values: tuple[Any, ...]  # of each root, if stock Dask would make it sparse
+
+
+class Lifting(NamedTuple):
+    parts: list[Lifted]  # in order: between two of them there are layers that stay Dask's
+    reasons: dict[str, str]  # why each such layer does
+
+
+def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input]) -> Lifting:
+    """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
+    survey = Survey(graph, names)
+    while True:
+        fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
+        parts, reused = list[Lifted](), set[str]()
+        for roots in survey.phases():
+            parts.append(lift_roots(survey, roots, fixed, reused, known))
+            reused.update(name for name in roots if name in fixed and _is_thin(survey, name))
+        filled = {
+            name: fill
+            for part in parts
+            for name, fill in zip(part.roots, part.fill_values, strict=True)
+            if fill and math.prod(survey.describe(name).shape) > _FILLED_CELLS
+        }
+        if not filled:
+            return Lifting(parts, survey.reasons)
+        for name, fill in filled.items():
+            survey.leave(name, f"it is a sparse array filled with {fill}, which pydata/sparse stores well")
+
+
+def lift_roots(
+    survey: Survey,
+    roots: Sequence[str],
+    fixed: Collection[str] = (),
+    reused: Collection[str] = (),
+    known: Mapping[str, Input] | None = None,
+    rational: bool = False,
+) -> Lifted:
+    """One program. The arrays in `reused` exist anyway, and are read as leaves."""
+    readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
+    expressions, refs, leaves = Expressions(rational), dict[_Use, Ref](), []
+
+    def use(name: str, ordered: bool) -> _Use:
+        reading = readings.get(name)
+        return name, bool(reading and reading.inputs and (ordered or reading.jumps) and not rational)
+
+    def inputs(user: _Use) -> list[_Use]:
+        reading = readings.get(user[0])
+        return [use(source, user[1] and not reading.sums) for source in reading.inputs] if reading else []
+
+    # An array that is compared has the same digits for whoever else reads it whole.
+    compared = survey.compared()
+    tops = [use(name, name in compared) for name in roots]
+    for own in depth_first(tops, inputs):
+        name, expressions.ordered = own
+        if name in readings:
+            refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
+        else:
+            refs[own] = expressions.leaf(_input(survey, name, (known or {}).get(name), rational))
+            leaves.append(name)
+    annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
+    return Lifted(
+        expressions.program([refs[top] for top in tops]),
+        tuple(expressions.inputs),
+        tuple([_output(survey, name, name in fixed) for name in roots if not rational]),
+        tuple(expressions.scalars),
+        tuple(leaves),
+        tuple(roots),
+        frozenset(roots).intersection(fixed),
+        fuse_annotations(*annotated) if annotated else None,
+        tuple([expressions.fill_value(refs[top].node) for top in tops]),
+    )
+
+
+def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> Input:
+    described = survey.describe(name)
+    chunks = tuple([described.chunks[axis] for axis in described.axes])
+    if shape_only:
+        return Input(chunks, described.axes, len(described.shape), described.dtype, None, "lazy")
+    survey.check_blocks(name)
+    # The chunks differ if they were changed after the array's layer was made.
+    return known if known and known.chunks == chunks else statistics(survey, name)
+
+
+def _output(survey: Survey, name: str, fixed: bool) -> Output:
+    survey.check_blocks(name)
+    described = survey.describe(name)
+    if not fixed:
+        return Output(described.chunks, described.dtype)
+    kind = stock_chunk_type(survey, name)
+    return Output(described.chunks, described.dtype, is_sparse_type(kind) and bool(described.shape), kind)
+
+
+def _is_thin(survey: Survey, name: str) -> bool:
+    described = survey.describe(name)
+    return not described.sparse and math.prod(described.shape) <= _THIN * max(described.shape, default=1)

@@ -1,0 +1,119 @@
+"""Walks a HighLevelGraph, and finds a reading for each layer that is recognised."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph
+
+from . import contractions, elementwise, structure
+from .layers import Layers, Reading, UnsupportedError
+
+# To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
+_BLOCKWISE_READERS = (
+    elementwise.read_elementwise,
+    structure.read_transpose,
+    contractions.read_product,
+    structure.read_squeeze,
+    structure.read_constant,
+)
+_OTHER_READERS = (
+    structure.read_rechunk,
+    contractions.read_reduction,
+    structure.read_unit_axes,
+    structure.read_broadcast,
+    structure.read_diagonal,
+)
+_FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
+
+
+def _check_annotations(annotations: dict[str, Any]) -> None:
+    """A fused task can take the greatest priority, retries and resources of its parts, and no more."""
+    for key, value in annotations.items():
+        if key not in _FUSABLE_ANNOTATIONS or callable(value):
+            raise UnsupportedError(f"its annotation {key!r} belongs to its own tasks")
+
+
+class Survey(Layers):
+    """Which of the layers under some arrays are recognised, and why the others are not."""
+
+    def __init__(self, graph: HighLevelGraph, names: Sequence[str]) -> None:
+        super().__init__(graph)
+        self.names = names
+        self.readings: dict[str, Reading] = {}
+        self.reasons: dict[str, str] = {}
+        self.left: set[str] = set()
+        self.order = depth_first(names, self._read)
+
+    def phases(self) -> list[list[str]]:
+        """The recognised arrays that are wanted, by the user or by a layer that stays Dask's.
+
+        Those in one list can be planned together: none needs another by way of such a layer.
+        """
+        depth: dict[str, int] = {}
+        wanted = dict.fromkeys(self.names)
+        for name in self.order:
+            if name in self.readings:
+                depth[name] = max([1, *(depth[source] for source in self.readings[name].inputs)])
+            else:
+                below = self._sources(name)
+                deepest = max([0, *(depth[source] for source in below)])
+                depth[name] = deepest + any(source in self.readings and depth[source] == deepest for source in below)
+                wanted.update(dict.fromkeys(below))
+        phases = defaultdict(list)
+        for name in wanted:
+            if name in self.readings:
+                phases[depth[name]].append(name)
+        return [phases[level] for level in sorted(phases)]
+
+    def compared(self) -> set[str]:
+        """The layers whose last digits matter to a function that jumps."""
+        found: set[str] = set()
+        for name in reversed(self.order):
+            reading = self.readings.get(name)
+            if reading is not None and (reading.jumps or (name in found and not reading.sums)):
+                found.update(reading.inputs)
+        return found
+
+    def leave(self, name: str, reason: str) -> None:
+        """Leaves a recognised layer to Dask after all."""
+        del self.readings[name]
+        self.left.add(name)
+        self.reasons[name] = reason
+        self.order = depth_first(self.names, self._read)
+
+    def _sources(self, name: str) -> list[str]:
+        return sorted(source for source in self.dependencies.get(name, ()) if source in self.layers)
+
+    def _read(self, name: str) -> Sequence[str]:
+        """Records the layer's reading or reason, and returns the layers to visit next."""
+        layer = self.layers[name]
+        if name in self.left:
+            return self._sources(name)
+        try:
+            for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
+                if (reading := reader(self, name)) is not None:
+                    _check_annotations(layer.annotations or {})
+                    for array in (name, *reading.inputs):
+                        self.describe(array)
+                    self.readings[name] = reading
+                    return reading.inputs
+            raise UnsupportedError("it is not a recognised operation")
+        except UnsupportedError as reason:
+            self.reasons[name] = str(reason)
+        return self._sources(name)
+
+
+def depth_first(roots: Sequence[Any], sources: Any) -> list[Any]:
+    """Depth first and without recursion, each name after its sources."""
+    order, seen, stack = [], set(), [(name, False) for name in reversed(roots)]
+    while stack:
+        name, finished = stack.pop()
+        if finished:
+            order.append(name)
+        elif name not in seen:
+            seen.add(name)
+            stack.append((name, True))
+            stack += [(source, False) for source in reversed(sources(name))]
+    return order

@@ -1,0 +1,264 @@
+"""Writes a choice of options as stages over buffers."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..ir.functions import Call
+from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
+from ..plan.extract.extractor import Extraction
+from ..plan.extract.options import Choice, Goal, Option, Options
+from ..plan.extract.patterns import Pattern, relabel
+from ..plan.extract.recipes import Recipe
+from ..plan.search.values import Form
+from ..runtime.program import Buffer, Labels, Op, Stage
+from .watches import clipped, doubting
+
+_DEEPEST = 20  # operators that one dense stage nests: longer chains take long to compile, and gain no more
+
+
+class Step(NamedTuple):
+    stage: Stage
+    seconds: float  # of one thread
+    entries: float  # that it visits; 0 for a dense stage
+
+
+class Pipeline(NamedTuple):
+    """Steps in dependency order. An output's node is a buffer, and its labels are the user's axes."""
+
+    steps: tuple[Step, ...]
+    buffers: dict[int, Buffer]
+    stored: dict[int, float]  # cells or entries
+    leaves: dict[int, int]  # the input of each buffer that is one
+    scalars: dict[int, int]
+    outputs: tuple[Ref, ...]
+
+    def nbytes(self, buffer: int) -> float:
+        described = self.buffers[buffer]
+        return self.stored[buffer] * (8 + 8 * len(described.shape) if described.sparse else 8)
+
+
+def build_pipeline(extraction: Extraction) -> Pipeline:
+    choice, roots, outputs, options, _ = extraction
+    writer = _Writer(choice, options, roots)
+    for goal in choice:
+        if goal.storage in ("dense", "sparse") and goal not in writer.absorbed:
+            writer.store(goal)
+    results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
+    return Pipeline(tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results)
+
+
+class _Writer:
+    def __init__(self, choice: Choice, options: Options, roots: Sequence[Goal]) -> None:
+        self.choice, self.options = choice, options
+        self.steps: list[Step] = []
+        self.numbers: dict[Goal, int] = {}
+        self.buffers: dict[int, Buffer] = {}
+        self.stored: dict[int, float] = {}
+        self.leaves: dict[int, int] = {}
+        self.scalars: dict[int, int] = {}
+        self.absorbed = self._find_absorbed(roots)
+
+    def _find_absorbed(self, roots: Sequence[Goal]) -> set[Goal]:
+        """Dense elementwise values that their only user, a loop over the same cells, computes itself."""
+        uses = Counter([*roots, *(need for option in self.choice.values() for need in set(option.needs))])
+        absorbed: set[Goal] = set()
+        depth: Counter[Goal] = Counter()
+        for goal, option in self.choice.items():
+            if option.method != "loop" or option.form is None:
+                continue
+            node = option.form.node
+            for need, ref in zip(option.needs, node.operands, strict=True):
+                inner = self.choice[need]
+                if inner.method != "loop" or inner.form is None or inner.form.node.op == "sum" or uses[need] > 1:
+                    continue
+                if depth[need] < _DEEPEST and len(ref.labels) == len(node.sizes):
+                    absorbed.add(need)
+                    depth[goal] = max(depth[goal], depth[need] + 1)
+        return absorbed
+
+    def store(self, goal: Goal) -> None:
+        option, shape = self.choice[goal], self.options.shape(goal.value)
+        if option.method == "watched":
+            self.numbers[goal] = self._watch(goal, option)
+            return
+        number = self.numbers[goal] = len(self.buffers)
+        sparse, node = goal.storage == "sparse", option.form.node if option.form else None
+        self.stored[number] = self.options.patterns.stored_in(goal.value) if sparse else math.prod(shape)
+        if node is not None and node.op in ("leaf", "scalar"):
+            (self.leaves if node.op == "leaf" else self.scalars)[number] = node.attr
+            self.buffers[number] = Buffer(shape, node.dtype, sparse)
+            return
+        stage = _StageWriter(self, option, node.sizes if node else shape).write(number, len(shape))
+        self.buffers[number] = Buffer(shape, node.dtype if node else stage.stage.ops[-1].dtype, sparse)
+        self.steps.append(stage)
+
+    def _watch(self, goal: Goal, option: Option) -> int:
+        """The stages of a multiplied-out sum. Returns the buffer of its settled values."""
+        shape, recipe = self.options.shape(goal.value), self.options.recipes.of(goal.value)
+        labels, fine = tuple(range(len(shape))), option.seconds / 4
+        terms = _StageWriter(self, Option("loop"), shape).write_terms(option.needs[0], len(self.buffers))
+        is_square = self.options.recipes.is_sum_of_squares(goal.value)
+        total = self._add(terms._replace(stage=clipped(terms.stage)) if is_square else terms, FLOAT)
+        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe)), 2 * fine, 0), "bool")
+        loads = [doubts]
+        if recipe is not None:
+            sizes = (*shape, 2)
+            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts,), (), "select", recipe.cell_work)
+            loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
+            exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
+                goal.value, recipe, loads[0], len(self.buffers)
+            )
+            loads.append(self._add(exact, FLOAT, sparse=True))
+        settle = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "settle")
+        return self._add(Step(settle, fine, 0), FLOAT).attr
+
+    def _add(self, step: Step, dtype: str, sparse: bool = False) -> Op:
+        """Returns the load of the step's target."""
+        stage = step.stage
+        shape = tuple(stage.sizes[label] for label in stage.labels)
+        self.buffers[stage.target], self.stored[stage.target] = (
+            Buffer(shape, dtype, sparse),
+            1 if sparse else math.prod(shape),
+        )
+        self.steps.append(step)
+        return Op("load", (), stage.labels, dtype, stage.target)
+
+
+class _StageWriter:
+    def __init__(self, writer: _Writer, option: Option, sizes: tuple[int, ...]) -> None:
+        self.writer, self.option, self.patterns = writer, option, writer.options.patterns
+        self.sizes, self.seconds = list(sizes), option.seconds
+        self.ops: list[Op] = []
+        self._written: dict[tuple[Goal, Labels], int] = {}
+
+    def write(self, target: int, rank: int) -> Step:
+        option, labels = self.option, tuple(range(rank))
+        form, method, drivers = option.form, option.method, []
+        if method == "visit":
+            drivers = [self._load(Goal("sparse", ref.node), ref.labels) for ref in option.pattern]
+            self.seconds += self.writer.choice[option.needs[1]].seconds
+            body = self._operand(option.needs[0], form.node.operands[0].labels if form else labels)
+            self._finish(body, form.node.dtype if form else self.ops[body].dtype)
+        elif form is not None and form.node.op == "const":
+            self._emit("const", (), (), FLOAT, float(form.node.attr))
+        elif form is not None and form.node.op == "eye":
+            method = "eye"
+            self._emit("eye", (), labels, FLOAT)
+        elif form is not None:
+            node = form.node
+            args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=True)]
+            self._finish(args[0] if node.op == "sum" else self._apply(form, args, node.operands), node.dtype)
+        method = method if method in ("blas", "product", "eye") else "loop"
+        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method)
+        return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
+
+    def write_terms(self, goal: Goal, target: int) -> Step:
+        labels = tuple(range(len(self.sizes)))
+        self._finish(self._operand(goal, labels), FLOAT)
+        return Step(Stage(target, labels, tuple(self.sizes), tuple(self.ops)), self.seconds, 0)
+
+    def write_recipe(self, value: int, recipe: Recipe, cells: Op, target: int) -> Step:
+        """The sum as it was written, for the listed cells. It is cut as a light pass over its inputs would be."""
+        self.ops.append(cells)
+
+        def written(ref: Ref) -> int:
+            if (form := recipe.forms.get(ref.node)) is None:
+                return self._load(self.writer.options.stored(ref.node), ref.labels)
+            if (key := (Goal("written", ref.node), ref.labels)) not in self._written:
+                self._written[key] = self._compute(form, ref.labels, lambda _, operand: written(operand))
+            return self._written[key]
+
+        top = recipe.forms[value].node
+        labels = (*cells.labels[:-1], *self._fresh(top.summed))
+        self._finish(written(top.operands[0].relabel(labels)), FLOAT)
+        stage = Stage(target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute")
+        largest = max(stage.loads, key=lambda op: self.writer.stored[op.attr]).attr
+        stored = self.writer.stored[largest]
+        return Step(stage, self.writer.options.rates.skip(stored), stored * self.writer.buffers[largest].sparse)
+
+    def _fresh(self, sizes: tuple[int, ...]) -> Labels:
+        self.sizes += sizes
+        return tuple(range(len(self.sizes) - len(sizes), len(self.sizes)))
+
+    def _finish(self, last: int, dtype: str) -> None:
+        """A stage's value is its last operation, and has the dtype in which it is added up."""
+        op = self.ops[last]
+        if op.dtype != dtype or last != len(self.ops) - 1:
+            self._emit("map", (last,), op.labels, dtype, Call("cast", (op.dtype,)))
+
+    def _emit(self, kind: str, args: Sequence[int], labels: Labels, dtype: str, attr: Any = None) -> int:
+        self.ops.append(Op(kind, tuple(args), labels, dtype, attr))
+        return len(self.ops) - 1
+
+    def _load(self, goal: Goal, labels: Labels) -> int:
+        if (goal, labels) not in self._written:
+            buffer = self.writer.numbers[goal]
+            self._written[goal, labels] = self._emit("load", (), labels, self.writer.buffers[buffer].dtype, buffer)
+        return self._written[goal, labels]
+
+    def _operand(self, goal: Goal, labels: Labels) -> int:
+        if goal.storage not in ("inline", "terms") and goal not in self.writer.absorbed:
+            return self._load(goal, labels)
+        if (goal, labels) not in self._written:
+            option = self.writer.choice[goal]
+            self.seconds += option.seconds
+            form, needs = option.form, option.needs
+            self._written[goal, labels] = (
+                self._compute(form, labels, lambda n, ref: self._operand(needs[n], ref.labels))
+                if form
+                else self._load(needs[0], labels)
+            )
+        return self._written[goal, labels]
+
+    def _compute(self, form: Form, labels: Labels, operand: Callable[[int, Ref], int]) -> int:
+        node = form.node
+        summed = self._fresh(node.summed)
+        operands = [ref.relabel(labels + summed) for ref in node.operands[node.attr == AT :]]
+        args = [operand(n, ref) for n, ref in enumerate(operands)]
+        if node.op == "sum":
+            kept = tuple(label for label in dict.fromkeys(self.ops[args[0]].labels) if label not in summed)
+            return self._emit("sum", args, kept, node.dtype, summed)
+        return args[0] if node.attr == AT else self._apply(form, args, operands)
+
+    def _apply(self, form: Form, args: list[int], operands: Sequence[Ref]) -> int:
+        node, dtype = form.node, form.node.dtype
+        labels = tuple(dict.fromkeys(label for arg in args for label in self.ops[arg].labels))
+        match node.op:
+            case "copy":
+                return args[0]
+            case "scale":
+                return self._scale(node, args[0], labels)
+            case "map":
+                value = self._emit("map", args, labels, dtype, node.attr)
+                for n in node.attr.function.absorbs if node.attr.function.symbol and "float" in dtype else ():
+                    if self._may_be_absent(operands[n], form):
+                        value = self._emit("map", (args[n], value), labels, dtype, mask(dtype))
+                return value
+            case "add":
+                for a, b in (args, args[::-1]):
+                    if self.ops[b].kind == "neg" and self.ops[b].dtype == dtype:
+                        return self._emit("sub", (a, *self.ops[b].args), labels, dtype)
+                return self._emit("add", args, labels, dtype)
+            case "mul" | "dot" | "div":
+                factors = operands[:1] if node.op == "div" else operands
+                guards = tuple(n for n, ref in enumerate(factors) if dtype == FLOAT and self._may_be_absent(ref, form))
+                return self._emit("div" if node.op == "div" else "mul", args, labels, dtype, guards)
+        raise UnknownOperatorError(node, "lowering")
+
+    def _scale(self, node: Node, arg: int, labels: Labels) -> int:
+        factor = node.attr
+        if factor == -1:
+            return self._emit("neg", (arg,), labels, node.dtype)
+        divides = abs(factor.numerator) == 1 and factor.denominator > 1  # as a mean does
+        value = 1 / factor if divides else factor
+        constant = self._emit("const", (), (), node.dtype, float(value) if node.dtype == FLOAT else int(value))
+        return self._emit("div" if divides else "mul", (arg, constant), labels, node.dtype, ())
+
+    def _may_be_absent(self, ref: Ref, form: Form) -> bool:
+        """May a zero of this factor be an absent entry, which stays zero against inf and NaN?"""
+        if not self.patterns.is_sparse(ref.node):
+            return ref.node in (self.patterns.with_absent_cells if form.written else self.patterns.with_empty_sums)
+        visited: Pattern = relabel(self.option.pattern, range(len(self.sizes)))
+        return len(visited) != 1 or self.patterns.of(ref) != [visited]

@@ -1,0 +1,67 @@
+"""From a value graph to the cheapest choice of options."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...cost.operators import Rates
+from ...ir.inputs import Input, Output
+from ...ir.nodes import Ref
+from ..search.budget import Budget
+from ..search.values import Form
+from . import ilp
+from .greedy import greedy, improve, price
+from .options import Choice, Goal, Option, Options
+
+
+class Extraction(NamedTuple):
+    choice: Choice
+    roots: list[Goal]
+    outputs: Sequence[Ref]
+    options: Options
+    table: dict[Goal, list[Option]]
+
+    @property
+    def price(self) -> float:
+        return price(self.choice)
+
+    def solved(self, seconds: float) -> "Extraction":
+        """The same, or a cheaper choice that the integer program finds with these seconds of work."""
+        return self._replace(choice=ilp.solve(self.table, self.roots, self.choice, seconds))
+
+
+def extract(
+    forms: dict[int, list[Form]],
+    outputs: Sequence[Ref],
+    inputs: Sequence[Input],
+    wanted: Sequence[Output],
+    rates: Rates,
+    budget: Budget,
+    ceiling: float = math.inf,
+    by_nonzeros: bool = False,
+) -> Extraction | None:
+    """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
+    options = Options(forms, inputs, rates)
+    roots = [
+        Goal(
+            "sparse" if output.sparse is not False and options.patterns.is_sparse(ref.node) else "dense",
+            ref.node,
+        )
+        for ref, output in zip(outputs, wanted, strict=True)
+    ]
+    table = options.reachable(roots, math.inf if by_nonzeros else ceiling)
+    if by_nonzeros:
+        table = {goal: [_priced_by_nonzeros(goal, o, options) for o in own] for goal, own in table.items()}
+    choice = greedy(table)
+    if not all(root in choice for root in roots):
+        return None
+    return Extraction(improve(choice, table, roots, budget), roots, outputs, options, table)
+
+
+def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
+    """The paper's cost: the non-zeros of each value that is stored. Seconds only break ties."""
+    if goal.storage in ("inline", "terms") or not option.seconds:
+        return option._replace(bias=1.0)
+    patterns = options.patterns
+    count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
+    return option._replace(bias=1 + count / option.seconds)

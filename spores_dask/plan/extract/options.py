@@ -1,0 +1,260 @@
+"""The choices that extraction has: what may be computed, in which storage, and by which method.
+
+A *goal* is a value stored densely, stored sparsely, or computed inside another stage's loop over a
+pattern's entries. An *option* meets a goal, given other goals. A fused operator is thus a choice of
+inline goals, and needs no rule of its own.
+
+An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
+*watched* value, where its operands' magnitudes show what was lost.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...cost.operators import Rates
+from ...ir.inputs import Input
+from ...ir.nodes import AT, FLOAT, RECIPROCAL, Ref
+from ..search.values import Form, Origin
+from .patterns import Pattern, Patterns, labels_of, relabel
+from .recipes import Recipes
+
+LANE = -1  # an axis of an inline value that the pattern does not have
+_TERM_OPERATORS = ("add", "mul", "scale")
+_REWRITTEN = 1.1  # a rewrite has to pay for itself
+
+
+class Goal(NamedTuple):
+    storage: str  # dense, sparse, inline, terms, or loop: the pass over a pattern, which its visits share
+    value: int
+    pattern: Pattern = ()
+    labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
+
+
+class Option(NamedTuple):
+    """Methods of stored goals: source, loop, blas, product, visit, watched. Of the others: driver, read, compute."""
+
+    method: str
+    needs: tuple[Goal, ...] = ()
+    seconds: float = 0.0
+    form: Form | None = None
+    pattern: Pattern = ()  # that a visit loops over, in the form's labels
+    bias: float = 1.0
+
+    @property
+    def price(self) -> float:
+        return self.seconds * self.bias
+
+
+Choice = dict[Goal, Option]
+
+
+def inline(ref: Ref, pattern: Pattern) -> Goal:
+    """The goal of having `ref` at the pattern's entries. Both carry the same user's labels."""
+    number = {label: n for n, label in enumerate(labels_of(pattern))}
+    return Goal("inline", ref.node, relabel(pattern, number), tuple([number.get(n, LANE) for n in ref.labels]))
+
+
+class Options:
+    def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
+        self.inputs, self.rates = inputs, rates
+        self.patterns = Patterns(forms, inputs)
+        self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
+        self.forms = {value: _accurate(own) for value, own in self.all_forms.items()}
+        self.recipes = Recipes(self.all_forms, inputs, rates.machine)
+        self._regrouped = _regrouped(self.all_forms, self.forms)
+
+    def shape(self, value: int) -> tuple[int, ...]:
+        return self.all_forms[value][0].node.shape
+
+    def reachable(self, roots: Iterable[Goal], ceiling: float) -> dict[Goal, list[Option]]:
+        """The options of every goal that the roots may need, except those that cost more than `ceiling`."""
+        found: dict[Goal, list[Option]] = {}
+        pending = list(roots)
+        while pending:
+            if (goal := pending.pop()) not in found:
+                make = {
+                    "dense": self._dense,
+                    "sparse": self._sparse,
+                    "inline": self._inline,
+                    "loop": self._loop,
+                    "terms": self._terms,
+                }[goal.storage]
+                found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
+                pending += [need for option in found[goal] for need in option.needs]
+        return found
+
+    def _dense(self, goal: Goal) -> Iterator[Option]:
+        for form in self.forms[goal.value]:
+            node = form.node
+            if not node.operands:
+                if not self.patterns.is_sparse(goal.value):
+                    yield Option("source", form=form)
+            elif node.attr != AT:
+                needs = tuple([Goal("dense", ref.node) for ref in node.operands])
+                seconds = self.rates.dense(node, math.prod(node.sizes))
+                yield Option("loop", needs, seconds, form, bias=_bias(form))
+                yield from self._contractions(form, sparse=False)
+                if node.op in ("sum", "copy"):
+                    yield from self._visits(node.operands[0], form, sparse=False)
+        yield from self._visits(self._whole(goal.value), None, sparse=False)
+        if goal.value in self._regrouped and self.recipes.is_sum(goal.value):
+            recipe = self.recipes.of(goal.value)
+            needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
+            yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
+
+    def stored(self, value: int) -> Goal:
+        """The plainest way to have a value in memory."""
+        is_source = not self.all_forms[value][0].node.operands
+        return Goal("sparse" if is_source and self.patterns.is_sparse(value) else "dense", value)
+
+    def _terms(self, goal: Goal) -> Iterator[Option]:
+        yield Option("read", (Goal("dense", goal.value),))
+        for form in self.all_forms[goal.value] if goal.value in self._regrouped else ():
+            if form.node.op in _TERM_OPERATORS and form.node.dtype == FLOAT:
+                needs = tuple([Goal("terms", ref.node) for ref in form.node.operands])
+                yield Option("compute", needs, self.rates.dense(form.node, form.node.size), form, bias=_bias(form))
+
+    def _sparse(self, goal: Goal) -> Iterator[Option]:
+        for form in self.forms[goal.value]:
+            node = form.node
+            if not node.operands:
+                yield Option("source", seconds=self.rates.emit(node.shape[0], 1, False) * (node.op == "eye"), form=form)
+                return
+            yield from self._contractions(form, sparse=True)
+            if node.op == "sum":
+                yield from self._visits(node.operands[0], form, sparse=True)
+            elif self.patterns.is_product(node):
+                yield self._product(form, node.operands)
+        yield from self._visits(self._whole(goal.value), None, sparse=True)
+
+    def _loop(self, goal: Goal) -> Iterator[Option]:
+        needs = tuple(Goal("sparse", ref.node) for ref in goal.pattern)
+        yield Option("loop", needs, self.rates.traverse(self.patterns.entries(goal.pattern), len(goal.pattern)))
+
+    def _whole(self, value: int) -> Ref:
+        return Ref(value, tuple(range(len(self.shape(value)))))
+
+    def _visits(self, body: Ref, form: Form | None, sparse: bool) -> Iterator[Option]:
+        """Loops over the entries of a pattern of `body`, which is a form's operand or the value itself."""
+        shape = form.node.shape if form else self.shape(body.node)
+        for pattern in self.patterns.of(body):
+            driving, entries = labels_of(pattern), self.patterns.entries(pattern)
+            if len(pattern) > 1 and len(driving) < len(pattern[0].labels):
+                continue
+            lanes = math.prod(
+                n for label, n in zip(body.labels, self.shape(body.node), strict=True) if label not in driving
+            )
+            if not sparse:
+                scattered = any(label < len(shape) for label in driving[1:])
+                seconds = self.rates.visit(entries, lanes, scattered, math.prod(shape))
+            elif any(label < len(shape) for label in driving):
+                seconds = self.rates.emit(entries, lanes, len(driving) != len(shape) or lanes > 1)
+            else:
+                continue
+            value = inline(body, pattern)
+            needs = (value, Goal("loop", pattern[0].node, value.pattern))
+            yield Option("visit", needs, seconds, form, pattern, _bias(form) if form else 1.0)
+
+    def _contractions(self, form: Form, sparse: bool) -> Iterator[Option]:
+        """A sum of a product as one operation, whose form is a "dot" of the two factors."""
+        node, rank = form.node, len(form.node.shape)
+        body = node.operands[0] if node.op == "sum" else None
+        for product in self.forms[body.node] if body else ():
+            if product.node.op != "mul" or product.node.dtype != node.dtype or body is None:
+                continue
+            a, b = factors = tuple(ref.relabel(body.labels) for ref in product.node.operands)
+            dot = Form(node._replace(op="dot", operands=factors), form.origin & product.origin)
+            sizes, shared = node.sizes, set(a.labels) & set(b.labels)
+            if sparse:
+                if self.patterns.is_product(product.node):
+                    yield self._product(dot, factors)
+            elif any(n >= rank for n in shared) and any(n not in shared for n in range(rank)):
+                cells = node.size + sum(math.prod(self.shape(ref.node)) for ref in factors)
+                batches = math.prod(sizes[n] for n in shared if n < rank) - 1
+                slow = 1 if node.dtype == FLOAT else 15  # BLAS has no integers
+                seconds = self.rates.blas(slow * math.prod(sizes), cells, batches)
+                yield Option("blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot))
+
+    def _product(self, form: Form, factors: tuple[Ref, ...]) -> Option:
+        work = self.patterns.product_work(*factors)
+        stored = sum(self.patterns.stored_in(ref.node) for ref in factors)
+        seconds = self.rates.sparse_product(stored, work, min(work, form.node.size))
+        return Option("product", tuple(Goal("sparse", ref.node) for ref in factors), seconds, form, bias=_bias(form))
+
+    def _inline(self, goal: Goal) -> Iterator[Option]:
+        value, pattern, labels = goal.value, goal.pattern, goal.labels
+        if pattern == (Ref(value, labels),):
+            yield Option("driver", (Goal("sparse", value),))
+            return
+        shape, entries = self.shape(value), self.patterns.entries(pattern)
+        lanes = math.prod(n for label, n in zip(labels, shape, strict=True) if label == LANE)
+        moves = any(label > 0 for label in labels)  # otherwise it is read once for each row
+        yield Option("read", (Goal("dense", value),), self.rates.gather(entries * moves, lanes, math.prod(shape)))
+        if len(set(labels) - {LANE}) < min(2, len(labels_of(pattern))) or len(set(labels)) == 1 == len(labels):
+            return
+        if LANE not in labels and self.patterns.is_sparse(value):
+            same = self.patterns.of(Ref(value, labels)) == [pattern] and len(pattern) == 1
+            yield Option(
+                "read",
+                (Goal("sparse", value),),
+                self.rates.look_up(entries, self.patterns.stored_in(value), same),
+            )
+        for form in self.forms[value]:
+            node = form.node
+            own = [*labels, *[LANE] * len(node.summed)]
+            operands = [ref.relabel(own) for ref in node.operands]
+            if node.attr == AT:
+                if pattern != (operands[0],):
+                    continue
+                operands = operands[1:]
+            if operands:
+                needs = tuple([Goal("inline", ref.node, pattern, ref.labels) for ref in operands])
+                seconds = 0 if node.attr == AT else self.rates.compute(node, entries, lanes * math.prod(node.summed))
+                yield Option("compute", needs, seconds, form, bias=_bias(form))
+
+
+def _bias(form: Form) -> float:
+    return 1.0 if form.written else _REWRITTEN
+
+
+def _accurate(own: list[Form]) -> list[Form]:
+    """Without the additions that can cancel. A user may also have written a sum both ways."""
+    summed = any(form.written and form.node.op == "sum" for form in own)
+    return [f for f in own if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
+
+
+def _regrouped(forms: dict[int, list[Form]], accurate: dict[int, list[Form]]) -> set[int]:
+    """The values that have such an addition, or are made of one elementwise."""
+    users = defaultdict(set)
+    for value, own in forms.items():
+        for ref in (ref for form in own if form.node.op in _TERM_OPERATORS for ref in form.node.operands):
+            users[ref.node].add(value)
+    pending = [value for value, own in forms.items() if len(own) > len(accurate[value])]
+    found = set(pending)
+    while pending:
+        pending += (fresh := users[pending.pop()] - found)
+        found |= fresh
+    return found
+
+
+def _usable(own: list[Form], forms: dict[int, list[Form]]) -> list[Form]:
+    """A source needs no other form. A product with a reciprocal is a "div": x * (1 / y) rounds twice."""
+    if sources := [form for form in own if not form.node.operands]:
+        return sources[:1]
+    return [division for form in own for division in _divisions(form, forms) or [form]]
+
+
+def _divisions(form: Form, forms: dict[int, list[Form]]) -> list[Form]:
+    if form.node.op != "mul":
+        return []
+    return [
+        Form(
+            form.node._replace(op="div", operands=(above, inverse.node.operands[0].relabel(below.labels))),
+            form.origin,
+        )
+        for above, below in (form.node.operands, form.node.operands[::-1])
+        for inverse in forms[below.node]
+        if inverse.node.attr == RECIPROCAL
+    ]

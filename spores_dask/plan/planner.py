@@ -1,0 +1,79 @@
+"""`plan`: searches a program's forms, and extracts the cheapest choice of each kind."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..config import Settings
+from ..cost.machine import Machine
+from ..cost.operators import Rates
+from ..ir.inputs import Input, Output
+from ..ir.nodes import Program
+from .extract.chosen import chosen_program
+from .extract.extractor import Extraction, extract
+from .search.budget import Budget
+from .search.explore import Search
+
+_ILP_RUNS, _ILP_LEAST = 10, 0.01  # the solver gets no more time than ten runs of the plan would take
+_SEARCH_ABOVE = 50e-6  # if no operator takes this long, there is nothing to gain
+_ANY_GAIN = 1.001  # more than rounding in the prices
+_SHARES = {"reorder": 0.35, "expand": 0.35, "improve": 0.3}  # of the budget, so that no phase starves another
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on. It holds neither names nor the values of scalars."""
+
+    program: Program
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    machine: Machine
+    settings: Settings
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    candidates: dict[str, Extraction]  # as written, and each kind of rewrite that is cheaper than the one before
+    cut_short: bool  # did the search use up its budget?
+    timings: dict[str, float]  # seconds of planning, by phase
+
+
+@contextmanager
+def timed(timings: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    timings[phase] = timings.get(phase, 0) + time.perf_counter() - start
+
+
+def plan(problem: Problem) -> Planned:
+    program, inputs, outputs, machine, settings = problem
+    budgets = {phase: Budget(share * settings.time_budget) for phase, share in _SHARES.items()}
+    search, timings = Search(program, inputs, settings), dict[str, float]()
+
+    def cheapest(ceiling: float) -> Extraction | None:
+        with timed(timings, "greedy"):
+            forms, by_nonzeros = search.graph.forms(), settings.cost == "nonzeros"
+            return extract(
+                forms, search.outputs, inputs, outputs, Rates(machine), budgets["improve"], ceiling, by_nonzeros
+            )
+
+    best = cheapest(math.inf)
+    assert best is not None
+    candidates = {"as written": best}
+    # Whether a result is sparse follows from what was written, not from what the search finds.
+    outputs = tuple(o._replace(sparse=root.storage == "sparse") for o, root in zip(outputs, best.roots, strict=True))
+    if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()):
+        with timed(timings, "saturation"):
+            explored = search.reorder(budgets["reorder"])
+        if explored and (found := cheapest(best.price)) and found.price * _ANY_GAIN < best.price:
+            best = candidates["reordered"] = found
+        with timed(timings, "saturation"):
+            explored = settings.expand and search.expand(chosen_program(best), budgets["expand"])
+        if explored and (found := cheapest(best.price)) and found.price * settings.expand_gain < best.price:
+            best = candidates["expanded"] = found
+        seconds = min(settings.ilp_time_limit, _ILP_RUNS * best.price, settings.time_budget)
+        if settings.extraction == "ilp" and seconds > _ILP_LEAST:
+            with timed(timings, "ilp"):
+                candidates[list(candidates)[-1]] = best.solved(seconds)
+    return Planned(problem, candidates, any(budget.ran_out for budget in budgets.values()), timings)

@@ -1,0 +1,107 @@
+"""The search of one program: first by reordering alone, then, on request, by multiplying sums out."""
+
+from collections.abc import Sequence
+
+from ...config import Settings
+from ...ir.inputs import Input
+from ...ir.nodes import Program, Ref
+from ...ir.zeros import SPARSE_BELOW, densities
+from .budget import Budget
+from .encoding import Encoding
+from .regions import Regions, cut
+from .rules.backgrounds import split_backgrounds
+from .rules.rewriter import Rewriter, Rewritten
+from .rules.rewrites import ALWAYS, PREPARE
+from .saturation import saturate
+from .seeds import Seeder
+from .values import Origin, ValueGraph
+
+LEAST_NODE_LIMIT = 300  # for each region of a long program: fewer terms do not reach a product's other orders
+
+
+class Search:
+    def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings) -> None:
+        if program.vanishing:
+            program = Rewriter(program, inputs, every_source=True).run(*ALWAYS.values()).program
+        self.program, self.inputs, self.settings = program, inputs, settings
+        self.graph = ValueGraph()
+        self._values = self.graph.insert(program, Origin.WRITTEN | Origin.ACCURATE)
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return [self.graph.find(ref.on(self._values)) for ref in self.program.outputs]
+
+    def reorder(self, budget: Budget) -> bool:
+        """Returns whether there was anything to explore."""
+        known = len(self.graph.nodes)
+        program, values = self._prepare(self.program, self._values)
+        large = program.large(self.inputs)
+        regions = cut(program, large)
+        roots = [
+            root for root in regions.roots if root in large or len(list(regions.interior(program.nodes, root))) > 1
+        ]
+        self._seed(program, values, regions._replace(roots=roots), expanding=False)
+        self._saturate(program, values, regions._replace(roots=roots), "reorder", budget)
+        self.graph.flatten_sums()
+        self.graph.accept_all()
+        return bool(roots) or len(self.graph.nodes) > known
+
+    def expand(self, basis: Program, budget: Budget) -> bool:
+        """Multiplies out the large sums of `basis`, which is a choice among the forms found so far."""
+        program, values = self._prepare(basis, self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE))
+        innermost, outermost = (split_backgrounds(program, self.inputs, own) for own in (False, True))
+        found = False
+        for rewritten in (innermost, outermost)[: 1 + (innermost.program != outermost.program)]:
+            if (regions := self._sums_of_sums(rewritten.program)).roots:
+                own, found = self._offer(rewritten, values), True
+                self._seed(rewritten.program, own, regions, expanding=True)
+                if rewritten is innermost:
+                    self._saturate(rewritten.program, own, regions, "reorder-and-expand", budget)
+        self.graph.flatten_sums()
+        return found
+
+    def _prepare(self, program: Program, values: dict[int, Ref]) -> tuple[Program, dict[int, Ref]]:
+        rewritten = Rewriter(program, self.inputs).run(*PREPARE.values())
+        return rewritten.program, self._offer(rewritten, values)
+
+    def _offer(self, rewritten: Rewritten, old: dict[int, Ref]) -> dict[int, Ref]:
+        """Adds a program's nodes as forms of the values that they stand for. Returns their values."""
+        new = self.graph.insert(rewritten.program, Origin.ACCURATE, without=rewritten.cancelling)
+        for at, ref in rewritten.counterparts.items():
+            if ref.node in new:
+                self.graph.merge(old[at], ref.on(new))
+        return new
+
+    def _sums_of_sums(self, program: Program) -> Regions:
+        """The sums over a large addition. Small values stay whole: multiplying them out would gain little.
+        So does a sum of sparse arrays, unless one is a diagonal."""
+        nodes, large, density = program.nodes, program.large(self.inputs), densities(program, self.inputs)
+
+        def stays_whole(at: int) -> bool:
+            if at not in large:
+                return bool(nodes[at].operands)
+            diagonals = (density[ref.node] * max(nodes[at].shape) <= 1 for ref in nodes[at].operands)
+            return nodes[at].op == "add" and density[at] < SPARSE_BELOW and not any(diagonals)
+
+        regions = cut(program, large, set(filter(stays_whole, range(len(nodes)))))
+        sums = {at: None for root in regions.roots for at in regions.interior(nodes, root) if nodes[at].op == "sum"}
+        return regions._replace(
+            roots=[at for at in sums if any(nodes[n].op == "add" for n in regions.interior(nodes, at))]
+        )
+
+    def _seed(self, program: Program, values: dict[int, Ref], regions: Regions, expanding: bool) -> None:
+        """Seeds are quick, and hold most of the gain. So they are made whatever the budget."""
+        seeder, nodes = Seeder(program, self.inputs, self.graph, values), program.nodes
+        inside = (
+            at for root in regions.roots for at in regions.interior(nodes, root) if at == root or nodes[at].op == "sum"
+        )
+        for at in dict.fromkeys(inside) if self.settings.seeds else ():
+            seeder.seed(at, regions.atoms, expanding)
+
+    def _saturate(
+        self, program: Program, values: dict[int, Ref], regions: Regions, ruleset: str, budget: Budget
+    ) -> None:
+        limit = self.settings.node_limit
+        busy = sum(len(list(regions.interior(program.nodes, root))) > 3 for root in regions.roots)
+        shared = self.settings._replace(node_limit=max(min(LEAST_NODE_LIMIT, limit), limit // max(1, busy)))
+        saturate(Encoding(program, self.inputs, self.graph, values), regions, ruleset, shared, budget)

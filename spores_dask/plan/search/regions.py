@@ -1,0 +1,63 @@
+"""Cuts a program into expressions that are small enough to saturate.
+
+Cuts fall on small values. A cut at a large one would force the plan to build it.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from ...ir.nodes import Node, Program
+
+LONE_LEAVES, PROGRAM_LEAVES = 12, 7  # the size of a region in a lone expression, and in a longer program
+MOST_LEAVES = 24  # past this, large values are cut too
+LONE_OPERATORS = 40
+
+
+class Regions(NamedTuple):
+    roots: list[int]
+    atoms: set[int]  # nodes that the regions above them do not look into
+
+    def interior(self, nodes: tuple[Node, ...], root: int) -> Iterator[int]:
+        """The region's operators, once for each use."""
+        yield root
+        for ref in nodes[root].operands:
+            if ref.node not in self.atoms:
+                yield from self.interior(nodes, ref.node)
+
+
+def cut(program: Program, large: set[int], opaque: Collection[int] = ()) -> Regions:
+    """No region looks into the nodes in `opaque`."""
+    nodes = program.nodes
+    needed = program.needed
+    limit = LONE_LEAVES if len(needed) <= LONE_OPERATORS else PROGRAM_LEAVES
+    atoms = {at for at in needed if not nodes[at].is_algebraic or at in opaque}
+    leaves: dict[int, float] = {}
+
+    def count(at: int) -> float:
+        below = [1 if ref.node in atoms else count(ref.node) for ref in nodes[at].operands]
+        leaves[at] = max(1, sum(below)) + 0.125  # the fraction bounds chains of unary operators
+        return leaves[at]
+
+    def cuttable(at: int, anywhere: bool) -> Iterator[int]:
+        for ref in nodes[at].operands:
+            if ref.node in atoms or not nodes[ref.node].operands:
+                continue
+            contracted = nodes[at].op == "sum" and nodes[ref.node].op == "mul"
+            if not contracted and (anywhere or ref.node not in large):
+                yield ref.node
+            else:
+                yield from cuttable(ref.node, anywhere)
+
+    for at in needed:
+        for anywhere, most in ((False, limit), (True, MOST_LEAVES)):
+            while nodes[at].is_algebraic and count(at) > most + 2 and (choices := list(cuttable(at, anywhere))):
+                atoms.add(max(choices, key=leaves.__getitem__))
+    return roots_of(program, atoms)
+
+
+def roots_of(program: Program, atoms: set[int]) -> Regions:
+    nodes = program.nodes
+    needed = program.needed
+    tops = {ref.node for ref in program.outputs} | atoms
+    tops |= {ref.node for at in needed if not nodes[at].is_algebraic for ref in nodes[at].operands}
+    return Regions([at for at in needed if at in tops and nodes[at].is_algebraic and nodes[at].operands], atoms)

@@ -1,0 +1,97 @@
+"""Copies a program node by node, and lets a rewrite replace each."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from ....ir import zeros
+from ....ir.inputs import Input, least_large
+from ....ir.nodes import EITHER, Builder, Node, Program, Ref
+from ....ir.zeros import Background
+
+
+class Rewritten(NamedTuple):
+    program: Program
+    counterparts: dict[int, Ref]  # of each node of the program that it was made from
+    cancelling: frozenset[int] = frozenset()  # its additions that may lose digits
+
+
+# Takes a node whose operands are rewritten already. Gives an equal value in the node's labels, or None.
+Rewrite = Callable[["Rewriter", Node], Ref | None]
+
+
+class Rewriter(Builder):
+    """A builder that knows the density and the background of what it has built.
+
+    Only large values that are all but empty are sources of backgrounds, unless `every_source` is given.
+    """
+
+    def __init__(self, old: Program, inputs: Sequence[Input], every_source: bool = False) -> None:
+        super().__init__()
+        self.old, self.inputs, self.every_source = old, inputs, every_source
+        self.least_large = least_large(inputs)
+        self.densities: list[float] = []
+        self.at = -1  # the node of `old` that is being rewritten
+        self._sparse: list[bool] = []
+        self._backgrounds: dict[int, Background] = {}
+        self.zero = self.const(0)
+
+    def run(self, *rewrites: Rewrite) -> Rewritten:
+        values: dict[int, Ref] = {}
+        for self.at in self.old.needed:  # noqa: B020
+            node = self.old.nodes[self.at].on(values)
+            found = (rewrite(self, node) for rewrite in rewrites)
+            values[self.at] = next(filter(None, found), None) or self.like(node, node.operands)
+            self.background(values[self.at])  # in order, so that a long chain does not recurse
+        return self.finish(values)
+
+    def finish(self, values: dict[int, Ref]) -> Rewritten:
+        return Rewritten(Program(tuple(self.nodes), tuple(ref.on(values) for ref in self.old.outputs)), values)
+
+    def intern(self, node: Node) -> Ref:
+        ref = super().intern(node)
+        if ref.node == len(self.densities):
+            below = [own.node for own in node.operands]
+            self.densities.append(zeros.density(node, [self.densities[n] for n in below], self.inputs))
+            self._sparse.append(zeros.has_absent_cells(node, [self._sparse[n] for n in below], self.inputs))
+        return ref
+
+    def opened(self, ref: Ref, op: str) -> Node | None:
+        """The node that `ref` names, in the labels of `ref`, if it has this elementwise operator."""
+        node = self.nodes[ref.node]
+        return (
+            node._replace(operands=tuple(own.relabel(ref.labels) for own in node.operands)) if node.op == op else None
+        )
+
+    def background(self, ref: Ref) -> Background:
+        if ref.node not in self._backgrounds:
+            self._backgrounds[ref.node] = self._background(ref.node)
+        return self._backgrounds[ref.node].relabel(ref.labels)
+
+    def has_background(self, ref: Ref) -> bool:
+        value, sources = self.background(ref)
+        return bool(sources) and value != self.zero
+
+    def pattern(self, background: Background) -> Ref:
+        """It is not zero in the cells that do not take the background."""
+        return reduce(lambda a, b: self.map(EITHER, (a, b), "bool"), sorted(background.sources))
+
+    def _background(self, at: int) -> Background:
+        node = self.nodes[at]
+        whole = Ref(at, tuple(range(len(node.shape))))
+        if not (self.every_source or node.is_large(self.least_large)):
+            return Background(whole)
+        if self._sparse[at] if self.every_source else self.densities[at] < zeros.SPARSE_BELOW:
+            return Background(self.zero, frozenset([whole]))
+        parts = [self.background(ref) for ref in node.operands] if node.operator.elementwise else []
+        if not any(part.sources for part in parts):
+            return Background(whole)
+        first = self.nodes[node.operands[0].node]
+        known = first.attr.background if first.op == "map" and parts[0].sources else ""
+        truth = False if parts[0].value == self.zero else known != "zero" if known else None
+        return zeros.background(node, parts, self.zero, self._symbolic, truth)
+
+    def _symbolic(self, node: Node, values: list[Ref]) -> Ref:
+        if node.op == "add" and self.zero in values:
+            return values[1 - values.index(self.zero)]
+        return self.like(node, values)

@@ -1,0 +1,52 @@
+"""Arrays that stand for a traced function's arguments, and have no values."""
+
+import itertools
+import uuid
+from typing import Any, NoReturn
+
+import numpy as np
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task
+
+from ..compat.dask_internals import make_array, meta_of
+from ..exceptions import TracingError
+
+
+def refuse() -> NoReturn:
+    raise TracingError(
+        "A function under spores_dask.function needs the value of a traced argument, as `if`, `while`, "
+        "`float()` and `.compute()` do. It runs once, before there are values. Use `dask.array.where` to "
+        "choose between values, or move the branch out of the function, and return whatever is needed outside."
+    )
+
+
+def placeholder(value: Any, prefix: str = "argument") -> Array:
+    """An array like `value`, which raises if it is computed."""
+    if isinstance(value, Array):
+        chunks, meta = value.chunks, meta_of(value)
+    else:
+        chunks, meta = tuple((n,) for n in value.shape), np.empty((0,) * value.ndim, value.dtype)
+    name = f"{prefix}-{uuid.uuid4().hex}"
+    keys = itertools.product([name], *(range(len(own)) for own in chunks))
+    graph = HighLevelGraph({name: {key: Task(key, refuse) for key in keys}}, {name: set()})
+    return make_array(graph, name, chunks, meta)
+
+
+def with_placeholders_apart(graph: HighLevelGraph) -> HighLevelGraph:
+    """Dask copies the tasks of an assigned value into the assignment's layer, where no argument would reach them."""
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    for name, layer in graph.layers.items():
+        tasks = layer.mapping if isinstance(layer, MaterializedLayer) else {}
+        copied = {
+            key for key, task in tasks.items() if isinstance(task, Task) and task.func is refuse and key[0] != name
+        }
+        if copied:
+            rest = {key: task for key, task in tasks.items() if key not in copied}
+            layers[name] = MaterializedLayer(rest, layer.annotations, layer.collection_annotations)
+            dependencies[name] = {*dependencies[name], *(key[0] for key in copied)}
+        for key in copied:
+            if key[0] not in graph.layers:
+                layers.setdefault(key[0], MaterializedLayer({})).mapping[key] = tasks[key]
+                dependencies[key[0]] = set()
+    return HighLevelGraph(layers, dependencies)

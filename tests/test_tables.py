@@ -1,0 +1,105 @@
+"""The tables of operators, functions and rewrites, row by row."""
+
+import ast
+from pathlib import Path
+
+import dask.array as da
+import numba
+import numpy as np
+import pytest
+
+import spores_dask as sd
+from spores_dask.cost.machine import Machine
+from spores_dask.cost.operators import Rates
+from spores_dask.ir import functions, interpreter, polynomial, zeros
+from spores_dask.ir.nodes import Builder, Node, Program, Ref, UnknownOperatorError
+from spores_dask.lift.lifting import lift
+from spores_dask.lower.codegen import kernel
+from spores_dask.plan.search.rules import rewrites
+from spores_dask.plan.search.rules.rewriter import Rewriter
+from spores_dask.report.notation import Notation
+from spores_dask.runtime import vectorized
+from spores_dask.runtime.program import Buffer, Op, Stage
+
+from .helpers import random_sparse, to_dask
+
+STRANGE = Node("median", (Ref(0, (0,)),), (), (3,))
+PROGRAM = Program((Node("leaf", (), (3,), attr=0), STRANGE), (Ref(1),))
+OPS = Op("load", (), (0,), "float64", 0), Op("median", (0, 0), (0,), "float64")
+PASSES = {
+    "builder": lambda: Builder().like(STRANGE, STRANGE.operands),
+    "zeros": lambda: zeros.zero_sets(STRANGE),
+    "search": lambda: STRANGE.is_algebraic,
+    "interpreter": lambda: interpreter.evaluate(STRANGE, [np.ones(3)], (), ()),
+    "polynomial": lambda: polynomial.Expander(PROGRAM.nodes, lambda _: {}, 9, 9).expand(STRANGE),
+    "cost": lambda: Rates(Machine()).dense(STRANGE, 3),
+    "notation": lambda: Notation(PROGRAM, ["x"], (), False).lines(["y"]),
+    "kernel": lambda: kernel.write_kernel(
+        (Stage(1, (0,), (3,), OPS),), dict.fromkeys((0, 1), Buffer((3,), "float64", False)), [1]
+    ),
+    "NumPy": lambda: vectorized.evaluate(OPS, (0,), lambda _: vectorized.Labelled(np.ones(3), (0,))),
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_pass_raises_on_an_operator_that_it_does_not_know(name):
+    with pytest.raises(UnknownOperatorError, match="median"):
+        PASSES[name]()
+
+
+def test_the_code_of_every_function_agrees_with_numpy():
+    """All in one compilation. A new row is tested here without more ado."""
+    values = [-np.inf, -2.5, -1, -0.0, 0, 0.3, 1, 2, 40, np.inf, np.nan]
+    arguments = np.array(np.meshgrid(values, values, [0, 7.0])).reshape(3, -1)
+    rows = {name: row for name, row in functions.FUNCTIONS.items() if row.code and not name.startswith("bitwise")}
+    lines = [
+        f"        out[{n}, i] = {row.code.format('a[0, i]', 'a[1, i]', 'a[2, i]')}"
+        for n, row in enumerate(rows.values())
+    ]
+    exec("\n".join([*kernel.HEADER, "def run(a, out):", "    for i in range(a.shape[1]):", *lines]), names := {})
+    numba.njit(names["run"], error_model="numpy")(arguments, out := np.empty((len(rows), arguments.shape[1])))
+    for (name, row), got in zip(rows.items(), out, strict=True):
+        own = arguments[: sum(f"{{{n}}}" in row.code for n in range(3))]
+        with np.errstate(all="ignore"):
+            expected = functions.named(name)(*own)
+        np.testing.assert_allclose(got, expected, rtol=1e-13, atol=1e-300, err_msg=name)
+        for n in row.absorbs:
+            assert not np.nan_to_num(expected[own[n] == 0]).any(), name
+
+
+EXAMPLES = {
+    "a value that vanishes is masked": "np.log(1 + X) + np.exp(Y) - 1",
+    "a square drops an absolute value": "abs(X - v) ** 2",
+    "an outer product divides by factors": "X / np.outer(u, v)",
+    "a sum counts its absent cells": "np.exp(X - v + Y).sum(axis=0)",
+}
+
+
+@pytest.mark.parametrize("name", [*rewrites.ALWAYS, *rewrites.PREPARE])
+def test_a_rewrite_applies_and_keeps_the_value(name):
+    values = {
+        "X": random_sparse((9, 7), 0.1),
+        "Y": random_sparse((9, 7), 0.1, 1),
+        "u": np.arange(1.0, 10),
+        "v": np.arange(1.0, 8),
+    }
+    arrays = {key: to_dask(value, 4, "coo" if key.isupper() else "numpy") for key, value in values.items()}
+    array = eval(EXAMPLES[name], {"np": da, **arrays})
+    (lifted,) = lift(array.dask, [array.name], (), {}).parts
+    plain, rewritten = (
+        Rewriter(lifted.program, lifted.inputs, name in rewrites.ALWAYS).run(*own).program
+        for own in ([], [(rewrites.ALWAYS | rewrites.PREPARE)[name]])
+    )
+    assert rewritten != plain
+    leaves = [next(values[key] for key in arrays if arrays[key].name == leaf) for leaf in lifted.leaves]
+    (value,) = interpreter.interpret(rewritten, lifted.inputs, leaves, lifted.scalars)
+    value = value.transpose(np.argsort(rewritten.outputs[0].labels))
+    np.testing.assert_allclose(value, eval(EXAMPLES[name], {"np": np, **values}), atol=1e-14)
+
+
+def test_private_names_of_other_libraries_are_imported_in_one_folder():
+    for path in Path(sd.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "compat" else ():
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+                assert not any(name.startswith("_") for name in names), f"{path.name}: {ast.unparse(node)}"
