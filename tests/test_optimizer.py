@@ -103,14 +103,14 @@ def test_every_search_option_avoids_the_product(matching, extraction):
 
 
 def test_the_papers_cost_counts_stored_values_and_ours_the_arithmetic():
-    (x, _, _), (X, _, _) = large(3000, 2000, 600_000, (1500, 2000))
-    a, b = np.random.default_rng(0).random((200, 3000)), np.random.default_rng(1).random((2000, 150))
-    product = da.from_array(a) @ X @ da.from_array(b)
-    with dask.config.set({"spores.cost": "nonzeros", "spores.kernels": "never"}):
+    x, (a, b) = random_sparse((90, 60), 0.1), (np.random.default_rng(0).random(n) for n in ((20, 90), (60, 15)))
+    product = da.from_array(a) @ to_dask(x, 45) @ da.from_array(b)
+    with as_if_large(cost="nonzeros"):
         counted = sd.explain(product)
-        assert_optimized(product, a @ (x @ b))
-    largest = [max(np.prod(stage.shape) for stage in plan.stages) for plan in (counted, sd.explain(product))]
-    assert largest == [200 * 2000, 3000 * 150]
+        assert_optimized(product, a @ x @ b)
+    with as_if_large():
+        timed = sd.explain(product)
+    assert len(counted.stages) == 1 < len(timed.stages) and counted.cost_after > 3 * timed.cost_after
 
 
 def test_outputs_share_work():

@@ -85,6 +85,8 @@ class Notation:
             return Text(_number(value), _ATOM if value >= 0 else _SUM)  # type: ignore[operator]
         if node.op == "sum":
             return self._sum(node, ref, frame)
+        if node.op not in ("add", "mul", "scale", "copy", "map"):
+            raise UnknownOperatorError(node, "the notation")
         operands = [operand.relabel(ref.labels) for operand in node.operands]
         if node.op == "add":
             return self._terms(ref, frame)
@@ -96,8 +98,6 @@ class Notation:
             return Text(
                 f"diag({self._text(Ref(operands[0].node, (0, 1)), (0, 1)).text})" + "'" * (ref.labels[0] == frame[1])
             )
-        if node.op != "map":
-            raise UnknownOperatorError(node, "the notation")
         parts = [self._text(operand, frame) for operand in operands]
         if node.attr == RECIPROCAL:
             return Text(f"1 / {parts[0].within(_MATMUL)}", _PRODUCT)

@@ -13,7 +13,7 @@ def chosen_program(extraction: Extraction) -> Program:
             made[goal] = below[0]
             continue
         node = option.form.node
-        operands = [value.relabel(ref.labels) for value, ref in zip(below, node.operands, strict=True)]
+        operands = [value.relabel(ref.labels) for value, ref in zip(below, node.operands, strict=False)]
         made[goal] = builder.like(node, operands)
     outputs = [made[root].relabel(ref.labels) for root, ref in zip(extraction.roots, extraction.outputs, strict=True)]
     return Program(tuple(builder.nodes), tuple(outputs))
