@@ -7,6 +7,7 @@ import dask.array as da
 import numba
 import numpy as np
 import pytest
+import scipy.special
 
 import spores_dask as sd
 from spores_dask.cost.machine import Machine
@@ -21,7 +22,7 @@ from spores_dask.report.notation import Notation
 from spores_dask.runtime import vectorized
 from spores_dask.runtime.program import Buffer, Op, Stage
 
-from .helpers import random_sparse, to_dask
+from .helpers import assert_optimized, random_sparse, to_dask
 
 STRANGE = Node("median", (Ref(0, (0,)),), (), (3,))
 PROGRAM = Program((Node("leaf", (), (3,), attr=0), STRANGE), (Ref(1),))
@@ -65,6 +66,13 @@ def test_the_code_of_every_function_agrees_with_numpy():
         np.testing.assert_allclose(got, expected, rtol=1e-13, atol=1e-300, err_msg=name)
         for n in row.absorbs:
             assert not np.nan_to_num(expected[own[n] == 0]).any(), name
+
+
+def test_a_function_with_a_row_is_lifted_though_it_is_no_ufunc():
+    x = random_sparse((9, 7))
+    assert_optimized(
+        to_dask(x, 4, "numpy").map_blocks(scipy.special.softplus).sum(axis=0), np.logaddexp(0, x).sum(axis=0)
+    )
 
 
 EXAMPLES = {

@@ -104,6 +104,7 @@ FUNCTIONS = {
     "logaddexp":       Function("np.logaddexp({0}, {1})", commutes=True),
     "special.expit":   Function("1.0 / (1.0 + exp(-np.float64({0})))", VECTORIZED,
                                 on_lanes="1.0 / (1.0 + exp(0.0 - {0}))"),
+    "special.softplus": Function("np.logaddexp(0.0, {0})"),
     "special.erf":     Function("math.erf({0})"),
     "special.erfc":    Function("math.erfc({0})"),
     "special.ndtr":    Function("0.5 * math.erfc(-0.7071067811865476 * {0})"),

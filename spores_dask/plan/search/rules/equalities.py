@@ -85,6 +85,7 @@ FOLD = {
     "multiple and term":         Rule("(Union (Scale x a) a)", f"(Scale (+ x {ONE}) a)"),
     "two multiples":             Rule("(Union (Scale x a) (Scale y a))", "(Scale (+ x y) a)"),
     "aggregate of a constant":   Rule("(Agg i a)", "(Scale x a)", _lacks("a", "i") + "(= x (size i))"),
+    "identity squared":          Rule("(Join (Delta i j) (Delta i j))", "(Delta i j)"),
     "identity's diagonal":       Rule("(Delta i i)", f"(Const {ONE})"),
     "identity's row sum":        Rule("(Agg j (Delta i j))", f"(Const {ONE})", "(!= i j)"),
     "identity's column sum":     Rule("(Agg i (Delta i j))", f"(Const {ONE})", "(!= i j)"),
