@@ -106,10 +106,11 @@ def test_the_papers_cost_counts_stored_values_and_ours_the_arithmetic():
     x, (a, b) = random_sparse((90, 60), 0.1), (np.random.default_rng(0).random(n) for n in ((20, 90), (60, 15)))
     product = da.from_array(a) @ to_dask(x, 45) @ da.from_array(b)
     with as_if_large(cost="nonzeros"):
-        counted = sd.explain(product)
         assert_optimized(product, a @ x @ b)
-    with as_if_large():
-        timed = sd.explain(product)
+    wide = da.random.random((200, 30_000)) @ large()[1][0] @ da.random.random((20_000, 150))
+    with dask.config.set({"spores.cost": "nonzeros"}):
+        counted = sd.explain(wide)
+    timed = sd.explain(wide)
     assert len(counted.stages) == 1 < len(timed.stages) and counted.cost_after > 3 * timed.cost_after
 
 
