@@ -2,14 +2,13 @@
 
 import dask
 import dask.array as da
-import numba
 import numpy as np
 import pytest
 import scipy.sparse
 import sparse
 
 import spores_dask as sd
-from spores_dask.runtime import elementary, vectorized
+from spores_dask.runtime import vectorized
 
 from .helpers import as_if_large, assert_optimized, dense, optimized, random_sparse, to_dask
 
@@ -76,20 +75,6 @@ def test_a_chunk_that_belies_its_array_is_reported():
     X = to_dask(random_sparse((8, 6)), 4).map_blocks(lambda block: block[:2], meta=sparse.zeros((0, 0)))
     with pytest.raises(ValueError, match="a chunk has shape"):
         sd.compute(X.sum())
-
-
-@pytest.mark.parametrize("name", ["exp", "log"])
-def test_inline_functions_are_within_two_units_of_numpy(name):
-    rng, ours = np.random.default_rng(0), getattr(elementary, name)
-    special = [0, -0.0, -1, np.inf, -np.inf, np.nan, 5e-324, 1e-310, 709.7, 709.9, -745, -745.2]
-    x = np.concatenate(
-        [200 * rng.normal(size=10**5), 2 * rng.random(10**5), np.exp(100 * rng.normal(size=10**4)), special]
-    )
-    with np.errstate(all="ignore"):
-        expected, got = getattr(np, name)(x), numba.njit(lambda x: np.array([ours(v) for v in x]))(x)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_max_ulp(got[finite], expected[finite], 2)
-    np.testing.assert_array_equal(got[~finite], expected[~finite])
 
 
 def test_the_checking_mode_reports_a_difference(monkeypatch):

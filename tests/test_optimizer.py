@@ -266,7 +266,7 @@ def test_the_kernel_cache_is_shared_private_and_survives_damage(tmp_path):
         assert [process.wait() for process in processes] == [0] * copies
 
     run(tmp_path, copies=2)
-    compiled = list(tmp_path.rglob("spores_kernel*.nb?"))
+    compiled = list(tmp_path.rglob("spores_*.o"))
     assert compiled and (tmp_path / "kernels").stat().st_mode & 0o077 == 0
     for path in compiled:
         path.write_bytes(b"damaged")

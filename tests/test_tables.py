@@ -4,7 +4,6 @@ import ast
 from pathlib import Path
 
 import dask.array as da
-import numba
 import numpy as np
 import pytest
 import scipy.special
@@ -20,7 +19,10 @@ from spores_dask.plan.search.rules import rewrites
 from spores_dask.plan.search.rules.rewriter import Rewriter
 from spores_dask.report.notation import Notation
 from spores_dask.runtime import vectorized
+from spores_dask.runtime.chunks import Tile
+from spores_dask.runtime.kernels import run_kernel
 from spores_dask.runtime.program import Buffer, Op, Stage
+from spores_dask.runtime.store import Store
 
 from .helpers import assert_optimized, random_sparse, to_dask
 
@@ -48,24 +50,51 @@ def test_a_pass_raises_on_an_operator_that_it_does_not_know(name):
         PASSES[name]()
 
 
-def test_the_code_of_every_function_agrees_with_numpy():
-    """All in one compilation. A new row is tested here without more ado."""
+@pytest.mark.parametrize("shape", [(242,), (11, 22)], ids=["scalars", "lanes"])
+def test_the_code_of_every_function_agrees_with_numpy(shape):
+    """All in one kernel. A new row is tested here without more ado."""
     values = [-np.inf, -2.5, -1, -0.0, 0, 0.3, 1, 2, 40, np.inf, np.nan]
-    arguments = np.array(np.meshgrid(values, values, [0, 7.0])).reshape(3, -1)
+    arguments = np.array(np.meshgrid(values, values, [0, 7.0])).reshape(3, *shape)
     rows = {name: row for name, row in functions.FUNCTIONS.items() if row.code and not name.startswith("bitwise")}
-    lines = [
-        f"        out[{n}, i] = {row.code.format('a[0, i]', 'a[1, i]', 'a[2, i]')}"
-        for n, row in enumerate(rows.values())
-    ]
-    exec("\n".join([*kernel.HEADER, "def run(a, out):", "    for i in range(a.shape[1]):", *lines]), names := {})
-    numba.njit(names["run"], error_model="numpy")(arguments, out := np.empty((len(rows), arguments.shape[1])))
-    for (name, row), got in zip(rows.items(), out, strict=True):
-        own = arguments[: sum(f"{{{n}}}" in row.code for n in range(3))]
+    counts = [len({"a", "b", "c"} & set(compile(row.code, "", "eval").co_names)) for row in rows.values()]
+    results = compiled_functions(dict(zip(rows, counts, strict=True)), arguments)
+    for (name, row), count, got in zip(rows.items(), counts, results, strict=True):
         with np.errstate(all="ignore"):
-            expected = functions.named(name)(*own)
+            expected = functions.named(name)(*arguments[:count])
         np.testing.assert_allclose(got, expected, rtol=1e-13, atol=1e-300, err_msg=name)
         for n in row.absorbs:
-            assert not np.nan_to_num(expected[own[n] == 0]).any(), name
+            assert not np.nan_to_num(expected[arguments[n] == 0]).any(), name
+
+
+def compiled_functions(counts, arguments):
+    shape, labels, first = arguments[0].shape, tuple(range(arguments[0].ndim)), len(arguments)
+    stages = []
+    for target, (name, count) in enumerate(counts.items(), first):
+        call = Op("map", tuple(range(count)), labels, "float64", functions.Call(name, ("float64",) * count))
+        stages.append(
+            Stage(target, labels, shape, (*(Op("load", (), labels, "float64", n) for n in range(count)), call))
+        )
+    store = Store(dict.fromkeys(range(first + len(stages)), Buffer(shape, "float64", False)), frozenset())
+    store.tiles.update({n: [Tile(values, tuple((0, size) for size in shape))] for n, values in enumerate(arguments)})
+    run_kernel(
+        kernel.write_kernel(tuple(stages), store.buffers, store.buffers), store, (), dict.fromkeys(store.buffers, ())
+    )
+    return [store.tiles[stage.target][0].values for stage in stages]
+
+
+def test_exp_and_log_are_within_two_units_of_numpy():
+    rng, special = (
+        np.random.default_rng(0),
+        [0, -0.0, -1, np.inf, -np.inf, np.nan, 5e-324, 1e-310, 709.7, 709.9, -745, -745.2],
+    )
+    x = np.concatenate(
+        [200 * rng.normal(size=10**5), 2 * rng.random(10**5), np.exp(100 * rng.normal(size=10**4)), special]
+    )
+    for function, got in zip((np.exp, np.log), compiled_functions({"exp": 1, "log": 1}, x[None]), strict=True):
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(expected := function(x))
+        np.testing.assert_array_max_ulp(got[finite], expected[finite], 2)
+        np.testing.assert_array_equal(got[~finite], expected[~finite])
 
 
 def test_a_function_with_a_row_is_lifted_though_it_is_no_ufunc():
@@ -79,7 +108,10 @@ EXAMPLES = {
     "a value that vanishes is masked": "np.log(1 + X) + np.exp(Y) - 1",
     "a square drops an absolute value": "abs(X - v) ** 2",
     "an outer product divides by factors": "X / np.outer(u, v)",
-    "a sum counts its absent cells": "np.exp(X - v + Y).sum(axis=0)",
+    "a reduction counts its absent cells": "np.exp(X - v + Y).sum(axis=0) + (X - v).max(axis=0) + (X + 1).prod(axis=0)",
+    "a ranking visits the entries": "(X - v).max(axis=1) + (X - v).argmin(axis=1) + X.argmax(axis=1)",
+    "equal to a position is one-hot": "X.argmax(axis=1)[:, None] == np.arange(7)",
+    "NaN is where an operand's is": "np.nanmean((w[:, None] - v) ** 2 * u[:, None], axis=0)",
 }
 
 
@@ -90,6 +122,7 @@ def test_a_rewrite_applies_and_keeps_the_value(name):
         "Y": random_sparse((9, 7), 0.1, 1),
         "u": np.arange(1.0, 10),
         "v": np.arange(1.0, 8),
+        "w": np.where(np.arange(9) == 2, np.nan, np.arange(9.0)),
     }
     arrays = {key: to_dask(value, 4, "coo" if key.isupper() else "numpy") for key, value in values.items()}
     array = eval(EXAMPLES[name], {"np": da, **arrays})

@@ -18,7 +18,7 @@ from ..cost.machine import Machine
 from ..cost.stock import stock_seconds, stock_task_seconds
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Input, Output
-from ..lift.layers import UnsupportedError
+from ..lift.layers import MeaninglessError, UnsupportedError
 from ..lift.lifting import Lifted, lift
 from ..lower.lowering import Lowered, lower
 from ..plan.planner import Problem, plan
@@ -61,7 +61,7 @@ class Rewriting:
         except UnsupportedError as limit:
             self.parts, self.reasons = [], dict.fromkeys(names, str(limit))
         except Exception as error:
-            if settings.strict:
+            if settings.strict or isinstance(error, MeaninglessError):
                 raise
             reason = f"the planner failed ({type(error).__name__}: {error})"
             warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)

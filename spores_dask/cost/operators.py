@@ -6,8 +6,9 @@ from .machine import Machine
 
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
+_IN_CACHE = 0.2  # an operation on vectors in the cache, beside one on an element in memory
 _UNCACHED_CELLS = 3e6  # an array of this size misses the last-level cache at nearly every read
-_WEIGHTS = {"add": CHEAP, "mul": CHEAP, "sum": CHEAP, "copy": CHEAP, "scale": CHEAP / 4, "div": DIVISION}
+_WEIGHTS = {"add": CHEAP, "mul": CHEAP, "sum": CHEAP, "fold": CHEAP, "copy": CHEAP, "scale": CHEAP / 4, "div": DIVISION}
 
 
 def _weight(node: Node) -> float:
@@ -28,9 +29,19 @@ class Rates:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def dense(self, node: Node, cells: float) -> float:
-        """An elementwise operator or a sum, over dense cells."""
-        return STAGE + cells * self.machine.element * (0.5 if node.op == "sum" else 0.5 + _weight(node) / 2)
+    def dense(self, node: Node, cells: float, streams: bool = False) -> float:
+        """An elementwise operator or a reduction, over dense cells in memory, or with `streams` in the cache."""
+        weight = _weight(node)
+        operations = _IN_CACHE * weight if streams else 0.5 if node.summed else 0.5 + weight / 2
+        return STAGE + cells * self.machine.element * operations
+
+    def rank(self, cells: float, entries: float, lines: float, places: int) -> float:
+        """Finding the best few of each line, among dense cells or entries."""
+        return (
+            3 * STAGE
+            + 0.5 * cells * self.machine.element
+            + (25 * entries + 20 * lines * places**1.5) * self.machine.entry
+        )
 
     def watch(self, cells: float) -> float:
         """Comparing each cell of a sum with its terms."""
@@ -61,10 +72,17 @@ class Rates:
     def sparse_product(self, stored: float, multiply_adds: float, entries: float) -> float:
         return 20 * STAGE + (40 * stored + 6 * multiply_adds + 60 * entries) * self.machine.entry
 
+    def scattered_product(self, stored: float, multiply_adds: float, cells: float) -> float:
+        """Of two sparse matrices, into dense rows."""
+        return 5 * STAGE + (8 * stored + 1.5 * multiply_adds) * self.machine.entry + 0.5 * cells * self.machine.element
+
+    def sampled_product(self, stored: float, entries: float, row_length: float) -> float:
+        return 5 * STAGE + (8 * stored + entries * (10 + 3 * row_length)) * self.machine.entry
+
     def compute(self, node: Node, entries: float, lanes: float) -> float:
         """An operator at each entry of a loop."""
-        vectorized = node.op != "map" and lanes > 1
-        each = _LANE * lanes + (0.6 if node.op == "sum" else 0) if vectorized else lanes / 3
+        vectorized = lanes > 1 and (node.op != "map" or "library" not in node.attr.function.code)
+        each = _LANE * lanes + (0.6 if node.summed else 0) if vectorized else lanes / 3
         return entries * _weight(node) * each * self.machine.entry
 
     def gather(self, entries: float, lanes: float, cells: float) -> float:

@@ -42,9 +42,12 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
             tasks += count
         else:
             stored = max(node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands))
-            dense = Rates(machine).dense(node, stored) + stored * _FRESH_MEMORY * machine.element
+            dense = (
+                Rates(machine).dense(node._replace(op="fold") if node.own else node, stored)
+                + stored * _FRESH_MEMORY * machine.element
+            )
             work += stored * _SPARSE_ENTRY * machine.entry if any(sparse) else dense
-            tasks += count * (1.3 if node.op == "sum" else 0.3)  # Dask fuses chains of elementwise tasks
+            tasks += count * (1.3 if node.summed else 0.3)  # Dask fuses chains of elementwise tasks
         work += count * _SPARSE_CALL * any(sparse)
     if all(leaf.dtype == "float32" for leaf in inputs):
         work /= 2

@@ -30,9 +30,14 @@ class _CanonicalForms:
 
     def _atom(self, at: int) -> Polynomial | None:
         node = self.nodes[at]
-        if node.op in ("leaf", "scalar"):
-            return atom_of(self._atoms.setdefault(node, len(self._atoms)), len(node.shape))
-        return self._map(node) if node.op == "map" else None
+        if node.op == "map":
+            return self._map(node)
+        if node.operator.algebraic:
+            return None
+        operands = tuple(frozenset(self.expander.of(ref).items()) for ref in node.operands)
+        return atom_of(
+            self._atoms.setdefault((operands, node._replace(operands=())), len(self._atoms)), len(node.shape)
+        )
 
     def _map(self, node: Node) -> Polynomial:
         """An atom for the function and its canonical arguments, whichever way round its axes are."""

@@ -1,7 +1,7 @@
 """The elementwise functions, with all that we know of each in its row.
 
 A name is NumPy's, or SciPy's after "special.". A ufunc that has no row works too: it runs in NumPy, and counts as
-costly. In `code`, {0}, {1} and {2} are the arguments.
+costly. `code` is a Python expression of the arguments a, b and c, in the words of `lower/codegen/elementary.py`.
 """
 
 import importlib
@@ -18,15 +18,15 @@ CHEAP, DIVISION, VECTORIZED, LIBRARY = 1.0, 2.0, 7.0, 21.0
 
 
 class Function(NamedTuple):
-    code: str = ""  # numba source for floats; without it, the function runs in NumPy
+    code: str = ""  # for floats; without it, the function runs in NumPy
     cost: float = LIBRARY
     any_dtype: bool = False  # does the code also hold for integers and booleans?
-    on_lanes: str = ""  # source that takes a vector of float64
     absorbs: tuple[int, ...] = ()  # operands whose being absent makes it zero, whatever the others hold
     jumps: bool = False  # can the last digit of an argument change it by much?
     commutes: bool = False
     symbol: str = ""  # that stands between its arguments in print
     evaluate: Callable[..., Any] | None = None  # on NumPy arrays, if the name is our own
+    identity: Callable[[float, float], float] | None = None  # of a reducer, from a dtype's least and greatest values
     derivative: str = ""
 
     @property
@@ -49,73 +49,91 @@ class Call(NamedTuple):
         return FUNCTIONS.get(self.name, _UNLISTED)
 
 
-def _comparison(symbol: str, commutes: bool = False) -> Function:
-    return Function(f"{{0}} {symbol} {{1}}", CHEAP, any_dtype=True, jumps=True, commutes=commutes, symbol=symbol)
+def _comparison(symbol: str, code: str = "") -> Function:
+    return Function(code or f"a {symbol} b", CHEAP, any_dtype=True, jumps=True, commutes=bool(code), symbol=symbol)
 
 
-def _numba(names: str, **properties: Any) -> dict[str, Function]:
-    """Functions of one argument that numba has under NumPy's name."""
-    return {name: Function(f"np.{name}({{0}})", **properties) for name in names.split()}
+def _extreme(code: str, identity: Callable[[float, float], float]) -> Function:
+    return Function(f"where({code}, a, b)", CHEAP, any_dtype=True, commutes=True, identity=identity)
+
+
+def _library(names: str) -> dict[str, Function]:
+    """Functions of one argument that the C library has."""
+    return {name: Function(f"library('{name.split('.')[-1].replace('arc', 'a')}', a)") for name in names.split()}
+
+
+def _unless_all_nan(positions: np.ndarray, best: np.ndarray) -> np.ndarray:
+    if np.isnan(best).any():
+        raise ValueError("All-NaN slice encountered")
+    return positions
 
 
 _UNLISTED = Function()
 # fmt: off
 FUNCTIONS = {
     # Arithmetic is a function, and not algebra, where its order and rounding have to be kept.
-    "add":             Function("{0} + {1}", CHEAP, commutes=True, symbol="+"),
-    "subtract":        Function("{0} - {1}", CHEAP, symbol="-"),
-    "multiply":        Function("{0} * {1}", CHEAP, absorbs=(0, 1), commutes=True, symbol="*"),
-    "divide":          Function("{0} / {1}", DIVISION, absorbs=(0,), symbol="/"),
-    "reciprocal":      Function("1.0 / {0}", DIVISION),
-    "square":          Function("{0} * {0}", CHEAP),
-    "sqrt":            Function("np.sqrt({0})", DIVISION),
-    "power":           Function("np.power({0}, {1})"),
-    **_numba("absolute fabs negative", cost=CHEAP),
+    "add":             Function("a + b", CHEAP, True, commutes=True, symbol="+", identity=lambda *_: 0),
+    "subtract":        Function("a - b", CHEAP, True, symbol="-"),
+    "multiply":        Function("a * b", CHEAP, True, absorbs=(0, 1), commutes=True, symbol="*", identity=lambda *_: 1),
+    "divide":          Function("a / b", DIVISION, absorbs=(0,), symbol="/"),
+    "reciprocal":      Function("1 / a", DIVISION),
+    "negative":        Function("-a", CHEAP, True),
+    "square":          Function("a * a", CHEAP, True),
+    "sqrt":            Function("builtin('sqrt', a)", DIVISION),
+    "power":           Function("library('pow', a, b)"),
+    "absolute":        Function("builtin('fabs', a)", CHEAP),
+    "fabs":            Function("builtin('fabs', a)", CHEAP),
 
-    "maximum":         Function("{0} if ({0} >= {1}) | ({0} != {0}) else {1}", CHEAP, True, commutes=True),
-    "minimum":         Function("{0} if ({0} <= {1}) | ({0} != {0}) else {1}", CHEAP, True, commutes=True),
-    "where":           Function("{1} if {0} else {2}", CHEAP, True),
-    "mask":            Function("{1} if {0} != 0 else type({1})(0)", CHEAP, True, absorbs=(0, 1),
+    "maximum":         _extreme("(a >= b) | isnan(a)", lambda least, _: least),
+    "minimum":         _extreme("(a <= b) | isnan(a)", lambda _, greatest: greatest),
+    "fmax":            _extreme("(a >= b) | isnan(b)", lambda least, _: least if least > -np.inf else np.nan),
+    "fmin":            _extreme("(a <= b) | isnan(b)", lambda _, greatest: greatest if greatest < np.inf else np.nan),
+    "where":           Function("where(a, b, c)", CHEAP, True),
+    "mask":            Function("where(a, b, 0)", CHEAP, True, absorbs=(0, 1),
                                 evaluate=lambda pattern, x: np.where(pattern != 0, x, x.dtype.type(0))),
-    "cast":            Function("{0}", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
+    "unless_all_nan":  Function(evaluate=_unless_all_nan),
+    "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
 
-    "equal":           _comparison("==", commutes=True),
-    "not_equal":       _comparison("!=", commutes=True),
+    "equal":           _comparison("==", "equal(a, b)"),
+    "not_equal":       _comparison("!=", "not_equal(a, b)"),
     "less":            _comparison("<"),
     "less_equal":      _comparison("<="),
     "greater":         _comparison(">"),
     "greater_equal":   _comparison(">="),
-    "logical_and":     Function("({0} != 0) & ({1} != 0)", CHEAP, True, absorbs=(0, 1), jumps=True, commutes=True),
-    "logical_or":      Function("({0} != 0) | ({1} != 0)", CHEAP, True, jumps=True, commutes=True),
-    "logical_xor":     Function("({0} != 0) != ({1} != 0)", CHEAP, True, jumps=True, commutes=True),
-    "logical_not":     Function("{0} == 0", CHEAP, True, jumps=True),
-    "bitwise_and":     Function("{0} & {1}", CHEAP, True, absorbs=(0, 1), commutes=True),
-    "bitwise_or":      Function("{0} | {1}", CHEAP, True, commutes=True),
-    **_numba("isfinite isinf isnan", cost=CHEAP),
-    **_numba("ceil floor rint sign trunc", cost=CHEAP, jumps=True),
+    "logical_and":     Function("a.to('bool') & b.to('bool')", CHEAP, True, absorbs=(0, 1), jumps=True, commutes=True),
+    "logical_or":      Function("a.to('bool') | b.to('bool')", CHEAP, True, jumps=True, commutes=True),
+    "logical_xor":     Function("a.to('bool') ^ b.to('bool')", CHEAP, True, jumps=True, commutes=True),
+    "logical_not":     Function("equal(a, 0)", CHEAP, True, jumps=True),
+    "bitwise_and":     Function("a & b", CHEAP, True, absorbs=(0, 1), commutes=True),
+    "bitwise_or":      Function("a | b", CHEAP, True, commutes=True),
+    "isnan":           Function("isnan(a)", CHEAP, True),
+    "isinf":           Function("equal(builtin('fabs', a), inf)", CHEAP),
+    "isfinite":        Function("builtin('fabs', a) < inf", CHEAP),
+    "sign":            Function("where(a > 0, 1, where(a < 0, -1, a + 0))", CHEAP, jumps=True),
+    **{name: Function(f"builtin('{name}', a)", CHEAP, jumps=True) for name in ("ceil", "floor", "rint", "trunc")},
     "round":           Function(jumps=True, evaluate=lambda x, decimals: np.round(x, decimals.item())),
     **dict.fromkeys(("copysign", "floor_divide", "fmod", "heaviside", "remainder", "signbit"), Function(jumps=True)),
 
-    "exp":             Function("exp(np.float64({0}))", VECTORIZED, on_lanes="exp({0})"),
-    "log":             Function("log(np.float64({0}))", VECTORIZED, on_lanes="log({0})"),
-    **_numba("arccos arccosh arcsin arcsinh arctan arctanh cos cosh exp2 expm1 log10 log1p log2 sin sinh tan tanh"),
-    "arctan2":         Function("np.arctan2({0}, {1})"),
-    "hypot":           Function("np.hypot({0}, {1})", commutes=True),
-    "logaddexp":       Function("np.logaddexp({0}, {1})", commutes=True),
-    "special.expit":   Function("1.0 / (1.0 + exp(-np.float64({0})))", VECTORIZED,
-                                on_lanes="1.0 / (1.0 + exp(0.0 - {0}))"),
-    "special.softplus": Function("np.logaddexp(0.0, {0})"),
-    "special.erf":     Function("math.erf({0})"),
-    "special.erfc":    Function("math.erfc({0})"),
-    "special.ndtr":    Function("0.5 * math.erfc(-0.7071067811865476 * {0})"),
-    "special.xlogy":   Function("0.0 if ({0} == 0) & ({1} == {1}) else {0} * log(np.float64({1}))", absorbs=(0,)),
-    "special.xlog1py": Function("0.0 if ({0} == 0) & ({1} == {1}) else {0} * np.log1p({1})", absorbs=(0,)),
+    "exp":             Function("exp(a)", VECTORIZED),
+    "log":             Function("log(a)", VECTORIZED),
+    **_library("arccos arccosh arcsin arcsinh arctan arctanh cos cosh exp2 expm1 log10 log1p log2 sin sinh tan tanh"),
+    **_library("special.erf special.erfc"),
+    "arctan2":         Function("library('atan2', a, b)"),
+    "hypot":           Function("library('hypot', a, b)", commutes=True),
+    "logaddexp":       Function("where(a > b, a, b) "
+                                "+ library('log1p', exp(where(equal(a, b), 0, -builtin('fabs', a - b))))",
+                                commutes=True),
+    "special.expit":   Function("1 / (1 + exp(-a))", VECTORIZED),
+    "special.softplus": Function("where(a < 0, 0, a) + library('log1p', exp(-builtin('fabs', a)))"),
+    "special.ndtr":    Function("0.5 * library('erfc', -0.7071067811865476 * a)"),
+    "special.xlogy":   Function("where(equal(a, 0) & equal(b, b), 0, a * log(b))", absorbs=(0,)),
+    "special.xlog1py": Function("where(equal(a, 0) & equal(b, b), 0, a * library('log1p', b))", absorbs=(0,)),
 }
 # fmt: on
 
 
 @cache
-def named(name: str) -> Callable[..., Any]:
+def named(name: str) -> Any:
     module, _, own = name.rpartition(".")
     library = importlib.import_module(f"scipy.{module}") if module else np
     return FUNCTIONS.get(name, _UNLISTED).evaluate or getattr(library, own)
@@ -133,3 +151,17 @@ def code_of(call: Call, dtype: str) -> str:
         return ""  # LLVM leaves the integer value of NaN undefined
     alike = len(set(call.dtypes)) == 1 or call.name in ("where", "mask")
     return function.code if alike and (floats or function.any_dtype) else ""
+
+
+def identity_of(reducer: str, dtype: str) -> float:
+    """What a reduction of no values gives. A *reducer* is a function whose row has an identity."""
+    bounds = (
+        (-np.inf, np.inf)
+        if "float" in dtype
+        else (0, 1)
+        if dtype == "bool"
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    identity = FUNCTIONS[reducer].identity
+    assert identity is not None
+    return identity(*bounds)

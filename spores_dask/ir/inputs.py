@@ -17,6 +17,8 @@ class Input(NamedTuple):
     entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
     home: str  # "memory" (the client's), "cluster", or "lazy" (not computed yet, so entries are a guess)
     has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
+    fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
+    pattern_only: bool = False  # of such an input, this one is true where it has an entry
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
         """In the user's array."""

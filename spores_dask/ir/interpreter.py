@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .functions import apply
+from .functions import apply, identity_of, named
 from .inputs import Input
-from .nodes import Node, Program, Ref, UnknownOperatorError
+from .nodes import FLOAT, Node, Program, Ref, UnknownOperatorError
 from .zeros import has_absent_cells
 
 
@@ -46,6 +46,16 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
             value = float(node.attr)
         case "eye":
             value = np.eye(node.shape[0])
+        case "table":
+            value = np.array(node.attr)
+        case "one_hot":
+            (label,) = node.own
+            value = operands[0] == np.arange(node.shape[label]).reshape(-1, *[1] * (len(node.shape) - 1 - label))
+        case "fold":
+            body = np.where(operands[1], typed[0], identity_of(node.attr, node.dtype)) if operands[1:] else typed[0]
+            value = named(node.attr).reduce(body, tuple(node.over), node.dtype)
+        case "top":
+            value = _ranking(node, np.where(operands[1], typed[0], typed[2]) if operands[1:] else typed[0])
         case "copy":
             value = typed[0]
         case "sum":
@@ -60,3 +70,12 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
         case _:
             raise UnknownOperatorError(node, "the interpreter")
     return np.asarray(value, node.dtype)
+
+
+def _ranking(node: Node, lines: np.ndarray) -> np.ndarray:
+    """By sorting. The lines have axes of length 1 for the places and the parts."""
+    lines = np.broadcast_to(lines, (*lines.shape[:-1], *node.summed))[..., 0, :]
+    worse = lines if not node.attr.largest else -lines if node.dtype == FLOAT else ~lines
+    best = np.lexsort((worse, np.isnan(lines) != node.attr.nan_wins))[..., : node.attr.places]
+    ranking = np.stack([np.take_along_axis(lines, best, -1), best + 1], axis=-1)
+    return np.broadcast_to(ranking[..., 0, :, :] if node.attr.places > 1 else ranking[..., 0, :], node.shape)

@@ -7,7 +7,7 @@ length 1 do not exist here.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -29,12 +29,16 @@ OPERATORS = {
     "scalar": Operator(),  # a number that is given at run time; `attr` is its slot
     "const": Operator(algebraic=True),  # `attr` is a Fraction
     "eye": Operator(algebraic=True),
+    "table": Operator(),  # a vector of integers; `attr` is a range or a tuple
     "add": Operator(((0, 1),), algebraic=True, elementwise=True),
     "mul": Operator(((0,), (1,)), algebraic=True, elementwise=True),
     "scale": Operator(((0,),), algebraic=True, elementwise=True),  # `attr` is a Fraction
     "map": Operator(elementwise=True),  # `attr` is a Call, which has its own zero sets
     "copy": Operator(((0,),), algebraic=True),  # a diagonal: its operand has a label twice
     "sum": Operator(((0,),), algebraic=True),
+    "fold": Operator(),  # `attr` is a reducer other than "add". A second operand is a pattern: its zeros are skipped.
+    "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a background.
+    "one_hot": Operator(),  # true where the position along a label of its own equals the operand
     # Only the extractor makes these two, each of two of the above.
     "div": Operator(((0,),), elementwise=True),  # a product with a reciprocal, which rounds once
     "dot": Operator(((0,), (1,))),  # a sum of a product, which is never stored
@@ -49,6 +53,12 @@ AT = Call("at", (FLOAT, FLOAT), ((0,),))  # at(leaf, x) is x where the sparse le
 def mask(dtype: str = FLOAT) -> Call:
     """`mask(pattern, x)` is x where the pattern is not zero, and zero elsewhere."""
     return Call("mask", (FLOAT, dtype), ((0,), (1,)))
+
+
+class Top(NamedTuple):
+    places: int
+    largest: bool
+    nan_wins: bool
 
 
 class Ref(NamedTuple):
@@ -90,6 +100,14 @@ class Node(NamedTuple):
     def over(self) -> dict[int, int]:
         """The size of each summed label."""
         return dict(enumerate(self.summed, len(self.shape)))
+
+    @property
+    def own(self) -> dict[int, int]:
+        """The size of each label that no operand has to have."""
+        if self.op not in ("top", "one_hot"):
+            return {}
+        taken = {label for ref in self.operands for label in ref.labels}.difference(self.over)
+        return {label: size for label, size in enumerate(self.sizes) if label not in taken}
 
     @property
     def is_algebraic(self) -> bool:
@@ -154,20 +172,21 @@ class Builder:
         self,
         op: str,
         operands: Sequence[Ref],
-        summed: Sequence[int] = (),
+        summed: Collection[int] = (),
         attr: Any = None,
         dtype: str = FLOAT,
+        own: Mapping[int, int] | None = None,
     ) -> Ref:
-        node, free = self.normalize(op, operands, summed, attr, dtype)
+        node, free = self.normalize(op, operands, summed, attr, dtype, own or {})
         return self.intern(node).relabel(free)
 
     def normalize(
-        self, op: str, operands: Sequence[Ref], summed: Sequence[int], attr: Any, dtype: str
+        self, op: str, operands: Sequence[Ref], summed: Collection[int], attr: Any, dtype: str, own: Mapping[int, int]
     ) -> tuple[Node, list[int]]:
         """The node with its labels numbered as they first occur, and the caller's label for each axis."""
         if op in COMMUTATIVE and operands[0].node > operands[1].node:
             operands = operands[::-1]
-        sizes = self.sizes(operands)
+        sizes = {**self.sizes(operands), **own}
         free = [label for label in sizes if label not in summed]
         bound = [label for label in sizes if label in summed]
         number = {label: n for n, label in enumerate(free + bound)}
@@ -200,6 +219,37 @@ class Builder:
             a = self.make("sum", (a,), present, dtype=dtype)
         return self.scale(repeats, a, dtype)
 
+    def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
+        """Along a label that the operands lack, a product is a power, and an extreme is the value itself."""
+        present = over.keys() & self.sizes(operands)
+        value = self.make("fold", operands, present, reducer, dtype) if present or len(operands) > 1 else operands[0]
+        repeats = math.prod(size for label, size in over.items() if label not in present)
+        if reducer == "multiply" and repeats > 1:
+            return self.map(Call("power", (dtype, dtype)), (value, self.const(repeats)), dtype)
+        return value
+
+    def ranked(self, top: Top, operands: Sequence[Ref], label: int, size: int, dtype: str) -> tuple[Ref, Ref]:
+        """The best values along a label, and their positions. Their places, if there are several, take that label."""
+        place, part = -1, -2
+        own = {label: size, place: top.places, part: 2} if top.places > 1 else {label: size, part: 2}
+        ranking = self.make("top", operands, (label,), top, dtype, own)
+        ranking = Ref(ranking.node, tuple(label if n == place else n for n in ranking.labels))
+        values, positions = (
+            self.sum(
+                self.map(mask(dtype), (self.source("table", (part,), (2,), picked, "int64"), ranking), dtype),
+                {part: 2},
+                dtype,
+            )
+            for picked in ((1, 0), (0, 1))
+        )
+        return values, self.add(self.map(Call("cast", (dtype,)), (positions,), "int64"), self.const(-1), "int64")
+
+    def positions(self, label: int, size: int) -> Ref:
+        return self.source("table", (label,), (size,), range(size), "int64")
+
+    def one_hot(self, index: Ref, label: int, size: int) -> Ref:
+        return self.make("one_hot", (index,), dtype="bool", own={label: size})
+
     def like(self, node: Node, operands: Sequence[Ref]) -> Ref:
         """The node's operator on other operands, which carry the node's own labels."""
         if not operands:
@@ -208,6 +258,10 @@ class Builder:
             return self.sum(operands[0], node.over, node.dtype)
         if node.op == "copy":
             return self.distinct(operands[0], node.dtype)
+        if node.op == "fold":
+            return self.fold(node.attr, operands, node.over, node.dtype)
+        if node.op in ("top", "one_hot"):
+            return self.make(node.op, operands, node.over, node.attr, node.dtype, node.own)
         if node.op == "div":
             return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))
         if node.op == "dot":

@@ -21,15 +21,17 @@ def zero_sets(node: Node) -> ZeroSets:
 
 def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Input]) -> bool:
     """Given the same of its operands."""
-    if node.op in ("leaf", "eye"):
-        return node.op == "eye" or inputs[node.attr].sparse
+    if node.op in ("leaf", "eye", "one_hot"):
+        return node.op != "leaf" or inputs[node.attr].sparse
     return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
 
 
 def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> float:
     """The paper's sparsity invariant: the share of the cells that may be non-zero, given that of its operands."""
-    if node.op in ("leaf", "eye"):
-        return min(1.0, inputs[node.attr].stored / node.size) if node.op == "leaf" else 1 / max(node.shape)
+    if node.op == "leaf":
+        return min(1.0, inputs[node.attr].stored / node.size)
+    if node.op in ("eye", "one_hot"):
+        return 1 / (math.prod(node.own.values()) if node.operands else node.shape[0])
     return min([1.0, *(sum(operands[n] for n in zeros) * math.prod(node.summed) for zeros in zero_sets(node))])
 
 

@@ -46,6 +46,10 @@ def stock_chunk_type(layers: Layers, name: str) -> str:
     return known[name].chunk_type
 
 
+def stock_fill_value(layers: Layers, name: str) -> Any:
+    return layers.made[name].values[0] if is_sparse_type(stock_chunk_type(layers, name)) else 0
+
+
 def _is_array(layers: Layers, name: str) -> bool:
     return bool(declaration(layers.layers.get(name)))
 
@@ -53,7 +57,8 @@ def _is_array(layers: Layers, name: str) -> bool:
 def _made(layer: Any, sources: dict[str, _Made]) -> _Made:
     role, notes = role_of(layer), declaration(layer)
     if not sources or (role is None and isinstance(layer, Blockwise)):  # data, or a function that we do not know
-        return _as_declared(layer)
+        made, filled = _as_declared(layer), [own for own in sources.values() if own.sparse]
+        return made._replace(values=filled[0].values) if made.sparse and filled else made
     if role == "elementwise":
         return _elementwise(layer, sources)
     sparse = [made for made in sources.values() if made.sparse]
@@ -77,7 +82,7 @@ def _as_declared(layer: Any) -> _Made:
     if (constant := constant_of(layer)) is not None:
         return _Made(kind, np.full(1, constant, notes["dtype"]))
     if is_sparse_type(kind):
-        return _Made(kind, np.full(1, getattr(chunk, "fill_value", 0), notes["dtype"]))
+        return _Made(kind, np.full(1, getattr(chunk, "fill_value", 0)).astype(notes["dtype"]))
     if type(chunk) is np.ndarray and chunk.size:
         return _Made(kind, chunk.flat[np.linspace(0, chunk.size - 1, _sample_size(notes), dtype=int)])
     return _Made(kind, _typical(layer))

@@ -1,12 +1,8 @@
-"""Reads sums, means and products: `@`, `dot`, `tensordot`, `einsum` and `outer`."""
+"""Reads products: `@`, `dot`, `tensordot`, `einsum` and `outer`."""
 
-import math
-from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.blockwise import Blockwise
 
 from ..compat import dask_internals as internal
 from ..ir.nodes import FLOAT, Ref
@@ -14,17 +10,10 @@ from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
 
-# The function of a reduction tree's last layer -> those of its middle layers and of its first.
-_TREES = {
-    np.sum: (np.sum, (np.sum, internal.nansum)),
-    internal.chunk_sum: (internal.chunk_sum, (internal.chunk_sum,)),
-    internal.mean_agg: (internal.mean_combine, (internal.mean_chunk,)),
-}
-
 
 def read_product(layers: Layers, name: str) -> Reading | None:
     """A product of blocks. It means something by itself only if each summed axis is one block."""
-    product = _product(layers, name)
+    product = product_of_blocks(layers, name)
     if product is None:
         return None
     reading, block_axes = product
@@ -33,73 +22,7 @@ def read_product(layers: Layers, name: str) -> Reading | None:
     return reading
 
 
-def read_reduction(layers: Layers, name: str) -> Reading | None:
-    last = _reducer(layers.first_call(name)[0])
-    if last is None or not any(last.func is known for known in _TREES) or "axis" not in last.keywords:
-        return None
-    axes, described = tuple(last.keywords["axis"]), layers.describe(name)
-    source, first = _source_of_tree(layers, name, last.func, axes)
-    shape, dtype = layers.describe(source).shape, arithmetic_dtype(described.dtype)
-    mean = last.func is internal.mean_agg
-    if dtype is None or (dtype != FLOAT and (mean or not np.can_cast(layers.describe(source).dtype, dtype))):
-        raise UnsupportedError(f"it sums in {described.dtype}")
-    kept = [axis for axis in range(len(shape)) if axis not in axes or len(described.shape) == len(shape)]
-    if described.shape != tuple(1 if axis in axes else shape[axis] for axis in kept):
-        raise UnsupportedError("it is one level of a reduction")
-    product = _product(layers, source) if isinstance(layers.layers[source], Blockwise) else None
-    if product is not None and first in (np.sum, internal.chunk_sum) and set(product[1]) <= set(axes):
-        inner, over = product[0], {axis: shape[axis] for axis in axes if axis not in product[1]}
-    else:
-        inner, over = Reading((source,), lambda _, refs: refs[0]), {axis: shape[axis] for axis in axes}
-
-    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
-        terms = inner.build(expressions, refs)
-        if first is internal.nansum:
-            missing = expressions.function("isnan", (terms,), (FLOAT,), "bool")
-            choices = missing, expressions.const(0), terms
-            terms = expressions.function("where", choices, ("bool", dtype, dtype), dtype)
-        total = expressions.sum(terms, over, dtype).relabel({axis: n for n, axis in enumerate(kept)})
-        if mean and expressions.ordered:
-            operands = total, expressions.const(math.prod(over.values()))
-            return expressions.function("divide", operands, (described.dtype,) * 2, described.dtype)
-        return expressions.scale(Fraction(1, math.prod(over.values())), total) if mean else total
-
-    sums = inner.sums or any(size > 1 for size in over.values())
-    return Reading(inner.inputs, build, sums=sums)
-
-
-def _reducer(function: Any) -> partial | None:
-    """The partial that a level of a reduction tree applies, after joining its blocks if it does."""
-    joined = getattr(function, "first", None)
-    if isinstance(joined, partial) and joined.func is internal.concatenate2 and len(function.funcs) == 1:
-        function = function.funcs[0]
-    plain = isinstance(function, partial) and not function.args
-    return function if plain and function.keywords.keys() <= {"axis", "keepdims", "dtype"} else None
-
-
-def _source_of_tree(layers: Layers, name: str, last: Any, axes: tuple[int, ...]) -> tuple[str, Any]:
-    """The array under a reduction tree, and the function that is applied to its blocks."""
-    middle, firsts = _TREES[last]
-    dtype = layers.describe(name).dtype
-    while True:
-        name = layers.only_dependency(name)
-        layer = layers.layers[name]
-        if layers.describe(name).dtype != dtype:
-            break
-        if isinstance(layer, Blockwise):
-            step, keywords = _reducer(layer.task.func), layer.task.kwargs
-            if step is None or not any(step.func is first for first in firsts):
-                break
-            if keywords != {"axis": axes, "keepdims": True} or len(layer.task.args) != 1:
-                break
-            return layers.only_dependency(name), step.func
-        level = _reducer(layers.first_call(name)[0])
-        if level is None or level.func is not middle or level.keywords.get("axis") != axes:
-            break
-    raise UnsupportedError("it is not a plain sum or mean")
-
-
-def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
+def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     """The whole product, and the layer's axes that count the blocks of summed indices."""
     layer = layers.layers[name]
     function, keywords, output = layer.task.func, layer.task.kwargs, list(layer.output_indices)
@@ -117,9 +40,9 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
     else:
         return None
     declared = layers.describe(name).dtype
-    dtype = arithmetic_dtype(declared)
-    if dtype is None or not all(np.can_cast(layers.describe(arg).dtype, dtype) for arg, _ in args):
-        raise UnsupportedError(f"it multiplies in {declared}")
+    dtype = arithmetic_dtype(declared) or "int64"
+    if "float" not in declared and any("float" in layers.describe(arg).dtype for arg, _ in args):
+        raise UnsupportedError(f"it multiplies floats in {declared}")
     number = {index: n for n, index in enumerate(dict.fromkeys(output + summed))}
     labels = [[number[index] for index in indices] for _, indices in args]
     sizes: dict[int, int] = {}
@@ -128,8 +51,22 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
             sizes[label] = max(size, sizes.get(label, 1))
     sums = any(sizes[number[index]] > 1 for index in summed)
 
+    block_axes = [output.index(index) for index in summed if index in output]
+    # A narrow product wraps around within each block, and a boolean one saturates. Only then are the blocks added.
+    cuts = {
+        label: chunks
+        for (arg, _), own in zip(args, labels, strict=True)
+        for label, chunks in zip(own, layers.describe(arg).chunks, strict=True)
+        if declared not in ("int64", "uint64") and dtype != FLOAT and label in block_axes and len(chunks) > 1
+    }
+
     def build(expressions: Expressions, refs: list[Ref]) -> Ref:
         factors = [expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)]
+        for label, chunks in cuts.items():
+            having = [n for n, ref in enumerate(factors) if label in ref.labels] or [0]
+            n = min(having, key=lambda n: expressions.is_sparse(factors[n]))
+            blocks = expressions.blocks(label, ~label, chunks, expressions.is_sparse(factors[n]))
+            factors[n] = expressions.mul(factors[n], blocks, dtype)
         result, pending = factors[0], [number[index] for index in summed]
         for n, factor in enumerate(factors[1:], 2):
             later = {label for ref in factors[n:] for label in ref.labels}
@@ -139,6 +76,8 @@ def _product(layers: Layers, name: str) -> tuple[Reading, list[int]] | None:
             else:
                 result = expressions.sum(expressions.mul(result, factor, dtype), finished, dtype)
             pending = [label for label in pending if label in later]
-        return expressions.sum(result, {label: sizes[label] for label in pending}, dtype)
+        result = expressions.sum(result, {label: sizes[label] for label in pending}, dtype)
+        result = result if dtype == FLOAT else expressions.cast(result, dtype, declared)
+        return expressions.sum(result, {~label: len(chunks) for label, chunks in cuts.items()}, dtype)
 
-    return Reading(tuple(arg for arg, _ in args), build, sums=sums), [output.index(i) for i in summed if i in output]
+    return Reading(tuple(arg for arg, _ in args), build, sums=sums), block_axes

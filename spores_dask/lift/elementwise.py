@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from dask.blockwise import Blockwise
 
-from ..compat.dask_internals import astype, enforce_dtype
+from ..compat.dask_internals import astype, enforce_dtype, sqrt
 from ..ir.functions import FUNCTIONS, Call
 from ..ir.nodes import FLOAT, RECIPROCAL, Ref
 from .expressions import Expressions
@@ -37,6 +37,7 @@ _UFUNCS = {
     operator.or_: np.bitwise_or,
     operator.xor: np.bitwise_xor,
     operator.invert: np.invert,
+    sqrt: np.sqrt,
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
@@ -77,7 +78,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         arrays = iter([ref.relabel(new) for ref, new in zip(refs, labels, strict=True)])
         operands = [next(arrays) if isinstance(value, np.dtype) else value for value in values]
         made = _build(expressions, label, operands, dtypes, result)
-        return _cast(expressions, made, result, declared)
+        return expressions.cast(made, result, declared)
 
     jumps = Call(label, ()).function.jumps or (label == "cast" and "float" in dtypes[0] and "float" not in declared)
     return Reading(tuple(arg for arg, indices in args if indices is not None), build, jumps=jumps)
@@ -194,7 +195,7 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
         case "positive" | "conjugate" if dtypes[0] == result:
             return refs[0]
         case "cast":
-            return _cast(expressions, refs[0], dtypes[0], result)
+            return expressions.cast(refs[0], dtypes[0], result)
         case "clip":
             clipped = refs[0]
             for bound, limit in zip(("maximum", "minimum"), refs[1:], strict=True):
@@ -203,11 +204,3 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
                 )
             return clipped
     return expressions.function(label, refs, dtypes, result)
-
-
-def _cast(expressions: Expressions, ref: Ref, source: str, target: str) -> Ref:
-    """Every operator converts its own operands, so a cast that keeps all values needs no node."""
-    exact = source == target or (np.can_cast(source, target) and not (source.endswith("int64") and target == FLOAT))
-    if exact or target == FLOAT:
-        return ref
-    return expressions.function("cast", (ref,), (source,), target)

@@ -4,6 +4,7 @@ Scalars are run-time arguments, so that a plan serves any step size. But `X > 0`
 is not: such facts are settled here, and so become part of the plan cache's key.
 """
 
+import itertools
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -14,7 +15,7 @@ from ..ir import zeros
 from ..ir.functions import Call, ZeroSets
 from ..ir.inputs import Input
 from ..ir.interpreter import evaluate
-from ..ir.nodes import RECIPROCAL, Builder, Node, Program, Ref
+from ..ir.nodes import FLOAT, RECIPROCAL, Builder, Node, Program, Ref
 
 
 class Expressions(Builder):
@@ -45,7 +46,13 @@ class Expressions(Builder):
 
     def leaf(self, statistics: Input) -> Ref:
         self.inputs.append(statistics)
-        return self.source("leaf", statistics.axes, statistics.shape, len(self.inputs) - 1, statistics.dtype)
+        values = self.source("leaf", statistics.axes, statistics.shape, len(self.inputs) - 1, statistics.dtype)
+        if statistics.fill is None or statistics.pattern_only:
+            return values
+        # Where it stores an entry, which may be 0, is a second input.
+        stored, dtype = self.leaf(statistics._replace(pattern_only=True, dtype="bool")), statistics.dtype
+        fill = self.scalar(np.frombuffer(statistics.fill, dtype)[0], dtype)
+        return self.function("where", (stored, values, fill), ("bool", dtype, dtype), dtype)
 
     def scalar(self, value: Any, dtype: str) -> Ref:
         value = np.dtype(dtype).type(value)
@@ -53,6 +60,24 @@ class Expressions(Builder):
             return self.const(_rational(value)) if np.isfinite(value) else self.source("scalar", (), (), repr(value))
         self.scalars.append(value.item())
         return self.source("scalar", (), (), len(self.scalars) - 1, dtype)
+
+    def is_sparse(self, ref: Ref) -> bool:
+        return self._sparse[ref.node]
+
+    def cast(self, ref: Ref, source: str, target: str) -> Ref:
+        """Every operator converts its own operands, so a cast that keeps all values needs no node."""
+        return (
+            ref if target == FLOAT or np.can_cast(source, target) else self.function("cast", (ref,), (source,), target)
+        )
+
+    def blocks(self, label: int, block_label: int, chunks: Sequence[int], sparse: bool) -> Ref:
+        """True where a position lies in a block."""
+        ends = self.source("table", (block_label,), (len(chunks),), tuple(itertools.accumulate(chunks)), "int64")
+        past = self.function("greater_equal", (self.positions(label, sum(chunks)), ends), ("int64",) * 2, "bool")
+        block = self.sum(past, {block_label: len(chunks)}, "int64")
+        if sparse:
+            return self.one_hot(block, block_label, len(chunks))
+        return self.function("equal", (block, self.positions(block_label, len(chunks))), ("int64",) * 2, "bool")
 
     def power(self, a: Ref, exponent: int, dtype: str) -> Ref:
         if exponent < 0:
@@ -83,7 +108,7 @@ class Expressions(Builder):
         return ref
 
     def _background(self, node: Node) -> zeros.Background:
-        if self.rational or node.op == "leaf" or node.summed:
+        if self.rational or node.op == "leaf" or (node.sizes and not node.operator.elementwise):
             return zeros.Background(None)
         parts = [self._backgrounds[ref.node].relabel(ref.labels) for ref in node.operands]
         truth = bool(parts[0].value) if parts and parts[0].value is not None else None

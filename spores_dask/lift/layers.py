@@ -11,7 +11,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from ..compat.dask_internals import declaration, why_unsupported
 from ..ir.nodes import FLOAT, Ref
 from .roles import call_of, first_task
-from .sizes import Axis, Sizes, corrected_chunks
+from .sizes import Axis, Sizes, corrected_chunks, ranked_as
 
 if TYPE_CHECKING:
     from .expressions import Expressions
@@ -32,6 +32,10 @@ _SPARSE_PACKAGES = ("sparse.", "scipy.sparse.")
 
 class UnsupportedError(Exception):
     """The layer stays Dask's. The message says why."""
+
+
+class MeaninglessError(ValueError):
+    """NumPy raises on this, and Dask would give a wrong answer."""
 
 
 class Described(NamedTuple):
@@ -56,6 +60,7 @@ class Reading(NamedTuple):
     build: Callable[["Expressions", list[Ref]], Ref]
     jumps: bool = False  # can the last digit of an input change it by much, as under `floor` or a comparison?
     sums: bool = False  # if so, the order of the arithmetic under it is free anyway
+    picks: bool = False  # but not if it only picks among the values, as `max` does
 
 
 class Layers:
@@ -75,7 +80,8 @@ class Layers:
             if not (notes := declaration(self.layers.get(name))):
                 raise UnsupportedError("it does not work on Dask arrays")
             chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
-            self._described[name] = _describe(chunks, notes["dtype"], notes["chunk_type"])
+            chunks, dtype = ranked_as(self.layers[name], chunks, notes["dtype"])
+            self._described[name] = _describe(chunks, dtype, notes["chunk_type"])
         return self._described[name]
 
     def check_blocks(self, name: str) -> None:

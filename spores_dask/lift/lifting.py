@@ -71,7 +71,7 @@ def lift_roots(
 ) -> Lifted:
     """One program. The arrays in `reused` exist anyway, and are read as leaves."""
     readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
-    expressions, refs, leaves = Expressions(rational), dict[_Use, Ref](), []
+    expressions, refs, leaves = Expressions(rational), dict[_Use, Ref](), list[str]()
 
     def use(name: str, ordered: bool) -> _Use:
         reading = readings.get(name)
@@ -79,7 +79,9 @@ def lift_roots(
 
     def inputs(user: _Use) -> list[_Use]:
         reading = readings.get(user[0])
-        return [use(source, user[1] and not reading.sums) for source in reading.inputs] if reading else []
+        if reading is None:
+            return []
+        return [use(own, own in compared if reading.picks else user[1] and not reading.sums) for own in reading.inputs]
 
     # An array that is compared has the same digits for whoever else reads it whole.
     compared = survey.compared()
@@ -90,7 +92,7 @@ def lift_roots(
             refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
         else:
             refs[own] = expressions.leaf(_input(survey, name, (known or {}).get(name), rational))
-            leaves.append(name)
+            leaves += [name] * (len(expressions.inputs) - len(leaves))
     annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
     return Lifted(
         expressions.program([refs[top] for top in tops]),

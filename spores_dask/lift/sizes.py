@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from dask.blockwise import Blockwise
 
-from ..compat.dask_internals import chunk_einsum, declaration, getitem_variadic
+from ..compat.dask_internals import argtopk_aggregate, chunk_einsum, declaration, getitem_variadic, topk_aggregate
 from .roles import call_of, first_task, last_step, module_of, operands, role_of
 
 Sizes = tuple[int, ...] | None  # of the chunks along an axis; None if they are not known
@@ -62,6 +63,15 @@ def _doubtful(name: str, layer: Any) -> Iterator[Axis]:
         keywords = getattr(function, "keywords", {})
         if keywords.get("keepdims") and not module_of(function).startswith(("numpy", "dask.array.reductions")):
             yield from ((name, axis) for axis in keywords.get("axis", ()))
+
+
+def ranked_as(layer: Any, chunks: tuple[Any, ...], dtype: Any) -> tuple[tuple[Any, ...], Any]:
+    """The last layer of `topk` and `argtopk` declares one place, and the dtype of the values."""
+    step: Any = last_step(call_of(first_task(layer))[0]) if not isinstance(layer, Blockwise) else None
+    if getattr(step, "func", None) not in (topk_aggregate, argtopk_aggregate):
+        return chunks, dtype
+    (axis,), places = step.keywords["axis"], (abs(step.keywords["k"]),)
+    return (*chunks[:axis], places, *chunks[axis + 1 :]), dtype if step.func is topk_aggregate else np.dtype(np.intp)
 
 
 def _axes_by_index(layer: Blockwise) -> dict[Any, list[Axis]]:

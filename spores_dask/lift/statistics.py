@@ -14,7 +14,7 @@ from ..cluster.connections import call_on_each, client_of
 from ..ir.inputs import Input
 from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
-from .chunk_types import stock_chunk_type
+from .chunk_types import stock_chunk_type, stock_fill_value
 from .layers import Described, Layers, UnsupportedError, is_sparse_type
 
 # What a lazy sparse array is taken to hold, if nothing that it is made from says better.
@@ -33,9 +33,8 @@ def statistics(layers: Layers, name: str) -> Input:
         return _summary(described, None, "lazy")
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
-    if density is None:
-        return _summary(described, [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) for n in sizes], "lazy")
-    return _summary(described, [density * n for n in sizes], "lazy")
+    counts = [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) if density is None else density * n for n in sizes]
+    return _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name))
 
 
 def _joins_sparse(layers: Layers, name: str) -> bool:
@@ -85,16 +84,15 @@ def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
     return _surveyed(described, call_on_each(client, _surveyor(), futures), "cluster")
 
 
-def _surveyor() -> Callable[[Any], tuple[int, bool]]:
+def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
     # A local function is pickled by value, so it also runs on a worker that lacks this package.
-    def survey(chunk: Any) -> tuple[int, bool]:
-        """How many entries a sparse stage would visit, and whether some row or column may have no absent cell."""
-        if not hasattr(chunk, "nnz") or getattr(chunk, "fill_value", 0) != 0:
-            return int(chunk.size), True
+    def survey(chunk: Any) -> tuple[int, bool, Any]:
+        """Its stored entries, whether some row or column may have no absent cell, and its fill value."""
+        count, fill = int(getattr(chunk, "nnz", chunk.size)), getattr(chunk, "fill_value", 0)
         if not isinstance(coords := getattr(chunk, "coords", None), np.ndarray):
-            return int(chunk.nnz), True
+            return count, True, fill
         lines = ((along, chunk.size // n) for along, n in zip(coords, chunk.shape, strict=True) if n)
-        return int(chunk.nnz), any(0 < full <= len(along) and np.bincount(along).max() >= full for along, full in lines)
+        return count, any(0 < full <= count and np.bincount(along).max() >= full for along, full in lines), fill
 
     return survey
 
@@ -118,9 +116,14 @@ def _inherited_density(layers: Layers, name: str) -> float | None:
     return None
 
 
-def _surveyed(described: Described, surveys: list[tuple[int, bool]], home: str) -> Input:
-    counts, full = zip(*surveys, strict=True)
-    return _summary(described, counts, home)._replace(has_full_lines=any(full))
+def _surveyed(described: Described, surveys: list[tuple[int, bool, Any]], home: str) -> Input:
+    counts, full, fills = zip(*surveys, strict=True)
+    return _filled(_summary(described, counts, home), fills[0])._replace(has_full_lines=any(full))
+
+
+def _filled(leaf: Input, fill: Any) -> Input:
+    """A vector is stored densely anyway."""
+    return leaf._replace(fill=np.array(fill).astype(leaf.dtype).tobytes()) if fill != 0 and len(leaf.axes) > 1 else leaf
 
 
 def _summary(described: Described, counts: Any, home: str) -> Input:

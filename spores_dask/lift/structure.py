@@ -7,7 +7,7 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.utils import M
 
-from ..compat.dask_internals import broadcast_trick, getitem
+from ..compat.dask_internals import arange, broadcast_trick, getitem
 from ..ir.nodes import FLOAT, Ref, mask
 from .elementwise import arguments
 from .expressions import Expressions
@@ -136,3 +136,24 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
         if shapes == ((size, size), (size,)):
             return Reading((source,), lambda e, refs: e.distinct(refs[0].relabel((0, 0)), ring or dtype))
     raise UnsupportedError("it is not the main diagonal of a square array of Dask's")
+
+
+def read_range(layers: Layers, name: str) -> Reading | None:
+    """`arange` of integers."""
+    function, args = layers.first_call(name)
+    if getattr(function, "func", None) is not arange or function.keywords.get("like") is not None:
+        return None
+    (size,), dtype, (start, _, step, *_) = layers.describe(name).shape, layers.describe(name).dtype, args
+    if not all(isinstance(n, int | np.integer) for n in (start, step)):
+        return None
+    values = range(start, start + size * step, step)
+
+    def build(expressions: Expressions, _: list[Ref]) -> Ref:
+        table = (
+            expressions.source("table", (0,), (size,), values, "int64")
+            if size > 1
+            else expressions.scalar(start, "int64")
+        )
+        return expressions.cast(table, "int64", dtype)
+
+    return Reading((), build)

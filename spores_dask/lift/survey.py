@@ -7,7 +7,7 @@ from typing import Any
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
-from . import contractions, elementwise, structure
+from . import contractions, elementwise, reductions, structure
 from .layers import Layers, Reading, UnsupportedError
 
 # To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
@@ -20,10 +20,11 @@ _BLOCKWISE_READERS = (
 )
 _OTHER_READERS = (
     structure.read_rechunk,
-    contractions.read_reduction,
+    reductions.read_reduction,
     structure.read_unit_axes,
     structure.read_broadcast,
     structure.read_diagonal,
+    structure.read_range,
 )
 _FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
 
@@ -72,7 +73,7 @@ class Survey(Layers):
         found: set[str] = set()
         for name in reversed(self.order):
             reading = self.readings.get(name)
-            if reading is not None and (reading.jumps or (name in found and not reading.sums)):
+            if reading is not None and (reading.jumps or (name in found and (reading.picks or not reading.sums))):
                 found.update(reading.inputs)
         return found
 

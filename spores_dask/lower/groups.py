@@ -77,10 +77,11 @@ class _Grouper:
 
     def _sparse_labels(self, stage: Stage) -> Labels:
         """Those of the sparse array whose chunks the stage's tasks have to follow, if there is one."""
-        if stage.method == "recompute":
-            loads = [op for op in stage.loads[1:] if self.pipeline.buffers[op.attr].sparse]
-            return max(loads, key=lambda op: self.pipeline.stored[op.attr]).labels if loads else ()
-        return stage.loads[0].labels if stage.method == "product" else stage.driver_labels
+        if stage.drivers or stage.method in ("loop", "blas", "settle"):
+            return stage.driver_labels
+        loads = [op for op in stage.loads[stage.method == "recompute" :] if self.pipeline.buffers[op.attr].sparse]
+        loads = loads[:1] if stage.method == "product" else sorted(loads, key=lambda op: -self.pipeline.stored[op.attr])
+        return loads[0].labels if loads else ()
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""

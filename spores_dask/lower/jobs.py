@@ -212,14 +212,15 @@ class _JobWriter:
 
     def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
         slot = self.pipeline.leaves[buffer]
-        edges = self.edges[slot]
+        edges, leaf = self.edges[slot], self.inputs[slot]
+        fill = (leaf.fill, self.inputs[slot - leaf.pattern_only].dtype) if leaf.fill else None
         along = [
             [n for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high)) if own[n] < own[n + 1]]
             for own, (low, high) in zip(edges, box, strict=True)
         ]
         for index in itertools.product(*along):
             place = tuple((own[n], own[n + 1]) for own, n in zip(edges, index, strict=True))
-            yield (slot, self.inputs[slot].chunk_index(index)), Block(buffer, place, self.inputs[slot].axes)
+            yield (slot, leaf.chunk_index(index)), Block(buffer, place, leaf.axes, fill, leaf.pattern_only)
 
 
 def _reads(group: Group, box: Box) -> list[Region]:

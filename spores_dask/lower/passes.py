@@ -15,7 +15,7 @@ from .groups import Group, accesses, split_axes
 from .stages import Pipeline
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
-_COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 600e-6
+_COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
 _LEAST_ROWS = 16  # BLAS is slow on fewer
 
@@ -117,7 +117,10 @@ class Slabber:
         cells = 0.0
         for stage in stages:
             box = math.prod(stage.sizes[label] for label in stage.split)
-            if stage.target not in work.outputs | scratch and not pipeline.buffers[stage.target].sparse:
+            # A sparse value that a product makes may be far larger than any input.
+            if stage.target not in work.outputs | scratch and (
+                stage.method == "product" or not pipeline.buffers[stage.target].sparse
+            ):
                 cells += pipeline.stored[stage.target] / box
             if stage is step and stage.method == "loop" and not stage.drivers:
                 cells += math.prod(stage.sizes) / box

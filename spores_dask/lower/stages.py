@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..ir.functions import Call
+from ..ir.functions import Call, identity_of
 from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
 from ..plan.extract.extractor import Extraction
 from ..plan.extract.options import Choice, Goal, Option, Options
@@ -15,7 +15,13 @@ from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
 from .watches import clipped, doubting
 
+_SHORT = 16
 _DEEPEST = 20  # operators that one dense stage nests: longer chains take long to compile, and gain no more
+
+
+def _is_short(node: Node) -> bool:
+    """Is it elementwise, or a reduction that is best unrolled in its user's loop?"""
+    return not node.summed or (len(node.shape) > 1 and math.prod(node.summed) <= _SHORT)
 
 
 class Step(NamedTuple):
@@ -43,7 +49,7 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
     choice, roots, outputs, options, _ = extraction
     writer = _Writer(choice, options, roots)
     for goal in choice:
-        if goal.storage in ("dense", "sparse") and goal not in writer.absorbed:
+        if goal.storage in ("dense", "sparse", "sampled") and goal not in writer.absorbed:
             writer.store(goal)
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     return Pipeline(tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results)
@@ -71,7 +77,7 @@ class _Writer:
             node = option.form.node
             for need, ref in zip(option.needs, node.operands, strict=True):
                 inner = self.choice[need]
-                if inner.method != "loop" or inner.form is None or inner.form.node.op == "sum" or uses[need] > 1:
+                if inner.method != "loop" or inner.form is None or uses[need] > 1 or not _is_short(inner.form.node):
                     continue
                 if depth[need] < _DEEPEST and len(ref.labels) == len(node.sizes):
                     absorbed.add(need)
@@ -84,14 +90,22 @@ class _Writer:
             self.numbers[goal] = self._watch(goal, option)
             return
         number = self.numbers[goal] = len(self.buffers)
-        sparse, node = goal.storage == "sparse", option.form.node if option.form else None
-        self.stored[number] = self.options.patterns.stored_in(goal.value) if sparse else math.prod(shape)
+        sparse, node = goal.storage != "dense", option.form.node if option.form else None
+        patterns = self.options.patterns
+        if goal.storage == "sampled" and node is not None:
+            self.stored[number] = patterns.entries(goal.pattern)
+            self.steps.append(_StageWriter(self, option, node.sizes).write_sampled(number, goal))
+            self.buffers[number] = Buffer(self.options.shape(goal.pattern[0].node), node.dtype, sparse)
+            return
+        self.stored[number] = patterns.stored_in(goal.value) if sparse else math.prod(shape)
         if node is not None and node.op in ("leaf", "scalar"):
             (self.leaves if node.op == "leaf" else self.scalars)[number] = node.attr
             self.buffers[number] = Buffer(shape, node.dtype, sparse)
             return
         stage = _StageWriter(self, option, node.sizes if node else shape).write(number, len(shape))
-        self.buffers[number] = Buffer(shape, node.dtype if node else stage.stage.ops[-1].dtype, sparse)
+        self.buffers[number] = Buffer(
+            shape, node.dtype if node else stage.stage.ops[-1].dtype, sparse, stage.stage.reducer
+        )
         self.steps.append(stage)
 
     def _watch(self, goal: Goal, option: Option) -> int:
@@ -105,7 +119,9 @@ class _Writer:
         loads = [doubts]
         if recipe is not None:
             sizes = (*shape, 2)
-            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts,), (), "select", recipe.cell_work)
+            select = Stage(
+                len(self.buffers), (*labels, len(shape)), sizes, (doubts,), (), "select", cell_work=recipe.cell_work
+            )
             loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
             exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
                 goal.value, recipe, loads[0], len(self.buffers)
@@ -136,23 +152,37 @@ class _StageWriter:
     def write(self, target: int, rank: int) -> Step:
         option, labels = self.option, tuple(range(rank))
         form, method, drivers = option.form, option.method, []
+        node = form.node if form else Node("copy", (Ref(-1, labels),), ())
         if method == "visit":
             drivers = [self._load(Goal("sparse", ref.node), ref.labels) for ref in option.pattern]
-            self.seconds += self.writer.choice[option.needs[1]].seconds
-            body = self._operand(option.needs[0], form.node.operands[0].labels if form else labels)
-            self._finish(body, form.node.dtype if form else self.ops[body].dtype)
-        elif form is not None and form.node.op == "const":
-            self._emit("const", (), (), FLOAT, float(form.node.attr))
-        elif form is not None and form.node.op == "eye":
-            method = "eye"
-            self._emit("eye", (), labels, FLOAT)
-        elif form is not None:
-            node = form.node
-            args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=True)]
-            self._finish(args[0] if node.op == "sum" else self._apply(form, args, node.operands), node.dtype)
-        method = method if method in ("blas", "product", "eye") else "loop"
-        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method)
+            self.seconds += self.writer.choice[option.needs[-1]].seconds
+        args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=False)]
+        if node.op == "const":
+            self._emit("const", (), (), FLOAT, float(node.attr))
+        elif node.op in ("eye", "table", "top", "one_hot"):
+            method = node.op
+            self._emit(node.op, args, labels, node.dtype, node.attr)
+        elif form is None:
+            self._finish(args[0], self.ops[args[0]].dtype)
+        else:
+            self._finish(self._apply(form, args, node.operands), node.dtype)
+        method = "loop" if method in ("visit", "source") else method
+        reducer = node.attr if node.op in ("fold", "top") else "add"
+        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, reducer)
+        if method == "top" and len(args) > 1:
+            return Step(stage, self.seconds, self.patterns.stored_in(node.operands[0].node))
         return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
+
+    def write_sampled(self, target: int, goal: Goal) -> Step:
+        """Its target has the axes of the mask, which comes first among its loads."""
+        (*factors, pattern), labels = self.option.needs, (goal.labels.index(0), goal.labels.index(1))
+        assert self.option.form is not None
+        node = self.option.form.node
+        for need, own in zip((pattern, *factors), (labels, *(ref.labels for ref in node.operands)), strict=True):
+            self._emit("load", (), own, self.writer.buffers[self.writer.numbers[need]].dtype, self.writer.numbers[need])
+        self._emit("mul", (1, 2), (0, 1, 2), node.dtype, ())
+        stage = Stage(target, labels, node.sizes, tuple(self.ops), (), "product")
+        return Step(stage, self.seconds, self.patterns.entries(goal.pattern))
 
     def write_terms(self, goal: Goal, target: int) -> Step:
         labels = tuple(range(len(self.sizes)))
@@ -193,6 +223,8 @@ class _StageWriter:
         return len(self.ops) - 1
 
     def _load(self, goal: Goal, labels: Labels) -> int:
+        if goal.storage == "sampled":
+            labels = tuple(labels[goal.labels.index(axis)] for axis in (0, 1))
         if (goal, labels) not in self._written:
             buffer = self.writer.numbers[goal]
             self._written[goal, labels] = self._emit("load", (), labels, self.writer.buffers[buffer].dtype, buffer)
@@ -217,17 +249,24 @@ class _StageWriter:
         summed = self._fresh(node.summed)
         operands = [ref.relabel(labels + summed) for ref in node.operands[node.attr == AT :]]
         args = [operand(n, ref) for n, ref in enumerate(operands)]
-        if node.op == "sum":
-            kept = tuple(label for label in dict.fromkeys(self.ops[args[0]].labels) if label not in summed)
-            return self._emit("sum", args, kept, node.dtype, summed)
-        return args[0] if node.attr == AT else self._apply(form, args, operands)
+        value = args[0] if node.attr == AT else self._apply(form, args, operands)
+        if not summed:
+            return value
+        kept = tuple(label for label in dict.fromkeys(self.ops[value].labels) if label not in summed)
+        return self._emit("reduce", (value,), kept, node.dtype, (node.attr or "add", summed))
 
     def _apply(self, form: Form, args: list[int], operands: Sequence[Ref]) -> int:
+        """The form's operator, without its reduction."""
         node, dtype = form.node, form.node.dtype
         labels = tuple(dict.fromkeys(label for arg in args for label in self.ops[arg].labels))
         match node.op:
-            case "copy":
-                return args[0]
+            case "copy" | "sum" | "fold":
+                if len(args) == 1:
+                    return args[0]
+                identity = self._emit("const", (), (), dtype, identity_of(node.attr, dtype))
+                return self._emit(
+                    "map", (args[1], args[0], identity), labels, dtype, Call("where", ("bool", dtype, dtype))
+                )
             case "scale":
                 return self._scale(node, args[0], labels)
             case "map":

@@ -5,11 +5,12 @@ import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..ir.nodes import RECIPROCAL, Node, Program, Ref, UnknownOperatorError
+from ..ir.nodes import RECIPROCAL, Node, Program, Ref, Top, UnknownOperatorError
 
 _SUM, _PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
+_REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "fmax": "nanmax", "fmin": "nanmin"}
 _LONGEST_REPEAT = 3  # a shared value with more operands than this gets a name
 _DEEPEST = 12
 _INDICES = "ijklmnpqrs"
@@ -85,6 +86,8 @@ class Notation:
             return Text(_number(value), _ATOM if value >= 0 else _SUM)  # type: ignore[operator]
         if node.op == "sum":
             return self._sum(node, ref, frame)
+        if node.op in ("fold", "top", "one_hot", "table"):
+            return self._named(node, ref, frame)
         if node.op not in ("add", "mul", "scale", "copy", "map"):
             raise UnknownOperatorError(node, "the notation")
         operands = [operand.relabel(ref.labels) for operand in node.operands]
@@ -104,6 +107,16 @@ class Notation:
         if symbol := node.attr.function.symbol:
             return Text(f"({parts[0].text} {symbol} {parts[1].text})")
         return Text(f"{node.attr.name.removeprefix('special.')}({', '.join(part.text for part in parts)})")
+
+    def _named(self, node: Node, ref: Ref, frame: Frame | None) -> Text:
+        """An operator that has no sign."""
+        if node.op == "table":
+            listed = f"arange({len(node.attr)})" if node.attr == range(len(node.attr)) else str(node.attr)
+            return Text(listed if frame else _indexed(listed, ref.labels))
+        reduced = [next(self._fresh) for _ in node.summed]
+        operands = [self._text(operand.relabel([*ref.labels, *reduced]), None).text for operand in node.operands[:2]]
+        name = name_of(node.op, node.attr) + "_" * bool(reduced) + "".join(map(index_name, reduced))
+        return Text(f"{name}({' where '.join(operands)})")
 
     def _terms(self, ref: Ref, frame: Frame | None) -> Text:
         def terms(term: Ref, top: bool) -> Iterator[Ref]:
@@ -151,6 +164,9 @@ class Notation:
     def _sum(self, node: Node, ref: Ref, frame: Frame | None) -> Text:
         summed = [next(self._fresh) for _ in node.summed]
         body = node.operands[0].relabel([*ref.labels, *summed])
+        if (inner := self.nodes[body.node]).op == "map" and self.nodes[inner.operands[-1].node].op == "top":
+            part = "values" if self.nodes[inner.operands[0].node].attr[0] else "places"
+            return Text(f"{part}({self._text(inner.operands[-1].relabel(body.labels), None).text})")
         if frame is not None:
             if len(summed) == 1 and ref.labels and (product := self._matrix_product(body, summed[0], frame)):
                 return product
@@ -162,8 +178,8 @@ class Notation:
                 return Text(f"sum({min(ways, key=len)})")
             if len(body.labels) == 2:
                 down = ref.labels[0] == frame[0]
-                inner = (ref.labels[0], summed[0]) if down else (summed[0], ref.labels[0])
-                return Text(f"{'rowsums' if down else 'colsums'}({self._text(body, inner).text})")
+                lines = (ref.labels[0], summed[0]) if down else (summed[0], ref.labels[0])
+                return Text(f"{'rowsums' if down else 'colsums'}({self._text(body, lines).text})")
         return Text(f"Σ_{''.join(map(index_name, summed))}({self._text(body, None).text})")
 
     def _matrix_product(self, body: Ref, inner: int, frame: Frame) -> Text | None:
@@ -175,6 +191,12 @@ class Notation:
             return None
         a = self._product(coefficient, left, (frame[0], inner)).within(_MATMUL)
         return Text(f"{a} @ {self._product(Fraction(1), right, (inner, frame[1])).within(_POWER)}", _MATMUL)
+
+
+def name_of(op: str, reducer: Any) -> str:
+    if isinstance(reducer, Top):
+        return f"{'top' if reducer.largest else 'bottom'}{reducer.places}"
+    return _REDUCERS.get(reducer, op)
 
 
 def letters(taken: Sequence[str]) -> Iterator[str]:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from ..lower.jobs import Template
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
-from .notation import Text, index_name
+from .notation import Text, index_name, name_of
 
 _METHODS = {
     "blas": "BLAS",
     "product": "sparse product",
     "eye": "identity",
+    "table": "constant",
+    "one_hot": "one entry for each index",
+    "top": "ranking",
     "select": "lists the cells that lost their digits",
     "recompute": "as written, for the listed cells only",
     "settle": "with lost digits mended, or a warning",
@@ -94,12 +97,19 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
             text = Text(names.get(op.attr, "I") + (f"[{indices(op.labels)}]" if op.labels else ""))
         elif op.kind == "const":
             text = Text(f"{op.attr:g}")
-        elif op.kind in ("map", "sum"):
-            name = op.attr[0] if op.kind == "map" else f"sum_{indices(op.attr)}"
-            text = Text(f"{name}({', '.join(arg.text for arg in args)})")
+        elif op.kind == "table":
+            text = Text(str(op.attr))
+        elif op.kind in ("map", "reduce", "top", "one_hot"):
+            name = (
+                op.attr.name if op.kind == "map" else name_of(op.kind, op.attr[0] if op.kind == "reduce" else op.attr)
+            )
+            over = f"_{indices(op.attr[1])}" if op.kind == "reduce" else ""
+            text = Text(f"{name}{over}({', '.join(arg.text for arg in args)})")
         else:
             sign = {"add": " + ", "sub": " - ", "mul": " ", "div": " / ", "neg": ""}[op.kind]
             text = Text("-" * (op.kind == "neg") + sign.join(arg.within(1) for arg in args), binding=0)
         texts.append(text if len(text.text) < 150 else text._replace(text=text.text[:100] + "..."))
-    whole = f"sum_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
+    whole = (
+        f"{name_of('', stage.reducer)}_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
+    )
     return names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "") + f" = {whole}"

@@ -57,11 +57,13 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
             "(axes of length 1 aside). Pass the true `chunks=` to the step that made it, or, if its chunks were "
             "changed after that step, pass the array through `spores_dask.asarray`."
         )
-    if not _fits(chunk, buffer.dtype):
+    if not (block.pattern_only or _fits(chunk, buffer.dtype)):
         raise TypeError(
             f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "
             "Pass the true `dtype=` to the step that made it."
         )
+    if block.fill:
+        return _from_filled(chunk, block, *block.fill)
     if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
         return _from_sparse(chunk, block, buffer.dtype)
     return _from_dense(to_numpy(chunk), block.box, buffer)
@@ -73,6 +75,18 @@ def _fits(chunk: Any, dtype: str) -> bool:
         return np.can_cast(chunk.dtype, dtype, "same_kind")
     values, limits = to_coo(chunk).data if is_sparse(chunk) else chunk, np.iinfo(dtype)
     return bool(limits.min <= values.min(initial=0) and values.max(initial=0) <= limits.max)
+
+
+def _from_filled(chunk: Any, block: Block, fill: bytes, dtype: str) -> Entries:
+    """The cells that may differ from the fill value. A chunk that has another is made dense to find them."""
+    expected = np.frombuffer(fill, dtype)[0]
+    if is_sparse(chunk) and np.array_equal(getattr(chunk, "fill_value", 0), expected, equal_nan=True):
+        entries = _from_sparse(chunk, block, dtype)
+    else:
+        values = np.asarray(to_numpy(chunk), dtype).reshape(extents(block.box))
+        stored = values != expected
+        entries = Entries(np.argwhere(stored).T.copy(), values[stored], corner(block.box), block.box)
+    return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
 
 
 def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:

@@ -1,78 +1,72 @@
-"""Compiles kernel source with numba, once for each process, and keeps the machine code on disk."""
+"""Compiles a kernel's LLVM text for this processor, once for each process, and keeps the machine code on disk."""
 
+import contextlib
+import ctypes
+import ctypes.util
 import hashlib
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import numba
+from llvmlite import binding
 
-from ..compat.numba_cache import private_folder, target
-from . import elementary, intrinsics
+from ..compat.machine_code import private_folder, processor, target
 
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _lock = threading.Lock()
 
 
-def compiled(source: str) -> Callable[..., None]:
-    """The function `kernel` of the source. It takes a table of 64-bit words, and releases the GIL."""
+@cache
+def compiled(source: str) -> Callable[[int], None]:
+    """The source's function `kernel`. It takes the address of a table of 64-bit words, and releases the GIL."""
+    name = "spores_" + hashlib.sha256((target() + source).encode()).hexdigest()[:32]
     with _lock:
-        return _compile(source)
-
-
-@lru_cache(maxsize=1024)
-def _compile(source: str) -> Callable[..., None]:
-    name = "spores_kernel_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
-    path = _save(name, source)
-    module = ModuleType(name)
-    exec(compile(source, str(path or name), "exec"), module.__dict__)
-    if path is None:
-        return _jit(module.kernel, cache=False)
-    sys.modules[name] = module  # numba imports the module of a function that it finds in its cache
-    try:
-        return _jit(module.kernel, cache=True)
-    except Exception:
-        # A damaged or unwritable cache costs one compilation. A faulty kernel fails again below.
-        _discard(path)
-        return _jit(module.kernel, cache=False)
-    finally:
-        del sys.modules[name]
-
-
-def _jit(function: Any, cache: bool) -> Callable[..., None]:
-    return numba.njit("void(int64[::1])", nogil=True, cache=cache, error_model="numpy")(function)
+        machine, engine = _toolchain()
+        if not engine.get_function_address(name):
+            path = (folder := private_folder("kernels")) and folder / f"{name}.o"
+            if (code := _load(path)) is None:
+                code = _compile(source.replace("@kernel(", f"@{name}("), machine)
+                _save(path, code)
+            engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+        return _KERNEL(engine.get_function_address(name))
 
 
 @cache
-def _toolchain() -> bytes:
-    """All but its source that decides a kernel's machine code, with the intrinsics that it is written in."""
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (intrinsics, elementary))
-    return hashlib.sha256(target().encode() + sources).digest()
+def _toolchain() -> tuple[Any, Any]:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    if not binding.address_of_symbol("erfc"):
+        binding.load_library_permanently("ucrtbase" if os.name == "nt" else ctypes.util.find_library("m"))
+    triple = binding.Target.from_triple(binding.get_process_triple())
+    machine, for_engine = (triple.create_target_machine(*processor(), opt=2, jit=True) for _ in range(2))
+    return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), for_engine)
 
 
-def _save(name: str, source: str) -> Path | None:
-    """The source's file, beside which numba keeps machine code. None if the folder cannot be used."""
-    if (folder := private_folder("kernels")) is None:
-        return None
-    path = folder / f"{name}.py"
-    try:
-        if not path.exists() or path.read_bytes() != source.encode():
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-                draft.write(source.encode())
+def _compile(source: str, machine: Any) -> bytes:
+    module = binding.parse_assembly(source, binding.create_context())
+    module.triple, module.data_layout = binding.get_process_triple(), str(machine.target_data)
+    module.verify()
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+def _load(path: Path | None) -> bytes | None:
+    """A file begins with its code's digest, so that a damaged one only costs a compilation."""
+    with contextlib.suppress(OSError):
+        if path and (saved := path.read_bytes())[:32] == hashlib.sha256(saved[32:]).digest():
+            return saved[32:]
+    return None
+
+
+def _save(path: Path | None, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        if path:
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                draft.write(hashlib.sha256(code).digest() + code)
             os.replace(draft.name, path)
-    except OSError:
-        return None
-    return path
-
-
-def _discard(path: Path) -> None:
-    for stale in path.parent.glob(f"__pycache__/{path.stem}.*"):
-        try:
-            stale.unlink()
-        except OSError:
-            return

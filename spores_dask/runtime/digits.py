@@ -25,25 +25,25 @@ _BATCH = 2**19  # elements of a temporary
 _HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
 
 
-def select(stage: Stage, store: Store, slab: Box) -> None:
+def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
     """Each listed cell's value is the number of cells in doubt that it stands for."""
     doubts, box = _read(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
     if not doubts.any():
-        return
+        return None
     cells = np.argwhere(doubts[..., None])
     count = len(cells)
     if count * stage.cell_work > AFFORDABLE_WORK - store.work_spent:
         sampled = min(count, _SAMPLE, max(1, int(AFFORDABLE_WORK / 16 / stage.cell_work)))
         cells = cells[np.linspace(0, count - 1, sampled).astype(int)]
     store.work_spent += len(cells) * stage.cell_work
-    store.tiles[stage.target].append(Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box))
+    return Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box)
 
 
-def recompute(stage: Stage, store: Store, slab: Box) -> None:
+def recompute(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
     """The slab's share of each listed cell, and of the magnitudes of its terms."""
     box = stage.box_of(stage.labels, slab)
     if not any(len(piece.data) for piece in store.pieces(stage.ops[0].attr, box)):
-        return
+        return None
     cells, summed = store.entries(stage.ops[0].attr, box).coords, stage.summed
     labels, whole = stage.labels[:-1], list(stage.box_of(tuple(range(len(stage.sizes))), slab))
     positions = cells[:-1] + np.array(corner(box)[:-1], np.int64)[:, None]
@@ -56,10 +56,10 @@ def recompute(stage: Stage, store: Store, slab: Box) -> None:
             totals[start : start + step] += np.stack([terms.sum(axis=1), np.abs(terms).sum(axis=1)], axis=1)
     coords = cells.repeat(2, axis=1)
     coords[-1, 1::2] = 1
-    store.tiles[stage.target].append(Entries(coords, totals.ravel(), corner(box), box))
+    return Entries(coords, totals.ravel(), corner(box), box)
 
 
-def settle(stage: Stage, store: Store, slab: Box) -> np.ndarray:
+def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     """The sum, with its recomputed cells in place. Without a list of those, any doubt is a warning."""
     *others, values = stage.ops
     total = _read(stage, values, store, slab)

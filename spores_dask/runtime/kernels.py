@@ -1,6 +1,6 @@
 """Calls a compiled kernel on one slab.
 
-A kernel takes one table of words: the number of sparse pieces, the address of their table, and one
+A kernel takes one table of words: the number of sparse pieces, the address of their rows' addresses, and one
 word for each of its slots. A piece's row holds the address of its row pointers, an address and an
 offset for each further axis, and an address for each piece slot. Kernels check nothing, so every
 array's dtype, layout and extent is settled here.
@@ -32,12 +32,12 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
     pieces = _pieces(driven, store, slab) if driven else []
     call = _Call(kernel, store, slab, sum(len(piece.data) for piece in pieces))
     words = [call.word(slot, spans) for slot in kernel.slots]
-    rows = [call.piece_row(driven, piece) for piece in pieces] if driven else []
+    rows = [call.address(np.array(call.piece_row(driven, piece), np.int64)) for piece in pieces] if driven else []
     function = compiled(kernel.source)
     for batch in [[row] for row in rows] if kernel.by_piece else [rows]:
-        function(np.array([len(batch), call.address(np.array(batch, np.int64)), *words], np.int64))
+        function(call.address(np.array([len(batch), call.address(np.array(batch, np.int64)), *words], np.int64)))
     for target, temporary in call.copies:
-        target += temporary
+        target[...] = temporary
     for stage, piece, values in call.emitted:
         store.tiles[stage.target].append(emit(stage, piece, values, slab))
 
@@ -66,10 +66,10 @@ class _Call:
         if slot.role == "scratch":
             return self.address(np.empty(math.prod(extents(box)), self.store.buffers[slot.buffer].dtype))
         whole = stage.box_of(slot.labels, spans[slot.buffer])
-        target = self.store.target(slot.buffer, box, whole, slot.order).transpose(slot.order)
+        target = self.store.target(slot.buffer, box, whole, slot.order, slot.role == "assign").transpose(slot.order)
         if target.flags.c_contiguous:
             return self.address(target)
-        self.copies.append((target, np.zeros(target.shape, target.dtype)))
+        self.copies.append((target, target.copy()))
         return self.address(self.copies[-1][1])
 
     def piece_row(self, driven: Stage, piece: Entries) -> list[int]:

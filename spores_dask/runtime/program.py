@@ -18,17 +18,18 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sparse: bool
+    reducer: Any = "add"  # that of the stage which writes it
 
 
 class Op(NamedTuple):
     """One operation of a stage, on the earlier operations at positions `args`.
 
-    `attr` is the buffer of a load, the value of a const, the summed labels of a sum, the `Call` of
+    `attr` is the buffer of a load, the value of a const, the reducer and the labels of a reduce, the `Call` of
     a map, and for mul and div the positions in `args` whose zeros may be absent
     entries, which stay zero against inf and NaN.
     """
 
-    kind: str  # load, const, eye, add, sub, neg, mul, div, map, sum
+    kind: str  # load, const, add, sub, neg, mul, div, map, reduce; or the method of a stage that is no loop
     args: tuple[int, ...]
     labels: Labels
     dtype: str
@@ -36,7 +37,7 @@ class Op(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """`target[labels]` is the last of `ops`, summed over its other labels.
+    """`target[labels]` is the last of `ops`, reduced over its other labels.
 
     With `drivers`, which are loads of sparse buffers, only their stored entries are visited.
     """
@@ -46,7 +47,8 @@ class Stage(NamedTuple):
     sizes: tuple[int, ...]  # by label
     ops: tuple[Op, ...]
     drivers: tuple[int, ...] = ()
-    method: str = "loop"  # loop, blas (a dense product), product (of two sparse arrays), eye, or one of `digits`
+    method: str = "loop"  # one of `stages.METHODS`, or loop, or blas: a loop that is a dense matrix product
+    reducer: Any = "add"  # the name of a function with an identity, or a `Top`
     cell_work: float = 0  # of a "select": the operations that recomputing one cell takes
     split: Labels = ()  # the labels that the pass's box restricts
 
@@ -61,7 +63,9 @@ class Stage(NamedTuple):
     @property
     def whole_labels(self) -> set[int]:
         """Those that no task or slab may cut."""
-        inner = {label for op in self.ops if op.kind == "sum" for label in op.attr}
+        inner = {label for op in self.ops if op.kind == "reduce" for label in op.attr[1]}
+        if self.method == "top":
+            return set(self.labels[-1 - (self.reducer.places > 1) :])
         return inner | {self.labels[-1]} if self.method in ("select", "recompute") else inner
 
     @property
@@ -80,7 +84,7 @@ class Slot(NamedTuple):
     An array slot holds the address of `buffer[labels]` as `stage` sees it, with its axes in `order`.
     """
 
-    role: str  # extent, read, write, scratch, batch; for pieces: aligned, emit
+    role: str  # extent, read, add, assign, scratch, batch; for pieces: aligned, emit
     stage: int
     buffer: int
     labels: Labels
@@ -88,7 +92,7 @@ class Slot(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Stages fused into one loop over the rows of a box, as numba source."""
+    """Stages fused into one loop over the rows of a box, as LLVM's text."""
 
     source: str
     stages: tuple[Stage, ...]
@@ -110,6 +114,8 @@ class Block(NamedTuple):
     buffer: int
     box: Box
     axes: tuple[int, ...]
+    fill: tuple[bytes, str] | None = None  # with its dtype: the value of the cells that the buffer leaves out
+    pattern_only: bool = False
 
 
 class Chunk(NamedTuple):

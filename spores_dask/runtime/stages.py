@@ -2,17 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..ir.functions import named
 from . import digits
 from .boxes import extents, overlap
-from .chunks import Tile
 from .entries import Entries, canonical, look_up, merge, permute
+from .matrices import is_matrix_product, multiply
 from .products import identity, sparse_product
 from .program import Box, Labels, Op, Range, Stage
 from .store import Store
+from .top import rank_dense, rank_sparse
 from .vectorized import ENTRY, Labelled, evaluate
 
 _BATCH_ELEMENTS = 2**19  # bounds the temporaries of a sparse stage
@@ -21,40 +24,96 @@ _LEAST_TILE = 2**15  # cells; smaller tiles are joined sooner than a stage start
 
 def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     """Adds the slab's share to the stage's target, whose tile spans the box `whole`."""
-    box, target = stage.box_of(stage.labels, slab), store.buffers[stage.target]
-    if stage.method == "eye":
-        store.tiles[stage.target].append(identity(box, target.dtype))
-    elif stage.method == "product":
-        left, right = stage.loads
-        a, b = (store.entries(op.attr, stage.box_of(op.labels, slab)) for op in (left, right))
-        store.tiles[stage.target].append(
-            sparse_product(a, left.labels, b, right.labels, stage.labels, box, target.dtype)
-        )
-    elif stage.method == "select":
-        digits.select(stage, store, slab)
-    elif stage.method == "recompute":
-        digits.recompute(stage, store, slab)
-    elif stage.method == "settle":
-        store.put(stage.target, box, stage.box_of(stage.labels, whole), digits.settle(stage, store, slab))
-    elif stage.method not in ("loop", "blas"):
-        raise NotImplementedError(f"the runtime does not know the method {stage.method!r}")
+    if stage.method not in ("loop", "blas"):
+        values = METHODS[stage.method](stage, store, slab, whole)
     elif stage.drivers:
-        _run_on_entries(stage, store, slab, whole)
+        return _run_on_entries(stage, store, slab, whole)
     elif (seams := _seams(stage, store, slab)) is not None:
         label, ranges = seams
         for own in ranges:
-            finer = stage._replace(split=(*stage.split, label))
-            run_stage(finer, store, (*slab, own), (*whole, (0, stage.sizes[label])))
+            run_stage(
+                stage._replace(split=(*stage.split, label)), store, (*slab, own), (*whole, (0, stage.sizes[label]))
+            )
+        return
     else:
         rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
-        result = evaluate(stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab))
-        values = np.asarray(result.spread(stage.labels), target.dtype)
-        if values.shape != extents(box):
-            values = np.broadcast_to(values, extents(box))
-        if slab == whole and stage.target not in store.shared:
-            store.tiles[stage.target].append(Tile(values, box))
-        else:
-            _target(stage, store, slab, whole)[...] += values
+        result = evaluate(
+            stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab), stage.reducer
+        )
+        values = result.spread(stage.labels)
+    box = stage.box_of(stage.labels, slab)
+    if isinstance(values, Entries):
+        store.tiles[stage.target].append(values)
+    elif values is not None:
+        values = np.asarray(values, store.buffers[stage.target].dtype)
+        values = values if values.shape == extents(box) else np.broadcast_to(values, extents(box))
+        finished = slab == whole or set(stage.split) <= set(stage.labels)
+        store.put(stage.target, box, stage.box_of(stage.labels, whole), values, finished)
+
+
+def _eye(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:
+    return identity(stage.box_of(stage.labels, slab), store.buffers[stage.target].dtype)
+
+
+def _table(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
+    values = stage.ops[0].attr[slice(*stage.box_of(stage.labels, slab)[0])]
+    return np.arange(values.start, values.stop, values.step) if isinstance(values, range) else np.array(values)
+
+
+def _one_hot(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:
+    index, box = _dense_operand(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
+    (label,) = set(stage.labels) - set(index.labels)
+    (low, high), values = box[stage.labels.index(label)], index.spread(tuple(n for n in stage.labels if n != label))
+    coords = list(np.nonzero(inside := (values >= low) & (values < high)))
+    coords.insert(stage.labels.index(label), values[inside].astype(np.int64) - low)
+    return canonical(np.stack(coords), np.ones(len(coords[0]), bool), box)
+
+
+def _product(stage: Stage, store: Store, slab: Box, whole: Box) -> Entries | None:
+    left, right = (stage.ops[at] for at in stage.ops[-1].args)
+    if is_matrix_product(left.labels, right.labels, stage.labels):
+        multiply(stage, store, slab, whole)
+        return None
+    a, b = (store.entries(op.attr, stage.box_of(op.labels, slab)) for op in (left, right))
+    box, dtype = stage.box_of(stage.labels, slab), store.buffers[stage.target].dtype
+    return sparse_product(a, left.labels, b, right.labels, stage.labels, box, dtype)
+
+
+def _top(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
+    body, *others = (stage.ops[at] for at in stage.ops[-1].args)
+    labels = (*(label for label in stage.labels if label not in stage.whole_labels), len(stage.labels))
+    box, dtype = stage.box_of(labels, slab), store.buffers[stage.target].dtype
+    if others:
+        pattern = store.entries(others[0].attr, stage.box_of(others[0].labels, slab))
+        axes = list(map(others[0].labels.index, body.labels))
+        values = look_up(store.pieces(body.attr, stage.box_of(body.labels, slab)), pattern, axes, body.dtype)
+        background, stored = (
+            _dense_operand(stage, others[1], store, slab).spread(labels).astype(dtype),
+            pattern.data != 0,
+        )
+        coords = [pattern.coords[others[0].labels.index(label)][stored] for label in labels]
+        ranking = rank_sparse(coords, values[stored].astype(dtype), extents(box), background, box[-1][0], stage.reducer)
+    else:
+        lines = _dense_operand(stage, body, store, slab).spread(labels).astype(dtype, copy=False)
+        ranking = rank_dense(
+            lines if lines.shape == extents(box) else np.broadcast_to(lines, extents(box)).copy(),
+            box[-1][0],
+            stage.reducer,
+        )
+    return ranking.reshape(extents(stage.box_of(stage.labels, slab)))
+
+
+# The stages that are no loop. Each gives the slab's values, or None if it has stored them itself.
+METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | None]] = {
+    "eye": _eye,
+    "table": _table,
+    "one_hot": _one_hot,
+    "product": _product,
+    "top": _top,
+    "select": digits.select,
+    "recompute": digits.recompute,
+    "settle": digits.settle,
+}
 
 
 def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | None:
@@ -63,7 +122,7 @@ def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | N
         return None
     op = max(stage.loads, key=lambda op: math.prod(stage.sizes[label] for label in op.labels))
     box = stage.box_of(op.labels, slab)
-    fixed = {*stage.split, *(label for own in stage.ops if own.kind == "sum" for label in own.attr)}
+    fixed = {*stage.split, *stage.whole_labels}
     for axis, label in enumerate(op.labels):
         if label not in fixed and op.labels.count(label) == 1 and op.attr not in store.partial:
             ranges = sorted({tile.box[axis] for tile in store.tiles[op.attr] if overlap(tile.box, box) is not None})
@@ -177,15 +236,18 @@ class _EntryBatches:
 
     def evaluate(self, batch: slice, dense: Labels) -> np.ndarray:
         labels = (ENTRY, *dense)
-        values = evaluate(self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch)).spread(labels)
+        values = evaluate(
+            self.stage.ops, labels, lambda at: self._gather(self.operands[at], batch), self.stage.reducer
+        ).spread(labels)
         return np.broadcast_to(values, (len(self.piece.data[batch]), *values.shape[1:]))
 
     def scatter(self, batch: slice, values: np.ndarray, out: np.ndarray) -> None:
         view, index, _ = self._index(Labelled(out, self.stage.labels), batch)
+        reducer: Any = named(self.stage.reducer)
         if index:
-            np.add.at(view, index, values)
+            reducer.at(view, index, values)
         else:
-            view += values.sum(axis=0, dtype=out.dtype)
+            reducer(view, reducer.reduce(values, 0, out.dtype), out=view)
 
     def _gather(self, operand: Labelled, batch: slice) -> Labelled:
         if operand.labels == (ENTRY,):

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.functions import identity_of, named
+from ..ir.nodes import Top
 from .boxes import extents, overlap, slices
 from .chunks import Tile
 from .entries import Entries, merge, within
 from .program import Box, Buffer
 from .sharing import rejoined
+from .top import merged
 
 
 def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) -> np.ndarray:
@@ -30,6 +33,7 @@ class Store:
         self.partial = partial
         self.shared: dict[int, np.ndarray] = {}  # whole targets, of which this task fills a part
         self.tiles: dict[int, list[Any]] = defaultdict(list)
+        self.derived: dict[tuple[int, int], Any] = {}  # other forms of a buffer, kept from slab to slab
         self.work_spent = 0.0  # on cells that lost their digits
         self._cleared: set[tuple[int, Box]] = set()
         # Whole operands are gathered and transposed once for all the slabs of a pass.
@@ -44,10 +48,10 @@ class Store:
         adding = buffer in self.partial
         if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
             return whole[slices(box)]
-        values = _aligned(np.zeros if adding else np.empty, extents(box), self.buffers[buffer].dtype)
+        values = self._fresh(buffer, extents(box), blank=not adding)
         for tile, part in touching:
             if adding:
-                values[slices(part, box)] += tile.values[slices(part, tile.box)]
+                self.reduce_into(buffer, values[slices(part, box)], tile.values[slices(part, tile.box)])
             else:
                 values[slices(part, box)] = tile.values[slices(part, tile.box)]
         return self._remember(buffer, box, (), values)
@@ -74,31 +78,50 @@ class Store:
     def region(self, buffer: int, box: Box) -> np.ndarray | Entries:
         return self.entries(buffer, box) if self.buffers[buffer].sparse else self.dense(buffer, box)
 
-    def target(self, buffer: int, box: Box, whole: Box, order: tuple[int, ...]) -> np.ndarray:
-        """A region to add into, within a tile over `whole` that starts as zeros laid out in `order`."""
+    def target(self, buffer: int, box: Box, whole: Box, order: tuple[int, ...], assigned: bool = False) -> np.ndarray:
+        """A region to reduce into, within a tile over `whole` that is laid out in `order`. It starts as the
+        reducer's identity, unless the caller is going to assign all of it."""
         if not self.tiles[buffer] and buffer in self.shared:
             self.tiles[buffer].append(Tile(self.shared[buffer][slices(whole)], whole))
         elif not self.tiles[buffer]:
-            shape = extents(whole)
-            zeros = _aligned(np.zeros, [shape[axis] for axis in order], self.buffers[buffer].dtype)
-            self.tiles[buffer].append(Tile(zeros.transpose(np.argsort(order)), whole))
+            values = self._fresh(buffer, [extents(whole)[axis] for axis in order], assigned)
+            self.tiles[buffer].append(Tile(values.transpose(np.argsort(order)), whole))
         tile = self.tiles[buffer][0]
         region = tile.values[slices(box, tile.box)]
-        if buffer in self.shared and (buffer, box) not in self._cleared:
+        if buffer in self.shared and not assigned and (buffer, box) not in self._cleared:
             self._cleared.add((buffer, box))
-            region[...] = 0
+            region[...] = self._identity(buffer)
         return region
 
-    def put(self, buffer: int, box: Box, whole: Box, values: np.ndarray) -> None:
-        """Finished values for a region of the tile over `whole`."""
-        if box == whole and buffer not in self.shared:
+    def put(self, buffer: int, box: Box, whole: Box, values: np.ndarray, finished: bool) -> None:
+        """A slab's values for a region of the tile over `whole`. Unless they are finished, others join them."""
+        if finished and box == whole and buffer not in self.shared:
             self.tiles[buffer].append(Tile(values, box))
+        elif finished:
+            self.target(buffer, box, whole, tuple(range(len(box))), assigned=True)[...] = values
         else:
-            self._cleared.add((buffer, box))
-            self.target(buffer, box, whole, tuple(range(len(box))))[...] = values
+            self.reduce_into(buffer, self.target(buffer, box, whole, tuple(range(len(box)))), values)
+
+    def reduce_into(self, buffer: int, total: np.ndarray, values: np.ndarray) -> None:
+        if isinstance(reducer := self.buffers[buffer].reducer, Top):
+            total[...] = merged(total, values, reducer)
+        else:
+            named(reducer)(total, values, out=total)
+
+    def _identity(self, buffer: int) -> float:
+        _, dtype, _, reducer = self.buffers[buffer]
+        return 0 if isinstance(reducer, Top) else identity_of(reducer, dtype)
+
+    def _fresh(self, buffer: int, shape: Sequence[int], blank: bool) -> np.ndarray:
+        identity = None if blank else self._identity(buffer)
+        values = _aligned(np.zeros if identity == 0 else np.empty, shape, self.buffers[buffer].dtype)
+        if identity:
+            values[...] = identity
+        return values
 
     def drop(self, buffer: int) -> None:
         self.tiles.pop(buffer, None)
+        self.derived = {key: value for key, value in self.derived.items() if key[0] != buffer}
         self._gathered = {key: values for key, values in self._gathered.items() if key[0] != buffer}
 
     def _remember(self, buffer: int, box: Box, order: tuple[int, ...], values: np.ndarray) -> np.ndarray:

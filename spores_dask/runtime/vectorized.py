@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir.functions import apply
+from ..ir.functions import apply, named
 from ..ir.nodes import UnknownOperatorError
 from .program import Labels, Op
 
@@ -26,8 +26,8 @@ class Labelled(NamedTuple):
         return ordered[(*(slice(None) if label in self.labels else None for label in labels), ...)]
 
 
-def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled]) -> Labelled:
-    """The last operation, summed over the labels that are not in `keep`."""
+def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled], reducer: str = "add") -> Labelled:
+    """The last operation, reduced over the labels that are not in `keep`."""
     done: dict[int, Labelled] = {}
 
     def value(at: int) -> Labelled:
@@ -35,14 +35,20 @@ def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled])
             op = ops[at]
             if op.kind == "load":
                 done[at] = load(at)
-            elif op.kind == "sum":
-                done[at] = total(op.args[0], lambda label: label not in op.attr, op.dtype)
+            elif op.kind == "reduce":
+                done[at] = total(op.args[0], lambda label: label not in op.attr[1], op.dtype, op.attr[0])
             else:
                 done[at] = _elementwise(op, [value(arg) for arg in op.args])
         return done[at]
 
-    def total(at: int, kept: Callable[[int], bool], dtype: str) -> Labelled:
+    def total(at: int, kept: Callable[[int], bool], dtype: str, reducer: str) -> Labelled:
         op = ops[at]
+        if reducer != "add":
+            axes = tuple(axis for axis, label in enumerate(value(at).labels) if not kept(label))
+            function: Any = named(reducer)
+            return Labelled(
+                np.asarray(function.reduce(value(at).values, axes, dtype)), tuple(filter(kept, value(at).labels))
+            )
         if op.kind == "mul" and op.dtype == dtype and at not in done:
             left, right = map(value, op.args)
             if not all(map(kept, left.labels + right.labels)):
@@ -51,7 +57,7 @@ def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled])
                 return _contract(left, right, kept, op)
         return _sum(value(at), kept, dtype)
 
-    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype)
+    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer)
 
 
 def _elementwise(op: Op, args: list[Labelled]) -> Labelled:

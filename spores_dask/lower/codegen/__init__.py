@@ -1,1 +1,1 @@
-"""Writes numba source for stages that share one loop over rows."""
+"""Writes a kernel as LLVM's text, which a worker compiles for its own processor."""

@@ -4,15 +4,17 @@ import math
 from typing import NamedTuple
 
 from ...runtime.program import Buffer, Labels, Slot, Stage
-from .scopes import Scope, Value, innermost, pointer
+from .memory import Pointer
+from .scopes import Scope
+from .values import Position, Value, constant
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
-_CACHED_CELLS = 2**16
-Positions = dict[int, Value]
+_CACHED_CELLS = 2**16  # an array of this size stays in the second-level cache
+Positions = dict[int, Position]
 
 
 class Array(NamedTuple):
-    pointer: str
+    pointer: Pointer
     axes: tuple[int, ...]  # of the buffer, in the order in which they lie in memory
     written: bool = False
 
@@ -20,19 +22,23 @@ class Array(NamedTuple):
 class Arguments:
     def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer], root: Scope) -> None:
         self.stages, self.buffers, self.root = stages, buffers, root
+        self.table = Pointer(Value(["%table"], "pointer", root), "int64")
         self.slots: list[Slot] = []
         self.piece_slots: list[Slot] = []
         self.written: dict[int, Array] = {}
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
-        self.gathered: dict[str, tuple[int, int]] = {}  # by pointer: the driver's axis, and the length of a row
-        self._names: dict[object, str] = {}
+        self.gathered: dict[object, tuple[Pointer, int, int]] = {}  # with the driver's axis and the length of a row
+        self._words: dict[object, Value] = {}
         self._piece_columns: dict[object, int] = {}
 
-    def extent(self, stage: int, label: int) -> str:
+    def number(self, value: int) -> Value:
+        return constant(value, "int64", self.root)
+
+    def extent(self, stage: int, label: int) -> Value:
         size, split = self.stages[stage].sizes[label], self._split(stage, (label,))
         if size <= STATIC_SIZE and split == (None,):
-            return str(size)
-        return self._word((size, split), Slot("extent", stage, -1, (label,)), "n", "{}")
+            return self.number(size)
+        return self._word((size, split), Slot("extent", stage, -1, (label,)))
 
     def read(self, stage: int, buffer: int, labels: Labels, positions: Positions) -> Array:
         if buffer in self.written:
@@ -40,35 +46,30 @@ class Arguments:
         order = _memory_order(labels, positions)
         return Array(self._pointer(Slot("read", stage, buffer, labels, order)), order)
 
-    def write(self, stage: int, positions: Positions, row: int | None) -> Array:
+    def write(self, stage: int, positions: Positions, row: int | None, role: str) -> Array:
         """With `row`, the target is scratch space that holds one row, and lacks that label."""
         target, labels = self.stages[stage].target, self.stages[stage].labels
         order = _memory_order(labels, positions)
         if row is None:
-            slot = Slot("write", stage, target, labels, order)
+            slot = Slot(role, stage, target, labels, order)
         else:
             order = tuple(axis for axis in order if labels[axis] != row)
             slot = Slot("scratch", stage, target, tuple(labels[axis] for axis in order))
         self.written[target] = Array(self._pointer(slot), order, written=True)
         return self.written[target]
 
-    def batch(self, stage: int, identity: int) -> str:
+    def batch(self, stage: int, identity: int) -> Pointer:
         """Scratch space for one float at each entry of a row."""
-        return self._word(("batch", identity), Slot("batch", stage, -1, ()), "b", pointer("{}", "float64"))
+        return Pointer.at(self._word(("batch", identity), Slot("batch", stage, -1, ())), "float64")
 
-    def offset(self, stage: int, labels: Labels, positions: Positions) -> Value:
-        """Where an element lies in a contiguous array with these labels."""
-        offset = Value("0", self.root)
-        for label in labels:
-            position = positions[label]
-            if offset.code != "0":
-                start = f"{offset.code} * {self.extent(stage, label)}"
-                offset = Value(offset.scope.constant(start, "o"), offset.scope)
-            if not position.lanes:
-                scope = innermost(offset.scope, position.scope)
-                code = position.code if offset.code == "0" else scope.constant(f"{offset.code} + {position.code}", "o")
-                offset = Value(code, scope)
-        return offset
+    def offset(self, stage: int, labels: Labels, positions: Positions) -> Position:
+        """Where an element lies in a contiguous array with these labels. Only the last may have lanes."""
+        if not labels:
+            return Position(self.number(0))
+        index = positions[labels[0]].place
+        for label in labels[1:]:
+            index = index * self.extent(stage, label) + positions[label].place
+        return positions[labels[-1]]._replace(place=index)
 
     def piece_column(self, slot: Slot) -> int:
         """The slot's place among the piece slots."""
@@ -83,19 +84,18 @@ class Arguments:
         split = self.stages[stage].split
         return tuple(split.index(label) if label in split else None for label in labels)
 
-    def _pointer(self, slot: Slot) -> str:
+    def _pointer(self, slot: Slot) -> Pointer:
         key = (slot.role, slot.buffer, slot.order, self._split(slot.stage, slot.labels))
-        name = self._word(key, slot, "a", pointer("{}", self.buffers[slot.buffer].dtype))
-        stage = self.stages[slot.stage]
-        if slot.order and (row := gathered_row(stage, tuple(slot.labels[axis] for axis in slot.order))):
-            self.gathered[name] = row
-        return name
+        pointer = Pointer.at(self._word(key, slot), self.buffers[slot.buffer].dtype)
+        if slot.order and (row := gathered_row(self.stages[slot.stage], tuple(slot.labels[n] for n in slot.order))):
+            self.gathered[key] = pointer, *row
+        return pointer
 
-    def _word(self, key: object, slot: Slot, prefix: str, wrapper: str) -> str:
-        if key not in self._names:
-            self._names[key] = self.root.variable(prefix, wrapper.format(f"table[{2 + len(self.slots)}]"))
+    def _word(self, key: object, slot: Slot) -> Value:
+        if key not in self._words:
+            self._words[key] = self.table.load(self.number(2 + len(self.slots)))
             self.slots.append(slot)
-        return self._names[key]
+        return self._words[key]
 
 
 def gathered_row(stage: Stage, labels: Labels) -> tuple[int, int] | None:
@@ -109,6 +109,6 @@ def gathered_row(stage: Stage, labels: Labels) -> tuple[int, int] | None:
 
 
 def _memory_order(labels: Labels, positions: Positions) -> tuple[int, ...]:
-    """The label of the innermost loop goes last."""
+    """The label with lanes goes last, and before it that of the innermost loop."""
     bound = [positions[label] for label in labels]
-    return tuple(sorted(range(len(labels)), key=lambda axis: (bound[axis].lanes, bound[axis].scope.depth)))
+    return tuple(sorted(range(len(labels)), key=lambda axis: (bound[axis].lanes, bound[axis].place.scope.depth)))

@@ -1,125 +1,128 @@
 """The code of one stage's operations, for given positions along its labels."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from ...ir.functions import code_of
-from ...ir.nodes import FLOAT, UnknownOperatorError
+from ...ir.functions import FUNCTIONS, code_of, identity_of
+from ...ir.nodes import UnknownOperatorError
 from ...runtime.program import Labels, Op, Slot
 from .arrays import Arguments, Positions
-from .scopes import Scope, Value, element, innermost, numpy_type
+from .elementary import evaluated
+from .memory import Pointer
+from .scopes import Scope, innermost
+from .values import Position, Value, Variable, across_lanes, constant, equal, loop, strips, where
 
 MOST_LANES = 256  # those that outgrow the registers go to the stack; still more take too long to compile
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_STRIP = 16  # a longer label is taken this many places at a time: two vectors hide each other's latency
+_MOST_COSTLY_LANES = 32  # the series of exp and log are written out for every part
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+}
 
 
 class Expressions:
-    """`at_entry` gives the pointer to a piece slot, in the loop over entries."""
+    """`at_entry` gives a piece slot's array and the place in it, in the loop over entries."""
 
-    def __init__(self, arguments: Arguments, number: int, row: Scope, at_entry: Callable[[Slot], Value]) -> None:
+    def __init__(
+        self, arguments: Arguments, number: int, row: Scope, at_entry: Callable[[Slot], tuple[Pointer, Value]]
+    ) -> None:
         self.arguments, self.number, self.row, self.at_entry = arguments, number, row, at_entry
         self.stage, self.root = arguments.stages[number], arguments.root
         self.ops = self.stage.ops
-        self._done: dict[tuple[int, tuple[Value, ...]], Value] = {}
-        self.batched: dict[int, str] = {}  # operations that are known already for the row's entries, in these arrays
+        self._done: dict[object, Value] = {}
+        self.batched: dict[int, Callable[[], Value]] = {}  # operations that are known already for the row's entries
 
-    def bind(self, labels: Sequence[int], at: int, positions: Positions, scope: Scope, lanes: bool) -> Scope:
-        """Opens loops over the labels, within `scope`. With `lanes`, one may be held in vectors instead."""
+    def bind(self, labels: Sequence[int], at: int, positions: Positions, scope: Scope, lanes: bool = True) -> Scope:
+        """Opens loops over the labels, within `scope`. With `lanes`, one of them may be held in vectors."""
         active = any(positions[label].lanes for label in self.ops[at].labels if label in positions)
-        lane = next((n for n in reversed(labels) if lanes and not active and self._fits_lanes(n, at)), None)
+        fitting = [label for label in labels if lanes and not active and self._fits_lanes(label, at)]
+        lane = max(reversed(fitting), key=lambda label: min(self.stage.sizes[label], _STRIP), default=None)
         for label in labels:
-            if label == lane:
-                positions[label] = Value("0", self.root, lanes=self.stage.sizes[label])
-            else:
-                index = scope.name("k")
-                scope = Scope(f"for {index} in range({self.arguments.extent(self.number, label)}):", scope)
-                positions[label] = Value(index, scope)
-        return scope
+            if label != lane:
+                positions[label] = Position(loop(scope, 0, self.arguments.extent(self.number, label)))
+                scope = positions[label].place.scope
+        if lane is None:
+            return scope
+        costly = any(is_series(op) and lane in op.labels for op in self._below(at))
+        if self.stage.sizes[lane] <= (_MOST_COSTLY_LANES if costly else MOST_LANES) and lane not in self.stage.split:
+            positions[lane] = Position(self.arguments.number(0), self.stage.sizes[lane])
+            return scope
+        positions[lane] = strips(scope, 0, self.arguments.extent(self.number, lane), _STRIP)
+        return positions[lane].place.scope
 
     def value(self, at: int, positions: Positions) -> Value:
         op = self.ops[at]
-        key = at, tuple(positions[label] for label in op.labels)
+        key = at, tuple(positions[label].key for label in op.labels)
         if key not in self._done:
             if at in self.batched:
-                entry = positions[self.stage.driver_labels[-1]].scope
-                self._done[key] = Value(entry.constant(f"{self.batched[at]}[e + shift]"), entry, FLOAT)
+                self._done[key] = self.batched[at]()
             elif op.kind == "load":
                 self._done[key] = self._load(op, positions)
-            elif op.kind == "sum":
-                self._done[key] = self.total(op.args[0], op.attr, op.dtype, positions)
+            elif op.kind == "reduce":
+                self._done[key] = self.total(op.args[0], op.attr[0], op.attr[1], op.dtype, positions)
             else:
                 self._done[key] = self._elementwise(op, [self.value(arg, positions) for arg in op.args])
         return self._done[key]
 
-    def total(self, at: int, summed: Labels, dtype: str, positions: Positions) -> Value:
-        """An operation's sum over some of its labels."""
-        kept = [positions[label] for label in self.ops[at].labels if label not in summed]
+    def total(self, at: int, reducer: str, reduced: Labels, dtype: str, positions: Positions) -> Value:
+        """An operation, reduced over some of its labels."""
+        kept = [positions[label] for label in self.ops[at].labels if label not in reduced]
         floor = self.row if self._reads_own_results(at) else self.root
-        home, lanes = innermost(floor, *(p.scope for p in kept)), max((p.lanes for p in kept), default=0)
-        key = self._structure(at, positions | {n: Value(f"#{s}", home) for s, n in enumerate(summed)}), dtype
-        if key in home.known:
-            return Value(home.known[key], home, dtype, lanes)
-        inner = dict(positions)
-        loop = self.bind(summed, at, inner, home, lanes=dtype == FLOAT)
-        across = max(inner[label].lanes for label in summed)
-        if loop is home:
-            name = home.constant(self._across_lanes(at, inner))
-        else:
-            name = home.variable("s", zero(dtype, lanes or across))
-            loop.lines.append(f"{name} = {self.plus(name, at, dtype, inner)}")
-            loop.close(home)
-            name = home.constant(f"lane_sum({name})") if across else name
-        home.known[key] = name
-        return Value(name, home, dtype, lanes)
+        home, lanes = innermost(floor, *(p.place.scope for p in kept)), max((p.lanes for p in kept), default=0)
+        places = {label: position.key for label, position in positions.items()}
+        key = self._structure(at, places | {label: (f"#{n}", 0) for n, label in enumerate(reduced)}), reducer, dtype
+        if key not in home.known:
+            inner = dict(positions)
+            body = self.bind(reduced, at, inner, home)
+            across = max((inner[label] for label in reduced), key=lambda position: position.lanes)
+            if body is home:
+                total = self._term(at, reducer, dtype, inner)
+            else:
+                running = Variable(home, constant(identity_of(reducer, dtype), dtype, home), lanes or across.lanes)
+                before = running.get(body)
+                after = self.plus(before, at, reducer, inner)
+                running.set(body, where(across.mask, after, before) if across.mask else after)
+                body.close(home)
+                total = running.get(home)
+            home.known[key] = across_lanes(total, partial(combined, reducer, free=False)) if across.lanes else total
+        return home.known[key]  # type: ignore[return-value]
 
-    def plus(self, total: str, at: int, dtype: str, positions: Positions) -> str:
-        """An accumulator with an operation added to it."""
-        op = self.ops[at]
-        if op.kind == "mul" and not op.attr and op.dtype == dtype == FLOAT:
-            a, b = (self.value(arg, positions).cast(FLOAT) for arg in op.args)
-            return f"add_product({total}, {a}, {b})"
-        return add(total, self.value(at, positions).cast(dtype), dtype)
+    def plus(self, total: Value, at: int, reducer: str, positions: Positions) -> Value:
+        """An accumulator with an operation reduced into it."""
+        return combined(reducer, total, self._term(at, reducer, total.dtype, positions))
 
-    def _across_lanes(self, at: int, positions: Positions) -> str:
+    def _term(self, at: int, reducer: str, dtype: str, positions: Positions) -> Value:
+        """Only a product that is added up may be fused with that: elementwise results round as NumPy's do."""
         op = self.ops[at]
-        if op.kind == "mul" and not op.attr:
-            a, b = (self.value(arg, positions) for arg in op.args)
-            if a.lanes and b.lanes:
-                return f"lane_dot({a.code}, {b.code})"
-        return f"lane_sum({self.value(at, positions).code})"
+        if reducer == "add" and op.kind == "mul" and not op.attr and op.dtype == dtype and "float" in dtype:
+            a, b = (self.value(arg, positions).to(dtype) for arg in op.args)
+            return a.combined("fmul contract", b)
+        return self.value(at, positions).to(dtype)
 
     def _load(self, op: Op, positions: Positions) -> Value:
         if self.arguments.buffers[op.attr].sparse:
-            values = self.at_entry(Slot("aligned", self.number, op.attr, op.labels))
-            return Value(values.scope.constant(element(values.code, "e", op.dtype)), values.scope, op.dtype)
+            values, entry = self.at_entry(Slot("aligned", self.number, op.attr, op.labels))
+            return values.load(entry)
         array = self.arguments.read(self.number, op.attr, op.labels, positions)
         offset = self.arguments.offset(self.number, tuple(op.labels[axis] for axis in array.axes), positions)
-        scope = innermost(offset.scope, self.row if array.written else self.root)
-        if lanes := max((positions[label].lanes for label in op.labels), default=0):
-            return Value(scope.constant(f"load({array.pointer}, {offset.code}, {lanes})"), scope, FLOAT, lanes)
-        return Value(scope.constant(element(array.pointer, offset.code, op.dtype)), scope, op.dtype)
+        return array.pointer.load(offset, self.row if array.written else None)
 
     def _elementwise(self, op: Op, args: list[Value]) -> Value:
-        scope, lanes = (
-            innermost(self.root, *(arg.scope for arg in args)),
-            max((a.lanes for a in args), default=0),
-        )
         if op.kind == "const":
-            code = f"{numpy_type(op.dtype)}({op.attr!r})"
-        elif lanes and (function := on_lanes(op)):
-            code = function.format(args[0].code)
-        elif op.kind == "map":
-            dtypes = op.attr.dtypes
-            typed = [scope.constant(a.cast(d)) if a.dtype != d else a.code for a, d in zip(args, dtypes, strict=True)]
-            code = f"{numpy_type(op.dtype)}({code_of(op.attr, op.dtype).format(*typed)})"
-        elif op.kind == "neg":
-            code = f"{numpy_type(op.dtype)}(-1) * {args[0].cast(op.dtype)}"
-        elif op.kind not in _SIGNS:
+            return constant(op.attr, op.dtype, self.root)
+        if op.kind == "map":
+            return evaluated(code_of(op.attr, op.dtype), *map(Value.to, args, op.attr.dtypes)).to(op.dtype)
+        if op.kind not in _ARITHMETIC:
             raise UnknownOperatorError(op, "the code generator")
-        else:
-            code = f"{args[0].cast(op.dtype)} {_SIGNS[op.kind]} {args[1].cast(op.dtype)}"
-            for position in op.attr or ():
-                code = f"unless_zero({args[position].cast(FLOAT)}, {code})"
-        return Value(scope.constant(code), scope, op.dtype, lanes)
+        value = _ARITHMETIC[op.kind](*(arg.to(op.dtype) for arg in args))  # type: ignore[operator]
+        for position in op.attr or ():
+            value = where(equal(args[position], 0), 0, value)
+        return value
 
     def _below(self, at: int) -> list[Op]:
         needed = {at}
@@ -132,16 +135,8 @@ class Expressions:
         return any(op.kind == "load" and op.attr in self.arguments.written for op in self._below(at))
 
     def _fits_lanes(self, label: int, at: int) -> bool:
-        if self.stage.sizes[label] > MOST_LANES or label in self.stage.split:
-            return False
-        for op in self._below(at):
-            if label not in op.labels:
-                continue
-            if (
-                (op.kind == "map" and not on_lanes(op))
-                or not op.dtype.startswith("float")
-                or op.labels.count(label) > 1
-            ):
+        for op in (op for op in self._below(at) if label in op.labels):
+            if (op.kind == "map" and "library" in op.attr.function.code) or op.labels.count(label) > 1:
                 return False
             own = self.arguments.written.get(op.attr) if op.kind == "load" else None
             if own is not None and op.labels[own.axes[-1]] != label:
@@ -151,29 +146,25 @@ class Expressions:
     def identity(self, at: int) -> int:
         """The same for equal operations on the same entries."""
         labels = dict.fromkeys([*self.stage.driver_labels, *(n for op in self._below(at) for n in op.labels)])
-        return self._structure(at, {label: Value(f"@{n}", self.root) for n, label in enumerate(labels)})
+        return self._structure(at, {label: (f"@{n}", 0) for n, label in enumerate(labels)})
 
-    def _structure(self, at: int, positions: Positions) -> int:
+    def _structure(self, at: int, places: dict[int, tuple[str, int]]) -> int:
         """A number that is the same for equal operations, also in different stages."""
         numbers, known = dict[int, int](), self.arguments.structures
         for n, op in enumerate(self.ops[: at + 1]):
-            where = tuple(
-                (positions[label].code, positions[label].lanes) if label in positions else (self.number, label)
-                for label in op.labels
-            )
+            where = tuple(places.get(label, (self.number, label)) for label in op.labels)
             what = (op.kind, op.dtype, op.attr, tuple(numbers[arg] for arg in op.args), where)
             numbers[n] = known.setdefault(what, len(known))
         return numbers[at]
 
 
-def on_lanes(op: Op) -> str:
-    """The source of a function that takes a whole vector, if it has one."""
-    return op.attr.function.on_lanes if op.kind == "map" and {op.dtype, *op.attr.dtypes} == {FLOAT} else ""
+def is_series(op: Op) -> bool:
+    """Is it a costly function that takes whole vectors?"""
+    return op.kind == "map" and not op.attr.function.rounds_as_numpy and "library" not in op.attr.function.code
 
 
-def zero(dtype: str, lanes: int) -> str:
-    return f"zeros({lanes})" if lanes else f"{numpy_type(dtype)}(0)"
-
-
-def add(total: str, term: str, dtype: str) -> str:
-    return f"add({total}, {term})" if dtype == FLOAT else f"{numpy_type(dtype)}({total} + {term})"
+def combined(reducer: str, total: Value, term: Value, free: bool = True) -> Value:
+    """One step of a reduction. With `free`, LLVM may add in any order."""
+    if reducer == "add" and total.is_float:
+        return total.combined("fadd reassoc contract" if free else "fadd contract", term)
+    return evaluated(FUNCTIONS[reducer].code, total, term)

@@ -2,70 +2,78 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 
 class Scope:
-    """A block's text joins its parent's when it closes, so what is hoisted meanwhile lands before it."""
+    """A function's body, or a loop's. Its text joins its parent's when it closes, so what is hoisted out of it
+    meanwhile lands before it."""
 
-    def __init__(self, header: str, parent: "Scope | None" = None) -> None:
-        self.header, self.parent = header, parent
+    def __init__(self, parent: "Scope | None" = None) -> None:
+        self.parent = parent
+        self.root: Scope = parent.root if parent else self
         self.depth: int = parent.depth + 1 if parent else 0
+        self.head: list[str] = []  # of the root, the declarations that the module needs
         self.lines: list[str] = []
-        self.known: dict[object, str] = {}
+        self.tail: list[str] = []
+        self.known: dict[object, object] = {}
         self._numbers: Iterator[int] = parent._numbers if parent else itertools.count()
 
-    def name(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+    def name(self) -> str:
+        return f"v{next(self._numbers)}"
 
-    def variable(self, prefix: str, expression: str) -> str:
-        name = self.name(prefix)
-        self.lines.append(f"{name} = {expression}")
+    def fresh(self, instruction: str) -> str:
+        name = f"%{self.name()}"
+        self.lines.append(f"{name} = {instruction}")
         return name
 
-    def constant(self, expression: str, prefix: str = "v") -> str:
-        if expression not in self.known:
-            self.known[expression] = self.variable(prefix, expression)
-        return self.known[expression]
+    def once(self, instruction: str) -> str:
+        """For an instruction that gives the same whenever it runs in this block."""
+        if instruction not in self.known:
+            self.known[instruction] = self.fresh(instruction)
+        return str(self.known[instruction])
 
-    def text(self) -> list[str]:
-        return [self.header, *("    " + line for line in self.lines)]
+    def allocate(self, kind: str) -> str:
+        """Room for a variable, which LLVM then keeps in a register."""
+        name = f"%{self.name()}"
+        self.root.lines.insert(0, f"{name} = alloca {kind}")
+        return name
+
+    def declare(self, declaration: str) -> None:
+        if declaration not in self.root.head:
+            self.root.head.append(declaration)
+
+    def loop(self, start: str, stop: str, step: int = 1) -> tuple["Scope", str]:
+        """The body of a loop within this block, and its counter."""
+        body, counter, label = Scope(self), self.allocate("i64"), self.name()
+        body.head = [
+            f"store i64 {start}, ptr {counter}",
+            f"br label %{label}.test",
+            f"{label}.test:",
+            f"%{label} = load i64, ptr {counter}",
+            f"%{label}.more = icmp slt i64 %{label}, {stop}",
+            f"br i1 %{label}.more, label %{label}.body, label %{label}.end",
+            f"{label}.body:",
+        ]
+        body.tail = [
+            f"%{label}.next = add nsw i64 %{label}, {step}",
+            f"store i64 %{label}.next, ptr {counter}",
+            f"br label %{label}.test",
+            f"{label}.end:",
+        ]
+        return body, f"%{label}"
 
     def close(self, down_to: "Scope") -> None:
         scope = self
         while scope is not down_to and scope.parent is not None:
-            scope.parent.lines += scope.text()
+            scope.parent.lines += [*scope.head, *scope.lines, *scope.tail]
             scope = scope.parent
 
-
-class Value(NamedTuple):
-    """A variable, or the position along a label. With `lanes`, it holds that many numbers at once."""
-
-    code: str
-    scope: Scope
-    dtype: str = "int64"
-    lanes: int = 0
-
-    def cast(self, dtype: str) -> str:
-        return self.code if dtype == self.dtype else f"{numpy_type(dtype)}({self.code})"
+    def module(self) -> str:
+        """The root as the function `kernel`, which takes the address of a table of words."""
+        opening = "define void @kernel(ptr %table) nounwind #0 {"
+        vectors = 'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+        return "\n".join([*self.head, opening, *self.lines, "ret void", "}", vectors, ""])
 
 
-def numpy_type(dtype: str) -> str:
-    return "np.bool_" if dtype == "bool" else f"np.{dtype}"
-
-
-def pointer(address: str, dtype: str) -> str:
-    """numba's pointers to booleans do not work, so those are bytes."""
-    return f"pointer({address}, np.{'uint8' if dtype == 'bool' else dtype})"
-
-
-def element(array: str, offset: str, dtype: str) -> str:
-    return f"({array}[{offset}] != 0)" if dtype == "bool" else f"{array}[{offset}]"
-
-
-def assignment(array: str, offset: str, dtype: str, value: str) -> str:
-    return f"{array}[{offset}] = {f'np.uint8({value})' if dtype == 'bool' else value}"
-
-
-def innermost(first: Scope, *others: Scope) -> Scope:
-    return max(first, *others, key=lambda scope: scope.depth) if others else first
+def innermost(*scopes: Scope) -> Scope:
+    return max(scopes, key=lambda scope: scope.depth)

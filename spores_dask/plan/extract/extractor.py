@@ -60,7 +60,7 @@ def extract(
 
 def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
     """The paper's cost: the non-zeros of each value that is stored. Seconds only break ties."""
-    if goal.storage in ("inline", "terms") or not option.seconds:
+    if goal.storage in ("inline", "terms", "sampled") or not option.seconds:
         return option._replace(bias=1.0)
     patterns = options.patterns
     count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))

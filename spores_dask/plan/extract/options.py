@@ -2,7 +2,8 @@
 
 A *goal* is a value stored densely, stored sparsely, or computed inside another stage's loop over a
 pattern's entries. An *option* meets a goal, given other goals. A fused operator is thus a choice of
-inline goals, and needs no rule of its own.
+inline goals, and needs no rule of its own. A *sampled* goal is a product of sparse matrices that is stored at a
+pattern's entries only.
 
 An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
 *watched* value, where its operands' magnitudes show what was lost.
@@ -15,25 +16,30 @@ from typing import NamedTuple
 
 from ...cost.operators import Rates
 from ...ir.inputs import Input
-from ...ir.nodes import AT, FLOAT, RECIPROCAL, Ref
+from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
+from ...runtime.matrices import is_matrix_product
 from ..search.values import Form, Origin
 from .patterns import Pattern, Patterns, labels_of, relabel
 from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
+_STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _TERM_OPERATORS = ("add", "mul", "scale")
 _REWRITTEN = 1.1  # a rewrite has to pay for itself
 
 
 class Goal(NamedTuple):
-    storage: str  # dense, sparse, inline, terms, or loop: the pass over a pattern, which its visits share
+    storage: str  # dense, sparse, inline, sampled, terms, or loop: the pass over a pattern, which its visits share
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, visit, watched. Of the others: driver, read, compute."""
+    """Methods of stored goals: source, loop, blas, product, top, one_hot, visit, watched.
+
+    Of the others: driver, read, compute.
+    """
 
     method: str
     needs: tuple[Goal, ...] = ()
@@ -80,6 +86,7 @@ class Options:
                     "inline": self._inline,
                     "loop": self._loop,
                     "terms": self._terms,
+                    "sampled": self._sampled,
                 }[goal.storage]
                 found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
                 pending += [need for option in found[goal] for need in option.needs]
@@ -91,18 +98,42 @@ class Options:
             if not node.operands:
                 if not self.patterns.is_sparse(goal.value):
                     yield Option("source", form=form)
+            elif node.op == "top":
+                yield from self._ranking(form)
+            elif node.op == "one_hot":
+                continue
             elif node.attr != AT:
                 needs = tuple([Goal("dense", ref.node) for ref in node.operands])
-                seconds = self.rates.dense(node, math.prod(node.sizes))
+                seconds = self.rates.dense(node, math.prod(node.sizes), self._streams(node))
                 yield Option("loop", needs, seconds, form, bias=_bias(form))
                 yield from self._contractions(form, sparse=False)
-                if node.op in ("sum", "copy"):
+                if node.op in ("sum", "copy") or (node.op == "fold" and node.operands[1:]):
                     yield from self._visits(node.operands[0], form, sparse=False)
         yield from self._visits(self._whole(goal.value), None, sparse=False)
         if goal.value in self._regrouped and self.recipes.is_sum(goal.value):
             recipe = self.recipes.of(goal.value)
             needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
             yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
+
+    def _streams(self, node: Node) -> bool:
+        """Does it work on a large value that is made piece by piece in the cache?"""
+        operands = (self.all_forms[ref.node][0].node for ref in node.operands)
+        least = self.recipes.least_large
+        return math.prod(node.sizes) > _STREAMS * least and not any(
+            n.op == "leaf" and n.is_large(least) for n in operands
+        )
+
+    def _ranking(self, form: Form) -> Iterator[Option]:
+        node, (body, *others) = form.node, form.node.operands
+        lines = node.size / 2 / node.attr.places
+        if not others:
+            seconds = self.rates.rank(lines * node.summed[0], 0, lines, node.attr.places)
+            yield Option("top", (Goal("dense", body.node),), seconds, form)
+        elif self.patterns.is_sparse(body.node) and self.patterns.is_sparse(others[0].node):
+            needs = Goal("sparse", body.node), Goal("sparse", others[0].node), Goal("dense", others[1].node)
+            yield Option(
+                "top", needs, self.rates.rank(0, self.patterns.stored_in(body.node), lines, node.attr.places), form
+            )
 
     def stored(self, value: int) -> Goal:
         """The plainest way to have a value in memory."""
@@ -114,7 +145,13 @@ class Options:
         for form in self.all_forms[goal.value] if goal.value in self._regrouped else ():
             if form.node.op in _TERM_OPERATORS and form.node.dtype == FLOAT:
                 needs = tuple([Goal("terms", ref.node) for ref in form.node.operands])
-                yield Option("compute", needs, self.rates.dense(form.node, form.node.size), form, bias=_bias(form))
+                yield Option(
+                    "compute",
+                    needs,
+                    self.rates.dense(form.node, form.node.size, self._streams(form.node)),
+                    form,
+                    bias=_bias(form),
+                )
 
     def _sparse(self, goal: Goal) -> Iterator[Option]:
         for form in self.forms[goal.value]:
@@ -122,6 +159,9 @@ class Options:
             if not node.operands:
                 yield Option("source", seconds=self.rates.emit(node.shape[0], 1, False) * (node.op == "eye"), form=form)
                 return
+            if node.op == "one_hot":
+                seconds = self.rates.emit(self.patterns.stored_in(goal.value), 1, False)
+                yield Option("one_hot", (Goal("dense", node.operands[0].node),), seconds, form)
             yield from self._contractions(form, sparse=True)
             if node.op == "sum":
                 yield from self._visits(node.operands[0], form, sparse=True)
@@ -139,7 +179,8 @@ class Options:
     def _visits(self, body: Ref, form: Form | None, sparse: bool) -> Iterator[Option]:
         """Loops over the entries of a pattern of `body`, which is a form's operand or the value itself."""
         shape = form.node.shape if form else self.shape(body.node)
-        for pattern in self.patterns.of(body):
+        operands = form.node.operands if form else (body,)
+        for pattern in self.patterns.of(operands[-1]):
             driving, entries = labels_of(pattern), self.patterns.entries(pattern)
             if len(pattern) > 1 and len(driving) < len(pattern[0].labels):
                 continue
@@ -153,22 +194,25 @@ class Options:
                 seconds = self.rates.emit(entries, lanes, len(driving) != len(shape) or lanes > 1)
             else:
                 continue
-            value = inline(body, pattern)
-            needs = (value, Goal("loop", pattern[0].node, value.pattern))
+            values = [inline(ref, pattern) for ref in operands]
+            needs = (*values, Goal("loop", pattern[0].node, values[0].pattern))
             yield Option("visit", needs, seconds, form, pattern, _bias(form) if form else 1.0)
 
     def _contractions(self, form: Form, sparse: bool) -> Iterator[Option]:
         """A sum of a product as one operation, whose form is a "dot" of the two factors."""
         node, rank = form.node, len(form.node.shape)
-        body = node.operands[0] if node.op == "sum" else None
-        for product in self.forms[body.node] if body else ():
-            if product.node.op != "mul" or product.node.dtype != node.dtype or body is None:
-                continue
-            a, b = factors = tuple(ref.relabel(body.labels) for ref in product.node.operands)
-            dot = Form(node._replace(op="dot", operands=factors), form.origin & product.origin)
+        for dot, is_sparse in self._dots(form):
+            a, b = factors = dot.node.operands
             sizes, shared = node.sizes, set(a.labels) & set(b.labels)
+            if is_sparse and not sparse and is_matrix_product(a.labels, b.labels, tuple(range(rank))):
+                seconds = self.rates.scattered_product(
+                    self._stored(factors), self.patterns.product_work(a, b), node.size
+                )
+                yield Option(
+                    "product", tuple(Goal("sparse", ref.node) for ref in factors), seconds, dot, bias=_bias(dot)
+                )
             if sparse:
-                if self.patterns.is_product(product.node):
+                if is_sparse:
                     yield self._product(dot, factors)
             elif any(n >= rank for n in shared) and any(n not in shared for n in range(rank)):
                 cells = node.size + sum(math.prod(self.shape(ref.node)) for ref in factors)
@@ -177,10 +221,36 @@ class Options:
                 seconds = self.rates.blas(slow * math.prod(sizes), cells, batches)
                 yield Option("blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot))
 
+    def _dots(self, form: Form) -> Iterator[tuple[Form, bool]]:
+        """Each way to see a sum as one of a product, and whether that is a product of two sparse values."""
+        node = form.node
+        for product in self.forms[node.operands[0].node] if node.op == "sum" else ():
+            if product.node.op == "mul" and product.node.dtype == node.dtype:
+                factors = sorted(
+                    (ref.relabel(node.operands[0].labels) for ref in product.node.operands),
+                    key=lambda ref: 0 not in ref.labels,
+                )
+                yield (
+                    Form(node._replace(op="dot", operands=tuple(factors)), form.origin & product.origin),
+                    self.patterns.is_product(product.node),
+                )
+
+    def _sampled(self, goal: Goal) -> Iterator[Option]:
+        for dot, is_sparse in (pair for form in self.forms[goal.value] for pair in self._dots(form)):
+            a, b = factors = dot.node.operands
+            if is_sparse and is_matrix_product(a.labels, b.labels, (0, 1)):
+                across = max(factors, key=lambda ref: goal.labels.index(1) in ref.labels)
+                length = self.patterns.stored_in(across.node) / dot.node.shape[goal.labels.index(1)]
+                seconds = self.rates.sampled_product(self._stored(factors), self.patterns.entries(goal.pattern), length)
+                needs = tuple(Goal("sparse", ref.node) for ref in (*factors, *goal.pattern))
+                yield Option("product", needs, seconds, dot, bias=_bias(dot))
+
+    def _stored(self, factors: Sequence[Ref]) -> float:
+        return sum(self.patterns.stored_in(ref.node) for ref in factors)
+
     def _product(self, form: Form, factors: tuple[Ref, ...]) -> Option:
         work = self.patterns.product_work(*factors)
-        stored = sum(self.patterns.stored_in(ref.node) for ref in factors)
-        seconds = self.rates.sparse_product(stored, work, min(work, form.node.size))
+        seconds = self.rates.sparse_product(self._stored(factors), work, min(work, form.node.size))
         return Option("product", tuple(Goal("sparse", ref.node) for ref in factors), seconds, form, bias=_bias(form))
 
     def _inline(self, goal: Goal) -> Iterator[Option]:
@@ -201,7 +271,9 @@ class Options:
                 (Goal("sparse", value),),
                 self.rates.look_up(entries, self.patterns.stored_in(value), same),
             )
-        for form in self.forms[value]:
+            if len(pattern) == 1 and sorted(labels) == [0, 1] and pattern[0].labels == (0, 1):
+                yield Option("read", (goal._replace(storage="sampled"),), self.rates.look_up(entries, entries, True))
+        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot")):
             node = form.node
             own = [*labels, *[LANE] * len(node.summed)]
             operands = [ref.relabel(own) for ref in node.operands]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...ir.inputs import Input
 from ...ir.nodes import Node, Ref
-from ...ir.zeros import has_absent_cells, zero_sets
+from ...ir.zeros import density, has_absent_cells, zero_sets
 from ..search.values import Form
 
 # The stored entries of one sparse value, or of any of several that have the same labels.
@@ -82,7 +82,9 @@ class Patterns:
             for form in self.forms[value]:
                 for ref in form.node.operands:
                     users[ref.node].add(value)
-        pending = [value for value in values if any(not form.node.operands for form in self.forms[value])]
+        pending = [
+            value for value in values if any(not form.node.operands or form.node.own for form in self.forms[value])
+        ]
         for _ in range(_ROUNDS):
             changed = [value for value in sorted(pending) if self._update(value)]
             pending = list({user for value in changed for user in users[value]})
@@ -103,7 +105,7 @@ class Patterns:
 
     def _inherited(self, node: Node) -> list[Pattern]:
         below = [self.of(ref) for ref in node.operands]
-        if not any(below):
+        if not any(below) or node.op in ("fold", "top"):
             return []
         if node.op == "sum":
             return [pattern for pattern in below[0] if max(pattern[0].labels) < len(node.shape)]
@@ -120,8 +122,8 @@ class Patterns:
         """The number of entries, if the node makes a pattern of its own."""
         if node.op == "leaf":
             return max(1, self.inputs[node.attr].stored) if self.inputs[node.attr].sparse else None
-        if node.op == "eye":
-            return node.shape[0]
+        if node.op in ("eye", "one_hot"):
+            return node.size * density(node, (), self.inputs)
         if self.is_product(node):
             return min(node.size, self.product_work(*node.operands))
         if node.op != "sum":

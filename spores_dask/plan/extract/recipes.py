@@ -24,7 +24,9 @@ class Recipe(NamedTuple):
 class Recipes:
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], machine: Machine) -> None:
         self.inputs, self.machine, self.least_large = inputs, machine, least_large(inputs)
-        self.basis = {value: form for value, own in forms.items() for form in own if Origin.BASIS in form.origin}
+        # The search may have found that two nodes of the basis are equal, as s and 0 + s are. The sum is then the one.
+        ranked = ((value, sorted(own, key=lambda form: form.node.op == "sum")) for value, own in forms.items())
+        self.basis = {value: form for value, own in ranked for form in own if Origin.BASIS in form.origin}
 
     def is_sum(self, value: int) -> bool:
         return value in self.basis and self.basis[value].node.op == "sum"
@@ -68,7 +70,9 @@ class Recipes:
 
     def _is_computed(self, value: int) -> bool:
         form = self.basis.get(value)
-        return form is not None and bool(form.node.operands) and form.node.is_large(self.least_large)
+        return (
+            form is not None and bool(form.node.operands) and not form.node.own and form.node.is_large(self.least_large)
+        )
 
     def _can_read(self, ref: Ref, rank: int, outer: int) -> bool:
         node: Node | None = self.basis[ref.node].node if ref.node in self.basis else None

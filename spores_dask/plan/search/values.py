@@ -118,23 +118,25 @@ class ValueGraph(Builder):
         return self.find(value)
 
     def normalize(
-        self, op: str, operands: Sequence[Ref], summed: Sequence[int], attr: Any, dtype: str
+        self, op: str, operands: Sequence[Ref], summed: Collection[int], attr: Any, dtype: str, own: Mapping[int, int]
     ) -> tuple[Node, list[int]]:
         operands = [self.find(ref) for ref in operands]
-        normal = super().normalize(op, operands, summed, attr, dtype)
+        normal = super().normalize(op, operands, summed, attr, dtype, own)
         if op in COMMUTATIVE and operands[0].node == operands[1].node:
-            swapped = super().normalize(op, operands[::-1], summed, attr, dtype)
+            swapped = super().normalize(op, operands[::-1], summed, attr, dtype, own)
             return min(normal, swapped, key=lambda pair: pair[0].operands)
         return normal
 
     def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
         return super().sum(self.find(a), over, dtype)
 
+    def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
+        return super().fold(reducer, list(map(self.find, operands)), over, dtype)
+
     def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
         return super().distinct(self.find(a), dtype)
 
     def _mark(self, node: Node, origin: Origin) -> None:
         if node.operands:
-            summed = range(len(node.shape), len(node.shape) + len(node.summed))
-            node = self.normalize(node.op, node.operands, summed, node.attr, node.dtype)[0]
+            node = self.normalize(node.op, node.operands, node.over, node.attr, node.dtype, node.own)[0]
         self._origins[node] = self._origins.get(node, Origin(0)) | origin

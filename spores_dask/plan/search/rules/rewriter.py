@@ -8,6 +8,7 @@ from ....ir import zeros
 from ....ir.inputs import Input, least_large
 from ....ir.nodes import EITHER, Builder, Node, Program, Ref
 from ....ir.zeros import Background
+from .missing import without_nan
 
 
 class Rewritten(NamedTuple):
@@ -94,4 +95,5 @@ class Rewriter(Builder):
     def _symbolic(self, node: Node, values: list[Ref]) -> Ref:
         if node.op == "add" and self.zero in values:
             return values[1 - values.index(self.zero)]
-        return self.like(node, values)
+        own = node._replace(operands=tuple(values))
+        return without_nan(self, own) or self.like(node, values)

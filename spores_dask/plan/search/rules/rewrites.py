@@ -6,11 +6,18 @@ To add one, write a function and list it in a table below. The tests check each 
 import math
 
 from ....ir.functions import Call
-from ....ir.nodes import FLOAT, RECIPROCAL, Node, Ref, mask
+from ....ir.nodes import FLOAT, RECIPROCAL, Node, Ref, Top, mask
+from .missing import without_nan
 from .rewriter import Rewrite, Rewriter
 
 _IS_STORED = Call("cast", ("bool",), ((0,),))
 _COUNT = "int64"
+_EXTREMES = {
+    "maximum": Top(1, True, True),
+    "minimum": Top(1, False, True),
+    "fmax": Top(1, True, False),
+    "fmin": Top(1, False, False),
+}
 
 
 def _mask_vanishing(program: Rewriter, node: Node) -> Ref | None:
@@ -44,19 +51,69 @@ def _split_reciprocal(program: Rewriter, node: Node) -> Ref | None:
 
 
 def _count_absent_cells(program: Rewriter, node: Node) -> Ref | None:
-    """Σ f(X) = Σ mask(X, f(X)) + absent * f(0). Nothing cancels that did not before."""
-    if node.op != "sum" or not program.has_background(body := node.operands[0]):
+    """Σ f(X) = Σ mask(X, f(X)) + absent * f(0), and likewise for other reducers. Nothing new cancels."""
+    if node.op not in ("sum", "fold") or len(node.operands) > 1:
         return None
-    background, over, dtype = program.background(body), node.over, node.dtype
+    body, over, dtype = node.operands[0], node.over, node.dtype
+    background = program.background(body)
     along = (background.labels & over.keys()) - set(background.value.labels)
-    if not along or len(background.labels - along) > 1:
+    if not along or len(background.labels - along) > 1 or (node.op == "sum" and background.value == program.zero):
         return None
     pattern = program.pattern(background)
-    absent = absent_cells(program, pattern, along)
-    at_entries = program.map(mask(dtype), (pattern, body), dtype)
-    elsewhere = program.map(mask(dtype), (absent, program.mul(absent, background.value, dtype)), dtype)
-    rest = {label: size for label, size in over.items() if label not in along}
-    return program.add(program.sum(at_entries, over, dtype), program.sum(elsewhere, rest, dtype), dtype)
+    absent, rest = absent_cells(program, pattern, along), {n: size for n, size in over.items() if n not in along}
+    if node.op == "sum":
+        at_entries = program.map(mask(dtype), (pattern, body), dtype)
+        elsewhere = program.map(mask(dtype), (absent, program.mul(absent, background.value, dtype)), dtype)
+        return program.add(program.sum(at_entries, over, dtype), program.sum(elsewhere, rest, dtype), dtype)
+    value = background.value
+    if node.attr == "multiply":
+        value = program.map(Call("power", (dtype, dtype)), (value, absent), dtype)
+    parts = program.fold(node.attr, (body, pattern), over, dtype), program.fold(node.attr, (value, absent), rest, dtype)
+    return program.map(Call(node.attr, (dtype, dtype)), parts, dtype)
+
+
+def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
+    """A count is exact in floats too, where the equalities can work on it."""
+    if node.op != "sum" or node.dtype != _COUNT or math.prod(node.summed) > 2**53:
+        return None
+    body = program.nodes[node.operands[0].node]
+    if body.dtype != "bool" or not body.is_large(program.least_large) or program.densities[node.operands[0].node] < 1:
+        return None
+    return program.map(Call("cast", (FLOAT,)), (program.sum(node.operands[0], node.over),), _COUNT)
+
+
+def _rank_entries(program: Rewriter, node: Node) -> Ref | None:
+    """The best of f(X) are among its entries and the best few of its background. An extreme is a ranking too."""
+    if (node.op != "top" and (node.op != "fold" or node.attr not in _EXTREMES)) or len(node.operands) > 1:
+        return None
+    body, (label, *others) = node.operands[0], node.over
+    background = program.background(body)
+    if (
+        others
+        or background.labels != {*body.labels, label}
+        or (label in background.value.labels and background.value.labels[1:])
+    ):
+        return None
+    if node.op == "fold" and node.dtype == "uint64":
+        return None
+    pattern, dtype = program.pattern(background), FLOAT if "float" in node.dtype else "int64"
+    if background.value != program.zero:
+        body = program.map(mask(dtype), (pattern, body), dtype)
+    operands = body, pattern, background.value
+    if node.op == "top":
+        return program.make("top", operands, node.over, node.attr, dtype, node.own)
+    values = program.ranked(_EXTREMES[node.attr], operands, label, node.summed[0], dtype)[0]
+    return program.map(Call("cast", (dtype,)), (values,), node.dtype)
+
+
+def _equal_to_position(program: Rewriter, node: Node) -> Ref | None:
+    """labels[i] == arange(k)[j] is a sparse matrix with one entry in each row"""
+    if node.op == "map" and node.attr.name == "equal" and node.attr.dtypes[0] == "int64":
+        for index, table in (node.operands, node.operands[::-1]):
+            size = program.nodes[table.node].size
+            if program.nodes[table.node].attr == range(size) and index.labels and table.labels[0] not in index.labels:
+                return program.one_hot(index, table.labels[0], size)
+    return None
 
 
 def absent_cells(program: Rewriter, pattern: Ref, along: set[int]) -> Ref:
@@ -73,5 +130,9 @@ ALWAYS: dict[str, Rewrite] = {"a value that vanishes is masked": _mask_vanishing
 PREPARE: dict[str, Rewrite] = {
     "a square drops an absolute value": _drop_absolute,
     "an outer product divides by factors": _split_reciprocal,
-    "a sum counts its absent cells": _count_absent_cells,
+    "NaN is where an operand's is": without_nan,
+    "a reduction counts its absent cells": _count_absent_cells,
+    "a count is a sum of floats": _count_in_floats,
+    "a ranking visits the entries": _rank_entries,
+    "equal to a position is one-hot": _equal_to_position,
 }

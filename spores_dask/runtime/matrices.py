@@ -1,0 +1,141 @@
+"""Products of two sparse matrices, row by row: into a sparse or a dense result, or at a mask's entries only."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from ..compat.machine_code import jit
+from .boxes import corner, extents
+from .entries import Entries
+from .memo import IdentityMemo
+from .program import Box, Labels, Op, Stage
+from .store import Store
+
+
+class Rows(NamedTuple):
+    """Compressed rows. `starts` may be a slice of a longer matrix's, and so need not begin at 0."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    data: np.ndarray
+
+
+_patterns: IdentityMemo[Rows] = IdentityMemo()  # whose data say where each entry lies among the pieces'
+
+
+def is_matrix_product(a: Labels, b: Labels, kept: Labels) -> bool:
+    return len(set(a)) == len(a) == len(set(b)) == len(b) == 2 and set(kept) == set(a) ^ set(b) and len(kept) == 2
+
+
+def multiply(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
+    *masks, a, b = stage.loads
+    target, box = store.buffers[stage.target], stage.box_of(stage.labels, slab)
+    if stage.labels[0] not in a.labels and (masks or target.sparse):
+        a, b = b, a
+    (down,), (inner,), (across,) = ({*a.labels} - {*b.labels}, {*a.labels} & {*b.labels}, {*b.labels} - {*a.labels})
+    left, right = _rows(stage, a, down, store, slab), _rows(stage, b, across if masks else inner, store, slab)
+    height, depth, width = extents(stage.box_of((down, inner, across), slab))
+    if masks:
+        for piece in store.pieces(masks[0].attr, box):
+            values = np.empty(len(piece.data), target.dtype)
+            _sample(
+                piece.positions(0, box[0][0]),
+                piece.positions(1, box[1][0]),
+                left,
+                right,
+                np.zeros(depth, target.dtype),
+                values,
+            )
+            store.tiles[stage.target].append(piece._replace(data=values))
+    elif target.sparse:
+        product = _as_scipy(left, (height, depth)) @ _as_scipy(right, (depth, width))
+        product.sort_indices()
+        coords = np.stack(
+            [np.repeat(np.arange(height, dtype=product.indices.dtype), np.diff(product.indptr)), product.indices]
+        )
+        store.tiles[stage.target].append(Entries(coords, product.data, corner(box), box))
+    else:
+        order = tuple(map(stage.labels.index, (down, across)))
+        _scatter(
+            left, right, store.target(stage.target, box, stage.box_of(stage.labels, whole), order).transpose(order)
+        )
+
+
+def _as_scipy(rows: Rows, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    own = slice(rows.starts[0], rows.starts[-1])
+    return scipy.sparse.csr_array((rows.data[own], rows.columns[own], rows.starts - rows.starts[0]), shape)
+
+
+def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Rows:
+    """An operand by the label given. Its columns are turned into rows once, for all the slabs that need some."""
+    box, axis, tiles = stage.box_of(op.labels, slab), op.labels.index(label), store.tiles[op.attr]
+    held = box
+    if axis:
+        ranges = [box[1], *(tile.box[1] for tile in tiles)]
+        held = box[0], (min(low for low, _ in ranges), max(high for _, high in ranges))
+    dtype, key = store.buffers[stage.target].dtype, (op.attr, axis)
+    if store.derived.get(key, (None,))[0] != (held, len(tiles), dtype):
+        pieces = store.pieces(op.attr, held)
+        lasting = pieces and all(piece.whole is None for piece in pieces)
+        owners, detail = [piece.coords for piece in pieces], (held, axis, *(piece.origin for piece in pieces))
+        pattern = (
+            _patterns.get(owners, lambda: _compress(pieces, held, axis), detail)
+            if lasting
+            else _compress(pieces, held, axis)
+        )
+        data = np.concatenate([np.empty(0, dtype), *(piece.data for piece in pieces)], dtype=dtype, casting="unsafe")
+        store.derived[key] = (
+            (held, len(tiles), dtype),
+            pattern._replace(data=data.take(pattern.data) if len(pattern.data) else data),
+        )
+    rows = store.derived[key][1]
+    return rows._replace(starts=rows.starts[box[axis][0] - held[axis][0] : box[axis][1] - held[axis][0] + 1])
+
+
+def _compress(pieces: list[Entries], box: Box, axis: int) -> Rows:
+    """Without data if the entries are in order already."""
+    along = [
+        np.concatenate([[], *(piece.positions(n, box[n][0]) for piece in pieces)], dtype=np.int64, casting="unsafe")
+        for n in (axis, 1 - axis)
+    ]
+    places = scipy.sparse.csr_array((np.arange(len(along[0])), along), extents((box[axis], box[1 - axis])))
+    in_order = (places.data[1:] > places.data[:-1]).all()
+    columns = places.indices.astype(np.int32 if max(extents(box)) < 2**31 else np.int64)
+    return Rows(places.indptr.astype(np.int64), columns, places.data[:0] if in_order else places.data)
+
+
+@jit
+def _scatter(left: Rows, right: Rows, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        row = out[i]
+        for at in range(left.starts[i], left.starts[i + 1]):
+            factor, j = left.data[at], left.columns[at]
+            for other in range(np.uint64(right.starts[j]), np.uint64(right.starts[j + 1])):
+                row[np.uint64(right.columns[other])] += factor * right.data[other]
+
+
+@jit
+def _sample(
+    rows: np.ndarray, columns: np.ndarray, left: Rows, right: Rows, spread: np.ndarray, out: np.ndarray
+) -> None:
+    """Each left row is spread out once, and each of its cells is then a gather along a right row."""
+    begin = 0
+    while begin < len(rows):
+        i, end = rows[begin], begin
+        for at in range(left.starts[i], left.starts[i + 1]):
+            spread[left.columns[at]] = left.data[at]
+        while end < len(rows) and rows[end] == i:
+            total = spread.dtype.type(0)
+            for at in range(np.uint64(right.starts[columns[end]]), np.uint64(right.starts[columns[end] + 1])):
+                total += spread[np.uint64(right.columns[at])] * right.data[at]
+            if total != total:  # perhaps of an absent entry against inf
+                total = spread.dtype.type(0)
+                for at in range(right.starts[columns[end]], right.starts[columns[end] + 1]):
+                    if spread[right.columns[at]]:
+                        total += spread[right.columns[at]] * right.data[at]
+            out[end] = total
+            end += 1
+        for at in range(left.starts[i], left.starts[i + 1]):
+            spread[left.columns[at]] = 0
+        begin = end

@@ -1,0 +1,123 @@
+"""The best k values along an axis, with their positions: `argmax`, `topk` and their kin.
+
+A *ranking* has two more axes than the lines that it ranks: k places, best first, unless k is 1, and then a value
+and its position plus 1. So a ranking of zeros is empty. Of equal values the first is the better.
+"""
+
+import math
+
+import numpy as np
+import scipy.sparse
+
+from ..compat.machine_code import jit
+from ..ir.nodes import Top
+from .entries import keys
+
+_RUN = 64  # values that are compared with the last place at once, in vectors
+
+
+def rank_dense(lines: np.ndarray, first: int, top: Top) -> np.ndarray:
+    """Along the last axis, which begins at position `first`."""
+    ranking = np.zeros((math.prod(lines.shape[:-1]), top.places, 2), lines.dtype)
+    _rank_dense(np.ascontiguousarray(lines).reshape(len(ranking), -1), first, ranking, top.largest, top.nan_wins)
+    return ranking
+
+
+def rank_sparse(
+    coords: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...], background: np.ndarray, first: int, top: Top
+) -> np.ndarray:
+    """The same for entries, and a background with a value for each line or one for each position."""
+    count, length = math.prod(shape[:-1]), shape[-1]
+    lines = scipy.sparse.csr_array((values, (keys(coords[:-1], shape[:-1], len(values)), coords[-1])), (count, length))
+    order = np.arange(length)
+    if background.shape[-1] > 1:
+        line = background.ravel()
+        worse = line if not top.largest else -line if line.dtype.kind == "f" else ~line
+        order = np.lexsort((worse, np.isnan(line) != top.nan_wins))
+    backgrounds = np.broadcast_to(background, (*shape[:-1], 1) if background.shape[-1] == 1 else background.shape)
+    ranking = np.zeros((count, top.places, 2), values.dtype)
+    arguments = lines.indptr.astype(np.int64), lines.indices.astype(np.int64), lines.data, backgrounds.flatten(), order
+    _rank_sparse(*arguments, background.shape[-1] > 1, first, ranking, top.largest, top.nan_wins)
+    return ranking
+
+
+def merged(a: np.ndarray, b: np.ndarray, top: Top) -> np.ndarray:
+    """Of two rankings of the same lines, over different positions."""
+    both = np.array(a, order="C")
+    _merge(
+        both.reshape(-1, top.places, 2), np.ascontiguousarray(b).reshape(-1, top.places, 2), top.largest, top.nan_wins
+    )
+    return both
+
+
+@jit
+def _insert(places: np.ndarray, value: float, position: int, largest: bool, nan_wins: bool) -> None:
+    at = len(places)
+    while at > 0:
+        other, taken = places[at - 1, 0], places[at - 1, 1]
+        if (value != value) != (other != other):
+            better = (value != value) == nan_wins
+        elif value != value or value == other:
+            better = position + 1 < taken
+        else:
+            better = (value > other) == largest
+        if taken and not better:
+            break
+        at -= 1
+        if at + 1 < len(places):
+            places[at + 1, 0], places[at + 1, 1] = other, taken
+    if at < len(places):
+        places[at, 0], places[at, 1] = value, position + 1
+
+
+@jit
+def _rank_dense(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool, nan_wins: bool) -> None:
+    for n in range(len(lines)):
+        places = ranking[n]
+        for start in range(0, lines.shape[1], _RUN):
+            run, last, beaten = lines[n, start : start + _RUN], places[-1, 0], 0
+            if largest:
+                for at in range(len(run)):
+                    beaten += run[at] <= last
+            else:
+                for at in range(len(run)):
+                    beaten += run[at] >= last
+            for at in range(len(run) if beaten < len(run) or not places[-1, 1] else 0):
+                last = places[-1, 0]
+                if not places[-1, 1] or not (run[at] <= last if largest else run[at] >= last):
+                    _insert(places, run[at], first + start + at, largest, nan_wins)
+
+
+@jit
+def _rank_sparse(
+    starts: np.ndarray,
+    positions: np.ndarray,
+    values: np.ndarray,
+    backgrounds: np.ndarray,
+    order: np.ndarray,
+    by_position: bool,
+    first: int,
+    ranking: np.ndarray,
+    largest: bool,
+    nan_wins: bool,
+) -> None:
+    stored_in = np.full(len(order), -1)
+    for n in range(len(ranking)):
+        places, wanted = ranking[n], ranking.shape[1]
+        for at in range(starts[n], starts[n + 1]):
+            stored_in[positions[at]] = n
+            _insert(places, values[at], first + positions[at], largest, nan_wins)
+        for position in order:
+            if stored_in[position] != n:
+                _insert(places, backgrounds[position if by_position else n], first + position, largest, nan_wins)
+                wanted -= 1
+                if not wanted:
+                    break
+
+
+@jit
+def _merge(ranking: np.ndarray, other: np.ndarray, largest: bool, nan_wins: bool) -> None:
+    for n in range(len(ranking)):
+        for at in range(other.shape[1]):
+            if other[n, at, 1]:
+                _insert(ranking[n], other[n, at, 0], int(other[n, at, 1]) - 1, largest, nan_wins)
