@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
+import sparse
 from hypothesis import strategies as st
 
 import spores_dask as sd
@@ -65,6 +66,13 @@ def expressions(draw):
 
 
 def _apply(operation, a, b):
+    square = a.value.shape[1:] in ((), a.value.shape[:1])
+    if (
+        ("diag" in operation or "trace" in operation)
+        and not square
+        and np.lib.NumpyVersion(sparse.__version__) < "0.19.3"
+    ):
+        return None  # that step stays Dask's, and such a sparse raises in it
     try:
         with np.errstate(all="ignore"):
             value = np.asarray(eval(operation, {"np": np, "a": a.value, "b": b.value, "rechunk": lambda x: x}))
