@@ -81,7 +81,7 @@ def package_first():
             # Its futures arrive without a client, and X is large enough to be held in place.
             plan, total, largest = client.submit(sum_of_squares_in_a_task, X).result(120)
             assert f"about {round(S.nnz, -4):,}"[:7] in plan and "on the cluster" in plan, plan
-            np.testing.assert_allclose([total, largest.todense()], [(S * S).sum(), S.max()])
+            np.testing.assert_allclose([total, float(largest)], [(S * S).sum(), S.max()])
 
         # The same port again, and this time without the package.
         with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +100,7 @@ def package_first():
         async with Client(cluster.scheduler_address, asynchronous=True) as client:
             await client.wait_for_workers(1, 120)
             X = client.persist(sd.asarray(S, (100, 300)))
-            assert (await client.compute(X.max())).todense() == S.max()
+            assert float(await client.compute(X.max())) == S.max()
             assert "on 1 worker with 1 thread" in str(sd.explain(X.sum()))
             with sd.enabled():
                 np.testing.assert_allclose(await client.compute((X / X.max()).sum()), S.sum() / S.max())
