@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
+import sparse
 
 import spores_dask as sd
 
@@ -142,8 +143,10 @@ def applied(operation, operands, rng):
         replicas.append(disturbed(np.asarray(evaluate(operation, np, inputs)), rng))
     left = any(word in operation for word in LEFT_TO_DASK) or (sums and value.dtype.kind in "bu")
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
-    left |= any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
-    lifted = not left and all(own.lifted for own in used)
+    oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
+    if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":
+        return None  # that step stays Dask's, and such a sparse raises in it
+    lifted = not (left or oblong) and all(own.lifted for own in used)
     return Value(array, value, [value] * REPLICAS if jumps else replicas, "", summed, lifted)
 
 

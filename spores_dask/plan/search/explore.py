@@ -21,8 +21,7 @@ LEAST_NODE_LIMIT = 300  # for each region of a long program: fewer terms do not 
 
 class Search:
     def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings) -> None:
-        if program.vanishing:
-            program = Rewriter(program, inputs, every_source=True).run(*ALWAYS.values()).program
+        program = Rewriter(program, inputs, every_source=True).run(*ALWAYS.values()).program
         self.program, self.inputs, self.settings = program, inputs, settings
         self.graph = ValueGraph()
         self._values = self.graph.insert(program, Origin.WRITTEN | Origin.ACCURATE)

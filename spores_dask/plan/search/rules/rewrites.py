@@ -123,8 +123,11 @@ def absent_cells(program: Rewriter, pattern: Ref, along: set[int]) -> Ref:
     return program.add(program.const(math.prod(over.values())), program.scale(-1, stored, _COUNT), _COUNT)
 
 
-# These are part of what a program means: they decide which results are sparse.
-ALWAYS: dict[str, Rewrite] = {"a value that vanishes is masked": _mask_vanishing}
+# These come first, and what they give counts as written. The first decides which results are sparse.
+ALWAYS: dict[str, Rewrite] = {
+    "a value that vanishes is masked": _mask_vanishing,
+    "a count is a sum of floats": _count_in_floats,
+}
 
 # These prepare for the equalities. The extractor chooses between what they give and what was written.
 PREPARE: dict[str, Rewrite] = {
@@ -132,7 +135,6 @@ PREPARE: dict[str, Rewrite] = {
     "an outer product divides by factors": _split_reciprocal,
     "NaN is where an operand's is": without_nan,
     "a reduction counts its absent cells": _count_absent_cells,
-    "a count is a sum of floats": _count_in_floats,
     "a ranking visits the entries": _rank_entries,
     "equal to a position is one-hot": _equal_to_position,
 }
