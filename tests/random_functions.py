@@ -94,14 +94,14 @@ def _outcome(f, arguments):
 
 
 def compare(seed, rtol=0.0):
-    """Counts how each call went. A difference raises, and so does any refusal but that of a write."""
+    """Counts how each call went. A difference raises, and so does a refusal."""
     rng, counts = random.Random(seed), Counter()
     text, names = source(rng), {"np": np, "da": da, "math": math, "runs": [], "__name__": "random_f"}
     exec(text, names)
     traced = sd.function(names["f"])
     for arguments in calls(rng, 3):
         context = f"seed {seed}\n{text}{[own.compute() if isinstance(own, da.Array) else own for own in arguments]}"
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        with warnings.catch_warnings(action="always", record=True) as caught, np.errstate(all="ignore"):
             try:
                 expected = _outcome(names["f"], arguments)[0]
             except (ArithmeticError, ValueError, TypeError, AttributeError, NotImplementedError) as error:
@@ -110,9 +110,8 @@ def compare(seed, rtol=0.0):
             try:
                 got, is_planned = _outcome(traced, arguments)
             except Exception as error:
-                is_refusal = isinstance(error, sd.TracingError) and "function changes" in str(error)
-                assert is_refusal or isinstance(expected, Exception), f"{error!r} {context}"
-                counts["both raise" if isinstance(expected, Exception) else "refused"] += 1
+                assert isinstance(expected, Exception), f"{error!r} {context}"
+                counts["both raise"] += 1
                 continue
         if isinstance(expected, Exception):
             # NumPy cannot write a Dask array into its own.
@@ -125,4 +124,5 @@ def compare(seed, rtol=0.0):
             else:
                 np.testing.assert_array_equal(value, right, err_msg=context)
         counts.update({"equal": 1, "reused": len(names["runs"]) == runs, "planned": is_planned})
+        counts["as written"] += any("runs as written" in str(warning.message) for warning in caught)
     return counts

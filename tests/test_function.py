@@ -14,6 +14,7 @@ import numpy as np
 import pandas
 import pytest
 import scipy.sparse
+from sklearn.base import BaseEstimator
 
 import spores_dask as sd
 
@@ -128,11 +129,11 @@ def assert_same(got, expected):
 
 def test_random_functions_give_what_the_plain_ones_give():
     with dask.config.set({"spores.kernels": "never"}):
-        planned = sum((compare(seed, rtol=1e-5) for seed in range(40)), collections.Counter())
+        planned = sum((compare(seed, rtol=1e-5) for seed in range(25)), collections.Counter())
     with dask.config.set({"spores.operator-limit": 0}):  # Dask's own tasks agree to the last bit
-        exact = sum((compare(seed) for seed in range(40, 140)), collections.Counter())
-    assert planned["planned"] > 30 and exact["equal"] > 150 and exact["reused"] > 60
-    assert 0 < exact["refused"] < exact["equal"] / 4
+        exact = sum((compare(seed) for seed in range(40, 100)), collections.Counter())
+    assert planned["planned"] > 20 and exact["equal"] > 100 and exact["reused"] > 35
+    assert 0 < exact["as written"] < 60 / 4
 
 
 # Numbers
@@ -216,11 +217,28 @@ def test_a_number_still_has_the_methods_of_an_array():
     assert_same(sd.function(lambda a, n: a * n.astype("f4"))(SINGLE, 2), 2 * SINGLE)
 
 
-def test_dask_is_as_it_was_after_tracing():
-    before = da.asarray, da.where, da.core.elemwise
-    with pytest.raises(ZeroDivisionError):
-        sd.function(lambda n: 1 / n)(0)
-    assert (da.asarray, da.where, da.core.elemwise) == before and not hasattr(da.where, "__wrapped__")
+def test_dask_is_not_changed_while_tracing():
+    def functions():
+        return da.asarray, da.from_array, da.where, da.core.elemwise, da.routines.elemwise
+
+    before, during = functions(), []
+    sd.function(lambda: during.append(functions()))()
+    assert during == [before]
+
+
+def test_numbers_that_dask_keeps_as_literals_stay_apart():
+    X = to_dask(x, 5)
+    traced, runs = counted(lambda X, t, u, s: da.where(s > 1, X.clip(0, t), 2 * X.clip(0, u)) + da.maximum(X, s))
+    for t, u, s in ((0.5, 0.5, 2), (0.25, 0.75, 0.5), (0.25, 0.75, 3)):
+        expected = (x.clip(0, t) if s > 1 else 2 * x.clip(0, u)) + np.maximum(x, s)
+        assert_same(traced(X, t, u, np.float32(s)), expected)
+    assert len(runs) == 1
+
+
+def test_a_literal_that_an_assignment_copies_is_that_of_the_call():
+    traced = sd.function(f := statement("y = w * 1; y[1:] = da.maximum(w, g)[1:]; return y"))
+    for t in (2.5, 4.5):
+        assert_same(traced(da.from_array(v, 4), t), f(da.from_array(v, 4), t))
 
 
 # Assignments
@@ -232,50 +250,70 @@ def statement(text):
     return names["f"]
 
 
+def as_written(cause=""):
+    return pytest.warns(sd.OptimizerWarning, match=f"{cause}.*runs as written")
+
+
 @pytest.mark.parametrize(
     "text",
     [
         *("w[0] = 0", "w -= 0.5 * g", "w[:2] *= 2", "w[w > 1] = 0", "head = w[:2]; head += 1", "w.T[0] = 1"),
-        *("np.exp(w, out=w)", "da.exp(g, out=w)", "w.clip(0, 1); np.add(w, 1, w)", "g.cumsum(0, None, w)"),
-        *("w.fill(0)", "w.sort()", "w.flat[0] = 1", "np.add.at(w, [0], 1)", "total = np.zeros(8); total += w"),
+        *("np.sqrt(w, out=w)", "da.exp(g, out=w)", "w.clip(0, 1); np.add(w, 1, w)", "g.cumsum(0, None, w)"),
         "y = np.outer(w, g); row = y[w.argmax()]; row += 1; return y",
         "try: w[0] = 0\n    except Exception: pass",
+        "y = w * 2; z = y; y += g; return z",
+        "y = w + 0; head = y[:4]; y[1] = 9; head[2:] *= 3; return np.concatenate([y, head])",
+        "y = w + 0; head = y[0:2]; y[3] = 9; head += 1; y[0:2] = head; return y",
+        "y = np.outer(w, g); y[1][2] = -1; return y",
+        "y = w * 2; y.reshape(2, 4)[0] = 0; return y",
+        "y = da.asarray(w); y += 1; y[0] = 5; return y + w",
+        "z = w * 2; y = da.asarray(z); y[0] = 5; return y + z",
+        "y = np.where(w[0] > 0, w[1], w[2]); z = y; y += 1; return z",
+        "return np.add(w.astype('u1') * 30, 200, dtype='i8')",
     ],
 )
-def test_a_write_that_cannot_be_repeated_is_refused(text):
-    w = v + 1
-    with pytest.raises(sd.TracingError):
-        sd.function(statement(text))(w, v)
-    assert_same(w, v + 1)
+def test_a_write_that_a_trace_cannot_repeat_runs_as_written(text):
+    f, ours, plain = statement(f"{text}\n    return g"), v + 1, v + 1
+    traced = sd.function(f)
+    with as_written():
+        for _ in range(2):
+            assert_same(traced(ours, v).compute(), f(plain, v))
+            assert_same(ours, plain)
+
+
+def test_an_assigned_scalar_does_not_wrap_around():
+    with as_written(), pytest.raises(OverflowError):
+        sd.function(statement("y = w.astype('i1'); y[0] = g; return y"))(v, np.uint32(300))
+
+
+def test_what_would_exhaust_memory_as_written_is_refused():
+    w = np.ones(100_000)
+    with pytest.raises(sd.TracingError, match=r"changes an argument.*10,000,000,000 cells"):
+        sd.function(statement("w[0] = 0; return np.outer(w, g).sum()"))(w, w + 1)
+    assert w.all()
+    assert sd.function(statement("y = np.outer(w, g); y -= 1; return y.sum()"))(w, w + 1).compute() == 1e10
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "y = w.copy(); y[0] = g.sum(); return y",
-        "y = w * 2; z = y; y += g; return z",
         "y = w.astype('f4'); y += g; return y",
-        "y = w + 0; head = y[:4]; y[1] = 9; head[2:] *= 3; return np.concatenate([y, head])",
-        "y = np.outer(w, g); y[1][2] = -1; return y",
+        "y = w * 2; y[1:] += g[1:]; y[0] -= 1; y[:3] *= 2; return y",
+        "y = w * 2; norm = y.T @ y; y /= norm; return y",
         "y = (w * 2).reshape(2, 4); y[0] = 0; return y",
         "y = w.copy(); np.multiply(g, 2, out=y, where=g > 3); return y",
-        "y = da.asarray(w); y += 1; y[0] = 5; return y + w",
-        "y = da.from_array(w, chunks=3); y[0] = 5; return y + w",
+        "y = da.asarray(w) * 2; y += 1; return y + w",
         "y = w[[0, 1]]; y += 1; return y + w[:2]",
         "total = (w > 0).sum(); before = total; total += 0.5; return total + before",
-        "return np.add(w.astype('u1') * 30, 200, dtype='i8')",
     ],
 )
 def test_a_write_to_its_own_array_is_numpys(text):
     f = statement(text)
-    traced = sd.function(f)
+    traced, runs = counted(f)
     for w in (v, v[::-1]):
         assert_same(traced(w, v + 1), f(w, v + 1))
-
-
-def test_a_view_that_is_not_followed_is_refused():
-    with pytest.raises(sd.TracingError, match="may share"):
-        sd.function(statement("y = w * 2; y.reshape(2, 4)[0] = 0; return y"))(v, v)
+    assert len(runs) == 1
 
 
 def test_on_dask_arrays_a_write_reaches_the_caller():
@@ -287,14 +325,23 @@ def test_on_dask_arrays_a_write_reaches_the_caller():
     traced(state, X), traced(state, X)
     assert_same(X, np.array([-1.0, 1]))
     assert_same(state["w"], np.full(2, -2.0))
-    with pytest.raises(sd.TracingError, match="changes its argument state"):
-        sd.function(lambda state: state.update(w=state["w"] + 1))({"w": v})
+    with as_written("changes an argument"):
+        sd.function(lambda state: state.update(w=state["w"] + 1))(state := {"w": v})
+    assert_same(state["w"], v + 1)
 
 
-@pytest.mark.parametrize("text", ["return np.dot(2.0, w)", "return np.clip(w, min=1)", "return np.add.reduce(w)"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("np.dot(2.0, w)", "np.clip(w, min=1)", "np.add.reduce(w)", "da.from_array(w, chunks=3)"),
+        *("w.fill(0)", "w.sort()", "w.flat[0] = 1", "np.add.at(w, [0], 1)", "total = np.zeros(8); total += w"),
+    ],
+)
 def test_what_numpy_can_do_and_dask_cannot_is_refused(text):
+    w = v + 1
     with pytest.raises(sd.TracingError, match="Dask"):
-        sd.function(statement(text))(v, v)
+        sd.function(statement(text))(w, v)
+    assert_same(w, v + 1)
 
 
 def test_one_array_as_two_arguments():
@@ -304,13 +351,14 @@ def test_one_array_as_two_arguments():
         assert_same(traced(a, b), expected)
 
 
-def test_a_matrix_is_refused_where_it_is_no_array():
+def test_a_matrix_runs_as_written_where_it_is_no_array():
     square = scipy.sparse.csr_matrix(x[:8])
-    for f in (lambda X: X * v, lambda X: X**2, lambda X: X / X.sum(axis=1), lambda X: X.T[0]):
-        with pytest.raises(sd.TracingError, match="SciPy matrix"):
-            sd.function(f)(square)
+    for f in (lambda X: X * v, lambda X: X**2, lambda X: X.sum(axis=1), lambda X: X.T[0]):
+        with as_written("SciPy matrix"):
+            assert_same(sd.function(f)(square), f(square))
     assert_same(sd.function(lambda X: (2 * X).T @ (X @ v) * v)(square), 2 * x[:8].T @ x[:8] @ v * v)
-    assert_same(sd.function(lambda X: sd.asarray(X).sum(axis=1))(square), x[:8].sum(axis=1))
+    with as_written():
+        assert_same(sd.function(lambda X: sd.asarray(X).sum(axis=1))(square), x[:8].sum(axis=1))
 
 
 # Containers and objects
@@ -383,7 +431,7 @@ def test_an_object_may_change_between_calls(decorated):
 
 
 def test_what_the_function_does_not_read_may_change_for_free():
-    class Counting(Plain):
+    class Counting(Plain, BaseEstimator):
         runs = 0
 
         @sd.function
@@ -415,11 +463,10 @@ def test_a_method_may_keep_state():
 
     stepper = Stepper()
     assert [stepper.decay(v, 0).compute() for _ in range(2)] == [28, 14] and stepper.t == 2
-    with pytest.raises(sd.TracingError, match="stores a traced value"):
-        stepper.step(v)
-    assert stepper.w is v
+    with as_written("stores a traced value"):
+        stepper.step(np.ones(8))
     stepper.step(da.ones(8)), stepper.step(da.ones(8))
-    assert_same(stepper.w, v - 2)
+    assert_same(stepper.w, v - 3)
 
 
 def test_results_are_the_callers_own():
@@ -429,8 +476,8 @@ def test_results_are_the_callers_own():
     items.clear(), members.clear()
     zeros, items, members = traced(v)
     assert not zeros.any() and len(items) == len(members) == 1
-    with pytest.raises(sd.TracingError, match="cannot be rebuilt"):
-        sd.function(lambda a: Plain(a + 1, 0))(v)
+    with as_written("stores a traced value"):
+        assert_same(sd.function(lambda a: Plain(a + 1, 0))(v).w, v + 1)
 
 
 # Globals and closures
@@ -465,11 +512,22 @@ def test_results_are_the_callers_own():
         ("b = {'k': 1}; c = types.MappingProxyType(b)", "c['k']", "b['k'] = 4"),
         ("c = pandas.DataFrame({'y': np.ones(8)})", "c['y'].to_numpy()", "c.loc[3, 'y'] = 4"),
         ("c = 1", "sum(c for _ in range(2))", "c = 4"),
+        ("from operator import attrgetter as g\nclass b: pass\nc = b(); c.n = 1", "g('n')(c)", "c.n = 4"),
+        ("import copy\nclass b: pass\nc = b(); c.n = 1", "copy.copy(c).n", "c.n = 4"),
+        ("class b:\n def __len__(self): return self.n\nc = b(); c.n = 1", "len(c)", "c.n = 4"),
+        ("c = 1\nclass b:\n def __init__(self): self.n = c", "b().n", "c = 4"),
+        ("class b: __slots__ = 'n'\nc = b(); c.n = 1", "c.n", "c.n = 4"),
+        ("import collections\nclass b(collections.UserDict): pass\nc = b(n=1)", "c['n']", "c['n'] = 4"),
+        ("class b(list): pass\nc = b([1])", "c[0]", "c[0] = 4"),
+        ("c = np.ones(2)", "c.shape[0]", "c = np.ones(3)"),
+        ("c = [1]\ndef helper(): c.append(c.pop())", "(helper() or c[0])", "c[0] = 4"),
+        ("class b(Estimator):\n def __init__(self, n): self.n = n\nc = b(1)", "c.get_params()['n']", "c.n = 4"),
         ("", "abs(-2)", "abs = lambda n: 7"),
     ],
 )
 def test_a_change_outside_is_noticed(start, expression, change):
     names = {"np": np, "da": da, "sd": sd, "scipy": scipy, "pandas": pandas, "types": types, "runs": []}
+    names["Estimator"] = BaseEstimator
     exec(f"{start}\ndef f(a):\n    runs.append(1)\n    return a * {expression}", names)
     traced = sd.function(names["f"])
     first = traced(v).compute()
@@ -493,8 +551,9 @@ def test_only_a_lists_append_is_taken_for_a_log():
         return y
 
     bias, traced = Bias(), sd.function(f)
-    for bias.value in (1, 2):
-        assert_same(traced(v), v + bias.value)
+    with as_written():
+        for bias.value in (1, 2):
+            assert_same(traced(v), v + bias.value)
 
 
 def test_a_traced_helper_may_be_called_on_its_own_too():

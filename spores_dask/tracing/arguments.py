@@ -16,15 +16,27 @@ from ..lift.layers import DTYPES, Layers, UnsupportedError
 from ..lift.statistics import statistics
 from ..lift.survey import Survey
 from ..runtime.chunks import is_sparse
-from .trees import is_record, value_key
+from .trees import Structure, is_record, value_key
 
-NUMBERS = frozenset(
-    {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"])}
-)
+NUMBERS = {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"])}
 
 
 class Unchanging(np.ndarray):
     """An argument that nothing will write to, and that need not be copied."""
+
+
+class Call(NamedTuple):
+    f: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    structure: Structure  # of `(args, kwargs)`
+    given: list[Any]  # its leaves
+    leaves: list[Any]  # the same, prepared
+
+    def signature(self, fixed: frozenset[int]) -> tuple[Any, ...]:
+        """All that a trace knows of the call. Of the numbers in `fixed`, that includes the values."""
+        values = tuple([(at, value_key(self.leaves[at])) for at in sorted(fixed)])
+        return self.structure, tuple(map(type, self.given)), tuple(map(_description, self.leaves)), values
 
 
 class Bound(NamedTuple):
@@ -68,13 +80,6 @@ def prepared(value: Any) -> Any:
     return optimize(array)[0] if _is_unplanned(array) else array
 
 
-def description(value: Any) -> tuple[Any, ...] | None:
-    """What a trace can know of a prepared argument, besides its type."""
-    if isinstance(value, Array):
-        return value.chunks, value.dtype, type(meta_of(value))
-    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
-
-
 def bound(value: Any) -> Bound:
     if isinstance(value, Array):
         try:
@@ -91,9 +96,12 @@ def bound(value: Any) -> Bound:
     return Bound(name, graph, Input(chunks, axes, chunk.ndim, DTYPES.get(chunk.dtype, ""), None, "memory"))
 
 
+def _description(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, Array):
+        return value.chunks, value.dtype, type(meta_of(value))
+    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
+
+
 def _is_unplanned(value: Any) -> bool:
-    return (
-        isinstance(value, Array)
-        and bool(value.dask.dependencies.get(value.name))
-        and not value.name.startswith("spores-")
-    )
+    is_derived = isinstance(value, Array) and bool(value.dask.dependencies.get(value.name))
+    return is_derived and not value.name.startswith("spores-")

@@ -5,21 +5,21 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache
 from dask.array.core import Array
 
 from ..api.compute import optimize
 from ..api.rewriting import Rewriting
 from ..compat.dask_internals import check_back_end
-from ..config import Settings, settings
-from ..cost.machine import Machine, current_machine
+from ..config import settings
+from ..cost.machine import current_machine
+from ..io.arrays import asarray
 from ..ir.inputs import Input
-from .arguments import bound, description, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
+from .arguments import Call, bound, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
 from .replay import Replay
-from .trace import Call, SideEffectError, Trace, is_tracing, trace
-from .trees import flatten, value_key
-
-KEPT_TRACES = 32  # for each function, and as many plans for each trace
+from .trace import KEPT_TRACES, Trace, is_tracing, trace
+from .trees import flatten, unflatten
 
 
 def function(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +30,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
     It sees every array as a Dask array, and may not branch on the value of an array or a float. A number whose
     value it needs, as an axis or for `math.sqrt`, joins the signature. It runs again when a global, a closure
     or an attribute that it reads has changed. Draws from `dask.array.random`, the clock and files are frozen.
+    If it does what a trace cannot repeat, such as changing an argument, it runs as written at every call.
     """
     if not callable(f):
         raise TypeError(f"function decorates a callable, but was given {type(f).__name__}")
@@ -42,70 +43,55 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Plans:
-    """A trace, with a plan for each kind of data and machine that it has met."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.replays: LRUCache[Hashable, Replay] = LRUCache(KEPT_TRACES)
-
-    def replay(self, known: tuple[Input | None, ...], current: Settings, machine: Machine) -> Replay:
-        if (replay := self.replays.get((known, current, machine))) is not None:
-            return replay
-        names, outputs = list(self.trace.inputs), self.trace.outputs
-        stats = {name: leaf for name, leaf in zip(names, known, strict=True) if leaf is not None}
-        always = current._replace(dense="always")
-        rewriting = Rewriting(self.trace.graph, [array.name for array in outputs], always, machine, known=stats)
-        return self.replays.setdefault((known, current, machine), Replay(rewriting, outputs, names))
-
-
 class _Traced:
     def __init__(self, f: Callable[..., Any]) -> None:
-        self.f = f
-        self.plans: LRUCache[Hashable, _Plans | None] = LRUCache(KEPT_TRACES)  # None if the function runs at each call
+        self.f, self.lock = f, threading.RLock()
+        self.traces: LRUCache[Hashable, Trace | None] = LRUCache(KEPT_TRACES)  # None if it runs as written
         self.fixed: LRUCache[Hashable, frozenset[int]] = LRUCache(KEPT_TRACES)  # by the structure of the arguments
-        self.lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_back_end()
         given, structure = flatten((args, kwargs), is_argument, holds_arguments)
-        if not any(map(is_worth_fusing, given)):
-            call = Call(self.f, args, kwargs, structure, given, list(map(prepared, given)))
-            current = settings()
-            machine = current_machine(current)
-            with self.lock:
-                if (found := self._find(call)) is not None:
-                    plans, values = found
-                    inputs = [bound(values[slot]) for slot in plans.trace.inputs.values()]
-                    replay = plans.replay(tuple([own.statistics for own in inputs]), current, machine)
+        if any(map(is_worth_fusing, given)):
+            return optimize(self.f(*args, **kwargs))[0]
+        call = Call(self.f, args, kwargs, structure, given, list(map(prepared, given)))
+        with self.lock:
+            found, values = self._find(call)
             if found is not None:
-                return plans.trace.result(replay.bind([(own.name, own.graph) for own in inputs]))
-        return optimize(self.f(*args, **kwargs))[0]
+                inputs = [bound(values[slot]) for slot in found.inputs.values()]
+                replay = _replay(found, tuple([own.statistics for own in inputs]))
+        if found is None:
+            leaves, structure = flatten(self.f(*args, **kwargs), _is_in_memory)
+            return optimize(unflatten(structure, list(map(asarray, leaves))))[0]
+        lazy = iter(replay.bind([(own.name, own.graph) for own in inputs]))
+        # Arrays in memory are copied, since the caller may change them.
+        return unflatten(found.structure, [next(lazy) if isinstance(x, Array) else x.copy() for x in found.results])
 
-    def _find(self, call: Call) -> tuple[_Plans, Any] | None:
-        """The plans that hold for the call and the values of their slots, or None if it cannot be traced."""
-        fixed = self.fixed.get(call.structure, frozenset())
-        signature = _signature(call, fixed)
-        if (plans := self.plans.get(signature)) is None:
-            if signature in self.plans:
-                return None
-        elif (
-            not plans.trace.outside.has_changed() and (values := plans.trace.arithmetic.repeat(call.leaves)) is not None
-        ):
-            return plans, values
-        try:
-            plans = _Plans(trace(call, fixed))
-        except SideEffectError:
-            # On Dask arrays the plain function is lazy too. On others it could build a huge matrix.
-            if any(is_array(leaf) and not isinstance(leaf, Array) for leaf in call.given):
-                raise
-            self.plans[signature] = None
-            return None
-        self.fixed[call.structure] = plans.trace.fixed
-        self.plans[_signature(call, plans.trace.fixed)] = plans
-        return plans, plans.trace.arithmetic.repeat(call.leaves)
+    def _find(self, call: Call) -> tuple[Trace | None, Any]:
+        """The trace that holds for the call, and the values of its slots."""
+        signature = call.signature(fixed := self.fixed.get(call.structure, frozenset()))
+        if (found := self.traces.get(signature)) is None and signature in self.traces:
+            return None, None
+        if found and found.still_holds() and (values := found.recording.repeat(call.leaves)) is not None:
+            return found, values
+        if found := trace(call, fixed):
+            self.fixed[call.structure], signature = found.fixed, call.signature(found.fixed)
+        self.traces[signature] = found
+        return found, found and found.recording.repeat(call.leaves)
 
 
-def _signature(call: Call, fixed: frozenset[int]) -> Hashable:
-    values = tuple([(at, value_key(call.leaves[at])) for at in sorted(fixed)])
-    return call.structure, tuple(map(type, call.given)), tuple(map(description, call.leaves)), values
+def _is_in_memory(value: Any) -> bool:
+    is_numpy_or_sparse = isinstance(value, np.generic) or (is_array(value) and not isinstance(value, Array))
+    return is_numpy_or_sparse and value.dtype.kind in "biufc"
+
+
+def _replay(found: Trace, known: tuple[Input | None, ...]) -> Replay:
+    """The trace's plan for this kind of data, and the present settings and machine."""
+    key = known, (current := settings()), (machine := current_machine(current))
+    if (replay := found.replays.get(key)) is None:
+        outputs = [result for result in found.results if isinstance(result, Array)]
+        stats = {name: leaf for name, leaf in zip(found.inputs, known, strict=True) if leaf is not None}
+        always = current._replace(dense="always")
+        rewriting = Rewriting(found.graph, [array.name for array in outputs], always, machine, known=stats)
+        replay = found.replays[key] = Replay(rewriting, outputs, list(found.inputs))
+    return replay

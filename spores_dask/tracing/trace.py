@@ -1,151 +1,143 @@
 """Runs a function on stand-ins, and keeps all that is needed to answer later calls without it."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from cachetools import LRUCache
 from dask.array.core import Array
 from dask.base import is_dask_collection
 from dask.highlevelgraph import HighLevelGraph
 
 from ..api.enabled import suspended
 from ..compat.dask_internals import snapshot
-from ..exceptions import TracingError
-from .arguments import NUMBERS, holds_arguments, is_argument, is_array
-from .eager import OVERWRITTEN, Eager, eager, unsupported
-from .intercepts import intercepted
+from ..compat.stand_ins import literals
+from ..exceptions import OptimizerWarning, TracingError
+from .arguments import NUMBERS, Call, holds_arguments, is_argument, is_array
+from .eager import STALE, eager
 from .outside import Outside
 from .placeholders import placeholder, refuse, with_placeholders_apart
-from .scalars import Arithmetic, Number, as_array, is_integer, sources_of
-from .trees import Constant, Structure, fixed_parts, flatten, mapped, unflatten
+from .reach import Reach, package
+from .recording import Recording
+from .scalars import Number, as_array, is_integer, without_numbers
+from .trees import Structure, fixed_parts, flatten, mapped, unflatten
 
 is_tracing = ContextVar("spores_tracing", default=False)
-
-
-class Call(NamedTuple):
-    f: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    structure: Structure  # of `(args, kwargs)`
-    given: list[Any]  # its leaves
-    leaves: list[Any]  # the same, prepared
+KEPT_TRACES = 32  # for each function, and as many plans for each trace
+MOST_CELLS = 2**27  # a gigabyte: NumPy is not left to build a larger array that no argument is as large as
+_TO_DASK = {"asarray", "asanyarray"}  # they return a stand-in as it is, where the plain function gets a Dask array
 
 
 class Trace(NamedTuple):
     fixed: frozenset[int]  # the leaves whose values it holds for
-    outside: Outside
-    arithmetic: Arithmetic
+    outside: list[Outside] | None  # None if the function changed that itself
+    recording: Recording
     inputs: dict[str, int]  # the slot of each placeholder in the graph
     graph: HighLevelGraph
-    outputs: list[Array]
     structure: Structure  # of the result
     results: list[Any]  # its leaves
+    replays: LRUCache  # a plan for each kind of data and machine
 
-    def result(self, outputs: list[Array]) -> Any:
-        """Arrays in memory are copied, since the caller may change them."""
-        lazy = iter(outputs)
-        return unflatten(self.structure, [next(lazy) if isinstance(r, Array) else r.copy() for r in self.results])
-
-
-class SideEffectError(TracingError):
-    """The function changes its arguments, or stores something that it made from them."""
+    def still_holds(self) -> bool:
+        return self.outside is not None and not any(own.has_changed() for own in self.outside)
 
 
-def trace(call: Call, fixed: frozenset[int]) -> Trace:
-    """Runs the function until the numbers whose values it needs are known. They are then passed as they are."""
+def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
+    """Runs the function until the numbers whose values it needs are known. None if it has to run at each call."""
     numbers = {at for at, leaf in enumerate(call.leaves) if type(leaf) in NUMBERS}
-    integers = {at for at in numbers if is_integer(type(call.leaves[at]))}
-    as_arrays: set[int] = set()
+    integers, as_arrays = {at for at in numbers if is_integer(type(call.leaves[at]))}, set[int]()
+    in_memory = [leaf for leaf in call.given if is_array(leaf) and not isinstance(leaf, Array)]
     while True:
-        outside, arithmetic = _outside(call), Arithmetic(len(call.leaves))
-        is_repeatable = not outside.restless  # what a run takes from an iterator cannot be put back
-        fixed |= _leaves_of(call, outside.typed) & numbers if is_repeatable else numbers
+        outside, recording = Outside(_reach(call)), Recording(len(call.leaves))
+        if outside.has_iterator or _asks_type(
+            call, outside.reach
+        ):  # what a run takes from an iterator cannot be put back
+            fixed |= numbers
         try:
-            made = _run(call, fixed, as_arrays, outside, arithmetic)
-            if not arithmetic.needed:
+            made = _run(call, fixed, as_arrays, outside, recording)
+            if not recording.needed and not recording.doubt:
                 return made
-            outside.restore()
         except Exception as error:
             outside.restore()
-            if isinstance(error, SideEffectError) and not is_repeatable:
-                raise TracingError(*error.args) from None
             lacking = error.obj if isinstance(error, AttributeError) and hasattr(Array, error.name or "") else None
-            if type(lacking) is Number and not sources_of(lacking) <= as_arrays:
-                as_arrays |= sources_of(lacking)  # as in `n.astype(float)`
-            elif not arithmetic.needed:
-                if arithmetic.branched or isinstance(error, SideEffectError) or numbers <= fixed:
-                    raise
-                # A library may have rejected a stand-in without asking for its value.
-                fixed |= (integers - fixed) or numbers
-        fixed |= arithmetic.needed
+            if type(lacking) is Number and lacking.sources.keys() - as_arrays:
+                as_arrays.update(lacking.sources)  # as in `n.astype(float)`
+            elif not recording.needed and not recording.has_branched and numbers - fixed:
+                fixed |= (integers - fixed) or numbers  # a library may reject a stand-in without asking for its value
+            elif not recording.needed:
+                if in_memory and not isinstance(error, TracingError) and (recording.doubt or _is_refusal(error)):
+                    cause = recording.doubt or "is given Dask arrays in place of those in memory"
+                    raise TracingError(f"A function under spores_dask.function {cause}, and failed: {error}") from error
+                raise
+        else:
+            outside.restore()
+            if not recording.needed:
+                _check_as_written(recording, in_memory, outside)
+                return None
+        fixed |= recording.needed
 
 
-def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outside, arithmetic: Arithmetic) -> Trace:
+def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outside, recording: Recording) -> Trace:
     stand_ins, slots = [], {}
     for at, (given, leaf) in enumerate(zip(call.given, call.leaves, strict=True)):
         if type(leaf) in NUMBERS:
-            number = Number(arithmetic, at, leaf, {at: type(leaf)})
+            number = Number(recording, at, leaf, {at: type(leaf)})
             stand_ins.append(leaf if at in fixed else as_array(number) if at in as_arrays else number)
         else:
             array, is_matrix = placeholder(leaf), isinstance(given, np.matrix | scipy.sparse.spmatrix)
-            stand_ins.append(array if isinstance(given, Array) else eager(array, is_matrix=is_matrix))
+            stand_ins.append(array if isinstance(given, Array) else eager(array, recording, is_matrix=is_matrix))
             slots[array.name] = at
-    args, kwargs = unflatten(call.structure, stand_ins)
-    named = _named(call.f, args, kwargs)
-    before = {name: _contents(value) for name, value in named.items()}
+    args, kwargs = arguments = unflatten(call.structure, stand_ins)
+    before, token = _contents(arguments), is_tracing.set(True)
     try:
-        results, structure = _results(_call(call.f, args, kwargs))
-    finally:
-        arithmetic.is_open = False
-    slots |= {array.name: slot for slot, array in arithmetic.entries.values()}
-    if arithmetic.branched:  # and the function caught the error
-        refuse()
-    for name, value in named.items():
-        if _contents(value) != before[name]:
-            raise SideEffectError(
-                f"A function under spores_dask.function changes its argument {name}, by an assignment, `out=` or an "
-                "operator such as `+=`, and the caller would not see that. Write `w = w + g` for `w += g`, or change "
-                "a copy and return it."
-            )
-    if outside.has_changed():
-        _check_changes(call, outside, slots)
-    earlier = len(outside.lazy)
-    outside.add(fixed_parts(structure))  # every call returns these very objects
-    if any(_is_traced(value, slots) for value in outside.lazy[earlier:]):
-        raise SideEffectError(
-            "A function under spores_dask.function returns a traced value inside an object that cannot be rebuilt. "
-            "Return it in a tuple, a list, a dict, a named tuple, a dataclass or a SimpleNamespace."
-        )
-    outputs = [result for result in results if isinstance(result, Array)]
-    graph = with_placeholders_apart(HighLevelGraph.merge(*(array.dask for array in outputs)))
-    if any(name.startswith(OVERWRITTEN) for name in graph.layers):
-        raise TracingError(
-            "A function under spores_dask.function changes an array in place, and then uses another that may share "
-            "its memory, such as its transpose or a reshaped form. Make a `.copy()` first."
-        )
-    inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
-    return Trace(fixed, outside, arithmetic, inputs, graph, outputs, structure, results)
-
-
-def _call(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    token = is_tracing.set(True)
-    try:
-        with suspended(), intercepted():
-            return mapped(lambda item: list(item) if isinstance(item, Iterator) else item, f(*args, **kwargs))
-    except (AttributeError, NotImplementedError) as error:
-        if isinstance(error, AttributeError) and not isinstance(error.obj, Eager):
-            raise
-        raise unsupported(error) from error
+        with suspended():
+            results, structure = _results(call.f(*args, **kwargs))
+        graphs = (result.dask for result in results if isinstance(result, Array))
+        graph = without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs)))
     finally:
         is_tracing.reset(token)
+        recording.is_open = False
+    if recording.has_branched:  # and the function caught the error
+        refuse()
+    slots |= {array.name: slot for slot, array in recording.casts.values()}
+    reach, has_changed = outside.reach, outside.has_changed()
+    returned = Reach(fixed_parts(structure), reach.home, is_reflective=True)  # every call returns these very objects
+    if _contents(arguments) != before or (has_changed and _shares_memory(reach, call.given)):
+        recording.doubt = "changes an argument"
+    elif _holds_stand_ins(returned, slots) or (has_changed and _holds_stand_ins(_reach(call), slots)):
+        recording.doubt = "stores a traced value in an object, a global or a closure"
+    elif any(name.startswith(STALE) for name in graph.layers):
+        recording.doubt = "changes an array in place, and then uses another name for the same memory"
+    elif recording.assumes_numpy and reach.names & _TO_DASK:
+        recording.doubt = "changes an array in place that `asarray` may have made a Dask array"
+    inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
+    watched = None if has_changed else [outside, Outside(returned)]
+    return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES))
+
+
+def _check_as_written(recording: Recording, in_memory: list[Any], outside: Outside) -> None:
+    """On Dask arrays the plain function is lazy too. On others it computes at once, and could exhaust memory."""
+    cause = f"A function under spores_dask.function {recording.doubt}, which a trace cannot repeat."
+    if outside.has_iterator:
+        raise TracingError(f"{cause} Nor can it be run again, since it reads an iterator.")
+    if recording.largest > max([MOST_CELLS, *(leaf.size for leaf in in_memory if isinstance(leaf, np.ndarray))]):
+        raise TracingError(f"{cause} As written, it would build a dense array of {recording.largest:,} cells.")
+    if in_memory:
+        warnings.warn(f"{cause} It runs as written at every call.", OptimizerWarning, stacklevel=6)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """May Dask have refused what NumPy and SciPy can do?"""
+    return isinstance(error, TypeError | AttributeError | NotImplementedError) or "dask" in str(error).lower()
 
 
 def _results(result: Any) -> tuple[list[Any], Structure]:
+    result = mapped(lambda item: list(item) if isinstance(item, Iterator) else item, result)
     leaves, structure = flatten(result, lambda item: type(item) is Number or is_array(item) or is_dask_collection(item))
     if not all(type(leaf) is Number or is_array(leaf) for leaf in leaves):
         raise TypeError("a traced function may return Dask arrays and constants, but no other Dask collections")
@@ -153,49 +145,31 @@ def _results(result: Any) -> tuple[list[Any], Structure]:
     return [snapshot(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves], structure
 
 
-def _check_changes(call: Call, outside: Outside, slots: dict[str, int]) -> None:
-    """A change to the outside is fine, and ends the trace's life, unless it involves the stand-ins."""
-    if any(_is_traced(value, slots) for value in _outside(call).lazy):
-        raise SideEffectError(
-            "A function under spores_dask.function stores a traced value in an attribute, a global or a closure, "
-            "where it would have no value. Return it instead."
-        )
-    arguments = [leaf for leaf in call.given if isinstance(leaf, np.ndarray)]
-    if any(np.may_share_memory(changed, leaf) for changed in outside.changed_arrays() for leaf in arguments):
-        raise SideEffectError("A function under spores_dask.function changes an argument under another name.")
-    outside.restless = True
+def _reach(call: Call) -> Reach:
+    home = package(getattr(getattr(call.f, "func", call.f), "__module__", None))
+    return Reach([call.f, *fixed_parts(call.structure)], home)
 
 
-def _is_traced(value: Any, slots: dict[str, int]) -> bool:
-    return type(value) is Number or not slots.keys().isdisjoint(with_placeholders_apart(value.dask).layers)
+def _asks_type(call: Call, reach: Reach) -> bool:
+    """Is a parameter that holds a number passed to `type`, which no stand-in can deceive?"""
+    with suppress(TypeError, ValueError):  # there is no signature, or the call itself will raise
+        given = inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments
+        return any(type(given.get(name)) in NUMBERS for name in reach.typed)
+    return False
 
 
-def _contents(argument: Any) -> tuple[list[Any], Structure]:
-    """Differs after any assignment into the argument."""
-    leaves, structure = flatten(argument, lambda item: type(item) is Number or is_argument(item), holds_arguments)
+def _holds_stand_ins(reach: Reach, slots: dict[str, int]) -> bool:
+    graphs = [with_placeholders_apart(value.dask) for value in reach.objects.values() if isinstance(value, Array)]
+    values = [*reach.objects.values(), *(x for graph in graphs for own in graph.layers.values() for x in literals(own))]
+    return Number in map(type, values) or any(slots.keys() & graph.layers.keys() for graph in graphs)
+
+
+def _shares_memory(reach: Reach, given: list[Any]) -> bool:
+    arrays = [[own for own in values if isinstance(own, np.ndarray)] for values in (reach.objects.values(), given)]
+    return any(np.may_share_memory(a, b) for a in arrays[0] for b in arrays[1])
+
+
+def _contents(arguments: Any) -> tuple[list[Any], Structure]:
+    """Differs after any assignment into the arguments."""
+    leaves, structure = flatten(arguments, lambda item: type(item) is Number or is_argument(item), holds_arguments)
     return [leaf.name if isinstance(leaf, Array) else id(leaf) for leaf in leaves], structure
-
-
-def _outside(call: Call) -> Outside:
-    f, args = (call.f.__func__, (call.f.__self__, *call.args)) if type(call.f) is MethodType else (call.f, call.args)
-    outside, whole = Outside(f), {}
-    for name, value in _named(f, args, call.kwargs).items():
-        structure = flatten(value, is_argument, holds_arguments)[1]
-        is_owner = type(call.f) is MethodType and value is args[0]
-        whole[name] = value if is_owner or isinstance(structure, Constant) else None
-        outside.add(fixed_parts(structure) if whole[name] is None else ())
-    outside.add_call(f, whole)
-    return outside
-
-
-def _named(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by the names of their parameters, if there are names."""
-    with suppress(TypeError):  # which the call itself will raise
-        if type(f) in (FunctionType, MethodType):
-            return inspect.signature(f, follow_wrapped=False).bind(*args, **kwargs).arguments
-    return {f"number {at + 1}": value for at, value in enumerate(args)} | kwargs
-
-
-def _leaves_of(call: Call, parameters: set[str]) -> set[int]:
-    named = _named(call.f, *unflatten(call.structure, range(len(call.leaves))))
-    return {named[name] for name in parameters & named.keys() if type(named[name]) is int}
