@@ -13,9 +13,9 @@ from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
 from ..cluster.connections import connected
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import read_matrix
+from ..io.files import Options, load
 from .formulas import build
-from .options import add_overwrite, add_scheduler
+from .options import add_overwrite, add_reading, add_scheduler, reading
 
 _WORKLOADS = {name.lower(): case for name, case in CASES.items()}
 
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", choices=SIZES, default="quick", help="of a workload's data, if there is no file")
     parser.add_argument("--relational", action="store_true", help="also show the relational form")
     parser.add_argument("--dot", metavar="PATH", help="also write the stages as a Graphviz file")
+    add_reading(parser, "a table's row id, column id and value")
     add_overwrite(parser)
     add_scheduler(parser)
 
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
         elif options.what.isidentifier() and not options.inputs:
             raise ValueError(f"{options.what!r} is not a workload. There are: {', '.join(_WORKLOADS)}")
         else:
-            arrays = dict(_named_arrays(options.inputs))
+            arrays = dict(_named_arrays(options.inputs, reading(options)))
             plan = explain(build(options.what, arrays), names=arrays)
     print(plan, *[plan.relational()] * options.relational, sep="\n")
     if options.dot:
@@ -58,10 +59,10 @@ def run(options: argparse.Namespace) -> None:
             file.write(plan.graph().source.encode())
 
 
-def _named_arrays(inputs: list[str]) -> Iterator[tuple[str, Array]]:
+def _named_arrays(inputs: list[str], options: Options) -> Iterator[tuple[str, Array]]:
     for given in inputs:
         name, _, source = given.partition("=")
         if not name.isidentifier() or not source:
             raise ValueError(f"{given!r} is not NAME=FILE or NAME=ROWSxCOLUMNS")
         shape: Any = re.fullmatch(r"\d{1,10}(x\d{1,10})*", source) and tuple(map(int, source.split("x")))
-        yield name, da.random.default_rng().random(shape) if shape else read_matrix(source)
+        yield name, da.random.default_rng().random(shape) if shape else load(source, "auto", options).matrix

@@ -8,10 +8,13 @@ from typing import Any
 
 from ..cluster.connections import connected
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import find_parts
+from ..io.arrays import asarray
+from ..io.files import find_parts, load
+from ..io.formats import TABLES
 from ..io.svmlight import read_svmlight_files
-from .matrices import TABLES, read_with_ids
-from .options import add_columns, add_overwrite, add_scheduler, positive
+from .matrices import ids_of, remember, summary
+from .observations import for_fitting
+from .options import add_overwrite, add_reading, add_scheduler, positive, reading
 
 _RANK = ("--n-components", "--rank"), positive, "the rank (default: 10)"
 _SEED = ("--random-state", "--seed"), int, "seeds the first factors"
@@ -55,17 +58,25 @@ _DEPENDENT = ("alpha", "feedback", "implicit"), ("power", "family", "tweedie")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_subparsers(dest="model", required=True, title="models")
-    for name, (summary, own) in _MODELS.items():
-        command = models.add_parser(name, help=summary, description=summary)
-        formats = "Matrix Market, .npz, svmlight, or CSV, TSV or Parquet triplets" if name in _FACTORING else "svmlight"
-        command.add_argument("file", help=f"{formats}; a file or a folder of parts")
+    for name, (purpose, own) in _MODELS.items():
+        command = models.add_parser(name, help=purpose, description=purpose)
+        matrices = "triplets in CSV or Parquet, Matrix Market, .npz, svmlight, h5ad, zarr or Cell Ranger"
+        formats = matrices if name in _FACTORING else "svmlight, or a CSV or Parquet table with --target"
+        command.add_argument("file", help=f"{formats}; a file, a folder of parts, a glob in quotes, or a URL")
         command.add_argument("--out", required=True, metavar="PATH", help="where to save the model")
         add_overwrite(command)
         for flags, kind, text in own + _LOOP:
             command.add_argument(*flags, type=kind, help=text, default=argparse.SUPPRESS)
         if name in _FACTORING:
-            add_columns(command, "a table's row id, column id and value, by name or by position from 0")
+            add_reading(command, "a table's row id, column id and value")
         else:
+            add_reading(command, "a table's features (default: all other columns)")
+            table = command.add_argument_group("a table's columns", "by name, or by position from 0")
+            table.add_argument("--target", metavar="NAME", help="what to predict")
+            table.add_argument("--weights", metavar="NAME", help="each row's weight")
+            if name == "glm":
+                table.add_argument("--offset", metavar="NAME", help="is added to the linear predictor, as it is")
+            table.add_argument("--categorical", nargs="+", metavar="NAME", help="numbers that are codes of categories")
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
         command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
@@ -85,34 +96,47 @@ def run(options: argparse.Namespace) -> None:
         if option in options and model.get_params().get(other, needed) != needed:
             warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
     with connected(options.scheduler):
-        data, source = _read(options)
+        data, source, notes, how = _read(options)
+        data["X"] = asarray(data["X"]).persist()
+        print(f"Read {options.file}: {how}.\n{summary(data['X'], options.duplicates)}", flush=True)
         start = time.perf_counter()
-        model.fit(*data)
+        model.fit(**data)
         seconds = time.perf_counter() - start
-        score = f", score on this data {model.score(*data):.4f}" if len(data) == 2 else ""
+        score = f", score on this data {model.score(**data):.4f}" if "y" in data else ""
+        remember(model, notes)
         model.set_source(**source).set_params(verbose=False).save(options.out, options.overwrite)
-    m, n = data[0].shape
+    m, n = data["X"].shape
     print(f"Fitted {type(model).__name__} to {m:,} x {n:,} in {model.n_iter_} iterations and {seconds:.1f} s.")
     print(f"Loss {model.loss_history_[-1]:.6g}{score}. Saved to {options.out}.")
     if options.plot:
         _plot(model, options.plot, options.overwrite)
 
 
-def _read(options: argparse.Namespace) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of `fit`, and those of `set_source`."""
-    paths, kind = find_parts(options.file)
-    if options.model not in _FACTORING:
-        if kind not in ("svmlight", "table"):
-            raise ValueError(
-                f"{options.file} is in {kind} format, which has no labels. {options.model} needs an svmlight file."
-            )
-        X, y, zero_based = read_svmlight_files(paths, options.n_features, "auto", "auto")
-        return (X, y), {"zero_based": zero_based}
-    if options.columns and kind not in TABLES:
-        raise ValueError(f"--columns is for tables, and {options.file} is in {kind} format")
-    X, row_ids, col_ids, _ = read_with_ids(options.file, options.columns)
-    id_columns = options.columns and options.columns[:2]
-    return (X,), {"row_ids": row_ids, "col_ids": col_ids, "id_columns": id_columns, "file_format": kind}
+def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str]:
+    """The arguments of `fit` and of `set_source`, what else to remember, and how the file was understood."""
+    if options.model in _FACTORING:
+        loaded = load(options.file, "auto", reading(options))
+        ids = dict(zip(("row_ids", "col_ids"), ids_of(loaded), strict=True))
+        uneven = {name: ids.pop(name).tolist() for name in list(ids) if ids[name].dtype.kind == "T"}
+        kind = "zarr without ids" if loaded.format == "zarr" and loaded.ids() is None else loaded.format
+        source = {**ids, "id_columns": options.columns and options.columns[:2], "file_format": kind}
+        return {"X": loaded.matrix}, source, uneven, loaded.how
+    files, kind = find_parts(options.file, reading(options))
+    if options.target:
+        if options.n_features:
+            raise ValueError("--n-features is for svmlight. Choose a table's features with --columns.")
+        data, notes, how = for_fitting(options)
+        return data, {"file_format": kind}, notes, how
+    needs = f"{options.model} needs an svmlight file, or a table with --target."
+    if kind not in ("svmlight", "table"):
+        raise ValueError(f"{options.file} is in {kind} format, which has no labels. {needs}")
+    if any(getattr(options, name, None) for name in ("weights", "offset", "categorical", "columns")):
+        raise ValueError("--weights, --offset, --categorical and --columns are for a table with --target")
+    try:
+        X, y, zero_based = read_svmlight_files(files, options.n_features, "auto", "auto", options.duplicates)
+    except ValueError as error:
+        raise ValueError(f"{error}\n{needs}") if kind in TABLES else error from None
+    return {"X": X, "y": y}, {"zero_based": zero_based}, {}, f"svmlight, with indices from {int(not zero_based)}"
 
 
 def _plot(model: Any, path: str, overwrite: bool) -> None:

@@ -11,10 +11,11 @@ from distributed import KilledWorker
 
 from ..version import VERSION
 from . import bench, explain, fit, predict
+from .options import as_flags
 
 MISTAKE, INTERRUPTED = 2, 130
 # A worker with another version of this package raises a RuntimeError.
-_MISTAKES = ValueError, OSError, MemoryError, RuntimeError, KilledWorker
+_MISTAKES = ValueError, OSError, MemoryError, ImportError, RuntimeError, KilledWorker
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,13 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {as_flags(str(message))}", file=sys.stderr
+            )
             return options.run(options) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except _MISTAKES as error:
-        print(f"spores-dask: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"spores-dask: error: {as_flags(str(error)) or 'out of memory'}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:
         print("spores-dask: interrupted", file=sys.stderr)

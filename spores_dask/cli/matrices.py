@@ -1,27 +1,43 @@
 """A matrix to factor or to predict, with what its file calls the rows and columns."""
 
-from collections.abc import Sequence
+import json
 from typing import Any
 
+import dask
 import numpy as np
 from dask.array.core import Array
 
-from ..io.files import find_parts, read_matrix, read_triplets
-from ..io.svmlight import read_svmlight_files
-from .options import columns
+from ..io.files import Loaded
+from ..io.pieces import DUPLICATES, repeats_in
 
-TABLES = ("table", "Parquet")
+_TREATED = {"sum": "added up", "mean": "averaged", "last": "the last is kept"}
 
 
-def read_with_ids(path: str, named: Sequence[Any] | None) -> tuple[Array, np.ndarray, np.ndarray, str]:
-    """The matrix, its row ids, its column ids and the file's format. Outside tables, ids are the file's own numbers."""
-    paths, kind = find_parts(path)
-    if kind in TABLES:
-        return *read_triplets(path, columns=columns(named)), kind
-    if kind == "svmlight":
-        X, _, zero_based = read_svmlight_files(paths, None, "auto", "auto")
-        first_row, first_col = 0, int(not zero_based)
-    else:
-        X = read_matrix(path)
-        first_row = first_col = int(kind == "Matrix Market")
-    return X, first_row + np.arange(X.shape[0]), first_col + np.arange(X.shape[1]), kind
+def ids_of(loaded: Loaded) -> tuple[np.ndarray, np.ndarray]:
+    """Where a format has none, the file's own numbers."""
+    rows, cols = loaded.ids() or (
+        first + np.arange(n) for first, n in zip(loaded.firsts, loaded.matrix.shape, strict=False)
+    )
+    return rows, cols
+
+
+def summary(X: Array, duplicates: str) -> str:
+    entries = sum(dask.compute(*map(dask.delayed(_entries), X.to_delayed(optimize_graph=False).ravel())))
+    repeats = repeats_in(X, *DUPLICATES)
+    repeated = f"{repeats:,} more repeated a cell ({_TREATED[duplicates]})" if repeats else "no cell is repeated"
+    return f"{' x '.join(f'{n:,}' for n in X.shape)}, {entries:,} entries, {repeated}."
+
+
+def _entries(chunk: Any) -> int:
+    return int(getattr(chunk, "nnz", chunk.size))
+
+
+def remember(model: Any, notes: dict[str, Any]) -> None:
+    """Keeps with a model what does not fit an array: a table's features, or ids of very uneven length."""
+    if notes:
+        model.table_ = json.dumps(notes)
+
+
+def remembered(model: Any) -> dict[str, Any]:
+    """Nothing after a new fit in Python, which forgets the file's format."""
+    return json.loads(getattr(model, "table_", "{}")) if model.get_source().file_format else {}

@@ -1,7 +1,13 @@
 """Options that several commands share."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from typing import Any
+
+from ..io.files import Options
+from ..io.formats import FORMATS
+from ..io.pieces import DUPLICATES
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +23,34 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
 
 
-def add_columns(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument("--columns", nargs="+", metavar="NAME", help=text)
+def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
+    """Returns the group of these flags."""
+    group = parser.add_argument_group("reading", "needed only where a file can be read in two ways")
+    group.add_argument("--columns", nargs="+", metavar="NAME", help=f"{columns_help}, by name or by position from 0")
+    group.add_argument("--format", choices=FORMATS, help="csv is any delimited text")
+    group.add_argument(
+        "--delimiter", type=lambda text: "\t" if text in ("tab", r"\t") else text, help="such as ';' or tab"
+    )
+    group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table begins with names")
+    group.add_argument("--encoding", help="such as shift_jis or cp1251")
+    group.add_argument("--duplicates", choices=DUPLICATES, default="sum", help="of the same cell (default: sum)")
+    return group
 
 
-def columns(names: Sequence[str] | None) -> list[str | int] | None:
+def reading(options: argparse.Namespace) -> Options:
+    given = {name: getattr(options, name) for name in Options._fields if name in options}
+    return Options(**given)._replace(columns=options.columns and columns(options.columns))
+
+
+def as_flags(message: str) -> str:
+    """The readers' messages name Python's arguments."""
+    flags = re.sub(r"`(columns|format|delimiter|encoding|duplicates)`", r"--\1", message)
+    return flags.replace("`header`", "--header or --no-header")
+
+
+def columns(names: Sequence[str]) -> list[str | int]:
     """Numbers are positions."""
-    return None if names is None else [int(name) if name.isdecimal() else name for name in names]
+    return [int(name) if name.isdecimal() else name for name in names]
 
 
 def positive(text: str) -> int:

@@ -15,19 +15,30 @@ from dask.array.core import Array
 from ..cluster.connections import connected
 from ..io.arrays import as_rows
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import find_parts, read_matrix, read_svmlight
+from ..io.files import find_parts, load
+from ..io.formats import TABLES
+from ..io.sources import File
 from ..io.svmlight import read_svmlight_files
-from .matrices import TABLES, read_with_ids
-from .options import add_columns, add_overwrite, add_scheduler, positive
+from .matrices import ids_of, remembered
+from .observations import for_predicting
+from .options import add_overwrite, add_reading, add_scheduler, columns, positive, reading
 
 Rows = Iterable[Sequence[Any]]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_WITHOUT_IDS = {"npz": ("rows", "columns"), "svmlight": ("rows",)}  # what a format does not even number
+_WITHOUT_IDS = {
+    "npz": ("rows", "columns"),
+    "zarr without ids": ("rows", "columns"),
+    "svmlight": ("rows",),
+}  # what a format does not even number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a file that `fit` saved")
-    parser.add_argument("file", nargs="?", help="rows in svmlight format; for als and pnmf, the cells to predict")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        help="rows, in svmlight format or as the table of the fit; for als and pnmf, the cells to predict",
+    )
     parser.add_argument(
         "--recommend",
         "--top",
@@ -37,17 +48,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rows", "--users", nargs="+", metavar="ID", help="recommend for these rows only")
     parser.add_argument("--out", metavar="CSV", help="default: standard output")
-    add_columns(parser, "a table's row id and column id (default: as in the fit)")
+    add_reading(parser, "a table's row id and column id (default: as in the fit)")
     add_overwrite(parser)
     add_scheduler(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..models import ALS, PNMF, load
+    from .. import models
 
     check_outputs([options.out], [options.model, options.file], options.overwrite)
-    model, recommending = load(options.model), bool(options.recommend or options.rows)
-    factored = isinstance(model, ALS | PNMF)
+    model, recommending = models.load(options.model), bool(options.recommend or options.rows)
+    factored = isinstance(model, models.ALS | models.PNMF)
     if recommending == bool(options.file):
         raise ValueError("Give either a file to predict, or --recommend N")
     if recommending and not factored:
@@ -56,9 +67,9 @@ def run(options: argparse.Namespace) -> None:
         if recommending:
             rows = _recommendations(model, options.rows, options.recommend or 10)
         elif factored:
-            rows = _cells(model, options.file, options.columns)
+            rows = _cells(model, options)
         else:
-            rows = _predictions(model, options.file)
+            rows = _predictions(model, options)
         heading = next(rows)  # after all checks, so that a mistake writes nothing
         with write_atomically(options.out, options.overwrite) if options.out else nullcontext() as file:
             writer = csv.writer(codecs.getwriter("utf-8")(file) if file else sys.stdout, lineterminator="\n")
@@ -71,27 +82,36 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
-def _predictions(model: Any, path: str) -> Iterator[Sequence[Any]]:
+def _predictions(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]:
     from ..models import L2SVM, MLR
 
-    if find_parts(path)[1] in ("Matrix Market", "npz"):
-        X = read_matrix(path)
+    files, kind = find_parts(options.file, reading(options))
+    if options.columns:
+        raise ValueError("--columns is for als and pnmf. Other models take the features that they were fitted to.")
+    if notes := remembered(model):
+        data = for_predicting(options, notes)
+    elif kind in TABLES and hasattr(model, "feature_names_in_"):
+        data = for_predicting(options, {"features": [(name, None) for name in model.feature_names_in_]})
+        del model.feature_names_in_  # the columns were just chosen by them
+    elif kind in ("svmlight", "table"):
+        data = {"X": _features(files, model.n_features_in_, model.get_source().zero_based, options.duplicates)}
+    elif kind in TABLES:
+        raise ValueError(f"{options.model} was not fitted to a table, and so knows no columns of {options.file}")
     else:
-        X = _features(path, model.n_features_in_, model.get_source().zero_based)
-    values = {"prediction": model.predict(X)}
+        data = {"X": load(options.file, "auto", reading(options)).matrix}
+    values = {"prediction": model.predict(**data)}
     if isinstance(model, L2SVM | MLR) and model.classes_.dtype.kind == "f":
         values["prediction"] = values["prediction"].astype(int)
     if isinstance(model, MLR):
-        values["probability"] = model.predict_proba(X).max(axis=1)
+        values["probability"] = model.predict_proba(**data).max(axis=1)
     yield list(values)
     yield from zip(*(column.tolist() for column in values.values()), strict=True)
 
 
-def _features(path: str, known: int, zero_based: bool | None) -> Array:
+def _features(files: list[File], known: int, zero_based: bool | None, duplicates: str) -> Array:
     """Held-out rows may name fewer features than the model knows, or more."""
-    X, _, from_zero = read_svmlight_files(
-        find_parts(path)[0], None, "auto", "auto" if zero_based is None else zero_based
-    )
+    path = files[0]
+    X, _, from_zero = read_svmlight_files(files, None, "auto", "auto" if zero_based is None else zero_based, duplicates)
     if zero_based is None and not from_zero and X.shape[1] != known:
         warnings.warn(
             f"The model does not record how its features were numbered, and {path} does not show it. Index 1 is taken "
@@ -99,7 +119,7 @@ def _features(path: str, known: int, zero_based: bool | None) -> Array:
             stacklevel=1,
         )
     if X.shape[1] < known:
-        return read_svmlight(path, known, zero_based=from_zero)[0]
+        return read_svmlight_files(files, known, "auto", from_zero, duplicates)[0]
     if X.shape[1] > known:
         warnings.warn(f"{path} has {X.shape[1]:,} features. Only the model's {known:,} are used.", stacklevel=1)
     return X[:, :known]
@@ -108,6 +128,7 @@ def _features(path: str, known: int, zero_based: bool | None) -> Array:
 def _ids(model: Any) -> tuple[np.ndarray, np.ndarray]:
     """Those of the rows and of the columns. Where the model has none, positions stand in, with a warning."""
     source, ids, unnamed = model.get_source(), [], []
+    source = source._replace(**{name: np.array(own, "T") for name, own in remembered(model).items()})
     axes = {"rows": (source.row_ids, model.row_factors_), "columns": (source.col_ids, model.col_factors_)}
     for noun, (own, factors) in axes.items():
         ids.append(np.arange(len(factors)) if own is None else own)
@@ -142,11 +163,15 @@ def _checked_positions(known: np.ndarray, wanted: np.ndarray, noun: str) -> np.n
     return positions
 
 
-def _cells(model: Any, path: str, named: Sequence[str] | None) -> Iterator[Sequence[Any]]:
+def _cells(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]:
     row_ids, col_ids = _ids(model)
     row_at, col_at = np.arange(len(row_ids)), np.arange(len(col_ids))
-    X, own_rows, own_cols, kind = read_with_ids(path, named or model.get_source().id_columns)
-    if kind in TABLES:
+    path, how, fitted = options.file, reading(options), model.get_source().id_columns
+    if fitted is not None and not how.columns and find_parts(path, how)[1] in TABLES:
+        how = how._replace(columns=columns(fitted.tolist()))
+    loaded = load(path, "auto", how)
+    X, (own_rows, own_cols) = loaded.matrix, ids_of(loaded)
+    if loaded.ids() is not None:
         row_at, col_at = _checked_positions(row_ids, own_rows, "row"), _checked_positions(col_ids, own_cols, "column")
         row_ids, col_ids = own_rows, own_cols
     elif X.shape != (shape := (len(row_ids), len(col_ids))):

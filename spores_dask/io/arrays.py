@@ -37,7 +37,7 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
         return da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False)
     if x.ndim == 2:
-        return _from_rows(_as_csr(x), chunks)
+        return _from_rows(as_csr(x), chunks)
     whole = to_coo(x)
     sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
     return _split(whole.coords, whole.data, whole.shape, sizes if is_auto(chunks) else chunks)
@@ -47,7 +47,7 @@ def as_rows(x: Array) -> scipy.sparse.csr_array:
     """Computes a matrix as one SciPy array. Stored zeros stay stored."""
     blocks = np.array(x.to_delayed(optimize_graph=False))
     values = iter(dask.compute(*blocks.ravel(), optimize_graph=False))
-    grid = [[_as_csr(next(values)) for _ in row] for row in blocks]
+    grid = [[as_csr(next(values)) for _ in row] for row in blocks]
     return scipy.sparse.vstack([scipy.sparse.hstack(row, format="csr") for row in grid], format="csr")
 
 
@@ -76,15 +76,23 @@ def _as_sparse(x: Array) -> Array:
 
 
 def _transpose(chunk: Any) -> sparse.COO:
-    columns = _as_csr(chunk).tocsc()
+    columns = as_csr(chunk).tocsc()
     firsts = np.repeat(np.arange(chunk.shape[1], dtype=columns.indices.dtype), np.diff(columns.indptr))
     return coo(np.stack([firsts, columns.indices]), columns.data, chunk.shape[::-1])
 
 
-def _as_csr(chunk: Any) -> scipy.sparse.csr_array:
+def as_csr(chunk: Any) -> scipy.sparse.csr_array:
     if isinstance(chunk, sparse.SparseArray):
         chunk = _as_scipy(chunk) if chunk.fill_value == 0 else chunk.todense()
     return scipy.sparse.csr_array(chunk)
+
+
+def as_chunk(rows: scipy.sparse.csr_array) -> sparse.COO:
+    """Takes over the array's memory."""
+    rows.sum_duplicates()
+    coords = np.empty((2, rows.nnz), _index_dtype(rows.shape))
+    coords[0], coords[1] = np.repeat(np.arange(rows.shape[0], dtype=coords.dtype), np.diff(rows.indptr)), rows.indices
+    return coo(coords, rows.data, rows.shape)
 
 
 def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:

@@ -1,12 +1,13 @@
 """Files that appear whole or not at all."""
 
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -28,10 +29,17 @@ def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], o
     """Even when asked to overwrite, a command keeps what it reads, and what it has just written."""
     taken = {os.path.realpath(path): "is read by this command" for path in inputs if path}
     for path in filter(None, outputs):
-        if cause := taken.get(os.path.realpath(path)):
+        if cause := taken.get(os.path.realpath(path)) or _among_parts(path, inputs):
             raise ValueError(f"{path} {cause}. Choose another name.")
         check_writable(path, overwrite)
         taken[os.path.realpath(path)] = "is named for two outputs"
+
+
+def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
+    """Is it a file in a folder, or a match of a glob, that is read?"""
+    roots = [own for given in filter(None, inputs) for own in (given, *glob.glob(given, recursive=True))]
+    inside = any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)) for root in roots)
+    return "is read by this command" if inside and os.path.exists(path) else None
 
 
 @contextmanager
@@ -51,3 +59,34 @@ def write_atomically(path: str | os.PathLike[str], overwrite: bool) -> Iterator[
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def write_folder_atomically(path: str | os.PathLike[str], overwrite: bool, markers: Sequence[str]) -> Iterator[Any]:
+    """Yields the new folder, and one for scratch. Only a folder that has one of the marker files is ever replaced."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+
+    def check() -> None:
+        if target.exists() and not overwrite:
+            raise FileExistsError(f"{path} exists already. Choose another name, or ask to overwrite it.")
+        if target.exists() and not any((target / marker).exists() for marker in markers):
+            raise FileExistsError(f"{path} is not a stored matrix, and is not replaced. Choose another name.")
+
+    check()
+    work = target.with_name(f".{uuid.uuid4().hex}.part")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"{path} cannot be written: there is no folder {Path(path).parent}")
+    draft, old = work / "new", work / "old"
+    work.mkdir()
+    try:
+        draft.mkdir()
+        yield draft, work
+        check()
+        if target.exists():
+            shutil.copymode(target, draft)
+            target.rename(old)
+        draft.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(work, ignore_errors=True)

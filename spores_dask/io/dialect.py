@@ -1,162 +1,139 @@
-"""Works out, from its first lines, how a table of triplets was saved."""
+"""Works out a table's delimiter and header from its first lines, or says that they do not tell.
+
+DuckDB's sniffer always answers, and so is wrong without a word: it takes `alice,book` and `1,2,good` for headers,
+and finds neither `::` nor spaces.
+"""
 
 import csv
 import itertools
 import re
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from statistics import mode
+from typing import Any, NamedTuple
 
-from .text import fault, first_lines, parse_number
+from .columns import NUMBER, id_names
+from .text import HEAD_LINES, Block, shown
 
-Columns = Sequence[str | int] | None
-_DELIMITERS = ("::", "\t", ";", "|", ",", " ")
-_SAMPLE = 200
-_NAMES = (
-    r"(user|customer|row|source|doc|document|reviewer|visitor)(id)?|uid|i",
-    r"(item|movie|film|product|col|column|target|word|term|book|song|track|artist)(id)?|isbn|iid|j",
-    r"ratings?|values?|val|counts?|scores?|weights?|plays|stars|data",
-)
-_NEVER_USED = r"|unnamed0|indexlevel0|time(stamp)?|date"  # a data frame's index, or a time
-_SPACED_DECIMAL = re.compile(r"\S +\S+ .*\d,\d")  # three fields, the last with a decimal comma
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_SURELY_DECIMAL = re.compile(rb",(\d{1,2}|\d{4,})(?![\d,])")
+Record = tuple[int, list[str]]  # a line's number within its block, and its fields
+_DELIMITERS = ("\t", "::", ";", "|", ",", " ")
+_SKIPPED = re.compile(rb'# |% |%%|[ \t,;|:"#%]*$')
 
 
 class Dialect(NamedTuple):
     delimiter: str
-    width: int  # fields in a line
-    columns: tuple[int, ...]  # of the row id, the column id and, if there is one, the value
-    decimal_comma: bool | None  # None if the first lines hold whole numbers only
-    whole_ids: bool  # are the first lines' ids all integers?
-    body: int  # the offset of the first triplet
+    width: int  # the usual number of fields in a line
+    names: list[str] | None
+    records: list[Record]  # the first after the header
 
 
-def split(line: str, delimiter: str) -> list[str]:
-    if delimiter == "::":
-        line, delimiter = line.replace("::", "\x1f"), "\x1f"
-    line = line.strip() if delimiter == " " else line
-    return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-
-def is_skipped(line: str) -> bool:
-    return line.startswith(("# ", "% ", "%%")) or not line.strip(' \t,;|:"#%')
-
-
-def parse_value(text: str, decimal_comma: bool | None) -> float | None:
-    return parse_number((text.replace(",", ".") if decimal_comma else text).replace("−", "-"), float)
-
-
-def choose_columns(path: Path, names: Sequence[str] | None, width: int, wanted: Columns) -> tuple[int, ...]:
-    """Those that are asked for, or that have the usual names, or else the first three."""
-    plain = [re.sub(r"[\W_]", "", name.lower()) for name in names or ()]
-    if wanted is not None:
-        found = [n if isinstance(n, int) else _position(n, names or ()) for n in wanted]
-        if len(set(found)) != len(found) or len(found) not in (2, 3) or not all(0 <= n < width for n in found):
-            raise ValueError(
-                f"{path}: columns must be two or three of {list(names or range(width))}, not {list(wanted)}"
-            )
-        return tuple(found)
-    named = [next((n for n, name in enumerate(plain) if re.fullmatch(pattern, name)), None) for pattern in _NAMES]
-    ignored = _NEVER_USED if None in named[:2] else f"{_NEVER_USED}|id"
-    usable = [n for n in range(width) if n in named or not (plain and re.fullmatch(ignored, plain[n]))]
-    unused = [n for n in usable if n not in named]
-    first_three = None in named[:2] and all(n in (None, usual) for n, usual in zip(named, usable, strict=False))
-    if 0 < named.count(None) < len(unused) and not first_three:
-        raise ValueError(
-            f"{path}: cannot tell which of the columns {list(names or ())} are the row id, the column id and the "
-            "value. Name them with `columns`."
-        )
-    rest = iter(unused)
-    chosen = [next(rest, None) if n is None else n for n in named]
-    if None in chosen[:2]:
-        raise ValueError(
-            f"{path}: triplets need a row id and a column id, but the columns are {list(names or range(width))}"
-        )
-    return tuple(n for n in chosen if n is not None)
-
-
-def _position(name: str, names: Sequence[str]) -> int:
-    return next((n for n, own in enumerate(names) if own.lower() == name.lower()), -1)
-
-
-def find_dialect(path: Path, wanted: Columns) -> Dialect | None:
-    """None if the file has a header, and nothing more."""
-    lines = list(itertools.islice(((at, line) for at, line in first_lines(path) if not is_skipped(line)), _SAMPLE))
-    if not lines or "\0" in lines[0][1]:
-        raise ValueError(f"{path} is {'not a matrix in any known format' if lines else 'empty'}")
+def records(block: Block, delimiter: str, sample: bool = False) -> Iterator[Record]:
+    """Without comments, blank rows and spaces around fields. Bytes that are not UTF-8 are carried as they are."""
+    lines = ["\n" if _SKIPPED.match(own) else own.decode(errors="surrogateescape") + "\n" for own in block.lines()]
+    if delimiter == " ":
+        lines = [own.replace("\t", " ").strip() + "\n" for own in lines]
+    elif len(delimiter) > 1:
+        lines, delimiter = [own.replace(delimiter, "\x1f") for own in lines], "\x1f"
+    if sample:  # a huge field says no more than its beginning
+        lines = [re.sub(r'([^\s,;|"]{999})[^\s,;|"]+', r"\1", own) if len(own) > 999 else own for own in lines]
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     try:
-        delimiter, width = _find_delimiter(path, lines)
-        rows = [(at, split(line, delimiter)) for at, line in lines]
+        for fields in reader:
+            if reader.line_num > line + 1 and not sample:  # a stray quote would swallow lines
+                next(csv.reader(lines[line : reader.line_num], reader.dialect, strict=True))
+            if fields:
+                yield line, [field.strip() for field in fields]
+            line = reader.line_num
     except csv.Error as error:
-        raise ValueError(f"{path} is not a table: {error}") from None
+        if not (sample and line):  # under a wrong delimiter, a sample may end early
+            raise block.fault(line, f"a quote is not closed, or a field is too long: {error}") from None
+
+
+def sniff(top: Block, delimiter: str | None, header: bool | None, first: Dialect | None) -> Dialect:
+    """`first` is the dialect of the first part, if this is a later one."""
+    readings = {
+        d: [*itertools.islice(records(top, d, True), HEAD_LINES)] for d in [delimiter] * bool(delimiter) or _DELIMITERS
+    }
+    if not any(readings.values()) or b"\0" in top.data[:512] or re.match(rb'\s*(\[\s*)?\{\s*"|\s*<[!?h]', top.data):
+        raise ValueError(f"{top.file} is {'not a matrix in any known `format`' if any(readings.values()) else 'empty'}")
+    fitting = [d for d, rows in readings.items() if rows and _width(rows) > 1]
+    scores = {d: _evidence(d, readings[d], {*fitting} - {d, " "}) for d in fitting}
+    best = [d for d in fitting if scores[d] == max(scores.values())]
+    if len(best) != 1:
+        cause = f"{' and '.join(map(repr, best))} could each be" if best else "expected several fields, but cannot find"
+        raise _doubt(top, max(readings.values(), key=len), f"{cause} the delimiter. Give `delimiter`.")
+    rows, width, title = readings[best[0]], _width(readings[best[0]]), None
     while len(rows) > 1 and _is_title(rows[0][1], rows[1][1], width):
-        rows.pop(0)  # a title
-    names = rows.pop(0)[1] if _is_header(rows[0][1], [fields for _, fields in rows[1:]]) else None
-    if not rows:
-        return None
-    if names and len(names) != width:
-        raise fault(path, rows[0][0], f"it has {width} fields, but the header has {len(names)}")
-    columns = choose_columns(path, names, width, wanted)
-    commas = [(at, f[n]) for at, f in rows for n in columns[2:] if len(f) > n and "," in f[n]]
-    if commas and all(_THOUSANDS.fullmatch(text) for _, text in commas):
-        raise bad_value(path, *commas[0])
-    points = any("." in f[n] for _, f in rows for n in columns[2:] if len(f) > n)
-    decimal_comma = bool(commas) if commas or points or delimiter == "," else None
-    whole_ids = all(f[n].isdecimal() for _, f in rows for n in columns[:2] if len(f) > n)
-    return Dialect(delimiter, width, columns, decimal_comma, whole_ids, rows[0][0])
-
-
-def settled(dialect: Dialect, data: bytes) -> Dialect:
-    """The dialect of some later lines, which may be the first to show a decimal comma."""
-    found = dialect.decimal_comma is None and b"," in data and _SURELY_DECIMAL.search(data)
-    return dialect._replace(decimal_comma=True) if found else dialect
-
-
-def bad_value(path: Path, offset: int, text: str) -> ValueError:
-    if _THOUSANDS.fullmatch(text):
-        return fault(
-            path, offset, f"the comma in {text!r} could mark decimals or thousands. Save the values without it."
-        )
-    return fault(path, offset, f"the value {text[:60]!r} is not a finite real number")
-
-
-def _find_delimiter(path: Path, lines: list[tuple[int, str]]) -> tuple[str, int]:
-    later = [line for _, line in lines[len(lines) // 3 :]]
-    for delimiter in _DELIMITERS:
-        widths = Counter(len(split(line, delimiter)) for line in later)
-        width = max(widths, key=lambda n: (widths[n], n))
-        decimal = delimiter == "," and width == 2 and all(_SPACED_DECIMAL.search(line) for line in later)
-        if width > 1 and not decimal and 2 * (len(later) - widths[1]) >= len(later):
-            return delimiter, width
-    raise fault(path, lines[0][0], f"expected a row id, a column id and a value, found {lines[0][1][:60]!r}")
-
-
-def _has_number(fields: Sequence[str]) -> bool:
-    return any(parse_value(field, True) is not None for field in fields)
-
-
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    """A first line of data with a bad value is no header, and has to be reported."""
-    if _has_number(first):
-        return False
-    if any(
-        re.fullmatch(pattern, re.sub(r"[\W_]", "", name.lower()))
-        for name in first[:3]
-        for pattern in _NAMES[:2]
-        if len(name) > 1
+        title = rows.pop(0)
+    if (
+        title
+        and header is not False
+        and len(title[1]) == width - 1 > 1
+        and (header or id_names(title[1]))
+        and not id_names(rows[0][1])
     ):
-        return True
-    recurs = any(fields[n] == first[n] for fields in rest for n in (0, 1) if len(fields) > 1)
-    alike = (
-        all(re.sub(r"\d+", "0", first[n]) == re.sub(r"\d+", "0", rest[0][n]) for n in (0, 1))
-        if rest and len(rest[0]) > 1
-        else False
-    )
-    return not (recurs or alike) and (not rest or _has_number(rest[0]))
+        return Dialect(best[0], width, ["", *title[1]], rows)  # R writes no name above the row names
+    if header is None and not (first and first.names and sorted(first.names) == sorted(rows[0][1])):
+        header = _is_header(rows[0][1], [own for _, own in rows[1:] if len(own) >= width], best[0], rows[0][0])
+        if header is None and first is None:
+            raise _doubt(top, rows, "this line could be a header or data. Say which with `header`.")
+        if not header and title and (len(title[1]) > 2 or id_names(title[1])) and all(title[1][:2]) and best != [" "]:
+            raise _doubt(
+                top, [title, *rows], f"this could be a title or a header that lacks {width} fields. Give `header`."
+            )
+        header = bool(header)
+    return Dialect(best[0], width, *((None, rows) if header is False else (rows[0][1], rows[1:])))
+
+
+def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:
+    lines = top.lines()
+    return top.fault(rows[0][0], cause + "".join(f"\n  {n + 1}: {shown(lines[n])}" for n, _ in rows[:3]))
+
+
+def _width(rows: list[Record]) -> int:
+    return mode(sorted((len(fields) for _, fields in rows[len(rows) // 3 :]), reverse=True))
+
+
+def _has_number(fields: list[str]) -> bool:
+    return any(map(NUMBER.fullmatch, fields))
+
+
+def _evidence(delimiter: str, rows: list[Record], rivals: set[str]) -> tuple[Any, ...]:
+    """What speaks for a delimiter, weightiest first."""
+    width = _width(rows)
+    full = [fields for _, fields in rows if len(fields) >= width]
+    later = full[len(full) // 3 :]
+    clean = [not any(rival in fields[n] for fields in later for rival in rivals) for n in (0, 1)]
+    headed = id_names(full[0]) or (not _has_number(full[0]) and all(map(_has_number, later)))
+    valued = sum(_has_number(fields[2:3]) for fields in later) > 0.9 * len(later)
+    return headed, delimiter == "\t" and clean[0], valued, all(clean), delimiter != " ", delimiter == "\t", len(full)
 
 
 def _is_title(fields: list[str], following: list[str], width: int) -> bool:
     above_header = len(following) == width and not _has_number(following) and width > 2
-    return (len(fields) != width and (above_header or not _has_number(fields))) or sum(map(bool, fields)) < 2
+    filled = len(fields) - next((n for n, own in enumerate(reversed(fields)) if own), 0)
+    odd = not filled <= width <= len(fields) + (not following[-1]) or sum(map(bool, fields)) < 2 - (not fields[0])
+    return odd and (above_header or not _has_number(fields))
+
+
+def _is_header(first: list[str], rest: list[list[str]], delimiter: str, line: int) -> bool | None:
+    """None if it could be either."""
+    counting = list(map(str, range(len(first))))  # as pandas names columns that have no names
+    if _has_number(first):
+        numbered = first == counting and not line and delimiter != " " and (len(first) > 2 or delimiter != "\t")
+        misfit = rest and not _has_number(first[:2]) and all(NUMBER.fullmatch(own) for row in rest for own in row[:2])
+        return None if numbered or misfit or not first[0] or id_names(first) else False
+    recurs = any(own in first[:2] for row in rest if row != first for own in row[:2])
+    columns = list(zip(*(row for row in rest if row != first), strict=False))
+    if id_names(first):
+        return True if not recurs or any(map(_has_number, rest)) else None
+    spelled = [[re.sub(r"\d+", "0", own) for own in row[:2]] for row in (first, *rest)]
+    hashes = len(rest) > 1 and any(
+        len(own) > 9 and {*map(len, rest)} == {len(own)} for own, rest in zip(first[:2], columns, strict=False)
+    )
+    if recurs or hashes or spelled[0] in spelled[1:] or re.fullmatch(r"(?i)|n/?a|null|none|[?-]", [*first, "x"][2]):
+        return False  # and a bad value in it is reported
+    digits = [
+        all(re.search(r"\d", own) for own in column) and not re.search(r"\d", name)
+        for name, column in zip(first, columns, strict=False)
+    ]
+    return True if any(digits) or (rest and all(map(_has_number, rest))) else None

@@ -1,94 +1,192 @@
 """The public readers. A file's format is told from its content, and docs/files.md describes each."""
 
-import os
-import re
-import zipfile
-from pathlib import Path
-from typing import Any
+import codecs
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array.core import Array
 
-from .dialect import Columns
-from .matrix_market import BANNER, read_matrix_market
+from .columns import Columns
+from .delimited import text_tables
+from .formats import TABLES, identify
+from .matrix_market import read_matrix_market
 from .npz import read_npz
+from .pieces import DUPLICATES
+from .sources import File, find_files
+from .stored import open_cell_ranger, open_stored
 from .svmlight import read_svmlight_files
-from .text import first_lines
+from .tables import Table, frame_table, is_frame, parquet_table
 from .triplets import Triplets, read_tables
 
-PathLike = str | os.PathLike[str]
-_SUFFIXES = {
-    ".mtx": "Matrix Market",
-    ".mm": "Matrix Market",
-    ".npz": "npz",
-    ".parquet": "Parquet",
-    ".svm": "svmlight",
-    ".libsvm": "svmlight",
-    ".svmlight": "svmlight",
+_PARSED = (*TABLES, "Matrix Market", "svmlight", "npz")
+_APPLIES_TO = {
+    "delimiter": ("table",),
+    "header": ("table",),
+    "columns": TABLES,
+    "row_ids": TABLES,
+    "col_ids": TABLES,
+    "duplicates": _PARSED,
 }
-_SVMLIGHT_LINE = re.compile(r"\s*[-+.\deE]+(\s+qid:\S+)?\s+\d+:[-+.\deE]+(\s|$)", re.IGNORECASE)
 
 
-def read_matrix(path: PathLike, chunks: Any = "auto") -> Array:
-    """A matrix from a file or a folder of parts: Matrix Market, `.npz`, triplets, or svmlight's features.
+class Options(NamedTuple):
+    """How to read. `read_triplets` describes them."""
 
-    Text may be compressed. Entries of the same cell are added up. The result is in memory, on the
-    cluster if the file is large. It has `sparse.COO` chunks, or NumPy's for Matrix Market's array form. A
-    broken file raises a ValueError that names the line and the cause.
+    columns: Columns = None
+    format: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    duplicates: str = "sum"
+    row_ids: Any = None
+    col_ids: Any = None
+    storage_options: dict[str, Any] | None = None
+
+
+class Loaded(NamedTuple):
+    matrix: Array
+    ids: Callable[[], tuple[np.ndarray, np.ndarray] | None]  # of the rows and the columns, if the format has them
+    format: str
+    how: str  # it was understood, for the user
+    firsts: tuple[int, int] = (0, 0)  # without ids, the numbers by which the file knows its first row and column
+
+
+def read_matrix(
+    path: Any,
+    chunks: Any = "auto",
+    *,
+    columns: Columns = None,
+    format: str | None = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    duplicates: str = "sum",
+    row_ids: Any = None,
+    col_ids: Any = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Array:
+    """A matrix from Matrix Market, `.npz`, triplets, svmlight's features, h5ad, zarr or a Cell Ranger folder.
+
+    The arguments are those of `read_triplets`. The last three formats open lazily. The others are read into
+    memory, on the cluster if they are large or have parts. The result has `sparse.COO` chunks, or NumPy's for
+    Matrix Market's array form. A broken file raises a ValueError that names the line and the cause.
     """
-    paths, kind = find_parts(path)
-    if kind == "Matrix Market":
-        return read_matrix_market(paths, chunks)
-    if kind == "npz":
-        return read_npz(paths, chunks)
-    return read_svmlight(path, chunks=chunks)[0] if kind == "svmlight" else read_triplets(path, chunks).matrix
+    options = Options(columns, format, delimiter, header, encoding, duplicates, row_ids, col_ids, storage_options)
+    return load(path, chunks, options).matrix
 
 
-def read_triplets(path: PathLike, chunks: Any = "auto", columns: Columns = None) -> Triplets:
-    """`(matrix, row_ids, col_ids)` from a CSV, TSV or Parquet table of a row id, a column id and a value.
+def read_triplets(
+    path: Any,
+    chunks: Any = "auto",
+    columns: Columns = None,
+    *,
+    format: str | None = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    duplicates: str = "sum",
+    row_ids: Any = None,
+    col_ids: Any = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Triplets:
+    """`(matrix, row_ids, col_ids)` from a table of a row id, a column id and a value, or a stored matrix with ids.
 
-    `columns` gives those three, or the two ids, by name or position, where the header does not tell.
+    What can be read in two ways raises a ValueError that names the argument that settles it.
+
+    Args:
+        path: A file, a folder of parts, a glob, an fsspec URL, a list of those, or a data frame of pandas,
+            Polars, Dask or Arrow. Text may be compressed.
+        chunks: As for `asarray`.
+        columns: The two ids and, unless each line counts 1, the value: by name, or by position from 0.
+        format: "csv" for any delimited text, "parquet", "mtx", "svmlight", "npz", "h5ad", "zarr" or "cellranger".
+        delimiter: What stands between fields. A space stands for any run of spaces and tabs.
+        header: Whether each file begins with the columns' names.
+        encoding: Python's name for it.
+        duplicates: What becomes of entries of the same cell: "sum", "mean", "last" or "error".
+        row_ids: Fixes the rows and their order. Entries with other ids are left out, with a warning.
+        col_ids: The same for the columns.
+        storage_options: For fsspec, with a URL.
     """
-    paths, kind = find_parts(path)
-    if kind not in ("table", "Parquet"):
-        raise ValueError(f"{path} is in {kind} format, and not a table of triplets. Use read_matrix.")
-    return read_tables(paths, kind == "Parquet", chunks, columns)
+    options = Options(columns, format, delimiter, header, encoding, duplicates, row_ids, col_ids, storage_options)
+    files, kind = find_parts(path, options)
+    if kind in _PARSED[len(TABLES) :]:
+        raise ValueError(f"{path} is in {kind} format, and not a table of triplets. Use read_matrix, or give `format`.")
+    loaded = _load(path, files, kind, chunks, options)
+    return Triplets(loaded.matrix, *loaded.ids() or map(np.arange, loaded.matrix.shape))
 
 
 def read_svmlight(
-    path: PathLike, n_features: int | None = None, chunks: Any = "auto", zero_based: bool | str = "auto"
+    path: Any,
+    n_features: int | None = None,
+    chunks: Any = "auto",
+    zero_based: bool | str = "auto",
+    *,
+    encoding: str | None = None,
+    duplicates: str = "sum",
+    storage_options: dict[str, Any] | None = None,
 ) -> tuple[Array, np.ndarray]:
-    """`(X, y)` from an svmlight file or a folder of parts. "auto" counts indices from 1 unless one is 0."""
-    return read_svmlight_files(find_parts(path)[0], n_features, chunks, zero_based)[:2]
+    """`(X, y)` from svmlight files. "auto" counts indices from 1 unless one is 0. See `read_triplets` for the rest."""
+    options = Options(format="svmlight", encoding=encoding, duplicates=duplicates, storage_options=storage_options)
+    return read_svmlight_files(find_parts(path, options)[0], n_features, chunks, zero_based, duplicates)[:2]
 
 
-def find_parts(path: PathLike) -> tuple[list[Path], str]:
-    """The files to read, and their format."""
-    given = Path(path).expanduser()
-    if not given.exists():
-        raise FileNotFoundError(f"{path}: there is no such file or folder")
-    if not given.is_dir():
-        return [given], _format_of(given)
-    paths = [part for part in given.iterdir() if part.is_file() and part.name[0] not in "._" and part.stat().st_size]
-    paths.sort(key=lambda part: [int(s) if s.isdigit() else s for s in re.split(r"([0-9]+)", part.name)])
-    kinds = {_format_of(part): part.name for part in paths}
-    if len(kinds) != 1:
-        raise ValueError(f"{path} must hold the parts of one matrix, but holds {kinds or 'no files'}")
-    return paths, next(iter(kinds))
+def load(source: Any, chunks: Any, options: Options) -> Loaded:
+    return _load(source, *find_parts(source, options), chunks, options)
 
 
-def _format_of(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            return "Parquet"
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith(".npy") for name in archive.namelist()):
-                return "npz"
-    named = next((_SUFFIXES[suffix.lower()] for suffix in path.suffixes[-2:] if suffix.lower() in _SUFFIXES), "table")
-    for _, (_, line) in zip(range(50), first_lines(path), strict=False):
-        if BANNER in line[:30].lower():
-            return "Matrix Market"
-        if _SVMLIGHT_LINE.match(line) and "," not in line.partition("#")[0]:
-            return "svmlight"
-    return named
+def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options) -> Loaded:
+    if kind in TABLES:
+        tables, ids = open_tables(source, files, kind, options), (options.row_ids, options.col_ids)
+        triplets, how = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)
+        return Loaded(triplets.matrix, lambda: triplets[1:], kind, how)
+    if kind == "svmlight":
+        X, _, zero_based = read_svmlight_files(files, None, chunks, "auto", options.duplicates)
+        return Loaded(X, lambda: None, kind, f"svmlight, with indices from {int(not zero_based)}", (0, not zero_based))
+    if kind == "Matrix Market":
+        return Loaded(read_matrix_market(files, chunks, options.duplicates), lambda: None, kind, kind, (1, 1))
+    if kind == "npz":
+        return Loaded(read_npz(files, chunks, options.duplicates), lambda: None, kind, kind)
+    X, read_ids = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks)
+    return Loaded(X, cache(read_ids), kind, kind)
+
+
+def open_tables(source: Any, files: list[File], kind: str, options: Options) -> list[Table]:
+    """Those that have rows."""
+    if kind == "table":
+        tables = list(text_tables(files, options.delimiter, options.header))
+    else:
+        tables = list(map(parquet_table, files)) if files else [frame_table(source)]
+    if not any(table.sample for table in tables):
+        raise ValueError(f"{files[0] if files else 'The data frame'} has no triplets, nor any other rows")
+    return [table for table in tables if table.sample]
+
+
+def find_parts(source: Any, options: Options = Options()) -> tuple[list[File], str]:  # noqa: B008
+    """The files to read, and their format. Raises for an option that is wrong, or that would have no effect."""
+    _check(options)
+    if is_frame(source):
+        files, kind = list[File](), "data frame"
+    else:
+        files = [own._replace(encoding=options.encoding) for own in find_files(source, options.storage_options)]
+        files, kind = identify(files, options.format)
+    for name, kinds in _APPLIES_TO.items():
+        value, default = getattr(options, name), Options._field_defaults[name]
+        if kind not in kinds and value is not None and (default is None or value != default):
+            raise ValueError(f"`{name}` does not apply to {files[0] if files else 'this'}, which is in {kind} format")
+    return files, kind
+
+
+def _check(options: Options) -> None:
+    if options.duplicates not in DUPLICATES:
+        raise ValueError(f"duplicates must be one of {', '.join(DUPLICATES)}, not {options.duplicates!r}")
+    if options.header is not None and not isinstance(options.header, bool):  # to pandas, 0 means that there is one
+        raise ValueError(f"header must be True, False or None, not {options.header!r}")
+    delimiter = options.delimiter
+    if delimiter is not None and (not isinstance(delimiter, str) or not delimiter or set(delimiter) & set('"\r\n')):
+        raise ValueError(f"delimiter must be some text without quotes or line breaks, not {delimiter!r}")
+    try:
+        "".encode(codecs.lookup(options.encoding or "utf-8").name)
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding must be Python's name of a text encoding, not {options.encoding!r}") from None

@@ -1,171 +1,121 @@
 """Matrix Market files. The numbers are parsed by Arrow: SciPy's reader takes `1,5` and `1.5x` without a word."""
 
-import itertools
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+import pyarrow as pa
 from dask.array.core import Array
 
-from .arrow import parse_columns
 from .pieces import LONGEST_AXIS, Parsed, Piece, joined
-from .text import Lines, Span, blocks, fault, first_lines, parse_number, spans
+from .sources import File
+from .text import Block, Span, blocks, head, shown, spans, split_columns, split_words
 
-BANNER = "%matrixmarket"
-_WORDS = (
-    ("object", ("matrix",)),
-    ("format", ("coordinate", "array")),
-    ("field", ("real", "double", "integer", "unsigned-integer", "pattern")),
-    ("symmetry", ("general", "symmetric", "skew-symmetric", "hermitian")),
-)
+_WORDS = {
+    "object": ("matrix",),
+    "format": ("coordinate", "array"),
+    "field": ("real", "double", "integer", "unsigned-integer", "pattern"),
+    "symmetry": ("general", "symmetric", "skew-symmetric", "hermitian"),
+}
 
 
 class Header(NamedTuple):
     dense: bool
-    field: str
-    symmetry: str
+    dtypes: list[str]  # of the numbers in a line
+    mirror: int  # the factor between an entry and its image across the diagonal, or 0 if it has none
     shape: tuple[int, int]
     entries: int  # that the file lists
-    body: int | None  # the offset of its first entry
-
-    @property
-    def kinds(self) -> list[Any]:
-        value = [] if self.field == "pattern" else [int if "integer" in self.field else float]
-        return value if self.dense else [int, int, *value]
+    body: int  # the offset of the first
 
 
-def read_matrix_market(paths: Sequence[Path], chunks: Any) -> Array:
-    headers = {path: _read_header(path) for path in paths}
-    first = headers[paths[0]]
-    for path, header in headers.items():
-        if header.shape != first.shape or (header.dense and len(paths) > 1):
-            raise ValueError(
-                f"{path}: the parts of a folder must be in coordinate form, and all of shape {first.shape}"
-            )
+def read_matrix_market(files: Sequence[File], chunks: Any, duplicates: str) -> Array:
+    headers = list(map(read_header, files))
+    first = headers[0]
+    for file, header in zip(files, headers, strict=True):
+        if header.shape != first.shape or (header.dense and len(files) > 1):
+            raise ValueError(f"{file}: the parts of a folder must be in coordinate form, and of shape {first.shape}")
     if first.dense:
-        return da.from_array(_read_array(paths[0], first), chunks=chunks, name=False)
-    parts = [
-        (span, h) for path, h in headers.items() for span in (spans(path, h.body) if h.body else [Span(path, 0, 0)])
-    ]
-    parsed = Parsed([partial(_parse, *part) for part in parts], sum(path.stat().st_size for path in paths))
-    for path, header in headers.items():
-        _check_count(
-            path,
-            header,
-            sum(n for n, (span, _) in zip(parsed.facts, parts, strict=True) if span.path == path),
-        )
-    return parsed.assemble(first.shape, chunks)
+        return da.from_array(_read_array(files[0], first), chunks=chunks, name=False)
+    parts = [(span, header) for file, header in zip(files, headers, strict=True) for span in spans(file, header.body)]
+    parsed = Parsed([partial(parse, *part) for part in parts], files)
+    for file, header in zip(files, headers, strict=True):
+        check_count(file, header, sum(n for n, (span, _) in zip(parsed.facts, parts, strict=True) if span.file is file))
+    return parsed.assemble(first.shape, chunks, duplicates=duplicates, ids=[range(1, n + 1) for n in first.shape])
 
 
-def _read_header(path: Path) -> Header:
-    lines = first_lines(path)
-    offset, line = next(lines, (0, ""))
-    words = line.lower().split()
-    if not words or words[0].lstrip("%") != BANNER[1:] or len(words) != 5:
-        raise fault(
-            path,
-            offset,
-            f"expected a banner such as '%%MatrixMarket matrix coordinate real general', found {line[:60]!r}",
+def read_header(file: File) -> Header:
+    top = head(file)
+    (at, banner), *lines = [(n, line.strip()) for n, line in enumerate(top.lines()) if line.strip()] or [(0, b"")]
+    words = banner.lower().lstrip(b"%").decode("latin-1").split()
+    if len(words) != 5 or words[0] != "matrixmarket" or words[2:4] == ["array", "pattern"]:
+        raise top.fault(
+            at, f"expected a banner such as '%%MatrixMarket matrix array real general', not {shown(banner)}"
         )
-    for word, (what, known) in zip(words[1:], _WORDS, strict=True):
+    for word, (what, known) in zip(words[1:], _WORDS.items(), strict=True):
         if word not in known:
-            raise fault(path, offset, f"the {what} {word!r} is not supported, only {', '.join(known)}")
-    dense, field, symmetry = words[2] == "array", words[3], words[4]
-    if dense and field == "pattern":
-        raise fault(path, offset, "a pattern has to be in coordinate form")
-    lines = ((offset, line) for offset, line in lines if not line.lstrip().startswith("%"))
-    offset, line = next(lines, (offset, ""))
-    sizes = [parse_number(word, int) for word in line.split()]
-    if len(sizes) != 3 - dense or any(size is None or size < 0 for size in sizes):
-        raise fault(
-            path,
-            offset,
-            f"expected the numbers of rows{' and columns' if dense else ', columns and entries'}, found {line[:60]!r}",
+            raise top.fault(at, f"the {what} {word!r} is not supported, only {', '.join(known)}")
+    dense, mirror = words[2] == "array", {"general": 0, "skew-symmetric": -1}.get(words[4], 1)
+    at, line = next((own for own in lines if not own[1].startswith(b"%")), (at, b""))
+    if not re.fullmatch(rb"\+?\d{1,99}(\s+\+?\d{1,99}){%d}" % (2 - dense), line):
+        raise top.fault(
+            at, f"expected the numbers of rows and columns{' and entries' * (not dense)}, not {shown(line)}"
         )
-    m, n = shape = sizes[0], sizes[1]
-    if max(shape) > LONGEST_AXIS or (dense and m * n > 2**40) or (not dense and sizes[2] > 2**40):
-        raise fault(
-            path,
-            offset,
-            f"the size {line.strip()!r} is too large: at most {LONGEST_AXIS:,} rows or columns, and 2**40 entries",
-        )
-    if symmetry != "general" and m != n:
-        raise fault(path, offset, f"a {symmetry} matrix has to be square, not {m} x {n}")
-    listed = m * n if symmetry == "general" else math.comb(m + (symmetry != "skew-symmetric"), 2)
-    return Header(dense, field, symmetry, shape, listed if dense else sizes[2], next(lines, (None,))[0])
+    m, n, *count = map(int, line.split())
+    entries = count[0] if count else math.comb(m + (mirror > 0), 2) if mirror else m * n
+    if max(m, n) > LONGEST_AXIS or entries > 2**40:
+        raise top.fault(at, f"the size {shown(line)} is too large: at most {LONGEST_AXIS:,} a side, and 2**40 entries")
+    if mirror and m != n:
+        raise top.fault(at, f"a {words[4]} matrix has to be square, not {m} x {n}")
+    dtypes = ["int32"] * 2 * (not dense) + ["int64" if "integer" in words[3] else "float64"] * (words[3] != "pattern")
+    return Header(dense, dtypes, mirror, (m, n), entries, top.offset_of(at + 1))
 
 
-def _check_count(path: Path, header: Header, found: int) -> None:
+def check_count(file: File, header: Header, found: int) -> None:
     if found != header.entries:
-        raise ValueError(f"{path}: the header declares {header.entries} entries, but the file has {found}")
+        raise ValueError(f"{file}: the header declares {header.entries} entries, but the file has {found}")
 
 
-def _read_array(path: Path, header: Header) -> np.ndarray:
-    parts = [_columns(block, header)[0] for block in (blocks(Span(path, header.body)) if header.body else ())]
-    values = np.concatenate(parts or [np.empty(0)])
-    _check_count(path, header, len(values))
-    if header.symmetry == "general":
+def _read_array(file: File, header: Header) -> np.ndarray:
+    values = np.concatenate([_columns(block, header)[0] for block in blocks(Span(file, header.body))] or [np.empty(0)])
+    check_count(file, header, len(values))
+    if not header.mirror:
         return np.ascontiguousarray(values.reshape(header.shape, order="F"))
-    skew, matrix = header.symmetry == "skew-symmetric", np.zeros(header.shape, values.dtype)
-    cols, rows = np.triu_indices(header.shape[0], skew)
-    matrix[cols, rows], matrix[rows, cols] = -values if skew else values, values
+    matrix, (cols, rows) = np.zeros(header.shape, values.dtype), np.triu_indices(header.shape[0], header.mirror < 0)
+    matrix[cols, rows], matrix[rows, cols] = header.mirror * values, values
     return matrix
 
 
-def _parse(span: Span, header: Header) -> Piece:
-    pieces = []
-    for block in itertools.chain(blocks(span), [Lines(span.path, 0, b"")]):
-        rows, cols, *value = _columns(block, header)
+def parse(span: Span, header: Header) -> Piece:
+    """Its facts are how many entries the span lists."""
+    pieces = [Piece(*np.empty((2, 0), np.int32), np.empty(0, [*header.dtypes, float][2]), None)]
+    for rows, cols, *value in (_columns(block, header) for block in blocks(span)):
         pieces.append(Piece(rows - 1, cols - 1, value[0] if value else np.ones(len(rows)), None))
     count = sum(len(piece.rows) for piece in pieces)
-    for rows, cols, values, _ in list(pieces) if header.symmetry != "general" else ():
+    for rows, cols, values, _ in list(pieces) if header.mirror else ():
         off = rows != cols
-        pieces.append(
-            Piece(
-                cols[off],
-                rows[off],
-                -values[off] if header.symmetry == "skew-symmetric" else values[off],
-                None,
-            )
-        )
+        pieces.append(Piece(cols[off], rows[off], header.mirror * values[off], None))
     return joined(pieces, count)
 
 
-def _columns(block: Lines, header: Header) -> list[np.ndarray]:
-    dtypes = ["int32" if n < 2 and not header.dense else np.dtype(kind).name for n, kind in enumerate(header.kinds)]
-    table = parse_columns(block.data, dtypes, " ")
-    if table is None:
-        table = parse_columns(b"\n".join(b" ".join(line.split()) for line in block.data.splitlines()), dtypes, " ")
-    if table is not None:
-        columns = list(map(np.from_dlpack, table))  # to_numpy would import pandas, which takes 0.2 s
-        if header.dense or all(
-            c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, header.shape, strict=False)
-        ):
+def _columns(block: Block, header: Header) -> list[np.ndarray]:
+    width, sizes = len(header.dtypes), () if header.dense else header.shape
+    if b"x" not in block.data and (table := split_columns(block.data, [*map(pa.type_for_alias, header.dtypes)], " ")):
+        columns = list(map(np.from_dlpack, table))
+        if all(c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, sizes, strict=False)):
             return columns
-    rows = [_parse_line(block.path, *line, header) for line in block.numbered() if not line[1].lstrip().startswith("%")]
-    return [np.array([row[n] for row in rows], dtype) for n, dtype in enumerate(dtypes)]
-
-
-def _parse_line(path: Path, offset: int, line: str, header: Header) -> list[Any]:
-    """The slow way, which allows comments and Fortran's exponents, and says what is wrong."""
-    words = line.partition("%")[0].split()
-    if len(words) != len(header.kinds):
-        raise fault(path, offset, f"expected {len(header.kinds)} numbers, found {len(words)}: {line[:60]!r}")
-    numbers = []
-    for n, (word, kind) in enumerate(zip(words, header.kinds, strict=True)):
-        number = parse_number(word, kind)
-        number = parse_number(word.lower().replace("d", "e"), float) if number is None else number
-        if number is None or (kind is int and not (abs(number) < 2**63 and number == int(number))):
-            raise fault(path, offset, f"{word[:60]!r} is not {'a 64-bit integer' if kind is int else 'a real number'}")
-        if n < 2 and not header.dense and not 1 <= number <= header.shape[n]:
-            raise fault(
-                path,
-                offset,
-                f"the {('row', 'column')[n]} index {word} is out of range: it must be from 1 to {header.shape[n]}",
-            )
-        numbers.append(kind(number))
-    return numbers
+    words, counts = split_words(block._replace(data=block.data.replace(b"D", b"E").replace(b"d", b"e")), "%")  # Fortran
+    for line in np.flatnonzero((counts != 0) & (counts != width))[:1]:
+        raise block.fault(line, f"expected {width} numbers, found {counts[line]}: {shown(block.lines()[line])}")
+    columns = []
+    for n, dtype in enumerate(header.dtypes):
+        own, whole = words.take(np.arange(n, len(words.texts), width)), dtype != "float64"
+        values = own.numbers(whole, f"{{}} is not {'a 64-bit integer' if whole else 'a real number'}")
+        for k in np.flatnonzero((values < 1) | (values > sizes[n]))[:1] if n < len(sizes) else ():
+            cause = f"the {('row', 'column')[n]} index {values[k]} is out of range: it must be from 1 to {sizes[n]}"
+            raise block.fault(own.lines[k], cause)
+        columns.append(values.astype(dtype, copy=False))
+    return columns

@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,47 +15,57 @@ from dask.array.core import Array
 
 from .arrays import asarray
 from .pieces import LONGEST_AXIS, Parsed, Piece, Shift
+from .sources import File
 
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(paths: Sequence[Path], chunks: Any) -> Array:
+def read_npz(files: Sequence[File], chunks: Any, duplicates: str) -> Array:
     """Several files are stacked by rows."""
-    parts = list(map(_load, paths))
-    plain = all(part.ndim == 2 and getattr(part, "fill_value", 0) == 0 for part in parts)
-    if len(parts) == 1 and (not plain or parts[0].format == "csr"):
-        return asarray(parts[0], chunks)
-    if not plain or len({part.shape[1] for part in parts}) > 1:
-        raise ValueError(f"{paths[0].parent}: its parts must be matrices filled with 0, and have equally many columns")
-    *starts, rows = 0, *itertools.accumulate(part.shape[0] for part in parts)
-    if rows > LONGEST_AXIS:
-        raise ValueError(f"{paths[0].parent}: its parts have {rows:,} rows, and the limit is {LONGEST_AXIS:,}")
-    parsed = Parsed([partial(_piece, part) for part in parts], nbytes=0)
-    return parsed.assemble((rows, parts[0].shape[1]), chunks, list(map(Shift, starts)))
+    if len(files) > 1:
+        parsed = Parsed([partial(_piece, file) for file in files], files)
+    elif not _is_plain(matrix := _load(files[0])) or (matrix.format == "csr" and matrix.has_canonical_format):
+        return asarray(matrix, chunks)
+    else:
+        parsed = Parsed([partial(_piece, files[0], matrix)], [files[0]._replace(size=0)])  # it is on the client by now
+    heights, widths = zip(*parsed.facts, strict=True)
+    *starts, rows = 0, *itertools.accumulate(heights)
+    if len(set(widths)) > 1 or rows > LONGEST_AXIS:
+        raise ValueError(
+            f"{files[0]} and the other parts must have equally many columns, and at most {LONGEST_AXIS:,} rows in all"
+        )
+    return parsed.assemble((rows, widths[0]), chunks, list(map(Shift, starts)), duplicates)
 
 
-def _piece(matrix: Any) -> Piece:
+def _is_plain(matrix: Any) -> bool:
+    return matrix.ndim == 2 and getattr(matrix, "fill_value", 0) == 0
+
+
+def _piece(file: File, matrix: Any = None) -> Piece:
+    if not _is_plain(matrix := _load(file) if matrix is None else matrix):
+        raise ValueError(f"{file}: parts must be matrices filled with 0")
     entries = matrix.asformat("coo")
     rows, cols = (positions.astype(np.int32, copy=False) for positions in entries.coords)
-    return Piece(rows, cols, entries.data, None)
+    return Piece(rows, cols, entries.data, matrix.shape)
 
 
-def _load(path: Path) -> Any:
+def _load(file: File) -> Any:
     try:
-        with np.load(path, allow_pickle=False) as stored:
+        with file.open() as stream, np.load(stream, allow_pickle=False) as stored:
             if "shape" not in stored or "data" not in stored:
                 raise ValueError(f"it holds the arrays {stored.files}")
             by_scipy, shape = "fill_value" not in stored, stored["shape"]
         if shape.max() > LONGEST_AXIS:
             raise ValueError(f"its shape {shape.tolist()} is too large: the limit is {LONGEST_AXIS:,} along each axis")
-        matrix = scipy.sparse.load_npz(path) if by_scipy else _checked(sparse.load_npz(path))
+        with file.open() as stream:
+            matrix = scipy.sparse.load_npz(stream) if by_scipy else _checked(sparse.load_npz(stream))
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
         if matrix.dtype.kind not in "biuf":
             raise ValueError(f"its values are {matrix.dtype}, and not real numbers")
         return matrix
     except _DAMAGE as error:
-        raise ValueError(f"{path} is not a sparse matrix as SciPy or sparse saves one: {error}") from None
+        raise ValueError(f"{file} is not a sparse matrix as SciPy or sparse saves one: {error}") from None
 
 
 def _checked(array: sparse.SparseArray) -> sparse.COO:

@@ -9,21 +9,22 @@ from typing import Any, NamedTuple
 import dask.threaded
 import numpy as np
 import scipy.sparse
-import sparse
 from dask.array.core import Array
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from ..cluster.connections import call_on_each, current_client
 from ..compat.dask_internals import make_array
 from ..runtime.boxes import ranges
-from ..runtime.entries import canonical
 from .arrays import is_auto, normalize, split_columns
 from .chunking import sampled_chunks
 from .metas import empty_meta
+from .sources import File
 
-ON_WORKERS_ABOVE = 2**26  # bytes; less is read on the client, where the file surely is
+ON_WORKERS_ABOVE = 2**26  # bytes; one smaller file is read on the client, where it surely is
 LONGEST_AXIS = 2**31 - 1
+DUPLICATES = ("sum", "mean", "last", "error")
 _SAMPLED = 64  # one row number in this many entries goes to the client, to balance the chunks
 
 
@@ -41,6 +42,7 @@ class Shift(NamedTuple):
 
     rows: int | np.ndarray = 0
     cols: int | np.ndarray = 0
+    drops: bool = False  # whether a table has -1 for entries that are to be left out
 
 
 def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
@@ -51,34 +53,58 @@ def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
     return Piece(rows, cols, values, facts)
 
 
+def with_repeats(X: Array, count: int, duplicates: str) -> Array:
+    """Notes, on the layer of a new array, how many entries of its files repeated an earlier one's cell."""
+    X.dask.layers[X.name].spores_repeats = {duplicates: count}
+    return X
+
+
+def repeats_in(X: Array, *treatments: str) -> int:
+    """The same count for the files behind any array, where `duplicates` was one of the treatments."""
+    notes = [getattr(layer, "spores_repeats", {}) for layer in X.dask.layers.values()]
+    return sum(note.get(own, 0) for note in notes for own in treatments)
+
+
 class Parsed:
-    def __init__(self, parsers: Sequence[Callable[[], Piece]], nbytes: int) -> None:
-        self._scheduler = current_client() if nbytes > ON_WORKERS_ABOVE else None
+    def __init__(self, parsers: Sequence[Callable[[], Piece] | Delayed], files: Sequence[File]) -> None:
+        lazy = any(isinstance(parser, Delayed) for parser in parsers)  # the partitions of a Dask data frame
+        spread = lazy or len(files) > 1 or sum(file.size for file in files) > ON_WORKERS_ABOVE
+        self._scheduler, self._name = current_client() if spread else None, files[0].name if files else "The data frame"
+        tasks = [
+            parser if isinstance(parser, Delayed) else dask.delayed(parser, traverse=False)() for parser in parsers
+        ]
         try:
-            self._parse(parsers)
+            self._parse(tasks)
         except FileNotFoundError:
-            if self._scheduler is None:
+            if self._scheduler is None or lazy:
                 raise
             self._scheduler = None  # the workers do not share the client's files
-            self._parse(parsers)
+            self._parse(tasks)
 
-    def _parse(self, parsers: Sequence[Callable[[], Piece]]) -> None:
+    def _parse(self, tasks: list[Delayed]) -> None:
         if self._scheduler is None:
-            self._pieces = list(
-                dask.threaded.get({n: Task(n, p) for n, p in enumerate(parsers)}, list(range(len(parsers))))
-            )
+            self._pieces = list(dask.compute(*tasks, scheduler="threads"))
             summaries = list(map(_summary, self._pieces))
         else:
-            self._pieces = self._scheduler.map(operator.call, parsers, pure=False)
+            self._pieces = self._scheduler.compute(tasks)
             summaries = call_on_each(self._scheduler, _summary, self._pieces)
         self.facts, self._samples, self._counts, self._dtypes = zip(*summaries, strict=True)
 
-    def assemble(self, shape: tuple[int, int], chunks: Any, shifts: Sequence[Shift] | None = None) -> Array:
-        """A persisted array. Entries of the same cell are added up."""
-        shifts, dtype = shifts or [Shift()] * len(self._pieces), np.result_type(*self._dtypes)
+    def assemble(
+        self,
+        shape: tuple[int, int],
+        chunks: Any,
+        shifts: Sequence[Shift] = (),
+        duplicates: str = "sum",
+        ids: Any = None,
+    ) -> Array:
+        """A persisted array. `ids` are what an error calls the rows and the columns."""
+        shifts = shifts or [Shift()] * len(self._pieces)
+        dtype = np.result_type(*self._dtypes, *[float] * (duplicates == "mean"))
         if is_auto(chunks):
             sample = np.concatenate([shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
-            chunks = sampled_chunks(shape, sample, sum(self._counts))
+            sample = sample[sample >= 0]
+            chunks = sampled_chunks(shape, sample, min(sum(self._counts), _SAMPLED * len(sample)))
         sizes, name = normalize(chunks, shape, dtype), f"read-{uuid.uuid4().hex}"
         edges, graph = np.cumsum(sizes[0]), dict[Any, Task]()
         waiting, self._pieces = dict(enumerate(self._pieces)), []
@@ -90,17 +116,27 @@ class Parsed:
             parts = [(f"part-{name}", n, i) for n in range(len(shifts))]
             graph |= {key: Task(key, operator.getitem, TaskRef((f"deal-{name}", key[1])), i) for key in parts}
             row = f"row-{name}", i
-            graph[row] = Task(row, _row_of_chunks, bounds, sizes[1], dtype, *map(TaskRef, parts))
+            graph[row] = Task(row, _row_of_chunks, bounds, sizes[1], dtype, duplicates, *map(TaskRef, parts))
             graph |= {(name, i, j): Task((name, i, j), operator.getitem, TaskRef(row), j) for j in range(len(sizes[1]))}
-        meta = empty_meta(2, dtype, True)
-        array = make_array(HighLevelGraph({name: graph}, {name: set()}), name, sizes, meta)
-        keys = list(dask.core.flatten(array.__dask_keys__()))
-        values = (
-            dask.threaded.get(graph, keys) if self._scheduler is None else self._scheduler.get(graph, keys, sync=False)
-        )
-        return make_array(
-            HighLevelGraph({name: dict(zip(keys, values, strict=True))}, {name: set()}), name, sizes, meta
-        )
+            graph[f"repeats-{name}", i] = Task((f"repeats-{name}", i), operator.getitem, TaskRef(row), -1)
+        indices = list(np.ndindex(*map(len, sizes)))
+        keys = [(name, *index) for index in indices] + [(f"repeats-{name}", i) for i in range(len(edges))]
+        if self._scheduler is None:
+            values = dask.threaded.get(graph, keys)
+            repeats = values[len(indices) :]
+        else:
+            values = self._scheduler.get(graph, keys, sync=False)
+            repeats = call_on_each(self._scheduler, tuple, values[len(indices) :])
+        count, cell = sum(own[0] for own in repeats), next((own[1] for own in repeats if own[1]), None)
+        if duplicates == "error" and cell:
+            row_id, col_id = (str(own[n]) for own, n in zip(ids or map(range, shape), cell, strict=True))
+            raise ValueError(
+                f"{self._name}: {count:,} entries repeat a cell, such as that of row {row_id!r} and column {col_id!r}. "
+                "`duplicates` may be 'sum', 'mean' or 'last'."
+            )
+        meta, layer = empty_meta(2, dtype, True), dict(zip(keys, values[: len(indices)], strict=False))
+        array = make_array(HighLevelGraph({name: layer}, {name: set()}), name, sizes, meta)
+        return with_repeats(array, count, duplicates)
 
 
 def _summary(piece: Piece) -> tuple[Any, np.ndarray, int, np.dtype]:
@@ -114,6 +150,9 @@ def shifted(positions: np.ndarray, shift: int | np.ndarray) -> np.ndarray:
 def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     """The piece's entries for each row of chunks."""
     columns = rows, *_ = shifted(piece.rows, shift.rows), shifted(piece.cols, shift.cols), piece.values
+    if shift.drops:
+        kept = (rows >= 0) & (columns[1] >= 0)
+        columns = rows, *_ = rows[kept], columns[1][kept], columns[2][kept]
     if (rows[1:] >= rows[:-1]).all():
         ends = rows.searchsorted(edges.astype(rows.dtype))
     else:
@@ -127,18 +166,27 @@ def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarra
     return [tuple(column[low:high] for column in columns) for low, high in itertools.pairwise([0, *ends])]
 
 
-def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, *parts: Any) -> list[sparse.COO]:
+def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, duplicates: str, *parts: Any) -> Any:
+    """The chunks. After them come how many entries repeat a cell and, unless they are summed, one such cell."""
     rows, cols, values = zip(*parts, strict=True)
     coords, shape = np.empty((2, sum(map(len, rows))), np.int32), (bounds[1] - bounds[0], sum(widths))
     np.concatenate(rows, out=coords[0]), np.concatenate(cols, out=coords[1])
     coords[0] -= bounds[0]
-    data = np.concatenate(values, dtype=dtype)
+    data, count, cell = np.concatenate(values, dtype=dtype), coords.shape[1], None
     ordered = (coords[0, 1:] > coords[0, :-1]) | ((coords[0, 1:] == coords[0, :-1]) & (coords[1, 1:] > coords[1, :-1]))
-    if shape[0] > 10 * len(data):  # a counting sort needs memory for every row
-        coords, data = canonical(coords, data, tuple((0, n) for n in shape))[:2]
-    elif not ordered.all():
+    if ordered.all():
+        pass
+    elif duplicates == "sum" and shape[0] <= 10 * count:  # a counting sort needs memory for every row
         by_rows = scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr()
-        data, coords = by_rows.data, coords if by_rows.nnz == len(data) else coords[:, : by_rows.nnz].copy()
+        data, coords = by_rows.data, coords if by_rows.nnz == count else coords[:, : by_rows.nnz].copy()
         coords[0] = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(by_rows.indptr))
         coords[1] = by_rows.indices
-    return split_columns(coords, data, shape[0], widths)
+    else:
+        cells = coords[0].astype(np.int64) * shape[1] + coords[1]
+        order = np.argsort(cells, kind="stable")  # which keeps the file's order within a cell
+        firsts = np.flatnonzero(np.diff(cells[order], prepend=-1))
+        sizes, coords, data = np.diff(firsts, append=count), coords.take(order[firsts], axis=1), data[order]
+        data = data[firsts + sizes - 1] if duplicates == "last" else np.add.reduceat(data, firsts, dtype=dtype)
+        data = data / sizes if duplicates == "mean" else data
+        cell = (coords[:, sizes.argmax()] + (bounds[0], 0)).tolist() if len(data) < count else None
+    return [*split_columns(coords, data, shape[0], widths), (count - len(data), cell)]

@@ -1,147 +1,96 @@
-"""Tables of a row id, a column id and a value: delimited text, and Parquet."""
+"""From tables of a row id, a column id and a value to a matrix."""
 
-import csv
-import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array.core import Array
 
-from .arrow import TEXT, has_padded_number, parse_columns, single_array
-from .dialect import Columns, Dialect, bad_value, choose_columns, find_dialect, is_skipped, parse_value, settled, split
+from .columns import Columns, choose, id_names
 from .ids import encode, number
 from .pieces import Parsed, Piece, Shift, joined, shifted
-from .text import Lines, Span, blocks, fault, spans
-
-_ODD_ID = r'^\s*($|["#%])|\n'  # needs a closer look than Arrow's
+from .sources import File
+from .tables import Batch, Table, applied
 
 
 class Triplets(NamedTuple):
-    """`matrix[i, j]` is the value of `row_ids[i]` and `col_ids[j]`. The ids are sorted."""
+    """`matrix[i, j]` is the value of `row_ids[i]` and `col_ids[j]`. The ids are sorted, unless they were given."""
 
     matrix: Array
     row_ids: np.ndarray
     col_ids: np.ndarray
 
 
-def read_tables(paths: Sequence[Path], parquet: bool, chunks: Any, columns: Columns) -> Triplets:
-    if parquet:
-        parsers = [parser for path in paths for parser in _parquet_parsers(path, columns)]
-    else:
-        dialects = {path: own for path in paths if (own := find_dialect(path, columns))}
-        parsers = [partial(_parse, span, own) for path, own in dialects.items() for span in spans(path, own.body)]
-    if not parsers:
-        raise ValueError(f"{paths[0]} has no triplets")
-    parsed = Parsed(parsers, sum(path.stat().st_size for path in paths))
-    (row_ids, row_tables), (col_ids, col_tables) = (number(own) for own in zip(*parsed.facts, strict=True))
-    shifts = [Shift(*tables) for tables in zip(row_tables, col_tables, strict=True)]
-    return Triplets(parsed.assemble((len(row_ids), len(col_ids)), chunks, shifts), row_ids, col_ids)
-
-
-def _parse(span: Span, dialect: Dialect) -> Piece:
-    pieces, lists = [], (list[Any](), list[Any]())
-    for block in blocks(span):
-        dialect = settled(dialect, block.data)
-        piece = _parse_quickly(block, dialect) or _parse_lines(block, dialect)
-        rows, cols = (shifted(own, sum(map(len, ids))) for own, ids in zip(piece, lists, strict=False))
-        pieces.append(Piece(rows, cols, piece.values, None))
-        for ids, own in zip(lists, piece.facts, strict=True):
-            ids += own
-    return joined(pieces or [_parse_lines(Lines(span.path, 0, b""), dialect)], lists)
-
-
-def _parse_quickly(block: Lines, dialect: Dialect) -> Piece | None:
-    from pyarrow import compute
-
-    data, delimiter = block.data, dialect.delimiter
-    if delimiter == "::":
-        data, delimiter = data.replace(b"::", b"\x1f"), "\x1f"
-    decimal = "," if dialect.decimal_comma and delimiter != "," else "."
-
-    def parse(id_dtype: str) -> list[Any] | None:
-        dtypes = dict(zip(dialect.columns, (id_dtype, id_dtype, "float64"), strict=False))
-        table = parse_columns(data, [dtypes.get(n) for n in range(dialect.width)], delimiter, decimal)
-        return table and [table[sorted(dtypes).index(n)] for n in dialect.columns]
-
-    columns = parse("int32") if dialect.whole_ids and not has_padded_number(data) else None
-    if columns is None:
-        columns = parse(TEXT)
-        if columns is None or any(compute.match_substring_regex(c.dictionary, _ODD_ID).true_count for c in columns[:2]):
-            return None
-    piece = _from_arrow(*columns)
-    return piece if np.isfinite(piece.values).all() else None
-
-
-def _from_arrow(rows: Any, cols: Any, values: Any = None) -> Piece:
-    numbers = np.ones(len(rows)) if values is None else values.to_numpy(zero_copy_only=False).astype(float, copy=False)
-    (rows, row_ids), (cols, col_ids) = encode(rows), encode(cols)
-    return Piece(rows, cols, numbers, ([row_ids], [col_ids]))
-
-
-def _parse_lines(block: Lines, dialect: Dialect) -> Piece:
-    """The slow way, which allows stray spaces and empty rows, and says what is wrong."""
-    import pyarrow as pa
-
-    ids: tuple[dict[str, int], dict[str, int]] = {}, {}
-    rows, cols, values = [], [], []
-    for offset, line in block.numbered():
-        if is_skipped(line):
-            continue
-        try:
-            fields = split(line, dialect.delimiter)
-        except csv.Error as error:
-            raise fault(block.path, offset, str(error)) from None
-        if len(fields) <= max(dialect.columns) or any(fields[dialect.width :]):
-            raise fault(block.path, offset, f"expected {dialect.width} fields, found {len(fields)}: {line[:60]!r}")
-        row, col, *text = (fields[n] for n in dialect.columns)
-        if not row or not col:
-            raise fault(block.path, offset, f"an id is empty: {line[:60]!r}")
-        value = parse_value(text[0], dialect.decimal_comma) if text else 1.0
-        if value is None or not math.isfinite(value):
-            raise bad_value(block.path, offset, text[0])
-        rows.append(ids[0].setdefault(row, len(ids[0])))
-        cols.append(ids[1].setdefault(col, len(ids[1])))
-        values.append(value)
-    return Piece(
-        np.array(rows, np.int32),
-        np.array(cols, np.int32),
-        np.array(values, float),
-        [[pa.array(list(own), pa.string())] for own in ids],
+def read_tables(
+    tables: list[Table], files: Sequence[File], chunks: Any, columns: Columns, duplicates: str, ids: tuple[Any, Any]
+) -> tuple[Triplets, str]:
+    """The triplets, and in words how the tables were understood."""
+    choices = _choices(tables, columns)
+    parsers = [
+        applied(partial(_piece, chosen), part)
+        for table, chosen in zip(tables, choices, strict=True)
+        for part in table.parts(dict(zip(chosen, (str, str, float), strict=False)))
+    ]
+    parsed = Parsed(parsers, files)
+    *lists, doubts = zip(*parsed.facts, strict=True)
+    for doubt in [own for piece in doubts for own in piece][:1]:
+        warnings.warn(doubt, stacklevel=4)
+    (row_ids, row_tables, lacks_rows), (col_ids, col_tables, lacks_cols) = map(
+        number, lists, ids, ("row_ids", "col_ids")
     )
+    shifts = [Shift(*own, lacks_rows or lacks_cols) for own in zip(row_tables, col_tables, strict=True)]
+    matrix = parsed.assemble((len(row_ids), len(col_ids)), chunks, shifts, duplicates, (row_ids, col_ids))
+    labels = [repr(tables[0].names[n]) if tables[0].names else f"column {n}" for n in choices[0]]
+    values = f"values from {labels[2]}" if labels[2:] else "each line counts 1"
+    roles = f"rows from {labels[0]}, columns from {labels[1]}, {values}"
+    return Triplets(matrix, row_ids, col_ids), f"{tables[0].how}; {roles}"
 
 
-def _parquet_parsers(path: Path, wanted: Columns) -> list[Any]:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    try:
-        file = parquet.ParquetFile(path)
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is damaged or cut short: {error}") from None
-    names = file.schema_arrow.names
-    chosen = [names[n] for n in choose_columns(path, names, len(names), wanted)]
-    counts = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-    return [partial(_parse_row_group, path, n, sum(counts[:n]), chosen) for n, count in enumerate(counts) if count]
+def with_shared_header(tables: list[Table]) -> list[Table]:
+    """`split` leaves the header in the first part."""
+    first = tables[0]
+    return [own._replace(names=first.names) if not own.names and own.width == first.width else own for own in tables]
 
 
-def _parse_row_group(path: Path, group: int, first: int, names: list[str]) -> Piece:
-    import pyarrow as pa
-    from pyarrow import parquet
+def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
+    """Each part's columns. Parts that have the same names are judged together, on all their samples."""
+    if columns is not None:
+        return [choose(table, columns) for table in with_shared_header(tables)]
+    groups: dict[Any, Table] = {}
+    for table in tables:
+        known = groups.setdefault((*(table.names or ()), table.width), table._replace(sample=[]))
+        known.sample.extend(table.sample[: max(1, 1000 // len(tables))])
+    chosen = {key: choose(table, None) for key, table in groups.items()}
+    (first_key, first), *others = groups.items()
+    for key, other in others:
+        if first.names and other.names:
+            a, b = (
+                [table.names[n] for n in own if table.names]
+                for table, own in ((first, chosen[first_key]), (other, chosen[key]))
+            )
+            alike = a == b or (len(a) == len(b) and id_names(a) and id_names(b))
+        else:
+            alike = chosen[key] == chosen[first_key]
+        if not alike:
+            raise ValueError(
+                f"{first.name} has the columns {first.names or first.width}, and {other.name} has "
+                f"{other.names or f'{other.width} without a header'}. If they are parts of one table, give `columns`."
+            )
+    return [chosen[(*(table.names or ()), table.width)] for table in tables]
 
-    try:
-        table = parquet.ParquetFile(path).read_row_group(group, names, use_threads=False)
-        columns = [single_array(table[name]) for name in names]
-        for name, column in zip(names, columns, strict=True):
-            if (missing := column.is_null(nan_is_null=True)).true_count:
-                raise ValueError(f"{path}, row {first + missing.index(True).as_py() + 1}: {name!r} has no value")
-        return _from_arrow(
-            *columns[:2],
-            *(c.cast("float64", safe=False) for c in columns[2:]),
-        )
-    except FileNotFoundError:
-        raise
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path}: cannot read the columns {names}: {error}") from None
+
+def _piece(chosen: tuple[int, ...], batches: Iterable[Batch]) -> Piece:
+    """Its facts are the lists of row ids and of column ids that its positions refer to, and the doubts."""
+    pieces, lists, doubts = [Piece(*np.empty((2, 0), np.int32), np.empty(0), None)], (list[Any](), list[Any]()), []
+    for batch in batches:
+        positions = []
+        for n, known in zip(chosen, lists, strict=False):
+            own, ids = encode(batch.columns[n])
+            positions.append(shifted(own, sum(map(len, known))))
+            known.append(ids)
+        values = batch.columns[chosen[2]].to_numpy() if chosen[2:] else np.ones(len(own))
+        pieces.append(Piece(positions[0], positions[1], values, None))
+        doubts += batch.doubts
+    return joined(pieces, (*lists, doubts[:1]))

@@ -1,5 +1,6 @@
 """Alternating least squares, with a few conjugate-gradient steps for each row in each half of a sweep."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..cluster.connections import current_client
 from ..io.arrays import as_rows, transposed
+from ..io.pieces import repeats_in
 from .engine import place
 from .factors import FactorModel
 
@@ -105,6 +107,12 @@ class ALS(FactorModel):
         self._check("reg")
         self._check_choice("feedback", ("explicit", "implicit"))
         self._check_choice("penalty", ("auto", "plain", "weighted"))
+        if not self._implicit and isinstance(X, Array) and (repeats := repeats_in(X, "sum")):
+            warnings.warn(
+                f"{repeats:,} ratings repeated a cell and were added up, so that a 4 and a 5 are fitted as a 9. Read "
+                "them with `duplicates` as 'mean' or 'last', or fit counts as implicit feedback.",
+                stacklevel=2,
+            )
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
         *counts, total, magnitude = self._engine(optimize=True).compute(_counts, X)
         observed, random = max(1, counts[0].sum()), check_random_state(self.random_state)

@@ -1,0 +1,107 @@
+"""From a table with a row for each observation to the features and the target of a linear model."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+from pyarrow import compute
+
+from .columns import NUMBER, is_index, positions
+from .ids import as_numpy, as_text
+from .tables import Table
+from .triplets import with_shared_header
+
+Column = str | int  # by name or by position
+_FEW_LEVELS = 20  # more than this, and nearly one for each row, make a column an id
+
+
+class Feature(NamedTuple):
+    column: Column
+    levels: list[str] | None  # of a category; None for a number
+    skipped: int = 0  # 1 if the first level is left to the intercept
+
+    @property
+    def width(self) -> int:
+        return 1 if self.levels is None else len(self.levels) - self.skipped
+
+
+def name_of(table: Table, column: Column) -> Column:
+    """As the table spells it."""
+    (n,) = positions(table, [column])
+    return table.names[n] if table.names else n
+
+
+def other_columns(table: Table, taken: Sequence[Column]) -> list[Column]:
+    """All but those, and but a data frame's index."""
+    left = {*positions(table, taken), *table.index}
+    return [
+        name_of(table, n)
+        for n in range(table.width)
+        if n not in left and not (table.names and is_index(table.names[n]))
+    ]
+
+
+def kind_of(table: Table, column: Column) -> type:
+    """A column that begins with some numbers has to hold only numbers, so that `NA` does not make it a category."""
+    (n,) = positions(table, [column])
+    texts = {row[n] for row in table.sample if n < len(row)} - {"", "None", "nan", "NaN", "NA", "N/A", "null", "?"}
+    return float if 2 * sum(bool(NUMBER.fullmatch(own)) for own in texts) >= len(texts) else str
+
+
+def read_columns(tables: list[Table], kinds: dict[Column, type]) -> dict[Column, Any]:
+    """Whole columns, on the client: NumPy's numbers, or Arrow's text."""
+    tasks, places = [], []
+    for table in with_shared_header(tables):
+        place = dict(zip(kinds, positions(table, list(kinds)), strict=True))
+        for part in table.parts({place[column]: kind for column, kind in kinds.items()}):
+            tasks.append(dask.delayed(lambda part=part: list(part()))())
+            places.append(place)
+    parts = dask.compute(*tasks, scheduler="threads")
+    batches = [(batch, place) for part, place in zip(parts, places, strict=True) for batch in part]
+    for doubt in [own for batch, _ in batches for own in batch.doubts][:1]:
+        warnings.warn(doubt, stacklevel=1)
+    columns = {}
+    for column, kind in kinds.items():
+        arrays = [batch.columns[place[column]] for batch, place in batches]
+        columns[column] = np.concatenate(arrays) if kind is float else pa.concat_arrays(list(map(as_text, arrays)))
+    return columns
+
+
+def as_vector(values: Any) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else as_numpy(values)
+
+
+def feature_of(column: Column, values: Any, skip_first: bool, named: bool) -> Feature:
+    if isinstance(values, np.ndarray):
+        return Feature(column, None)
+    levels = values.unique().sort().to_pylist()
+    if not named and len(levels) > max(_FEW_LEVELS, 0.9 * len(values)):
+        raise ValueError(f"The column {column!r} looks like an id, and not like a feature. Choose the `columns`.")
+    return Feature(column, levels, int(skip_first))
+
+
+def design_matrix(features: Sequence[Feature], columns: dict[Column, Any]) -> Any:
+    """A column for each number, and one of zeros and ones for each level."""
+    if all(own.levels is None for own in features):
+        return np.column_stack([columns[own.column] for own in features])
+    return scipy.sparse.hstack([_block(own, columns[own.column]) for own in features], format="csr")
+
+
+def _block(feature: Feature, values: Any) -> scipy.sparse.csr_array:
+    if feature.levels is None:
+        return scipy.sparse.csr_array(values[:, None])
+    found = compute.index_in(values, pa.array(feature.levels, pa.large_string())).fill_null(-1).to_numpy()
+    if len(unknown := np.flatnonzero(found < 0)):
+        warnings.warn(
+            f"{len(unknown):,} rows have a {feature.column!r} that the fit did not see, such as "
+            f"{values[unknown[0]].as_py()!r}. It adds nothing to their predictions.",
+            stacklevel=1,
+        )
+    rows = np.flatnonzero(found >= feature.skipped)
+    return scipy.sparse.csr_array(
+        (np.ones(len(rows)), (rows, found[rows] - feature.skipped)), (len(found), feature.width)
+    )
