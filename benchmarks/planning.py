@@ -28,6 +28,9 @@ class Planning:
     def track_phase(self, phases: dict[str, Any], name: str, phase: str) -> float:
         return phases[name].get(phase, 0.0)
 
+    # asv would start a new history when the source changes.
+    track_phase.version = "b807d5c7d95237a8dd497be51f8290275dfd58e9991253150462c268b57b6a8f"  # type: ignore[attr-defined]
+
 
 class ColdStart:
     repeat, rounds = 3, 1

@@ -1,4 +1,6 @@
+import os
 from pathlib import Path
+from unittest import mock
 
 import dask
 import pytest
@@ -19,8 +21,15 @@ settings.load_profile("ci")
 @pytest.fixture(autouse=True, scope="session")
 def strict(tmp_path_factory):
     """A planner error is raised, and dense expressions are planned too, so no test passes on stock Dask."""
-    cache = dask.config.get("spores.cache-dir", None) or str(tmp_path_factory.mktemp("kernels"))
-    with dask.config.set({"spores.strict": True, "spores.dense": "always", "spores.cache-dir": cache}):
+    # All processes of a run share their compiled code, which saves minutes.
+    run = (
+        tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else tmp_path_factory.getbasetemp()
+    )
+    cache = dask.config.get("spores.cache-dir", None) or str(run / "cache")
+    with (
+        dask.config.set({"spores.strict": True, "spores.dense": "always", "spores.cache-dir": cache}),
+        mock.patch.dict(os.environ, DASK_SPORES__CACHE_DIR=cache),
+    ):
         yield
 
 

@@ -41,8 +41,9 @@ def to_dask(values, chunks, kind="coo"):
 def optimized(*arrays):
     """The values of the arrays, after checking that our own tasks make them, chunk by chunk, as declared."""
     results = sd.optimize(*arrays)
-    blocks = dask.get(
-        dask.highlevelgraph.HighLevelGraph.merge(*(r.dask for r in results)),
+    get = dask.base.get_scheduler() or dask.get
+    blocks = get(
+        dict(dask.highlevelgraph.HighLevelGraph.merge(*(r.dask for r in results))),
         [list(dask.core.flatten(r.__dask_keys__())) for r in results],
     )
     values = []

@@ -27,15 +27,19 @@ np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.sha
 a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)
 np.round(a*0.37,1); np.atleast_2d(a); np.swapaxes(a,0,-1); a-a.mean(0); (a**2).sum(0); (a**2).sum(-1); a==0
 np.exp(a-a.max(0)); np.where(a!=0,a,1/(len(a)-(a!=0).sum(0))); np.floor(a); a*0.1; a/3; a>=1; assigned(a)"""
+REDUCTIONS = """a.max(-1); a.min(); a.min(0); a.argmax(0); a.argmin(-1); a.argmax(); a.std(-1); np.nanvar(a,0); a.var()
+np.nanmax(a,-1); np.nanmean(a,0); a.any(0); a.all(-1); np.count_nonzero(a,0); (1+np.tanh(a)/2).prod(0); topk(a,2)
+topk(a,-3); np.linalg.norm(a,1,0); np.linalg.norm(a,np.inf,-1); np.nansum(np.where(a>0.37,np.nan,a),0)
+np.exp(np.where(a!=0,np.tanh(a),-np.inf)).sum(-1); np.nanargmin(np.where(a>3.1,np.nan,a),-1)"""
 BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T); a-b; a[:,None]-b
 a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1); np.floor(10*a/(abs(b)+1)); a/(abs(b)+1)*(abs(b)+1)==a"""
-LEFT_TO_DASK = ("[1:]", "var", "max(0)", "assigned")
+LEFT_TO_DASK = ("[1:]", "assigned")
 CONTRACTIONS = ("@", "dot", "einsum", "trace")
-SUMS = (*CONTRACTIONS, "sum", "mean", "norm", "var")
-JUMPS = ("floor", "round", "a>=", "a==", "==a")
+SUMS = (*CONTRACTIONS, "sum", "mean", "norm", "var", "std", "prod")
+JUMPS = ("floor", "round", "a>=", "a==", "==a", "arg", "any", "all", "nonzero")
 REPLICAS = 3
 # Half of the programs are like models: they make a sparse matrix dense, work on it, and sum it again.
 MODEL = ((48, 36), (48, 36), (48, 2), (36, 2), (36,), (48, 1))
@@ -61,6 +65,12 @@ def assigned(a):
     return a
 
 
+def topk(a, k):
+    if a.shape[-1] < abs(k):
+        raise ValueError("there are too few")
+    return a.topk(k) if isinstance(a, da.Array) else np.sort(a)[..., :: -np.sign(k)][..., : abs(k)]
+
+
 def listed(*groups):
     return [text.strip() for group in groups for text in group.replace("\n", ";").split(";")]
 
@@ -68,7 +78,7 @@ def listed(*groups):
 def evaluate(operation, module, operands):
     rechunk = (lambda x: x.rechunk(2)) if module is da else (lambda x: x)
     with np.errstate(all="ignore"):
-        return eval(operation, {"np": module, "rechunk": rechunk, "assigned": assigned, **operands})
+        return eval(operation, {"np": module, "rechunk": rechunk, "assigned": assigned, "topk": topk, **operands})
 
 
 def leaf(choose, rng, name, shape=None):
@@ -141,7 +151,7 @@ def applied(operation, operands, rng):
             name: disturbed(own.replicas[n], rng) if several else own.replicas[n] for name, own in operands.items()
         }
         replicas.append(disturbed(np.asarray(evaluate(operation, np, inputs)), rng))
-    left = any(word in operation for word in LEFT_TO_DASK) or (sums and value.dtype.kind in "bu")
+    left = any(word in operation for word in LEFT_TO_DASK)
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":
@@ -156,10 +166,11 @@ def program(seed):
     count, steps = chooser.randint(2, 7), []
     if seed % 2:
         values = [leaf(chooser.choice, rng, f"x{n}") for n in range(chooser.randint(2, 4))]
-        menus = [listed(UNARY, BINARY, BINARY)] * count
+        menus = [listed(UNARY, REDUCTIONS, BINARY, BINARY)] * count
     else:
         values = [leaf(chooser.choice, rng, f"x{n}", shape) for n, shape in enumerate(MODEL)]
-        menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), listed(NARROW), *[listed(UNARY, BINARY)] * (count % 2)]
+        last = listed(NARROW if seed % 6 else REDUCTIONS)
+        menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), last, *[listed(UNARY, BINARY)] * (count % 2)]
     first = len(values)
     for _ in range(300):
         if len(steps) == len(menus):

@@ -78,7 +78,7 @@ def test_a_mistake_gets_a_message(run, arguments, message):
 
 
 def test_a_scheduler_that_does_not_answer(run, monkeypatch):
-    monkeypatch.setattr("spores_dask.cluster.CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("spores_dask.cluster.connections.CONNECT_SECONDS", 0.5)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert "does not answer" in run("bench", "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}", status=2)

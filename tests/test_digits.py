@@ -113,6 +113,25 @@ def test_what_would_take_too_long_to_recompute_gives_a_warning():
         sd.compute(((sd.asarray(times)[:, None] - times[[0, 1]].toarray()) ** 2).sum(axis=2))
 
 
+def test_a_sample_that_is_right_by_luck_does_not_clear_the_rest():
+    v = np.eye(100_000, 1)
+    X, u = sd.asarray(scipy.sparse.csr_array(np.full((200_000, 1), 2.0**30)) @ scipy.sparse.csr_array(v.T)), 2.0**30
+    u = u + 3 * (np.arange(200_000) == 12_345)[:, None]
+    with pytest.warns(sd.CancellationWarning, match="in doubt"):
+        sd.compute(((X - da.from_array(u) @ v.T) ** 2).sum(axis=1))
+
+
+def test_a_term_that_overflows_is_computed_as_written():
+    rng = np.random.default_rng(0)
+    values = {
+        "X": random_sparse((200, 150), 0.01),
+        "U": 1e160 * rng.random((200, 2)),
+        "V": rng.random((150, 2)) / 1e160,
+    }
+    with as_if_large():
+        assert compare("((X - U @ V.T) ** 2).sum()", values).expanded
+
+
 def test_a_sum_that_also_cancels_as_written_gives_no_warning():
     x, v = (
         scipy.sparse.random_array((100_000, 50_000), density=2e-4, rng=0),
@@ -138,6 +157,8 @@ def test_a_sum_that_also_cancels_as_written_gives_no_warning():
         "((100 * X / top) // 1).sum()",
         "np.floor(np.log(X + 1) / np.log(v)).sum(axis=0)",
         "((X / 10) ** 3 * 1000 >= X**3).sum()",
+        "(np.diag(1 / top[:, 0]) @ X >= 1).sum()",
+        "np.floor(np.diag(1 / top[:, 0]) @ X @ np.diag(v) * 7).sum(axis=1)",
     ],
 )
 def test_arithmetic_under_a_jump_keeps_its_written_order(text, dtype):

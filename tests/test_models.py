@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import sparse
+from dask.callbacks import Callback
 from scipy import optimize, special
 from sklearn import linear_model, svm
 from sklearn.exceptions import ConvergenceWarning
@@ -241,3 +242,17 @@ def test_factor_models_predict_cells_and_recommend(kind, unknown):
     assert model.recommend(1, 3).tolist() == np.argsort(-allowed)[:3].tolist()
     with pytest.raises(ValueError, match="row -2 is out of range"):
         model.predict_cells([-2], [0])
+
+
+def test_many_recommendations_come_from_a_plan():
+    rng, model = np.random.default_rng(0), models.ALS(3)
+    model.row_factors_, model.col_factors_ = rng.normal(size=(12_000, 3)), rng.normal(size=(6000, 3))
+    model.seen_ = scipy.sparse.vstack([np.arange(6000)[None] > 1, scipy.sparse.random(11_999, 6000, 1e-2) > 0]).tocsr()
+    tasks = []
+    with Callback(pretask=lambda key, *_: tasks.append(str(key))):
+        columns, scores = model.recommend(np.arange(12_000), 4, return_scores=True)
+    assert any("spores-" in key for key in tasks) and not any("topk" in key for key in tasks)
+    expected = np.where(model.seen_[:50].toarray(), -np.inf, model.row_factors_[:50] @ model.col_factors_.T)
+    np.testing.assert_allclose(scores[:50], -np.sort(-expected)[:, :4])
+    np.testing.assert_array_equal(columns[1:50], np.argsort(-expected)[1:, :4])
+    assert columns[0, 2:].tolist() == [-1, -1]

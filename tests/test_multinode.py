@@ -33,5 +33,5 @@ def test_a_scheduler_a_client_and_three_workers_on_separate_hosts(tmp_path):
             assert client.returncode == 0
     except UnavailableError as reason:
         pytest.skip(str(reason))
-    compiled = [bool(list((tmp_path / str(host)).rglob("spores_kernel*"))) for host in range(5)]
+    compiled = [bool(list((tmp_path / str(host)).rglob("spores_*.o"))) for host in range(5)]
     assert compiled == [False, True, True, True, False]

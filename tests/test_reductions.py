@@ -206,3 +206,22 @@ def test_dense_work_streams_through_tiles(text):
     array = eval(text, {"np": da, **{name: to_dask(value, 1300, "numpy") for name, value in values.items()}})
     assert sd.explain(array).task_bytes < 2**20
     np.testing.assert_allclose(optimized(array)[0], eval(text, {"np": np, **values}))
+
+
+def test_check_and_explain_know_the_reductions():
+    rng = np.random.default_rng(0)
+    x = random_sparse((300, 200), 0.05)
+    X, U = to_dask(x, (20, 90)), to_dask(rng.random((300, 3)), 20, "numpy")
+    mostly_nan = sparse.COO.from_numpy(np.where(np.arange(200) == 199, 1.0, np.where(x, x, np.nan)), fill_value=np.nan)
+    N = da.from_array(mostly_nan, (20, 90), asarray=False).persist()
+    labels = (X @ X.T).argmax(axis=1)
+    for array, shown in [
+        (X.argtopk(50, axis=0), "top"),
+        (X.std(axis=0), "sqrt"),
+        ((labels[:, None] == da.arange(300)).T @ U, "top"),
+        (da.nanargmax(N, axis=1), "top"),
+        ((X > 0) @ (X > 1).T, "X"),
+    ]:
+        with as_if_large():
+            assert (result := sd.check(array)) and result.errors
+            assert shown in sd.explain(array, names={"X": X}).after

@@ -106,6 +106,7 @@ def test_a_function_with_a_row_is_lifted_though_it_is_no_ufunc():
 
 EXAMPLES = {
     "a value that vanishes is masked": "np.log(1 + X) + np.exp(Y) - 1",
+    "a count is a sum of floats": "(u[:, None] > v).sum(axis=0)",
     "a square drops an absolute value": "abs(X - v) ** 2",
     "an outer product divides by factors": "X / np.outer(u, v)",
     "a reduction counts its absent cells": "np.exp(X - v + Y).sum(axis=0) + (X - v).max(axis=0) + (X + 1).prod(axis=0)",

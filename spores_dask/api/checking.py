@@ -15,8 +15,10 @@ from ..cost.machine import Machine
 from ..exceptions import OptimizerWarning
 from ..io.arrays import to_coo
 from ..io.metas import sparse_or_dense
+from ..ir.functions import Call
 from ..ir.inputs import Input, Output
 from ..ir.interpreter import interpret
+from ..ir.nodes import Node
 from ..plan.planner import Problem
 from ..runtime.chunks import is_sparse
 from .rewriting import Rewriting, solve
@@ -78,30 +80,38 @@ def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
             stored.setdefault(size, []).extend(
                 chunk.coords[axis, :: max(1, chunk.nnz // CORNER)].tolist() if is_sparse(chunk) else ()
             )
-    picked = {
-        n: sorted(list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n]))[:CORNER]) for n in reach
-    }
+    # Where the first chunk is too short, its positions are taken again.
+    distinct = {n: list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n])) for n in reach}
+    picked = {n: np.resize(sorted(own[:CORNER]), min(n, CORNER)) for n, own in distinct.items()}
     corners = []
     for chunk, leaf in zip(chunks, inputs, strict=True):
         for axis, size in zip(leaf.axes, leaf.shape, strict=True):
             chunk = chunk[(slice(None),) * axis + (picked[size],)]
-        values = chunk.todense() if is_sparse(chunk) else chunk
-        corners.append(values.reshape([len(picked[size]) for size in leaf.shape]))
+        values = (chunk.todense() if is_sparse(chunk) else chunk).reshape(_shrunk(leaf.shape))
+        if leaf.fill:
+            has_entry = values != np.frombuffer(leaf.fill, inputs[len(corners) - leaf.pattern_only].dtype)[0]
+            values = has_entry if leaf.pattern_only else np.where(has_entry, values, values.dtype.type(0))
+        corners.append(values)
     return corners
+
+
+def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(min(n, CORNER) for n in shape)
+
+
+def _on_corner(node: Node) -> Node:
+    if node.op == "table":
+        node = node._replace(attr=node.attr[:CORNER])
+    elif node.op == "top":
+        node = node._replace(attr=node.attr._replace(places=min(node.attr.places, CORNER)))
+    elif node.op == "map" and node.attr.name == "unless_all_nan":  # the corner of a line may be, though the line is not
+        node = node._replace(attr=Call("maximum", node.attr.dtypes[:1] * 2), operands=node.operands[:1] * 2)
+    return node._replace(shape=_shrunk(node.shape), summed=_shrunk(node.summed))
 
 
 def _compare(part: Part, corners: Sequence[np.ndarray]) -> list[tuple[float, str]]:
     lifted = part.lifted
-    lengths = {
-        n: own
-        for leaf, c in zip(lifted.inputs, corners, strict=True)
-        for n, own in zip(leaf.shape, c.shape, strict=True)
-    }
-
-    def shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(lengths.get(n, min(n, CORNER)) for n in shape)
-
-    nodes = tuple(node._replace(shape=shrunk(node.shape), summed=shrunk(node.summed)) for node in lifted.program.nodes)
+    nodes = tuple(map(_on_corner, lifted.program.nodes))
     outputs_ = tuple(ref._replace(labels=tuple(range(len(ref.labels)))) for ref in lifted.program.outputs)
     program = lifted.program._replace(nodes=nodes, outputs=outputs_)
     inputs = tuple(

@@ -9,6 +9,7 @@ from ..ir.nodes import FLOAT, Ref
 from .elementwise import arguments
 from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+from .structure import is_diagonal
 
 
 def read_product(layers: Layers, name: str) -> Reading | None:
@@ -49,7 +50,12 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
     for (arg, _), own in zip(args, labels, strict=True):
         for label, size in zip(own, layers.describe(arg).shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 1))
-    sums = any(sizes[number[index]] > 1 for index in summed)
+    # A sum along a diagonal matrix has one term, so the product is elementwise arithmetic.
+    bound, same = [number[index] for index in summed], dict[int, int]()
+    for (arg, _), own in zip(args, labels, strict=True):
+        if dtype == FLOAT and is_diagonal(layers, arg) and (own[0] in bound) != (own[1] in bound):
+            same.setdefault(*sorted(own, key=lambda label: label not in bound))
+    sums = any(sizes[label] > 1 for label in bound if label not in same)
 
     block_axes = [output.index(index) for index in summed if index in output]
     # A narrow product wraps around within each block, and a boolean one saturates. Only then are the blocks added.
@@ -61,13 +67,17 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
     }
 
     def build(expressions: Expressions, refs: list[Ref]) -> Ref:
-        factors = [expressions.distinct(ref.relabel(own), dtype) for ref, own in zip(refs, labels, strict=True)]
+        joined = same if expressions.ordered and not sums else {}
+        factors = [
+            expressions.distinct(ref.relabel([joined.get(label, label) for label in own]), dtype)
+            for ref, own in zip(refs, labels, strict=True)
+        ]
         for label, chunks in cuts.items():
             having = [n for n, ref in enumerate(factors) if label in ref.labels] or [0]
             n = min(having, key=lambda n: expressions.is_sparse(factors[n]))
             blocks = expressions.blocks(label, ~label, chunks, expressions.is_sparse(factors[n]))
             factors[n] = expressions.mul(factors[n], blocks, dtype)
-        result, pending = factors[0], [number[index] for index in summed]
+        result, pending = factors[0], [label for label in bound if label not in joined]
         for n, factor in enumerate(factors[1:], 2):
             later = {label for ref in factors[n:] for label in ref.labels}
             finished = {label: sizes[label] for label in pending if label not in later}

@@ -160,7 +160,7 @@ _POSITIONS = {
 }
 _KEYWORDS = {"axis", "keepdims", "dtype", "k", "ddof", "order", "sum", "numel", "implicit_complex_dtype"}
 _HIGHEST_MOMENT = 8  # a higher power is not multiplied out
-_MOST_PLACES = 1024  # each new value is inserted in order, so a longer ranking is quicker to sort
+MOST_PLACES = 1024  # each new value is inserted in order, so a longer ranking is quicker to sort
 
 
 def read_reduction(layers: Layers, name: str) -> Reading | None:
@@ -182,8 +182,8 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     places = abs(keywords.get("k") or 1)
     if described.shape != tuple(places if axis in axes else shape[axis] for axis in kept):
         raise UnsupportedError("it is one level of a reduction")
-    if places > min([_MOST_PLACES, *(shape[axis] for axis in axes)]):
-        raise UnsupportedError(f"it takes more than {_MOST_PLACES} values, or more than there are")
+    if places > min([MOST_PLACES, *(shape[axis] for axis in axes)]):
+        raise UnsupportedError(f"it takes more than {MOST_PLACES} values, or more than there are")
     inner, over = Reading((source,), lambda _, refs: refs[0]), {axis: shape[axis] for axis in axes}
     if first.func in (np.sum, internal.chunk_sum) and isinstance(layers.layers[source], Blockwise):
         product = product_of_blocks(layers, source)

@@ -109,6 +109,14 @@ def read_broadcast(layers: Layers, name: str) -> Reading | None:
     return Reading((source,), lambda _, refs: refs[0].relabel(axes))
 
 
+def is_diagonal(layers: Layers, name: str) -> bool:
+    """Is it a matrix that `diag` made of a vector?"""
+    if layers.first_call(name)[0] is not np.diag or len(layers.dependencies[name]) != 1:
+        return False
+    vector = layers.describe(layers.only_dependency(name)).shape
+    return len(vector) == 1 and layers.describe(name).shape == vector * 2
+
+
 def read_diagonal(layers: Layers, name: str) -> Reading | None:
     """`eye`, and `diag` and `diagonal` in both directions, for the main diagonal of a square."""
     function, args = layers.first_call(name)

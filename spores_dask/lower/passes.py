@@ -17,7 +17,9 @@ from .stages import Pipeline
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
-_LEAST_ROWS = 16  # BLAS is slow on fewer
+# Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
+_LEAST_ROWS, _MOST_CELLS = 64, 2**22
+_LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 
 
 def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernels: str) -> Pass:
@@ -103,10 +105,10 @@ class Slabber:
             return ((),)
         columns: list[Box] = [()]
         if len(box) > 1:
-            widest = max(256, _SLAB_CELLS / self.cells / 16 / _LEAST_ROWS) if self.cells else box[1][1]
+            widest = max(_LEAST_COLUMNS, _SLAB_CELLS / self.cells / _GRID_ROWS) if self.cells else box[1][1]
             columns = [(pair,) for pair in _ranges(box[1], self.column_edges, int(widest))]
         per_row = self.cells * max(math.prod(extents(own)) for own in columns)
-        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, 64 * _SLAB_CELLS / per_row), 1) if per_row else box[0][1]
+        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row), 1) if per_row else box[0][1]
         return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, int(rows)) for rest in columns)
 
     @staticmethod

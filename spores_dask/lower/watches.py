@@ -22,7 +22,7 @@ def clipped(terms: Stage) -> Stage:
 
 
 def doubting(terms: Stage, target: int, recomputable: bool) -> Stage:
-    """Is each cell of the sum of terms too small beside the sum of their magnitudes, or not a number?"""
+    """Is each cell of the sum of terms too small beside the sum of their magnitudes, or not finite?"""
     ops: list[Op] = []
 
     def emit(kind: str, args: tuple[int, ...], attr: Any = None, dtype: str = FLOAT, labels: Labels = ()) -> int:
@@ -45,7 +45,8 @@ def doubting(terms: Stage, target: int, recomputable: bool) -> Stage:
     chance = min(LOST_BELOW, max(_SURELY_LOST, _FALSE_ALARMS / math.prod(terms.sizes)))
     least = emit("mul", (sizes[-1], emit("const", (), LOST_BELOW if recomputable else chance)), ())
     size = call("absolute", emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
-    doubt = call("logical_not", call("greater_equal", size, least), given="bool")
-    if not recomputable:  # a NaN among the terms comes from the data
-        call("logical_and", doubt, call("equal", least, least), given="bool")
+    margin = emit("sub", (size, least))  # NaN if a term has overflowed
+    doubt = call("logical_not", call("greater_equal", margin, emit("const", (), 0.0)), given="bool")
+    if not recomputable:  # an inf or NaN among the terms most likely comes from the data
+        call("logical_and", doubt, call("isfinite", least), given="bool")
     return terms._replace(target=target, ops=tuple(ops))

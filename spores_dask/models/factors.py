@@ -3,14 +3,19 @@
 import numbers
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import scipy.sparse
+from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from ..io.arrays import asarray
+from ..lift.reductions import MOST_PLACES
 from .base import Model
 
-_BATCH_CELLS = 2**22
+_BATCH_CELLS = 2**22  # scores that NumPy holds at once
+_PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
 
 
 class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -29,7 +34,15 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         fills up where there are fewer."""
         check_is_fitted(self)
         rows = _check_positions(rows, len(self.row_factors_), "row")
-        columns, scores = _top_unseen(self.row_factors_, self.col_factors_, self._left_out, rows, n)
+        if not isinstance(n, numbers.Integral) or n < 1:
+            raise ValueError(f"n must be an integer, 1 or more, not {n!r}")
+        flat, V = rows.ravel(), self.col_factors_
+        seen, U, n = self._left_out[flat], self.row_factors_[flat], int(min(n, len(V)))
+        if self.optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
+            columns, scores = self._engine(optimize=True).compute(_best_unseen, asarray(seen), U, V, n)
+        else:
+            columns, scores = _best_unseen_in_numpy(seen, U, V, n)
+        columns, scores = (a.reshape(*rows.shape, n) for a in (np.where(scores == -np.inf, -1, columns), scores))
         return (columns, scores) if return_scores else columns
 
     def _cells(self, rows: Any, cols: Any, least: int) -> np.ndarray:
@@ -65,23 +78,20 @@ def _check_positions(given: Any, count: int, noun: str, least: int = 0) -> np.nd
     return positions.astype(np.intp)
 
 
-def _top_unseen(
-    U: np.ndarray, V: np.ndarray, seen: scipy.sparse.csr_array, rows: np.ndarray, n: int
+def _best_unseen(seen: Array, U: Array, V: Array, n: int) -> tuple[Array, Array]:
+    scores = da.where(seen, -np.inf, U @ V.T)
+    return scores.argtopk(n, axis=1), scores.topk(n, axis=1)
+
+
+def _best_unseen_in_numpy(
+    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(n, numbers.Integral) or n < 1:
-        raise ValueError(f"n must be an integer, 1 or more, not {n!r}")
-    flat, n = rows.ravel(), min(n, len(V))
-    columns, scores = np.empty((len(flat), n), np.int64), np.empty((len(flat), n))
+    columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
     step = max(1, _BATCH_CELLS // len(V))
-    for start in range(0, len(flat), step):
-        batch = flat[start : start + step]
+    for batch in (slice(start, start + step) for start in range(0, len(U), step)):
         costs = -U[batch] @ V.T
         costs[seen[batch].nonzero()] = np.inf
         best = np.argpartition(costs, n - 1, axis=1)[:, :n]
         best = np.take_along_axis(best, np.take_along_axis(costs, best, axis=1).argsort(axis=1, kind="stable"), axis=1)
-        columns[start : start + step], scores[start : start + step] = (
-            best,
-            -np.take_along_axis(costs, best, axis=1),
-        )
-    columns[scores == -np.inf] = -1
-    return columns.reshape(*rows.shape, n), scores.reshape(*rows.shape, n)
+        columns[batch], scores[batch] = best, -np.take_along_axis(costs, best, axis=1)
+    return columns, scores

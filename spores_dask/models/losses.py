@@ -123,11 +123,11 @@ class Softmax:
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         labels, classes, weight = data
         Y, weight = labels[:, None] == classes, weight[:, None]
-        # Against the true class, the sum is at least 1, and overflows only at a point that is rejected.
-        odds = da.exp(scores - (Y * scores).sum(axis=1, keepdims=True))
+        shifted = scores - scores.max(axis=1, keepdims=True)
+        odds = da.exp(shifted)
         total = odds.sum(axis=1, keepdims=True)
-        P = odds / total
-        return weight * P, (weight * da.log(total)).sum(), weight * (P - Y), weight * P * (1 - P)
+        P, loss = odds / total, da.log(total) - (Y * shifted).sum(axis=1, keepdims=True)
+        return weight * P, (weight * loss).sum(), weight * (P - Y), weight * P * (1 - P)
 
     def curve(self, state: Array, change: Array) -> Array:
         Q = state * change

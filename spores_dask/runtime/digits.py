@@ -23,6 +23,7 @@ AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about 
 _SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
 _BATCH = 2**19  # elements of a temporary
 _HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
+_CANCELS = 1e-4  # a cell below this share of its written terms' magnitudes is small for a reason of its own
 
 
 def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
@@ -74,15 +75,18 @@ def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     mended, cells, (right, magnitudes) = total[..., None].copy(), tuple(listed.coords), exact.data.reshape(-1, 2).T
     fast = mended[cells]
     close = (np.abs(fast - right) <= _HARMLESS * np.abs(right) + _ROUNDING * magnitudes) & np.isfinite(right)
-    if (lost := ~(close | (fast == right) | np.isnan(right)) & (listed.data > 1)).any():
-        _warn(f"a value of {right[lost][0]:.6g} came out as {fast[lost][0]:.6g}, and many others are in doubt")
+    # A sample speaks for the rest only if it cancels as written too. Otherwise it may be right by luck.
+    typical = (close & (np.abs(right) < _CANCELS * magnitudes)) | ~np.isfinite(right)
+    if (lost := ~typical & (listed.data > 1)).any():
+        worst = np.argmax(np.where(lost, np.abs(fast - right), -1))
+        _warn(f"a value of {right[worst]:.6g} came out as {fast[worst]:.6g}, and too many others are in doubt to check")
     mended[cells] = right
     return mended[..., 0]
 
 
 def _warn(finding: str) -> None:
     message = (
-        f"Cancellation: {finding}. A sum was multiplied out, and the result has few correct digits or none. "
+        f"Cancellation: {finding}. A sum was multiplied out, and some of the result may have no correct digit. "
         "Computing it as written would take long: set spores.expand to false to do that."
     )
     # On a worker, distributed's own `warn` also tells the client.

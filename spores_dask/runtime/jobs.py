@@ -53,6 +53,7 @@ def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store) -> None:
                 run_stage(step, store, slab, spans[step.target])
         for buffer in spans.keys() - work.outputs:
             store.drop(buffer)
+    store.end_pass()
 
 
 def _as_tile(region: np.ndarray | Entries, box: Box) -> Tile | Entries:

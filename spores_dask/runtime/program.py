@@ -75,7 +75,7 @@ class Stage(NamedTuple):
     def box_of(self, labels: Labels, box: Box) -> Box:
         """The part of an array indexed by `labels` that this stage touches within a pass's `box`."""
         split = self.split
-        return tuple(box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels)
+        return tuple([box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels])
 
 
 class Slot(NamedTuple):

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from .products import identity, sparse_product
 from .program import Box, Labels, Op, Range, Stage
 from .store import Store
 from .top import rank_dense, rank_sparse
-from .vectorized import ENTRY, Labelled, evaluate
+from .vectorized import ENTRY, Labelled, Memory, evaluate
 
 _BATCH_ELEMENTS = 2**19  # bounds the temporaries of a sparse stage
 _LEAST_TILE = 2**15  # cells; smaller tiles are joined sooner than a stage starts
@@ -28,19 +29,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         values = METHODS[stage.method](stage, store, slab, whole)
     elif stage.drivers:
         return _run_on_entries(stage, store, slab, whole)
-    elif (seams := _seams(stage, store, slab)) is not None:
-        label, ranges = seams
-        for own in ranges:
-            run_stage(
-                stage._replace(split=(*stage.split, label)), store, (*slab, own), (*whole, (0, stage.sizes[label]))
-            )
-        return
     else:
-        rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
-        result = evaluate(
-            stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab), stage.reducer
-        )
-        values = result.spread(stage.labels)
+        values = _dense(stage, store, slab, partial(store.memory, ("product", stage.target)))
     box = stage.box_of(stage.labels, slab)
     if isinstance(values, Entries):
         store.tiles[stage.target].append(values)
@@ -49,6 +39,19 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         values = values if values.shape == extents(box) else np.broadcast_to(values, extents(box))
         finished = slab == whole or set(stage.split) <= set(stage.labels)
         store.put(stage.target, box, stage.box_of(stage.labels, whole), values, finished)
+
+
+def _dense(stage: Stage, store: Store, slab: Box, memory: Memory = np.empty) -> np.ndarray:
+    if (seams := _seams(stage, store, slab)) is not None:
+        label, ranges = seams
+        parts = (_dense(stage._replace(split=(*stage.split, label)), store, (*slab, own)) for own in ranges)
+        return (
+            np.concatenate(list(parts), stage.labels.index(label)) if label in stage.labels else reduce(np.add, parts)
+        )
+    rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
+    return evaluate(
+        stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab), stage.reducer, memory
+    ).spread(stage.labels)
 
 
 def _eye(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:

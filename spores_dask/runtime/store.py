@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class Store:
         self.tiles: dict[int, list[Any]] = defaultdict(list)
         self.derived: dict[tuple[int, int], Any] = {}  # other forms of a buffer, kept from slab to slab
         self.work_spent = 0.0  # on cells that lost their digits
+        self._memory: dict[Hashable, np.ndarray] = {}
         self._cleared: set[tuple[int, Box]] = set()
         # Whole operands are gathered and transposed once for all the slabs of a pass.
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
@@ -84,7 +85,7 @@ class Store:
         if not self.tiles[buffer] and buffer in self.shared:
             self.tiles[buffer].append(Tile(self.shared[buffer][slices(whole)], whole))
         elif not self.tiles[buffer]:
-            values = self._fresh(buffer, [extents(whole)[axis] for axis in order], assigned)
+            values = self._fresh(buffer, [extents(whole)[axis] for axis in order], assigned, again=True)
             self.tiles[buffer].append(Tile(values.transpose(np.argsort(order)), whole))
         tile = self.tiles[buffer][0]
         region = tile.values[slices(box, tile.box)]
@@ -112,9 +113,22 @@ class Store:
         _, dtype, _, reducer = self.buffers[buffer]
         return 0 if isinstance(reducer, Top) else identity_of(reducer, dtype)
 
-    def _fresh(self, buffer: int, shape: Sequence[int], blank: bool) -> np.ndarray:
-        identity = None if blank else self._identity(buffer)
-        values = _aligned(np.zeros if identity == 0 else np.empty, shape, self.buffers[buffer].dtype)
+    def memory(self, key: Hashable, shape: Sequence[int], dtype: str, make: Any = np.empty) -> np.ndarray:
+        """An array in the memory that this key had in the slab before. New pages cost more than the work on them."""
+        count, known = math.prod(shape), self._memory.get(key)
+        if known is None or len(known) < count:
+            known = self._memory[key] = _aligned(make, (count,), dtype)
+        elif make is np.zeros:
+            known[:count] = 0
+        return known[:count].reshape(shape)
+
+    def end_pass(self) -> None:
+        self._memory.clear()
+
+    def _fresh(self, buffer: int, shape: Sequence[int], blank: bool, again: bool = False) -> np.ndarray:
+        identity, dtype = None if blank else self._identity(buffer), self.buffers[buffer].dtype
+        make = np.zeros if identity == 0 else np.empty
+        values = self.memory(buffer, shape, dtype, make) if again else _aligned(make, shape, dtype)
         if identity:
             values[...] = identity
         return values

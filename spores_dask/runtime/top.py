@@ -72,20 +72,26 @@ def _insert(places: np.ndarray, value: float, position: int, largest: bool, nan_
 
 @jit
 def _rank_dense(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool, nan_wins: bool) -> None:
+    length, run = np.uint64(lines.shape[1]), np.uint64(_RUN)  # unsigned, so that numba does not wrap indices around
     for n in range(len(lines)):
-        places = ranking[n]
-        for start in range(0, lines.shape[1], _RUN):
-            run, last, beaten = lines[n, start : start + _RUN], places[-1, 0], 0
-            if largest:
-                for at in range(len(run)):
-                    beaten += run[at] <= last
-            else:
-                for at in range(len(run)):
-                    beaten += run[at] >= last
-            for at in range(len(run) if beaten < len(run) or not places[-1, 1] else 0):
-                last = places[-1, 0]
-                if not places[-1, 1] or not (run[at] <= last if largest else run[at] >= last):
-                    _insert(places, run[at], first + start + at, largest, nan_wins)
+        line, places = lines[n], ranking[n]
+        for at in range(min(len(line), len(places))):
+            _insert(places, line[at], first + at, largest, nan_wins)
+        start, last = np.uint64(len(places)), places[-1, 0]
+        while start < length:
+            end, beaten = min(start + run, length), 0
+            if end - start == run and largest:
+                for at in range(_RUN):
+                    beaten += line[start + np.uint64(at)] <= last
+            elif end - start == run:
+                for at in range(_RUN):
+                    beaten += line[start + np.uint64(at)] >= last
+            while beaten < _RUN and start < end:
+                if not (line[start] <= last if largest else line[start] >= last):
+                    _insert(places, line[start], first + np.int64(start), largest, nan_wins)
+                    last = places[-1, 0]
+                start += np.uint64(1)
+            start = end
 
 
 @jit

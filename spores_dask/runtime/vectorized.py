@@ -10,6 +10,7 @@ from ..ir.functions import apply, named
 from ..ir.nodes import UnknownOperatorError
 from .program import Labels, Op
 
+Memory = Callable[[tuple[int, ...], str], np.ndarray]  # gives an array of this shape and dtype to fill
 ENTRY = -1  # the label of an axis that runs over stored entries
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "neg": np.negative, "mul": np.multiply, "div": np.divide}
 
@@ -26,8 +27,10 @@ class Labelled(NamedTuple):
         return ordered[(*(slice(None) if label in self.labels else None for label in labels), ...)]
 
 
-def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled], reducer: str = "add") -> Labelled:
-    """The last operation, reduced over the labels that are not in `keep`."""
+def evaluate(
+    ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled], reducer: str = "add", memory: Memory = np.empty
+) -> Labelled:
+    """The last operation, reduced over the labels that are not in `keep`. If it is a product, it goes into `memory`."""
     done: dict[int, Labelled] = {}
 
     def value(at: int) -> Labelled:
@@ -41,7 +44,7 @@ def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled],
                 done[at] = _elementwise(op, [value(arg) for arg in op.args])
         return done[at]
 
-    def total(at: int, kept: Callable[[int], bool], dtype: str, reducer: str) -> Labelled:
+    def total(at: int, kept: Callable[[int], bool], dtype: str, reducer: str, memory: Memory = np.empty) -> Labelled:
         op = ops[at]
         if reducer != "add":
             axes = tuple(axis for axis, label in enumerate(value(at).labels) if not kept(label))
@@ -53,11 +56,11 @@ def evaluate(ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled],
             left, right = map(value, op.args)
             if not all(map(kept, left.labels + right.labels)):
                 if keep and keep[0] not in left.labels:  # so that the product's rows run along that label
-                    return _contract(right, left, kept, op._replace(attr=tuple(1 - n for n in op.attr)))
-                return _contract(left, right, kept, op)
+                    return _contract(right, left, kept, op._replace(attr=tuple(1 - n for n in op.attr)), memory)
+                return _contract(left, right, kept, op, memory)
         return _sum(value(at), kept, dtype)
 
-    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer)
+    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer, memory)
 
 
 def _elementwise(op: Op, args: list[Labelled]) -> Labelled:
@@ -89,7 +92,7 @@ def _sum(array: Labelled, kept: Callable[[int], bool], dtype: str) -> Labelled:
     return Labelled(np.asarray(array.values.sum(axes, dtype)), labels)
 
 
-def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: Op) -> Labelled:
+def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: Op, memory: Memory) -> Labelled:
     """The sum of a product, without the product."""
     shared = [label for label in left.labels if label in right.labels]
     a, b = (_sum(side, lambda label: kept(label) or label in shared, op.dtype) for side in (left, right))
@@ -102,7 +105,8 @@ def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: 
         return values.reshape([math.prod(size[label] for label in group) for group in groups])
 
     x, y = stacked(a, batch, rows, inner), stacked(b, batch, inner, columns)
-    product = np.einsum("bik,bkj->bij", x, y) if batch and not rows + columns else x @ y
+    out = memory((*x.shape[:2], y.shape[2]), op.dtype)
+    product = np.einsum("bik,bkj->bij", x, y, out=out) if batch and not rows + columns else np.matmul(x, y, out=out)
     if op.attr and np.isnan(product).any():
         product = _product_of_entries(x, y, op)
     labels = batch + rows + columns

@@ -47,9 +47,11 @@ class Search:
 
     def expand(self, basis: Program, budget: Budget) -> bool:
         """Multiplies out the large sums of `basis`, which is a choice among the forms found so far."""
-        program, values = self._prepare(basis, self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE))
+        values = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE)
+        known = len(self.graph.nodes)
+        program, values = self._prepare(basis, values)
+        found = len(self.graph.nodes) > known  # reordering may have made a sum that visits the entries only
         innermost, outermost = (split_backgrounds(program, self.inputs, own) for own in (False, True))
-        found = False
         for rewritten in (innermost, outermost)[: 1 + (innermost.program != outermost.program)]:
             if (regions := self._sums_of_sums(rewritten.program)).roots:
                 own, found = self._offer(rewritten, values), True
