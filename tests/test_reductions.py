@@ -9,6 +9,7 @@ import scipy.sparse
 import sparse
 
 import spores_dask as sd
+from spores_dask.api.compute import rewriting_of
 
 from .helpers import as_if_large, dense, optimized, random_sparse, to_dask
 
@@ -182,6 +183,7 @@ def test_skipping_nan_in_a_large_loss_is_still_algebra(large):
         ("(B * (A.T @ A)).sum(axis=0)", 1),
         ("B * (A @ A.T)", 1),
         ("(A @ A.T).topk(3)", 0),
+        ("(A.T @ B).T.topk(3)", 0),
         ("A.T @ B", 0),
     ],
 )
@@ -192,6 +194,8 @@ def test_products_of_sparse_matrices(text, stored, layout):
     with as_if_large(layout=layout):
         (product,) = [stage for stage in sd.explain(array).stages if stage.method == "sparse product"]
         assert product.density < 0.03 or not stored
+        if "topk" in text and layout == "rows":
+            assert "RankedProduct" in repr(rewriting_of([array], {}).parts[0].lowered.templates)
         np.testing.assert_allclose(
             dense(optimized(array)[0]), -np.sort(-expected)[:, :3] if "topk" in text else expected
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..ir.inputs import Input
 from ..runtime.boxes import extents
-from ..runtime.program import Box, Kernel, Pass, Range, Stage
+from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
 from .codegen.arrays import gathered_row
 from .codegen.kernel import can_compile, row_label, write_kernel
 from .cuts import kept_buffers
@@ -25,7 +25,7 @@ _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernels: str) -> Pass:
     blocked = _is_blocked(pipeline, group, inputs)
     kept, waiting = kept_buffers(pipeline, group), dict(group)
-    steps: list[Stage | Kernel] = []
+    steps: list[Stage | Fused] = []
 
     def ready() -> list[int]:
         unmade = {stage.target for stage in waiting.values()}
@@ -46,7 +46,23 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
             steps.append(kernel._replace(by_piece=blocked and bool(kernel.stages[0].drivers)))
         else:
             steps += run.values()
+    for stage in group.values():
+        if (fused := _ranked_product(stage, group, pipeline)) and fused.stages[0].target not in kept:
+            steps = [fused if step is stage else step for step in steps if step is not fused.stages[0]]
     return Pass(tuple(steps), kept)
+
+
+def _ranked_product(ranking: Stage, group: Group, pipeline: Pipeline) -> RankedProduct | None:
+    """If the stage ranks the whole rows of a sparse product that nothing else reads."""
+    if ranking.method != "top" or len(ranking.loads) > 1 or len(ranking.loads[0].labels) != 2:
+        return None
+    lines = ranking.loads[0]
+    product = next((stage for stage in group.values() if stage.target == lines.attr), None)
+    readers = sum(op.attr == lines.attr for stage in group.values() for op in stage.loads)
+    if product is None or product.method != "product" or readers > 1 or 0 not in lines.labels:
+        return None
+    fused, same_dtype = RankedProduct((product, ranking)), lines.dtype == pipeline.buffers[ranking.target].dtype
+    return fused if same_dtype and 0 not in ranking.whole_labels and {*product.split} <= {fused.row_label} else None
 
 
 def _is_blocked(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> bool:
@@ -112,8 +128,10 @@ class Slabber:
         return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, int(rows)) for rest in columns)
 
     @staticmethod
-    def _temporary_cells(step: Stage | Kernel, work: Pass, pipeline: Pipeline) -> float:
+    def _temporary_cells(step: Stage | Fused, work: Pass, pipeline: Pipeline) -> float:
         """For each cell of the pass's box."""
+        if isinstance(step, RankedProduct):
+            return 0
         stages = step.stages if isinstance(step, Kernel) else (step,)
         scratch = {slot.buffer for slot in step.slots if slot.role == "scratch"} if isinstance(step, Kernel) else set()
         cells = 0.0

@@ -8,7 +8,8 @@ import numpy as np
 from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
 from .kernels import run_kernel
-from .program import Box, Job, Kernel, Pass
+from .matrices import rank_product
+from .program import Box, Job, Kernel, Pass, RankedProduct, Stage
 from .sharing import allocate
 from .stages import run_stage
 from .store import Store
@@ -43,12 +44,14 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
 
 def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store) -> None:
     whole = tuple((first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True))
-    stages = [stage for step in work.steps for stage in (step.stages if isinstance(step, Kernel) else [step])]
+    stages = [stage for step in work.steps for stage in ([step] if isinstance(step, Stage) else step.stages)]
     for slab in slabs:
         spans = {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
         for step in work.steps:
             if isinstance(step, Kernel):
                 run_kernel(step, store, slab, spans)
+            elif isinstance(step, RankedProduct):
+                rank_product(step, store, slab, spans[step.stages[1].target])
             else:
                 run_stage(step, store, slab, spans[step.target])
         for buffer in spans.keys() - work.outputs:

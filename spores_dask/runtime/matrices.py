@@ -1,4 +1,4 @@
-"""Products of two sparse matrices, row by row: into a sparse or a dense result, or at a mask's entries only."""
+"""Products of two sparse matrices, row by row: sparse, dense, at a mask's entries only, or into a ranking."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ from ..compat.machine_code import jit
 from .boxes import corner, extents
 from .entries import Entries
 from .memo import IdentityMemo
-from .program import Box, Labels, Op, Stage
+from .program import Box, Labels, Op, RankedProduct, Stage
 from .store import Store
+from .top import rank_lines
 
 
 class Rows(NamedTuple):
@@ -21,6 +22,7 @@ class Rows(NamedTuple):
     data: np.ndarray
 
 
+_SCATTERED_CELLS = 2**21  # adding anywhere into a result of this size is quicker than transposing an operand
 _patterns: IdentityMemo[Rows] = IdentityMemo()  # whose data say where each entry lies among the pieces'
 
 
@@ -34,8 +36,10 @@ def multiply(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     if stage.labels[0] not in a.labels and (masks or target.sparse):
         a, b = b, a
     (down,), (inner,), (across,) = ({*a.labels} - {*b.labels}, {*a.labels} & {*b.labels}, {*b.labels} - {*a.labels})
-    left, right = _rows(stage, a, down, store, slab), _rows(stage, b, across if masks else inner, store, slab)
     height, depth, width = extents(stage.box_of((down, inner, across), slab))
+    by_inner = not (masks or target.sparse) and a.labels[0] == inner and height * width <= _SCATTERED_CELLS
+    left = _rows(stage, a, inner if by_inner else down, store, slab)
+    right = _rows(stage, b, across if masks else inner, store, slab)
     if masks:
         for piece in store.pieces(masks[0].attr, box):
             values = np.empty(len(piece.data), target.dtype)
@@ -57,9 +61,19 @@ def multiply(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         store.tiles[stage.target].append(Entries(coords, product.data, corner(box), box))
     else:
         order = tuple(map(stage.labels.index, (down, across)))
-        _scatter(
-            left, right, store.target(stage.target, box, stage.box_of(stage.labels, whole), order).transpose(order)
-        )
+        out = store.target(stage.target, box, stage.box_of(stage.labels, whole), order).transpose(order)
+        (_add_outer_products if by_inner else _scatter)(left, right, out)
+
+
+def rank_product(step: RankedProduct, store: Store, slab: Box, whole: Box) -> None:
+    (product, ranking), down = step.stages, step.row_label
+    a, b = sorted(product.loads, key=lambda op: down not in op.labels)
+    (inner,), (across,), top = {*a.labels} - {down}, {*product.labels} - {down}, ranking.reducer
+    left, right = _rows(product, a, down, store, slab), _rows(product, b, inner, store, slab)
+    box, dtype = ranking.box_of(ranking.labels, slab), store.buffers[ranking.target].dtype
+    best = np.zeros((extents(box)[0], top.places, 2), dtype)
+    _rank_rows(left, right, np.empty((1, product.sizes[across]), dtype), best, top.largest, top.nan_wins)
+    store.put(ranking.target, box, ranking.box_of(ranking.labels, whole), best.reshape(extents(box)), finished=True)
 
 
 def _as_scipy(rows: Rows, shape: tuple[int, int]) -> scipy.sparse.csr_array:
@@ -95,14 +109,20 @@ def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Rows:
 
 def _compress(pieces: list[Entries], box: Box, axis: int) -> Rows:
     """Without data if the entries are in order already."""
+    index = np.int32 if max(extents(box)) < 2**31 else np.int64
+    if len(pieces) == 1 and not axis:
+        (piece,), rows = pieces, np.arange(box[0][0], box[0][1] + 1)
+        columns = np.add(piece.coords[1], piece.origin[1] - box[1][0], dtype=index, casting="unsafe")
+        return Rows(piece.coords[0].searchsorted(rows - piece.origin[0]), columns, rows[:0])
     along = [
         np.concatenate([[], *(piece.positions(n, box[n][0]) for piece in pieces)], dtype=np.int64, casting="unsafe")
         for n in (axis, 1 - axis)
     ]
     places = scipy.sparse.csr_array((np.arange(len(along[0])), along), extents((box[axis], box[1 - axis])))
     in_order = (places.data[1:] > places.data[:-1]).all()
-    columns = places.indices.astype(np.int32 if max(extents(box)) < 2**31 else np.int64)
-    return Rows(places.indptr.astype(np.int64), columns, places.data[:0] if in_order else places.data)
+    return Rows(
+        places.indptr.astype(np.int64), places.indices.astype(index), places.data[:0] if in_order else places.data
+    )
 
 
 @jit
@@ -113,6 +133,24 @@ def _scatter(left: Rows, right: Rows, out: np.ndarray) -> None:
             factor, j = left.data[at], left.columns[at]
             for other in range(np.uint64(right.starts[j]), np.uint64(right.starts[j + 1])):
                 row[np.uint64(right.columns[other])] += factor * right.data[other]
+
+
+@jit
+def _add_outer_products(left: Rows, right: Rows, out: np.ndarray) -> None:
+    """`left.T @ right`"""
+    for k in range(len(left.starts) - 1):
+        for other in range(right.starts[k], right.starts[k + 1]):
+            factor, j = right.data[other], np.uint64(right.columns[other])
+            for at in range(np.uint64(left.starts[k]), np.uint64(left.starts[k + 1])):
+                out[np.uint64(left.columns[at]), j] += left.data[at] * factor
+
+
+@jit
+def _rank_rows(left: Rows, right: Rows, row: np.ndarray, best: np.ndarray, largest: bool, nan_wins: bool) -> None:
+    for i in range(len(best)):
+        row[:] = 0
+        _scatter(Rows(left.starts[i:], left.columns, left.data), right, row)
+        rank_lines(row, 0, best[i : i + 1], largest, nan_wins)
 
 
 @jit

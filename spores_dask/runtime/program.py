@@ -101,10 +101,25 @@ class Kernel(NamedTuple):
     by_piece: bool = False  # run on one piece after another, whose columns' operands fit in the cache
 
 
+class RankedProduct(NamedTuple):
+    """A product of two sparse matrices, and the ranking that takes each of its rows as it is made."""
+
+    stages: tuple[Stage, Stage]
+
+    @property
+    def row_label(self) -> int:
+        """Of the product."""
+        product, ranking = self.stages
+        return product.labels[ranking.loads[0].labels.index(0)]
+
+
+Fused = Kernel | RankedProduct
+
+
 class Pass(NamedTuple):
     """Steps that run together on each slab of a box. Only `outputs` outlive the slab."""
 
-    steps: tuple[Stage | Kernel, ...]
+    steps: tuple[Stage | Fused, ...]
     outputs: frozenset[int]
 
 

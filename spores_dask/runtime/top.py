@@ -19,7 +19,7 @@ _RUN = 64  # values that are compared with the last place at once, in vectors
 def rank_dense(lines: np.ndarray, first: int, top: Top) -> np.ndarray:
     """Along the last axis, which begins at position `first`."""
     ranking = np.zeros((math.prod(lines.shape[:-1]), top.places, 2), lines.dtype)
-    _rank_dense(np.ascontiguousarray(lines).reshape(len(ranking), -1), first, ranking, top.largest, top.nan_wins)
+    rank_lines(np.ascontiguousarray(lines).reshape(len(ranking), -1), first, ranking, top.largest, top.nan_wins)
     return ranking
 
 
@@ -71,7 +71,7 @@ def _insert(places: np.ndarray, value: float, position: int, largest: bool, nan_
 
 
 @jit
-def _rank_dense(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool, nan_wins: bool) -> None:
+def rank_lines(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool, nan_wins: bool) -> None:
     length, run = np.uint64(lines.shape[1]), np.uint64(_RUN)  # unsigned, so that numba does not wrap indices around
     for n in range(len(lines)):
         line, places = lines[n], ranking[n]
