@@ -1,4 +1,5 @@
 import collections
+import copy
 import dataclasses
 import functools
 import logging
@@ -6,6 +7,7 @@ import math
 import numbers
 import sys
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -17,6 +19,7 @@ import scipy.sparse
 from sklearn.base import BaseEstimator
 
 import spores_dask as sd
+from spores_dask.tracing.agreement import LISTED, REDUCTIONS
 
 from .helpers import assert_optimized, dense, random_sparse, to_dask
 from .random_functions import compare
@@ -337,11 +340,11 @@ def test_on_dask_arrays_a_write_reaches_the_caller():
         *("w.fill(0)", "w.sort()", "w.flat[0] = 1", "np.add.at(w, [0], 1)", "total = np.zeros(8); total += w"),
     ],
 )
-def test_what_numpy_can_do_and_dask_cannot_is_refused(text):
-    w = v + 1
-    with pytest.raises(sd.TracingError, match="Dask"):
-        sd.function(statement(text))(w, v)
-    assert_same(w, v + 1)
+def test_what_numpy_can_do_and_dask_cannot_runs_as_written(text):
+    f, ours, plain = statement(f"{text}; return w * 2"), 8 - v, 8 - v
+    with as_written():
+        assert_same(sd.function(f)(ours, v), f(plain, v))
+    assert_same(ours, plain)
 
 
 def test_one_array_as_two_arguments():
@@ -359,6 +362,142 @@ def test_a_matrix_runs_as_written_where_it_is_no_array():
     assert_same(sd.function(lambda X: (2 * X).T @ (X @ v) * v)(square), 2 * x[:8].T @ x[:8] @ v * v)
     with as_written():
         assert_same(sd.function(lambda X: sd.asarray(X).sum(axis=1))(square), x[:8].sum(axis=1))
+
+
+# NumPy's and SciPy's meaning
+
+CELLS = np.array([0, 100, 2, 0, 7.5, 1, 100, 0, 3, 2, 0, 1, 5] * 2)
+
+
+def operands(dtype="f8", kind=np.array):
+    cells = (CELLS + 1j * CELLS[::-1] if dtype == "c16" else CELLS).astype(dtype)
+    A, Q = cells[:12].reshape(3, 4), cells[1:10].reshape(3, 3)
+    return {
+        "A": A,
+        "X": kind(A),
+        "Q": kind(Q),
+        "T": cells[:24].reshape(2, 3, 4),
+        "w": cells[1:5],
+        "i": np.array([2, 0]),
+    }
+
+
+def how_it_runs(expressions, given):
+    """Compares with the plain function. Gives "dask", "numpy" if a task is NumPy's own, or "as written"."""
+    used = {name: own for name, own in given.items() if name in compile(expressions, "", "eval").co_names}
+    names = {"np": np, "da": da, "sd": sd, "copy": copy, "issparse": scipy.sparse.issparse, "__name__": "users"}
+    f = eval(f"lambda {', '.join(used)}: ({expressions},)", names)
+    with warnings.catch_warnings(action="always", record=True) as caught:
+        results = sd.function(f)(**used)
+        got, expected = dask.compute(results, f(**used), scheduler="sync")
+    for at, (own, right) in enumerate(zip(got, expected, strict=True)):
+        np.testing.assert_allclose(dense(own), dense(right), 1e-5, strict=True, err_msg=f"{at} of {expressions}")
+    if any("runs as written" in str(warning.message) for warning in caught):
+        return "as written"
+    tasks = (task for own in results if isinstance(own, da.Array) for task in dict(own.dask).values())
+    modules = {getattr(getattr(getattr(task, "func", 0), "func", 0), "__module__", "") for task in tasks}
+    return "numpy" if "spores_dask.tracing.whole" in modules else "dask"
+
+
+ON_THE_LIST = [
+    *(f"np.{name}(A), np.{name}(T, 1)" for name in sorted(REDUCTIONS)),
+    "A.var(ddof=1), T.max(axis=(0, 2), keepdims=True), A.T, A.real, A.imag, A.conj(), A.copy(), T.ravel(), A.flatten()",
+    "np.zeros_like(A), np.ones_like(A), np.dot(T, A.T), T @ w, np.outer(A, w), np.vdot(A, A), np.trace(A, 1)",
+    "np.diag(w, 1), np.diagonal(T, 1), A.astype('c16'), A[:1].squeeze(), np.expand_dims(A, 1), np.round(A, -1)",
+    "np.concatenate([np.ones((3, 1)), A], 1), np.stack([w, w], -1), np.hstack([w, w]), np.vstack([w, A])",
+    "np.broadcast_to(w, (2, 4)), np.where(A, w, 2), A.clip(1, 5), np.tensordot(A, T, (1, 2)), np.swapaxes(T, 0, 2)",
+    "np.moveaxis(T, 0, -1), np.einsum('...j,j', T, w), T.transpose(1, 2, 0), T.reshape(4, -1), A * [1, 2, 3, 4]",
+    "np.linalg.norm(A), np.linalg.norm(A, 1), np.linalg.norm(A, 2, 0), T[1, ::-1, None], A[:, i], A[[2, 2]], w[w != 0]",
+]
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i1", "c16"])
+def test_all_that_is_listed_means_the_same_to_dask(dtype):
+    text = ", ".join(ON_THE_LIST)
+    assert LISTED.keys() - set(compile(text, "", "eval").co_names) == {"getitem"}
+    with dask.config.set({"spores.operator-limit": 0}):
+        # Dask's sums of products widen narrow integers, which the trial sees.
+        assert how_it_runs(text, operands(dtype)) == ("numpy" if dtype == "i1" else "dask")
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        ("np.linalg.cholesky(A @ A.T)", "f8"),
+        ("np.linalg.lstsq(w[:, None] * [1, 1], w)[0]", "f8"),
+        ("np.linalg.norm(A, 2), np.linalg.qr(A.T).R, np.cumsum(A, 0), A[1, i]", "f8"),
+        ("np.insert(w, 0, 1.5, axis=0), A.var(dtype='i1')", "i1"),
+        ("np.dot(A, w), np.einsum('ij->i', A)", "?"),
+        ("A.mean(0)", "f2"),
+    ],
+)
+def test_what_is_not_listed_is_a_task_of_numpys(text, dtype):
+    assert how_it_runs(text, operands(dtype)) == "numpy"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        *((text, np.array) for text in ("np.take(A, [0, 1])", "T[0, :, [1, 2]]", "A[i, i]", "w[-9::-1]", "np.sort(w)")),
+        *((text, np.array) for text in ("w * np.linalg.svd(A.T)[0].shape[1]", "w / w[w > 1].size", "np.unique(w)")),
+        *((text, np.array) for text in ("w * isinstance(w, da.Array)", "w * (type(w) is np.ndarray)")),
+        ("np.linalg.cholesky(da.asarray(A @ A.T))", np.array),
+        *((text, scipy.sparse.csr_array) for text in ("w / X.size", "w / np.size(X)", "X.nnz * w", "X**-1.0")),
+        *((text, scipy.sparse.csr_array) for text in ("w * hasattr(X, 'indptr')", "w * issparse(sd.asarray(X))")),
+        *((text, scipy.sparse.csr_matrix) for text in ("[*X][1]", "copy.deepcopy(Q) * Q")),
+        ("np.average(X, axis=1, weights=w.astype('i1'))", np.int8),
+        ("np.dot(X, w)", lambda A: np.ma.array(A, mask=A == 2)),
+    ],
+)
+def test_what_dask_would_answer_otherwise_runs_as_written(text, kind):
+    assert how_it_runs(text, operands(kind=kind)) == "as written"
+
+
+def test_linear_algebra_and_questions_of_type_are_traced():
+    text = "X.T @ (X @ w), X / 2, np.linalg.norm(X @ w), (sd.asarray(X) if issparse(X) else -X) @ w"
+    questions = "issparse(X * 2), issparse(X.sum(0)), np.isscalar(w.sum()), isinstance(w, np.ndarray)"
+    questions += ", hasattr(w, 'compute'), hasattr(w, 'chunks'), hasattr(X, 'var')"
+    given = operands("f4", scipy.sparse.csr_array)
+    with dask.config.set({"spores.kernels": "never"}):
+        assert how_it_runs(f"w * sum(2**at * is_so for at, is_so in enumerate([{questions}])), {text}", given) == "dask"
+
+
+def test_a_function_that_only_dask_arrays_can_run_keeps_their_meaning():
+    traced, runs = counted(lambda X, v: ((X + 1) @ v).topk(2) / X.size + np.linalg.norm(X))
+    for own in (v, -v):
+        expected = np.sort((x + 1) @ own)[:-3:-1] / x.size + np.linalg.norm(x)
+        np.testing.assert_allclose(traced(scipy.sparse.csr_array(x), own).compute(), expected)
+    assert len(runs) == 1
+
+
+def test_a_task_of_numpys_leaves_the_rest_planned():
+    traced, runs = counted(lambda w: np.cumsum(np.outer(w, w).sum(1), 0) - np.percentile(w, 30))
+    for w in (np.ones(100_000), np.full(100_000, 2.0)):
+        np.testing.assert_allclose(traced(w).compute(), np.cumsum(w * w.sum()) - w[0])
+    assert len(runs) == 1
+
+
+def test_a_shape_that_the_values_change_is_refused():
+    residual = sd.function(lambda A, w: np.linalg.lstsq(A, w)[1])
+    np.testing.assert_allclose(residual(np.c_[v, v**2], v**3).compute(), np.linalg.lstsq(np.c_[v, v**2], v**3)[1])
+    with pytest.raises(sd.TracingError, match="lstsq"):
+        residual(np.c_[v, v], v).compute()
+
+
+@pytest.mark.parametrize("text", ["return w[g]", "y = w * 1; y[g] = 0; return y", "y = w * 1; y[:2] = w[g]; return y"])
+@pytest.mark.filterwarnings("ignore:.*runs as written")
+def test_a_position_out_of_range_raises(text):
+    traced = sd.function(f := statement(text))
+    for w in (v + 1, da.from_array(v + 1, 3)):
+        assert_same(traced(w, np.array([7, -8])), f(w, np.array([7, -8])))
+        for wrong in (8, -9):
+            with pytest.raises(IndexError):
+                traced(w, np.array([wrong, 1])).compute()
+
+
+def test_an_attribute_that_is_set_is_numpys():
+    with as_written("sets an array's `shape`"):
+        assert_same(sd.function(statement("y = w * 1; y.shape = 2, 4; return y"))(v, v), v.reshape(2, 4))
 
 
 # Containers and objects

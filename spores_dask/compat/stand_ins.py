@@ -3,14 +3,23 @@
 import copy
 import inspect
 import sys
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import dask.array as da
 from dask.array.core import Array, elemwise
 from dask.blockwise import Blockwise
-from dask.task_spec import DataNode
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task
+
+from .dask_internals import with_task
 
 _WITHOUT_HOOKS = {inspect.unwrap(function).__code__: function.__name__ for function in (elemwise, da.where)}
+# These hand on their caller's request. Dask's ufuncs call NumPy's.
+_LIBRARIES = ("numpy.", "scipy.", "abc.", "functools.", "collections.", "copy.", "toolz.", "tlz.", "cytoolz.")
+_STAND_INS = (f"{__name__}.", "spores_dask.tracing.eager.", "spores_dask.tracing.scalars.")
+_RELAYS = (*_LIBRARIES, *_STAND_INS, "dask.array.ufunc.")
 
 
 class ArrayLikeNumpy(Array):
@@ -30,6 +39,57 @@ def calling_function() -> str | None:
     while frame is not None and frame.f_code not in _WITHOUT_HOOKS:
         frame = frame.f_back
     return frame and _WITHOUT_HOOKS[frame.f_code]
+
+
+def is_users(frame: Any, relays: tuple[str, ...] = _RELAYS) -> bool:
+    """Does a request from this frame come from code that expects NumPy's answer, and not Dask's?"""
+    while (module := f"{frame.f_globals.get('__name__')}.").startswith(relays) and frame.f_back:
+        frame = frame.f_back
+    return not module.startswith(("dask.", "spores_dask.", "sparse."))
+
+
+def asks_for_user(frame: FrameType) -> bool:
+    """As `is_users`, but our own look at a stand-in counts as ours."""
+    return is_users(frame, _LIBRARIES)
+
+
+def reads_assigned_index(frame: FrameType) -> bool:
+    """Is this Dask, at the index of an assignment? It drops what is out of range, if the index is a Dask array."""
+    return frame.f_code.co_name == "parse_assignment_indices"
+
+
+def has_dask_form(function: Any) -> bool:
+    """Otherwise Dask warns, and computes the arguments."""
+    module: Any = da
+    for name in (*function.__module__.split(".")[1:], function.__name__):
+        module = getattr(module, name, None)
+    return module is not None and module is not function
+
+
+def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
+    """Where the index is a Dask array, Dask answers one that is out of range with some other item."""
+    layers = dict(graph.layers)
+    for name, layer in graph.layers.items():
+        if isinstance(layer, Blockwise) and _gathers(layer.task):
+            layers[name] = with_task(layer, _checked(layer.task))
+        elif isinstance(layer, MaterializedLayer) and any(map(_gathers, layer.values())):  # an assignment's copies
+            tasks = {key: _checked(task) if _gathers(task) else task for key, task in layer.items()}
+            layers[name] = MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
+    return HighLevelGraph(layers, graph.dependencies)
+
+
+def _gathers(task: Any) -> bool:
+    return isinstance(task, Task) and getattr(task.func, "__name__", "") == "slice_with_int_dask_array_aggregate"
+
+
+def _checked(task: Task) -> Task:
+    return Task(task.key, partial(_in_range, task.func), *task.args, **task.kwargs)
+
+
+def _in_range(gather: Any, index: Any, parts: Any, x_chunks: tuple[int, ...], axis: int) -> Any:
+    if (outside := index[(index < -(size := sum(x_chunks))) | (index >= size)]).size:
+        raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
+    return gather(index, parts, x_chunks, axis)
 
 
 def literals(layer: Any) -> list[Any]:

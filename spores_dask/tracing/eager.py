@@ -2,23 +2,49 @@
 
 In Dask `y += 1` makes a new array, and a slice is a copy. In NumPy both reach every name for that memory. Nothing of
 that is imitated: a write makes the other names *stale*, and a result that is made from a stale array is not trusted.
+
+An operation is left to Dask only if `agreement` lists it. Any other is a task of NumPy's, or a noted *difference*.
 """
 
+import dis
+import math
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+import scipy.sparse
 from dask.array.core import Array
 
 from ..compat.dask_internals import become, meta_of, snapshot
-from ..compat.stand_ins import ArrayLikeNumpy
+from ..compat.stand_ins import (
+    ArrayLikeNumpy,
+    asks_for_user,
+    has_dask_form,
+    is_users,
+    reads_assigned_index,
+)
+from ..io import arrays
 from ..runtime.chunks import is_sparse
+from .agreement import (
+    Operation,
+    computes_in_double,
+    is_basic,
+    is_listed,
+    is_listed_index,
+    is_unusual,
+    kind_of,
+    leaves,
+    plain_types,
+    trial,
+)
 from .placeholders import placeholder
 from .recording import Recording
 from .trees import mapped
+from .whole import by_numpy
 
 STALE = "stale"  # starts the name of a stale array
 ARITHMETIC = {
@@ -28,14 +54,17 @@ ARITHMETIC = {
 }  # fmt: skip
 COMPARISONS = dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), np.equal)  # which all cast their operands alike
 UNARY = ("neg", "pos", "abs", "invert")
-# What may return its operand's memory in NumPy, and what else gives an array even without axes.
+# What may return its operand's memory in NumPy.
 _VIEWS = {
     *("T", "transpose", "swapaxes", "moveaxis", "rollaxis", "flip", "flipud", "fliplr", "rot90", "view", "real"),
     *("reshape", "ravel", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "atleast_3d", "imag", "conj"),
     *("broadcast_to", "broadcast_arrays", "sliding_window_view", "diag", "diagonal"),
 }
-_NEVER_SCALAR = {"copy", "astype", "where", "zeros_like", "ones_like", "empty_like", "full_like"}
-_MATRIX = "is given an np.matrix or a SciPy matrix, for which {} (pass `spores_dask.asarray(X)` instead)"
+_CONVERTER = vars(arrays)  # the module of our `asarray`
+_SCIPY = scipy.sparse.spmatrix, scipy.sparse.sparray
+_DASKS_OWN = {name for name in dir(Array) if not hasattr(np.ndarray, name) and not name.startswith("_")}
+_DASKS_OWN |= {"__dask_graph__", "__dask_keys__"}
+_ANSWERED = {name for name in dir(Array) if not name.startswith("_")} - {"dtype", "ndim"} | {"__class__", *_DASKS_OWN}
 
 
 class Eager(ArrayLikeNumpy):
@@ -43,24 +72,87 @@ class Eager(ArrayLikeNumpy):
 
     recording: Recording
     sharers: WeakValueDictionary[int, "Eager"]  # all in the same memory. A NumPy scalar cannot change, and has none.
-    is_matrix: bool  # `np.matrix` and `csr_matrix` give `*` and some shapes another meaning
+    plain_type: type  # in the plain function, or `Array` if Dask or pydata/sparse made it
     slice_of: tuple["Eager", Any, Array] | None = None  # an array, an index, and what the array held then
+
+    def __getattribute__(self, name: str) -> Any:
+        """Answers the function's own questions as the array in memory would."""
+        get, frame = super().__getattribute__, sys._getframe(1)
+        if name == "_meta" and frame.f_back and frame.f_back.f_globals is _CONVERTER:
+            self.recording.has_converted = True
+        if name == "dtype" and reads_assigned_index(frame) and get(name).kind in "iu":
+            self.recording.difference = "assigns at an array of positions"
+        if name not in _ANSWERED or not asks_for_user(frame):
+            return get(name)
+        kind, mentions = self.plain_type, frame.f_code.co_names
+        is_asked = "AttributeError" in mentions or "LOAD_" not in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        if name == "__class__":  # for `isinstance`, which NumPy's dispatch calls too
+            if not {"isinstance", "__class__", "_abc_instancecheck"}.isdisjoint(mentions):
+                return self._trusted_type("asks for an array's type")
+        elif name in ("shape", "size", "nbytes"):
+            if any(map(math.isnan, get("shape"))) or (name != "shape" and issubclass(kind, _SCIPY)):
+                self.recording.difference = f"reads `{name}` of a SciPy array, or where it depends on the values"
+        else:
+            if is_asked and not hasattr(self._trusted_type(f"asks whether an array has `{name}`"), name):
+                raise AttributeError(name)
+            self.recording.needs_dask |= not hasattr(kind, name)
+            if name in _DASKS_OWN and kind is not Array and hasattr(kind, name):
+                self.recording.difference = f"uses `{name}`, which is something else for a Dask array"
+        return get(name)
+
+    def __getattr__(self, name: str) -> Any:
+        frame = sys._getframe(1)
+        if not name.startswith("__array") and asks_for_user(frame):
+            # A sparse array keeps `data` and its like in the instance.
+            kind = self.plain_type
+            if hasattr(kind, name) or not (name in _ANSWERED or issubclass(kind, np.ndarray | np.generic)):
+                self.recording.difference = f"uses `{name}`, which Dask arrays lack"
+        raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if asks_for_user(sys._getframe(1)):
+            self.recording.doubt = f"sets an array's `{name}`"
+        super().__setattr__(name, value)
+
+    def _trusted_type(self, question: str) -> type:
+        self.recording.is_ambiguous |= self.recording.has_converted
+        if self.plain_type is Array:
+            self.recording.difference = question
+        return self.plain_type
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if (dtype := options.get("dtype")) is not None and any(getattr(x, "dtype", dtype) != dtype for x in inputs):
             self.recording.doubt = "gives a ufunc a `dtype`, in which NumPy computes and Dask does not"
-        return _apply(ufunc.__name__, getattr(ufunc, method), *inputs, **options)
+        is_elementwise = method in ("__call__", "outer") and (ufunc.signature is None or ufunc is np.matmul)
+        is_elementwise &= options.keys() <= {"out", "where", "dtype"}
+        return _apply(Operation(ufunc.__name__, getattr(ufunc, method), inputs, options, is_elementwise))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _apply(function.__name__, function, *args, **options)
+        name = function.__name__
+        if function in (np.ndim, np.result_type, np.iscomplexobj, np.isrealobj, np.shape, np.size):
+            given = [own for own in args if isinstance(own, Eager)]
+            if function in (np.shape, np.size) and any(math.isnan(x.size) or is_unusual(x) for x in given):
+                self.recording.difference = f"uses `{name}` on a SciPy array, or where it depends on the values"
+            return function(*mapped(_hollow, args), **options)
+        if not has_dask_form(function):
+            self.recording.difference = f"uses `{name}`, which Dask lacks"
+            raise NotImplementedError(f"Dask has no `{name}`")
+        is_main = function.__module__ == "numpy" or function is np.linalg.norm  # `np.linalg.trace` is another
+        return _apply(Operation(name if is_main else f"{function.__module__}.{name}", function, args, options, False))
 
     def __getitem__(self, index: Any) -> Array:
-        part, parts = snapshot(self)[mapped(_plain, index)], index if type(index) is tuple else (index,)
-        made = eager(part, self.recording, not part.ndim and not any(own is ... for own in parts), self.is_matrix)
-        if made.sharers and not any(isinstance(own, list | np.ndarray | Array) and np.ndim(own) for own in parts):
+        made = _apply(Operation("getitem", operator.getitem, (self, index), {}, False))
+        parts = index if type(index) is tuple else (index,)
+        if isinstance(made, Eager) and made.sharers and all(map(is_basic, parts)):
             made.slice_of = self, index, snapshot(self)
             _share(made, self)
         return made
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[at] for at in range(len(self)))
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
 
     def __setitem__(self, index: Any, value: Any) -> None:
         whole, taken, before = getattr(value, "slice_of", None) or (None, None, self)
@@ -70,7 +162,14 @@ class Eager(ArrayLikeNumpy):
         if isinstance(value, np.number) and self.dtype.kind in "iu" and not np.can_cast(value.dtype, self.dtype):
             self.recording.doubt = f"assigns {value.dtype} to {self.dtype}, where NumPy checks the range"
         is_number = hasattr(type(value), "to_dask_array") and self.dtype.kind == "f"  # Dask would read its value
-        changed[mapped(_plain, index)] = value.to_dask_array() if is_number else _plain(value)
+        lazy = [own for own in leaves(index) if isinstance(own, Array)]
+        if not is_listed_index(index) or (lazy and (np.ndim(value) or any(own.dtype != bool for own in lazy))):
+            self.recording.difference = "assigns at an array of positions"
+        try:
+            changed[mapped(_plain, index)] = value.to_dask_array() if is_number else _plain(value)
+        except (TypeError, ValueError, NotImplementedError):
+            self.recording.difference = "makes an assignment that Dask refuses"
+            raise
         self._write(changed)
 
     def _update(self, name: str, other: Any) -> Array:
@@ -78,7 +177,8 @@ class Eager(ArrayLikeNumpy):
         result = getattr(operator, f"__{name}__")(self, other)
         if self.sharers and isinstance(result, Eager):  # NumPy cannot take a Dask array in place
             if result.dtype != self.dtype and result.dtype.kind == self.dtype.kind and not is_sparse(meta_of(self)):
-                result, self.recording.assumes_numpy = result.astype(self.dtype), True
+                result = eager(snapshot(result).astype(self.dtype), self.recording, result.plain_type)
+                self.recording.assumes_numpy = True
             self._make_stale(result)
             result.slice_of = self.slice_of
             _share(result, self)
@@ -96,13 +196,11 @@ class Eager(ArrayLikeNumpy):
             become(sharer, placeholder(sharer, f"{STALE}-{contents.name}"))
 
 
-def eager(array: Array, recording: Recording, is_scalar: bool = False, is_matrix: bool = False) -> Eager:
+def eager(array: Array, recording: Recording, plain_type: type) -> Eager:
     made = become(object.__new__(Eager), array)
-    made.recording, made.is_matrix = recording, is_matrix and array.ndim == 2
-    made.sharers = WeakValueDictionary({} if is_scalar else {id(made): made})
+    made.recording, made.plain_type = recording, plain_type
+    made.sharers = WeakValueDictionary({} if issubclass(plain_type, np.generic) else {id(made): made})
     recording.largest = max(recording.largest, 0 if is_sparse(meta_of(array)) else array.size)
-    if is_matrix and array.ndim == 1:
-        recording.doubt = _MATRIX.format("a row, a column or a reduction along an axis keeps two axes")
     return made
 
 
@@ -112,42 +210,65 @@ def _share(*arrays: Eager) -> None:
         sharer.sharers = sharers
 
 
-def _apply(name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """Calls the function on plain Dask arrays. The result is eager if all the arrays were."""
-    pairs: list[tuple[Any, Any]] = []
-
-    def swap(value: Any) -> Any:
-        pairs.append((value, _plain(value)))
-        return pairs[-1][1]
+def _apply(operation: Operation) -> Any:
+    """Runs the operation on plain Dask arrays. The result is eager if all the arrays were."""
+    name, operands = operation.name, operation.operands()
+    sources = [own for own in operands if isinstance(own, Eager)]
+    recording, plain = sources[0].recording, {id(own): snapshot(own) for own in sources}
+    is_lazy = any(type(own) is Array for own in operands)
+    # Within Dask, and beside a Dask array, the plain function gets Dask's meaning too. SciPy gives way to nothing.
+    is_checked = is_users(sys._getframe()) and (not is_lazy or is_unusual(operands[0]))
+    difference = f"uses `{name}` in a way that may mean something else to Dask than to NumPy or SciPy"
+    if is_checked and any(map(is_unusual, sources)):
+        difference += " (`spores_dask.asarray(X)` makes a SciPy matrix or array a Dask array)"
+    if is_checked and not is_lazy and computes_in_double(operation):
+        recording.is_ambiguous |= recording.has_converted
+        return _apply(operation._replace(args=(operation.args[0].astype(np.float64), *operation.args[1:])))
+    try:
+        result = operation.run(lambda own: plain.get(id(own), own))
+    except Exception:
+        if is_checked and not (is_listed(operation) and trial(operation, as_dense=True) is None):
+            recording.difference = difference
+        raise
+    types: list[type] | None = [Array] * len(leaves(result))
+    is_view = name in _VIEWS or (name == "einsum" and len(sources) == 1) or operation.options.get("copy") is False
+    written = [own for own in sources if plain[id(own)].name != own.name]  # as `out`
+    if is_checked and (types := plain_types(operation, result) if is_listed(operation) else None):
+        recording.needs_dask |= Array in types
+        is_foreign = any(own.plain_type is Array or own.plain_type.__module__.startswith("sparse") for own in sources)
+        masked = [np.ma.MaskedArray for own in operands if kind_of(own) is np.ma.MaskedArray]
+        types = [Array if is_foreign else masked[0] if masked and own is np.ndarray else own for own in types]
+    elif is_checked and not written and (made := by_numpy(operation, result)):
+        result, types, is_view = made
+        recording.is_ambiguous |= recording.has_converted
+    elif is_checked:
+        recording.difference = difference
+    if written:
+        return written[0]._write(plain[id(written[0])])
+    if is_lazy:
+        return result
+    kinds = iter(types or ())
 
     def wrap(array: Any) -> Any:
         if not isinstance(array, Array):
             return array
-        made = eager(array, sources[0].recording, not (array.ndim or is_view or name in _NEVER_SCALAR), is_matrix)
-        _share(made, *sources if is_view else ())
+        made = eager(array, recording, next(kinds, Array))
+        if made.sharers:
+            _share(made, *sources if is_view else ())
         return made
 
-    result = function(*mapped(swap, args), **mapped(swap, options))
-    sources = [given for given, _ in pairs if isinstance(given, Eager)]
-    for given, plain in pairs:
-        if isinstance(given, Eager) and plain.name != given.name:  # it was `out`
-            return given._write(plain)
-    is_view = name in _VIEWS or (name == "einsum" and len(sources) == 1) or options.get("copy") is False
-    is_matrix = any(own.is_matrix for own in sources) and _stays_matrix(name, args, sources[0].recording)
-    return result if any(type(given) is Array for given, _ in pairs) else mapped(wrap, result)
+    return type(result)(*map(wrap, result)) if hasattr(type(result), "_fields") else mapped(wrap, result)
 
 
 def _plain(value: Any) -> Any:
     return snapshot(value) if isinstance(value, Eager) else value
 
 
-def _stays_matrix(name: str, args: tuple[Any, ...], recording: Recording) -> bool:
-    """Is the result a matrix, given that an operand is?"""
-    shapes: list[Any] = [getattr(arg, "shape", ()) for arg in args]
-    if (name == "mul" and all(shapes) and shapes[0][-1] == shapes[1][0]) or (name == "pow" and len({*shapes[0]}) == 1):
-        recording.doubt = _MATRIX.format("`*` and `**` are matrix products")
-    sparse = {isinstance(arg, Eager) and is_sparse(meta_of(arg)) for arg in args}
-    return len(sparse) == 1 if name in ("matmul", "dot") else name != "diagonal"
+def _hollow(value: Any) -> Any:
+    """A NumPy array of the same shape and dtype, which takes no memory."""
+    if not isinstance(value, Array):
+        return value
+    return np.broadcast_to(np.zeros((), value.dtype), [0 if math.isnan(n) else n for n in value.shape])
 
 
 def method(call: Callable[..., Any], name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -156,16 +277,24 @@ def method(call: Callable[..., Any], name: str, reflected: bool = False) -> Call
     return lambda *operands: call(function, *(operands[::-1] if reflected else operands))
 
 
+def _operator(name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    return _apply(Operation(name, function, operands, {}, True))
+
+
 def _member(name: str) -> Any:
-    if isinstance(member := getattr(Array, name), property):
-        return property(partial(_apply, name, member.fget))  # type: ignore[arg-type]
-    return lambda *args, **options: _apply(name, member, *args, **options)
+    if isinstance(getattr(Array, name), property):
+        return property(lambda own: _apply(Operation(name, operator.attrgetter(name), (own,), {}, False)))
+    return lambda *args, **options: _apply(Operation(name, partial(_call_method, name), args, options, False))
+
+
+def _call_method(name: str, array: Any, /, *args: Any, **options: Any) -> Any:
+    return getattr(array, name)(*args, **options)
 
 
 for _name in (*ARITHMETIC, "matmul", "divmod", *COMPARISONS, *UNARY):
-    setattr(Eager, f"__{_name}__", method(partial(_apply, _name), _name))
+    setattr(Eager, f"__{_name}__", method(partial(_operator, _name), _name))
 for _name in (*ARITHMETIC, "matmul", "divmod"):
-    setattr(Eager, f"__r{_name}__", method(partial(_apply, _name), _name, reflected=True))
+    setattr(Eager, f"__r{_name}__", method(partial(_operator, _name), _name, reflected=True))
 for _name in (*ARITHMETIC, "matmul"):
     setattr(Eager, f"__i{_name}__", partialmethod(Eager._update, _name))
 for _name in {*vars(Array)} & {*vars(np.ndarray)}:

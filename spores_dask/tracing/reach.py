@@ -49,7 +49,7 @@ class Reach:
         self.objects: dict[int, Any] = {}
         self.variables: dict[int, tuple[Any, set[str] | None]] = {}  # an owner and its names, or None for all
         self.mentioned = {"__code__": False}  # each attribute, and whether it is only glanced at
-        self.names, self.typed = set[str](), set[str]()  # all that are mentioned, and the arguments of `type`
+        self.names, self.typed = set[str](), set[str]()  # all but those in `np.` and `sd.`, and what `type` is given
         self._owners: list[Any] = []  # of which only the mentioned attributes count
         pending = list(roots)
         while pending:
@@ -99,10 +99,13 @@ class Reach:
         self._owners.append(f)
         yield from (f.__defaults__, f.__kwdefaults__)
         cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        owner = None
         for operation, name, following in _mentions(f.__code__):
             is_glance = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _GLANCES
-            self.names.add(name)
-            self.typed.update([following.argval] if name == "type" else ())
+            self.names.update([name] if owner not in ("numpy", "spores_dask") else ())
+            module = f.__globals__.get(name) if "ATTR" in following.opname or "METHOD" in following.opname else None
+            owner = module.__name__ if type(module) is ModuleType else None
+            self.typed.update([following.argval] if name == "type" and "ATTR" not in operation else ())
             self.is_reflective |= name in _REFLECTION or operation == "MATCH_CLASS"
             if operation == "IMPORT_NAME":
                 yield sys.modules.get(name)

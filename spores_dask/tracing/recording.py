@@ -6,6 +6,8 @@ from typing import Any
 
 from dask.array.core import Array
 
+MOST_CELLS = 2**27  # a gigabyte: NumPy is not left to build a larger array that no argument is as large as
+
 
 class Slot(int):
     """A position among a call's values: first its arguments, then the result of each step of arithmetic."""
@@ -20,8 +22,20 @@ class Recording:
     has_branched: bool = False  # on a float
     is_open: bool = True
     doubt: str = ""  # what the function does that a trace cannot repeat
+    difference: str = ""  # what it does that may mean something else to Dask than to NumPy or SciPy
+    needs_dask: bool = False  # does it do to an array in memory what only Dask can?
+    has_converted: bool = False  # may `asarray` have run? It hands a stand-in back, where there would be a Dask array.
+    is_ambiguous: bool = False  # was NumPy's answer given after that, where Dask's may be another?
     assumes_numpy: bool = False  # was there a write that means something else for a Dask array?
     largest: float = 0  # cells of a dense array that the plain function would build in memory
+
+    def is_for_dask(self) -> bool:
+        """Does the plain function fail on arrays in memory? Then it was written for Dask's, and has their meaning."""
+        return self.needs_dask and not self.has_converted
+
+    def objection(self) -> str:
+        """Why the trace cannot stand for the function, if so."""
+        return self.doubt or ("" if self.is_for_dask() else self.difference)
 
     def repeat(self, arguments: Sequence[Any]) -> list[Any] | None:
         """The value of each slot. None if the function may go another way: a step raises, or gives another type."""

@@ -78,8 +78,10 @@ class Replay:
             return (new, *index) if isinstance(key, tuple) else new
 
         for name, (tasks, needs) in self.copied.items():
+            # An alias takes its new key only if that is among the substitutions.
             copies = (
-                task.substitute({k: renamed(k) for k in task.dependencies}, renamed(key)) for key, task in tasks.items()
+                task.substitute({k: renamed(k) for k in (key, *task.dependencies)}, renamed(key))
+                for key, task in tasks.items()
             )
             annotations = self.rewriting.graph.layers[name].annotations
             graph.layers[names[name]] = MaterializedLayer({task.key: task for task in copies}, annotations)

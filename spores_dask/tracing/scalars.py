@@ -18,6 +18,7 @@ from dask.highlevelgraph import HighLevelGraph
 from ..compat.dask_internals import declaration, snapshot
 from ..compat.stand_ins import calling_function, literals, with_operands
 from ..lift.roles import function_of
+from .agreement import is_unusual
 from .arguments import NUMBERS
 from .eager import ARITHMETIC, COMPARISONS, UNARY, eager, method
 from .placeholders import placeholder, refuse
@@ -104,7 +105,7 @@ def as_array(number: Number, dtype: Any = None) -> Any:
             casts[number.slot, dtype] = cast.slot, placeholder(cast._value)
         except (OverflowError, ValueError, TypeError, AttributeError):
             return _read(number)
-    return eager(casts[number.slot, dtype][1], number.recording, is_scalar=True)
+    return eager(casts[number.slot, dtype][1], number.recording, dtype.type)
 
 
 def without_numbers(graph: HighLevelGraph) -> HighLevelGraph:
@@ -130,7 +131,8 @@ def _as_operands(function: Any, operands: Sequence[Any]) -> list[Any]:
     def convert(at: int, item: Number) -> Any:
         # An integer power can be multiplied out and keeps zeros, and NumPy refuses a negative one of integers.
         is_power = function is operator.pow or (function is np.power and dtypes[at].kind in "iu")
-        if is_power and at == 1 and is_integer(type(item._value)):
+        # SciPy raises only the stored entries to it, which is another matter if it is negative.
+        if is_power and at == 1 and (is_integer(type(item._value)) or is_unusual(operands[0])):
             return _read(item)
         return as_array(item, dtypes[at] if type(item._value) in _WEAK and dtypes[at].kind != "b" else None)
 

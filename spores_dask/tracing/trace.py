@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from cachetools import LRUCache
 from dask.array.core import Array
 from dask.base import is_dask_collection
@@ -16,21 +15,20 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..api.enabled import suspended
 from ..compat.dask_internals import snapshot
-from ..compat.stand_ins import literals
+from ..compat.stand_ins import literals, with_checked_indices
 from ..exceptions import OptimizerWarning, TracingError
-from .arguments import NUMBERS, Call, holds_arguments, is_argument, is_array
+from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array
 from .eager import STALE, eager
 from .outside import Outside
 from .placeholders import placeholder, refuse, with_placeholders_apart
 from .reach import Reach, package
-from .recording import Recording
+from .recording import MOST_CELLS, Recording
 from .scalars import Number, as_array, is_integer, without_numbers
 from .trees import Structure, fixed_parts, flatten, mapped, unflatten
 
 is_tracing = ContextVar("spores_tracing", default=False)
 KEPT_TRACES = 32  # for each function, and as many plans for each trace
-MOST_CELLS = 2**27  # a gigabyte: NumPy is not left to build a larger array that no argument is as large as
-_TO_DASK = {"asarray", "asanyarray"}  # they return a stand-in as it is, where the plain function gets a Dask array
+_TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a stand-in cannot notice
 
 
 class Trace(NamedTuple):
@@ -54,13 +52,13 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
     in_memory = [leaf for leaf in call.given if is_array(leaf) and not isinstance(leaf, Array)]
     while True:
         outside, recording = Outside(_reach(call)), Recording(len(call.leaves))
-        if outside.has_iterator or _asks_type(
-            call, outside.reach
-        ):  # what a run takes from an iterator cannot be put back
+        recording.has_converted = bool(outside.reach.names & _TO_DASK)
+        # What a run takes from an iterator cannot be put back.
+        if outside.has_iterator or _asks_type(call, outside.reach):
             fixed |= numbers
         try:
             made = _run(call, fixed, as_arrays, outside, recording)
-            if not recording.needed and not recording.doubt:
+            if not recording.needed and not recording.objection():
                 return made
         except Exception as error:
             outside.restore()
@@ -70,14 +68,16 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
             elif not recording.needed and not recording.has_branched and numbers - fixed:
                 fixed |= (integers - fixed) or numbers  # a library may reject a stand-in without asking for its value
             elif not recording.needed:
-                if in_memory and not isinstance(error, TracingError) and (recording.doubt or _is_refusal(error)):
-                    cause = recording.doubt or "is given Dask arrays in place of those in memory"
-                    raise TracingError(f"A function under spores_dask.function {cause}, and failed: {error}") from error
-                raise
+                is_refused = in_memory and not isinstance(error, TracingError) and _is_refusal(error)
+                doubt = recording.objection() or (f"does what Dask refuses ({error})" if is_refused else "")
+                if not doubt or recording.has_branched or (recording.is_for_dask() and not recording.doubt):
+                    raise
+                _check_as_written(doubt, recording, in_memory, outside)
+                return None
         else:
             outside.restore()
             if not recording.needed:
-                _check_as_written(recording, in_memory, outside)
+                _check_as_written(recording.objection(), recording, in_memory, outside)
                 return None
         fixed |= recording.needed
 
@@ -89,8 +89,10 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
             number = Number(recording, at, leaf, {at: type(leaf)})
             stand_ins.append(leaf if at in fixed else as_array(number) if at in as_arrays else number)
         else:
-            array, is_matrix = placeholder(leaf), isinstance(given, np.matrix | scipy.sparse.spmatrix)
-            stand_ins.append(array if isinstance(given, Array) else eager(array, recording, is_matrix=is_matrix))
+            array, kind = placeholder(leaf), np.ndarray if type(given) in (Unchanging, np.memmap) else type(given)
+            stand_ins.append(array if isinstance(given, Array) else eager(array, recording, kind))
+            if isinstance(given, np.ndarray) and kind not in (np.ndarray, np.matrix, np.ma.MaskedArray):
+                recording.difference = f"is given a {kind.__name__}, which may differ from a NumPy array"
             slots[array.name] = at
     args, kwargs = arguments = unflatten(call.structure, stand_ins)
     before, token = _contents(arguments), is_tracing.set(True)
@@ -98,7 +100,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
         with suspended():
             results, structure = _results(call.f(*args, **kwargs))
         graphs = (result.dask for result in results if isinstance(result, Array))
-        graph = without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs)))
+        graph = with_checked_indices(without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs))))
     finally:
         is_tracing.reset(token)
         recording.is_open = False
@@ -113,19 +115,24 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
         recording.doubt = "stores a traced value in an object, a global or a closure"
     elif any(name.startswith(STALE) for name in graph.layers):
         recording.doubt = "changes an array in place, and then uses another name for the same memory"
-    elif recording.assumes_numpy and reach.names & _TO_DASK:
+    elif recording.assumes_numpy and recording.has_converted:
         recording.doubt = "changes an array in place that `asarray` may have made a Dask array"
+    elif recording.is_ambiguous and recording.largest <= MOST_CELLS:
+        recording.difference = "counts on NumPy's ways with an array that `asarray` may have made a Dask array"
+    elif _asks_for_dask(call, reach):
+        recording.difference = "tests an array's type in a way that no stand-in can answer"
     inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
     watched = None if has_changed else [outside, Outside(returned)]
     return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES))
 
 
-def _check_as_written(recording: Recording, in_memory: list[Any], outside: Outside) -> None:
+def _check_as_written(doubt: str, recording: Recording, in_memory: list[Any], outside: Outside) -> None:
     """On Dask arrays the plain function is lazy too. On others it computes at once, and could exhaust memory."""
-    cause = f"A function under spores_dask.function {recording.doubt}, which a trace cannot repeat."
+    cause = f"A function under spores_dask.function {doubt}, which a trace cannot repeat."
     if outside.has_iterator:
         raise TracingError(f"{cause} Nor can it be run again, since it reads an iterator.")
-    if recording.largest > max([MOST_CELLS, *(leaf.size for leaf in in_memory if isinstance(leaf, np.ndarray))]):
+    most = max([MOST_CELLS, *(leaf.size for leaf in in_memory if isinstance(leaf, np.ndarray))])
+    if recording.largest > most and (recording.doubt or not recording.has_converted):
         raise TracingError(f"{cause} As written, it would build a dense array of {recording.largest:,} cells.")
     if in_memory:
         warnings.warn(f"{cause} It runs as written at every call.", OptimizerWarning, stacklevel=6)
@@ -156,6 +163,18 @@ def _asks_type(call: Call, reach: Reach) -> bool:
         given = inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments
         return any(type(given.get(name)) in NUMBERS for name in reach.typed)
     return False
+
+
+def _asks_for_dask(call: Call, reach: Reach) -> bool:
+    """`type(x)` and `isinstance(x, da.Array)` never ask `x`."""
+    if not any(is_array(leaf) and not isinstance(leaf, Array) for leaf in call.given):
+        return False
+    given: dict[str, Any] = {}
+    with suppress(TypeError, ValueError):
+        given = inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments
+    names_array = "isinstance" in reach.names and ("Array" in reach.names or id(Array) in reach.objects)
+    is_typed = any(is_array(given[name]) if name in given else name != "self" for name in reach.typed)
+    return names_array or is_typed or "is_dask_collection" in reach.names
 
 
 def _holds_stand_ins(reach: Reach, slots: dict[str, int]) -> bool:
