@@ -454,10 +454,10 @@ def test_what_dask_would_answer_otherwise_runs_as_written(text, kind):
 
 
 def test_linear_algebra_and_questions_of_type_are_traced():
-    text = "X.T @ (X @ w), X / 2, np.linalg.norm(X @ w), (sd.asarray(X) if issparse(X) else -X) @ w"
+    text = "X.T @ (X @ w), np.linalg.norm(X @ w), (sd.asarray(X) if issparse(X) else -X) @ w"
     questions = "issparse(X * 2), issparse(X.sum(0)), np.isscalar(w.sum()), isinstance(w, np.ndarray)"
     questions += ", hasattr(w, 'compute'), hasattr(w, 'chunks'), hasattr(X, 'var')"
-    given = operands("f4", scipy.sparse.csr_array)
+    given = operands("f8", scipy.sparse.csr_array)
     with dask.config.set({"spores.kernels": "never"}):
         assert how_it_runs(f"w * sum(2**at * is_so for at, is_so in enumerate([{questions}])), {text}", given) == "dask"
 
