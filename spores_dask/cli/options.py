@@ -32,6 +32,7 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
         "--delimiter", type=lambda text: "\t" if text in ("tab", r"\t") else text, help="such as ';' or tab"
     )
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table begins with names")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     group.add_argument("--encoding", help="such as shift_jis or cp1251")
     group.add_argument("--duplicates", choices=DUPLICATES, default="sum", help="of the same cell (default: sum)")
     return group
@@ -44,7 +45,7 @@ def reading(options: argparse.Namespace) -> Options:
 
 def as_flags(message: str) -> str:
     """The readers' messages name Python's arguments."""
-    flags = re.sub(r"`(columns|format|delimiter|encoding|duplicates)`", r"--\1", message)
+    flags = re.sub(r"`(columns|format|delimiter|decimal|encoding|duplicates)`", r"--\1", message)
     return flags.replace("`header`", "--header or --no-header")
 
 

@@ -9,84 +9,80 @@ import itertools
 import re
 from collections.abc import Iterator
 from statistics import mode
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .columns import NUMBER, id_names
 from .text import HEAD_LINES, Block, shown
 
-Record = tuple[int, list[str]]  # a line's number within its block, and its fields
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
-_SKIPPED = re.compile(rb'# |% |%%|[ \t,;|:"#%]*$')
+_SKIPPED = re.compile(r'# |% |%%|[ \t,;|:"#%]*$')  # comments and blank rows
+_MARKUP = re.compile(rb'\s*((\[\s*)?\{\s*"|<[!?h])')
+_MISSING = re.compile(r"(?i)|n/?a|nan|null|none|[?-]")
+
+
+class Record(NamedTuple):
+    line: int  # within its block, from 0
+    fields: list[str]
 
 
 class Dialect(NamedTuple):
     delimiter: str
     width: int  # the usual number of fields in a line
     names: list[str] | None
-    records: list[Record]  # the first after the header
+    sample: list[Record]  # the first after the header
 
 
-def records(block: Block, delimiter: str, sample: bool = False) -> Iterator[Record]:
-    """Without comments, blank rows and spaces around fields. Bytes that are not UTF-8 are carried as they are."""
-    lines = ["\n" if _SKIPPED.match(own) else own.decode(errors="surrogateescape") + "\n" for own in block.lines()]
-    if delimiter == " ":
-        lines = [own.replace("\t", " ").strip() + "\n" for own in lines]
-    elif len(delimiter) > 1:
-        lines, delimiter = [own.replace(delimiter, "\x1f") for own in lines], "\x1f"
-    if sample:  # a huge field says no more than its beginning
-        lines = [re.sub(r'([^\s,;|"]{999})[^\s,;|"]+', r"\1", own) if len(own) > 999 else own for own in lines]
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-    try:
-        for fields in reader:
-            if reader.line_num > line + 1 and not sample:  # a stray quote would swallow lines
-                next(csv.reader(lines[line : reader.line_num], reader.dialect, strict=True))
-            if fields:
-                yield line, [field.strip() for field in fields]
-            line = reader.line_num
-    except csv.Error as error:
-        if not (sample and line):  # under a wrong delimiter, a sample may end early
-            raise block.fault(line, f"a quote is not closed, or a field is too long: {error}") from None
+def records(block: Block, delimiter: str) -> Iterator[Record]:
+    """Without spaces around fields. Bytes that are not UTF-8 are carried as they are."""
+    mark, end = delimiter if len(delimiter.encode()) == 1 else "\x1f", 0
+    lines = [own.decode(errors="surrogateescape").replace(delimiter, mark) for own in block.lines()]
+    lines = [own.replace("\t", " ").strip(" ") or " " for own in lines] if mark == " " else lines
+    for at, line in enumerate(lines):
+        if at < end or _SKIPPED.match(line.replace("\x1f", ",")):
+            continue
+        if '"' in line:
+            fields, end = _quoted(block, lines, at, mark)
+        else:
+            fields = [own for own in line.split(mark) if own or mark != " "]
+        yield Record(at, [own.strip().replace(mark, delimiter) for own in fields])
+
+
+def _quoted(block: Block, lines: list[str], at: int, mark: str) -> tuple[list[str], int]:
+    """The fields, and the line after them. Only quotes that are closed as they should be may span lines."""
+    for stop, strict in ((len(lines), True), (at + 1, False)):
+        rest = (lines[n] + "\n" for n in range(at, stop))
+        reader = csv.reader(rest, delimiter=mark, skipinitialspace=True, strict=strict)
+        try:
+            return next(reader), at + reader.line_num
+        except csv.Error as error:
+            cause = f"cannot split the line: {error}"
+    raise block.fault(at, cause)
 
 
 def sniff(top: Block, delimiter: str | None, header: bool | None, first: Dialect | None) -> Dialect:
     """`first` is the dialect of the first part, if this is a later one."""
-    readings = {
-        d: [*itertools.islice(records(top, d, True), HEAD_LINES)] for d in [delimiter] * bool(delimiter) or _DELIMITERS
-    }
-    if not any(readings.values()) or b"\0" in top.data[:512] or re.match(rb'\s*(\[\s*)?\{\s*"|\s*<[!?h]', top.data):
-        raise ValueError(f"{top.file} is {'not a matrix in any known `format`' if any(readings.values()) else 'empty'}")
-    fitting = [d for d, rows in readings.items() if rows and _width(rows) > 1]
-    scores = {d: _evidence(d, readings[d], {*fitting} - {d, " "}) for d in fitting}
-    best = [d for d in fitting if scores[d] == max(scores.values())]
-    if len(best) != 1:
-        cause = f"{' and '.join(map(repr, best))} could each be" if best else "expected several fields, but cannot find"
-        raise _doubt(top, max(readings.values(), key=len), f"{cause} the delimiter. Give `delimiter`.")
-    rows, width, title = readings[best[0]], _width(readings[best[0]]), None
-    while len(rows) > 1 and _is_title(rows[0][1], rows[1][1], width):
+    if b"\0" in top.data[:512] or _MARKUP.match(top.data):
+        raise ValueError(f"{top.file} is not a matrix in any known `format`")
+    delimiter, rows = _find_delimiter(top, [delimiter] if delimiter else list(_DELIMITERS))
+    width, title = _width(rows), Record(0, [])
+    while len(rows) > 1 and _is_title(rows[0].fields, rows[1].fields, width):
         title = rows.pop(0)
-    if (
-        title
-        and header is not False
-        and len(title[1]) == width - 1 > 1
-        and (header or id_names(title[1]))
-        and not id_names(rows[0][1])
-    ):
-        return Dialect(best[0], width, ["", *title[1]], rows)  # R writes no name above the row names
-    if header is None and not (first and first.names and sorted(first.names) == sorted(rows[0][1])):
-        header = _is_header(rows[0][1], [own for _, own in rows[1:] if len(own) >= width], best[0], rows[0][0])
-        if header is None and first is None:
+    names, rest = rows[0].fields, [own.fields for own in rows[1:] if len(own.fields) >= width]
+    lacks_one = len(title.fields) == width - 1 > 1 and not _is_header(rows[0], rest, delimiter)
+    if lacks_one and (id_names(title.fields) if header is None else header):
+        return Dialect(delimiter, width, ["", *title.fields], rows)  # R writes no name above the row names
+    if header is None:
+        header = bool(first and sorted(first.names or ()) == sorted(names)) or _is_header(rows[0], rest, delimiter)
+        if header is None and not (first and (not first.names or not id_names(names))):
             raise _doubt(top, rows, "this line could be a header or data. Say which with `header`.")
-        if not header and title and (len(title[1]) > 2 or id_names(title[1])) and all(title[1][:2]) and best != [" "]:
-            raise _doubt(
-                top, [title, *rows], f"this could be a title or a header that lacks {width} fields. Give `header`."
-            )
-        header = bool(header)
-    return Dialect(best[0], width, *((None, rows) if header is False else (rows[0][1], rows[1:])))
+        if not header and sum(map(bool, title.fields)) > 1 and delimiter != " ":
+            raise _doubt(top, [title, *rows], f"this line lacks {width} fields. If it is a title, give `header`.")
+    return Dialect(delimiter, width, names, rows[1:]) if header else Dialect(delimiter, width, None, rows)
 
 
 def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:
     lines = top.lines()
-    return top.fault(rows[0][0], cause + "".join(f"\n  {n + 1}: {shown(lines[n])}" for n, _ in rows[:3]))
+    return top.fault(rows[0].line, cause + "".join(f"\n  {n + 1}: {shown(lines[n])}" for n, _ in rows[:3]))
 
 
 def _width(rows: list[Record]) -> int:
@@ -97,43 +93,61 @@ def _has_number(fields: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, fields))
 
 
-def _evidence(delimiter: str, rows: list[Record], rivals: set[str]) -> tuple[Any, ...]:
-    """What speaks for a delimiter, weightiest first."""
-    width = _width(rows)
+def _find_delimiter(top: Block, candidates: list[str]) -> tuple[str, list[Record]]:
+    readings = {own: list(itertools.islice(records(top, own), HEAD_LINES)) for own in candidates}
+    if not all(readings.values()):
+        raise ValueError(f"{top.file} is empty")
+    fitting = {own for own, rows in readings.items() if _width(rows) > 1}
+    scores = {own: _evidence(own, readings[own], fitting - {own, " "}) for own in sorted(fitting)}
+    best = [own for own, score in scores.items() if score == max(scores.values())]
+    if len(best) != 1:
+        cause = f"{' and '.join(map(repr, best))} could each be" if best else "expected several fields, but cannot find"
+        raise _doubt(top, readings[candidates[0]], f"{cause} the delimiter. Give `delimiter`.")
+    return best[0], readings[best[0]]
+
+
+def _evidence(delimiter: str, rows: list[Record], rivals: set[str]) -> tuple[int, ...]:
+    """What speaks for a delimiter, weightiest first. Spaces are common within fields, and tabs are not."""
+    width, is_tab = _width(rows), delimiter == "\t"
     full = [fields for _, fields in rows if len(fields) >= width]
     later = full[len(full) // 3 :]
-    clean = [not any(rival in fields[n] for fields in later for rival in rivals) for n in (0, 1)]
     headed = id_names(full[0]) or (not _has_number(full[0]) and all(map(_has_number, later)))
     valued = sum(_has_number(fields[2:3]) for fields in later) > 0.9 * len(later)
-    return headed, delimiter == "\t" and clean[0], valued, all(clean), delimiter != " ", delimiter == "\t", len(full)
+    clean_ids = [not any(rival in fields[n] for fields in later for rival in rivals) for n in (0, 1)]
+    return headed, is_tab and clean_ids[0], valued, all(clean_ids), delimiter != " ", is_tab, len(full)
 
 
 def _is_title(fields: list[str], following: list[str], width: int) -> bool:
-    above_header = len(following) == width and not _has_number(following) and width > 2
-    filled = len(fields) - next((n for n, own in enumerate(reversed(fields)) if own), 0)
-    odd = not filled <= width <= len(fields) + (not following[-1]) or sum(map(bool, fields)) < 2 - (not fields[0])
-    return odd and (above_header or not _has_number(fields))
+    above_header = len(following) == width > 2 and not _has_number(following)
+    misfits = any(fields[width:]) or len(fields) < width - (not following[-1])
+    lone = sum(map(bool, fields)) < 1 + bool(fields[0])
+    return (misfits or lone) and (above_header or not _has_number(fields))
 
 
-def _is_header(first: list[str], rest: list[list[str]], delimiter: str, line: int) -> bool | None:
+def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | None:
     """None if it could be either."""
-    counting = list(map(str, range(len(first))))  # as pandas names columns that have no names
+    first, rest = top.fields, [row for row in rest if row != top.fields]
     if _has_number(first):
-        numbered = first == counting and not line and delimiter != " " and (len(first) > 2 or delimiter != "\t")
-        misfit = rest and not _has_number(first[:2]) and all(NUMBER.fullmatch(own) for row in rest for own in row[:2])
-        return None if numbered or misfit or not first[0] or id_names(first) else False
-    recurs = any(own in first[:2] for row in rest if row != first for own in row[:2])
-    columns = list(zip(*(row for row in rest if row != first), strict=False))
+        # pandas numbers columns that have no names. Edge lists with spaces or tabs often begin with 0 and 1.
+        edges = delimiter == " " or (delimiter == "\t" and len(first) == 2)
+        numbered = first == [*map(str, range(len(first)))] and not top.line and not edges
+        words_above_ids = rest and not _has_number(first[:2]) and all(NUMBER.fullmatch(f) for r in rest for f in r[:2])
+        return None if numbered or words_above_ids or not first[0] or id_names(first) else False
+    recurs = any(own in first[:2] for row in rest for own in row[:2])
     if id_names(first):
         return True if not recurs or any(map(_has_number, rest)) else None
-    spelled = [[re.sub(r"\d+", "0", own) for own in row[:2]] for row in (first, *rest)]
-    hashes = len(rest) > 1 and any(
-        len(own) > 9 and {*map(len, rest)} == {len(own)} for own, rest in zip(first[:2], columns, strict=False)
-    )
-    if recurs or hashes or spelled[0] in spelled[1:] or re.fullmatch(r"(?i)|n/?a|null|none|[?-]", [*first, "x"][2]):
+    forms = [[_form(own) for own in row[:2]] for row in (first, *rest)]
+    if recurs or forms[0] in forms[1:] or any(map(_MISSING.fullmatch, first[2:3])):
         return False  # and a bad value in it is reported
-    digits = [
-        all(re.search(r"\d", own) for own in column) and not re.search(r"\d", name)
-        for name, column in zip(first, columns, strict=False)
-    ]
-    return True if any(digits) or (rest and all(map(_has_number, rest))) else None
+    columns = zip(first, zip(*rest, strict=False), strict=False)
+    above_digits = any(all(map(_has_digit, column)) and not _has_digit(name) for name, column in columns)
+    return True if above_digits or (rest and all(map(_has_number, rest))) else None
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
+
+
+def _form(text: str) -> str:
+    """Alike for ids that differ only in their numbers, and for hashes of one length."""
+    return f"{len(text)} " if re.fullmatch(r"(?=.*\d)[\w-]{10,}", text) else re.sub(r"\d+", "0", text)

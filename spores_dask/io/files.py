@@ -24,6 +24,7 @@ _PARSED = (*TABLES, "Matrix Market", "svmlight", "npz")
 _APPLIES_TO = {
     "delimiter": ("table",),
     "header": ("table",),
+    "decimal": ("table",),
     "columns": TABLES,
     "row_ids": TABLES,
     "col_ids": TABLES,
@@ -38,6 +39,7 @@ class Options(NamedTuple):
     format: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    decimal: str | None = None
     encoding: str | None = None
     duplicates: str = "sum"
     row_ids: Any = None
@@ -61,6 +63,7 @@ def read_matrix(
     format: str | None = None,
     delimiter: str | None = None,
     header: bool | None = None,
+    decimal: str | None = None,
     encoding: str | None = None,
     duplicates: str = "sum",
     row_ids: Any = None,
@@ -73,7 +76,9 @@ def read_matrix(
     memory, on the cluster if they are large or have parts. The result has `sparse.COO` chunks, or NumPy's for
     Matrix Market's array form. A broken file raises a ValueError that names the line and the cause.
     """
-    options = Options(columns, format, delimiter, header, encoding, duplicates, row_ids, col_ids, storage_options)
+    options = Options(
+        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options
+    )
     return load(path, chunks, options).matrix
 
 
@@ -85,6 +90,7 @@ def read_triplets(
     format: str | None = None,
     delimiter: str | None = None,
     header: bool | None = None,
+    decimal: str | None = None,
     encoding: str | None = None,
     duplicates: str = "sum",
     row_ids: Any = None,
@@ -103,13 +109,16 @@ def read_triplets(
         format: "csv" for any delimited text, "parquet", "mtx", "svmlight", "npz", "h5ad", "zarr" or "cellranger".
         delimiter: What stands between fields. A space stands for any run of spaces and tabs.
         header: Whether each file begins with the columns' names.
+        decimal: The decimal mark, "." or ",". The other may then group thousands.
         encoding: Python's name for it.
         duplicates: What becomes of entries of the same cell: "sum", "mean", "last" or "error".
         row_ids: Fixes the rows and their order. Entries with other ids are left out, with a warning.
         col_ids: The same for the columns.
         storage_options: For fsspec, with a URL.
     """
-    options = Options(columns, format, delimiter, header, encoding, duplicates, row_ids, col_ids, storage_options)
+    options = Options(
+        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options
+    )
     files, kind = find_parts(path, options)
     if kind in _PARSED[len(TABLES) :]:
         raise ValueError(f"{path} is in {kind} format, and not a table of triplets. Use read_matrix, or give `format`.")
@@ -155,7 +164,7 @@ def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Optio
 def open_tables(source: Any, files: list[File], kind: str, options: Options) -> list[Table]:
     """Those that have rows."""
     if kind == "table":
-        tables = list(text_tables(files, options.delimiter, options.header))
+        tables = list(text_tables(files, options.delimiter, options.header, options.decimal))
     else:
         tables = list(map(parquet_table, files)) if files else [frame_table(source)]
     if not any(table.sample for table in tables):
@@ -183,6 +192,8 @@ def _check(options: Options) -> None:
         raise ValueError(f"duplicates must be one of {', '.join(DUPLICATES)}, not {options.duplicates!r}")
     if options.header is not None and not isinstance(options.header, bool):  # to pandas, 0 means that there is one
         raise ValueError(f"header must be True, False or None, not {options.header!r}")
+    if options.decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.', ',' or None, not {options.decimal!r}")
     delimiter = options.delimiter
     if delimiter is not None and (not isinstance(delimiter, str) or not delimiter or set(delimiter) & set('"\r\n')):
         raise ValueError(f"delimiter must be some text without quotes or line breaks, not {delimiter!r}")

@@ -21,7 +21,11 @@ FORMATS = {
 TABLES = ("table", "Parquet", "data frame")
 _MAGIC = {b"PAR1": "Parquet", b"\x89HDF": "h5ad"}
 _SUFFIXES = {"mtx": "mtx", "mm": "mtx", "npz": "npz", "parquet": "parquet", "svm": "svmlight", "libsvm": "svmlight"}
-_SVMLIGHT = re.compile(rb"(?i)\s*([-+.\de]+(\s+qid:\S+)?\s+\d+:[-+.\de]+(\s[^,]*)?|[\d, ]*((^|\s+)\d+:[-+.\de]+)+\s*)")
+_PAIR = rb"(?:^|\s+)\d+:[-+.\de]+"
+# A number and a pair; several numbers or none, and only pairs; or any label and several pairs.
+_SVMLIGHT = re.compile(
+    rb"(?i)([-+.\de]+(\s+qid:\S+)?%s(\s[^,]*)?|(\d+(, ?\d+)*)?(%s)+|\S+(%s){2,})" % (_PAIR, _PAIR, _PAIR)
+)
 
 
 def identify(files: Sequence[File], given: str | None) -> tuple[list[File], str]:
@@ -62,7 +66,7 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
     for line in [own for own in head(file).lines() if own.strip()][:50]:
         if b"%matrixmarket" in line[:30].lower():
             return file, "Matrix Market"
-        if b":" in line and _SVMLIGHT.fullmatch(line.partition(b"#")[0]):
+        if b":" in line and _SVMLIGHT.fullmatch(line.partition(b"#")[0].strip()):
             return file, "svmlight"
     named = [(_SUFFIXES | {"svmlight": "svmlight"}).get(own) for own in file.name.lower().split(".")[1:][-2:]]
     return file, FORMATS[next(filter(None, named), "csv")]

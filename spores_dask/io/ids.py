@@ -1,9 +1,10 @@
 """Numbers the ids of a table: first within each piece, and then across the pieces."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,48 +12,93 @@ from pyarrow import compute
 
 _INTEGER = r"(0|-?[1-9][0-9]{0,17})"
 _PADDING = 2**24  # characters; ids that would need more, and 8 times their own, are not padded to one width
-_SPREAD = 4  # integers that span no more than this many times their count need no hash table
+_SPREAD = 8  # integers that span no more than this many times their count need no hash table
 
 
-def encode(column: Any) -> tuple[np.ndarray, Any]:
-    """For an Arrow array, positions in another that lists its ids. A null there is an id that does not occur."""
-    if pa.types.is_signed_integer(column.type) and len(values := column.to_numpy()):
+class Run(NamedTuple):
+    """Integer ids that lie close together: position n stands for `low + n`, whether that occurs or not."""
+
+    low: int
+    occurs: np.ndarray
+
+
+Listed = Run | list[Any]  # the ids that a piece's positions refer to. A list holds Arrow arrays, which run on.
+
+
+def encode(columns: Sequence[Any]) -> tuple[np.ndarray, Listed]:
+    """Positions for the ids in some Arrow arrays."""
+    if sum(map(len, columns)) and all(own.type in (pa.int32(), pa.int64()) for own in columns):
+        values = np.concatenate(list(map(np.from_dlpack, columns)))
         low, high = int(values.min()), int(values.max())
-        if high - low < min(_SPREAD * len(values), 2**31) and values.itemsize >= 4:
-            positions, absent = (
-                (values - low if low else values).astype(np.int32, copy=False),
-                np.ones(high - low + 1, bool),
-            )
-            absent[positions] = False
-            return positions, pa.array(np.arange(len(absent)) + low, mask=absent)
-    encoded = column.dictionary_encode()
-    return encoded.indices.to_numpy().astype(np.int32, copy=False), encoded.dictionary
+        if high - low < min(_SPREAD * len(values), 2**31):
+            values -= low
+            occurs = np.zeros(high - low + 1, bool)
+            occurs[values] = True
+            return values.astype(np.int32, copy=False), Run(low, occurs)
+    encoded = [own.dictionary_encode() for own in columns]
+    starts = itertools.accumulate((len(own.dictionary) for own in encoded), initial=0)
+    positions = [own.indices.to_numpy().astype(np.int32) + start for own, start in zip(encoded, starts, strict=False)]
+    return np.concatenate(positions or [np.empty(0, np.int32)]), [_occurring(own) for own in encoded]
 
 
-def number(pieces: Sequence[Sequence[Any]], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], bool]:
-    """The ids of an axis: those that are given, or else all in order. For each piece, whose lists of ids run on,
-    their positions, as an offset if possible. And whether some are left out, at position -1."""
-    lists = [ids for piece in pieces for ids in piece if len(ids)] or [pa.array([], pa.int64())]
-    whole = all(pa.types.is_signed_integer(ids.type) for ids in lists)
-    encoded = pa.concat_arrays([ids.cast("int64") if whole else as_text(ids) for ids in lists]).dictionary_encode()
-    distinct = encoded.dictionary if whole else _integers_if_unchanged(encoded.dictionary)
+def _occurring(encoded: Any) -> Any:
+    """The dictionary, with null for a category that no row has."""
+    occurs = np.zeros(len(encoded.dictionary), bool)
+    occurs[encoded.indices.to_numpy()] = True
+    return (
+        encoded.dictionary if occurs.all() else encoded.dictionary.take(pa.array(np.arange(len(occurs)), mask=~occurs))
+    )
+
+
+def number(pieces: Sequence[Listed], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], bool]:
+    """The ids of an axis: those that are given, or else all in order. For each piece, where its positions go, as an
+    offset or a table. And whether some are left out, which go to -1."""
+    runs = [own for own in pieces if isinstance(own, Run)]
+    low, high = min((own.low for own in runs), default=0), max((own.low + len(own.occurs) for own in runs), default=0)
+    if len(runs) == len(pieces) and high - low <= sum(len(own.occurs) for own in runs):
+        occurs, places = (
+            np.zeros(high - low, bool),
+            [slice(own.low - low, own.low - low + len(own.occurs)) for own in runs],
+        )
+        for run, place in zip(runs, places, strict=True):
+            occurs[place] |= run.occurs
+        lists = _as_list(Run(low, occurs))
+    else:
+        listed = list(map(_as_list, pieces))
+        ends = itertools.accumulate((sum(map(len, own)) for own in listed), initial=0)
+        lists, places = [ids for own in listed for ids in own], [slice(*own) for own in itertools.pairwise(ends)]
+    ids, table, lacks = _numbered([own for own in lists if len(own)], given, noun)
+    return ids, [table[own] if lacks else _simplified(table[own]) for own in places], lacks
+
+
+def _as_list(ids: Listed) -> list[Any]:
+    return [pa.array(np.arange(len(ids.occurs)) + ids.low, mask=~ids.occurs)] if isinstance(ids, Run) else ids
+
+
+def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The ids of the axis, the position of each item of the lists, and whether some have none."""
+    whole = all(pa.types.is_signed_integer(own.type) for own in lists)
+    if whole or any(own.type != pa.string() for own in lists) or sum(own.nbytes for own in lists) >= 2**31:
+        lists = [own.cast("int64") if whole else as_text(own) for own in lists]
+    encoded = compute.dictionary_encode(pa.chunked_array(lists), memory_pool=pa.system_memory_pool()).chunks
+    spelled = encoded[-1].dictionary
+    distinct = spelled if whole else _integers_if_unchanged(spelled)
     if given is None:
         order = np.from_dlpack(compute.sort_indices(distinct)).astype(np.intp)
         ids, positions = as_numpy(distinct.take(order)), np.empty_like(order)
         positions[order] = np.arange(len(order))
     else:
         ids, known = checked(given, noun)
-        found = (compute.index_in(as_text(own), known) for own in (encoded.dictionary, distinct))
+        found = (compute.index_in(as_text(own), known) for own in (spelled, distinct))
         positions = compute.coalesce(*found).fill_null(-1).to_numpy()
     if len(unknown := np.flatnonzero(positions < 0)):
         example = str(distinct[unknown[0]].as_py())[:60]
         message = f"{noun} lacks {len(unknown):,} of the table's {len(positions):,} ids, such as {example!r}"
         if len(unknown) == len(positions):
             raise ValueError(message)
-        warnings.warn(f"{message}. Their entries are left out.", stacklevel=5)
-    table = np.append(positions, -1).astype(np.int32)[encoded.indices.fill_null(-1).to_numpy()]
-    tables = np.split(table, np.cumsum([sum(map(len, piece)) for piece in pieces])[:-1])
-    return ids, [own if len(unknown) else _simplified(own) for own in tables], bool(len(unknown))
+        warnings.warn(f"{message}. Their entries are left out.", stacklevel=6)
+    positions = np.append(positions, -1).astype(np.int32)
+    return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), bool(len(unknown))
 
 
 def checked(given: Any, noun: str) -> tuple[np.ndarray, Any]:

@@ -13,7 +13,8 @@ from dask.array.core import Array
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, joined
 from .sources import File
-from .text import Block, Span, blocks, head, shown, spans, split_columns, split_words
+from .text import Block, Span, blocks, head, shown, spans
+from .words import split_columns, split_words
 
 _WORDS = {
     "object": ("matrix",),
@@ -103,7 +104,7 @@ def parse(span: Span, header: Header) -> Piece:
 
 def _columns(block: Block, header: Header) -> list[np.ndarray]:
     width, sizes = len(header.dtypes), () if header.dense else header.shape
-    if b"x" not in block.data and (table := split_columns(block.data, [*map(pa.type_for_alias, header.dtypes)], " ")):
+    if table := split_columns(block.data, [*map(pa.type_for_alias, header.dtypes)], " "):
         columns = list(map(np.from_dlpack, table))
         if all(c.min(initial=1) >= 1 and c.max(initial=0) <= n for c, n in zip(columns, sizes, strict=False)):
             return columns

@@ -12,7 +12,8 @@ from pyarrow import compute
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, joined
 from .sources import File
-from .text import BLOCK_BYTES, Span, blocks, spans, split_words
+from .text import BLOCK_BYTES, Span, blocks, spans
+from .words import split_words
 
 _NO_PAIR = "{} is not an index:value pair of numbers"
 

@@ -10,7 +10,7 @@ from dask.array.core import Array
 
 from .columns import Columns, choose, id_names
 from .ids import encode, number
-from .pieces import Parsed, Piece, Shift, joined, shifted
+from .pieces import Parsed, Piece, Shift
 from .sources import File
 from .tables import Batch, Table, applied
 
@@ -40,6 +40,7 @@ def read_tables(
     (row_ids, row_tables, lacks_rows), (col_ids, col_tables, lacks_cols) = map(
         number, lists, ids, ("row_ids", "col_ids")
     )
+    del lists, parsed.facts  # the pieces' lists of text ids can be half as large as the matrix
     shifts = [Shift(*own, lacks_rows or lacks_cols) for own in zip(row_tables, col_tables, strict=True)]
     matrix = parsed.assemble((len(row_ids), len(col_ids)), chunks, shifts, duplicates, (row_ids, col_ids))
     labels = [repr(tables[0].names[n]) if tables[0].names else f"column {n}" for n in choices[0]]
@@ -82,15 +83,10 @@ def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
 
 
 def _piece(chosen: tuple[int, ...], batches: Iterable[Batch]) -> Piece:
-    """Its facts are the lists of row ids and of column ids that its positions refer to, and the doubts."""
-    pieces, lists, doubts = [Piece(*np.empty((2, 0), np.int32), np.empty(0), None)], (list[Any](), list[Any]()), []
-    for batch in batches:
-        positions = []
-        for n, known in zip(chosen, lists, strict=False):
-            own, ids = encode(batch.columns[n])
-            positions.append(shifted(own, sum(map(len, known))))
-            known.append(ids)
-        values = batch.columns[chosen[2]].to_numpy() if chosen[2:] else np.ones(len(own))
-        pieces.append(Piece(positions[0], positions[1], values, None))
-        doubts += batch.doubts
-    return joined(pieces, (*lists, doubts[:1]))
+    """Its facts are the row ids and the column ids that its positions refer to, and the doubts."""
+    batches = list(batches)
+    # Each column is dropped once it is joined, which matters where one piece is the whole file.
+    (rows, row_ids), (cols, col_ids) = (encode([own.columns.pop(n) for own in batches]) for n in chosen[:2])
+    values = [np.from_dlpack(own.columns.pop(n)) for n in chosen[2:] for own in batches] or [np.ones(len(rows))]
+    facts = row_ids, col_ids, [doubt for own in batches for doubt in own.doubts][:1]
+    return Piece(rows, cols, values[0] if len(values) == 1 else np.concatenate(values), facts)
