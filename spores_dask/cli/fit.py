@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..cluster.connections import connected
-from ..io.atomic import check_outputs, write_atomically
 from ..io.arrays import asarray
+from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.svmlight import read_svmlight_files
@@ -117,10 +117,9 @@ def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], 
     if options.model in _FACTORING:
         loaded = load(options.file, "auto", reading(options))
         ids = dict(zip(("row_ids", "col_ids"), ids_of(loaded), strict=True))
-        uneven = {name: ids.pop(name).tolist() for name in list(ids) if ids[name].dtype.kind == "T"}
         kind = "zarr without ids" if loaded.format == "zarr" and loaded.ids() is None else loaded.format
         source = {**ids, "id_columns": options.columns and options.columns[:2], "file_format": kind}
-        return {"X": loaded.matrix}, source, uneven, loaded.how
+        return {"X": loaded.matrix}, source, {}, loaded.how
     files, kind = find_parts(options.file, reading(options))
     if options.target:
         if options.n_features:

@@ -33,7 +33,7 @@ def _entries(chunk: Any) -> int:
 
 
 def remember(model: Any, notes: dict[str, Any]) -> None:
-    """Keeps with a model what does not fit an array: a table's features, or ids of very uneven length."""
+    """Keeps with a model how a table's columns became its features."""
     if notes:
         model.table_ = json.dumps(notes)
 

@@ -128,7 +128,6 @@ def _features(files: list[File], known: int, zero_based: bool | None, duplicates
 def _ids(model: Any) -> tuple[np.ndarray, np.ndarray]:
     """Those of the rows and of the columns. Where the model has none, positions stand in, with a warning."""
     source, ids, unnamed = model.get_source(), [], []
-    source = source._replace(**{name: np.array(own, "T") for name, own in remembered(model).items()})
     axes = {"rows": (source.row_ids, model.row_factors_), "columns": (source.col_ids, model.col_factors_)}
     for noun, (own, factors) in axes.items():
         ids.append(np.arange(len(factors)) if own is None else own)

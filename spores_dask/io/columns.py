@@ -19,7 +19,7 @@ _TIME = r"time(stamp)?|date"
 _PERIOD = r"year|month|week|day|hour|dt|ds|ts|.*timestamp.*|.*date"
 # Seconds since 1970, from 1980 to 2039, in any unit down to nanoseconds; or a day as 20240131.
 _STAMP = re.compile(r"([3-9]\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?|1\.\d+e\+(09|12|15|18)|(19|20)\d\d[01]\d[0-3]\d(\.0)?")
-_LIST = re.compile(r"\d+([ ,;|]+\d+){2,}|\d{1,9}[ ,;|]+\d{1,2}|[\[(].*,.*[\])]")
+_LIST = re.compile(r"\d+([ ,;|]+\d+){2,}|\d{1,9}[ ,;|]+\d{1,2}|[\[(].*,.*[\])]|\d+:|\w+(\|[\w-]+)+")
 
 
 def _plain(name: str) -> str:
@@ -36,6 +36,10 @@ def id_names(fields: Sequence[str]) -> bool:
     return len({own for own in map(_plain, fields) if re.fullmatch("|".join([*_ROLES[:2], _ENDS]), own)}) > 1
 
 
+def is_row_name(name: str) -> bool:
+    return len(name) > 1 and bool(re.fullmatch(_ROLES[0], _plain(name)))
+
+
 def positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
     """A name is matched exactly if it can be, and else without regard to case."""
     found, names = [], table.names or []
@@ -47,7 +51,7 @@ def positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
             matches = matches or [n for n, name in enumerate(names) if name.lower() == str(own).lower()]
         if len(matches) != 1 or matches[0] in found:
             raise ValueError(
-                f"{table.name}: {own!r} must name one more of the columns {names or [*range(table.width)]}"
+                f"{table.name}: {own!r} must name one of the `columns` {names or [*range(table.width)]}, and only once"
             )
         found += matches
     return tuple(found)
@@ -62,6 +66,7 @@ def choose(table: Table, wanted: Columns) -> tuple[int, ...]:
             )
         return positions(table, wanted)
     plain = list(map(_plain, table.names)) if table.names else ["?"] * table.width
+    plain = [name if name != "i" or "j" in plain else "?" for name in plain]  # beside u, it is the item
     named = [next((n for n, name in enumerate(plain) if re.fullmatch(role, name)), None) for role in _ROLES]
     sure, aside = None not in named[:2], {*table.index, *table.partition}
     ignored = f"{_INDEX}|{_TIME}" + "|id" * sure
@@ -99,12 +104,14 @@ def _objection(
             return f"column {n} looks like a time or an id, and not like a value"
     if sure:
         return ""
-    labelled = 0 not in usable and 0 not in table.index and is_index(plain[0]) and not numeric[0]
+    labelled = any(is_index(plain[n]) and not numeric[n] for n in range(table.width) if n not in usable)
     wide = len(usable) > 5 or (len(usable) > 3 and not any(stamps[n] for n in usable[3:]))
     fractions = [
         numeric[n] and any(re.search(r"[.,]\d*[1-9](?!\d*e)|e-", own) for own in columns[n]) for n in found[:2]
     ]
-    if not valued and (all(fractions) or ((wide or labelled) and all(numeric[n] for n in usable[1:]))):
+    stems = [re.sub(r"\d+", "0", plain[n]) for n in found]
+    labelled |= len(stems) > 2 and stems[0] != stems[1] == stems[2]  # as in gene,sample1,sample2
+    if not valued and (any(fractions) or ((wide or labelled) and all(numeric[n] for n in usable[1:]))):
         return "this looks like a dense table or like adjacency lists, which are not triplets"
     if any(2 * sum(bool(_LIST.fullmatch(own)) for own in columns[n]) > len(columns[n]) for n in found[:2]):
         return "an id looks like a list, as in adjacency lists or under a wrong `delimiter`"

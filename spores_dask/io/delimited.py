@@ -43,7 +43,7 @@ def text_tables(
         if not sample:
             continue
         if names and (any(names[dialect.width :]) or any(sample[0][len(names) :])):
-            raise top.fault(dialect.sample[0].line, f"it has {dialect.width} fields, but the header has {len(names)}")
+            raise top.fault(dialect.sample[0].line, f"it has {len(sample[0])} fields, but the header has {len(names)}")
         width = max(n + 1 for row in (names, *sample) for n, own in enumerate(row[: dialect.width]) if own)
         how = f"delimiter {dialect.delimiter!r}, {'a' if names else 'no'} header"
         parts = partial(_parts, top, dialect, decimal)

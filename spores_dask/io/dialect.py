@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from statistics import mode
 from typing import NamedTuple
 
-from .columns import NUMBER, id_names
+from .columns import NUMBER, id_names, is_row_name
 from .text import HEAD_LINES, Block, shown
 
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
 _SKIPPED = re.compile(r'# |% |%%|[ \t,;|:"#%]*$')  # comments and blank rows
 _MARKUP = re.compile(rb'\s*((\[\s*)?\{\s*"|<[!?h])')
-_MISSING = re.compile(r"(?i)|n/?a|nan|null|none|[?-]")
+_BAD_VALUE = re.compile(r"(?i)|#?n/?a|nan|null|none|[?-]|\W?\d.*")
 
 
 class Record(NamedTuple):
@@ -68,16 +68,24 @@ def sniff(top: Block, delimiter: str | None, header: bool | None, first: Dialect
     while len(rows) > 1 and _is_title(rows[0].fields, rows[1].fields, width):
         title = rows.pop(0)
     names, rest = rows[0].fields, [own.fields for own in rows[1:] if len(own.fields) >= width]
-    lacks_one = len(title.fields) == width - 1 > 1 and not _is_header(rows[0], rest, delimiter)
-    if lacks_one and (id_names(title.fields) if header is None else header):
+    quoted = all(top.lines()[own.line].startswith(b'"') for own in (title, rows[0]))
+    if (
+        len(title.fields) == width - 1 > 1
+        and quoted
+        and delimiter in " \t"
+        and header is not False
+        and _has_number(names)
+    ):
         return Dialect(delimiter, width, ["", *title.fields], rows)  # R writes no name above the row names
-    if header is None:
-        header = bool(first and sorted(first.names or ()) == sorted(names)) or _is_header(rows[0], rest, delimiter)
-        if header is None and not (first and (not first.names or not id_names(names))):
-            raise _doubt(top, rows, "this line could be a header or data. Say which with `header`.")
-        if not header and sum(map(bool, title.fields)) > 1 and delimiter != " ":
-            raise _doubt(top, [title, *rows], f"this line lacks {width} fields. If it is a title, give `header`.")
-    return Dialect(delimiter, width, names, rows[1:]) if header else Dialect(delimiter, width, None, rows)
+    seen = _is_header(rows[0], rest, delimiter)
+    if first and first.names:  # a later part repeats the header, has one of its own, or was cut off by `split`
+        seen = header = sorted(first.names) == sorted(names) or bool(seen)
+    if header is not False and not seen and sum(map(bool, title.fields)) > 1 + (delimiter == " "):
+        raise _doubt(top, [title, *rows], f"expected {width} fields. To skip this line, say that there is no `header`.")
+    if header is None and seen is None and first is None:
+        raise _doubt(top, rows, "this line could be a header or data. Say which with `header`.")
+    headed = seen if header is None else header
+    return Dialect(delimiter, width, names, rows[1:]) if headed else Dialect(delimiter, width, None, rows)
 
 
 def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:
@@ -133,19 +141,14 @@ def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | Non
         numbered = first == [*map(str, range(len(first)))] and not top.line and not edges
         words_above_ids = rest and not _has_number(first[:2]) and all(NUMBER.fullmatch(f) for r in rest for f in r[:2])
         return None if numbered or words_above_ids or not first[0] or id_names(first) else False
-    recurs = any(own in first[:2] for row in rest for own in row[:2])
-    if id_names(first):
-        return True if not recurs or any(map(_has_number, rest)) else None
+    if any(map(_BAD_VALUE.fullmatch, first[2:3])) and any(r[2] for r in rest) and not id_names(first):
+        return False  # and the value is reported
     forms = [[_form(own) for own in row[:2]] for row in (first, *rest)]
-    if recurs or forms[0] in forms[1:] or any(map(_MISSING.fullmatch, first[2:3])):
-        return False  # and a bad value in it is reported
-    columns = zip(first, zip(*rest, strict=False), strict=False)
-    above_digits = any(all(map(_has_digit, column)) and not _has_digit(name) for name, column in columns)
-    return True if above_digits or (rest and all(map(_has_number, rest))) else None
-
-
-def _has_digit(text: str) -> bool:
-    return any(map(str.isdigit, text))
+    like_data = forms[0] in forms[1:] or any(own in first[:2] for row in rest for own in row[:2])
+    above_numbers = bool(rest) and all(map(_has_number, rest))
+    if id_names(first) or is_row_name(first[0]):
+        return True if above_numbers or not like_data else None
+    return False if like_data else above_numbers or None
 
 
 def _form(text: str) -> str:

@@ -1,5 +1,6 @@
 """From a table with a row for each observation to the features and the target of a linear model."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ import pyarrow as pa
 import scipy.sparse
 from pyarrow import compute
 
-from .columns import NUMBER, is_index, positions
+from .columns import is_index, positions
 from .ids import as_numpy, as_text
 from .tables import Table
 from .triplets import with_shared_header
 
 Column = str | int  # by name or by position
+_QUANTITY = re.compile(r"(?i)[$€£¥]? ?[-+−]?[.,]?\d[\d.,'\s]*(e[-+]?\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?")
 _FEW_LEVELS = 20  # more than this, and nearly one for each row, make a column an id
 
 
@@ -46,10 +48,10 @@ def other_columns(table: Table, taken: Sequence[Column]) -> list[Column]:
 
 
 def kind_of(table: Table, column: Column) -> type:
-    """A column that begins with some numbers has to hold only numbers, so that `NA` does not make it a category."""
+    """A column that begins with quantities has to hold plain numbers, so that `NA` or `5 kg` makes it no category."""
     (n,) = positions(table, [column])
     texts = {row[n] for row in table.sample if n < len(row)} - {"", "None", "nan", "NaN", "NA", "N/A", "null", "?"}
-    return float if 2 * sum(bool(NUMBER.fullmatch(own)) for own in texts) >= len(texts) else str
+    return float if 2 * sum(bool(_QUANTITY.fullmatch(own)) for own in texts) >= len(texts) else str
 
 
 def read_columns(tables: list[Table], kinds: dict[Column, type]) -> dict[Column, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from dask.array.core import Array
 
-from .pieces import LONGEST_AXIS, Parsed, Piece, joined
+from .pieces import LONGEST_AXIS, Parsed, Piece, empty_piece, joined
 from .sources import File
 from .text import Block, Span, blocks, head, shown, spans
 from .words import split_columns, split_words
@@ -92,7 +92,7 @@ def _read_array(file: File, header: Header) -> np.ndarray:
 
 def parse(span: Span, header: Header) -> Piece:
     """Its facts are how many entries the span lists."""
-    pieces = [Piece(*np.empty((2, 0), np.int32), np.empty(0, [*header.dtypes, float][2]), None)]
+    pieces = [empty_piece([*header.dtypes, float][2])]
     for rows, cols, *value in (_columns(block, header) for block in blocks(span)):
         pieces.append(Piece(rows - 1, cols - 1, value[0] if value else np.ones(len(rows)), None))
     count = sum(len(piece.rows) for piece in pieces)

@@ -26,6 +26,7 @@ ON_WORKERS_ABOVE = 2**26  # bytes; one smaller file is read on the client, where
 LONGEST_AXIS = 2**31 - 1
 DUPLICATES = ("sum", "mean", "last", "error")
 _SAMPLED = 64  # one row number in this many entries goes to the client, to balance the chunks
+_repeats: dict[tuple[str, str], int] = {}  # by an array's name, which is all that `persist` keeps of it
 
 
 class Piece(NamedTuple):
@@ -45,6 +46,10 @@ class Shift(NamedTuple):
     drops: bool = False  # whether a table has -1 for entries that are to be left out
 
 
+def empty_piece(dtype: Any) -> Piece:
+    return Piece(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, dtype), None)
+
+
 def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
     pieces = [piece for piece in pieces if len(piece.rows)] or pieces[:1]
     if len(pieces) == 1:
@@ -54,15 +59,15 @@ def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
 
 
 def with_repeats(X: Array, count: int, duplicates: str) -> Array:
-    """Notes, on the layer of a new array, how many entries of its files repeated an earlier one's cell."""
-    X.dask.layers[X.name].spores_repeats = {duplicates: count}
+    """Notes how many entries in the files of a new array repeated an earlier one's cell."""
+    if count:
+        _repeats[X.name, duplicates] = count
     return X
 
 
 def repeats_in(X: Array, *treatments: str) -> int:
     """The same count for the files behind any array, where `duplicates` was one of the treatments."""
-    notes = [getattr(layer, "spores_repeats", {}) for layer in X.dask.layers.values()]
-    return sum(note.get(own, 0) for note in notes for own in treatments)
+    return sum(_repeats.get((name, own), 0) for name in X.dask.layers for own in treatments)
 
 
 class Parsed:
@@ -131,7 +136,8 @@ class Parsed:
         if duplicates == "error" and cell:
             row_id, col_id = (str(own[n]) for own, n in zip(ids or map(range, shape), cell, strict=True))
             raise ValueError(
-                f"{self._name}: {count:,} entries repeat a cell, such as that of row {row_id!r} and column {col_id!r}. "
+                f"{self._name}: row {row_id[:60]!r} and column {col_id[:60]!r} have more than one entry ({count:,} "
+                "repeated in all). "
                 "`duplicates` may be 'sum', 'mean' or 'last'."
             )
         meta, layer = empty_meta(2, dtype, True), dict(zip(keys, values[: len(indices)], strict=False))

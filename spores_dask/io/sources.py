@@ -49,6 +49,8 @@ class _Nameless(io.BufferedReader):
 def find_files(source: Any, storage_options: dict[str, Any] | None = None) -> list[File]:
     """A list keeps its order. Other parts are sorted by name, with part 2 before part 10."""
     if isinstance(source, list | tuple):
+        if odd := [own for own in source if not isinstance(own, str | os.PathLike)]:
+            raise TypeError(f"A list must hold paths, globs or URLs, not {type(odd[0]).__name__}. Make one data frame.")
         files = [file for own in source for file in find_files(own, storage_options)]
         if len({(file.fs, file.path) for file in files}) < len(files) or not files:
             raise ValueError(f"The list {source} must name some files, and none of them twice")

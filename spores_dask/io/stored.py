@@ -1,6 +1,7 @@
 """Matrices that open lazily: AnnData's layout in zarr or HDF5, as `write_matrix` also writes it, and Cell Ranger's."""
 
 import importlib
+import itertools
 import json
 import math
 import re
@@ -16,9 +17,10 @@ import scipy.sparse
 import sparse
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from ..compat.dask_internals import make_array
+from ..lift.statistics import CountedLayer
 from ..runtime.boxes import ranges
 from .arrays import as_chunk, is_auto, normalize
 from .chunking import Chunks, auto_chunks, chunk_count
@@ -33,47 +35,19 @@ NOTES, VERSION = "spores-dask", 1  # the attribute that `write_matrix` adds to t
 Ids = Callable[[], tuple[np.ndarray, np.ndarray] | None]  # reads them only when they are wanted
 
 
-class StoredMatrix(sparse.SparseArray):
-    """Stands for the data on disk in a graph, so that the planner knows its density without reading it."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any, entries: Sequence[int], read: Callable[..., Any]) -> None:
-        self.dtype, self.entries, self.read = np.dtype(dtype), tuple(entries), read  # entries: in each chunk
-        super().__init__(shape)
-
-    @property
-    def nnz(self) -> int:
-        return sum(self.entries)
-
-    def __repr__(self) -> str:
-        return f"<StoredMatrix of shape {self.shape} with {self.nnz:,} entries>"
-
-    def asformat(self, format: str) -> Any:
-        return self.read(*((0, n) for n in self.shape)).asformat(format)
-
-    def todense(self) -> np.ndarray:
-        return self.asformat("coo").todense()
-
-    def _reduce_calc(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("Compute the Dask array instead")
-
-    _reduce_return = _reduce_calc
+def _lazy(read: Callable[..., Any], sizes: Chunks, dtype: Any, entries: Sequence[float], whole: Any = None) -> Array:
+    """Each chunk is `read` of its rows and columns, and of the result of the function `whole` if there is one."""
+    loaded, name = (f"{own}-{uuid.uuid4().hex}" for own in ("load", "read"))
+    tasks: dict[Any, Any] = {loaded: Task(loaded, whole)} if whole else {}
+    shared = list(map(TaskRef, tasks))
+    for (i, rows), (j, cols) in itertools.product(*(enumerate(ranges(own)) for own in sizes)):
+        tasks[name, i, j] = Task((name, i, j), read, rows, cols, *shared)
+    graph = HighLevelGraph({name: CountedLayer(tasks, entries)}, {name: set()})
+    return make_array(graph, name, sizes, empty_meta(2, np.dtype(dtype), True))
 
 
-def _lazy(stored: StoredMatrix, sizes: Chunks, chunks: Any, whole: Callable[[], Any] | None = None) -> Array:
-    """Each chunk is `stored.read` of its rows and columns, after the result of `whole` if there is one."""
-    source, loaded, name = (f"{own}-{uuid.uuid4().hex}" for own in ("stored", "load", "read"))
-    layer: dict[Any, Any] = {loaded: Task(loaded, whole)} if whole else {}
-    before = list(map(TaskRef, layer))
-    for i, rows in enumerate(ranges(sizes[0])):
-        for j, cols in enumerate(ranges(sizes[1])):
-            layer[name, i, j] = Task((name, i, j), _read, TaskRef(source), rows, cols, *before)
-    graph = HighLevelGraph({source: {source: DataNode(source, stored)}, name: layer}, {source: set(), name: {source}})
-    X = make_array(graph, name, sizes, empty_meta(2, stored.dtype, True))
+def _rechunked(X: Array, chunks: Any) -> Array:
     return X if is_auto(chunks) else X.rechunk(normalize(chunks, X.shape, X.dtype))
-
-
-def _read(stored: StoredMatrix, *arguments: Any) -> sparse.COO:
-    return stored.read(*arguments)
 
 
 def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
@@ -81,10 +55,9 @@ def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
         raise ValueError(f"{files[0]} and {files[1]} are each a whole matrix. Open one at a time.")
     file = files[0]
     if (notes := _notes(file)) is not None:  # without zarr, which takes longer to import than all the rest
-        sizes, counts, dtype = (tuple(notes["rows"]), (notes["columns"],)), notes["entries"], notes["dtype"]
-        stored = StoredMatrix(tuple(map(sum, sizes)), dtype, counts, partial(_slab, file, 0, notes["token"]))
-        X = with_repeats(_lazy(stored, sizes, chunks), notes["summed"], "sum")
-        return X, partial(_written_ids, file, notes["ids"])
+        sizes: Chunks = tuple(notes["rows"]), (notes["columns"],)
+        X = _lazy(partial(_slab, file, 0, notes["token"]), sizes, notes["dtype"], notes["entries"])
+        return _rechunked(with_repeats(X, notes["summed"], "sum"), chunks), partial(_written_ids, file, notes["ids"])
     _needs("h5py" if not file.is_zarr else "zarr", file)
     with _root(file) as root:
         X = root["X"]
@@ -97,8 +70,8 @@ def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
             raise ValueError(f"X is {dtype} of shape {shape}, with {len(ends):,} pointers")
         sizes = auto_chunks(shape[:: -1 if axis else 1], ends[1:])
         counts = np.diff(ends[np.cumsum([0, *sizes[0]])]).tolist()
-    stored = StoredMatrix(shape, dtype, counts, partial(_slab, file, axis, counts and int(ends[-1])))
-    return _lazy(stored, sizes[:: -1 if axis else 1], chunks), partial(_annotated_ids, file)
+    X = _lazy(partial(_slab, file, axis, int(ends[-1])), sizes[:: -1 if axis else 1], dtype, counts)
+    return _rechunked(X, chunks), partial(_annotated_ids, file)
 
 
 def _needs(module: str, file: File) -> Any:
@@ -115,10 +88,12 @@ def _notes(file: File) -> dict[str, Any] | None:
         return None
     except ValueError as error:
         raise ValueError(f"{file} is damaged: {error}") from None
-    if notes and notes["version"] > VERSION:
+    if notes and notes.get("version", 0) > VERSION:
         raise ValueError(
             f"{file} has format version {notes['version']}, which is newer than {VERSION}. Upgrade spores-dask."
         )
+    if notes and (lacking := {"token", "dtype", "rows", "columns", "entries", "summed", "ids"} - notes.keys()):
+        raise ValueError(f"{file} is damaged: its attribute {NOTES!r} lacks {sorted(lacking)}")
     return notes
 
 
@@ -196,12 +171,12 @@ def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
     height = math.ceil(header.shape[0] / chunk_count(header.entries)) or 1
     dtype = [*header.dtypes, "float64"][2]
     sizes = normalize((height, -1) if is_auto(chunks) else chunks, header.shape, dtype)
-    stored = StoredMatrix(header.shape, dtype, [header.entries], _cut)
+    entries = np.outer(*sizes).ravel() / max(1, math.prod(header.shape)) * header.entries  # only their sum is known
 
     def ids() -> tuple[np.ndarray, np.ndarray]:
         return _first_fields(features, header.shape[0]), _first_fields(barcodes, header.shape[1])
 
-    return _lazy(stored, sizes, "auto", partial(_whole, matrix, header)), ids
+    return _lazy(_cut, sizes, dtype, entries.tolist(), partial(_whole, matrix, header)), ids
 
 
 def _whole(file: File, header: Header) -> scipy.sparse.csr_array:

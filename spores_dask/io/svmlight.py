@@ -10,7 +10,7 @@ import numpy as np
 from dask.array.core import Array
 from pyarrow import compute
 
-from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, joined
+from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, empty_piece, joined
 from .sources import File
 from .text import BLOCK_BYTES, Span, blocks, spans
 from .words import split_words
@@ -47,7 +47,7 @@ def read_svmlight_files(
 
 def _parse(span: Span, first: int, last: int) -> Piece:
     """Its facts are the labels, and the lowest and the highest index."""
-    pieces, labels = [Piece(*np.empty((2, 0), np.int32), np.empty(0), None)], [np.empty(0)]
+    pieces, labels = [empty_piece(float)], [np.empty(0)]
     for block in blocks(span, BLOCK_BYTES // 4):  # words take many times the room of their text
         words, counts = split_words(block, "#")
         is_label = np.diff(words.lines, prepend=-1) > 0

@@ -51,21 +51,12 @@ def frame_table(frame: Any) -> Table:
     """Of pandas, Polars, Arrow or Dask. None of them is imported for this."""
     frame = frame.collect() if hasattr(type(frame), "collect_schema") and hasattr(type(frame), "collect") else frame
     lazy = dask.is_dask_collection(frame)
-    top = (
-        frame.head(SAMPLE_ROWS, compute=False).compute()
-        if lazy
-        else frame[:SAMPLE_ROWS]
-        if not _is_pandas(frame)
-        else frame.head(SAMPLE_ROWS)
-    )
-    top = frame.head(SAMPLE_ROWS, npartitions=-1) if lazy and not len(top) else top
+    top = _first_rows(frame) if lazy else frame.head(SAMPLE_ROWS) if _is_pandas(frame) else frame[:SAMPLE_ROWS]
     names = list(map(str, top.column_names if isinstance(top, pa.Table | pa.RecordBatch) else top.columns))
-    index = [str(name or "") for name in top.index.names] if _is_pandas(top) else []
-    index = index if any(index) or len(index) > 1 else []
-    sample = [
-        list(_column(top, n).to_pylist() if not _is_pandas(top) else _series(top, n))
-        for n in range(len(names) + len(index))
-    ]
+    numbered = not _is_pandas(top) or (top.index.name is None and top.index.dtype.kind in "iu")
+    index = [] if numbered else [str(name or "") for name in top.index.names]
+    width = len(names) + len(index)
+    sample = [list(_series(top, n)) if _is_pandas(top) else _column(top, n).to_pylist() for n in range(width)]
 
     def parts(kinds: Kinds) -> list[Any]:
         read = partial(_frame_batches, names=names + index, kinds=kinds)
@@ -76,6 +67,14 @@ def frame_table(frame: Any) -> Table:
 
     positions = tuple(range(len(names), len(sample)))
     return Table("The data frame", "a data frame", names + index, len(sample), _as_rows(sample), parts, positions)
+
+
+def _first_rows(frame: Any) -> Any:
+    """Of the first partition that has any. Dask's own `head` warns of a short one."""
+    for partition in frame.to_delayed():
+        if len(top := partition.head(SAMPLE_ROWS).compute()):
+            break
+    return top
 
 
 def _is_pandas(frame: Any) -> bool:

@@ -63,8 +63,8 @@ def write_matrix(
             group.create_array(name, shape=(total,), chunks=(min(STEP, total or 1),), dtype=kind, fill_value=fill)
         edges = [*range(0, total, STEP * _STEPS_IN_TASK), total]
         dask.compute(*(dask.delayed(_store)(draft, scratch, ends, *own) for own in itertools.pairwise(edges)))
-        pointers = [np.load(scratch / f"indptr-{n}.npy")[1:].astype(np.int64) + ends[n] for n in range(len(counts))]
-        pointers = np.concatenate([[0], *pointers]).astype(np.int32 if total < 2**31 else np.int64)
+        staged = [np.load(scratch / f"indptr-{n}.npy")[1:].astype(np.int64) + ends[n] for n in range(len(counts))]
+        pointers = np.concatenate([[0], *staged]).astype(np.int32 if total < 2**31 else np.int64)
         group.create_array("indptr", data=pointers, chunks=(min(STEP, len(pointers)),), fill_value=-1)
         for axis, own, n in zip(("obs", "var"), ids, X.shape, strict=True):
             frame = _group(root, axis, "dataframe", "0.2.0", **{"_index": "_index", "column-order": []})

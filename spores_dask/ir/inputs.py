@@ -19,6 +19,7 @@ class Input(NamedTuple):
     has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
     fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
     pattern_only: bool = False  # of such an input, this one is true where it has an entry
+    counted: bool = False  # a lazy input's entries are no guess, because its storage lists them
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
         """In the user's array."""

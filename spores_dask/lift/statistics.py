@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,14 @@ ASSUMED_CHUNK_ENTRIES = 1_000_000
 _ANCESTORS = 50
 
 _measured: IdentityMemo[Input | None] = IdentityMemo()
+
+
+class CountedLayer(MaterializedLayer):
+    """Tasks that read sparse chunks from storage which says how many entries each has, row by row."""
+
+    def __init__(self, mapping: dict[Any, Any], entries: Sequence[float]) -> None:
+        super().__init__(mapping)
+        self.entries = tuple(entries)
 
 
 def statistics(layers: Layers, name: str) -> Input:
@@ -53,6 +61,8 @@ def futures_of(layer: Any, name: str, chunks: tuple[tuple[int, ...], ...]) -> li
 
 def _measure(layers: Layers, name: str) -> Input | None:
     layer, described = layers.layers[name], layers.describe(name)
+    if isinstance(layer, CountedLayer):
+        return _summary(described, layer.entries, "lazy")._replace(counted=True)
     if layers.dependencies[name] or not isinstance(layer, MaterializedLayer):
         return None
 

@@ -24,6 +24,9 @@ def write(
     parameters = {k: None if isinstance(v, np.random.RandomState) else v for k, v in parameters.items()}
     header = {"format": FORMAT, "version": VERSION, "model": name, "parameters": parameters}
     arrays = {key: _plain(key, value) for key, value in fitted.items()}
+    # NumPy would pickle text of variable width.
+    if texts := {key: arrays.pop(key).tolist() for key in list(arrays) if arrays[key].dtype.kind == "T"}:
+        header["texts"] = texts
     with write_atomically(path, overwrite) as file:
         np.savez(file, allow_pickle=False, header=json.dumps(header, default=np.generic.item), **arrays)
 
@@ -37,7 +40,8 @@ def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], d
                 if header["format"] != FORMAT:
                     raise ValueError(f"its format is {header['format']!r}")
                 if header["version"] <= VERSION:
-                    return restore(header["model"], header["parameters"], {key: stored[key] for key in stored.files})
+                    texts = {key: np.array(own, "T") for key, own in dict(header.get("texts", {})).items()}
+                    return restore(header["model"], header["parameters"], {**stored, **texts})
         except _DAMAGE as error:
             raise ValueError(f"{path} is damaged, or is not a saved model: {error}") from None
     raise ValueError(

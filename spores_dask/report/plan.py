@@ -151,7 +151,8 @@ class Plan:
         for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
             kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
             home = {"memory": "in memory", "cluster": "on the cluster", "lazy": "not computed yet"}[leaf.home]
-            guess = " (so the entries are a guess: persist it first)" * (leaf.sparse and leaf.home == "lazy")
+            guessed = leaf.sparse and leaf.home == "lazy" and not leaf.counted
+            guess = " (so the entries are a guess: persist it first)" * guessed
             blocks = _shape(tuple(map(len, leaf.chunks)))
             yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {home}{guess}"
 
