@@ -46,8 +46,12 @@ class Store:
             return touching[0][0].values[slices(box, touching[0][0].box)]
         if (known := self._gathered.get((buffer, box, ()))) is not None:
             return known
-        adding = buffer in self.partial
-        if not adding and (whole := rejoined((tile for tile, _ in touching), self.buffers[buffer].shape)) is not None:
+        adding, (shape, _, _, reducer) = buffer in self.partial, self.buffers[buffer]
+        if adding and isinstance(reducer, Top):  # rankings are merged with all their places and parts
+            lines = len(box) - 1 - (reducer.places > 1)
+            if (ranked := (*box[:lines], *((0, n) for n in shape[lines:]))) != box:
+                return self.dense(buffer, ranked)[slices(box, ranked)]
+        if not adding and (whole := rejoined((tile for tile, _ in touching), shape)) is not None:
             return whole[slices(box)]
         values = self._fresh(buffer, extents(box), blank=not adding)
         for tile, part in touching:
