@@ -194,7 +194,7 @@ def test_products_of_sparse_matrices(text, stored, layout):
     with as_if_large(layout=layout):
         (product,) = [stage for stage in sd.explain(array).stages if stage.method == "sparse product"]
         assert product.density < 0.03 or not stored
-        if "topk" in text and layout == ("columns" if "A.T @ B" in text else "rows"):  # those of the lines
+        if (text, layout) == ("(A @ A.T).topk(3)", "rows"):  # other cuts go across the lines that are ranked
             assert "RankedProduct" in repr(rewriting_of([array], {}).parts[0].lowered.templates)
         np.testing.assert_allclose(
             dense(optimized(array)[0]), -np.sort(-expected)[:, :3] if "topk" in text else expected

@@ -14,6 +14,7 @@ from ..cluster.connections import any_client
 from ..config import Settings
 from ..ir.inputs import Input
 
+_WORTH_HOLDING = 50_000  # entries; fewer move between workers in less time than a task takes to start
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
 
 
@@ -38,7 +39,7 @@ class Machine(NamedTuple):
     def holds_in_place(self, leaf: Input) -> bool:
         """Is each task's share of this input kept on its worker? That may take a second copy of it."""
         fits = 24 * leaf.stored < self.task_memory * self.threads / 2
-        return self.workers > 1 and leaf.sparse and leaf.home == "cluster" and leaf.stored > 50_000 and fits
+        return self.workers > 1 and leaf.sparse and leaf.home == "cluster" and leaf.stored > _WORTH_HOLDING and fits
 
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)

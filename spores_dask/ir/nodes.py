@@ -56,6 +56,8 @@ def mask(dtype: str = FLOAT) -> Call:
 
 
 class Top(NamedTuple):
+    """Which values a ranking keeps: how many, the largest or the smallest, and whether NaN beats every number."""
+
     places: int
     largest: bool
     nan_wins: bool

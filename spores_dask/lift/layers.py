@@ -64,6 +64,8 @@ class Reading(NamedTuple):
 
 
 class Layers:
+    """A graph's layers, and the array that each makes."""
+
     def __init__(self, graph: HighLevelGraph) -> None:
         self.layers, self.dependencies = graph.layers, graph.dependencies
         self.made: dict[str, Any] = {}  # what `chunk_types` has worked out

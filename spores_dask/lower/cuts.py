@@ -18,10 +18,15 @@ _LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having
 _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
 _CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
 _COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operations
+_SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, and saves a chunk's handling
+# If no cut fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
+_WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 
 class Cut(NamedTuple):
+    """How a group is divided among tasks, and what that is predicted to cost."""
+
     edges: tuple[tuple[int, ...], ...]  # along each split label
     seconds: float
     moved: float  # bytes between workers
@@ -61,6 +66,8 @@ def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
 
 
 class Cutter:
+    """Prices the cuts of one group."""
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -103,7 +110,7 @@ class Cutter:
                 break
         least = min(cut.memory for cut, _ in cuts)
         fitting = [cut for cut, streamed in cuts if self._fits(cut, streamed)]
-        close = [cut for cut, _ in cuts if cut.memory <= max(min(ceiling, 2 * least), 1.2 * least)]
+        close = [cut for cut, _ in cuts if cut.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)]
         return min(fitting or close, key=lambda cut: cut.seconds)
 
     def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
@@ -126,7 +133,7 @@ class Cutter:
         for stage in self.group.values():
             for buffer, labels in accesses(stage):
                 axis, leaf = split_axes(stage, labels)[dimension], self.leaves.get(buffer)
-                weight = self.pipeline.nbytes(buffer) * (100 if leaf and leaf.sparse else 1)
+                weight = self.pipeline.weight(buffer)
                 if axis is None or weight <= best:
                     continue
                 if leaf is not None:
@@ -144,7 +151,7 @@ class Cutter:
         wanted = np.linspace(0, 1, count + 1)
         after = np.clip(done.searchsorted(wanted), 1, len(done) - 1)
         nearest = np.where(wanted - done[after - 1] < done[after] - wanted, after - 1, after)
-        snaps = guide.rigid | (np.abs(done[nearest] - wanted) < 0.03 / count)
+        snaps = guide.rigid | (np.abs(done[nearest] - wanted) < _SNAP / count)
         edges = np.where(snaps, guide.edges[nearest], np.interp(wanted, done, guide.edges).round())
         return np.unique([0, *edges.astype(np.int64), guide.edges[-1]])
 

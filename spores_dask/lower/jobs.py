@@ -17,6 +17,7 @@ from .schedule import Schedule
 
 Index = tuple[int, ...]
 Region = tuple[int, Box]
+_LEFT_TO_USERS = 4  # partial results, which are added sooner than another round of tasks starts
 _SHARED_CELLS = 2**16, 2**28  # between which threads share one array, rather than copy its parts
 
 
@@ -177,7 +178,7 @@ class _JobWriter:
 
     def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int) -> None:
         """Adds partial results in a tree. A few are left for their users to add, which saves a round."""
-        while len(jobs) > min(4, fan_in):
+        while len(jobs) > min(_LEFT_TO_USERS, fan_in):
             batches, jobs = [jobs[n : n + fan_in] for n in range(0, len(jobs), fan_in)], []
             for batch in batches:
                 for buffer, box in regions:

@@ -16,6 +16,8 @@ from .stages import Pipeline
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
+_MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
+_LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
@@ -74,11 +76,11 @@ def _is_blocked(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> bo
     gathers = Counter(
         b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
     )
-    if not gathers or max(gathers.values()) > 2:
+    if not gathers or max(gathers.values()) > _MOST_GATHERS:
         return False
     slot = pipeline.leaves.get(driven[0].ops[driven[0].drivers[0]].attr)
     pieces = 1 if slot is None else len(inputs[slot].chunks[1])
-    return slot is not None and pieces > 1 and inputs[slot].stored > 6 * pieces * inputs[slot].shape[0]
+    return slot is not None and pieces > 1 and inputs[slot].stored > _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]
 
 
 def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, blocked: bool) -> bool:
@@ -110,7 +112,7 @@ class Slabber:
                 axis, *further = split_axes(stage, labels)
                 if buffer in pipeline.leaves and axis is not None:
                     leaf = inputs[pipeline.leaves[buffer]]
-                    if (weight := pipeline.nbytes(buffer) * (100 if leaf.sparse else 1)) > largest:
+                    if (weight := pipeline.weight(buffer)) > largest:
                         self.edges, largest = list(itertools.accumulate(leaf.chunks[axis])), weight
                         across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
                         self.column_edges = list(itertools.accumulate(across[0])) if across else ()

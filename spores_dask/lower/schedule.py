@@ -15,6 +15,8 @@ _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layo
 
 
 class Schedule(NamedTuple):
+    """A pipeline's groups in order, each with its cut. The *layout* says along which axes groups are split."""
+
     pipeline: Pipeline
     groups: tuple[tuple[Group, Cut], ...]
     layout: str

@@ -15,7 +15,8 @@ from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
 from .watches import clipped, doubting
 
-_SHORT = 16
+_SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
+_SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
 _DEEPEST = 20  # operators that one dense stage nests: longer chains take long to compile, and gain no more
 
 
@@ -25,6 +26,8 @@ def _is_short(node: Node) -> bool:
 
 
 class Step(NamedTuple):
+    """A stage, with its predicted work."""
+
     stage: Stage
     seconds: float  # of one thread
     entries: float  # that it visits; 0 for a dense stage
@@ -39,6 +42,10 @@ class Pipeline(NamedTuple):
     leaves: dict[int, int]  # the input of each buffer that is one
     scalars: dict[int, int]
     outputs: tuple[Ref, ...]
+
+    def weight(self, buffer: int) -> float:
+        """How much it matters that cuts follow this buffer's chunks."""
+        return self.nbytes(buffer) * (_SPARSE_WEIGHT if buffer in self.leaves and self.buffers[buffer].sparse else 1)
 
     def nbytes(self, buffer: int) -> float:
         described = self.buffers[buffer]

@@ -17,11 +17,10 @@ from .boxes import corner, extents
 from .entries import Entries, keys
 from .program import Box, Labels, Op, Stage
 from .store import Store
-from .vectorized import ENTRY, Labelled, evaluate
+from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, evaluate
 
 AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about five seconds
 _SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
-_BATCH = 2**19  # elements of a temporary
 _HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
 _CANCELS = 1e-4  # a cell below this share of its written terms' magnitudes is small for a reason of its own
 
@@ -102,10 +101,10 @@ def _slices(stage: Stage, whole: list[tuple[int, int]]) -> Iterator[tuple[Box, i
     label = max(stage.summed, key=lambda n: (n in stage.split, stage.sizes[n]))
     rest = set(range(len(whole))) - {*stage.labels, label}
     widest = max(math.prod(whole[n][1] - whole[n][0] for n in op.labels if n in rest) for op in stage.ops)
-    (low, high), step = whole[label], max(1, _BATCH // widest)
+    (low, high), step = whole[label], max(1, BATCH_ELEMENTS // widest)
     for start in range(low, high, step):
         end = min(high, start + step)
-        yield (*whole[:label], (start, end), *whole[label + 1 :]), max(1, _BATCH // widest // (end - start))
+        yield (*whole[:label], (start, end), *whole[label + 1 :]), max(1, BATCH_ELEMENTS // widest // (end - start))
 
 
 class _Batch:

@@ -1,6 +1,8 @@
 """The description of work that the planner hands to workers: plain, picklable tuples.
 
-A *label* is a loop index of one stage. A *box* is a half-open range for each axis of an array.
+A *label* is a loop index of one stage. A *box* is a half-open range for each axis of an array. A stage's *split* is
+the labels along which its work is divided. Each task has a box of those, and runs it one *slab* at a time: a part
+of the box that is small enough for its temporaries to stay in the cache.
 """
 
 from typing import Any, NamedTuple

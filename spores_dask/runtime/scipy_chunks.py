@@ -1,4 +1,4 @@
-"""Runs Dask's own functions on SciPy's chunks as if those were arrays. `lift.repairs` says where."""
+"""Runs Dask's own functions on SciPy's chunks as if those were arrays. `bind.repairs` says where."""
 
 from collections.abc import Callable
 from typing import Any

@@ -17,9 +17,8 @@ from .products import identity, sparse_product
 from .program import Box, Labels, Op, Range, Stage
 from .store import Store
 from .top import rank_dense, rank_sparse
-from .vectorized import ENTRY, Labelled, Memory, evaluate
+from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, Memory, evaluate
 
-_BATCH_ELEMENTS = 2**19  # bounds the temporaries of a sparse stage
 _LEAST_TILE = 2**15  # cells; smaller tiles are joined sooner than a stage starts
 
 
@@ -203,7 +202,7 @@ def _run_on_entries(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     driver, target = stage.driver_labels, store.buffers[stage.target]
     dense = tuple(label for label in stage.labels if label not in driver)
     widest = max(math.prod(stage.sizes[n] for n in op.labels if n not in driver) for op in stage.ops)
-    step = max(1, _BATCH_ELEMENTS // widest)
+    step = max(1, BATCH_ELEMENTS // widest)
     out = None if target.sparse else _target(stage, store, slab, whole)
     for piece in driving_pieces(stage, store, slab):
         batches = _EntryBatches(stage, piece, store, slab)

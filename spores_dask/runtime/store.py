@@ -28,6 +28,8 @@ def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) 
 
 
 class Store:
+    """A *tile* holds the values of one box of a buffer. Sparse tiles are also called *pieces*."""
+
     def __init__(self, buffers: dict[int, Buffer], partial: frozenset[int]) -> None:
         self.buffers = buffers
         self.partial = partial

@@ -12,6 +12,7 @@ from .program import Labels, Op
 
 Memory = Callable[[tuple[int, ...], str], np.ndarray]  # gives an array of this shape and dtype to fill
 ENTRY = -1  # the label of an axis that runs over stored entries
+BATCH_ELEMENTS = 2**19  # in a temporary of a loop over entries, which so stays near the cache
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "neg": np.negative, "mul": np.multiply, "div": np.divide}
 
 

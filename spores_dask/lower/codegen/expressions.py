@@ -25,8 +25,8 @@ _ARITHMETIC = {
 }
 
 
-class Expressions:
-    """`at_entry` gives a piece slot's array and the place in it, in the loop over entries."""
+class StageCode:
+    """Writes one stage's operations. `at_entry` gives a piece slot's array, and the current entry's place in it."""
 
     def __init__(
         self, arguments: Arguments, number: int, row: Scope, at_entry: Callable[[Slot], tuple[Pointer, Value]]

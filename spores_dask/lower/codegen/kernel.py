@@ -7,7 +7,7 @@ from ...ir.functions import code_of, identity_of
 from ...runtime.program import BATCH_LANES, Buffer, Kernel, Slot, Stage
 from .arrays import Arguments, Positions
 from .elementary import evaluated
-from .expressions import MOST_LANES, Expressions, combined, is_series
+from .expressions import MOST_LANES, StageCode, combined, is_series
 from .memory import Pointer
 from .scopes import Scope
 from .values import Position, Value, Variable, constant, loop, where
@@ -120,7 +120,7 @@ class _KernelWriter:
         if self.entries and any(op.attr in self.entries.unfinished for op in stage.loads):
             self._close_entries()
         row, last, target = row_label(stage), len(stage.ops) - 1, self.buffers[stage.target]
-        expressions = Expressions(self.arguments, number, self.index.scope, self._at_entry)
+        expressions = StageCode(self.arguments, number, self.index.scope, self._at_entry)
         for at in _batched_ops(stage):
             expressions.batched[at] = self._batch(expressions, at)
         positions, outer = self._enter(stage)
@@ -189,7 +189,7 @@ class _KernelWriter:
             zip(stage.driver_labels[1:], map(Position, entries.columns), strict=False)
         ), entries.index.scope
 
-    def _batch(self, expressions: Expressions, at: int) -> Callable[[], Value]:
+    def _batch(self, expressions: StageCode, at: int) -> Callable[[], Value]:
         """Computes a costly function at each of the row's entries, a whole vector at a time."""
         op = expressions.ops[at]
         if (identity := expressions.identity(at)) not in self.batches:

@@ -1,1 +1,1 @@
-"""Chooses the cheapest way to compute the outputs, and writes it as stages."""
+"""Chooses the cheapest way to compute the outputs: a form, a storage and a method for each value."""

@@ -15,6 +15,8 @@ from .options import Choice, Goal, Option, Options
 
 
 class Extraction(NamedTuple):
+    """One option for each goal that the `roots` need, and the `table` of all the options that competed."""
+
     choice: Choice
     roots: list[Goal]
     outputs: Sequence[Ref]

@@ -25,11 +25,14 @@ from .recipes import Recipes
 LANE = -1  # an axis of an inline value that the pattern does not have
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _TERM_OPERATORS = ("add", "mul", "scale")
+_WITHOUT_BLAS = 15  # times as long: NumPy multiplies matrices of integers in plain loops
 _REWRITTEN = 1.1  # a rewrite has to pay for itself
 
 
 class Goal(NamedTuple):
-    storage: str  # dense, sparse, inline, sampled, terms, or loop: the pass over a pattern, which its visits share
+    # dense, sparse, inline, sampled, terms; loop: the pass over a pattern, which its visits share;
+    # written: a value inside the recomputing of a watched sum, which only lowering asks for
+    storage: str
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
@@ -63,6 +66,8 @@ def inline(ref: Ref, pattern: Pattern) -> Goal:
 
 
 class Options:
+    """Lists and prices the options of each goal."""
+
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
         self.inputs, self.rates = inputs, rates
         self.patterns = Patterns(forms, inputs)
@@ -217,7 +222,7 @@ class Options:
             elif any(n >= rank for n in shared) and any(n not in shared for n in range(rank)):
                 cells = node.size + sum(math.prod(self.shape(ref.node)) for ref in factors)
                 batches = math.prod(sizes[n] for n in shared if n < rank) - 1
-                slow = 1 if node.dtype == FLOAT else 15  # BLAS has no integers
+                slow = 1 if node.dtype == FLOAT else _WITHOUT_BLAS
                 seconds = self.rates.blas(slow * math.prod(sizes), cells, batches)
                 yield Option("blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot))
 

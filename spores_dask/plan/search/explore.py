@@ -20,6 +20,8 @@ LEAST_NODE_LIMIT = 300  # for each region of a long program: fewer terms do not 
 
 
 class Search:
+    """Collects equal forms of a program's values in `graph`."""
+
     def __init__(self, program: Program, inputs: Sequence[Input], settings: Settings) -> None:
         program = Rewriter(program, inputs, every_source=True).run(*ALWAYS.values()).program
         self.program, self.inputs, self.settings = program, inputs, settings
@@ -46,7 +48,7 @@ class Search:
         return bool(roots) or len(self.graph.nodes) > known
 
     def expand(self, basis: Program, budget: Budget) -> bool:
-        """Multiplies out the large sums of `basis`, which is a choice among the forms found so far."""
+        """Multiplies out the large sums of the *basis*: the best plan that only reorders, and so cannot cancel."""
         values = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE)
         known = len(self.graph.nodes)
         program, values = self._prepare(basis, values)

@@ -1,1 +1,2 @@
-"""Every rewrite: `equalities` are the rules that egglog saturates, and `rewrites` those of whole nodes."""
+"""Every rewrite: `equalities` are the rules that egglog saturates. `rewrites` lists those of whole nodes, and
+`backgrounds` has the one that comes before multiplying out."""
