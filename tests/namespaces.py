@@ -31,7 +31,9 @@ class Hosts(ExitStack):
     def start(self, host, *command, **options):
         home = self.folder / str(host)
         home.mkdir(exist_ok=True)
-        environment = os.environ | dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "HOME"), str(home))
+        environment = os.environ | dict.fromkeys(
+            ("TMPDIR", "XDG_CACHE_HOME", "HOME", "DASK_SPORES__CACHE_DIR"), str(home)
+        )
         process = subprocess.Popen(
             ["ip", "netns", "exec", self.names[host], *command], env=environment, cwd=home, **options
         )

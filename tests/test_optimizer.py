@@ -256,7 +256,7 @@ KERNEL_SCRIPT = """
 import sys, dask, numpy as np, scipy.sparse, spores_dask as sd
 assert not {"egglog", "highspy", "sklearn"} & sys.modules.keys()
 dask.config.set({"spores.kernels": "always", "spores.strict": True, "spores.cache-dir": sys.argv[1]})
-assert sd.compute(sd.asarray(scipy.sparse.eye_array(9)).sum())[0] == 9
+assert sd.compute(sd.asarray(scipy.sparse.eye_array(9)) * 2)[0].data.sum() == 18
 """
 
 

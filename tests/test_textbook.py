@@ -28,7 +28,8 @@ def test_is_right_as_numpy_has_it(name, small):
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_never_builds_the_dense_product(name, large):
-    data, arrays = large
+    # Dask itself takes half a minute to write down the chunks of a dense tensor of the full size.
+    data, arrays = operands(30_000, 20_000, 100_000) if "->ijk" in EXPRESSIONS[name][0] else large
     expression = as_written(name, arrays)
     assert max(np.prod(stage.shape) * stage.density for stage in sd.explain(expression).stages) < 1e8
     assert_optimized(expression, eval(EXPRESSIONS[name][1], by_hand_names(data)), rtol=1e-8)

@@ -83,7 +83,7 @@ def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
     # Where the first chunk is too short, its positions are taken again.
     distinct = {n: list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n])) for n in reach}
     picked = {n: np.resize(sorted(own[:CORNER]), min(n, CORNER)) for n, own in distinct.items()}
-    corners = []
+    corners: list[np.ndarray] = []
     for chunk, leaf in zip(chunks, inputs, strict=True):
         for axis, size in zip(leaf.axes, leaf.shape, strict=True):
             chunk = chunk[(slice(None),) * axis + (picked[size],)]
