@@ -53,7 +53,7 @@ class Pipeline(NamedTuple):
 
 
 def build_pipeline(extraction: Extraction) -> Pipeline:
-    choice, roots, outputs, options, _ = extraction
+    choice, roots, outputs, options, *_ = extraction
     writer = _Writer(choice, options, roots)
     for goal in choice:
         if goal.storage in ("dense", "sparse", "sampled") and goal not in writer.absorbed:

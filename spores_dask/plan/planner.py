@@ -62,7 +62,7 @@ def plan(problem: Problem) -> Planned:
     assert best is not None
     candidates = {"as written": best}
     # Whether a result is sparse follows from what was written, not from what the search finds.
-    outputs = tuple(o._replace(sparse=root.storage == "sparse") for o, root in zip(outputs, best.roots, strict=True))
+    outputs = tuple(o._replace(sparse=o.sparse or sparse) for o, sparse in zip(outputs, best.sparse, strict=True))
     if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()):
         with timed(timings, "saturation"):
             explored = search.reorder(budgets["reorder"])
@@ -76,4 +76,5 @@ def plan(problem: Problem) -> Planned:
         if settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with timed(timings, "ilp"):
                 candidates[list(candidates)[-1]] = best.solved(seconds)
-    return Planned(problem, candidates, any(budget.ran_out for budget in budgets.values()), timings)
+    cut_short = any(budget.ran_out for budget in budgets.values())
+    return Planned(problem._replace(outputs=outputs), candidates, cut_short, timings)

@@ -22,6 +22,7 @@ class Extraction(NamedTuple):
     outputs: Sequence[Ref]
     options: Options
     table: dict[Goal, list[Option]]
+    sparse: list[bool]  # is each output zero outside a pattern?
 
     @property
     def price(self) -> float:
@@ -44,12 +45,11 @@ def extract(
 ) -> Extraction | None:
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
     options = Options(forms, inputs, rates)
+    patterns = options.patterns
+    sparse = [own.sparse is not False and patterns.is_sparse(r.node) for r, own in zip(outputs, wanted, strict=True)]
     roots = [
-        Goal(
-            "sparse" if output.sparse is not False and options.patterns.is_sparse(ref.node) else "dense",
-            ref.node,
-        )
-        for ref, output in zip(outputs, wanted, strict=True)
+        Goal("sparse" if is_sparse and not patterns.fills_up(ref.node) else "dense", ref.node)
+        for ref, is_sparse in zip(outputs, sparse, strict=True)
     ]
     table = options.reachable(roots, math.inf if by_nonzeros else ceiling)
     if by_nonzeros:
@@ -57,7 +57,7 @@ def extract(
     choice = greedy(table)
     if not all(root in choice for root in roots):
         return None
-    return Extraction(improve(choice, table, roots, budget), roots, outputs, options, table)
+    return Extraction(improve(choice, table, roots, budget), roots, outputs, options, table, sparse)
 
 
 def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:

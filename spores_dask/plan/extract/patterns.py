@@ -53,6 +53,11 @@ class Patterns:
         """The entries of a sparse value, if it were computed."""
         return self._cells(self._patterns[value][0], self._shape(value))
 
+    def fills_up(self, value: int) -> bool:
+        """Is it a sum that is expected to reach all its cells? Those are quicker to add up densely than to sort."""
+        summed = any(form.node.op == "sum" for form in self.forms[value])
+        return summed and value in self.stored and self.stored_in(value) >= math.prod(self._shape(value))
+
     def product_work(self, a: Ref, b: Ref) -> float:
         """The multiplications in a product of two sparse values."""
         shared = math.prod(n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels)

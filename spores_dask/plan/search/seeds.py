@@ -23,6 +23,10 @@ class _Factor(NamedTuple):
     density: float
 
 
+def _labels(group: list[_Factor]) -> set[int]:
+    return {label for factor in group for label in factor.value.labels}
+
+
 class Seeder:
     def __init__(self, program: Program, inputs: Sequence[Input], graph: ValueGraph, values: dict[int, Ref]) -> None:
         self.nodes, self.graph, self.values = program.nodes, graph, values
@@ -52,7 +56,24 @@ class Seeder:
             return self.graph.const(1)
         whole, sampled = (self._eliminate(factors, sizes, sampling) for sampling in (False, True))
         self.graph.merge(whole, sampled)
+        if (contracted := self._in_one_pass(factors, sizes)) is not None:
+            self.graph.merge(whole, self._eliminate(contracted, sizes, sampling=False))
         return whole
+
+    def _in_one_pass(self, factors: list[_Factor], sizes: dict[int, int]) -> list[_Factor] | None:
+        """Sums all but the first axis of a sparse tensor at once. One at a time, each would store a sparse result."""
+        tensor = min(factors, key=lambda factor: factor.density)
+        bound = {index for index in tensor.value.labels[1:] if index < 0}
+        if tensor.density == 1 or len(bound) < 2:
+            return None
+        return self._contract(factors, [factor for factor in factors if bound & set(factor.value.labels)], sizes)
+
+    def _contract(self, factors: list[_Factor], group: list[_Factor], sizes: dict[int, int]) -> list[_Factor]:
+        """The factors, with those of the group multiplied, and summed over the indices that only they have."""
+        rest = [factor for factor in factors if factor not in group]
+        over = {index: sizes[index] for index in sorted(_labels(group) - _labels(rest)) if index < 0}
+        density = min(1.0, math.prod(f.density for f in set(group)) * math.prod(over.values()))
+        return [*rest, _Factor(self.graph.sum(self._product(group, sizes), over), density)]
 
     def _factor(self, atom: int, indices: tuple[int, ...], sizes: dict[int, int]) -> _Factor:
         if atom == EYE:
@@ -63,27 +84,20 @@ class Seeder:
         """Sums out the cheapest index first. With `sampling`, a result that a sparse factor is going to
         multiply is taken to be computed at that factor's entries only, and comes first."""
 
-        def labels(group: list[_Factor]) -> set[int]:
-            return {label for factor in group for label in factor.value.labels}
-
         def having(index: int) -> list[_Factor]:
             return [factor for factor in factors if index in factor.value.labels]
 
         def work(index: int) -> tuple[bool, float, int]:
             group = having(index)
-            spanned = labels(group)
+            spanned = _labels(group)
             covering = [f for f in factors if set(f.value.labels) <= spanned] if sampling else group
             density = math.prod(sorted(f.density for f in set(covering))[:2]) if len(group) > 1 else group[0].density
             kept = math.prod(sizes[n] for n in spanned - {index})
             sampled = density < 1 and all(factor.density == 1 for factor in group)
             return not sampled, kept * (sizes[index] * density + (density if sampled else 1)), index
 
-        while bound := [index for index in labels(factors) if index < 0]:
-            group = having(min(bound, key=work))
-            factors = [factor for factor in factors if factor not in group]
-            over = {index: sizes[index] for index in sorted(labels(group) - labels(factors)) if index < 0}
-            density = min(1.0, math.prod(f.density for f in set(group)) * math.prod(over.values()))
-            factors.append(_Factor(self.graph.sum(self._product(group, sizes), over), density))
+        while bound := [index for index in _labels(factors) if index < 0]:
+            factors = self._contract(factors, having(min(bound, key=work)), sizes)
         return self._product(factors, sizes)
 
     def _product(self, factors: list[_Factor], sizes: dict[int, int]) -> Ref:
