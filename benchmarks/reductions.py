@@ -8,16 +8,18 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import sparse
 
 import spores_dask as sd
-from spores_dask.bench.data import Operands, Size
+from spores_dask.bench.data import Operands, Size, settled
 from spores_dask.bench.meters import metered
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.timing import timed_median
+from spores_dask.io.metas import empty_meta
 
 from . import environment
 
-_TOP, _GROWTH = 10, 10
+_TOP, _GROWTH, _DEPTH, _CORE = 10, 10, 1000, 8
 
 
 def kmeans_step(X: Any, U: Any, V: Any) -> Any:
@@ -46,19 +48,30 @@ STEPS: dict[str, Callable[..., Any]] = {
     "masked_softmax": masked_softmax,
     "kernel_sum": lambda X, U, V: da.exp(-((U[:, None] - V) ** 2).sum(axis=2)).sum(axis=1),
     "log_sum_exp": log_sum_exp,
-    "tucker_core": lambda X, U, V: da.einsum("ij,ia,jb->ab", X, U, V),
+    "tucker_core": lambda T, U, V, W: da.einsum("ijk,ia,jb,kc->abc", T, U, V, W),
 }
+
+
+def tensor_operands(d: Operands) -> tuple[Any, ...]:
+    """X with each entry at a random depth, and a factor for each of the three axes."""
+
+    def deepened(block: Any) -> Any:
+        depths = np.random.default_rng(block.nnz).integers(_DEPTH, size=block.nnz)
+        return sparse.COO(np.vstack([block.coords, depths]), block.data, (*block.shape, _DEPTH))
+
+    T = d.X.map_blocks(deepened, new_axis=2, chunks=(*d.X.chunks, (_DEPTH,)), meta=empty_meta(3, float, True))
+    return settled(T, d.U[:, :_CORE], d.V[:, :_CORE], da.random.default_rng(0).random((_DEPTH, _CORE)))
 
 
 def measure(name: str, size: Size) -> tuple[float, int]:
     """The seconds of a warm call, and the peak of the resident bytes."""
     with connected(environment.TARGET) as client:
         d = Operands.generate(size)
-        step = sd.function(STEPS[name])
-        if not (checked := sd.check(STEPS[name](d.X, d.U, d.V))) or not checked.errors:
+        step, given = sd.function(STEPS[name]), tensor_operands(d) if name == "tucker_core" else (d.X, d.U, d.V)
+        if not (checked := sd.check(STEPS[name](*given))) or not checked.errors:
             raise AssertionError(f"{name}: {checked}")
-        peak = metered(lambda: sd.compute(step(d.X, d.U, d.V)), client)[2]["peak_memory"]
-        return timed_median(lambda: sd.compute(step(d.X, d.U, d.V)), environment.REPEATS), peak
+        peak = metered(lambda: sd.compute(step(*given)), client)[2]["peak_memory"]
+        return timed_median(lambda: sd.compute(step(*given)), environment.REPEATS), peak
 
 
 def growth(name: str) -> float:

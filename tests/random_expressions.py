@@ -8,12 +8,14 @@ import random
 import re
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import dask.array as da
 import numpy as np
 import sparse
 
 import spores_dask as sd
+from spores_dask.tracing.replay import Replay
 
 from .helpers import FORMATS, as_if_large, dense, optimized
 
@@ -30,7 +32,7 @@ np.exp(a-a.max(0)); np.where(a!=0,a,1/(len(a)-(a!=0).sum(0))); np.floor(a); a*0.
 REDUCTIONS = """a.max(-1); a.min(); a.min(0); a.argmax(0); a.argmin(-1); a.argmax(); a.std(-1); np.nanvar(a,0); a.var()
 np.nanmax(a,-1); np.nanmean(a,0); a.any(0); a.all(-1); np.count_nonzero(a,0); (1+np.tanh(a)/2).prod(0); topk(a,2)
 topk(a,-3); np.linalg.norm(a,1,0); np.linalg.norm(a,np.inf,-1); np.nansum(np.where(a>0.37,np.nan,a),0)
-np.exp(np.where(a!=0,np.tanh(a),-np.inf)).sum(-1); np.nanargmin(np.where(a>3.1,np.nan,a),-1)"""
+np.exp(np.where(a!=0,np.tanh(a),-np.inf)).sum(-1); np.nanargmin(np.where(a>3.1,np.nan,a),-1); argtopk(a,-2)"""
 BINARY = """a+b; a-b; a*b; a*b; a/(abs(b)+1); a@b; a@b; a@b.T; a.T@b; np.dot(a,b); np.outer(a,b); np.maximum(a,b)
 np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,b,2); (a*b).sum(); ((a-b)**2).sum()
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
@@ -71,6 +73,11 @@ def topk(a, k):
     return a.topk(k) if isinstance(a, da.Array) else np.sort(a)[..., :: -np.sign(k)][..., : abs(k)]
 
 
+def argtopk(a, k):
+    topk(a, k)
+    return a.argtopk(k) if isinstance(a, da.Array) else np.argsort(a, stable=True)[..., : abs(k)]
+
+
 def listed(*groups):
     return [text.strip() for group in groups for text in group.replace("\n", ";").split(";")]
 
@@ -78,7 +85,8 @@ def listed(*groups):
 def evaluate(operation, module, operands):
     rechunk = (lambda x: x.rechunk(2)) if module is da else (lambda x: x)
     with np.errstate(all="ignore"):
-        return eval(operation, {"np": module, "rechunk": rechunk, "assigned": assigned, "topk": topk, **operands})
+        steps = {"rechunk": rechunk, "assigned": assigned, "topk": topk, "argtopk": argtopk}
+        return eval(operation, {"np": module, **steps, **operands})
 
 
 def leaf(choose, rng, name, shape=None):
@@ -207,7 +215,7 @@ def check(seed, kernels="never"):
         try:
             with as_if_large(kernels, layout=layout, expand_gain=1, node_limit=400, strict=True, dense="always"):
                 if way == "function":
-                    results = sd.compute(*sd.function(run)(*(own.array for own in values[:first])))
+                    results = _traced(run, values[:first], wanted)
                 else:
                     results, way = _computed(wanted)
             for own, result in zip(wanted, results, strict=True):
@@ -216,6 +224,14 @@ def check(seed, kernels="never"):
             error.add_note(f"seed {seed}, {way}, {layout}, kernels {kernels}\n" + "\n".join(v.text for v in values))
             raise
     return way
+
+
+def _traced(run, leaves, wanted):
+    with mock.patch.object(Replay, "bind", autospec=True, side_effect=Replay.bind) as bind:
+        results = sd.compute(*sd.function(run)(*(own.array for own in leaves)))
+    if all(own.lifted for own in wanted):
+        assert not any(call.args[0].copied for call in bind.call_args_list), bind.call_args.args[0].rewriting.reasons
+    return results
 
 
 def _computed(wanted):

@@ -57,6 +57,21 @@ def test_the_best_few_are_sorted_and_ties_go_to_the_first(operand, layout):
         np.testing.assert_allclose(best, np.take_along_axis(a, order, axis), strict=True)
 
 
+def test_positions_are_planned_below_other_steps_too():
+    values, arrays = operands()
+    (result,) = optimized(arrays["X"].argtopk(-3, 1).sum(axis=0))
+    np.testing.assert_array_equal(result, np.argsort(values["X"], stable=True)[:, :3].sum(axis=0))
+
+
+def test_a_tucker_core_takes_one_pass_over_the_entries():
+    rng, n = np.random.default_rng(0), 20_000
+    t, factors = sparse.random((n, n, n), nnz=50_000, random_state=0), rng.random((3, n, 4))
+    core = da.einsum("ijk,ia,jb,kc->abc", da.from_array(t, (n // 2, n, n), asarray=False).persist(), *factors)
+    assert [stage.shape for stage in sd.explain(core).stages if stage.density < 1] == []
+    rows = [factor[at] for factor, at in zip(factors, t.coords, strict=True)]
+    np.testing.assert_allclose(optimized(core)[0], np.einsum("e,ea,eb,ec->abc", t.data, *rows))
+
+
 def test_edge_cases_end_as_in_numpy():
     x = np.array([[np.nan, np.nan, np.nan], [1, np.nan, np.inf], [2, 3, 5]])
     X, big = to_dask(x, 2), to_dask(np.array([[2**62 + 1, 2**62, 0], [0, -(2**63), 0]]), 2)

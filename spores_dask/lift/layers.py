@@ -82,8 +82,8 @@ class Layers:
             if not (notes := declaration(self.layers.get(name))):
                 raise UnsupportedError("it does not work on Dask arrays")
             chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
-            chunks, dtype = ranked_as(self.layers[name], chunks, notes["dtype"])
-            self._described[name] = _describe(chunks, dtype, notes["chunk_type"])
+            declared = ranked_as(self.layers[name], chunks, notes["dtype"], notes["chunk_type"])
+            self._described[name] = _describe(*declared)
         return self._described[name]
 
     def check_blocks(self, name: str) -> None:

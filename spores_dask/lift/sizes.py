@@ -65,13 +65,15 @@ def _doubtful(name: str, layer: Any) -> Iterator[Axis]:
             yield from ((name, axis) for axis in keywords.get("axis", ()))
 
 
-def ranked_as(layer: Any, chunks: tuple[Any, ...], dtype: Any) -> tuple[tuple[Any, ...], Any]:
-    """The last layer of `topk` and `argtopk` declares one place, and the dtype of the values."""
+def ranked_as(layer: Any, chunks: tuple[Any, ...], dtype: Any, chunk_type: str) -> tuple[tuple[Any, ...], Any, str]:
+    """The last layer of `topk` and `argtopk` declares one place. The latter's also declares the dtype of the values,
+    and the tuples that its earlier steps pass on."""
     step: Any = last_step(call_of(first_task(layer))[0]) if not isinstance(layer, Blockwise) else None
     if getattr(step, "func", None) not in (topk_aggregate, argtopk_aggregate):
-        return chunks, dtype
+        return chunks, dtype, chunk_type
     (axis,), places = step.keywords["axis"], (abs(step.keywords["k"]),)
-    return (*chunks[:axis], places, *chunks[axis + 1 :]), dtype if step.func is topk_aggregate else np.dtype(np.intp)
+    chunks = (*chunks[:axis], places, *chunks[axis + 1 :])
+    return (chunks, dtype, chunk_type) if step.func is topk_aggregate else (chunks, np.dtype(np.intp), "numpy.ndarray")
 
 
 def _axes_by_index(layer: Blockwise) -> dict[Any, list[Axis]]:
