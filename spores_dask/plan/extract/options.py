@@ -24,6 +24,7 @@ from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
+_REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
 _WITHOUT_BLAS = 15  # times as long: NumPy multiplies matrices of integers in plain loops
 _REWRITTEN = 1.1  # a rewrite has to pay for itself
@@ -121,11 +122,12 @@ class Options:
             yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
 
     def _streams(self, node: Node) -> bool:
-        """Does it work on a large value that is made piece by piece in the cache?"""
+        """Does it work on a large value that is made piece by piece in the cache? A leaf that is far smaller than
+        the work is read many times, and so from the cache too."""
         operands = (self.all_forms[ref.node][0].node for ref in node.operands)
-        least = self.recipes.least_large
-        return math.prod(node.sizes) > _STREAMS * least and not any(
-            n.op == "leaf" and n.is_large(least) for n in operands
+        least, cells = self.recipes.least_large, math.prod(node.sizes)
+        return cells > _STREAMS * least and not any(
+            n.op == "leaf" and n.is_large(max(least, cells / _REREAD)) for n in operands
         )
 
     def _ranking(self, form: Form) -> Iterator[Option]:
