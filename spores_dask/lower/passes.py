@@ -19,6 +19,7 @@ _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
 _LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
+_BY_PIECE_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
 _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
@@ -117,16 +118,17 @@ class Slabber:
                         across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
                         self.column_edges = list(itertools.accumulate(across[0])) if across else ()
         self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
+        self.room = _BY_PIECE_CELLS if any(isinstance(s, Kernel) and s.by_piece for s in work.steps) else _SLAB_CELLS
 
     def slabs(self, box: Box) -> tuple[Box, ...]:
         if not box:
             return ((),)
         columns: list[Box] = [()]
         if len(box) > 1:
-            widest = max(_LEAST_COLUMNS, _SLAB_CELLS / self.cells / _GRID_ROWS) if self.cells else box[1][1]
+            widest = max(_LEAST_COLUMNS, self.room / self.cells / _GRID_ROWS) if self.cells else box[1][1]
             columns = [(pair,) for pair in _ranges(box[1], self.column_edges, int(widest))]
         per_row = self.cells * max(math.prod(extents(own)) for own in columns)
-        rows = max(_SLAB_CELLS / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row), 1) if per_row else box[0][1]
+        rows = max(self.room / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row), 1) if per_row else box[0][1]
         return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, int(rows)) for rest in columns)
 
     @staticmethod
