@@ -75,7 +75,7 @@ class _Call:
     def piece_row(self, driven: Stage, piece: Entries) -> list[int]:
         box = driven.box_of(driven.driver_labels, self.slab)
         pointers, columns = _compress(piece, box[0])
-        row = [self.address(pointers)]
+        row = [self.address(pointers[[0, -1]] if self.kernel.flat else pointers)]
         for axis in range(1, len(box)):
             row += self.address(columns[axis - 1]), piece.origin[axis] - box[axis][0]
         for slot in self.kernel.piece_slots:

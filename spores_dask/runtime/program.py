@@ -101,6 +101,7 @@ class Kernel(NamedTuple):
     slots: tuple[Slot, ...]
     piece_slots: tuple[Slot, ...]
     by_piece: bool = False  # run on one piece after another, whose columns' operands fit in the cache
+    flat: bool = False  # nothing depends on the row, so all of a piece's entries are run as one row
 
 
 class RankedProduct(NamedTuple):

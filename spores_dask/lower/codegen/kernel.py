@@ -45,6 +45,13 @@ def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_o
     return writer.finish()
 
 
+def _ignores_rows(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    if len(stage.driver_labels) < 2 or buffers[stage.target].sparse or _batched_ops(stage):
+        return False
+    dense = (op.labels for op in stage.loads if not buffers[op.attr].sparse)
+    return all(row_label(stage) not in labels for labels in (stage.labels, *dense))
+
+
 def _batched_ops(stage: Stage) -> list[int]:
     """The costly functions that the stage evaluates once for each entry."""
     visited = set(stage.driver_labels)
@@ -106,7 +113,8 @@ class _KernelWriter:
     def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer]) -> None:
         self.stages, self.buffers, self.root = stages, buffers, Scope()
         self.arguments = Arguments(stages, buffers, self.root)
-        self.rows = self.arguments.extent(0, row_label(stages[0]))
+        self.flat = all(_ignores_rows(stage, buffers) for stage in stages)
+        self.rows = self.arguments.number(1) if self.flat else self.arguments.extent(0, row_label(stages[0]))
         self.index = loop(self.root, 0, self.rows)
         self.rank = max(len(stage.driver_labels) for stage in stages)
         self.entries: _Entries | None = None  # the open loop
@@ -177,7 +185,8 @@ class _KernelWriter:
         self.index.scope.close(self.root)
         for finish in self.after_rows:
             finish()
-        return Kernel(self.root.module(), self.stages, tuple(self.arguments.slots), tuple(self.arguments.piece_slots))
+        slots = tuple(self.arguments.slots), tuple(self.arguments.piece_slots)
+        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat)
 
     def _enter(self, stage: Stage) -> tuple[Positions, Scope]:
         """The positions that the stage is given, and the loop in which it runs."""
