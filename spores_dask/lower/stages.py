@@ -15,7 +15,8 @@ from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
 from .watches import clipped, doubting
 
-_SHORT = 16
+_SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
+_SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
 _DEEPEST = 20  # operators that one dense stage nests: longer chains take long to compile, and gain no more
 
 
@@ -25,6 +26,8 @@ def _is_short(node: Node) -> bool:
 
 
 class Step(NamedTuple):
+    """A stage, with its predicted work."""
+
     stage: Stage
     seconds: float  # of one thread
     entries: float  # that it visits; 0 for a dense stage
@@ -40,13 +43,17 @@ class Pipeline(NamedTuple):
     scalars: dict[int, int]
     outputs: tuple[Ref, ...]
 
+    def weight(self, buffer: int) -> float:
+        """How much it matters that cuts follow this buffer's chunks."""
+        return self.nbytes(buffer) * (_SPARSE_WEIGHT if buffer in self.leaves and self.buffers[buffer].sparse else 1)
+
     def nbytes(self, buffer: int) -> float:
         described = self.buffers[buffer]
         return self.stored[buffer] * (8 + 8 * len(described.shape) if described.sparse else 8)
 
 
 def build_pipeline(extraction: Extraction) -> Pipeline:
-    choice, roots, outputs, options, _ = extraction
+    choice, roots, outputs, options, *_ = extraction
     writer = _Writer(choice, options, roots)
     for goal in choice:
         if goal.storage in ("dense", "sparse", "sampled") and goal not in writer.absorbed:

@@ -7,7 +7,7 @@ from ...ir.functions import code_of, identity_of
 from ...runtime.program import BATCH_LANES, Buffer, Kernel, Slot, Stage
 from .arrays import Arguments, Positions
 from .elementary import evaluated
-from .expressions import MOST_LANES, Expressions, combined, is_series
+from .expressions import MOST_LANES, StageCode, combined, is_series
 from .memory import Pointer
 from .scopes import Scope
 from .values import Position, Value, Variable, constant, loop, where
@@ -43,6 +43,13 @@ def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_o
     for number, stage in enumerate(stages):
         writer.add(number, private=stage.target not in needed_outside)
     return writer.finish()
+
+
+def _ignores_rows(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    if len(stage.driver_labels) < 2 or buffers[stage.target].sparse or _batched_ops(stage):
+        return False
+    dense = (op.labels for op in stage.loads if not buffers[op.attr].sparse)
+    return all(row_label(stage) not in labels for labels in (stage.labels, *dense))
 
 
 def _batched_ops(stage: Stage) -> list[int]:
@@ -106,7 +113,8 @@ class _KernelWriter:
     def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer]) -> None:
         self.stages, self.buffers, self.root = stages, buffers, Scope()
         self.arguments = Arguments(stages, buffers, self.root)
-        self.rows = self.arguments.extent(0, row_label(stages[0]))
+        self.flat = all(_ignores_rows(stage, buffers) for stage in stages)
+        self.rows = self.arguments.number(1) if self.flat else self.arguments.extent(0, row_label(stages[0]))
         self.index = loop(self.root, 0, self.rows)
         self.rank = max(len(stage.driver_labels) for stage in stages)
         self.entries: _Entries | None = None  # the open loop
@@ -120,7 +128,7 @@ class _KernelWriter:
         if self.entries and any(op.attr in self.entries.unfinished for op in stage.loads):
             self._close_entries()
         row, last, target = row_label(stage), len(stage.ops) - 1, self.buffers[stage.target]
-        expressions = Expressions(self.arguments, number, self.index.scope, self._at_entry)
+        expressions = StageCode(self.arguments, number, self.index.scope, self._at_entry)
         for at in _batched_ops(stage):
             expressions.batched[at] = self._batch(expressions, at)
         positions, outer = self._enter(stage)
@@ -177,7 +185,8 @@ class _KernelWriter:
         self.index.scope.close(self.root)
         for finish in self.after_rows:
             finish()
-        return Kernel(self.root.module(), self.stages, tuple(self.arguments.slots), tuple(self.arguments.piece_slots))
+        slots = tuple(self.arguments.slots), tuple(self.arguments.piece_slots)
+        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat)
 
     def _enter(self, stage: Stage) -> tuple[Positions, Scope]:
         """The positions that the stage is given, and the loop in which it runs."""
@@ -189,7 +198,7 @@ class _KernelWriter:
             zip(stage.driver_labels[1:], map(Position, entries.columns), strict=False)
         ), entries.index.scope
 
-    def _batch(self, expressions: Expressions, at: int) -> Callable[[], Value]:
+    def _batch(self, expressions: StageCode, at: int) -> Callable[[], Value]:
         """Computes a costly function at each of the row's entries, a whole vector at a time."""
         op = expressions.ops[at]
         if (identity := expressions.identity(at)) not in self.batches:

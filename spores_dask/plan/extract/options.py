@@ -24,12 +24,16 @@ from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
+_REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
+_WITHOUT_BLAS = 15  # times as long: NumPy multiplies matrices of integers in plain loops
 _REWRITTEN = 1.1  # a rewrite has to pay for itself
 
 
 class Goal(NamedTuple):
-    storage: str  # dense, sparse, inline, sampled, terms, or loop: the pass over a pattern, which its visits share
+    # dense, sparse, inline, sampled, terms; loop: the pass over a pattern, which its visits share;
+    # written: a value inside the recomputing of a watched sum, which only lowering asks for
+    storage: str
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
@@ -63,6 +67,8 @@ def inline(ref: Ref, pattern: Pattern) -> Goal:
 
 
 class Options:
+    """Lists and prices the options of each goal."""
+
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
         self.inputs, self.rates = inputs, rates
         self.patterns = Patterns(forms, inputs)
@@ -116,11 +122,12 @@ class Options:
             yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
 
     def _streams(self, node: Node) -> bool:
-        """Does it work on a large value that is made piece by piece in the cache?"""
+        """Does it work on a large value that is made piece by piece in the cache? A leaf that is far smaller than
+        the work is read many times, and so from the cache too."""
         operands = (self.all_forms[ref.node][0].node for ref in node.operands)
-        least = self.recipes.least_large
-        return math.prod(node.sizes) > _STREAMS * least and not any(
-            n.op == "leaf" and n.is_large(least) for n in operands
+        least, cells = self.recipes.least_large, math.prod(node.sizes)
+        return cells > _STREAMS * least and not any(
+            n.op == "leaf" and n.is_large(max(least, cells / _REREAD)) for n in operands
         )
 
     def _ranking(self, form: Form) -> Iterator[Option]:
@@ -217,7 +224,7 @@ class Options:
             elif any(n >= rank for n in shared) and any(n not in shared for n in range(rank)):
                 cells = node.size + sum(math.prod(self.shape(ref.node)) for ref in factors)
                 batches = math.prod(sizes[n] for n in shared if n < rank) - 1
-                slow = 1 if node.dtype == FLOAT else 15  # BLAS has no integers
+                slow = 1 if node.dtype == FLOAT else _WITHOUT_BLAS
                 seconds = self.rates.blas(slow * math.prod(sizes), cells, batches)
                 yield Option("blas", (Goal("dense", a.node), Goal("dense", b.node)), seconds, dot, bias=_bias(dot))
 
