@@ -244,3 +244,14 @@ def test_check_and_explain_know_the_reductions():
         with as_if_large():
             assert (result := sd.check(array)) and result.errors
             assert shown in sd.explain(array, names={"X": X}).after
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_condition_on_a_centred_array_is_not_taken_for_its_pattern(axis):
+    def total(np, X):
+        centred = X - X.mean(axis, keepdims=True)
+        return np.exp(np.where(centred != 0, np.tanh(centred), -np.inf)).sum(-1)
+
+    values, arrays = operands()
+    with as_if_large():
+        np.testing.assert_allclose(*optimized(total(da, arrays["X"])), total(np, values["X"]))

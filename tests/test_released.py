@@ -95,3 +95,12 @@ def test_the_command_line_serves_a_saved_model_by_its_ids_and_compares_a_saved_r
     assert ",1,Heat," in output.out.splitlines()[1] and not output.err
     assert main(["bench", "--compare", *(str(RELEASE.parent / f"bench-v{n}.json") for n in (2, 1))]) == 0
     assert "als_loss" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["X.max()", "2 * X.min(0)", "X.any(1)", "X.std()", "X.std(0)", "(X > 0) @ (X > 0).T"])
+def test_what_was_left_to_dask_keeps_its_type(text):
+    array = eval(text, {"X": sd.asarray(now.X)})
+    (result,), stock = sd.compute(array), array.compute()
+    assert not sd.explain(array).left_to_dask
+    assert type(result) is type(stock)
+    np.testing.assert_allclose(result.todense(), stock.todense())

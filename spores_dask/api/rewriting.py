@@ -140,4 +140,5 @@ class Rewriting:
             return output
         shape = tuple(map(sum, output.chunks))
         whole = self.gathered and not (self.machine.is_cluster and math.prod(shape) > _GATHERED_CELLS)
-        return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, False if dense else None)
+        sparse = output.sparse or (False if dense else None)
+        return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, sparse)

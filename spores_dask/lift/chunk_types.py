@@ -17,6 +17,7 @@ from ..compat.dask_internals import chunk_einsum, declaration
 from ..runtime.chunks import SPARSE_TYPES
 from .elementwise import arguments
 from .layers import Layers, UnsupportedError, is_sparse_type
+from .reductions import is_ranking
 from .roles import call_of, first_task, function_of, operands, role_of
 from .structure import constant_of
 
@@ -64,6 +65,8 @@ def _made(layer: Any, sources: dict[str, _Made]) -> _Made:
     sparse = [made for made in sources.values() if made.sparse]
     if role == "product" and layer.task.func not in (chunk_einsum, np.outer) and len(sparse) < len(sources):
         sparse = []  # a matrix product with a dense factor
+    if sparse and is_ranking(layer):
+        sparse = []
     if sparse and not notes["shape"]:
         return _Made(COO, _typical(layer))  # a scalar is its own fill value
     if sparse:

@@ -90,4 +90,5 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
         result = result if dtype == FLOAT else expressions.cast(result, dtype, declared)
         return expressions.sum(result, {~label: len(chunks) for label, chunks in cuts.items()}, dtype)
 
-    return Reading(tuple(arg for arg, _ in args), build, sums=sums), block_axes
+    is_narrow = not arithmetic_dtype(declared)
+    return Reading(tuple(arg for arg, _ in args), build, sums=sums, typed_by_dask=is_narrow), block_axes

@@ -81,7 +81,8 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         return expressions.cast(made, result, declared)
 
     jumps = Call(label, ()).function.jumps or (label == "cast" and "float" in dtypes[0] and "float" not in declared)
-    return Reading(tuple(arg for arg, indices in args if indices is not None), build, jumps=jumps)
+    inputs = tuple(arg for arg, indices in args if indices is not None)
+    return Reading(inputs, build, jumps=jumps, typed_by_dask=function is sqrt)  # the last step of `std`
 
 
 def _name_of(function: Any) -> str | None:

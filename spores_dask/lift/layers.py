@@ -61,6 +61,7 @@ class Reading(NamedTuple):
     jumps: bool = False  # can the last digit of an input change it by much, as under `floor` or a comparison?
     sums: bool = False  # if so, the order of the arithmetic under it is free anyway
     picks: bool = False  # but not if it only picks among the values, as `max` does
+    typed_by_dask: bool = False  # do its chunks have the type that Dask gives them, even if nothing forces that?
 
 
 class Layers:

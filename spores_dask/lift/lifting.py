@@ -120,10 +120,10 @@ def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> 
 def _output(survey: Survey, name: str, fixed: bool) -> Output:
     survey.check_blocks(name)
     described = survey.describe(name)
-    if not fixed:
-        return Output(described.chunks, described.dtype)
-    kind = stock_chunk_type(survey, name)
-    return Output(described.chunks, described.dtype, is_sparse_type(kind) and bool(described.shape), kind)
+    typed = name in survey.typed_by_dask
+    kind = stock_chunk_type(survey, name) if fixed or typed else ""
+    sparse = is_sparse_type(kind) and bool(described.shape or typed)
+    return Output(described.chunks, described.dtype, sparse if fixed or sparse else None, kind if fixed else "")
 
 
 def _is_thin(survey: Survey, name: str) -> bool:

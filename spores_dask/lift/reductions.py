@@ -14,6 +14,7 @@ from ..ir.nodes import FLOAT, RECIPROCAL, Ref, Top
 from .contractions import product_of_blocks
 from .expressions import Expressions
 from .layers import Layers, MeaninglessError, Reading, UnsupportedError, arithmetic_dtype
+from .roles import call_of, first_task
 
 
 class _Reduction(NamedTuple):
@@ -195,7 +196,15 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
         result = tree.build(expressions, inner.build(expressions, refs), reduction)
         return result.relabel({axis: n for n, axis in enumerate(kept)})
 
-    return Reading(inner.inputs, build, sums=inner.sums or reduction.cells > 1, picks=tree.orders)
+    is_plain = arithmetic_dtype(described.dtype) and (tree.build is _sum or first.func is internal.mean_chunk)
+    typed = not is_plain or (tree.build is _mean and "numel" in keywords) or inner.typed_by_dask
+    return Reading(inner.inputs, build, False, inner.sums or reduction.cells > 1, tree.orders, typed)
+
+
+def is_ranking(layer: Any) -> bool:
+    """pydata/sparse has none, so whatever the operand, the chunks are NumPy's."""
+    last = None if isinstance(layer, Blockwise) else _step(call_of(first_task(layer))[0])
+    return last is not None and last.func in _TREES and _TREES[last.func].build in (_best, _position)
 
 
 def _check(tree: _Tree, keywords: dict[str, Any], given: str, dtype: str) -> None:

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
+from ..compat.dask_internals import declaration
 from . import contractions, elementwise, reductions, structure
-from .layers import Layers, Reading, UnsupportedError
+from .layers import Layers, Reading, UnsupportedError, is_sparse_type
 
 # To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
 _BLOCKWISE_READERS = (
@@ -75,6 +77,22 @@ class Survey(Layers):
             reading = self.readings.get(name)
             if reading is not None and (reading.jumps or (name in found and (reading.picks or not reading.sums))):
                 found.update(reading.inputs)
+        return found
+
+    @cached_property
+    def typed_by_dask(self) -> set[str]:
+        """The readings that are so, and those that are made from them and from no array that is declared sparse."""
+        found, sparse = set[str](), set[str]()
+        if any(reading.typed_by_dask for reading in self.readings.values()):
+            for name in self.order:
+                reading = self.readings.get(name)
+                if reading is None or reading.typed_by_dask:
+                    found.update([name] * bool(reading))
+                    sparse.update([name] * is_sparse_type(declaration(self.layers[name]).get("chunk_type", "")))
+                elif sparse.intersection(reading.inputs):
+                    sparse.add(name)
+                elif found.intersection(reading.inputs):
+                    found.add(name)
         return found
 
     def leave(self, name: str, reason: str) -> None:

@@ -145,9 +145,11 @@ def _write(value: np.ndarray | Entries, chunk: Chunk) -> Any:
     values = values.reshape([n if axis in chunk.axes else 1 for axis, n in enumerate(chunk.shape)])
     if repeated:
         values = np.broadcast_to(values, chunk.shape).copy()
+    if not chunk.shape:
+        return sparse.COO.from_numpy(values) if chunk.sparse else values[()]
     if chunk.sparse:
         return _to_coo(sparsify(Tile(values, tuple((0, n) for n in chunk.shape))), chunk, range(values.ndim))
-    return values if chunk.shape else values[()]
+    return values
 
 
 def _to_coo(piece: Entries, chunk: Chunk, axes: Any = None) -> sparse.COO:

@@ -34,6 +34,7 @@ class Rewriter(Builder):
         self.densities: list[float] = []
         self.at = -1  # the node of `old` that is being rewritten
         self._sparse: list[bool] = []
+        self._varies: list[bool] = []  # does it depend on an array?
         self._backgrounds: dict[int, Background] = {}
         self.zero = self.const(0)
 
@@ -55,6 +56,7 @@ class Rewriter(Builder):
             below = [own.node for own in node.operands]
             self.densities.append(zeros.density(node, [self.densities[n] for n in below], self.inputs))
             self._sparse.append(zeros.has_absent_cells(node, [self._sparse[n] for n in below], self.inputs))
+            self._varies.append(bool(node.sizes) or node.op == "leaf" or any(self._varies[n] for n in below))
         return ref
 
     def opened(self, ref: Ref, op: str) -> Node | None:
@@ -88,7 +90,9 @@ class Rewriter(Builder):
         if not any(part.sources for part in parts):
             return Background(whole)
         first = self.nodes[node.operands[0].node]
-        known = first.attr.background if first.op == "map" and parts[0].sources else ""
+        # The lifter's verdict takes every sparse operand for zero, also a small one, which is no source here.
+        is_constant = parts[0].sources and not self._varies[parts[0].value.node]
+        known = first.attr.background if first.op == "map" and is_constant else ""
         truth = False if parts[0].value == self.zero else known != "zero" if known else None
         return zeros.background(node, parts, self.zero, self._symbolic, truth)
 
