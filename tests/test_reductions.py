@@ -252,6 +252,6 @@ def test_a_condition_on_a_centred_array_is_not_taken_for_its_pattern(axis):
         centred = X - X.mean(axis, keepdims=True)
         return np.exp(np.where(centred != 0, np.tanh(centred), -np.inf)).sum(-1)
 
-    values, arrays = operands()
+    x = random_sparse(SHAPE, 0.05)
     with as_if_large():
-        np.testing.assert_allclose(*optimized(total(da, arrays["X"])), total(np, values["X"]))
+        np.testing.assert_allclose(*optimized(total(da, to_dask(x, CHUNKS))), total(np, x))
