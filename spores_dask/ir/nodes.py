@@ -116,7 +116,7 @@ class Node(NamedTuple):
         """May this be reordered? Integer arithmetic keeps its own order and overflow."""
         return self.operator.algebraic and self.dtype == FLOAT
 
-    def is_large(self, least: int) -> bool:
+    def is_large(self, least: float) -> bool:
         """See `inputs.least_large`."""
         return len(self.shape) > 1 and self.size >= least
 
