@@ -72,6 +72,15 @@ def test_a_tucker_core_takes_one_pass_over_the_entries():
     np.testing.assert_allclose(optimized(core)[0], np.einsum("e,ea,eb,ec->abc", t.data, *rows))
 
 
+@pytest.mark.parametrize("text", ["X.prod(axis=1)", "np.exp(1 / -X**2).sum(axis=1)", "(1 / (-2 * X)).max(axis=1)"])
+def test_absent_cells_meet_overflow_and_signs_as_in_numpy(text):
+    x = np.zeros((30, 2000))
+    x[:, 5::4] = 5
+    with as_if_large():
+        (value,) = optimized(eval(text, {"np": da, "X": to_dask(x, (10, 700))}))
+    np.testing.assert_allclose(value, eval(text, {"np": np, "X": x}))
+
+
 def test_edge_cases_end_as_in_numpy():
     x = np.array([[np.nan, np.nan, np.nan], [1, np.nan, np.inf], [2, 3, 5]])
     X, big = to_dask(x, 2), to_dask(np.array([[2**62 + 1, 2**62, 0], [0, -(2**63), 0]]), 2)
@@ -81,6 +90,7 @@ def test_edge_cases_end_as_in_numpy():
         (da.nanmax(X, axis=1), [np.nan, np.inf, 5]),
         (da.nanvar(X, axis=1, ddof=1), np.nanvar(x, axis=1, ddof=1)),
         (da.nanvar(X, axis=0, ddof=2), [np.nan] * 3),
+        (da.nanvar(big > 0, axis=0, ddof=2), [np.inf, np.inf, np.nan]),
         (X.T.argmin(), 0),
         (X.max(axis=(0, 1), keepdims=True), [[np.nan]]),
         (big.topk(2), [[2**62 + 1, 2**62], [0, 0]]),

@@ -10,7 +10,7 @@ from dask.blockwise import Blockwise
 
 from ..compat.dask_internals import astype, enforce_dtype, sqrt
 from ..ir.functions import FUNCTIONS, Call
-from ..ir.nodes import FLOAT, RECIPROCAL, Ref
+from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
 from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
 
@@ -190,7 +190,7 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
         case "negative" if ring:
             return expressions.scale(-1, refs[0], ring)
         case "divide" if ring == FLOAT:
-            return expressions.mul(refs[0], expressions.map(RECIPROCAL, refs[1:]))
+            return expressions.mul(refs[0], expressions.reciprocal(refs[1]))
         case "invert" if result == "bool":
             label = "logical_not"
         case "positive" | "conjugate" if dtypes[0] == result:

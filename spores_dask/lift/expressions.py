@@ -79,9 +79,20 @@ class Expressions(Builder):
             return self.one_hot(block, block_label, len(chunks))
         return self.function("equal", (block, self.positions(block_label, len(chunks))), ("int64",) * 2, "bool")
 
+    def reciprocal(self, a: Ref) -> Ref:
+        """An absent cell has no sign, so a scalar factor is inverted by itself: 1 / -X is -inf there."""
+        node = self.nodes[a.node]
+        if self.is_sparse(a) and node.dtype == FLOAT:
+            factors = [own.relabel(a.labels) for own in node.operands]
+            if node.op == "scale" and node.attr < 0:
+                return self.scale(1 / node.attr, self.reciprocal(factors[0]))
+            if node.op == "mul" and not all(own.labels for own in factors):
+                return self.mul(self.reciprocal(factors[0]), self.reciprocal(factors[1]))
+        return self.map(RECIPROCAL, (a,))
+
     def power(self, a: Ref, exponent: int, dtype: str) -> Ref:
         if exponent < 0:
-            return self.map(RECIPROCAL, (self.power(a, -exponent, dtype),))
+            return self.reciprocal(self.power(a, -exponent, dtype))
         if exponent < 2:
             return a if exponent else self.const(1)
         half = self.power(a, exponent // 2, dtype)

@@ -57,10 +57,14 @@ def _divided(e: Expressions, total: Ref, x: Ref, tree: _Reduction, less: Any = 0
         if less:
             some = e.function("greater", (count, e.const(0)), (FLOAT, FLOAT), "bool")
             count = e.function("where", (some, count, e.scalar(math.nan, FLOAT)), ("bool", FLOAT, FLOAT), FLOAT)
-    elif tree.cells > less and not e.ordered:
+    elif tree.cells <= less:  # not a product with 1 / 0, which an absent total would absorb
+        varies = e.function("greater", (total, e.const(0)), (FLOAT, FLOAT), "bool")
+        quotients = e.scalar(math.inf, FLOAT), e.scalar(math.nan, FLOAT)
+        return e.function("where", (varies, *quotients), ("bool", FLOAT, FLOAT), FLOAT)
+    elif not e.ordered:
         return e.scale(1 / (tree.cells - Fraction(less)), total)
     else:
-        count = e.const(max(Fraction(0), tree.cells - Fraction(less)))
+        count = e.const(tree.cells - Fraction(less))
     if e.ordered:
         return e.function("divide", (total, count), (tree.dtype,) * 2, tree.dtype)
     return e.mul(total, e.map(RECIPROCAL, (count,)))

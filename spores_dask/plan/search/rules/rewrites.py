@@ -69,6 +69,11 @@ def _count_absent_cells(program: Rewriter, node: Node) -> Ref | None:
     if node.attr == "multiply":
         value = program.map(Call("power", (dtype, dtype)), (value, absent), dtype)
     parts = program.fold(node.attr, (body, pattern), over, dtype), program.fold(node.attr, (value, absent), rest, dtype)
+    if node.attr == "multiply" and dtype == FLOAT and background.value == program.zero:
+        # The entries may overflow, where in NumPy's order a zero comes first.
+        overflows = program.map(Call("isinf", (dtype,)), parts[:1], "bool")
+        is_zero = program.map(Call("greater", (dtype, dtype)), (overflows, parts[1]), "bool")
+        parts = program.map(Call("where", ("bool", dtype, dtype)), (is_zero, program.zero, parts[0])), parts[1]
     return program.map(Call(node.attr, (dtype, dtype)), parts, dtype)
 
 
