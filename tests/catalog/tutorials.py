@@ -137,7 +137,7 @@ def norm_of_ravel(o):
 
 @program(lambda o: np.stack([o.x[o.z == c].mean(0) for c in range(CLASSES)]) @ o.v)
 def class_means(o):
-    return da.stack([o.X[o.Z == c].mean(axis=0) for c in range(CLASSES)]) @ o.V
+    return da.stack([o.X[c == o.Z].mean(axis=0) for c in range(CLASSES)]) @ o.V
 
 
 @program(lambda o: (o.x * o.x).sum() - 2 * (o.x @ o.v)[np.arange(o.m), o.z].sum() + (o.v**2).sum(0)[o.z].sum())
