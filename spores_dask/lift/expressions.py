@@ -82,7 +82,7 @@ class Expressions(Builder):
     def reciprocal(self, a: Ref) -> Ref:
         """An absent cell has no sign, so a scalar factor is inverted by itself: 1 / -X is -inf there."""
         node = self.nodes[a.node]
-        if self.is_sparse(a) and node.dtype == FLOAT:
+        if self.is_sparse(a) and node.dtype == FLOAT and node.op in ("scale", "mul"):
             factors = [own.relabel(a.labels) for own in node.operands]
             if node.op == "scale" and node.attr < 0:
                 return self.scale(1 / node.attr, self.reciprocal(factors[0]))
