@@ -175,3 +175,22 @@ def test_arithmetic_under_a_jump_keeps_its_written_order(text, dtype):
 def test_a_quotient_by_an_outer_product_is_shown_as_written():
     X, u, v = to_dask(random_sparse((9, 8)), 4), da.arange(1.0, 10), da.arange(1.0, 9)
     assert sd.explain(X / da.outer(u, v)).before.endswith(" = X / (u * v')")
+
+
+@pytest.mark.parametrize("offset", [0, 1e5, 1e7])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "((U @ V.T) ** 2).sum()",
+        "((U @ V.T) ** 2).sum(axis=0)",
+        "((U @ V.T) ** 2).mean(axis=1)",
+        "((X - U @ V.T) ** 2).sum()",
+        "((X - U @ V.T) ** 4).T @ w",
+        "((U @ V.T) @ (V @ U.T)) @ w",
+    ],
+)
+def test_the_square_of_a_product_that_cancels_keeps_its_digits(text, offset, kernels):
+    rng = np.random.default_rng(0)
+    u, v = offset + rng.random((400, 2)), rng.random((300, 1)) * [1, -1]
+    x = random_sparse((400, 300), 0.01)
+    assert builds_no_dense_matrix(compare(text, {"X": x, "U": u, "V": v, "w": rng.random(400)}, rtol=1e-6), x)

@@ -13,7 +13,7 @@ from ..plan.extract.patterns import Pattern, relabel
 from ..plan.extract.recipes import Recipe
 from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
-from .watches import clipped, doubting
+from .watches import bounding, clipped, doubting
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
 _SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
@@ -122,7 +122,8 @@ class _Writer:
         terms = _StageWriter(self, Option("loop"), shape).write_terms(option.needs[0], len(self.buffers))
         is_square = self.options.recipes.is_sum_of_squares(goal.value)
         total = self._add(terms._replace(stage=clipped(terms.stage)) if is_square else terms, FLOAT)
-        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe)), 2 * fine, 0), "bool")
+        bounds = self._bounds(terms.stage, goal)
+        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), "bool")
         loads = [doubts]
         if recipe is not None:
             sizes = (*shape, 2)
@@ -136,6 +137,47 @@ class _Writer:
             loads.append(self._add(exact, FLOAT, sparse=True))
         settle = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "settle")
         return self._add(Step(settle, fine, 0), FLOAT).attr
+
+    def _bounds(self, terms: Stage, watched: Goal) -> dict[int, int]:
+        """Interchanged sums also cancel inside a term. So its dense sums of sums are taken again, on magnitudes."""
+        goals, steps = {n: goal for goal, n in self.numbers.items()}, {step.stage.target: step for step in self.steps}
+        bounds: dict[int, int] = {}
+
+        def is_ours(buffer: int) -> bool:
+            """Did the rewriting make this dense value? The user's own are as accurate as they are."""
+            stage = steps[buffer].stage if buffer in steps else None
+            if stage is None or stage.drivers or stage.method not in ("loop", "blas") or stage.reducer != "add":
+                return False
+            return goals[buffer].is_term or goals[buffer].value not in self.options.recipes.basis
+
+        def bound(buffer: int) -> bool:
+            """Returns whether the buffer holds a sum of ours."""
+            if buffer in bounds or not is_ours(buffer):
+                return buffer in bounds
+            step, stage = steps[buffer], steps[buffer].stage
+            sums = bool(stage.summed) + sum(op.kind == "reduce" for op in stage.ops)
+            reads_sums = [bound(op.attr) for op in stage.loads]
+            if not any(reads_sums) and sums < 2:
+                return bool(sums)
+            own = bounds | (self._magnitudes(stage, bounds) if stage.method == "blas" else {})
+            bounds[buffer] = self._add(step._replace(stage=bounding(stage, len(self.buffers), own)), FLOAT).attr
+            return True
+
+        if watched.value in self.options.squaring or any(goals[op.attr].is_term for op in terms.loads):
+            for op in terms.loads:
+                bound(op.attr)
+        return bounds
+
+    def _magnitudes(self, stage: Stage, bounds: dict[int, int]) -> dict[int, int]:
+        """BLAS needs those of its operands stored."""
+        stored = {}
+        for buffer in dict.fromkeys(op.attr for op in stage.loads if op.attr not in bounds):
+            shape, dtype, *_ = self.buffers[buffer]
+            labels = tuple(range(len(shape)))
+            copy = Stage(-1, labels, shape, (Op("load", (), labels, dtype, buffer),))
+            seconds = self.options.rates.watch(math.prod(shape)) / 4
+            stored[buffer] = self._add(Step(bounding(copy, len(self.buffers), {}), seconds, 0), FLOAT).attr
+        return stored
 
     def _add(self, step: Step, dtype: str, sparse: bool = False) -> Op:
         """Returns the load of the step's target."""

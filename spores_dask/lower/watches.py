@@ -1,6 +1,7 @@
 """The stages that follow a multiplied-out sum: they find the cells that lost their digits, and mend them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..ir.functions import Call
@@ -21,32 +22,57 @@ def clipped(terms: Stage) -> Stage:
     return terms._replace(ops=(*terms.ops, Op("const", (), (), FLOAT, 0.0), clip))
 
 
-def doubting(terms: Stage, target: int, recomputable: bool) -> Stage:
+def doubting(terms: Stage, target: int, recomputable: bool, bounds: Mapping[int, int]) -> Stage:
     """Is each cell of the sum of terms too small beside the sum of their magnitudes, or not finite?"""
-    ops: list[Op] = []
-
-    def emit(kind: str, args: tuple[int, ...], attr: Any = None, dtype: str = FLOAT, labels: Labels = ()) -> int:
-        labels = tuple(dict.fromkeys([*labels, *(label for arg in args for label in ops[arg].labels)]))
-        ops.append(Op(kind, args, labels, dtype, attr))
-        return len(ops) - 1
-
-    def call(name: str, *args: int, dtype: str = "bool", given: str = FLOAT) -> int:
-        return emit("map", args, Call(name, (given,) * len(args)), dtype)
-
-    sizes: list[int] = []  # the magnitude of each operation
-    for op in terms.ops:
-        args = tuple(sizes[arg] for arg in op.args)
-        if not args:
-            sizes.append(call("absolute", emit(op.kind, (), op.attr, op.dtype, op.labels), dtype=FLOAT))
-        elif len(args) == 1:
-            sizes.append(args[0])
-        else:
-            sizes.append(emit("add" if op.kind == "sub" else op.kind, args, op.attr))
+    ops = _Ops()
     chance = min(LOST_BELOW, max(_SURELY_LOST, _FALSE_ALARMS / math.prod(terms.sizes)))
-    least = emit("mul", (sizes[-1], emit("const", (), LOST_BELOW if recomputable else chance)), ())
-    size = call("absolute", emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
-    margin = emit("sub", (size, least))  # NaN if a term has overflowed
-    doubt = call("logical_not", call("greater_equal", margin, emit("const", (), 0.0)), given="bool")
+    magnitude = ops.magnitude(terms.ops, len(terms.ops) - 1, bounds)
+    least = ops.emit("mul", (magnitude, ops.emit("const", (), LOST_BELOW if recomputable else chance)), ())
+    size = ops.call("absolute", ops.emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
+    margin = ops.emit("sub", (size, least))  # NaN if a term has overflowed
+    doubt = ops.call("logical_not", ops.call("greater_equal", margin, ops.emit("const", (), 0.0)), given="bool")
     if not recomputable:  # an inf or NaN among the terms most likely comes from the data
-        call("logical_and", doubt, call("isfinite", least), given="bool")
+        ops.call("logical_and", doubt, ops.call("isfinite", least), given="bool")
     return terms._replace(target=target, ops=tuple(ops))
+
+
+def bounding(stage: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
+    """The same sums of products, on magnitudes. `bounds` has the buffers of those that are already stored."""
+    ops = _Ops()
+    ops.magnitude(stage.ops, len(stage.ops) - 1, bounds)
+    return stage._replace(target=target, ops=tuple(ops))
+
+
+class _Ops(list[Op]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Op, int] = {}
+
+    def add(self, op: Op) -> int:
+        if op not in self._known:
+            self._known[op] = len(self)
+            self.append(op)
+        return self._known[op]
+
+    def emit(self, kind: str, args: tuple[int, ...], attr: Any = None, dtype: str = FLOAT, labels: Labels = ()) -> int:
+        labels = tuple(dict.fromkeys([*labels, *(label for arg in args for label in self[arg].labels)]))
+        return self.add(Op(kind, args, labels, dtype, attr))
+
+    def call(self, name: str, *args: int, dtype: str = "bool", given: str = FLOAT) -> int:
+        return self.emit("map", args, Call(name, (given,) * len(args)), dtype)
+
+    def copy_of(self, ops: Sequence[Op], at: int) -> int:
+        return self.add(ops[at]._replace(args=tuple(self.copy_of(ops, arg) for arg in ops[at].args)))
+
+    def magnitude(self, ops: Sequence[Op], at: int, bounds: Mapping[int, int]) -> int:
+        op = ops[at]
+        if op.kind == "load" and op.attr in bounds:
+            return self.add(op._replace(attr=bounds[op.attr]))
+        if op.kind == "neg":
+            return self.magnitude(ops, op.args[0], bounds)
+        adds = op.kind in ("add", "sub") or (op.kind == "reduce" and op.attr[0] == "add")
+        if op.dtype != FLOAT or not (adds or op.kind in ("mul", "div")):
+            return self.call("absolute", self.copy_of(ops, at), dtype=FLOAT)
+        args = [self.magnitude(ops, arg, bounds) for arg in (op.args[:1] if op.kind == "div" else op.args)]
+        args += [self.call("absolute", self.copy_of(ops, op.args[1]), dtype=FLOAT)] if op.kind == "div" else []
+        return self.add(op._replace(kind="add" if op.kind == "sub" else op.kind, args=tuple(args)))

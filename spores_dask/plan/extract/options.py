@@ -6,7 +6,8 @@ inline goals, and needs no rule of its own. A *sampled* goal is a product of spa
 pattern's entries only.
 
 An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
-*watched* value, where its operands' magnitudes show what was lost.
+*watched* value, where its operands' magnitudes show what was lost. So is a sum over a squared product whose sums
+were interchanged.
 """
 
 import math
@@ -37,6 +38,7 @@ class Goal(NamedTuple):
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
+    is_term: bool = False  # of a dense goal: only a watch reads it, so its sums may be interchanged
 
 
 class Option(NamedTuple):
@@ -73,7 +75,8 @@ class Options:
         self.inputs, self.rates = inputs, rates
         self.patterns = Patterns(forms, inputs)
         self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
-        self.forms = {value: _accurate(own) for value, own in self.all_forms.items()}
+        self.squaring = {value for value, own in forms.items() if any(Origin.SQUARING in f.origin for f in own)}
+        self.forms = {value: _accurate(own, value in self.squaring) for value, own in self.all_forms.items()}
         self.recipes = Recipes(self.all_forms, inputs, rates.machine)
         self._regrouped = _regrouped(self.all_forms, self.forms)
 
@@ -99,7 +102,7 @@ class Options:
         return found
 
     def _dense(self, goal: Goal) -> Iterator[Option]:
-        for form in self.forms[goal.value]:
+        for form in _accurate(self.all_forms[goal.value], False) if goal.is_term else self.forms[goal.value]:
             node = form.node
             if not node.operands:
                 if not self.patterns.is_sparse(goal.value):
@@ -116,7 +119,7 @@ class Options:
                 if node.op in ("sum", "copy") or (node.op == "fold" and node.operands[1:]):
                     yield from self._visits(node.operands[0], form, sparse=False)
         yield from self._visits(self._whole(goal.value), None, sparse=False)
-        if goal.value in self._regrouped and self.recipes.is_sum(goal.value):
+        if not goal.is_term and goal.value in self._regrouped and self.recipes.is_sum(goal.value):
             recipe = self.recipes.of(goal.value)
             needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
             yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
@@ -149,6 +152,8 @@ class Options:
 
     def _terms(self, goal: Goal) -> Iterator[Option]:
         yield Option("read", (Goal("dense", goal.value),))
+        if goal.value in self.squaring:
+            yield Option("read", (Goal("dense", goal.value, is_term=True),))
         for form in self.all_forms[goal.value] if goal.value in self._regrouped else ():
             if form.node.op in _TERM_OPERATORS and form.node.dtype == FLOAT:
                 needs = tuple([Goal("terms", ref.node) for ref in form.node.operands])
@@ -298,8 +303,9 @@ def _bias(form: Form) -> float:
     return 1.0 if form.written else _REWRITTEN
 
 
-def _accurate(own: list[Form]) -> list[Form]:
-    """Without the additions that can cancel. A user may also have written a sum both ways."""
+def _accurate(own: list[Form], is_squaring: bool) -> list[Form]:
+    """Without the additions and interchanges that can cancel. A user may also have written a sum both ways."""
+    own = [form for form in own if not is_squaring or Origin.ACCURATE in form.origin or not form.node.operands]
     summed = any(form.written and form.node.op == "sum" for form in own)
     return [f for f in own if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
 

@@ -8,7 +8,7 @@ from ...ir.nodes import Program, Ref
 from ...ir.zeros import SPARSE_BELOW, densities
 from .budget import Budget
 from .encoding import Encoding
-from .regions import Regions, cut
+from .regions import Regions, cut, squared_products
 from .rules.backgrounds import split_backgrounds
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE
@@ -37,7 +37,7 @@ class Search:
         known = len(self.graph.nodes)
         program, values = self._prepare(self.program, self._values)
         large = program.large(self.inputs)
-        regions = cut(program, large)
+        regions = cut(program, large, squared_products(program, large, densities(program, self.inputs)))
         roots = [
             root for root in regions.roots if root in large or len(list(regions.interior(program.nodes, root))) > 1
         ]
@@ -50,13 +50,18 @@ class Search:
     def expand(self, basis: Program, budget: Budget) -> bool:
         """Multiplies out the large sums of the *basis*: the best plan that only reorders, and so cannot cancel."""
         values = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE)
+        for at in self._sums_of_sums(basis)[1]:
+            self.graph.mark(basis.nodes[at].on(values), Origin.SQUARING)
         known = len(self.graph.nodes)
         program, values = self._prepare(basis, values)
         found = len(self.graph.nodes) > known  # reordering may have made a sum that visits the entries only
         innermost, outermost = (split_backgrounds(program, self.inputs, own) for own in (False, True))
         for rewritten in (innermost, outermost)[: 1 + (innermost.program != outermost.program)]:
-            if (regions := self._sums_of_sums(rewritten.program)).roots:
+            regions, squaring = self._sums_of_sums(rewritten.program)
+            if regions.roots:
                 own, found = self._offer(rewritten, values), True
+                for at in squaring:
+                    self.graph.mark(rewritten.program.nodes[at].on(own), Origin.SQUARING)
                 self._seed(rewritten.program, own, regions, expanding=True)
                 if rewritten is innermost:
                     self._saturate(rewritten.program, own, regions, "reorder-and-expand", budget)
@@ -75,9 +80,9 @@ class Search:
                 self.graph.merge(old[at], ref.on(new))
         return new
 
-    def _sums_of_sums(self, program: Program) -> Regions:
-        """The sums over a large addition. Small values stay whole: multiplying them out would gain little.
-        So does a sum of sparse arrays, unless one is a diagonal."""
+    def _sums_of_sums(self, program: Program) -> tuple[Regions, list[int]]:
+        """The sums over a large addition or a squared product, and the latter by themselves. Small values stay whole:
+        multiplying them out would gain little. So does a sum of sparse arrays, unless one is a diagonal."""
         nodes, large, density = program.nodes, program.large(self.inputs), densities(program, self.inputs)
 
         def stays_whole(at: int) -> bool:
@@ -88,9 +93,10 @@ class Search:
 
         regions = cut(program, large, set(filter(stays_whole, range(len(nodes)))))
         sums = {at: None for root in regions.roots for at in regions.interior(nodes, root) if nodes[at].op == "sum"}
-        return regions._replace(
-            roots=[at for at in sums if any(nodes[n].op == "add" for n in regions.interior(nodes, at))]
-        )
+        squares = squared_products(program, large, density)
+        squaring = [at for at in sums if not squares.isdisjoint(regions.interior(nodes, at))]
+        roots = [at for at in sums if at in squaring or any(nodes[n].op == "add" for n in regions.interior(nodes, at))]
+        return regions._replace(roots=roots), squaring
 
     def _seed(self, program: Program, values: dict[int, Ref], regions: Regions, expanding: bool) -> None:
         """Seeds are quick, and hold most of the gain. So they are made whatever the budget."""

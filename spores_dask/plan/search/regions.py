@@ -3,10 +3,11 @@
 Cuts fall on small values. A cut at a large one would force the plan to build it.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir.nodes import Node, Program
+from ...ir.zeros import SPARSE_BELOW
 
 LONE_LEAVES, PROGRAM_LEAVES = 12, 7  # the size of a region in a lone expression, and in a longer program
 MOST_LEAVES = 24  # past this, large values are cut too
@@ -53,6 +54,19 @@ def cut(program: Program, large: set[int], opaque: Collection[int] = ()) -> Regi
             while nodes[at].is_algebraic and count(at) > most + 2 and (choices := list(cuttable(at, anywhere))):
                 atoms.add(max(choices, key=leaves.__getitem__))
     return roots_of(program, atoms)
+
+
+def squared_products(program: Program, large: set[int], density: Sequence[float]) -> set[int]:
+    """The products of two dense values that each hold a large sum, as `(U @ V.T) ** 2` does. If their sums are
+    interchanged, twice as many digits cancel as in the sums themselves. So they count as multiplied out."""
+    holding, found = set[int](), set[int]()
+    for at in program.needed:
+        node = program.nodes[at]
+        if at in large and node.is_algebraic and density[at] >= SPARSE_BELOW:
+            holds = [ref.node in holding for ref in node.operands]
+            holding.update([at] * (node.op == "sum" or any(holds)))
+            found.update([at] * (node.op == "mul" and all(holds)))
+    return found
 
 
 def roots_of(program: Program, atoms: set[int]) -> Regions:

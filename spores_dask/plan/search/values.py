@@ -18,6 +18,7 @@ class Origin(IntFlag):
     WRITTEN = 1  # by the user
     ACCURATE = 2  # it keeps the digits of what was written
     BASIS = 4  # it is part of the program whose sums are multiplied out
+    SQUARING = 8  # it is a sum over one of `regions.squared_products`
 
 
 class Form(NamedTuple):
@@ -47,7 +48,7 @@ class ValueGraph(Builder):
             node = program.nodes[at].on(values)
             values[at] = self.like(node, node.operands)
             if at not in without:
-                self._mark(node, origin)
+                self.mark(node, origin)
         return values
 
     def accept_all(self) -> None:
@@ -75,7 +76,7 @@ class ValueGraph(Builder):
                 value = self._values.pop(node)
                 self.merge(value, self.like(node, node.operands))
                 if node in self._origins:
-                    self._mark(node, self._origins[node])
+                    self.mark(node, self._origins[node])
 
     def forms(self) -> dict[int, list[Form]]:
         forms = defaultdict(list)
@@ -136,7 +137,7 @@ class ValueGraph(Builder):
     def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
         return super().distinct(self.find(a), dtype)
 
-    def _mark(self, node: Node, origin: Origin) -> None:
+    def mark(self, node: Node, origin: Origin) -> None:
         if node.operands:
             node = self.normalize(node.op, node.operands, node.over, node.attr, node.dtype, node.own)[0]
         self._origins[node] = self._origins.get(node, Origin(0)) | origin
