@@ -194,3 +194,13 @@ def test_the_square_of_a_product_that_cancels_keeps_its_digits(text, offset, ker
     u, v = offset + rng.random((400, 2)), rng.random((300, 1)) * [1, -1]
     x = random_sparse((400, 300), 0.01)
     assert builds_no_dense_matrix(compare(text, {"X": x, "U": u, "V": v, "w": rng.random(400)}, rtol=1e-6), x)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "grid"])
+def test_a_sum_over_a_small_sparse_product_is_mended_without_a_warning(layout):
+    x = random_sparse((200, 200), 0.05)
+    x[:, 0] = x[0] = 0
+    x[0, 0] = 1
+    with as_if_large("never", layout=layout, expand_gain=1):
+        assert compare("(np.eye(200) - X @ X.T).sum(axis=0)", {"X": x}).expanded
+        assert compare("(X - X.T @ X).sum(axis=0)", {"X": x}).expanded

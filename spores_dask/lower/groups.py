@@ -81,7 +81,7 @@ class _Grouper:
             return stage.driver_labels
         loads = [op for op in stage.loads[stage.method == "recompute" :] if self.pipeline.buffers[op.attr].sparse]
         loads = loads[:1] if stage.method == "product" else sorted(loads, key=lambda op: -self.pipeline.stored[op.attr])
-        return loads[0].labels if loads else ()
+        return tuple(label for label in loads[0].labels if label not in stage.whole_labels) if loads else ()
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""

@@ -12,6 +12,7 @@ from ..search.values import Form, Origin
 
 _MOST_OPERATORS = 100
 _LONGEST_INNER_SUM = 4096  # the outermost sum is taken in slices, and the others whole
+_SMALL_CELLS = 2**22  # a sparse input of this size can be brought together, and made dense, for an inner sum
 _BLAS_GAIN = 20  # how much cheaper a product is inside a sum
 
 
@@ -83,4 +84,4 @@ class Recipes:
         leaf, memory = self.inputs[node.attr], self.machine.task_memory * self.machine.threads
         # An input that streams through memory would have to stay there until the sum over its rows is known.
         streams = leaf.home == "lazy" and ref.labels[0] >= rank and 24 * leaf.stored > memory / 2
-        return not streams and not (leaf.sparse and max(ref.labels) >= outer)
+        return not streams and not (leaf.sparse and max(ref.labels) >= outer and node.size > _SMALL_CELLS)
