@@ -133,12 +133,12 @@ def _summary(described: Described, counts: Any, home: str) -> Input:
         described.axes,
         len(described.shape),
         described.dtype,
-        None if counts is None else _rounded(counts),
+        None if counts is None else rounded(counts),
         home,
     )
 
 
-def _rounded(counts: Any) -> tuple[int, ...]:
+def rounded(counts: Any) -> tuple[int, ...]:
     """To four significant bits, so that similar data shares a plan."""
     mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
     return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

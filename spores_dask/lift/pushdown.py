@@ -1,0 +1,233 @@
+"""Pushes selections down to the leaves, so that only what is selected is computed.
+
+`take` selects. Its opposite is `join`, which puts parts side by side along an axis. Both can be written as products
+with one-hot matrices, and are where nothing better can be done. A large value that is made from a join has its *seams*,
+and a sum of it is taken part by part.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from ..ir.inputs import Input
+from ..ir.nodes import FLOAT, Node, Ref, mask
+from .derived import Derived, IndexArray, dense, index_name, name_of, taken
+from .expressions import Expressions
+from .indices import Index, overlap, within
+from .layers import THIN, Described, Layers, depth_first
+
+_FRESH = -10  # labels from here down are nobody else's
+_TALLEST = 40  # operators under a small value that are worth computing again for a selection
+_WIDE = 256  # cells for each position: a leaf with more is not copied by an index that is longer than its axis
+
+Pick = tuple[Index, int]  # for a label: the positions, and the label that runs along them. Tied labels share that.
+Part = tuple[Index, Ref]  # of a join: where it lies along the label, and its value, which is shorter there
+_Request = tuple[int, tuple[Pick | None, ...]]  # a node, and a pick for each axis, whose label is the first tied axis
+
+
+class Selecting(Expressions):
+    def __init__(self, layers: Layers, rational: bool = False) -> None:
+        super().__init__(rational)
+        self.layers = layers
+        self.leaves: list[str] = []  # the layer of each input
+        self.derived: dict[str, Derived] = {}
+        self.skipped: list[Ref] = []  # what stock Dask would compute, and we need not
+        self._arrays: dict[str, tuple[Described, Input, Ref]] = {}
+        self._names: dict[int, str] = {}  # of the nodes that are such an array
+        self._taken: dict[_Request, Ref] = {}
+        self._joins: dict[int, tuple[int, list[Part]]] = {}
+        self._seams: dict[int, dict[int, tuple[Index, ...]]] = {}
+        self._heights: list[int] = []
+
+    def read(self, name: str, described: Described, statistics: Input, derived: Derived | None = None) -> Ref:
+        if name not in self._arrays:
+            self._arrays[name] = described, statistics, self.leaf(statistics)
+            self.leaves += [name] * (len(self.inputs) - len(self.leaves))
+            self._names[self._arrays[name][2].node] = name
+            self.derived |= {name: derived} if derived else {}
+        return self._arrays[name][2]
+
+    def take(self, ref: Ref, picks: Mapping[int, Pick]) -> Ref:
+        """A pick of one position drops its label."""
+        request, labels = _request(ref, picks)
+        for own in depth_first([request], self._below):
+            if own not in self._taken:
+                self._taken[own] = self._take(own)
+        return self._taken[request].relabel(labels)
+
+    def join(self, label: int, parts: Sequence[Part], dtype: str) -> Ref:
+        """The parts cover the axis, and do not overlap."""
+        parts = [part for part in parts if part[0].length]
+        if len(parts) == 1 and parts[0][0].takes_all:
+            return parts[0][1]
+        ring = FLOAT if "float" in dtype else "int64"
+        terms = [self._scattered(label, *part, ring) for part in parts if self._backgrounds[part[1].node] != (0, set())]
+        whole = reduce(lambda a, b: self.add(a, b, ring), terms) if terms else self.const(0)
+        whole = self.cast(whole, ring, dtype) if dtype == "uint64" else whole
+        if label in whole.labels and all({*ref.labels} <= {*whole.labels} for _, ref in parts):
+            axes = {own: axis for axis, own in enumerate(whole.labels)}
+            self._joins[whole.node] = axes[label], [(index, ref.relabel(axes)) for index, ref in parts]
+            seams = self._seams.get(whole.node, {}) | {axes[label]: tuple(index for index, _ in parts)}
+            self._seams |= {} if self._is_small(whole.node) else {whole.node: seams}
+        return whole
+
+    def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
+        if not (a.node in self._seams and over.keys() & a.labels):
+            return super().sum(a, over, dtype)
+        label, parts = self._split(a)
+        if label not in over:
+            return self.join(label, [(index, self.sum(part, over, dtype)) for index, part in parts], dtype)
+        totals = [self.sum(part, {**over, label: index.length}, dtype) for index, part in parts]
+        return reduce(lambda a, b: self.add(a, b, dtype), totals)
+
+    def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
+        if not (operands[0].node in self._seams and over.keys() & operands[0].labels):
+            return super().fold(reducer, operands, over, dtype)
+        label, parts = self._split(operands[0])
+        if label not in over:
+            return self.join(label, [(index, self.fold(reducer, [part], over, dtype)) for index, part in parts], dtype)
+        totals = [self.fold(reducer, [part], {**over, label: index.length}, dtype) for index, part in parts]
+        return reduce(lambda a, b: self.function(reducer, (a, b), (dtype, dtype), dtype), totals)
+
+    def intern(self, node: Node) -> Ref:
+        ref = super().intern(node)
+        if ref.node == len(self._heights):
+            self._heights.append(1 + max((self._heights[own.node] for own in node.operands), default=0))
+            if self._seams and not node.summed and not self._is_small(ref.node):
+                below = ((own, self._seams.get(own.node, {})) for own in node.operands)
+                if seams := {own.labels[axis]: seam for own, found in below for axis, seam in found.items()}:
+                    self._seams[ref.node] = seams
+        return ref
+
+    def values_of(self, index: Index, label: int) -> Ref:
+        if isinstance(index.positions, range):
+            start = self.scalar(index.positions.start, "int64")
+            if index.length == 1:
+                return start
+            steps = self.scale(index.positions.step, self.positions(label, index.length), "int64")
+            return self.add(steps, start, "int64")
+        return self.read(index_name(index), *dense(((index.length,),), "int64"), self._array(index)).relabel([label])
+
+    def _array(self, index: Index) -> IndexArray:
+        return IndexArray(index, len(self.layers.describe(index.layer).chunks[0]) if index.layer else 0)
+
+    def _split(self, a: Ref) -> tuple[int, list[Part]]:
+        axis, seam = next(iter(self._seams[a.node].items()))
+        label = a.labels[axis]
+        self.skipped.append(a)
+        return label, [(index, self.take(a, {label: (index, label)})) for index in seam]
+
+    def _is_small(self, at: int) -> bool:
+        node = self.nodes[at]
+        return node.size <= THIN * max(node.shape, default=1)
+
+    def _way(self, request: _Request) -> str:
+        at, picks = request
+        node, picked = self.nodes[at], {axis: pick[0] for axis, pick in enumerate(picks) if pick}
+        if not picked:
+            return "keep"
+        if at in self._names:
+            others = node.size / math.prod(node.shape[axis] for axis in picked)
+            grows = math.prod({pick[1]: pick[0].length for pick in picks if pick}.values()) * others > node.size
+            return "multiply" if grows and others > _WIDE and not self._sparse[at] else "copy"
+        if node.op == "table" and isinstance(node.attr, range):
+            return "count"
+        if at in self._joins and (axis := self._joins[at][0]) in picked:
+            return "multiply" if picked[axis].layer else "rejoin"
+        if at in self._joins:
+            return "rejoin"
+        if not node.operands or picked.keys() & node.own or (node.op == "one_hot" and len(picked) == len(picks) - 1):
+            return "multiply"
+        shrinks = all(2 * index.length <= index.size for index in picked.values())
+        return "push" if not self._is_small(at) or (shrinks and self._heights[at] <= _TALLEST) else "multiply"
+
+    def _below(self, request: _Request) -> list[_Request]:
+        if request in self._taken or self._way(request) != "push":
+            return []
+        picks = {axis: pick for axis, pick in enumerate(request[1]) if pick}
+        return [_request(ref, picks)[0] for ref in self.nodes[request[0]].operands]
+
+    def _take(self, request: _Request) -> Ref:
+        at, node = request[0], self.nodes[request[0]]
+        whole, picks = Ref(at, tuple(range(len(node.shape)))), {n: pick for n, pick in enumerate(request[1]) if pick}
+        match self._way(request):
+            case "push":
+                requests = (_request(ref, picks) for ref in node.operands)
+                return self.like(node, [self._taken[own].relabel(labels) for own, labels in requests])
+            case "copy":
+                return self._copied(self._names[at], picks)
+            case "count":
+                steps = self.scale(node.attr.step, self.values_of(picks[0][0], 0), "int64")
+                return self.add(steps, self.scalar(node.attr.start, "int64"), "int64")
+            case "rejoin":
+                return self._rejoined(at, picks)
+            case "multiply":
+                return self._multiplied(whole, picks)
+        return whole
+
+    def _copied(self, name: str, picks: Mapping[int, Pick]) -> Ref:
+        """A leaf of its own, which reads only the chunks and the rows that it needs."""
+        axes = self._arrays[name][1].axes
+        for group in sorted({label for _, label in picks.values()}):
+            tied = {axes[axis]: index for axis, (index, label) in picks.items() if label == group}
+            derived, described, statistics = taken(name, *self._arrays[name][:2], tied)
+            self.derived |= {index_name(own): self._array(own) for own in tied.values()}
+            self.read(name := name_of("take", *derived[:3], [own.token for own in tied.values()]), described, statistics, derived)
+        return self._arrays[name][2].relabel({axis: n for n, axis in enumerate(axes)})
+
+    def _rejoined(self, at: int, picks: Mapping[int, Pick]) -> Ref:
+        (axis, parts), dtype = self._joins[at], self.nodes[at].dtype
+        if axis not in picks:
+            return self.join(axis, [(index, self.take(ref, picks)) for index, ref in parts], dtype)
+        (index, label), pieces = picks[axis], []
+        tied = {n: own for n, (own, group) in picks.items() if group == label and n != axis}
+        if any(own.layer for own in tied.values()):
+            return self._multiplied(Ref(at, tuple(range(len(self.shape(at))))), picks)
+        for part, ref in parts:
+            places, inside = overlap(index, part)
+            if places.length:
+                own = {n: (within(other, places), label) for n, other in tied.items()} | {axis: (inside, label)}
+                pieces.append((places, self.take(ref, {**picks, **own})))
+        return self.join(label, pieces, dtype)
+
+    def _multiplied(self, x: Ref, picks: Mapping[int, Pick]) -> Ref:
+        """The longest axis first, so that tied points never meet all of it."""
+        dtype = self.nodes[x.node].dtype
+        ring = FLOAT if "float" in dtype else "int64"
+        for label, (index, new) in sorted(picks.items(), key=lambda item: -item[1][0].size):
+            chosen = self._indicator(index, _FRESH - new, label, few=_FRESH - new in x.labels and index.size <= THIN)
+            x = self.sum(self._product(chosen, x, ring), {label: index.size}, ring)
+        x = self.cast(x, ring, dtype) if dtype == "uint64" else x
+        return Ref(x.node, tuple(_FRESH - label if label <= _FRESH else label for label in x.labels))
+
+    def _scattered(self, label: int, index: Index, part: Ref, ring: str) -> Ref:
+        chosen, over = self._indicator(index, _FRESH, label), {_FRESH: index.length}
+        if label not in part.labels:
+            return self._product(self.sum(chosen, over, "int64"), part, ring, is_exact=True)
+        moved = Ref(part.node, tuple(_FRESH if own == label else own for own in part.labels))
+        return Expressions.sum(self, self._product(chosen, moved, ring), over, ring)
+
+    def _indicator(self, index: Index, along: int, label: int, few: bool = False) -> Ref:
+        values = self.values_of(index, along)
+        if index.length > 1 and not few:
+            return self.one_hot(values, label, index.size)
+        return self.function("equal", (values, self.positions(label, index.size)), ("int64",) * 2, "bool")
+
+    def _product(self, chosen: Ref, x: Ref, ring: str, is_exact: bool = False) -> Ref:
+        """Only an absent cell keeps inf and NaN out of a product."""
+        if ring == FLOAT and (is_exact or self.ordered or not self.is_sparse(chosen)):
+            return self.map(mask(), (chosen, x))
+        return self.mul(chosen, x, ring)
+
+
+def _request(ref: Ref, picks: Mapping[int, Pick]) -> tuple[_Request, list[int]]:
+    """The picks by the node's own axes, and the user's label for each axis of the result."""
+    labels = [picks[label][1] if label in picks else label for label in ref.labels]
+    picked = [picks[label][1] if label in picks else None for label in ref.labels]
+    own = (
+        (picks[label][0], picked.index(new))
+        if new is not None and not (picks[label][0].takes_all and picked.count(new) == 1)
+        else None
+        for label, new in zip(ref.labels, picked, strict=True)
+    )
+    return (ref.node, tuple(own)), labels
