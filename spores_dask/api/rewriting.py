@@ -11,6 +11,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes, format_time
 
 from ..bind.binding import Binding, bind
+from ..bind.derived import add_derived
 from ..bind.parts import Part, Result
 from ..bind.repairs import layers_to_repair, repaired
 from ..config import Settings
@@ -88,7 +89,10 @@ class Rewriting:
 
     def repaired_graph(self) -> HighLevelGraph:
         layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}
-        return HighLevelGraph(layers, dict(self.graph.dependencies))
+        graph = HighLevelGraph(layers, dict(self.graph.dependencies))
+        for part in self.parts:
+            add_derived(graph, part.lifted.derived if part.lowered else {})
+        return graph
 
     def new_graph(self) -> HighLevelGraph:
         """The graph with the planned layers in it. Layers that nothing needs any more are still there."""
@@ -121,17 +125,17 @@ class Rewriting:
         return found
 
     def _solve(self, lifted: Lifted) -> Part:
-        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.inputs)
+        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.stock[1])
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
         problem = Problem(program, inputs, outputs, self.machine, self.settings)
         optional = dense and self.settings.dense == "auto"
-        if optional and stock_task_seconds(program, inputs, self.machine) < _DENSE_SECONDS:
+        if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:
             lowered = solve(problem)
         except RecursionError:
             return Part(lifted, problem, None, "it nests more deeply than Python's recursion limit allows")
-        if optional and lowered.schedule.seconds * _DENSE_GAIN > stock_seconds(program, inputs, self.machine):
+        if optional and lowered.schedule.seconds * _DENSE_GAIN > stock_seconds(*lifted.stock, self.machine):
             return Part(lifted, problem, None, "it is dense, and no plan is clearly faster")
         return Part(lifted, problem, lowered)
 

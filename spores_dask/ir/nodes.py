@@ -145,6 +145,19 @@ class Program(NamedTuple):
                 needed.update(ref.node for ref in self.nodes[at].operands)
         return sorted(needed)
 
+    def pruned(self) -> tuple["Program", Sequence[int], Sequence[int]]:
+        """With the needed nodes only. Also the old slots of the inputs and of the scalars that are left."""
+        new, nodes, slots = dict[int, Ref](), list[Node](), {"leaf": list[int](), "scalar": list[int]()}
+        for at in self.needed:
+            node = self.nodes[at].on(new)
+            if node.op in slots:
+                slots[node.op].append(node.attr)
+                node = node._replace(attr=len(slots[node.op]) - 1)
+            new[at] = Ref(len(nodes), tuple(range(len(node.shape))))
+            nodes.append(node)
+        vanishing = frozenset(new[at].node for at in self.vanishing if at in new)
+        return Program(tuple(nodes), tuple(ref.on(new) for ref in self.outputs), vanishing), *slots.values()
+
     def large(self, inputs: Sequence[Input]) -> set[int]:
         least = least_large(inputs)
         return {at for at, node in enumerate(self.nodes) if node.is_large(least)}

@@ -33,11 +33,15 @@ class Copied(NamedTuple):
     """Blocks that tasks inside the layer `source` make: the value or the mask of an assignment."""
 
     source: str
-    blocks: dict[tuple[int, ...], tuple[Any, tuple[int, ...]]]  # each one's key, and its axes that an integer dropped
+    blocks: dict[tuple[int, ...], tuple[Any, tuple[int, ...] | None]]  # each one's key, and the axes that a value lacks
     chunks: Chunks
 
 
 Derived = Taken | IndexArray | Copied
+
+
+def sources_of(derived: Derived | None) -> list[str]:
+    return [derived.source, *map(index_name, derived.indices)] if isinstance(derived, Taken) else []
 
 
 def name_of(kind: str, *parts: Any) -> str:

@@ -32,7 +32,9 @@ def literal(positions: Positions, size: int) -> Index:
     if isinstance(positions, range):
         positions = range(positions[0], positions[0] + 1) if len(positions) == 1 else positions
         return Index(f"{positions.start}:{len(positions)}:{positions.step}/{size}", len(positions), size, positions)
-    return Index(f"{hashlib.blake2b(positions.data, digest_size=16).hexdigest()}/{size}", len(positions), size, positions)
+    return Index(
+        f"{hashlib.blake2b(positions.data, digest_size=16).hexdigest()}/{size}", len(positions), size, positions
+    )
 
 
 def lazy(layer: str, length: int, size: int) -> Index:

@@ -1,7 +1,7 @@
 """What all readers of layers share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,9 +14,10 @@ from .roles import call_of, first_task
 from .sizes import Axis, Sizes, corrected_chunks, ranked_as
 
 if TYPE_CHECKING:
-    from .expressions import Expressions
+    from .pushdown import Selecting
 
 BLOCK_LIMIT = 200_000  # chunks of an input or a result; the values in between may have any number
+THIN = 100  # a dense array that is at most this wide is cheap to store
 DTYPES = {
     np.dtype(name): name
     for name in (
@@ -52,16 +53,22 @@ class Described(NamedTuple):
         """The axes that the intermediate form has."""
         return tuple([axis for axis, n in enumerate(self.shape) if n != 1])
 
+    @property
+    def is_thin(self) -> bool:
+        return math.prod(self.shape) <= THIN * max(self.shape, default=1)
+
 
 class Reading(NamedTuple):
     """A recognised layer: the arrays that it is made from, and how. Labels are the arrays' axes."""
 
     inputs: tuple[str, ...]
-    build: Callable[["Expressions", list[Ref]], Ref]
+    build: Callable[["Selecting", list[Ref]], Ref]
     jumps: bool = False  # can the last digit of an input change it by much, as under `floor` or a comparison?
     sums: bool = False  # if so, the order of the arithmetic under it is free anyway
     picks: bool = False  # but not if it only picks among the values, as `max` does
     typed_by_dask: bool = False  # do its chunks have the type that Dask gives them, even if nothing forces that?
+    moves: str = ""  # what it does, if it computes no new values: takes, gathers, joins or assigns
+    needs: tuple[str, ...] = ()  # arrays that have to be computed first: its indices
 
 
 class Layers:
@@ -123,3 +130,17 @@ def _describe(chunks: tuple[Any, ...], dtype: np.dtype, kind: str) -> Described:
     if any(n == 1 and len(own) > 1 for n, own in zip(shape, chunks, strict=True)):
         raise UnsupportedError("an axis of length 1 has several chunks")
     return Described(tuple(map(int, shape)), chunks, DTYPES[dtype], kind not in _DENSE_TYPES, kind)
+
+
+def depth_first(roots: Sequence[Any], sources: Any) -> list[Any]:
+    """Depth first and without recursion, each name after its sources."""
+    order, seen, stack = [], set(), [(name, False) for name in reversed(roots)]
+    while stack:
+        name, finished = stack.pop()
+        if finished:
+            order.append(name)
+        elif name not in seen:
+            seen.add(name)
+            stack.append((name, True))
+            stack += [(source, False) for source in reversed(sources(name))]
+    return order

@@ -10,13 +10,13 @@ from ..compat.dask_internals import fuse_annotations
 from ..ir.inputs import Input, Output
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
-from .expressions import Expressions
-from .layers import is_sparse_type
+from .derived import Derived, sources_of
+from .layers import depth_first, is_sparse_type
+from .pushdown import Selecting
 from .statistics import statistics
-from .survey import Survey, depth_first
+from .survey import Survey
 
 _FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
-_THIN = 100  # a dense array that is at most this wide is cheaper to read again than to fuse
 _Use = tuple[str, bool]  # a layer, and whether its elementwise arithmetic keeps its written order
 
 
@@ -33,6 +33,8 @@ class Lifted(NamedTuple):
     fixed: frozenset[str]  # the roots that have to keep their keys and their type of chunk
     annotations: dict[str, Any] | None
     fill_values: tuple[Any, ...]  # of each root, if stock Dask would make it sparse
+    derived: dict[str, Derived]  # the leaves that the graph does not have, and the arrays that those need
+    stock: tuple[Program, tuple[Input, ...]]  # all that stock Dask computes, which is more if it is selected from
 
 
 class Lifting(NamedTuple):
@@ -44,7 +46,7 @@ def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], kno
     """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
     survey = Survey(graph, names)
     while True:
-        fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
+        fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
         parts, reused = list[Lifted](), set[str]()
         for roots in survey.phases():
             parts.append(lift_roots(survey, roots, fixed, reused, known))
@@ -57,8 +59,8 @@ def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], kno
         }
         if not filled:
             return Lifting(parts, survey.reasons)
-        for name, fill in filled.items():
-            survey.leave(name, f"it is a sparse array filled with {fill}, which pydata/sparse stores well")
+        reason = "it is a sparse array filled with {}, which pydata/sparse stores well"
+        survey.leave({name: reason.format(fill) for name, fill in filled.items()})
 
 
 def lift_roots(
@@ -71,7 +73,7 @@ def lift_roots(
 ) -> Lifted:
     """One program. The arrays in `reused` exist anyway, and are read as leaves."""
     readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
-    expressions, refs, leaves = Expressions(rational), dict[_Use, Ref](), list[str]()
+    expressions, refs = Selecting(survey, rational), dict[_Use, Ref]()
 
     def use(name: str, ordered: bool) -> _Use:
         reading = readings.get(name)
@@ -91,19 +93,28 @@ def lift_roots(
         if name in readings:
             refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
         else:
-            refs[own] = expressions.leaf(_input(survey, name, (known or {}).get(name), rational))
-            leaves += [name] * (len(expressions.inputs) - len(leaves))
+            refs[own] = expressions.read(
+                name, survey.describe(name), _input(survey, name, (known or {}).get(name), rational)
+            )
     annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
+    program = expressions.program([refs[top] for top in tops])
+    stock = program._replace(outputs=(*program.outputs, *expressions.skipped)), tuple(expressions.inputs)
+    everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
+    program, slots, scalars = program.pruned() if expressions.skipped and not rational else everything
+    leaves = [expressions.leaves[slot] for slot in slots]
+    needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))
     return Lifted(
-        expressions.program([refs[top] for top in tops]),
-        tuple(expressions.inputs),
+        program,
+        tuple([expressions.inputs[slot] for slot in slots]),
         tuple([_output(survey, name, name in fixed) for name in roots if not rational]),
-        tuple(expressions.scalars),
+        tuple([expressions.scalars[slot] for slot in scalars]),
         tuple(leaves),
         tuple(roots),
         frozenset(roots).intersection(fixed),
         fuse_annotations(*annotated) if annotated else None,
         tuple([expressions.fill_value(refs[top].node) for top in tops]),
+        {name: expressions.derived[name] for name in needed if name in expressions.derived},
+        stock,
     )
 
 
@@ -127,5 +138,5 @@ def _output(survey: Survey, name: str, fixed: bool) -> Output:
 
 
 def _is_thin(survey: Survey, name: str) -> bool:
-    described = survey.describe(name)
-    return not described.sparse and math.prod(described.shape) <= _THIN * max(described.shape, default=1)
+    """Then it is cheaper to read again than to fuse."""
+    return not survey.describe(name).sparse and survey.describe(name).is_thin

@@ -8,10 +8,10 @@ import numpy as np
 from dask.task_spec import Alias, DataNode, TaskRef
 
 from ..compat import dask_internals as internal
+from .indices import Positions, as_array
 from .layers import UnsupportedError
 from .roles import call_of
 
-Positions = range | np.ndarray
 Line = dict[int, Positions]  # one axis of a result: where it runs along each axis of the source. A new axis is empty.
 
 
@@ -71,7 +71,9 @@ def whole(blocks: Mapping[tuple[int, ...], Cells], chunks: Sequence[Sequence[int
     first, along = next(iter(blocks.values())), [dict[int, Line]() for _ in chunks]
     for index, cells in blocks.items():
         fits = cells.source == first.source and len(cells.lines) == len(chunks) and same(cells.fixed, first.fixed)
-        if not fits or not all(same(along[axis].setdefault(n, cells.lines[axis]), cells.lines[axis]) for axis, n in enumerate(index)):
+        if not fits or not all(
+            same(along[axis].setdefault(n, cells.lines[axis]), cells.lines[axis]) for axis, n in enumerate(index)
+        ):
             raise UnsupportedError("it takes other cells than indexing does")
     lines = []
     for own, sizes, line in zip(along, chunks, first.lines, strict=True):
@@ -99,7 +101,9 @@ def indexed(cells: Cells, index: Any) -> Cells:
 
 def _points(block: Cells, index: Sequence[Any]) -> Cells:
     parts = list(zip(block.lines, index, strict=True))
-    points = {axis: taken(own, part) for line, part in parts if not isinstance(part, slice) for axis, own in line.items()}
+    points = {
+        axis: taken(own, part) for line, part in parts if not isinstance(part, slice) for axis, own in line.items()
+    }
     return block._replace(lines=(points, *(line for line, part in parts if isinstance(part, slice))))
 
 
@@ -107,7 +111,11 @@ def taken(positions: Positions, index: Any) -> Positions:
     if isinstance(index, slice):
         return positions[index]
     index = np.asarray(index, np.int64)
-    return positions.start + positions.step * (index % len(positions)) if isinstance(positions, range) else positions[index]
+    return (
+        positions.start + positions.step * (index % len(positions))
+        if isinstance(positions, range)
+        else positions[index]
+    )
 
 
 def joined(parts: Sequence[Positions]) -> Positions:
@@ -124,17 +132,14 @@ def joined(parts: Sequence[Positions]) -> Positions:
     return np.concatenate(list(map(as_array, parts)))
 
 
-def as_array(positions: Positions) -> np.ndarray:
-    return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
-
-
 def length(line: Line) -> int:
     return len(next(iter(line.values()), range(1)))
 
 
 def same(a: Line, b: Line) -> bool:
     return a.keys() == b.keys() and all(
-        own == b[axis] if type(own) is range is type(b[axis]) else np.array_equal(own, b[axis]) for axis, own in a.items()
+        own == b[axis] if type(own) is range is type(b[axis]) else np.array_equal(own, b[axis])
+        for axis, own in a.items()
     )
 
 

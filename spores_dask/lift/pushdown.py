@@ -172,7 +172,12 @@ class Selecting(Expressions):
             tied = {axes[axis]: index for axis, (index, label) in picks.items() if label == group}
             derived, described, statistics = taken(name, *self._arrays[name][:2], tied)
             self.derived |= {index_name(own): self._array(own) for own in tied.values()}
-            self.read(name := name_of("take", *derived[:3], [own.token for own in tied.values()]), described, statistics, derived)
+            self.read(
+                name := name_of("take", *derived[:3], [own.token for own in tied.values()]),
+                described,
+                statistics,
+                derived,
+            )
         return self._arrays[name][2].relabel({axis: n for n, axis in enumerate(axes)})
 
     def _rejoined(self, at: int, picks: Mapping[int, Pick]) -> Ref:

@@ -67,19 +67,20 @@ def read_unit_axes(layers: Layers, name: str) -> Reading | None:
     function, _ = layers.first_call(name)
     if function is M.reshape:
         return _same_values(layers, name)
-    if function is not getitem:
+    if function is not getitem or len(layers.dependencies[name]) != 1:
         return None
-    reading = _same_values(layers, name)
-    before, after = layers.describe(reading.inputs[0]), layers.describe(name)
+    source = layers.only_dependency(name)
+    before, after = layers.describe(source), layers.describe(name)
+    if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
+        return None
     axes = list(zip(before.axes, after.axes, strict=True))
     for key, task in layers.layers[name].mapping.items():
         function, args = call_of(task)
         if function is not getitem or not isinstance(args[1], tuple) or not all(map(_takes_all, args[1])):
-            raise UnsupportedError("it selects or reorders values")
-        source = getattr(args[0], "key", args[0])
-        if any(source[1 + old] != key[1 + new] for old, new in axes):
-            raise UnsupportedError("it reorders blocks")
-    return reading
+            return None
+        if any(getattr(args[0], "key", args[0])[1 + old] != key[1 + new] for old, new in axes):
+            return None
+    return _same_values(layers, name)
 
 
 def _takes_all(index: Any) -> bool:
@@ -97,7 +98,7 @@ def _same_values(layers: Layers, name: str) -> Reading:
     source = layers.only_dependency(name)
     before, after = layers.describe(source), layers.describe(name)
     if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
-        raise UnsupportedError("it slices or reshapes")
+        raise UnsupportedError("it reshapes")
     return Reading((source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True))))
 
 

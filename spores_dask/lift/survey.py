@@ -1,7 +1,7 @@
 """Walks a HighLevelGraph, and finds a reading for each layer that is recognised."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import declaration
-from . import contractions, elementwise, reductions, structure
-from .layers import Layers, Reading, UnsupportedError, is_sparse_type
+from . import assignments, contractions, elementwise, reductions, selections, structure
+from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
 
 # To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
 _BLOCKWISE_READERS = (
@@ -19,6 +19,7 @@ _BLOCKWISE_READERS = (
     contractions.read_product,
     structure.read_squeeze,
     structure.read_constant,
+    selections.read_gather,
 )
 _OTHER_READERS = (
     structure.read_rechunk,
@@ -27,6 +28,8 @@ _OTHER_READERS = (
     structure.read_broadcast,
     structure.read_diagonal,
     structure.read_range,
+    assignments.read_assignment,
+    selections.read_indexing,
 )
 _FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
 
@@ -46,8 +49,9 @@ class Survey(Layers):
         self.names = names
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
-        self.left: set[str] = set()
         self.order = depth_first(names, self._read)
+        while idle := self._idle_moves():
+            self.leave(idle)
 
     def phases(self) -> list[list[str]]:
         """The recognised arrays that are wanted, by the user or by a layer that stays Dask's.
@@ -58,7 +62,10 @@ class Survey(Layers):
         wanted = dict.fromkeys(self.names)
         for name in self.order:
             if name in self.readings:
-                depth[name] = max([1, *(depth[source] for source in self.readings[name].inputs)])
+                reading = self.readings[name]
+                earlier = (depth[need] + (need in self.readings) for need in reading.needs)
+                depth[name] = max([1, *(depth[source] for source in reading.inputs), *earlier])
+                wanted.update(dict.fromkeys(reading.needs))
             else:
                 below = self._sources(name)
                 deepest = max([0, *(depth[source] for source in below)])
@@ -95,12 +102,34 @@ class Survey(Layers):
                     found.add(name)
         return found
 
-    def leave(self, name: str, reason: str) -> None:
-        """Leaves a recognised layer to Dask after all."""
-        del self.readings[name]
-        self.left.add(name)
-        self.reasons[name] = reason
+    def needed_whole(self) -> set[str]:
+        """The layers whose own chunks are read, by one that stays Dask's or as an index."""
+        by_dask = (need for name in self.reasons for need in self.dependencies.get(name, ()))
+        return {*by_dask, *(need for reading in self.readings.values() for need in reading.needs)}
+
+    def leave(self, reasons: Mapping[str, str]) -> None:
+        """Leaves recognised layers to Dask after all."""
+        for name in reasons:
+            del self.readings[name]
+        self.reasons |= reasons
         self.order = depth_first(self.names, self._read)
+
+    def _idle_moves(self) -> dict[str, str]:
+        """The moves that no algebra lies under and that gain nothing, since Dask only renames or slices chunks."""
+        moves = {
+            name: reading for name, reading in self.readings.items() if reading.moves in ("takes", "joins", "assigns")
+        }
+        wanted, idle = {*self.names, *self.needed_whole()} if moves else set(), {}
+        for name, reading in moves.items():
+            computed = [own for own in reading.inputs if own in self.readings and self.readings[own].inputs]
+            if reading.moves == "takes":
+                gains = name not in wanted or bool(computed)
+            elif reading.moves == "joins":
+                gains = name not in wanted and not all(self.describe(own).is_thin for own in computed)
+            else:
+                gains = self.describe(name).sparse or (bool(computed) and not self.describe(name).is_thin)
+            idle |= {} if gains else {name: "it only moves values that exist anyway"}
+        return idle
 
     def _sources(self, name: str) -> list[str]:
         return sorted(source for source in self.dependencies.get(name, ()) if source in self.layers)
@@ -108,31 +137,19 @@ class Survey(Layers):
     def _read(self, name: str) -> Sequence[str]:
         """Records the layer's reading or reason, and returns the layers to visit next."""
         layer = self.layers[name]
-        if name in self.left:
+        if name in self.readings:
+            return (*self.readings[name].inputs, *self.readings[name].needs)
+        if name in self.reasons:
             return self._sources(name)
         try:
             for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
                 if (reading := reader(self, name)) is not None:
                     _check_annotations(layer.annotations or {})
-                    for array in (name, *reading.inputs):
+                    for array in (name, *reading.inputs, *reading.needs):
                         self.describe(array)
                     self.readings[name] = reading
-                    return reading.inputs
+                    return (*reading.inputs, *reading.needs)
             raise UnsupportedError("it is not a recognised operation")
         except UnsupportedError as reason:
             self.reasons[name] = str(reason)
         return self._sources(name)
-
-
-def depth_first(roots: Sequence[Any], sources: Any) -> list[Any]:
-    """Depth first and without recursion, each name after its sources."""
-    order, seen, stack = [], set(), [(name, False) for name in reversed(roots)]
-    while stack:
-        name, finished = stack.pop()
-        if finished:
-            order.append(name)
-        elif name not in seen:
-            seen.add(name)
-            stack.append((name, True))
-            stack += [(source, False) for source in reversed(sources(name))]
-    return order

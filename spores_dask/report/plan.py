@@ -53,7 +53,7 @@ class Plan:
         for name in (name for part in self._parts for name in (*part.lifted.leaves, *part.lifted.roots)):
             self._names[name] = self._names.get(name) or next(unnamed)
         self._solutions = [part.lowered for part in parts if part.lowered]
-        stock = [stock_seconds(part.problem.program, part.problem.inputs, machine) for part in parts]
+        stock = [stock_seconds(*part.lifted.stock, machine) for part in parts]
         self.cost_before: float = sum(stock, 0.0)
         after = (part.lowered.schedule.seconds if part.lowered else own for part, own in zip(parts, stock, strict=True))
         self.cost_after: float = sum(after, 0.0)

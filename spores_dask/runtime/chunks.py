@@ -45,18 +45,33 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.todense() if is_sparse(value) else value)
 
 
-def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
-    """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+def ordered_coo(chunk: Any) -> sparse.COO:
+    """With its entries sorted row by row, which a `COO` made without checks need not have."""
+    chunk = to_coo(chunk)
+    if _in_order.get([chunk.coords], lambda: _check_order(chunk.coords, chunk.shape), chunk.shape):
+        return chunk
+    entries = canonical(chunk.coords, chunk.data, tuple((0, n) for n in chunk.shape))
+    return coo(entries.coords, entries.data, chunk.shape, chunk.fill_value)
+
+
+def usable(chunk: Any, box: Box) -> Any:
+    """As a NumPy or sparse array that fills the box."""
     if isinstance(chunk, np.ma.MaskedArray):
         raise TypeError("a chunk is a masked array, but its Dask array declares unmasked chunks")
     if not is_sparse(chunk):
         chunk = np.asarray(chunk)
-    if [n for n in chunk.shape if n != 1] != [n for n in extents(block.box) if n != 1]:
+    if [n for n in chunk.shape if n != 1] != [n for n in extents(box) if n != 1]:
         raise ValueError(
-            f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(block.box)} "
+            f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(box)} "
             "(axes of length 1 aside). Pass the true `chunks=` to the step that made it, or, if its chunks were "
             "changed after that step, pass the array through `spores_dask.asarray`."
         )
+    return chunk
+
+
+def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
+    """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+    chunk = usable(chunk, block.box)
     if not (block.pattern_only or _fits(chunk, buffer.dtype)):
         raise TypeError(
             f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "

@@ -11,8 +11,10 @@ import numpy as np
 import scipy.sparse
 import sparse
 
-from .chunks import coo, is_sparse, ordered_coo, to_numpy
+from .boxes import extents
+from .chunks import coo, is_sparse, ordered_coo, to_numpy, usable
 from .entries import canonical, keys
+from .program import Box
 
 
 class Split(NamedTuple):
@@ -29,33 +31,47 @@ def checked(size: int, *blocks: Any) -> np.ndarray:
     return np.where(index < 0, index + size, index)
 
 
-def true_cells(mask: Any) -> np.ndarray:
-    """The positions in a block of a 1-d mask."""
-    if isinstance(mask, sparse.COO) and not mask.fill_value:
-        return np.sort(mask.coords[0][mask.data]).astype(np.int64)
-    return np.flatnonzero(to_numpy(mask))
+def assigned(shape: tuple[int, ...], dropped: tuple[int, ...], value: Any) -> np.ndarray:
+    """The cells that a value is assigned to, as they will be."""
+    cells = np.empty([n for axis, n in enumerate(shape) if axis not in dropped], value.dtype)
+    cells[...] = to_numpy(value)
+    return cells.reshape(shape)
 
 
-def sliced(chunk: Any, axis: int, positions: range) -> Any:
+def marked(shape: tuple[int], _: None, index: Any) -> np.ndarray:
+    """A block's index as a mask. Dask puts the positions that belong to other blocks past its end."""
+    index, cells = to_numpy(index), np.zeros(shape, bool)
+    cells[index if index.dtype == bool else index[index < len(cells)]] = True
+    return cells
+
+
+def sliced(box: Box, axis: int, positions: range, chunk: Any) -> Any:
+    """`box` is where the chunk lies in its array."""
     if is_sparse(chunk):
-        return split(chunk, (axis,), (0,), np.arange(positions.start, positions.stop, positions.step)).values
-    stop = positions.stop if positions.stop >= 0 else None
-    return chunk[(*[slice(None)] * axis, slice(positions.start, stop, positions.step))]
+        return split(
+            box, (axis,), slice(None), chunk, np.arange(positions.start, positions.stop, positions.step)
+        ).values
+    start, stop = positions.start - box[axis][0], positions.stop - box[axis][0]
+    return _as_declared(chunk, box)[(*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, positions.step))]
 
 
-def split(chunk: Any, axes: Sequence[int], starts: Sequence[int], *positions: np.ndarray) -> Split:
-    """`starts` are the chunk's own first positions along the axes."""
-    local = np.stack(positions) - np.array(starts)[:, None]
-    places = np.flatnonzero(((local >= 0) & (local < np.array(chunk.shape)[list(axes), None])).all(axis=0))
-    local = local[:, places]
+def split(box: Box, axes: Sequence[int], window: slice, chunk: Any, *indices: np.ndarray) -> Split:
+    """What the chunk holds of the positions in a window of the indices."""
+    chunk, (low, high) = _as_declared(chunk, box), np.array([box[axis] for axis in axes]).T[..., None]
+    positions = np.stack([index[window] for index in indices])
+    places = np.flatnonzero(((positions >= low) & (positions < high)).all(axis=0))
+    local = positions[:, places] - low
     if not is_sparse(chunk):
-        chunk = np.asarray(chunk) if isinstance(chunk, np.matrix) else chunk
         values = np.moveaxis(np.moveaxis(chunk, axes, range(len(axes)))[tuple(local)], 0, axes[0])
         return Split(places, np.expand_dims(values, tuple(axes[1:])))
-    if scipy.sparse.issparse(chunk) and chunk.ndim == 2 and chunk.format == ("csr", "csc")[axes[0]]:
-        lines = chunk[:, local[0]] if axes[0] else chunk[local[0]]
-        chunk, local[0] = lines, np.arange(len(places))
+    if scipy.sparse.issparse(chunk) and chunk.ndim == 2 and chunk.format == ("csr", "csc")[axes[0]] and len(places):
+        chunk, local[0] = chunk[:, local[0]] if axes[0] else chunk[local[0]], np.arange(len(places))
     return Split(places, _from_entries(ordered_coo(chunk), list(axes), local))
+
+
+def _as_declared(chunk: Any, box: Box) -> Any:
+    chunk = usable(chunk, box)
+    return chunk if chunk.shape == extents(box) else chunk.reshape(extents(box))
 
 
 def merge(axis: int, *splits: Split) -> Any:
@@ -63,14 +79,16 @@ def merge(axis: int, *splits: Split) -> Any:
     if len(pieces) == 1:
         return pieces[0]
     places = np.concatenate([own.places for own in splits])
+    splits = tuple(own for own in splits if len(own.places))
     fills = [piece.fill_value for piece in pieces if is_sparse(piece)]
     if len(fills) < len(pieces) or len(np.unique(fills)) > 1:
         joined = np.concatenate([to_numpy(piece) if is_sparse(piece) else piece for piece in pieces], axis)
-        if any(isinstance(piece, np.ma.MaskedArray) for piece in pieces):
-            joined = np.ma.concatenate(pieces, axis)
         return joined.take(_inverse(places), axis)
     shape = tuple(len(places) if n == axis else size for n, size in enumerate(pieces[0].shape))
-    coords, data = np.concatenate([p.coords for p in pieces], 1, dtype=np.int64), np.concatenate([p.data for p in pieces])
+    coords, data = (
+        np.concatenate([p.coords for p in pieces], 1, dtype=np.int64),
+        np.concatenate([p.data for p in pieces]),
+    )
     firsts = np.cumsum([0, *(piece.shape[axis] for piece in pieces)])[:-1]
     coords[axis] += np.repeat(firsts, [piece.nnz for piece in pieces])
     return _from_entries(coo(coords, data, shape, fills[0]), [axis], _inverse(places)[None])
@@ -86,7 +104,9 @@ def _from_entries(chunk: sparse.COO, axes: list[int], positions: np.ndarray) -> 
     count, sizes = positions.shape[1], [chunk.shape[axis] for axis in axes]
     if axes == [0]:  # the entries are sorted by rows, so no pass over them is needed
         rows = chunk.coords[0]
-        places, entries = _matches(rows, positions[0].astype(rows.dtype) if sizes[0] <= np.iinfo(rows.dtype).max else positions[0])
+        places, entries = _matches(
+            rows, positions[0].astype(rows.dtype) if sizes[0] <= np.iinfo(rows.dtype).max else positions[0]
+        )
     else:
         order = np.argsort(wanted := keys(positions, sizes, count), kind="stable")
         entries, found = _matches(wanted[order], keys([chunk.coords[axis] for axis in axes], sizes, chunk.nnz))
@@ -106,11 +126,3 @@ def _matches(ordered: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.nd
     counts = ordered.searchsorted(wanted, "right") - low
     shifts = np.repeat(low - (np.cumsum(counts) - counts), counts)
     return np.repeat(np.arange(len(wanted)), counts), shifts + np.arange(len(shifts))
-
-
-def first_equals(values: Sequence[Any], among: Sequence[Any]) -> np.ndarray:
-    """For each value, its rank among the distinct ones of `among`, or -1 if it equals none of them."""
-    own, others = (np.concatenate([to_numpy(block).ravel() for block in blocks]) for blocks in (values, among))
-    distinct = np.unique(others)
-    ranks = np.minimum(distinct.searchsorted(own), len(distinct) - 1)
-    return np.where(distinct[ranks] == own, ranks, -1)

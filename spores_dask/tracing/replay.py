@@ -39,6 +39,7 @@ class Replay:
             )
             for name in self.varying - made.keys() - set(placeholders)
         }
+        self.copied_annotations = {name: old.layers[name].annotations for name in self.copied}
 
     def bind(self, arguments: Sequence[tuple[str, HighLevelGraph]]) -> list[Array]:
         given = [name for name, _ in arguments]
@@ -83,7 +84,7 @@ class Replay:
                 task.substitute({k: renamed(k) for k in (key, *task.dependencies)}, renamed(key))
                 for key, task in tasks.items()
             )
-            annotations = self.rewriting.graph.layers[name].annotations
+            annotations = self.copied_annotations[name]
             graph.layers[names[name]] = MaterializedLayer({task.key: task for task in copies}, annotations)
             graph.dependencies[names[name]] = {names.get(need, need) for need in needs}
 

@@ -1,0 +1,98 @@
+"""The tasks of the leaves that lifting added: selections from the user's arrays, and their indices."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+
+from ..compat.dask_internals import as_tasks
+from ..lift.derived import Copied, Derived, IndexArray, Taken, index_name
+from ..lift.indices import Index, known
+from ..runtime import selection
+from ..runtime.boxes import chunk_boxes
+from ..runtime.task import Portable
+
+_CHECKED, _SLICED, _SPLIT, _MERGE, _ASSIGNED, _MARKED = map(
+    Portable,
+    (selection.checked, selection.sliced, selection.split, selection.merge, selection.assigned, selection.marked),
+)
+
+
+def add_derived(graph: HighLevelGraph, derived: Mapping[str, Derived]) -> None:
+    for name, own in derived.items():
+        match own:
+            case IndexArray():
+                tasks = [_index(name, own)]
+            case Taken():
+                tasks = list(_taken(name, own))
+            case Copied():
+                tasks = list(_copied(graph, name, own))
+        graph.layers[name] = MaterializedLayer(mapping := {task.key: task for task in tasks})
+        graph.dependencies[name] = {key[0] for task in tasks for key in task.dependencies if key not in mapping}
+
+
+def _index(name: str, array: IndexArray) -> Any:
+    if array.index.layer is None:
+        return DataNode((name, 0), known(array.index))
+    return Task((name, 0), _CHECKED, array.index.size, *(TaskRef((array.index.layer, n)) for n in range(array.blocks)))
+
+
+def _taken(name: str, taken: Taken) -> Iterator[Task]:
+    """A chunk that is elsewhere is split where it lies, and only the pieces move."""
+    first, edges = taken.axes[0], [[0, *itertools.accumulate(own)] for own in taken.source_chunks]
+    windows = list(itertools.pairwise([0, *itertools.accumulate(taken.chunks)]))
+    hit = [_blocks_hit(taken, edges, *window) for window in windows]
+    indices = [TaskRef((index_name(index), 0)) for index in taken.indices]
+    positions = taken.indices[0].positions
+    grid = (
+        range(len(windows) if n == first else 1 if n in taken.axes else len(own) - 1) for n, own in enumerate(edges)
+    )
+    for block in itertools.product(*grid):
+        (low, high), splits = windows[block[first]], []
+        for along in hit[block[first]]:
+            at = [along[taken.axes.index(n)] if n in taken.axes else own for n, own in enumerate(block)]
+            chunk, box = TaskRef((taken.source, *at)), [(own[n], own[n + 1]) for own, n in zip(edges, at, strict=True)]
+            if isinstance(positions, range) and len(indices) == 1:
+                yield Task((name, *block), _SLICED, tuple(box), first, positions[low:high], chunk)
+            else:
+                key = (name.replace("take", "split"), *block, *along)
+                splits.append(Task(key, _SPLIT, tuple(box), taken.axes, slice(low, high), chunk, *indices))
+        if splits and (taken.in_memory or len(splits) == 1):
+            yield Task((name, *block), _MERGE, first, *splits)
+        elif splits:
+            yield from splits
+            yield Task((name, *block), _MERGE, first, *(split.ref() for split in splits))
+
+
+def _blocks_hit(taken: Taken, edges: list[list[int]], low: int, high: int) -> list[tuple[int, ...]]:
+    """Along the axes that are indexed, the chunks that may hold the positions from `low` to `high`."""
+
+    def blocks(axis: int, index: Index) -> np.ndarray:
+        assert index.positions is not None
+        own = index.positions[low:high]
+        return (
+            np.searchsorted(edges[axis], own[:1] if len(taken.axes) == 1 and type(own) is range else own, "right") - 1
+        )
+
+    counts = [len(edges[axis]) - 1 for axis in taken.axes]
+    if any(index.layer for index in taken.indices):
+        return list(itertools.product(*map(range, counts)))
+    flat = np.unique(np.ravel_multi_index(list(map(blocks, taken.axes, taken.indices)), counts))
+    return list(zip(*(own.tolist() for own in np.unravel_index(flat, counts)), strict=True))
+
+
+def _copied(graph: HighLevelGraph, name: str, copied: Copied) -> Iterator[Any]:
+    layers = (copied.source, *graph.dependencies[copied.source])
+    tasks = as_tasks(graph.layers[copied.source], {key for own in layers for key in graph.layers[own]})
+    pending = [key for key, _ in copied.blocks.values()]
+    while pending:
+        if (task := tasks.pop(pending.pop(), None)) is not None:
+            pending += task.dependencies
+            yield task
+    for block, box in zip(sorted(copied.blocks), chunk_boxes(copied.chunks), strict=True):
+        key, dropped = copied.blocks[block]
+        shape = tuple(high - low for low, high in box)
+        yield Task((name, *block), _MARKED if dropped is None else _ASSIGNED, shape, dropped, TaskRef(key))
