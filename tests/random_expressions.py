@@ -104,7 +104,7 @@ def leaf(choose, rng, name, shape=None):
     value = {"offset": value + offset + rng.random(shape), "wide": value * 10.0 ** rng.integers(-6, 7, shape)}.get(
         hard, value
     )
-    if shape in MODEL[2:4]:  # or a product of factors could cancel to nothing, which docs/results.md excepts
+    if shape in MODEL[2:4]:  # or many cells of a product would be 0 only as NumPy happens to round
         value = value + rng.random(shape) / 4
     value = np.where(rng.random(shape) < density, value, 0)
     if hard == "full column":

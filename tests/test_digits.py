@@ -204,3 +204,9 @@ def test_a_sum_over_a_small_sparse_product_is_mended_without_a_warning(layout):
     with as_if_large("never", layout=layout, expand_gain=1):
         assert compare("(np.eye(200) - X @ X.T).sum(axis=0)", {"X": x}).expanded
         assert compare("(X - X.T @ X).sum(axis=0)", {"X": x}).expanded
+
+
+def test_a_value_that_is_taken_away_and_added_again_is_planned():
+    values = {"X": random_sparse((200, 150), 0.01), "Y": random_sparse((200, 150), 0.01, seed=1)}
+    with as_if_large(expand_gain=1):
+        assert not compare("(((X == 0) - Y + Y).T @ ((X == 0) - Y + Y)).sum()", values).left_to_dask

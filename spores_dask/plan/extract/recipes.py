@@ -25,9 +25,7 @@ class Recipe(NamedTuple):
 class Recipes:
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], machine: Machine) -> None:
         self.inputs, self.machine, self.least_large = inputs, machine, least_large(inputs)
-        # The search may have found that two nodes of the basis are equal, as s and 0 + s are. The sum is then the one.
-        ranked = ((value, sorted(own, key=lambda form: form.node.op == "sum")) for value, own in forms.items())
-        self.basis = {value: form for value, own in ranked for form in own if Origin.BASIS in form.origin}
+        self.basis = _basis(forms)
 
     def is_sum(self, value: int) -> bool:
         return value in self.basis and self.basis[value].node.op == "sum"
@@ -85,3 +83,18 @@ class Recipes:
         # An input that streams through memory would have to stay there until the sum over its rows is known.
         streams = leaf.home == "lazy" and ref.labels[0] >= rank and 24 * leaf.stored > memory / 2
         return not streams and not (leaf.sparse and max(ref.labels) >= outer and node.size > _SMALL_CELLS)
+
+
+def _basis(forms: dict[int, list[Form]]) -> dict[int, Form]:
+    """The search may have found that two nodes of the basis are equal, as a and (a - b) + b are. A value's form
+    must not lead back to it, so they are chosen from the inputs up."""
+    pending = {value: found for value, own in forms.items() if (found := [f for f in own if Origin.BASIS in f.origin])}
+    basis: dict[int, Form] = {}
+    while True:
+        count = len(basis)
+        for value, own in list(pending.items()):
+            if ready := [form for form in own if not any(ref.node in pending for ref in form.node.operands)]:
+                basis[value] = max(ready, key=lambda form: form.node.op == "sum")
+                del pending[value]
+        if len(basis) == count:
+            return basis
