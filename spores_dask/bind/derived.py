@@ -15,10 +15,9 @@ from ..runtime import selection
 from ..runtime.boxes import chunk_boxes
 from ..runtime.task import Portable
 
-_CHECKED, _SLICED, _SPLIT, _MERGE, _ASSIGNED, _MARKED = map(
-    Portable,
-    (selection.checked, selection.sliced, selection.split, selection.merge, selection.assigned, selection.marked),
-)
+_CHECKED, _SLICED = Portable(selection.checked), Portable(selection.sliced)
+_SPLIT, _MERGE = Portable(selection.split), Portable(selection.merge)
+_ASSIGNED, _MARKED = Portable(selection.assigned), Portable(selection.marked)
 
 
 def add_derived(graph: HighLevelGraph, derived: Mapping[str, Derived]) -> None:
@@ -35,9 +34,9 @@ def add_derived(graph: HighLevelGraph, derived: Mapping[str, Derived]) -> None:
 
 
 def _index(name: str, array: IndexArray) -> Any:
-    if array.index.layer is None:
-        return DataNode((name, 0), known(array.index))
-    return Task((name, 0), _CHECKED, array.index.size, *(TaskRef((array.index.layer, n)) for n in range(array.blocks)))
+    if array.of.layer is None:
+        return DataNode((name, 0), known(array.of))
+    return Task((name, 0), _CHECKED, array.of.size, *(TaskRef((array.of.layer, n)) for n in range(array.blocks)))
 
 
 def _taken(name: str, taken: Taken) -> Iterator[Task]:

@@ -2,6 +2,7 @@
 
 from .concatenation import allow_mixed_concatenation
 from .fill_values import keep_fill_values
+from .indexing import allow_sparse_indexing
 from .private import patching
 from .sparse_cache import cache_sparse_functions
 from .workers import prepare_every_cluster
@@ -10,6 +11,8 @@ from .workers import prepare_every_cluster
 def apply_patches() -> None:
     with patching("Dask cannot concatenate sparse and dense arrays"):
         allow_mixed_concatenation()
+    with patching("Dask cannot assign to sparse arrays, or index them by Dask arrays"):
+        allow_sparse_indexing()
     with patching("sparse will compile its functions again in every process"):
         cache_sparse_functions()
     with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -51,3 +53,9 @@ def least_large(inputs: Sequence[Input]) -> int:
     """A matrix or tensor is *large* if, dense, it would be bigger than any input is, or have its biggest shape."""
     biggest = max((leaf.stored for leaf in inputs), default=0)
     return min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))
+
+
+def rounded(counts: Any) -> tuple[int, ...]:
+    """To four significant bits, so that similar data shares a plan."""
+    mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
+    return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

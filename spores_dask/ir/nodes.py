@@ -156,7 +156,11 @@ class Program(NamedTuple):
             new[at] = Ref(len(nodes), tuple(range(len(node.shape))))
             nodes.append(node)
         vanishing = frozenset(new[at].node for at in self.vanishing if at in new)
-        return Program(tuple(nodes), tuple(ref.on(new) for ref in self.outputs), vanishing), *slots.values()
+        return (
+            Program(tuple(nodes), tuple(ref.on(new) for ref in self.outputs), vanishing),
+            slots["leaf"],
+            slots["scalar"],
+        )
 
     def large(self, inputs: Sequence[Input]) -> set[int]:
         least = least_large(inputs)

@@ -23,7 +23,7 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
     if not name.startswith("setitem-") or not isinstance(layers.layers[name], MaterializedLayer):
         return None
     tasks, described = layers.layers[name].mapping, layers.describe(name)
-    source, calls = None, {}
+    source, calls = None, dict[tuple[int, ...], tuple[Any, ...]]()
     for block in itertools.product(*(range(len(own)) for own in described.chunks)):
         function, args = call_of(tasks[name, *block])
         source = (args[0] if function else tasks[name, *block])[0]

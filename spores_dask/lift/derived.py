@@ -3,12 +3,12 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..ir.inputs import Chunks, Input
+from ..ir.inputs import Chunks, Input, rounded
 from .indices import Index, as_array
 from .layers import Described
-from .statistics import rounded
 
 
 class Taken(NamedTuple):
@@ -25,7 +25,7 @@ class Taken(NamedTuple):
 class IndexArray(NamedTuple):
     """An index as one chunk of int64."""
 
-    index: Index
+    of: Index
     blocks: int  # of its layer, if it has one
 
 
@@ -33,7 +33,9 @@ class Copied(NamedTuple):
     """Blocks that tasks inside the layer `source` make: the value or the mask of an assignment."""
 
     source: str
-    blocks: dict[tuple[int, ...], tuple[Any, tuple[int, ...] | None]]  # each one's key, and the axes that a value lacks
+    blocks: Mapping[
+        tuple[int, ...], tuple[Any, tuple[int, ...] | None]
+    ]  # each one's key, and the axes that a value lacks
     chunks: Chunks
 
 

@@ -58,7 +58,7 @@ def others(index: Index) -> Index:
 
 
 def overlap(index: Index, part: Index) -> tuple[Index, Index]:
-    """Where two known indices take the same positions: the places in the first, and in the second, whose are distinct."""
+    """Where a known index takes the positions of a part: the places in the one, and in the other."""
     if index == part:
         return (literal(range(index.length), index.length),) * 2
     place = np.full(part.size, -1)

@@ -14,6 +14,7 @@ from ..ir.nodes import FLOAT, RECIPROCAL, Ref, Top
 from .contractions import product_of_blocks
 from .expressions import Expressions
 from .layers import Layers, MeaninglessError, Reading, UnsupportedError, arithmetic_dtype
+from .pushdown import Selecting
 from .roles import call_of, first_task
 
 
@@ -196,7 +197,7 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
             inner, over = product[0], {axis: size for axis, size in over.items() if axis not in product[1]}
     reduction = _Reduction(first.func, keywords, over, given, described.dtype)
 
-    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
+    def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         result = tree.build(expressions, inner.build(expressions, refs), reduction)
         return result.relabel({axis: n for n, axis in enumerate(kept)})
 

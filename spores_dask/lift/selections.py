@@ -74,7 +74,7 @@ def read_gather(layers: Layers, name: str) -> Reading | None:
         return None
     (index, _), (offers, _) = arguments(layer)
     source, axis = arguments(layers.layers[offers])[0][0], layer.task.kwargs["axis"]
-    positions = lazy(index, *layers.describe(index).shape, layers.describe(source).shape[axis])
+    positions = lazy(index, layers.describe(index).shape[0], layers.describe(source).shape[axis])
 
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         expressions.skipped.append(refs[0])

@@ -11,7 +11,7 @@ from dask.task_spec import DataNode
 from distributed import Future
 
 from ..cluster.connections import call_on_each, client_of
-from ..ir.inputs import Input
+from ..ir.inputs import Input, rounded
 from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
 from .chunk_types import stock_chunk_type, stock_fill_value
@@ -136,9 +136,3 @@ def _summary(described: Described, counts: Any, home: str) -> Input:
         None if counts is None else rounded(counts),
         home,
     )
-
-
-def rounded(counts: Any) -> tuple[int, ...]:
-    """To four significant bits, so that similar data shares a plan."""
-    mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
-    return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

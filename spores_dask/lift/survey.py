@@ -119,7 +119,7 @@ class Survey(Layers):
         moves = {
             name: reading for name, reading in self.readings.items() if reading.moves in ("takes", "joins", "assigns")
         }
-        wanted, idle = {*self.names, *self.needed_whole()} if moves else set(), {}
+        wanted, idle = {*self.names, *self.needed_whole()} if moves else set(), dict[str, str]()
         for name, reading in moves.items():
             computed = [own for own in reading.inputs if own in self.readings and self.readings[own].inputs]
             if reading.moves == "takes":

@@ -1,0 +1,117 @@
+"""Slices, gathers, joins, assignments and masks are planned with the algebra around them."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import spores_dask as sd
+
+from .helpers import as_if_large, dense, random_sparse, to_dask
+
+M, N = 330, 240
+_rng = np.random.default_rng(0)
+VALUES = {
+    "X": random_sparse((M, N), 0.02),
+    "A": random_sparse((N, N), 0.02, seed=1),
+    "U": _rng.random((M, 2)),
+    "V": _rng.random((N, 2)),
+    "w": _rng.random(N),
+    "y": _rng.random(M),
+    "z": _rng.integers(-M, M, 40),
+    "labels": _rng.integers(0, 2, M),
+}
+ROWS, COLUMNS = _rng.integers(0, M, 50), _rng.integers(0, N, 50)
+
+
+@pytest.fixture(autouse=True)
+def planned():
+    with as_if_large(dense="always"):
+        yield
+
+
+def assigned(a, index, value):
+    a = a.copy()
+    a[index] = value
+    return a
+
+
+def points(a, *index):
+    return a.vindex[index] if isinstance(a, da.Array) else a[index]
+
+
+def written(text, module, values):
+    names = {"np": module, "assigned": assigned, "points": points, "s": np.s_, "rows": ROWS, "columns": COLUMNS}
+    E = values["X"] - values["U"] @ values["V"].T
+    return eval(text, {**names, **values, "some": VALUES["y"] < 0.1, "E": E, "P": values["U"] @ values["V"].T})
+
+
+def arrays(kind="coo"):
+    made = {name: to_dask(own, 100, kind if name in "XA" else "numpy") for name, own in VALUES.items()}
+    return {name: sd.asarray(own) if name in "XA" else own for name, own in made.items()}
+
+
+def check(text, kind="coo"):
+    """The result is right, and nothing of the size of X is made dense, by us or by Dask."""
+    array = written(text, da, arrays(kind))
+    plan, (result,), expected = sd.explain(array), sd.compute(array), written(text, np, VALUES)
+    assert (result.shape, result.dtype) == (np.shape(expected), expected.dtype)
+    np.testing.assert_allclose(dense(result), expected, rtol=1e-9, atol=1e-11)
+    (planned,) = sd.optimize(array)
+    assert not any(name.startswith(("matmul", "sub-")) for name in planned.dask.layers), plan.left_to_dask
+    assert max(np.prod(stage.shape) * stage.density for stage in plan.stages) < M * N / 4, plan
+    return plan
+
+
+SELECTIONS = """E[5]; E[-1]; E[:,7]; E[5,7]; E[10:50]; E[300:20:-9]; E[::7,5:200:3]; E[rows]; E[:,columns]; E[[3]]
+E[list(rows)][:,columns]; E[rows][5:20][::-1]; np.take(E,rows,axis=0); E[some]
+points(E,rows,columns); points(P,rows,columns); points(E,rows,rows*0+3); E[None,5:9,None]; E.T[4]; (E**2)[1:].sum()
+((P[1:]-P[:-1])**2).sum(); (E.T@E)[5:50:2,3:9]; np.exp(P)[rows]@V; (X@X.T)[rows]; (X-X.mean(0))[rows]@V; P[z]; P[z].sum(0)
+(A+np.eye(240))[3:30]; (A+np.eye(240))[5]; points(A+np.eye(240),columns,columns); (X>2)[rows].sum(0); (X+1)[7]
+(X!=0)[rows].sum(1); E.max(1)[rows]; P.argmax(1)[:9]; ((X-V.T[labels])**2).sum(); points(X@V,rows,rows%2)
+P[y.argmax()]; (X*np.arange(240))[rows,3:70:2]; (E@V)[::-1]; (X@V)[z]; np.where(X>0,-np.inf,P)[42].argmax()"""
+
+
+def listed(text):
+    return [own.strip() for own in text.replace("\n", ";").split(";")]
+
+
+@pytest.mark.parametrize("text", listed(SELECTIONS))
+def test_only_what_is_selected_is_computed(text):
+    check(text)
+
+
+@pytest.mark.parametrize("kind", ["gcxs", "csr_array", "csc_array"])
+def test_every_type_of_chunk_can_be_selected_from(kind):
+    check("(E[rows][:,columns]**2).sum(0)+points(E,rows,columns)+E[7,:50]", kind)
+
+
+JOINS = """np.concatenate([E,U],1)@np.concatenate([w,w[:2]]); np.concatenate([E,A])@w; (np.concatenate([E,A])**2).sum()
+np.hstack([np.ones((330,1)),E]).T@y; np.block([[E,U],[A,V]]).sum(0); np.stack([E,E*2]).sum((1,2)); np.vstack([E,A])[325:335]
+np.vstack([E,P])[rows+300]@V; np.concatenate([E,A])[z].sum(1); np.stack([E,X],2).sum(1); (np.concatenate([X*2,A])).max(0)
+assigned(E,s[:,0],2)@w; assigned(E,s[5:90:3],0).sum(0); assigned(E,s[rows,3:9],-1.5)@V; assigned(E,s[4],w).sum(1)
+assigned(E,s[[7,300,7]],A[:3].sum(0)*U[:3,:1]).sum(0); assigned(X,s[:,5],0); assigned(X,s[9:2:-2,:],w).sum(0)
+assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[3,4],7)[2:5]"""
+
+
+@pytest.mark.parametrize("text", listed(JOINS))
+def test_joins_and_assignments_are_summed_part_by_part(text):
+    check(text)
+
+
+@pytest.mark.parametrize("index", [M, -M - 1])
+def test_a_lazy_index_out_of_range_raises(index):
+    given = arrays()
+    with pytest.raises(IndexError, match=f"index {index} is out of bounds"):
+        sd.compute((given["U"] @ given["V"].T)[da.from_array(np.array([0, index]))])
+
+
+def test_each_minibatch_reuses_the_plan():
+    from spores_dask.api.rewriting import solve
+
+    step = sd.function(lambda X, U, V, batch: ((X != 0) * (U @ V.T - X))[batch] @ V)
+    given, (x, u, v) = arrays(), map(VALUES.get, "XUV")
+    for n, batch in enumerate(_rng.integers(0, M, (3, 20))):
+        planned = solve.cache_info().misses
+        (result,) = sd.compute(step(*map(given.get, "XUV"), batch))
+        np.testing.assert_allclose(result, ((x != 0) * (u @ v.T - x))[batch] @ v)
+        assert solve.cache_info().misses == planned + (n == 0)
