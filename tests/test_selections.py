@@ -25,7 +25,7 @@ ROWS, COLUMNS = _rng.integers(0, M, 50), _rng.integers(0, N, 50)
 
 @pytest.fixture(autouse=True)
 def planned():
-    with as_if_large(dense="always"):
+    with as_if_large(dense="always", expand_gain=1):
         yield
 
 
@@ -88,7 +88,7 @@ def test_every_type_of_chunk_can_be_selected_from(kind):
 JOINS = """np.concatenate([E,U],1)@np.concatenate([w,w[:2]]); np.concatenate([E,A])@w; (np.concatenate([E,A])**2).sum()
 np.hstack([np.ones((330,1)),E]).T@y; np.block([[E,U],[A,V]]).sum(0); np.stack([E,E*2]).sum((1,2)); np.vstack([E,A])[325:335]
 np.vstack([E,P])[rows+300]@V; np.concatenate([E,A])[z].sum(1); np.stack([E,X],2).sum(1); (np.concatenate([X*2,A])).max(0)
-assigned(E,s[:,0],2)@w; assigned(E,s[5:90:3],0).sum(0); assigned(E,s[rows,3:9],-1.5)@V; assigned(E,s[4],w).sum(1)
+assigned(E,s[:,0],2)@w; assigned(E,s[5:90:3],0).sum(0); assigned(E,s[rows[:9],3:9],-1.5)@V; assigned(E,s[4],w).sum(1)
 assigned(E,s[[7,300,7]],A[:3].sum(0)*U[:3,:1]).sum(0); assigned(X,s[:,5],0); assigned(X,s[9:2:-2,:],w).sum(0)
 assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[3,4],7)[2:5]"""
 

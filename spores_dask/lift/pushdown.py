@@ -219,8 +219,12 @@ class Selecting(Expressions):
         return self.function("equal", (values, self.positions(label, index.size)), ("int64",) * 2, "bool")
 
     def _product(self, chosen: Ref, x: Ref, ring: str, is_exact: bool = False) -> Ref:
-        """Only an absent cell keeps inf and NaN out of a product."""
-        if ring == FLOAT and (is_exact or self.ordered or not self.is_sparse(chosen)):
+        """The search may look into a product, and not into a mask. That pays only if the result is too large to
+        store. And only an absent cell keeps inf and NaN out of a product."""
+        sizes = self.sizes([chosen, x])
+        kept = [size for label, size in sizes.items() if label not in x.labels or label not in chosen.labels]
+        is_small = math.prod(kept) <= THIN * max(kept, default=1)
+        if ring == FLOAT and (is_exact or is_small or self.ordered or not self.is_sparse(chosen)):
             return self.map(mask(), (chosen, x))
         return self.mul(chosen, x, ring)
 
