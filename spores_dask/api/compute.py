@@ -1,6 +1,7 @@
 """`optimize`, `compute` and `persist`: as Dask's, with all the arrays planned together."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dask
@@ -12,8 +13,10 @@ from ..compat.dask_internals import check_back_end, make_array, meta_of, redecla
 from ..config import settings
 from ..cost.machine import current_machine
 from ..io.metas import empty_meta
+from ..lift.facts import Facts
 from .checking import check_if_asked
 from .enabled import suspended
+from .facts import Computed
 from .gathering import are_planned, gather
 from .rewriting import Rewriting
 
@@ -32,7 +35,7 @@ def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
     if not are_planned(collections):
-        collections = _optimized(collections, kwargs, gathered=True)
+        collections = _optimized(collections, kwargs, True, Computed(partial(compute, **kwargs)))
         if not are_planned(collections):
             return repack(_in_order(dask.compute, collections, kwargs))
     return repack(gather(collections, **kwargs))
@@ -41,17 +44,17 @@ def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and persists. Returns a tuple, in order. Keywords are those of `dask.persist`."""
     collections, repack = _unpack(arrays, traverse)
-    return repack(_in_order(dask.persist, _optimized(collections, kwargs, gathered=False), kwargs))
+    return repack(_in_order(dask.persist, _optimized(collections, kwargs, False, Computed(partial(compute, **kwargs))), kwargs))
 
 
-def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False) -> Rewriting:
+def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False, facts: Facts | None = None) -> Rewriting:
     check_back_end()
     for array in arrays:
         redeclare(array)
     current = settings()
     machine = current_machine(current, options.get("scheduler"), options.get("num_workers"))
     graph = arrays[0].dask if len(arrays) == 1 else HighLevelGraph.merge(*(array.dask for array in arrays))
-    return Rewriting(graph, [array.name for array in arrays], current, machine, gathered=gathered)
+    return Rewriting(graph, [array.name for array in arrays], current, machine, gathered=gathered, facts=facts)
 
 
 def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
@@ -60,12 +63,12 @@ def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], 
     return unpack_collections(*arguments, traverse=traverse)
 
 
-def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bool) -> list[Any]:
+def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bool, facts: Facts | None = None) -> list[Any]:
     check_back_end()
     arrays = [collection for collection in collections if isinstance(collection, Array)]
     if not arrays or not options.get("optimize_graph", True):
         return list(collections)
-    rewriting = rewriting_of(arrays, options, gathered)
+    rewriting = rewriting_of(arrays, options, gathered, facts)
     check_if_asked(rewriting)
     if not rewriting.replaced:
         return list(collections)

@@ -53,10 +53,11 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
     # Every process that imports the package installs the hook. A worker never needs the planner.
     from ..cost.machine import current_machine
     from .checking import check_if_asked
+    from .facts import Computed
     from .rewriting import Rewriting
 
     current = settings()
-    rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True)
+    rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True, facts=Computed(dask.compute))
     check_if_asked(rewriting)
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 

@@ -12,11 +12,13 @@ from dask.highlevelgraph import HighLevelGraph
 from ..config import settings
 from ..ir.equivalence import same_value
 from ..ir.polynomial import TooLargeError
+from ..lift.facts import Guesses
 from ..lift.lifting import Lifted, lift_roots
 from ..lift.survey import Survey
 from ..report.plan import Plan
 from .checking import Check, check_rewriting
-from .compute import rewriting_of
+from .compute import compute, rewriting_of
+from .facts import Computed
 
 
 def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
@@ -32,7 +34,7 @@ def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         names = {**caller.f_globals, **caller.f_locals} if caller else {}
     called = {value.name: key for key, value in names.items() if type(value) is Array and not key.startswith("_")}
-    rewriting, results = rewriting_of(found, {}), [array.name for array in found]
+    rewriting, results = rewriting_of(found, {}, facts=Guesses()), [array.name for array in found]
     left = {
         name: why
         for name, why in rewriting.reasons.items()
@@ -45,7 +47,7 @@ def check(*arrays: Array) -> Check:
     """Computes the arrays on a small corner of their inputs, both optimized and as written in NumPy."""
     if not arrays or not all(isinstance(array, Array) for array in arrays):
         raise TypeError("check takes one or more Dask arrays")
-    return check_rewriting(rewriting_of(arrays, {}))
+    return check_rewriting(rewriting_of(arrays, {}, facts=Computed(compute)))
 
 
 def equivalent(a: Any, b: Any) -> bool:

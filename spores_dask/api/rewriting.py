@@ -19,6 +19,7 @@ from ..cost.machine import Machine
 from ..cost.stock import stock_seconds, stock_task_seconds
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Input, Output
+from ..lift.facts import Facts
 from ..lift.layers import MeaninglessError, UnsupportedError
 from ..lift.lifting import Lifted, lift
 from ..lower.lowering import Lowered, lower
@@ -52,12 +53,13 @@ class Rewriting:
         keep_names: bool = False,
         gathered: bool = False,
         known: Mapping[str, Input] | None = None,
+        facts: Facts | None = None,
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
-            parts, self.reasons = lift(graph, names, names if keep_names else (), known or {})
+            parts, self.reasons = lift(graph, names, names if keep_names else (), known or {}, facts or Facts())
             self.parts = list(map(self._solve, parts))
         except UnsupportedError as limit:
             self.parts, self.reasons = [], dict.fromkeys(names, str(limit))
@@ -85,7 +87,8 @@ class Rewriting:
 
     @property
     def replaced(self) -> set[str]:
-        return {*self.results, *self.repairs}
+        derived = (name for part in self.parts if part.lowered for name in part.lifted.derived)
+        return {*self.results, *self.repairs, *derived}
 
     def repaired_graph(self) -> HighLevelGraph:
         layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}

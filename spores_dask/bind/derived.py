@@ -1,6 +1,8 @@
 """The tasks of the leaves that lifting added: selections from the user's arrays, and their indices."""
 
+import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ..compat.dask_internals import as_tasks
-from ..lift.derived import Copied, Derived, IndexArray, Taken, index_name
+from ..lift.derived import Copied, Derived, Exposed, IndexArray, Taken, index_name
 from ..lift.indices import Index, known
 from ..runtime import selection
 from ..runtime.boxes import chunk_boxes
@@ -17,6 +19,7 @@ from ..runtime.task import Portable
 
 _CHECKED, _SLICED = Portable(selection.checked), Portable(selection.sliced)
 _SPLIT, _MERGE = Portable(selection.split), Portable(selection.merge)
+_FILTERED, _RAVELED = Portable(selection.filtered), Portable(selection.raveled)
 _ASSIGNED, _MARKED = Portable(selection.assigned), Portable(selection.marked)
 
 
@@ -29,7 +32,10 @@ def add_derived(graph: HighLevelGraph, derived: Mapping[str, Derived]) -> None:
                 tasks = list(_taken(name, own))
             case Copied():
                 tasks = list(_copied(graph, name, own))
-        graph.layers[name] = MaterializedLayer(mapping := {task.key: task for task in tasks})
+            case Exposed():
+                tasks = list(_raveled(own) if own.flat else _filtered(own))
+        notes = getattr(graph.layers.get(name), "collection_annotations", None)
+        graph.layers[name] = MaterializedLayer(mapping := {task.key: task for task in tasks}, None, notes)
         graph.dependencies[name] = {key[0] for task in tasks for key in task.dependencies if key not in mapping}
 
 
@@ -95,3 +101,21 @@ def _copied(graph: HighLevelGraph, name: str, copied: Copied) -> Iterator[Any]:
         key, dropped = copied.blocks[block]
         shape = tuple(high - low for low, high in box)
         yield Task((name, *block), _MARKED if dropped is None else _ASSIGNED, shape, dropped, TaskRef(key))
+
+
+def _filtered(exposed: Exposed) -> Iterator[Task]:
+    nominal, *masks = exposed.sources
+    for key in exposed.keys:
+        own = (TaskRef((mask, key[1 + axis])) for mask, axis in zip(masks, exposed.axes, strict=True))
+        yield Task(key, _FILTERED, exposed.axes, TaskRef((nominal, *key[1:])), *own)
+
+
+def _raveled(exposed: Exposed) -> Iterator[Task]:
+    """Dask has chunked the nominal array so that each chunk is one run of the raveled one."""
+    blocks = list(itertools.product(*(range(len(own)) for own in exposed.chunks)))
+    edges = [0, *itertools.accumulate(map(math.prod, itertools.product(*exposed.chunks)))]
+    windows = itertools.pairwise([0, *itertools.accumulate(exposed.flat)])
+    for key, (low, high) in zip(exposed.keys, windows, strict=True):
+        hit = range(bisect.bisect_right(edges, low) - 1, bisect.bisect_left(edges, high))
+        chunks = (TaskRef((source, *blocks[n])) for n in hit for source in exposed.sources)
+        yield Task(key, _RAVELED, exposed.shape, tuple((low - edges[n], high - edges[n]) for n in hit), *chunks)

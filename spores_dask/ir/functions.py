@@ -68,6 +68,12 @@ def _unless_all_nan(positions: np.ndarray, best: np.ndarray) -> np.ndarray:
     return positions
 
 
+def _unless_empty(extreme: np.ndarray, count: np.ndarray) -> np.ndarray:
+    if not count.all():
+        raise ValueError("zero-size array to a reduction which has no identity: the mask selects nothing")
+    return extreme
+
+
 _UNLISTED = Function()
 # fmt: off
 FUNCTIONS = {
@@ -92,6 +98,7 @@ FUNCTIONS = {
     "mask":            Function("where(a, b, 0)", CHEAP, True, absorbs=(0, 1),
                                 evaluate=lambda pattern, x: np.where(pattern != 0, x, x.dtype.type(0))),
     "unless_all_nan":  Function(evaluate=_unless_all_nan),
+    "unless_empty":    Function(evaluate=_unless_empty),
     "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
 
     "equal":           _comparison("==", "equal(a, b)"),

@@ -7,8 +7,8 @@ import numpy as np
 from ..compat import dask_internals as internal
 from ..ir.nodes import FLOAT, Ref
 from .elementwise import arguments
-from .expressions import Expressions
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+from .pushdown import Selecting
 from .structure import is_diagonal
 
 
@@ -46,12 +46,16 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
         raise UnsupportedError(f"it multiplies floats in {declared}")
     number = {index: n for n, index in enumerate(dict.fromkeys(output + summed))}
     labels = [[number[index] for index in indices] for _, indices in args]
-    sizes: dict[int, int] = {}
-    for (arg, _), own in zip(args, labels, strict=True):
-        for label, size in zip(own, layers.describe(arg).shape, strict=True):
-            sizes[label] = max(size, sizes.get(label, 1))
-    # A sum along a diagonal matrix has one term, so the product is elementwise arithmetic.
     bound, same = [number[index] for index in summed], dict[int, int]()
+    if any(layers.describe(arg).flat for arg, _ in args):
+        labels, bound = _unraveled(layers, [arg for arg, _ in args], labels, bound)
+    sizes, masks = dict[int, int](), dict[int, frozenset[str]]()
+    for (arg, _), own in zip(args, labels, strict=True):
+        for axis, (label, size) in enumerate(zip(own, (described := layers.describe(arg)).shape, strict=True)):
+            sizes[label] = max(size, sizes.get(label, 1))
+            if size > 1 and masks.setdefault(label, described.line(axis).masks) != described.line(axis).masks:
+                raise UnsupportedError("it multiplies arrays that are filtered by different masks")
+    # A sum along a diagonal matrix has one term, so the product is elementwise arithmetic.
     for (arg, _), own in zip(args, labels, strict=True):
         if dtype == FLOAT and is_diagonal(layers, arg) and (own[0] in bound) != (own[1] in bound):
             same.setdefault(*sorted(own, key=lambda label: label not in bound))
@@ -66,12 +70,13 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
         if declared not in ("int64", "uint64") and dtype != FLOAT and label in block_axes and len(chunks) > 1
     }
 
-    def build(expressions: Expressions, refs: list[Ref]) -> Ref:
+    def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         joined = same if expressions.ordered and not sums else {}
-        factors = [
-            expressions.distinct(ref.relabel([joined.get(label, label) for label in own]), dtype)
-            for ref, own in zip(refs, labels, strict=True)
-        ]
+        factors = []
+        for (arg, _), ref, own in zip(args, refs, labels, strict=True):
+            for axes, chosen in expressions.kept(arg):
+                ref = expressions.masked(ref, chosen, dtype) if own[axes[0]] in bound else ref
+            factors.append(expressions.distinct(ref.relabel([joined.get(label, label) for label in own]), dtype))
         for label, chunks in cuts.items():
             having = [n for n, ref in enumerate(factors) if label in ref.labels] or [0]
             n = min(having, key=lambda n: expressions.is_sparse(factors[n]))
@@ -91,4 +96,15 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
         return expressions.sum(result, {~label: len(chunks) for label, chunks in cuts.items()}, dtype)
 
     is_narrow = not arithmetic_dtype(declared)
-    return Reading(tuple(arg for arg, _ in args), build, sums=sums, typed_by_dask=is_narrow), block_axes
+    return Reading(tuple(arg for arg, _ in args), build, sums=sums, typed_by_dask=is_narrow, hides=True), block_axes
+
+
+def _unraveled(layers: Layers, names: list[str], labels: list[list[int]], bound: list[int]) -> tuple[list[list[int]], list[int]]:
+    """The labels of an inner product of raveled arrays, and those that it sums."""
+    first = layers.describe(names[0])
+    long = {label for name, own in zip(names, labels, strict=True) for label, sizes in zip(own, layers.sizes(name), strict=True) if sizes != (1,)}
+    alike = all(own.flat and own.shape == first.shape for own in map(layers.describe, names))
+    if not alike or len(long) != 1 or not long <= {*bound} or not arithmetic_dtype(first.dtype):
+        raise UnsupportedError("it is not an inner product of raveled arrays")
+    fresh = [max(map(max, labels)) + 1 + axis for axis in range(len(first.shape))]
+    return [fresh] * len(names), fresh

@@ -39,7 +39,18 @@ class Copied(NamedTuple):
     chunks: Chunks
 
 
-Derived = Taken | IndexArray | Copied
+class Exposed(NamedTuple):
+    """The user's own layer, made by filtering (see `exposure`)."""
+
+    sources: tuple[str, ...]  # the nominal array, and its masks
+    axes: tuple[int, ...]  # of the masks, unless it is flat
+    chunks: Chunks  # of the nominal array
+    flat: tuple[int, ...]
+    keys: tuple[tuple[Any, ...], ...]
+    shape: tuple[int, ...]  # of a flat chunk, with -1 for its long axis
+
+
+Derived = Taken | IndexArray | Copied | Exposed
 
 
 def sources_of(derived: Derived | None) -> list[str]:

@@ -12,7 +12,7 @@ from ..compat.dask_internals import astype, enforce_dtype, sqrt
 from ..ir.functions import FUNCTIONS, Call
 from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
-from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
+from .layers import DTYPES, Layers, Line, Reading, UnsupportedError, arithmetic_dtype
 
 POWER_LIMIT = 8  # a higher integer power is an opaque map
 _UFUNCS = {
@@ -82,7 +82,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
 
     jumps = Call(label, ()).function.jumps or (label == "cast" and "float" in dtypes[0] and "float" not in declared)
     inputs = tuple(arg for arg, indices in args if indices is not None)
-    return Reading(inputs, build, jumps=jumps, typed_by_dask=function is sqrt)  # the last step of `std`
+    return Reading(inputs, build, jumps=jumps, typed_by_dask=function is sqrt, hides=True)  # the last step of `std`
 
 
 def _name_of(function: Any) -> str | None:
@@ -111,9 +111,15 @@ def _number(value: Any) -> Any:
 def _broadcast_labels(layers: Layers, name: str, operand: str, indices: Any) -> list[int]:
     """The result's axis for each of the operand's, if the blocks really meet as NumPy would have them."""
     result, described = layers.describe(name), layers.describe(operand)
+    if described.axes and (result.flat or described.flat):
+        if (described.shape, described.filters) != (result.shape, result.filters) or not (result.flat and described.flat):
+            raise UnsupportedError("it combines a raveled array with another kind")
+        return list(range(len(result.shape)))
+    if result.flat:
+        return []
     first = len(result.shape) - len(indices)
     lined_up = tuple(indices) == tuple(layers.layers[name].output_indices[first:]) and all(
-        described.chunks[axis] in ((1,), result.chunks[first + axis]) for axis in range(len(indices))
+        described.line(axis) in (Line((1,)), result.line(first + axis)) for axis in range(len(indices))
     )
     if first < 0 or not lined_up:
         raise UnsupportedError("its blocks do not line up as in broadcasting")

@@ -1,5 +1,6 @@
 """What all readers of layers share."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,11 +10,13 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from ..compat.dask_internals import declaration, why_unsupported
+from ..ir.inputs import Chunks
 from ..ir.nodes import FLOAT, Ref
 from .roles import call_of, first_task
 from .sizes import Axis, Sizes, corrected_chunks, ranked_as
 
 if TYPE_CHECKING:
+    from .facts import Facts
     from .pushdown import Selecting
 
 BLOCK_LIMIT = 200_000  # chunks of an input or a result; the values in between may have any number
@@ -39,14 +42,31 @@ class MeaninglessError(ValueError):
     """NumPy raises on this, and Dask would give a wrong answer."""
 
 
+class Line(NamedTuple):
+    """An axis: its chunks, and the masks that filter it."""
+
+    chunks: tuple[int, ...]
+    masks: frozenset[str] = frozenset()
+
+
 class Described(NamedTuple):
-    """The array that a layer makes, with its true chunks, and the dtype and chunk type that Dask declared."""
+    """The array that a layer makes, with its true chunks, and the dtype and chunk type that Dask declared. Of a hidden
+    array (see `nominal`), the shape and chunks are the nominal ones."""
 
     shape: tuple[int, ...]
     chunks: tuple[tuple[int, ...], ...]
     dtype: str
     sparse: bool
     chunk_type: str
+    filters: tuple[frozenset[str], ...] = ()  # if it is filtered, the masks of each axis
+    flat: tuple[int, ...] = ()  # if it is raveled, its chunks before any filter. Its masks are then of all axes.
+
+    @property
+    def is_hidden(self) -> bool:
+        return bool(self.filters or self.flat)
+
+    def line(self, axis: int) -> Line:
+        return Line(self.chunks[axis], self.filters[axis] if self.filters else frozenset())
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -69,13 +89,17 @@ class Reading(NamedTuple):
     typed_by_dask: bool = False  # do its chunks have the type that Dask gives them, even if nothing forces that?
     moves: str = ""  # what it does, if it computes no new values: takes, gathers, joins or assigns
     needs: tuple[str, ...] = ()  # arrays that have to be computed first: its indices
+    hides: bool = False  # is it also right for hidden arrays?
 
 
 class Layers:
     """A graph's layers, and the array that each makes."""
 
-    def __init__(self, graph: HighLevelGraph) -> None:
-        self.layers, self.dependencies = graph.layers, graph.dependencies
+    def __init__(self, graph: HighLevelGraph, facts: "Facts") -> None:
+        self.layers, self.dependencies, self.facts = graph.layers, graph.dependencies, facts
+        self.assumed: dict[str, Described] = {}  # in place of what Dask declares (see `unknowns`)
+        self.unread: set[str] = set()  # those of them that have to stay leaves
+        self.counted: dict[str, np.ndarray] = {}  # the values of masks, where they were needed
         self.made: dict[str, Any] = {}  # what `chunk_types` has worked out
         self._described: dict[str, Described] = {}
 
@@ -83,16 +107,53 @@ class Layers:
     def _corrected(self) -> dict[Axis, Sizes]:
         return corrected_chunks(self.layers)
 
+    @property
+    def has_unknowns(self) -> bool:
+        """Or raveled arrays."""
+        shapes = (declaration(layer).get("shape", ()) for layer in self.layers.values())
+        if None in self._corrected.values() or math.isnan(sum(map(sum, shapes))):
+            return True
+        return any(str(name).startswith("reshape-") for name in self.layers)
+
     def describe(self, name: str) -> Described:
+        if name in self.assumed:
+            return self.assumed[name]
         if name not in self._described:
-            if reason := why_unsupported():
-                raise UnsupportedError(reason)
-            if not (notes := declaration(self.layers.get(name))):
-                raise UnsupportedError("it does not work on Dask arrays")
-            chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
-            declared = ranked_as(self.layers[name], chunks, notes["dtype"], notes["chunk_type"])
-            self._described[name] = _describe(*declared)
+            self._described[name] = _describe(*self._declared(name))
         return self._described[name]
+
+    def described_as(self, name: str, chunks: Chunks) -> Described:
+        return _describe(chunks, *self._declared(name)[1:])
+
+    def is_hidden(self, name: str) -> bool:
+        return name in self.assumed and self.assumed[name].is_hidden
+
+    def forget(self) -> None:
+        self.assumed, self.unread = {}, set()
+
+    def sizes(self, name: str) -> tuple[Sizes, ...]:
+        """Along each axis that Dask declares."""
+        return tuple(None if own is None or math.isnan(sum(own)) else own for own in self._declared(name)[0])
+
+    def grid(self, name: str) -> tuple[int, ...]:
+        return tuple(map(len, declaration(self.layers[name])["chunks"]))
+
+    def keys(self, name: str) -> tuple[tuple[Any, ...], ...]:
+        return tuple(itertools.product([name], *map(range, self.grid(name))))
+
+    def unchunked(self, name: str) -> str:
+        """The array with the same values that this one is a rechunking of."""
+        while is_rechunk(name) and len(self.dependencies[name]) == 1:
+            name = self.only_dependency(name)
+        return name
+
+    def _declared(self, name: str) -> tuple[tuple[Any, ...], Any, str]:
+        if reason := why_unsupported():
+            raise UnsupportedError(reason)
+        if not (notes := declaration(self.layers.get(name))):
+            raise UnsupportedError("it does not work on Dask arrays")
+        chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
+        return ranked_as(self.layers[name], chunks, notes["dtype"], notes["chunk_type"])
 
     def check_blocks(self, name: str) -> None:
         if math.prod(map(len, self.describe(name).chunks)) > BLOCK_LIMIT:
@@ -107,6 +168,11 @@ class Layers:
         """The function and arguments of a materialized layer's first task, or None and nothing."""
         layer = self.layers[name]
         return call_of(first_task(layer) if isinstance(layer, MaterializedLayer) else None)
+
+
+def is_rechunk(name: str) -> bool:
+    """Its tasks vary with the chunks, so only its name identifies it."""
+    return name.startswith(("rechunk-merge-", "rechunk-p2p-"))
 
 
 def is_sparse_type(chunk_type: str) -> bool:

@@ -11,6 +11,8 @@ from ..ir.inputs import Input, Output
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
 from .derived import Derived, sources_of
+from .exposure import expose
+from .facts import Facts
 from .layers import depth_first, is_sparse_type
 from .pushdown import Selecting
 from .statistics import statistics
@@ -42,9 +44,9 @@ class Lifting(NamedTuple):
     reasons: dict[str, str]  # why each such layer does
 
 
-def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input]) -> Lifting:
+def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input], facts: Facts) -> Lifting:
     """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
-    survey = Survey(graph, names)
+    survey = Survey(graph, names, facts)
     while True:
         fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
         parts, reused = list[Lifted](), set[str]()
@@ -97,7 +99,15 @@ def lift_roots(
                 name, survey.describe(name), _input(survey, name, (known or {}).get(name), rational)
             )
     annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
-    program = expressions.program([refs[top] for top in tops])
+    results, exposed = dict[str, tuple[Ref, Any]](), dict[str, Derived]()
+    for name, top in zip(roots, tops, strict=True):
+        output: Any = None if rational else _output(survey, name, name in fixed)
+        if survey.is_hidden(name):
+            exposed[name], nominal = expose(expressions, name, refs[top], output)
+            results, fixed = results | nominal, {*fixed, *nominal}
+        else:
+            results[name] = refs[top], output
+    program = expressions.program([ref for ref, _ in results.values()])
     stock = program._replace(outputs=(*program.outputs, *expressions.skipped)), tuple(expressions.inputs)
     everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
     program, slots, scalars = program.pruned() if expressions.skipped and not rational else everything
@@ -106,14 +116,14 @@ def lift_roots(
     return Lifted(
         program,
         tuple([expressions.inputs[slot] for slot in slots]),
-        tuple([_output(survey, name, name in fixed) for name in roots if not rational]),
+        tuple([output for _, output in results.values() if not rational]),
         tuple([expressions.scalars[slot] for slot in scalars]),
         tuple(leaves),
-        tuple(roots),
-        frozenset(roots).intersection(fixed),
+        tuple(results),
+        frozenset(results).intersection(fixed),
         fuse_annotations(*annotated) if annotated else None,
-        tuple([expressions.fill_value(refs[top].node) for top in tops]),
-        {name: expressions.derived[name] for name in needed if name in expressions.derived},
+        tuple([expressions.fill_value(ref.node) if name in roots else None for name, (ref, _) in results.items()]),
+        {name: expressions.derived[name] for name in needed if name in expressions.derived} | exposed,
         stock,
     )
 
@@ -139,4 +149,4 @@ def _output(survey: Survey, name: str, fixed: bool) -> Output:
 
 def _is_thin(survey: Survey, name: str) -> bool:
     """Then it is cheaper to read again than to fuse."""
-    return not survey.describe(name).sparse and survey.describe(name).is_thin
+    return not survey.describe(name).sparse and survey.describe(name).is_thin and not survey.is_hidden(name)

@@ -22,6 +22,7 @@ _WIDE = 256  # cells for each position: a leaf with more is not copied by an ind
 
 Pick = tuple[Index, int]  # for a label: the positions, and the label that runs along them. Tied labels share that.
 Part = tuple[Index, Ref]  # of a join: where it lies along the label, and its value, which is shorter there
+Kept = tuple[tuple[int, ...], Ref]  # some axes of a hidden array, and where they are not filtered away
 _Request = tuple[int, tuple[Pick | None, ...]]  # a node, and a pick for each axis, whose label is the first tied axis
 
 
@@ -32,6 +33,7 @@ class Selecting(Expressions):
         self.leaves: list[str] = []  # the layer of each input
         self.derived: dict[str, Derived] = {}
         self.skipped: list[Ref] = []  # what stock Dask would compute, and we need not
+        self.masks: dict[str, Ref] = {}  # that filter hidden arrays
         self._arrays: dict[str, tuple[Described, Input, Ref]] = {}
         self._names: dict[int, str] = {}  # of the nodes that are such an array
         self._taken: dict[_Request, Ref] = {}
@@ -98,6 +100,42 @@ class Selecting(Expressions):
                 if seams := {own.labels[axis]: seam for own, found in below for axis, seam in found.items()}:
                     self._seams[ref.node] = seams
         return ref
+
+    def kept(self, name: str) -> list[Kept]:
+        described = self.layers.describe(name)
+        if described.flat and described.filters:
+            return [(described.axes, self._all_of(described.filters[0]))]
+        return [((n,), self._all_of(own).relabel([n])) for n, own in enumerate(described.filters) if own]
+
+    def masked(self, x: Ref, chosen: Ref, dtype: str) -> Ref:
+        """Zero where it is not chosen, even if it is NaN there. A mask of an axis goes below large algebra, which the
+        search could not look into otherwise."""
+
+        def where(pattern: Ref, value: Ref, dtype: str) -> Ref:
+            return self.function("where", (pattern, value, self.const(0)), ("bool", dtype, dtype), dtype)
+
+        def below(use: tuple[int, int]) -> list[tuple[int, int]]:
+            node, axis = self.nodes[use[0]], use[1]
+            is_open = node.is_algebraic and node.op != "copy" and not self._is_small(use[0])
+            return [(own.node, own.labels.index(axis)) for own in node.operands if is_open and axis in own.labels]
+
+        if len(chosen.labels) != 1 or chosen.labels[0] not in x.labels:
+            return where(chosen, x, dtype)
+        top, made = (x.node, x.labels.index(chosen.labels[0])), dict[tuple[int, int], Ref]()
+        for at, axis in depth_first([top], below):
+            node, pattern = self.nodes[at], Ref(chosen.node, (axis,))
+            parts = [
+                made[own.node, own.labels.index(axis)].relabel(own.labels) if axis in own.labels
+                else self.mul(pattern, own) if node.op == "add" else own
+                for own in (node.operands if below((at, axis)) else ())
+            ]  # fmt: skip
+            whole = Ref(at, tuple(range(len(node.shape))))
+            made[at, axis] = self.like(node, parts) if parts else where(pattern, whole, dtype if at == x.node else FLOAT)
+        return made[top].relabel(x.labels)
+
+    def _all_of(self, masks: frozenset[str]) -> Ref:
+        refs = map(self.masks.__getitem__, sorted(masks))
+        return reduce(lambda a, b: self.function("logical_and", (a, b), ("bool", "bool"), "bool"), refs)
 
     def values_of(self, index: Index, label: int) -> Ref:
         if isinstance(index.positions, range):

@@ -1,20 +1,20 @@
 """Reads Dask's reduction trees: sums, means, moments, extremes, products, and the best few along an axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.blockwise import Blockwise
 
 from ..compat import dask_internals as internal
+from ..ir.functions import FUNCTIONS
 from ..ir.nodes import FLOAT, RECIPROCAL, Ref, Top
 from .contractions import product_of_blocks
-from .expressions import Expressions
 from .layers import Layers, MeaninglessError, Reading, UnsupportedError, arithmetic_dtype
-from .pushdown import Selecting
+from .pushdown import Kept, Selecting
 from .roles import call_of, first_task
 
 
@@ -26,6 +26,7 @@ class _Reduction(NamedTuple):
     over: dict[int, int]
     source_dtype: str
     dtype: str
+    kept: Sequence[Kept] = ()  # the filters among the axes that it reduces
 
     @property
     def cells(self) -> int:
@@ -37,7 +38,7 @@ class _Reduction(NamedTuple):
         return "float" in self.source_dtype and (self.first in nan_forms or "numel" in self.keywords)
 
 
-def _without_nan(e: Expressions, x: Ref, tree: _Reduction, instead: int = 0) -> Ref:
+def _without_nan(e: Selecting, x: Ref, tree: _Reduction, instead: int = 0) -> Ref:
     if not tree.skips_nan:
         return x
     return e.function(
@@ -45,19 +46,44 @@ def _without_nan(e: Expressions, x: Ref, tree: _Reduction, instead: int = 0) -> 
     )
 
 
-def _sum(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _in_steps(x: Ref, tree: _Reduction, step: Callable[[Ref, Ref | None, dict[int, int]], Ref]) -> Ref:
+    """The axes that no mask filters come first, so that a mask meets as little as it can."""
+    filtered = {label for labels, _ in tree.kept for label in labels}
+    x = step(x, None, {label: size for label, size in tree.over.items() if label not in filtered})
+    for labels, chosen in tree.kept:
+        x = step(x, chosen, {label: tree.over[label] for label in labels})
+    return x
+
+
+def _total(e: Selecting, x: Ref, tree: _Reduction, ring: str = FLOAT) -> Ref:
+    return _in_steps(x, tree, lambda x, chosen, over: e.sum(e.masked(x, chosen, ring) if chosen else x, over, ring))
+
+
+def _count(e: Selecting, tree: _Reduction) -> Ref:
+    """Of the cells that the filters leave."""
+    sizes = {label: tree.over[label] for labels, _ in tree.kept for label in labels}
+    counts = (e.sum(chosen, {label: sizes[label] for label in labels}, "int64") for labels, chosen in tree.kept)
+    return reduce(lambda a, b: e.mul(a, b, "int64"), counts, e.const(tree.cells // math.prod(sizes.values())))
+
+
+def _sum(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     ring = arithmetic_dtype(tree.dtype) or "int64"  # which wraps around as a narrower sum would
-    return e.cast(e.sum(_without_nan(e, x, tree), tree.over, ring), ring, tree.dtype if ring != FLOAT else FLOAT)
+    return e.cast(_total(e, _without_nan(e, x, tree), tree, ring), ring, tree.dtype if ring != FLOAT else FLOAT)
 
 
-def _divided(e: Expressions, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) -> Ref:
+def _divided(e: Selecting, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) -> Ref:
     """By the number of values that take part, or by NaN if `less` leaves none."""
     if tree.skips_nan:
         valid = e.function("logical_not", (e.function("isnan", (x,), (FLOAT,), "bool"),), ("bool",), "bool")
-        count = e.add(e.sum(valid, tree.over), e.const(-Fraction(less)))
+        count = e.add(_total(e, valid, tree), e.const(-Fraction(less)))
         if less:
             some = e.function("greater", (count, e.const(0)), (FLOAT, FLOAT), "bool")
             count = e.function("where", (some, count, e.scalar(math.nan, FLOAT)), ("bool", FLOAT, FLOAT), FLOAT)
+        if tree.kept:
+            total = _unless_none(e, total, count)
+    elif tree.kept:
+        count = e.function("maximum", (e.add(_count(e, tree), e.const(-Fraction(less))), e.const(0)), (FLOAT,) * 2, FLOAT)
+        total = _unless_none(e, total, count)
     elif tree.cells <= less:  # not a product with 1 / 0, which an absent total would absorb
         varies = e.function("greater", (total, e.const(0)), (FLOAT, FLOAT), "bool")
         quotients = e.scalar(math.inf, FLOAT), e.scalar(math.nan, FLOAT)
@@ -71,38 +97,59 @@ def _divided(e: Expressions, total: Ref, x: Ref, tree: _Reduction, less: Any = 0
     return e.mul(total, e.map(RECIPROCAL, (count,)))
 
 
-def _mean(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
-    return _divided(e, e.sum(_without_nan(e, x, tree), tree.over), x, tree)
+def _unless_none(e: Selecting, total: Ref, count: Ref) -> Ref:
+    """An absent total would absorb 1 / 0."""
+    counts = e.function("logical_or", (total, e.function("greater", (count, e.const(0)), (FLOAT,) * 2, "bool")), ("bool",) * 2, "bool")
+    return e.function("where", (counts, total, e.scalar(math.nan, FLOAT)), ("bool", FLOAT, FLOAT), FLOAT)
 
 
-def _moment(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _mean(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
+    return _divided(e, _total(e, _without_nan(e, x, tree), tree), x, tree)
+
+
+def _moment(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     """In two passes, so that nothing cancels."""
     ordered, e.ordered = e.ordered, False
     mean = _mean(e, x, tree)
     powers = e.power(e.add(x, e.scale(-1, mean)), tree.keywords.get("order", 2), FLOAT)
-    total, e.ordered = e.sum(_without_nan(e, powers, tree), tree.over), ordered
+    total, e.ordered = _total(e, _without_nan(e, powers, tree), tree), ordered
     if tree.skips_nan:  # inf - inf is no value to skip
         finite = e.function("isfinite", (mean,), (FLOAT,), "bool")
         total = e.function("where", (finite, total, e.scalar(math.nan, FLOAT)), ("bool", FLOAT, FLOAT), FLOAT)
     return _divided(e, total, x, tree, tree.keywords.get("ddof", 0))
 
 
-def _truth(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _truth(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     """`any` and `all`, as counts."""
-    count, least = (
-        e.sum(e.cast(x, tree.source_dtype, "bool"), tree.over, "int64"),
-        tree.cells if tree.first is internal.all_ else 1,
-    )
-    return e.function("greater_equal", (count, e.const(least)), ("int64",) * 2, "bool")
+    count = _total(e, e.cast(x, tree.source_dtype, "bool"), tree, "int64")
+    least = _count(e, tree) if tree.first is internal.all_ else e.const(1)
+    return e.function("greater_equal", (count, least), ("int64",) * 2, "bool")
 
 
-def _fold(reducer: str, e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _fold(reducer: str, e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     """An extreme is one of the values as they are compared, so float32 is rounded first."""
     dtype = arithmetic_dtype(tree.dtype) or tree.dtype if reducer == "multiply" else tree.dtype
-    return e.fold(reducer, [_without_nan(e, x, tree, instead=1)], tree.over, dtype)
+
+    def step(x: Ref, chosen: Ref | None, over: dict[int, int]) -> Ref:
+        if chosen:
+            x = e.function("where", (chosen, x, e.scalar(_identity(reducer, dtype), dtype)), ("bool", dtype, dtype), dtype)
+        return e.fold(reducer, [x], over, dtype)
+
+    value = _in_steps(_without_nan(e, x, tree, instead=1), tree, step)
+    if tree.kept and reducer != "multiply":
+        return e.function("unless_empty", (value, _count(e, tree)), (dtype, "int64"), dtype)
+    return value
 
 
-def _ranked(e: Expressions, x: Ref, tree: _Reduction, axis: int, top: Top) -> tuple[Ref, Ref]:
+def _identity(reducer: str, dtype: str) -> Any:
+    identity = FUNCTIONS[reducer].identity
+    assert identity is not None
+    if "int" in dtype:
+        return identity(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return identity(-math.inf, math.inf) if "float" in dtype else identity(False, True)
+
+
+def _ranked(e: Selecting, x: Ref, tree: _Reduction, axis: int, top: Top) -> tuple[Ref, Ref]:
     """The best values along an axis, and their positions. Their places take the axis's label."""
     dtype = FLOAT if "float" in tree.source_dtype else "int64"
     if tree.source_dtype == "float32" and e.nodes[x.node].dtype == FLOAT:
@@ -110,7 +157,7 @@ def _ranked(e: Expressions, x: Ref, tree: _Reduction, axis: int, top: Top) -> tu
     return e.ranked(top, [x], axis, tree.over[axis], dtype)
 
 
-def _best(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _best(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     ((axis, size),), k = tree.over.items(), tree.keywords["k"]
     if size == 1:
         return x if tree.first is internal.topk else e.const(0)
@@ -118,7 +165,7 @@ def _best(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
     return values if tree.first is internal.topk else positions
 
 
-def _position(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
+def _position(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     """Over several axes, the best of each line along the last, then the best of those, and so on."""
     largest, skips = _POSITIONS[tree.keywords["finder"]]
     position, inside = e.const(0), 1
@@ -135,7 +182,7 @@ def _position(e: Expressions, x: Ref, tree: _Reduction) -> Ref:
 class _Tree(NamedTuple):
     middle: Any  # the function of the layers between the last and the first
     firsts: tuple[Any, ...]
-    build: Callable[[Expressions, Ref, _Reduction], Ref]
+    build: Callable[[Selecting, Ref, _Reduction], Ref]
     orders: bool = False  # is the result one of the values, or their position?
 
 
@@ -169,10 +216,23 @@ _HIGHEST_MOMENT = 8  # a higher power is not multiplied out
 MOST_PLACES = 1024  # each new value is inserted in order, so a longer ranking is quicker to sort
 
 
-def read_reduction(layers: Layers, name: str) -> Reading | None:
+def _last_step(layers: Layers, name: str) -> tuple[partial, _Tree] | None:
     last = _step(layers.first_call(name)[0])
-    if last is None or (tree := _TREES.get(last.func)) is None or "axis" not in last.keywords:
+    return (last, _TREES[last.func]) if last and last.func in _TREES and "axis" in last.keywords else None
+
+
+def reduced(layers: Layers, name: str) -> tuple[str, tuple[int, ...]] | None:
+    """The array that a layer is a reduction of, and the axes."""
+    if (found := _last_step(layers, name)) is None:
         return None
+    axes = tuple(found[0].keywords["axis"])
+    return _source_of_tree(layers, name, found[1], axes)[0], axes
+
+
+def read_reduction(layers: Layers, name: str) -> Reading | None:
+    if (found := _last_step(layers, name)) is None:
+        return None
+    last, tree = found
     axes, described = tuple(last.keywords["axis"]), layers.describe(name)
     source, first = _source_of_tree(layers, name, tree, axes)
     if (
@@ -182,15 +242,21 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     ):
         raise MeaninglessError("zero-size array to a reduction which has no identity, such as max or argmin")
     keywords: dict[str, Any] = first.keywords | last.keywords | {"finder": next(iter(last.args), None)}
-    shape, given = layers.describe(source).shape, layers.describe(source).dtype
+    whole = layers.describe(source)
+    shape, given = whole.shape, whole.dtype
     _check(tree, keywords, given, described.dtype)
     kept = [axis for axis in range(len(shape)) if axis not in axes or len(described.shape) == len(shape)]
     places = abs(keywords.get("k") or 1)
-    if described.shape != tuple(places if axis in axes else shape[axis] for axis in kept):
+    if whole.flat and tree.build is not _best and not described.axes:
+        axes, kept = whole.axes, []
+    elif whole.flat or described.shape != tuple(places if axis in axes else shape[axis] for axis in kept):
         raise UnsupportedError("it is one level of a reduction")
+    filtered = {axis for axis, masks in enumerate(whole.filters) if masks}
+    if (tree.build in (_best, _position) and filtered.intersection(axes)) or (filtered and last.func is internal.nanarg_agg):
+        raise UnsupportedError("it counts positions among those that a mask leaves")
     if places > min([MOST_PLACES, *(shape[axis] for axis in axes)]):
         raise UnsupportedError(f"it takes more than {MOST_PLACES} values, or more than there are")
-    inner, over = Reading((source,), lambda _, refs: refs[0]), {axis: shape[axis] for axis in axes}
+    inner, over = Reading((source,), lambda _, refs: refs[0], hides=True), {axis: shape[axis] for axis in axes}
     if first.func in (np.sum, internal.chunk_sum) and isinstance(layers.layers[source], Blockwise):
         product = product_of_blocks(layers, source)
         if product is not None and set(product[1]) <= set(axes):
@@ -198,12 +264,13 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     reduction = _Reduction(first.func, keywords, over, given, described.dtype)
 
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
-        result = tree.build(expressions, inner.build(expressions, refs), reduction)
+        filters = [own for own in expressions.kept(source) if own[0][0] in over]
+        result = tree.build(expressions, inner.build(expressions, refs), reduction._replace(kept=filters))
         return result.relabel({axis: n for n, axis in enumerate(kept)})
 
     is_plain = arithmetic_dtype(described.dtype) and (tree.build is _sum or first.func is internal.mean_chunk)
     typed = not is_plain or (tree.build is _mean and "numel" in keywords) or inner.typed_by_dask
-    return Reading(inner.inputs, build, False, inner.sums or reduction.cells > 1, tree.orders, typed)
+    return Reading(inner.inputs, build, False, inner.sums or reduction.cells > 1, tree.orders, typed, hides=inner.hides)
 
 
 def is_ranking(layer: Any) -> bool:

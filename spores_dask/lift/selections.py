@@ -9,7 +9,7 @@ from ..compat import dask_internals as internal
 from ..ir.nodes import Ref
 from .elementwise import arguments
 from .indices import lazy, literal
-from .layers import Layers, Reading, UnsupportedError
+from .layers import Described, Layers, Reading, UnsupportedError
 from .positions import Cells, Follower, whole
 from .pushdown import Selecting
 
@@ -36,6 +36,8 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
     if any(layers.describe(cells.source).dtype != described.dtype for cells in pieces):
         raise UnsupportedError("it declares another dtype than its input has")
 
+    hides = all(_keeps_filters(described, layers.describe(cells.source), cells) for cells in pieces)
+
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         values = [_select(expressions, ref, cells) for ref, cells in zip(refs, pieces, strict=True)]
         if len(values) == 1:
@@ -45,7 +47,20 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
         return expressions.join(axis, list(zip(places, values, strict=True)), described.dtype)
 
     sources = tuple(cells.source for cells in pieces)
-    return Reading(sources, build, typed_by_dask=True, moves="joins" if len(pieces) > 1 else "takes")
+    return Reading(sources, build, typed_by_dask=True, moves="joins" if len(pieces) > 1 else "takes", hides=hides)
+
+
+def _keeps_filters(result: Described, source: Described, cells: Cells) -> bool:
+    """Is each filtered axis taken whole?"""
+    taken = {
+        axis: result.line(n)
+        for n, line in enumerate(cells.lines)
+        for axis, own in line.items()
+        if len(line) == 1 and isinstance(own, range) and own == range(source.shape[axis])
+    }
+    filtered = [axis for axis, masks in enumerate(source.filters) if masks]
+    is_whole = all(taken.get(axis) == source.line(axis) for axis in filtered)
+    return is_whole and not (source.flat or result.flat) and len(filtered) == sum(map(bool, result.filters))
 
 
 def _runs(blocks: Mapping[tuple[int, ...], Cells]) -> tuple[int, list[range]]:

@@ -11,7 +11,7 @@ from ..compat.dask_internals import arange, broadcast_trick, getitem
 from ..ir.nodes import FLOAT, Ref, mask
 from .elementwise import arguments
 from .expressions import Expressions
-from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+from .layers import Described, Layers, Reading, UnsupportedError, arithmetic_dtype, is_rechunk
 from .roles import call_of
 
 _ALL = slice(None)
@@ -31,7 +31,8 @@ def read_transpose(layers: Layers, name: str) -> Reading | None:
     if indices is None or tuple(layer.output_indices) != tuple(indices[n] for n in order):
         raise UnsupportedError("it transposes within blocks only")
     axes = [layer.output_indices.index(index) for index in indices]
-    return Reading((source,), lambda _, refs: refs[0].relabel(axes))
+    is_flat = bool(layers.describe(source).flat)
+    return Reading((source,), lambda _, refs: refs[0] if is_flat else refs[0].relabel(axes), hides=name in layers.assumed)
 
 
 def read_squeeze(layers: Layers, name: str) -> Reading | None:
@@ -71,35 +72,40 @@ def read_unit_axes(layers: Layers, name: str) -> Reading | None:
         return None
     source = layers.only_dependency(name)
     before, after = layers.describe(source), layers.describe(name)
-    if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
+    if _extents(before) != _extents(after):
         return None
     axes = list(zip(before.axes, after.axes, strict=True))
     for key, task in layers.layers[name].mapping.items():
         function, args = call_of(task)
-        if function is not getitem or not isinstance(args[1], tuple) or not all(map(_takes_all, args[1])):
+        if function is not getitem or not takes_all(args[1]):
             return None
         if any(getattr(args[0], "key", args[0])[1 + old] != key[1 + new] for old, new in axes):
             return None
     return _same_values(layers, name)
 
 
-def _takes_all(index: Any) -> bool:
-    return index is None or (isinstance(index, slice | int) and index in (_ALL, 0))
+def takes_all(index: Any) -> bool:
+    """Given that no long axis is lost."""
+    return isinstance(index, tuple) and all(
+        own is None or (isinstance(own, slice | int) and own in (_ALL, 0)) for own in index
+    )
 
 
 def read_rechunk(layers: Layers, name: str) -> Reading | None:
-    # Its tasks vary with the chunks, so only its name identifies it.
-    if not name.startswith(("rechunk-merge-", "rechunk-p2p-")):
-        return None
-    return _same_values(layers, name)
+    return _same_values(layers, name) if is_rechunk(name) else None
 
 
 def _same_values(layers: Layers, name: str) -> Reading:
     source = layers.only_dependency(name)
     before, after = layers.describe(source), layers.describe(name)
-    if [before.shape[axis] for axis in before.axes] != [after.shape[axis] for axis in after.axes]:
+    if _extents(before) != _extents(after):
         raise UnsupportedError("it reshapes")
-    return Reading((source,), lambda _, refs: refs[0].relabel(dict(zip(before.axes, after.axes, strict=True))))
+    axes = dict(zip(before.axes, after.axes, strict=True))
+    return Reading((source,), lambda _, refs: refs[0].relabel(axes), hides=not before.flat)
+
+
+def _extents(described: Described) -> list[tuple[int, frozenset[str]]]:
+    return [(described.shape[axis], described.line(axis).masks) for axis in described.axes]
 
 
 def read_broadcast(layers: Layers, name: str) -> Reading | None:

@@ -9,8 +9,10 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import declaration
-from . import assignments, contractions, elementwise, reductions, selections, structure
+from . import assignments, contractions, elementwise, filters, reductions, selections, structure
+from .facts import Facts
 from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
+from .unknowns import Unknowns
 
 # To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
 _BLOCKWISE_READERS = (
@@ -20,8 +22,11 @@ _BLOCKWISE_READERS = (
     structure.read_squeeze,
     structure.read_constant,
     selections.read_gather,
+    filters.read_filter,
 )
 _OTHER_READERS = (
+    filters.read_filter,
+    filters.read_flat,
     structure.read_rechunk,
     reductions.read_reduction,
     structure.read_unit_axes,
@@ -44,14 +49,14 @@ def _check_annotations(annotations: dict[str, Any]) -> None:
 class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
-    def __init__(self, graph: HighLevelGraph, names: Sequence[str]) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: HighLevelGraph, names: Sequence[str], facts: Facts | None = None) -> None:
+        super().__init__(graph, facts or Facts())
         self.names = names
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
-        self.order = depth_first(names, self._read)
-        while idle := self._idle_moves():
-            self.leave(idle)
+        self._left: dict[str, str] = {}
+        self._unknowns = Unknowns(self, depth_first(names, self._sources)) if self.has_unknowns else None
+        self._walk()
 
     def phases(self) -> list[list[str]]:
         """The recognised arrays that are wanted, by the user or by a layer that stays Dask's.
@@ -109,10 +114,23 @@ class Survey(Layers):
 
     def leave(self, reasons: Mapping[str, str]) -> None:
         """Leaves recognised layers to Dask after all."""
-        for name in reasons:
-            del self.readings[name]
-        self.reasons |= reasons
-        self.order = depth_first(self.names, self._read)
+        self._left |= reasons
+        self._walk()
+
+    def _walk(self) -> None:
+        is_stale = True
+        while True:
+            if self._unknowns and is_stale:
+                self._unknowns.assume()
+                self.readings, self.reasons = {}, {}
+            self.readings = {name: own for name, own in self.readings.items() if name not in self._left}
+            self.order = depth_first(self.names, self._read)
+            if self._unknowns and self._unknowns.revise(self.order, self.readings, {*self.names, *self.needed_whole()}):
+                is_stale = True
+            elif idle := self._idle_moves():
+                self._left, is_stale = self._left | idle, False
+            else:
+                return
 
     def _idle_moves(self) -> dict[str, str]:
         """The moves that no algebra lies under and that gain nothing, since Dask only renames or slices chunks."""
@@ -128,7 +146,7 @@ class Survey(Layers):
                 gains = name not in wanted and not all(self.describe(own).is_thin for own in computed)
             else:
                 gains = self.describe(name).sparse or (bool(computed) and not self.describe(name).is_thin)
-            idle |= {} if gains else {name: "it only moves values that exist anyway"}
+            idle |= {} if gains or self.is_hidden(name) else {name: "it only moves values that exist anyway"}
         return idle
 
     def _sources(self, name: str) -> list[str]:
@@ -142,11 +160,14 @@ class Survey(Layers):
         if name in self.reasons:
             return self._sources(name)
         try:
+            if name in self._left or name in self.unread:
+                raise UnsupportedError(self._left.get(name, "its chunk sizes are unknown"))
             for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
                 if (reading := reader(self, name)) is not None:
                     _check_annotations(layer.annotations or {})
                     for array in (name, *reading.inputs, *reading.needs):
-                        self.describe(array)
+                        if self.describe(array).is_hidden and not reading.hides:
+                            raise UnsupportedError("chunk sizes are unknown")
                     self.readings[name] = reading
                     return (*reading.inputs, *reading.needs)
             raise UnsupportedError("it is not a recognised operation")

@@ -45,6 +45,29 @@ def marked(shape: tuple[int], _: None, index: Any) -> np.ndarray:
     return cells
 
 
+def filtered(axes: Sequence[int], chunk: Any, *masks: np.ndarray) -> Any:
+    for axis, mask in zip(axes, masks, strict=True):
+        positions = np.flatnonzero(mask)
+        is_coo = isinstance(chunk, sparse.COO)
+        chunk = _from_entries(chunk, [axis], positions[None]) if is_coo else chunk[(*[slice(None)] * axis, positions)]
+    return chunk
+
+
+def raveled(shape: tuple[int, ...], windows: Sequence[tuple[int, int]], *chunks: Any) -> np.ndarray:
+    """The values that masks keep. Chunks of values and of masks alternate, and a window counts the cells of each."""
+    pieces = []
+    for (low, high), values, mask in zip(windows, chunks[::2], chunks[1::2], strict=True):
+        cells = keys(mask.coords, mask.shape, mask.nnz) if is_sparse(mask) else np.flatnonzero(mask)
+        cells = cells[(cells >= low) & (cells < high)]
+        if is_sparse(values):
+            places, entries = _matches(keys(values.coords, values.shape, values.nnz), cells)
+            pieces.append(np.zeros(len(cells), values.dtype))
+            pieces[-1][places] = values.data[entries]
+        else:
+            pieces.append(values.ravel()[cells])
+    return np.concatenate(pieces).reshape(shape)
+
+
 def sliced(box: Box, axis: int, positions: range, chunk: Any) -> Any:
     """`box` is where the chunk lies in its array."""
     if is_sparse(chunk):

@@ -1,0 +1,104 @@
+"""Gives a size to arrays that Dask declares without one, and the original axes to those that it ravels.
+
+What a lazy mask filters is planned as its *nominal* array, from which nothing is removed, and the mask is applied where
+an axis is summed. A raveled array keeps its axes in the same way. Both are *hidden*: their own chunks are made only if
+they are needed (see `exposure`).
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.utils import M
+
+from ..ir.inputs import Chunks
+from .filters import filter_of
+from .layers import Described, Layers, Line, UnsupportedError
+from .reductions import reduced
+from .roles import function_of, operands, role_of
+
+
+def nominal(layers: Layers, name: str) -> Described | None:
+    """A proposal, which stands only if the layer is then recognised."""
+    layer, sources = layers.layers[name], sorted(layers.dependencies[name])
+    if found := filter_of(layers, name):
+        return _filtered(layers, name, *found)
+    if layers.first_call(name)[0] is M.reshape and _is_line(layers.sizes(name)) and len(sources) == 1:
+        if len((source := layers.describe(sources[0])).axes) > 1 and not source.is_hidden:
+            return layers.described_as(name, source.chunks)._replace(flat=_long(layers.sizes(name)))
+    role = role_of(layer)
+    if role == "elementwise" and _may_raise(layers, name):
+        return None
+    if flat := [own for own in map(layers.assumed.get, sources) if own and own.flat]:
+        sizes = layers.sizes(name)
+        if role in ("product", "reduction") or not _is_line(sizes) or (None in sizes) != bool(flat[0].filters):
+            return None
+        chunks = flat[0].flat if None in sizes else _long(sizes)
+        return layers.described_as(name, flat[0].chunks)._replace(filters=flat[0].filters, flat=chunks)
+    if None not in (sizes := layers.sizes(name)) or not sources:
+        return None
+    found_lines = _by_indices(layers, layer) if role else _by_order(layers, name, sources)
+    if len(found_lines) != len(sizes) or not all(own or line for own, line in zip(sizes, found_lines, strict=True)):
+        return None
+    lines = [Line(own) if own else line or Line(()) for own, line in zip(sizes, found_lines, strict=True)]
+    return _of_lines(layers, name, lines) if tuple(len(line.chunks) for line in lines) == layers.grid(name) else None
+
+
+def _filtered(
+    layers: Layers, name: str, source: str, mask: str, axis: int
+) -> Described | None:
+    whole, chooser = layers.describe(source), layers.describe(mask)
+    if whole.flat or chooser.flat:
+        if not (whole.flat and chooser.flat and (whole.shape, whole.filters) == (chooser.shape, chooser.filters)):
+            return None
+        masks = frozenset([*(whole.filters or [()])[0], layers.unchunked(mask)])
+        return layers.described_as(name, whole.chunks)._replace(filters=(masks,) * len(whole.shape), flat=whole.flat)
+    lines = list(map(whole.line, range(len(whole.shape))))
+    if lines[axis] != chooser.line(0) or whole.shape[axis] == 1:
+        return None
+    if (values := layers.counted.get(layers.unchunked(mask))) is not None:
+        pieces = np.split(values, np.cumsum(whole.chunks[axis])[:-1])
+        lines[axis] = Line(tuple(int(np.count_nonzero(piece)) for piece in pieces))
+    else:
+        lines[axis] = lines[axis]._replace(masks=lines[axis].masks | {layers.unchunked(mask)})
+    return _of_lines(layers, name, lines)
+
+
+def _of_lines(layers: Layers, name: str, lines: list[Line]) -> Described:
+    chunks: Chunks = tuple(line.chunks for line in lines)
+    filters = tuple(line.masks for line in lines)
+    return layers.described_as(name, chunks)._replace(filters=filters if any(filters) else ())
+
+
+def _by_indices(layers: Layers, layer: Blockwise) -> list[Line | None]:
+    lines: dict[Any, Line] = {}
+    for source, indices in operands(layer):
+        described = layers.describe(source)
+        lines |= {index: described.line(axis) for axis, index in enumerate(indices) if axis in described.axes}
+    return list(map(lines.get, layer.output_indices))
+
+
+def _by_order(layers: Layers, name: str, sources: list[str]) -> list[Line | None]:
+    """The axes of unknown size are those of its source that it does not reduce, in the same order."""
+    source, axes = reduced(layers, name) or (sources[0], ())
+    if source not in layers.assumed or isinstance(layers.layers[name], Blockwise):
+        raise UnsupportedError("chunk sizes are unknown")
+    unknown = (axis for axis, sizes in enumerate(layers.sizes(source)) if not sizes and axis not in axes)
+    lines = map(layers.describe(source).line, unknown)
+    return [None if sizes else next(lines, None) for sizes in layers.sizes(name)]
+
+
+def _may_raise(layers: Layers, name: str) -> bool:
+    """On a value that the mask removes, as a power of integers does on a negative exponent."""
+    layer = layers.layers[name]
+    is_power = any(function_of(layer) is own for own in (operator.pow, np.power)) and layer.indices[-1][1] is not None
+    return is_power and layer.collection_annotations["dtype"].kind in "iu"
+
+
+def _is_line(sizes: tuple[tuple[int, ...] | None, ...]) -> bool:
+    return sum(own != (1,) for own in sizes) == 1
+
+
+def _long(sizes: tuple[tuple[int, ...] | None, ...]) -> tuple[int, ...]:
+    return max((own for own in sizes if own), key=sum)

@@ -1,0 +1,66 @@
+"""Decides which arrays are planned as nominal ones, and which sizes are worth finding out first."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ..ir.inputs import Chunks
+from .exposure import has_sparse_mask
+from .facts import guessed_chunks
+from .filters import filter_of
+from .layers import Layers, Reading, UnsupportedError, depth_first
+from .nominal import nominal
+
+
+class Unknowns:
+    """The survey alternates `assume` and `revise`, until nothing changes."""
+
+    def __init__(self, layers: Layers, order: list[str]) -> None:
+        self.layers, self.order = layers, order
+        self._plain: set[str] = set()  # taken as Dask declares them
+        self._sized: dict[str, Chunks] | None = None  # until it is decided, they are guessed
+
+    def assume(self) -> None:
+        layers = self.layers
+        layers.forget()
+        for name in self.order:
+            with suppress(UnsupportedError):
+                if name not in self._plain and (found := nominal(layers, name)):
+                    layers.assumed[name] = found
+            with suppress(UnsupportedError):
+                if name not in layers.assumed and None in layers.sizes(name):
+                    if chunks := guessed_chunks(layers, name) if self._sized is None else self._sized.get(name):
+                        layers.assumed[name] = layers.described_as(name, chunks)
+                        layers.unread.add(name)
+
+    def revise(self, visited: list[str], readings: Mapping[str, Reading], wanted: set[str]) -> bool:
+        layers = self.layers
+        if unread := {name for name in visited if name in layers.assumed} - readings.keys() - layers.unread:
+            self._plain |= unread
+            return True
+        if self._sized is None and layers.unread:
+            read = sorted(layers.unread.intersection(own for reading in readings.values() for own in reading.inputs))
+            grows = any(self._grows(name, own) for name, own in readings.items() if name in layers.assumed)
+            self._sized = layers.facts.chunks(layers, read) if grows else {}
+            return True
+        return any(self._avoids(name, readings) for name in visited if name in wanted and layers.is_hidden(name))
+
+    def _grows(self, name: str, reading: Reading) -> bool:
+        """Into something large. Otherwise Dask does well enough without reading the data twice."""
+        own, sources = self.layers.describe(name), map(self.layers.describe, reading.inputs)
+        return not own.is_thin and any(math.prod(source.shape) < math.prod(own.shape) for source in sources)
+
+    def _avoids(self, name: str, readings: Mapping[str, Reading]) -> bool:
+        """Is there a better way to make a hidden array than by filtering its nominal one? If so, takes it."""
+        layers, described = self.layers, self.layers.describe(name)
+        source = readings[name].inputs[0]
+        is_idle = filter_of(layers, name) and not (source in readings and readings[source].inputs)
+        if has_sparse_mask(layers, name) or (described.filters and described.is_thin and not is_idle):
+            return False
+        masks = [] if described.flat or is_idle else sorted(set[str]().union(*described.filters))
+        found = {own: layers.facts.values(layers, own) for own in masks if not layers.is_hidden(own)}
+        if found and all(values is not None and values.sum() > 1 for values in found.values()):
+            layers.counted |= {own: values for own, values in found.items() if values is not None}
+        else:
+            self._plain.update(depth_first([name], lambda own: list(filter(layers.is_hidden, readings[own].inputs))))
+        return True
