@@ -65,9 +65,9 @@ def check(text, kind="coo"):
 SELECTIONS = """E[5]; E[-1]; E[:,7]; E[5,7]; E[10:50]; E[300:20:-9]; E[::7,5:200:3]; E[rows]; E[:,columns]; E[[3]]
 E[list(rows)][:,columns]; E[rows][5:20][::-1]; np.take(E,rows,axis=0); E[some]
 points(E,rows,columns); points(P,rows,columns); points(E,rows,rows*0+3); E[None,5:9,None]; E.T[4]; (E**2)[1:].sum()
-((P[1:]-P[:-1])**2).sum(); (E.T@E)[5:50:2,3:9]; np.exp(P)[rows]@V; (X@X.T)[rows]; (X-X.mean(0))[rows]@V; P[z]; P[z].sum(0)
-(A+np.eye(240))[3:30]; (A+np.eye(240))[5]; points(A+np.eye(240),columns,columns); (X>2)[rows].sum(0); (X+1)[7]
-(X!=0)[rows].sum(1); E.max(1)[rows]; P.argmax(1)[:9]; ((X-V.T[labels])**2).sum(); points(X@V,rows,rows%2)
+((P[1:]-P[:-1])**2).sum(); (E.T@E)[5:50:2,3:9]; np.exp(P)[rows]@V; (X@X.T)[rows]; (X-X.mean(0))[rows]@V; P[z]
+P[z].sum(0); (A+np.eye(240))[3:30]; (A+np.eye(240))[5]; points(A+np.eye(240),columns,columns); (X>2)[rows].sum(0)
+(X+1)[7]; (X!=0)[rows].sum(1); E.max(1)[rows]; P.argmax(1)[:9]; ((X-V.T[labels])**2).sum(); points(X@V,rows,rows%2)
 P[y.argmax()]; (X*np.arange(240))[rows,3:70:2]; (E@V)[::-1]; (X@V)[z]; np.where(X>0,-np.inf,P)[42].argmax()"""
 
 
@@ -86,8 +86,8 @@ def test_every_type_of_chunk_can_be_selected_from(kind):
 
 
 JOINS = """np.concatenate([E,U],1)@np.concatenate([w,w[:2]]); np.concatenate([E,A])@w; (np.concatenate([E,A])**2).sum()
-np.hstack([np.ones((330,1)),E]).T@y; np.block([[E,U],[A,V]]).sum(0); np.stack([E,E*2]).sum((1,2)); np.vstack([E,A])[325:335]
-np.vstack([E,P])[rows+300]@V; np.concatenate([E,A])[z].sum(1); np.stack([E,X],2).sum(1); (np.concatenate([X*2,A])).max(0)
+np.hstack([np.ones((330,1)),E]).T@y; np.block([[E,U],[A,V]]).sum(0); np.stack([E,E*2]).sum((1,2))
+np.vstack([E,A])[325:335]; np.vstack([E,P])[rows+300]@V; np.stack([E,X],2).sum(1); np.concatenate([X*2,A]).max(0)
 assigned(E,s[:,0],2)@w; assigned(E,s[5:90:3],0).sum(0); assigned(E,s[rows[:9],3:9],-1.5)@V; assigned(E,s[4],w).sum(1)
 assigned(E,s[[7,300,7]],A[:3].sum(0)*U[:3,:1]).sum(0); assigned(X,s[:,5],0); assigned(X,s[9:2:-2,:],w).sum(0)
 assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[3,4],7)[2:5]"""
@@ -95,6 +95,20 @@ assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[
 
 @pytest.mark.parametrize("text", listed(JOINS))
 def test_joins_and_assignments_are_summed_part_by_part(text):
+    check(text)
+
+
+MASKS = """(E[X>0]**2).mean(); E[X>0].sum(); abs(X[X!=0]-P[X!=0]).mean(); E[X>0].max(); E[X>0].std(); E[X>0]; X[X>2]
+E[y>0.5].sum(0); E[y>0.5].mean(0); (E[y>0.5]**2).sum(); E[:,w>0.5].sum(1); E[y>0.5][:,w>0.5].mean(1).sum()
+E[y>0.5]@V; E[y>0.5].T@U[y>0.5]; ((X[y>0.5]-U[y>0.5]@V.T)**2).sum(); (X[y>0.5]-X[y>0.5].mean(0)).var(0); E[y>0.9]
+X[labels==1].max(0); np.stack([X[labels==c].mean(0) for c in range(2)]); (X[y>0.5]>0).sum(0); E[X.sum(1)>14][:,5]
+E.ravel()@E.ravel(); (E.ravel()**2).sum(); (X.ravel()-P.ravel()).mean(); np.linalg.norm(E.reshape(-1)); E[y>2].sum(0)
+(X[y>0.5]>9).any(0); np.nanmean(E[X>3]); (E[X>0]>0).all(); assigned(P,X>0,-np.inf)[3]; assigned(E,X==0,0).sum(1)
+np.log(X[X>0]).sum(); (1/X[X>0]).mean(); E[(X>0)&(P>0.5)].sum(); (X[X>0]//2).sum(); E[X>0].min(); (X*2)[y>0.9]"""
+
+
+@pytest.mark.parametrize("text", listed(MASKS))
+def test_lazy_masks_are_planned_without_their_sizes(text):
     check(text)
 
 

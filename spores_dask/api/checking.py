@@ -104,7 +104,7 @@ def _on_corner(node: Node) -> Node:
         node = node._replace(attr=node.attr[:CORNER])
     elif node.op == "top":
         node = node._replace(attr=node.attr._replace(places=min(node.attr.places, CORNER)))
-    elif node.op == "map" and node.attr.name == "unless_all_nan":  # the corner of a line may be, though the line is not
+    elif node.op == "map" and node.attr.name in ("unless_all_nan", "unless_empty"):  # a corner may be, by itself
         node = node._replace(attr=Call("maximum", node.attr.dtypes[:1] * 2), operands=node.operands[:1] * 2)
     return node._replace(shape=_shrunk(node.shape), summed=_shrunk(node.summed))
 

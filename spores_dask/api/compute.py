@@ -44,10 +44,14 @@ def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and persists. Returns a tuple, in order. Keywords are those of `dask.persist`."""
     collections, repack = _unpack(arrays, traverse)
-    return repack(_in_order(dask.persist, _optimized(collections, kwargs, False, Computed(partial(compute, **kwargs))), kwargs))
+    return repack(
+        _in_order(dask.persist, _optimized(collections, kwargs, False, Computed(partial(compute, **kwargs))), kwargs)
+    )
 
 
-def rewriting_of(arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False, facts: Facts | None = None) -> Rewriting:
+def rewriting_of(
+    arrays: Sequence[Array], options: dict[str, Any], gathered: bool = False, facts: Facts | None = None
+) -> Rewriting:
     check_back_end()
     for array in arrays:
         redeclare(array)
@@ -63,7 +67,9 @@ def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], 
     return unpack_collections(*arguments, traverse=traverse)
 
 
-def _optimized(collections: Sequence[Any], options: dict[str, Any], gathered: bool, facts: Facts | None = None) -> list[Any]:
+def _optimized(
+    collections: Sequence[Any], options: dict[str, Any], gathered: bool, facts: Facts | None = None
+) -> list[Any]:
     check_back_end()
     arrays = [collection for collection in collections if isinstance(collection, Array)]
     if not arrays or not options.get("optimize_graph", True):

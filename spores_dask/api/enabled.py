@@ -57,7 +57,9 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
     from .rewriting import Rewriting
 
     current = settings()
-    rewriting = Rewriting(graph, names, current, current_machine(current), keep_names=True, facts=Computed(dask.compute))
+    rewriting = Rewriting(
+        graph, names, current, current_machine(current), keep_names=True, facts=Computed(dask.compute)
+    )
     check_if_asked(rewriting)
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 

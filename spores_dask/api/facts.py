@@ -32,7 +32,9 @@ class Computed(Facts):
             return {}
         blocks = [_array(layers, name).to_delayed(optimize_graph=False) for name in names]
         shapes = self._compute(*([dask.delayed(attrgetter("shape"))(block) for block in own.flat] for own in blocks))
-        return {name: _chunks(np.reshape(own, (*layers.grid(name), -1))) for name, own in zip(names, shapes, strict=True)}
+        return {
+            name: _chunks(np.reshape(own, (*layers.grid(name), -1))) for name, own in zip(names, shapes, strict=True)
+        }
 
 
 def _can_wait() -> bool:
@@ -41,7 +43,7 @@ def _can_wait() -> bool:
 
 def _array(layers: Layers, name: str) -> Any:
     notes, graph = declaration(layers.layers[name]), HighLevelGraph(layers.layers, layers.dependencies)
-    chunks = tuple(own or (np.nan,) * n for own, n in zip(layers.sizes(name), layers.grid(name), strict=True))
+    chunks: Any = tuple(own or (np.nan,) * n for own, n in zip(layers.sizes(name), layers.grid(name), strict=True))
     return unchecked_array(graph.cull_layers([name]), name, chunks, np.empty((0,) * len(chunks), notes["dtype"]))
 
 

@@ -47,7 +47,7 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
             last[axis] = literal(len(positions) - 1 - firsts, len(positions)), axis
         value = e.take(value, last)
         for axis, line in masks.items():
-            keys = {(block,): (key, None) for block, key in line.items()}
+            keys: Any = {(block,): (key, None) for block, key in line.items()}
             chosen = _copied(e, Copied(name, keys, (described.chunks[axis],)), "bool").relabel([axis])
             old = e.take(refs[0], {axis: (index, axis) for axis, index in places.items()})
             value = e.function("where", (chosen, value, old), ("bool", *[described.dtype] * 2), described.dtype)

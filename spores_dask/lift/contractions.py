@@ -99,10 +99,17 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
     return Reading(tuple(arg for arg, _ in args), build, sums=sums, typed_by_dask=is_narrow, hides=True), block_axes
 
 
-def _unraveled(layers: Layers, names: list[str], labels: list[list[int]], bound: list[int]) -> tuple[list[list[int]], list[int]]:
+def _unraveled(
+    layers: Layers, names: list[str], labels: list[list[int]], bound: list[int]
+) -> tuple[list[list[int]], list[int]]:
     """The labels of an inner product of raveled arrays, and those that it sums."""
     first = layers.describe(names[0])
-    long = {label for name, own in zip(names, labels, strict=True) for label, sizes in zip(own, layers.sizes(name), strict=True) if sizes != (1,)}
+    long = {
+        label
+        for name, own in zip(names, labels, strict=True)
+        for label, sizes in zip(own, layers.sizes(name), strict=True)
+        if sizes != (1,)
+    }
     alike = all(own.flat and own.shape == first.shape for own in map(layers.describe, names))
     if not alike or len(long) != 1 or not long <= {*bound} or not arithmetic_dtype(first.dtype):
         raise UnsupportedError("it is not an inner product of raveled arrays")

@@ -112,7 +112,9 @@ def _broadcast_labels(layers: Layers, name: str, operand: str, indices: Any) -> 
     """The result's axis for each of the operand's, if the blocks really meet as NumPy would have them."""
     result, described = layers.describe(name), layers.describe(operand)
     if described.axes and (result.flat or described.flat):
-        if (described.shape, described.filters) != (result.shape, result.filters) or not (result.flat and described.flat):
+        if (described.shape, described.filters) != (result.shape, result.filters) or not (
+            result.flat and described.flat
+        ):
             raise UnsupportedError("it combines a raveled array with another kind")
         return list(range(len(result.shape)))
     if result.flat:

@@ -16,7 +16,6 @@ from .roles import call_of, first_task
 from .sizes import Axis, Sizes, corrected_chunks, ranked_as
 
 if TYPE_CHECKING:
-    from .facts import Facts
     from .pushdown import Selecting
 
 BLOCK_LIMIT = 200_000  # chunks of an input or a result; the values in between may have any number
@@ -95,8 +94,8 @@ class Reading(NamedTuple):
 class Layers:
     """A graph's layers, and the array that each makes."""
 
-    def __init__(self, graph: HighLevelGraph, facts: "Facts") -> None:
-        self.layers, self.dependencies, self.facts = graph.layers, graph.dependencies, facts
+    def __init__(self, graph: HighLevelGraph) -> None:
+        self.layers, self.dependencies = graph.layers, graph.dependencies
         self.assumed: dict[str, Described] = {}  # in place of what Dask declares (see `unknowns`)
         self.unread: set[str] = set()  # those of them that have to stay leaves
         self.counted: dict[str, np.ndarray] = {}  # the values of masks, where they were needed

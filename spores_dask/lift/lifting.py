@@ -44,7 +44,9 @@ class Lifting(NamedTuple):
     reasons: dict[str, str]  # why each such layer does
 
 
-def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input], facts: Facts) -> Lifting:
+def lift(
+    graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input], facts: Facts
+) -> Lifting:
     """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
     survey = Survey(graph, names, facts)
     while True:

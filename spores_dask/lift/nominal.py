@@ -25,7 +25,8 @@ def nominal(layers: Layers, name: str) -> Described | None:
     if found := filter_of(layers, name):
         return _filtered(layers, name, *found)
     if layers.first_call(name)[0] is M.reshape and _is_line(layers.sizes(name)) and len(sources) == 1:
-        if len((source := layers.describe(sources[0])).axes) > 1 and not source.is_hidden:
+        source = layers.describe(sources[0])
+        if len(source.axes) > 1 and not source.is_hidden:
             return layers.described_as(name, source.chunks)._replace(flat=_long(layers.sizes(name)))
     role = role_of(layer)
     if role == "elementwise" and _may_raise(layers, name):
@@ -45,9 +46,7 @@ def nominal(layers: Layers, name: str) -> Described | None:
     return _of_lines(layers, name, lines) if tuple(len(line.chunks) for line in lines) == layers.grid(name) else None
 
 
-def _filtered(
-    layers: Layers, name: str, source: str, mask: str, axis: int
-) -> Described | None:
+def _filtered(layers: Layers, name: str, source: str, mask: str, axis: int) -> Described | None:
     whole, chooser = layers.describe(source), layers.describe(mask)
     if whole.flat or chooser.flat:
         if not (whole.flat and chooser.flat and (whole.shape, whole.filters) == (chooser.shape, chooser.filters)):

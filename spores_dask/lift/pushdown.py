@@ -130,7 +130,9 @@ class Selecting(Expressions):
                 for own in (node.operands if below((at, axis)) else ())
             ]  # fmt: skip
             whole = Ref(at, tuple(range(len(node.shape))))
-            made[at, axis] = self.like(node, parts) if parts else where(pattern, whole, dtype if at == x.node else FLOAT)
+            made[at, axis] = (
+                self.like(node, parts) if parts else where(pattern, whole, dtype if at == x.node else FLOAT)
+            )
         return made[top].relabel(x.labels)
 
     def _all_of(self, masks: frozenset[str]) -> Ref:

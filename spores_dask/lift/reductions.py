@@ -82,7 +82,9 @@ def _divided(e: Selecting, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) 
         if tree.kept:
             total = _unless_none(e, total, count)
     elif tree.kept:
-        count = e.function("maximum", (e.add(_count(e, tree), e.const(-Fraction(less))), e.const(0)), (FLOAT,) * 2, FLOAT)
+        count = e.function(
+            "maximum", (e.add(_count(e, tree), e.const(-Fraction(less))), e.const(0)), (FLOAT,) * 2, FLOAT
+        )
         total = _unless_none(e, total, count)
     elif tree.cells <= less:  # not a product with 1 / 0, which an absent total would absorb
         varies = e.function("greater", (total, e.const(0)), (FLOAT, FLOAT), "bool")
@@ -99,7 +101,9 @@ def _divided(e: Selecting, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) 
 
 def _unless_none(e: Selecting, total: Ref, count: Ref) -> Ref:
     """An absent total would absorb 1 / 0."""
-    counts = e.function("logical_or", (total, e.function("greater", (count, e.const(0)), (FLOAT,) * 2, "bool")), ("bool",) * 2, "bool")
+    counts = e.function(
+        "logical_or", (total, e.function("greater", (count, e.const(0)), (FLOAT,) * 2, "bool")), ("bool",) * 2, "bool"
+    )
     return e.function("where", (counts, total, e.scalar(math.nan, FLOAT)), ("bool", FLOAT, FLOAT), FLOAT)
 
 
@@ -132,7 +136,9 @@ def _fold(reducer: str, e: Selecting, x: Ref, tree: _Reduction) -> Ref:
 
     def step(x: Ref, chosen: Ref | None, over: dict[int, int]) -> Ref:
         if chosen:
-            x = e.function("where", (chosen, x, e.scalar(_identity(reducer, dtype), dtype)), ("bool", dtype, dtype), dtype)
+            x = e.function(
+                "where", (chosen, x, e.scalar(_identity(reducer, dtype), dtype)), ("bool", dtype, dtype), dtype
+            )
         return e.fold(reducer, [x], over, dtype)
 
     value = _in_steps(_without_nan(e, x, tree, instead=1), tree, step)
@@ -252,7 +258,9 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     elif whole.flat or described.shape != tuple(places if axis in axes else shape[axis] for axis in kept):
         raise UnsupportedError("it is one level of a reduction")
     filtered = {axis for axis, masks in enumerate(whole.filters) if masks}
-    if (tree.build in (_best, _position) and filtered.intersection(axes)) or (filtered and last.func is internal.nanarg_agg):
+    if (tree.build in (_best, _position) and filtered.intersection(axes)) or (
+        filtered and last.func is internal.nanarg_agg
+    ):
         raise UnsupportedError("it counts positions among those that a mask leaves")
     if places > min([MOST_PLACES, *(shape[axis] for axis in axes)]):
         raise UnsupportedError(f"it takes more than {MOST_PLACES} values, or more than there are")

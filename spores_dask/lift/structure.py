@@ -32,7 +32,9 @@ def read_transpose(layers: Layers, name: str) -> Reading | None:
         raise UnsupportedError("it transposes within blocks only")
     axes = [layer.output_indices.index(index) for index in indices]
     is_flat = bool(layers.describe(source).flat)
-    return Reading((source,), lambda _, refs: refs[0] if is_flat else refs[0].relabel(axes), hides=name in layers.assumed)
+    return Reading(
+        (source,), lambda _, refs: refs[0] if is_flat else refs[0].relabel(axes), hides=name in layers.assumed
+    )
 
 
 def read_squeeze(layers: Layers, name: str) -> Reading | None:

@@ -50,12 +50,12 @@ class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
     def __init__(self, graph: HighLevelGraph, names: Sequence[str], facts: Facts | None = None) -> None:
-        super().__init__(graph, facts or Facts())
-        self.names = names
+        super().__init__(graph)
+        self.names, self.facts = names, facts or Facts()
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
         self._left: dict[str, str] = {}
-        self._unknowns = Unknowns(self, depth_first(names, self._sources)) if self.has_unknowns else None
+        self._unknowns = Unknowns(self, self.facts, depth_first(names, self._sources)) if self.has_unknowns else None
         self._walk()
 
     def phases(self) -> list[list[str]]:

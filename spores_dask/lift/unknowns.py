@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ..ir.inputs import Chunks
 from .exposure import has_sparse_mask
-from .facts import guessed_chunks
+from .facts import Facts, guessed_chunks
 from .filters import filter_of
 from .layers import Layers, Reading, UnsupportedError, depth_first
 from .nominal import nominal
@@ -15,8 +15,8 @@ from .nominal import nominal
 class Unknowns:
     """The survey alternates `assume` and `revise`, until nothing changes."""
 
-    def __init__(self, layers: Layers, order: list[str]) -> None:
-        self.layers, self.order = layers, order
+    def __init__(self, layers: Layers, facts: Facts, order: list[str]) -> None:
+        self.layers, self.facts, self.order = layers, facts, order
         self._plain: set[str] = set()  # taken as Dask declares them
         self._sized: dict[str, Chunks] | None = None  # until it is decided, they are guessed
 
@@ -28,10 +28,11 @@ class Unknowns:
                 if name not in self._plain and (found := nominal(layers, name)):
                     layers.assumed[name] = found
             with suppress(UnsupportedError):
-                if name not in layers.assumed and None in layers.sizes(name):
-                    if chunks := guessed_chunks(layers, name) if self._sized is None else self._sized.get(name):
-                        layers.assumed[name] = layers.described_as(name, chunks)
-                        layers.unread.add(name)
+                if name in layers.assumed or None not in layers.sizes(name):
+                    continue
+                if chunks := guessed_chunks(layers, name) if self._sized is None else self._sized.get(name):
+                    layers.assumed[name] = layers.described_as(name, chunks)
+                    layers.unread.add(name)
 
     def revise(self, visited: list[str], readings: Mapping[str, Reading], wanted: set[str]) -> bool:
         layers = self.layers
@@ -41,7 +42,7 @@ class Unknowns:
         if self._sized is None and layers.unread:
             read = sorted(layers.unread.intersection(own for reading in readings.values() for own in reading.inputs))
             grows = any(self._grows(name, own) for name, own in readings.items() if name in layers.assumed)
-            self._sized = layers.facts.chunks(layers, read) if grows else {}
+            self._sized = self.facts.chunks(layers, read) if grows else {}
             return True
         return any(self._avoids(name, readings) for name in visited if name in wanted and layers.is_hidden(name))
 
@@ -58,7 +59,7 @@ class Unknowns:
         if has_sparse_mask(layers, name) or (described.filters and described.is_thin and not is_idle):
             return False
         masks = [] if described.flat or is_idle else sorted(set[str]().union(*described.filters))
-        found = {own: layers.facts.values(layers, own) for own in masks if not layers.is_hidden(own)}
+        found = {own: self.facts.values(layers, own) for own in masks if not layers.is_hidden(own)}
         if found and all(values is not None and values.sum() > 1 for values in found.values()):
             layers.counted |= {own: values for own, values in found.items() if values is not None}
         else:
