@@ -3,10 +3,11 @@
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.linalg
 
 import spores_dask as sd
 
-from .helpers import as_if_large, dense, random_sparse, to_dask
+from .helpers import as_if_large, assert_optimized, dense, random_sparse, to_dask
 
 M, N = 330, 240
 _rng = np.random.default_rng(0)
@@ -19,6 +20,7 @@ VALUES = {
     "y": _rng.random(M),
     "z": _rng.integers(-M, M, 40),
     "labels": _rng.integers(0, 2, M),
+    "groups": _rng.integers(0, 30, N),
 }
 ROWS, COLUMNS = _rng.integers(0, M, 50), _rng.integers(0, N, 50)
 
@@ -100,7 +102,7 @@ def test_joins_and_assignments_are_summed_part_by_part(text):
 
 MASKS = """(E[X>0]**2).mean(); E[X>0].sum(); abs(X[X!=0]-P[X!=0]).mean(); E[X>0].max(); E[X>0].std(); E[X>0]; X[X>2]
 E[y>0.5].sum(0); E[y>0.5].mean(0); (E[y>0.5]**2).sum(); E[:,w>0.5].sum(1); E[y>0.5][:,w>0.5].mean(1).sum()
-E[y>0.5]@V; E[y>0.5].T@U[y>0.5]; ((X[y>0.5]-U[y>0.5]@V.T)**2).sum(); (X[y>0.5]-X[y>0.5].mean(0)).var(0); E[y>0.9]
+E[y>0.5]@V; E[y>0.5].T@U[y>0.5]; ((X[y>0.5]-U[y>0.5]@V.T)**2).sum(); (X[y>0.5]-X[y>0.5].mean(0)).var(0)
 X[labels==1].max(0); np.stack([X[labels==c].mean(0) for c in range(2)]); (X[y>0.5]>0).sum(0); E[X.sum(1)>14][:,5]
 E.ravel()@E.ravel(); (E.ravel()**2).sum(); (X.ravel()-P.ravel()).mean(); np.linalg.norm(E.reshape(-1)); E[y>2].sum(0)
 (X[y>0.5]>9).any(0); np.nanmean(E[X>3]); (E[X>0]>0).all(); assigned(P,X>0,-np.inf)[3]; assigned(E,X==0,0).sum(1)
@@ -110,6 +112,55 @@ np.log(X[X>0]).sum(); (1/X[X>0]).mean(); E[(X>0)&(P>0.5)].sum(); (X[X>0]//2).sum
 @pytest.mark.parametrize("text", listed(MASKS))
 def test_lazy_masks_are_planned_without_their_sizes(text):
     check(text)
+
+
+def test_a_wide_result_of_a_lazy_filter_is_made_from_the_rows_that_it_keeps():
+    array = written("E[y>0.9]", da, arrays())
+    (result,) = sd.persist(array)
+    assert result.name.startswith("spores-") or not np.isnan(result.shape[0])
+    np.testing.assert_allclose(dense(result.compute()), written("E[y>0.9]", np, VALUES))
+
+
+STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0); (E.reshape(33,10,240)**2).sum((1,2))
+E.reshape(330,12,20).mean(2).sum(0); E.reshape(3,110,240).sum(1); (E.reshape(110,3,240)*y[:3,None]).sum(1)@w
+(np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V; ((A-np.outer(w,w))*(groups[:,None]==groups)).sum()
+(groups[:,None]==groups).sum(1); (groups!=groups[:,None])@w; (A*(groups[None].T==groups[None])).sum(0)
+(np.floor(y*50)[:,None]==groups)@V; (np.where(w<0.1,np.nan,w)[:,None]==np.where(w<0.1,np.nan,w))@w"""
+
+
+@pytest.mark.parametrize("text", listed(STRUCTURES))
+def test_triangles_reshapes_and_equal_labels_stay_sparse_or_of_low_rank(text):
+    check(text)
+
+
+SOLVES = """np.linalg.solve(G,(E@V).T).T; E@V@np.linalg.inv(G); np.linalg.solve(G,V.T@w); np.linalg.solve(G,V.T)@E.T
+np.linalg.solve(S,(X@V)[...,None])[...,0]; np.linalg.inv(S).sum(0); np.linalg.solve(S,w[:2])[5:9]; np.linalg.inv(S)[:,0]
+np.linalg.solve(S,G); np.linalg.solve(G[None],U[...,None]); np.linalg.solve(V[:2],U[:2].T)"""
+
+
+@pytest.mark.parametrize("text", listed(SOLVES))
+def test_small_solves_are_stages_of_the_plan(text):
+    text = text.replace("G", "(V.T@V)").replace("S", "(np.einsum('ij,jk,jl->ikl',X,V,V)+np.eye(2))")
+    plan = check(text)
+    assert "LAPACK" in [stage.method for stage in plan.stages] and not plan.left_to_dask
+
+
+@pytest.mark.parametrize("chunks", [6, 2])
+def test_factorizations_agree_with_scipy(chunks):
+    a, b = _rng.random((6, 6)), _rng.random((6, 4))
+    a[:2, :2], positive = 0, a @ a.T + np.eye(6)  # Dask's own lu does not pivot across blocks, and fails here
+    A, B, P = (da.from_array(own, chunks) for own in (a, b, positive))
+    assert_optimized(da.linalg.solve(A, B), np.linalg.solve(a, b))
+    assert_optimized(da.linalg.solve(P, B[:, 0], assume_a="pos"), np.linalg.solve(positive, b[:, 0]))
+    for lower in (True, False):
+        assert_optimized(da.linalg.cholesky(P, lower), scipy.linalg.cholesky(positive, lower))
+        assert_optimized(
+            da.linalg.solve_triangular(P, B, lower), scipy.linalg.solve_triangular(positive, b, lower=lower)
+        )
+        stack = da.linalg.cholesky(da.stack([P, 4 * P]), lower=lower)
+        assert_optimized(stack, np.multiply.outer([1, 2], scipy.linalg.cholesky(positive, lower)))
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        sd.compute(da.linalg.inv(0 * A))
 
 
 @pytest.mark.parametrize("index", [M, -M - 1])

@@ -19,6 +19,7 @@ from ..ir.functions import Call
 from ..ir.inputs import Input, Output
 from ..ir.interpreter import interpret
 from ..ir.nodes import Node
+from ..ir.routines import ROUTINES
 from ..plan.planner import Problem
 from ..runtime.chunks import is_sparse
 from .rewriting import Rewriting, solve
@@ -102,6 +103,8 @@ def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _on_corner(node: Node) -> Node:
     if node.op == "table":
         node = node._replace(attr=node.attr[:CORNER])
+    elif node.op == "lapack":
+        node = node._replace(attr=ROUTINES[node.attr].stand_in)
     elif node.op == "top":
         node = node._replace(attr=node.attr._replace(places=min(node.attr.places, CORNER)))
     elif node.op == "map" and node.attr.name in ("unless_all_nan", "unless_empty"):  # a corner may be, by itself

@@ -5,6 +5,7 @@ from .fill_values import keep_fill_values
 from .indexing import allow_sparse_indexing
 from .private import patching
 from .sparse_cache import cache_sparse_functions
+from .stacked_solves import allow_stacked_solves
 from .workers import prepare_every_cluster
 
 
@@ -13,6 +14,8 @@ def apply_patches() -> None:
         allow_mixed_concatenation()
     with patching("Dask cannot assign to sparse arrays, or index them by Dask arrays"):
         allow_sparse_indexing()
+    with patching("Dask cannot solve stacks of systems"):
+        allow_stacked_solves()
     with patching("sparse will compile its functions again in every process"):
         cache_sparse_functions()
     with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):

@@ -43,6 +43,14 @@ class Rates:
             + (25 * entries + 20 * lines * places**1.5) * self.machine.entry
         )
 
+    def lapack(self, node: Node, matrix_cells: float) -> float:
+        """Factorizing each matrix, and substituting each right side."""
+        rows = node.summed[0]
+        steps = (matrix_cells / 3 + node.size) * rows
+        return (
+            5 * STAGE + 4 * steps * self.machine.multiply_add + 12 * (matrix_cells + node.size) * self.machine.element
+        )
+
     def watch(self, cells: float) -> float:
         """Comparing each cell of a sum with its terms."""
         return 4 * STAGE + cells * self.machine.element

@@ -34,7 +34,10 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
         count = math.prod(blocks.get(size, 1) for size in node.shape + node.summed)
         sparse = [density[ref.node] < SPARSE_BELOW for ref in node.operands]
         widest = max(nodes[ref.node].size for ref in node.operands)
-        if node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
+        if node.op == "lapack":
+            work += Rates(machine).lapack(node, nodes[node.operands[0].node].size)
+            tasks += 4 * math.prod(blocks.get(size, 1) for size in node.shape)
+        elif node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
             work += node.size * (density[at] * 2 * machine.entry if any(sparse) else machine.multiply_add)
             work += sum(nodes[ref.node].size * density[ref.node] for ref in node.operands) * machine.element
         elif node.op == "sum" and nodes[node.operands[0].node].op == "mul" and node.shape:

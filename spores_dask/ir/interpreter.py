@@ -8,6 +8,7 @@ import numpy as np
 from .functions import apply, identity_of, named
 from .inputs import Input
 from .nodes import FLOAT, Node, Program, Ref, UnknownOperatorError
+from .routines import run_routine
 from .zeros import has_absent_cells
 
 
@@ -56,6 +57,8 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
             value = named(node.attr).reduce(body, tuple(node.over), node.dtype)
         case "top":
             value = _ranking(node, np.where(operands[1], typed[0], typed[2]) if operands[1:] else typed[0])
+        case "lapack":
+            value = run_routine(node.attr, operands, [ref.labels[0] for ref in node.operands[2:]])[..., 0, 0]
         case "copy":
             value = typed[0]
         case "sum":

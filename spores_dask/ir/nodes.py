@@ -39,6 +39,7 @@ OPERATORS = {
     "fold": Operator(),  # `attr` is a reducer other than "add". A second operand is a pattern: its zeros are skipped.
     "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a background.
     "one_hot": Operator(),  # true where the position along a label of its own equals the operand
+    "lapack": Operator(),  # `attr` names one of `routines.ROUTINES`
     # Only the extractor makes these two, each of two of the above.
     "div": Operator(((0,),), elementwise=True),  # a product with a reciprocal, which rounds once
     "dot": Operator(((0,), (1,))),  # a sum of a product, which is never stored
@@ -279,7 +280,7 @@ class Builder:
             return self.distinct(operands[0], node.dtype)
         if node.op == "fold":
             return self.fold(node.attr, operands, node.over, node.dtype)
-        if node.op in ("top", "one_hot"):
+        if node.op in ("top", "one_hot", "lapack"):
             return self.make(node.op, operands, node.over, node.attr, node.dtype, node.own)
         if node.op == "div":
             return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))

@@ -59,7 +59,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
     if enforced:
         function = keywords.pop("enforce_dtype_function")
         del keywords["enforce_dtype"]
-    if (label := _name_of(function)) is None:
+    if (label := name_of_function(function)) is None:
         return None
     if keywords.keys() - _KEYWORDS.get(label, set()):
         raise UnsupportedError(f"{label} is called with {', '.join(keywords)}")
@@ -85,7 +85,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
     return Reading(inputs, build, jumps=jumps, typed_by_dask=function is sqrt, hides=True)  # the last step of `std`
 
 
-def _name_of(function: Any) -> str | None:
+def name_of_function(function: Any) -> str | None:
     try:
         function = _UFUNCS.get(function, function)
         if function in _OTHERS:

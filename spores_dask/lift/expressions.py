@@ -6,6 +6,7 @@ is not: such facts are settled here, and so become part of the plan cache's key.
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -126,10 +127,10 @@ class Expressions(Builder):
         return zeros.background(node, parts, 0, self._number, truth)
 
     def _number(self, node: Node, values: list[Any]) -> Any:
-        if None in values:
-            return None
-        with np.errstate(all="ignore"):
-            return evaluate(node, list(map(np.asarray, values)), (), self.scalars).item()
+        if None not in values:
+            with np.errstate(all="ignore"), suppress(ValueError):  # which is the run's to raise
+                return evaluate(node, list(map(np.asarray, values)), (), self.scalars).item()
+        return None
 
     def _zero_sets(self, node: Node) -> ZeroSets:
         parts = [self._backgrounds[ref.node] for ref in node.operands]

@@ -135,6 +135,38 @@ class Selecting(Expressions):
             )
         return made[top].relabel(x.labels)
 
+    def unflattened(self, x: Ref, label: int, sizes: Mapping[int, int]) -> Ref:
+        """With new labels of these sizes for one, row by row. Large values are made with them from the start."""
+
+        def below(use: tuple[int, int]) -> list[tuple[int, int]]:
+            node = self.nodes[use[0]]
+            is_open = (node.operator.elementwise or node.op == "sum") and not self._is_small(use[0])
+            return [(own.node, own.labels.index(use[1])) for own in node.operands if is_open and use[1] in own.labels]
+
+        def renamed(ref: Ref, labels: Sequence[int]) -> Ref:
+            return Ref(ref.node, tuple(own if own in sizes else labels[own] for own in ref.labels))
+
+        if len(sizes) == 1 or label not in x.labels:
+            return Ref(x.node, tuple(next(iter(sizes)) if own == label else own for own in x.labels))
+        flat = self.const(0)
+        for new, size in sizes.items():
+            flat = self.add(self.scale(size, flat, "int64"), self.positions(new, size), "int64")
+        top, made = (x.node, x.labels.index(label)), dict[tuple[int, int], Ref]()
+        for at, axis in depth_first([top], below):
+            node, size = self.nodes[at], self.nodes[at].shape[axis]
+            if below((at, axis)):
+                parts = (
+                    renamed(made[own.node, own.labels.index(axis)], own.labels) if axis in own.labels else own
+                    for own in node.operands
+                )
+                made[at, axis] = self.like(node, list(parts))
+            else:
+                ring, whole = FLOAT if "float" in node.dtype else "int64", Ref(at, tuple(range(len(node.shape))))
+                spread = self._product(self.one_hot(flat, axis, size), whole, ring, is_exact=not self._sparse[at])
+                made[at, axis] = Expressions.sum(self, spread, {axis: size}, ring)
+                made[at, axis] = self.cast(made[at, axis], ring, node.dtype if node.dtype == "uint64" else ring)
+        return renamed(made[top], x.labels)
+
     def _all_of(self, masks: frozenset[str]) -> Ref:
         refs = map(self.masks.__getitem__, sorted(masks))
         return reduce(lambda a, b: self.function("logical_and", (a, b), ("bool", "bool"), "bool"), refs)
@@ -176,6 +208,8 @@ class Selecting(Expressions):
             return "multiply" if picked[axis].layer else "rejoin"
         if at in self._joins:
             return "rejoin"
+        if node.op == "lapack" and picked.keys() & {ref.labels[0] for ref in node.operands[2:]}:
+            return "multiply"
         if not node.operands or picked.keys() & node.own or (node.op == "one_hot" and len(picked) == len(picks) - 1):
             return "multiply"
         shrinks = all(2 * index.length <= index.size for index in picked.values())

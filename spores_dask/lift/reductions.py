@@ -68,6 +68,8 @@ def _count(e: Selecting, tree: _Reduction) -> Ref:
 
 def _sum(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     ring = arithmetic_dtype(tree.dtype) or "int64"  # which wraps around as a narrower sum would
+    if tree.source_dtype == "bool" and e.nodes[x.node].is_algebraic and ring != FLOAT:  # see `labels`
+        return e.cast(e.function("cast", (_total(e, x, tree),), (FLOAT,), ring), ring, tree.dtype)
     return e.cast(_total(e, _without_nan(e, x, tree), tree, ring), ring, tree.dtype if ring != FLOAT else FLOAT)
 
 

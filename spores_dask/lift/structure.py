@@ -158,7 +158,7 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
 def read_range(layers: Layers, name: str) -> Reading | None:
     """`arange` of integers."""
     function, args = layers.first_call(name)
-    if getattr(function, "func", None) is not arange or function.keywords.get("like") is not None:
+    if getattr(function, "func", None) is not arange:
         return None
     (size,), dtype, (start, _, step, *_) = layers.describe(name).shape, layers.describe(name).dtype, args
     if not all(isinstance(n, int | np.integer) for n in (start, step)):

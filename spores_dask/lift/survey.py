@@ -2,14 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import declaration
-from . import assignments, contractions, elementwise, filters, reductions, selections, structure
+from . import (
+    assignments,
+    contractions,
+    elementwise,
+    filters,
+    labels,
+    reductions,
+    reshapes,
+    selections,
+    solves,
+    structure,
+)
 from .facts import Facts
 from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
 from .unknowns import Unknowns
@@ -23,12 +34,15 @@ _BLOCKWISE_READERS = (
     structure.read_constant,
     selections.read_gather,
     filters.read_filter,
+    solves.read_stacked,
 )
 _OTHER_READERS = (
     filters.read_filter,
     filters.read_flat,
     structure.read_rechunk,
     reductions.read_reduction,
+    reshapes.read_reshape,
+    solves.read_solve,
     structure.read_unit_axes,
     structure.read_broadcast,
     structure.read_diagonal,
@@ -134,15 +148,13 @@ class Survey(Layers):
 
     def _idle_moves(self) -> dict[str, str]:
         """The moves that no algebra lies under and that gain nothing, since Dask only renames or slices chunks."""
-        moves = {
-            name: reading for name, reading in self.readings.items() if reading.moves in ("takes", "joins", "assigns")
-        }
+        moves = {name: reading for name, reading in self.readings.items() if reading.moves not in ("", "gathers")}
         wanted, idle = {*self.names, *self.needed_whole()} if moves else set(), dict[str, str]()
         for name, reading in moves.items():
             computed = [own for own in reading.inputs if own in self.readings and self.readings[own].inputs]
             if reading.moves == "takes":
                 gains = name not in wanted or bool(computed)
-            elif reading.moves == "joins":
+            elif reading.moves in ("joins", "reshapes"):
                 gains = name not in wanted and not all(self.describe(own).is_thin for own in computed)
             else:
                 gains = self.describe(name).sparse or (bool(computed) and not self.describe(name).is_thin)
@@ -162,7 +174,10 @@ class Survey(Layers):
         try:
             if name in self._left or name in self.unread:
                 raise UnsupportedError(self._left.get(name, "its chunk sizes are unknown"))
-            for reader in _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS:
+            readers: Any = _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS
+            if isinstance(layer, Blockwise) and name not in self.names:  # a result needs all its cells anyway
+                readers = partial(labels.read_equality, self.facts), *readers
+            for reader in readers:
                 if (reading := reader(self, name)) is not None:
                     _check_annotations(layer.annotations or {})
                     for array in (name, *reading.inputs, *reading.needs):

@@ -86,7 +86,7 @@ class Notation:
             return Text(_number(value), _ATOM if value >= 0 else _SUM)  # type: ignore[operator]
         if node.op == "sum":
             return self._sum(node, ref, frame)
-        if node.op in ("fold", "top", "one_hot", "table"):
+        if node.op in ("fold", "top", "one_hot", "table", "lapack"):
             return self._named(node, ref, frame)
         if node.op not in ("add", "mul", "scale", "copy", "map"):
             raise UnknownOperatorError(node, "the notation")
@@ -115,6 +115,8 @@ class Notation:
             return Text(listed if frame else _indexed(listed, ref.labels))
         reduced = [next(self._fresh) for _ in node.summed]
         operands = [self._text(operand.relabel([*ref.labels, *reduced]), None).text for operand in node.operands[:2]]
+        if node.op == "lapack":
+            return Text(f"{node.attr}({', '.join(operands[: 1 + (len(node.operands) == 5)])})")
         name = name_of(node.op, node.attr) + "_" * bool(reduced) + "".join(map(index_name, reduced))
         return Text(f"{name}({' where '.join(operands)})")
 

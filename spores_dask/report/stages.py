@@ -16,6 +16,7 @@ _METHODS = {
     "table": "constant",
     "one_hot": "one entry for each index",
     "top": "ranking",
+    "lapack": "LAPACK",
     "select": "lists the cells that lost their digits",
     "recompute": "as written, for the listed cells only",
     "settle": "with lost digits mended, or a warning",
@@ -99,6 +100,8 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
             text = Text(f"{op.attr:g}")
         elif op.kind == "table":
             text = Text(str(op.attr))
+        elif op.kind == "lapack":
+            text = Text(f"{op.attr}({', '.join(arg.text for arg in args[: 1 + (len(args) == 5)])})")
         elif op.kind in ("map", "reduce", "top", "one_hot"):
             name = (
                 op.attr.name if op.kind == "map" else name_of(op.kind, op.attr[0] if op.kind == "reduce" else op.attr)

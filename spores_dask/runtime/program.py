@@ -66,6 +66,8 @@ class Stage(NamedTuple):
     def whole_labels(self) -> set[int]:
         """Those that no task or slab may cut."""
         inner = {label for op in self.ops if op.kind == "reduce" for label in op.attr[1]}
+        if self.method == "lapack":
+            return {self.ops[at].labels[0] for at in self.ops[-1].args[2:]}
         if self.method == "top":
             return set(self.labels[-1 - (self.reducer.places > 1) :])
         return inner | {self.labels[-1]} if self.method in ("select", "recompute") else inner

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.functions import named
+from ..ir.routines import run_routine
 from . import digits
 from .boxes import extents, overlap
 from .entries import Entries, canonical, look_up, merge, permute
@@ -105,6 +106,12 @@ def _top(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     return ranking.reshape(extents(stage.box_of(stage.labels, slab)))
 
 
+def _lapack(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
+    loads, labels = [stage.ops[at] for at in stage.ops[-1].args], tuple(range(len(stage.sizes)))
+    operands = [_dense_operand(stage, op, store, slab).spread(labels) for op in loads]
+    return run_routine(stage.ops[-1].attr, operands, [op.labels[0] for op in loads[2:]])[..., 0, 0]
+
+
 # The stages that are no loop. Each gives the slab's values, or None if it has stored them itself.
 METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | None]] = {
     "eye": _eye,
@@ -112,6 +119,7 @@ METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | Non
     "one_hot": _one_hot,
     "product": _product,
     "top": _top,
+    "lapack": _lapack,
     "select": digits.select,
     "recompute": digits.recompute,
     "settle": digits.settle,

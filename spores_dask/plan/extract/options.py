@@ -42,7 +42,7 @@ class Goal(NamedTuple):
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, top, one_hot, visit, watched.
+    """Methods of stored goals: source, loop, blas, product, top, one_hot, lapack, visit, watched.
 
     Of the others: driver, read, compute.
     """
@@ -109,6 +109,9 @@ class Options:
                     yield Option("source", form=form)
             elif node.op == "top":
                 yield from self._ranking(form)
+            elif node.op == "lapack":
+                needs, matrix = tuple([Goal("dense", ref.node) for ref in node.operands]), node.operands[0].node
+                yield Option("lapack", needs, self.rates.lapack(node, math.prod(self.shape(matrix))), form)
             elif node.op == "one_hot":
                 continue
             elif node.attr != AT:
@@ -285,7 +288,7 @@ class Options:
             )
             if len(pattern) == 1 and sorted(labels) == [0, 1] and pattern[0].labels == (0, 1):
                 yield Option("read", (goal._replace(storage="sampled"),), self.rates.look_up(entries, entries, True))
-        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot")):
+        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot", "lapack")):
             node = form.node
             own = [*labels, *[LANE] * len(node.summed)]
             operands = [ref.relabel(own) for ref in node.operands]

@@ -69,9 +69,9 @@ class Recipes:
 
     def _is_computed(self, value: int) -> bool:
         form = self.basis.get(value)
-        return (
-            form is not None and bool(form.node.operands) and not form.node.own and form.node.is_large(self.least_large)
-        )
+        if form is None or form.node.own or form.node.op == "lapack":
+            return False
+        return bool(form.node.operands) and form.node.is_large(self.least_large)
 
     def _can_read(self, ref: Ref, rank: int, outer: int) -> bool:
         node: Node | None = self.basis[ref.node].node if ref.node in self.basis else None
