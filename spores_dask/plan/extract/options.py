@@ -150,7 +150,8 @@ class Options:
 
     def stored(self, value: int) -> Goal:
         """The plainest way to have a value in memory."""
-        is_source = not self.all_forms[value][0].node.operands
+        node = self.all_forms[value][0].node
+        is_source = not node.operands or node.op == "one_hot"
         return Goal("sparse" if is_source and self.patterns.is_sparse(value) else "dense", value)
 
     def _terms(self, goal: Goal) -> Iterator[Option]:

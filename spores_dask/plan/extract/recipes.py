@@ -77,6 +77,8 @@ class Recipes:
         node: Node | None = self.basis[ref.node].node if ref.node in self.basis else None
         if len(set(ref.labels)) < len(ref.labels):
             return False
+        if node is not None and node.op == "one_hot":
+            return max(ref.labels) < outer or node.size <= _SMALL_CELLS
         if node is None or node.op != "leaf" or not ref.labels:
             return True
         leaf, memory = self.inputs[node.attr], self.machine.task_memory * self.machine.threads
