@@ -19,6 +19,11 @@ from spores_dask.tracing.replay import Replay
 
 from .helpers import FORMATS, as_if_large, dense, optimized
 
+
+def listed(*groups):
+    return [text.strip() for group in groups for text in group.replace("\n", ";").split(";")]
+
+
 SIZES = (5, 5, 7, 7, 7, 3, 1)
 DTYPES = ("float64",) * 8 + ("float32", "int64", "int8", "bool")
 VALUES = ("plain", "plain", "plain", "offset", "full column", "full column", "empty rows", "wide")
@@ -26,7 +31,7 @@ UNARY = """-a; a**2; a*a*a; a*0.5; a/4; a+1; 2-a; abs(a); np.square(a); np.tanh(
 np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.astype('f8'); a.T; a.sum(); a.sum(0)
 a.sum(-1); a.sum(-1,keepdims=True); a.mean(); a.mean(0); a-a.mean(0); a[None]; a[...,None]; a.squeeze()
 np.trace(a); np.diag(a); np.linalg.norm(a)**2; a+np.eye(len(a)); a*np.ones(a.shape); a+np.zeros(a.shape)
-a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a[1:]; a.var(0); rechunk(a)
+a-np.full(a.shape,1.5); np.broadcast_to(a,(3,*a.shape)); a@a.T; a.T@a; (a**2).sum(); a.var(0); rechunk(a)
 np.round(a*0.37,1); np.atleast_2d(a); np.swapaxes(a,0,-1); a-a.mean(0); (a**2).sum(0); (a**2).sum(-1); a==0
 np.exp(a-a.max(0)); np.where(a!=0,a,1/(len(a)-(a!=0).sum(0))); np.floor(a); a*0.1; a/3; a>=1; assigned(a)"""
 REDUCTIONS = """a.max(-1); a.min(); a.min(0); a.argmax(0); a.argmin(-1); a.argmax(); a.std(-1); np.nanvar(a,0); a.var()
@@ -38,7 +43,18 @@ np.where(a>0.37,b,0); np.where(a>0.37,a,b); np.tensordot(a,b,1); np.tensordot(a,
 a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.einsum('ijk,jl->ikl',a,b); a-b@b.T
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T); a-b; a[:,None]-b
 a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1); np.floor(10*a/(abs(b)+1)); a/(abs(b)+1)*(abs(b)+1)==a"""
-LEFT_TO_DASK = ("[1:]", "assigned")
+# `m(a)` is a NumPy mask of a's rows, and `p(a, n)` is n of its positions. Other masks are lazy.
+SELECTIONS = """a[1:]; a[0]; a[-1,...]; a[::-2]; a[...,1]; a[...,1::2]; a[1:-1,::-1]; a[2,1]; a[p(a,4)]; a[p(a,60)]; a[m(a)]
+a[:,p(a.T,3)]; np.take(a,p(a,2),0); points(a,p(a,5),p(a.T,5)); a[lazy(p(a,6),a)]; a[:,lazy(p(a.T,50),a)]; a[None,1:3]
+np.concatenate([a,b]); np.concatenate([a,b],-1); np.stack([a,b],1); np.block([[a,b],[b,a]]); np.hstack([a,a[:,:1]*0+1])
+put(a,s[0],2); put(a,s[...,1::2],0); put(a,s[p(a,3)],-1.5); put(a,a>0.37,0); put(a,a==0,1); put(a,s[1],b); put(a,m(a),3)
+put(a,s[:2],b[:2]); np.triu(a); np.tril(a,-1); a.ravel(); a.reshape(-1,2,*a.shape[1:]); a.reshape(-1,a.shape[-1])
+a.reshape(*a.shape[:-1],3,-1); a.ravel()@b.ravel(); (np.floor(a[:,:1])==np.floor(a[:,0]))@b"""
+MASKS = """a[b>0.37].sum(); a[b!=0].mean(); a[a>0.37].max(); (a[b!=0]**2).sum(); a[b>0.37].var(); a[b[:,0]>0.37].sum(0)
+a[b[:,0]<2.1].mean(0); a[:,b[0]<2.1].sum(1); a[b[:,0]<2.1].T@b[b[:,0]<2.1]; a[b[:,0]<2.1].min(0); a[b[:,0]<2.1].std()
+a[b[:,0]<2.1][:,b[0]<2.1].sum(); (a[b!=0]-b[b!=0]).sum(); (a[b[:,0]<2.1]>0.37).any(0); a[b>0.37]; a[b[:,0]<2.1]
+a[b[:,0]<2.1].sum(1); (a[b[:,0]<2.1]-a[b[:,0]<2.1].mean(0))[:,0]; a[:,b[0]<2.1]*2"""
+MOVES = (*listed(SELECTIONS), *listed(MASKS), "assigned(a)")  # which stay Dask's where that gains nothing
 CONTRACTIONS = ("@", "dot", "einsum", "trace")
 SUMS = (*CONTRACTIONS, "sum", "mean", "norm", "var", "std", "prod")
 JUMPS = ("floor", "round", "a>=", "a==", "==a", "arg", "any", "all", "nonzero")
@@ -67,6 +83,26 @@ def assigned(a):
     return a
 
 
+def put(a, index, value):
+    a = a.copy()
+    a[index] = value
+    return a
+
+
+def points(a, *index):
+    return a.vindex[index] if isinstance(a, da.Array) else a[index]
+
+
+INDICES = {
+    "put": put,
+    "points": points,
+    "s": np.s_,
+    "m": lambda a: np.arange(len(a)) % 3 != 1,
+    "p": lambda a, count: np.random.default_rng(count).integers(-len(a), len(a), count),
+    "lazy": lambda index, a: da.from_array(index, 4) if isinstance(a, da.Array) else index,
+}
+
+
 def topk(a, k):
     if a.shape[-1] < abs(k):
         raise ValueError("there are too few")
@@ -78,15 +114,11 @@ def argtopk(a, k):
     return a.argtopk(k) if isinstance(a, da.Array) else np.argsort(a, stable=True)[..., : abs(k)]
 
 
-def listed(*groups):
-    return [text.strip() for group in groups for text in group.replace("\n", ";").split(";")]
-
-
 def evaluate(operation, module, operands):
     rechunk = (lambda x: x.rechunk(2)) if module is da else (lambda x: x)
     with np.errstate(all="ignore"):
         steps = {"rechunk": rechunk, "assigned": assigned, "topk": topk, "argtopk": argtopk}
-        return eval(operation, {"np": module, **steps, **operands})
+        return eval(operation, {"np": module, **steps, **INDICES, **operands})
 
 
 def leaf(choose, rng, name, shape=None):
@@ -136,7 +168,8 @@ def applied(operation, operands, rng):
         array = evaluate(operation, da, {name: own.array for name, own in operands.items()})
     except Exception:
         return None
-    if (array.shape, array.dtype) != (value.shape, value.dtype) or value.dtype == "float16":
+    shape = tuple(known if np.isnan(n) else n for n, known in zip(array.shape, value.shape, strict=False))
+    if (shape, array.ndim, array.dtype) != (value.shape, value.ndim, value.dtype) or value.dtype == "float16":
         return None
     if not np.abs(value * 1.0).max() < (1e30 if value.dtype.itemsize < 8 else 1e100):
         return None
@@ -145,21 +178,28 @@ def applied(operation, operands, rng):
         return None  # stock Dask's own answer depends on the chunks
     if re.search("log|tanh|exp", operation) and any(own.value.dtype.itemsize == 1 for own in used):
         return None  # NumPy takes it in float16
-    if "assigned" in operation and (len(a.array.dask.layers) > 2 or not isinstance(a.array._meta, np.ndarray)):
-        return None  # sparse chunks cannot be assigned to
+    if any(np.isnan(own.array.size) for own in used) and (len(used) > 1 or operation not in listed(WORK, NARROW)):
+        return None  # the chunks of two filtered arrays need not match
     sums = any(word in operation for word in SUMS)
     summed = sums or any(own.summed for own in used)
     jumps = any(word in operation for word in JUMPS)
     if jumps and summed:
         return None  # a tie may fall either way
+    if operation in MOVES and any(
+        re.search(rf"\b{n}(\[.{{1,3}}\])?[<>=!]", operation) and x.summed for n, x in operands.items()
+    ):
+        return None
     several = sums or sum(map(operation.count, "+-*/(")) > 1
-    replicas = []
+    replicas, exact = [], operation
     for n in range(REPLICAS):
         inputs = {
             name: disturbed(own.replicas[n], rng) if several else own.replicas[n] for name, own in operands.items()
         }
-        replicas.append(disturbed(np.asarray(evaluate(operation, np, inputs)), rng))
-    left = any(word in operation for word in LEFT_TO_DASK)
+        if operation in listed(MASKS):  # the mask is that of the true values
+            exact = re.sub(r"\b([ab])((\[.{1,3}\])?[<>!]=?\d[\d.]*\])", r"\1_\2", operation)
+            inputs |= {f"{name}_": own.value for name, own in operands.items()}
+        replicas.append(disturbed(np.asarray(evaluate(exact, np, inputs)), rng))
+    left = operation in MOVES
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":
@@ -179,6 +219,9 @@ def program(seed):
         values = [leaf(chooser.choice, rng, f"x{n}", shape) for n, shape in enumerate(MODEL)]
         last = listed(NARROW if seed % 6 else REDUCTIONS)
         menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), last, *[listed(UNARY, BINARY)] * (count % 2)]
+    if seed % 5 < 3:
+        menus.insert(chooser.randint(1 - seed % 2, len(menus) - 1), listed(SELECTIONS, MASKS))
+        menus.insert(chooser.randint(1, len(menus)), listed(SELECTIONS, MASKS, WORK))
     first = len(values)
     for _ in range(300):
         if len(steps) == len(menus):
@@ -238,7 +281,7 @@ def _computed(wanted):
     arrays = [own.array for own in wanted]
     plan = sd.explain(*arrays)
     if not all(own.lifted for own in wanted) or not all(array.dask.dependencies[array.name] for array in arrays):
-        return sd.compute(*arrays), "partly by Dask"
+        return sd.compute(*arrays), "partly by Dask" if plan.left_to_dask else "selected"
     # All that may stay Dask's is the making of the leaves.
     assert all(name.startswith(("array-", "to_coo-", "original-")) for name in plan.left_to_dask), plan.left_to_dask
     if any(array.name in plan.left_to_dask for array in arrays):

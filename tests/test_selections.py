@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
+from dask.callbacks import Callback
 
 import spores_dask as sd
 
@@ -29,6 +30,14 @@ ROWS, COLUMNS = _rng.integers(0, M, 50), _rng.integers(0, N, 50)
 def planned():
     with as_if_large(dense="always", expand_gain=1):
         yield
+
+
+class Ran(Callback):
+    def __init__(self):
+        self.names = set()
+
+    def _pretask(self, key, *_):
+        self.names.add(key[0])
 
 
 def assigned(a, index, value):
@@ -116,14 +125,14 @@ def test_lazy_masks_are_planned_without_their_sizes(text):
 
 def test_a_wide_result_of_a_lazy_filter_is_made_from_the_rows_that_it_keeps():
     array = written("E[y>0.9]", da, arrays())
-    (result,) = sd.persist(array)
-    assert result.name.startswith("spores-") or not np.isnan(result.shape[0])
-    np.testing.assert_allclose(dense(result.compute()), written("E[y>0.9]", np, VALUES))
+    with Ran() as ran:
+        np.testing.assert_allclose(dense(sd.compute(array)[0]), written("E[y>0.9]", np, VALUES))
+    assert not any(name.startswith(("matmul", "sub-")) for name in ran.names)
 
 
-STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0); (E.reshape(33,10,240)**2).sum((1,2))
-E.reshape(330,12,20).mean(2).sum(0); E.reshape(3,110,240).sum(1); (E.reshape(110,3,240)*y[:3,None]).sum(1)@w
-(np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V; ((A-np.outer(w,w))*(groups[:,None]==groups)).sum()
+STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0); E.reshape(330,12,20).mean(2).sum(0)
+((labels[:,None]==labels)*(U@U.T)).sum(); (np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V
+((A-np.outer(w,w))*(groups[:,None]==groups)).sum()
 (groups[:,None]==groups).sum(1); (groups!=groups[:,None])@w; (A*(groups[None].T==groups[None])).sum(0)
 (np.floor(y*50)[:,None]==groups)@V; (np.where(w<0.1,np.nan,w)[:,None]==np.where(w<0.1,np.nan,w))@w"""
 
@@ -131,6 +140,15 @@ E.reshape(330,12,20).mean(2).sum(0); E.reshape(3,110,240).sum(1); (E.reshape(110
 @pytest.mark.parametrize("text", listed(STRUCTURES))
 def test_triangles_reshapes_and_equal_labels_stay_sparse_or_of_low_rank(text):
     check(text)
+
+
+@pytest.mark.parametrize(
+    "text", listed("(E.reshape(33,10,240)**2).sum((1,2)); E.reshape(3,110,12,20).sum(1); E.reshape(110,3,240).max(1)@w")
+)
+def test_a_reshape_is_pushed_down_to_the_leaves(text):
+    array = written(text, da, arrays())
+    assert not sd.explain(array).left_to_dask
+    assert_optimized(array, written(text, np, VALUES))
 
 
 SOLVES = """np.linalg.solve(G,(E@V).T).T; E@V@np.linalg.inv(G); np.linalg.solve(G,V.T@w); np.linalg.solve(G,V.T)@E.T

@@ -59,10 +59,12 @@ def cut(program: Program, large: set[int], opaque: Collection[int] = ()) -> Regi
 def squared_products(program: Program, large: set[int], density: Sequence[float]) -> set[int]:
     """The products of two dense values that each hold a large sum, as `(U @ V.T) ** 2` does. If their sums are
     interchanged, twice as many digits cancel as in the sums themselves. So they count as multiplied out."""
-    holding, found = set[int](), set[int]()
+    holding, found, counts = set[int](), set[int](), set[int]()
     for at in program.needed:
         node = program.nodes[at]
-        if at in large and node.is_algebraic and density[at] >= SPARSE_BELOW:
+        if node.dtype == "bool" or (node.op in ("mul", "sum") and all(ref.node in counts for ref in node.operands)):
+            counts.add(at)  # in which nothing cancels
+        elif at in large and node.is_algebraic and density[at] >= SPARSE_BELOW:
             holds = [ref.node in holding for ref in node.operands]
             holding.update([at] * (node.op == "sum" or any(holds)))
             found.update([at] * (node.op == "mul" and all(holds)))
