@@ -44,12 +44,12 @@ a*np.log(abs(b)+1); np.einsum('ij,ij->i',a,b); np.einsum('ij,kj->ki',a,b); np.ei
 np.einsum('ij,ik,il->kl',a,b,b); a*b[:,None]; (a-b).T@(a-b); np.einsum('ijk,ik->j',a,b); a*(b@b.T); a-b; a[:,None]-b
 a/np.outer(abs(b).sum(1)+1,abs(b).sum(0)+1); np.floor(10*a/(abs(b)+1)); a/(abs(b)+1)*(abs(b)+1)==a"""
 # `m(a)` is a NumPy mask of a's rows, and `p(a, n)` is n of its positions. Other masks are lazy.
-SELECTIONS = """a[1:]; a[0]; a[-1,...]; a[::-2]; a[...,1]; a[...,1::2]; a[1:-1,::-1]; a[2,1]; a[p(a,4)]; a[p(a,60)]; a[m(a)]
-a[:,p(a.T,3)]; np.take(a,p(a,2),0); points(a,p(a,5),p(a.T,5)); a[lazy(p(a,6),a)]; a[:,lazy(p(a.T,50),a)]; a[None,1:3]
+SELECTIONS = """a[1:]; a[0]; a[-1,...]; a[::-2]; a[...,1]; a[...,1::2]; a[1:-1,::-1]; a[2,1]; a[p(a,4)]; a[p(a,60)]
+a[m(a)]; a[:,p(a.T,3)]; np.take(a,p(a,2),0); points(a,p(a,5),p(a.T,5)); a[lazy(p(a,6),a)]; a[:,lazy(p(a.T,50),a)]
 np.concatenate([a,b]); np.concatenate([a,b],-1); np.stack([a,b],1); np.block([[a,b],[b,a]]); np.hstack([a,a[:,:1]*0+1])
 put(a,s[0],2); put(a,s[...,1::2],0); put(a,s[p(a,3)],-1.5); put(a,a>0.37,0); put(a,a==0,1); put(a,s[1],b); put(a,m(a),3)
 put(a,s[:2],b[:2]); np.triu(a); np.tril(a,-1); a.ravel(); a.reshape(-1,2,*a.shape[1:]); a.reshape(-1,a.shape[-1])
-a.reshape(*a.shape[:-1],3,-1); a.ravel()@b.ravel(); (np.floor(a[:,:1])==np.floor(a[:,0]))@b"""
+a.reshape(*a.shape[:-1],3,-1); a.ravel()@b.ravel(); a[None,1:3]; (np.floor(a[:,:1])==np.floor(a[:,0]))@b"""
 MASKS = """a[b>0.37].sum(); a[b!=0].mean(); a[a>0.37].max(); (a[b!=0]**2).sum(); a[b>0.37].var(); a[b[:,0]>0.37].sum(0)
 a[b[:,0]<2.1].mean(0); a[:,b[0]<2.1].sum(1); a[b[:,0]<2.1].T@b[b[:,0]<2.1]; a[b[:,0]<2.1].min(0); a[b[:,0]<2.1].std()
 a[b[:,0]<2.1][:,b[0]<2.1].sum(); (a[b!=0]-b[b!=0]).sum(); (a[b[:,0]<2.1]>0.37).any(0); a[b>0.37]; a[b[:,0]<2.1]

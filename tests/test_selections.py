@@ -101,7 +101,8 @@ np.hstack([np.ones((330,1)),E]).T@y; np.block([[E,U],[A,V]]).sum(0); np.stack([E
 np.vstack([E,A])[325:335]; np.vstack([E,P])[rows+300]@V; np.stack([E,X],2).sum(1); np.concatenate([X*2,A]).max(0)
 assigned(E,s[:,0],2)@w; assigned(E,s[5:90:3],0).sum(0); assigned(E,s[rows[:9],3:9],-1.5)@V; assigned(E,s[4],w).sum(1)
 assigned(E,s[[7,300,7]],A[:3].sum(0)*U[:3,:1]).sum(0); assigned(X,s[:,5],0); assigned(X,s[9:2:-2,:],w).sum(0)
-assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[3,4],7)[2:5]"""
+assigned(X,y>0.5,0).sum(0); assigned(E,s[:,0],np.inf)[:,1:].sum(); assigned(E,s[3,4],7)[2:5]
+assigned(U,s[:240],E.T@U); assigned(X,E.sum(1)>-100,0); assigned(X,s[2],E[9]).sum(0)"""
 
 
 @pytest.mark.parametrize("text", listed(JOINS))

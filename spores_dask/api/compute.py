@@ -75,6 +75,7 @@ def _optimized(
     if not arrays or not options.get("optimize_graph", True):
         return list(collections)
     rewriting = rewriting_of(arrays, options, gathered, facts)
+    rewriting.warn()
     check_if_asked(rewriting)
     if not rewriting.replaced:
         return list(collections)

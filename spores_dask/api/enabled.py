@@ -60,6 +60,7 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
     rewriting = Rewriting(
         graph, names, current, current_machine(current), keep_names=True, facts=Computed(dask.compute)
     )
+    rewriting.warn()
     check_if_asked(rewriting)
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced
 

@@ -40,7 +40,7 @@ def explain(*arrays: Any, names: Mapping[str, Array] | None = None) -> Plan:
         for name, why in rewriting.reasons.items()
         if rewriting.graph.dependencies.get(name) or name in results
     }
-    return Plan(rewriting.parts, rewriting.machine, left, results, called)
+    return Plan(rewriting.parts, rewriting.machine, left, results, called, rewriting.lifting, rewriting.concerns)
 
 
 def check(*arrays: Array) -> Check:

@@ -21,9 +21,10 @@ from ..exceptions import OptimizerWarning
 from ..ir.inputs import Input, Output
 from ..lift.facts import Facts
 from ..lift.layers import MeaninglessError, UnsupportedError
-from ..lift.lifting import Lifted, lift
+from ..lift.lifting import Lifted, Lifting, lift
 from ..lower.lowering import Lowered, lower
 from ..plan.planner import Problem, plan
+from .cliffs import cliffs
 
 CACHED_PLANS = 256
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
@@ -59,16 +60,17 @@ class Rewriting:
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
-            parts, self.reasons = lift(graph, names, names if keep_names else (), known or {}, facts or Facts())
-            self.parts = list(map(self._solve, parts))
+            self.lifting = lift(graph, names, names if keep_names else (), known or {}, facts or Facts())
+            self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
-            self.parts, self.reasons = [], dict.fromkeys(names, str(limit))
+            self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))
         except Exception as error:
             if settings.strict or isinstance(error, MeaninglessError):
                 raise
             reason = f"the planner failed ({type(error).__name__}: {error})"
             warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)
-            self.parts, self.reasons = [], dict.fromkeys(names, reason)
+            self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, reason))
+        self.reasons = self.lifting.reasons
         self.bindings: list[Binding] = []
         self.results: dict[str, Result] = {}
         for lifted, problem, lowered, _ in self.parts:
@@ -102,16 +104,15 @@ class Rewriting:
         graph = self.repaired_graph()
         for binding in self.bindings:
             binding.add_to(graph)
-        self.warn()
         return graph
 
     def warn(self) -> None:
         for concern in self.concerns:
-            warnings.warn(concern, OptimizerWarning, stacklevel=5)
+            warnings.warn(concern, OptimizerWarning, stacklevel=4)
 
     @cached_property
     def concerns(self) -> list[str]:
-        found = []
+        found = list(cliffs(self.lifting, self.parts, self.machine, self.lifting.results if self.gathered else ()))
         for lowered in (part.lowered for part in self.parts if part.lowered):
             schedule = lowered.schedule
             if lowered.cut_short and schedule.seconds > max(_COSTLY_SECONDS, self.settings.time_budget):

@@ -1,29 +1,33 @@
-"""Mends layers that stay Dask's, where stock Dask would go wrong on SciPy's chunks.
+"""Mends layers that stay Dask's, where stock Dask would go wrong on SciPy's chunks, or raise on a sparse mask.
 
 An array may hold those and declare NumPy's, as `from_delayed` without `meta` does. Planning computes nothing,
 so whatever could hold them is mended, and the tasks look.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task
 from distributed import Future
 
-from ..compat.dask_internals import as_tasks, declaration, why_unsupported, with_task
-from ..lift.roles import call_of, first_task, is_stock, role_of
+from ..compat.dask_internals import as_tasks, declaration, getitem, getitem_variadic, why_unsupported, with_task
+from ..lift.chunk_types import stock_chunk_type
+from ..lift.layers import Layers, is_sparse_type
+from ..lift.roles import call_of, first_task, function_of, is_stock, operands, role_of
 from ..runtime.scipy_chunks import as_vector, on_arrays
+from ..runtime.selection import by_dense
 from ..runtime.task import Portable
 
-_ON_ARRAYS, _AS_VECTOR = Portable(on_arrays), Portable(as_vector)
+_ON_ARRAYS, _AS_VECTOR, _BY_DENSE = Portable(on_arrays), Portable(as_vector), Portable(by_dense)
 _ARITHMETIC = ("elementwise", "product", "reduction")
 
 
 def layers_to_repair(graph: HighLevelGraph, planned: Collection[str]) -> list[str]:
     pending = [name for name in graph.layers if _may_make_scipy(graph, name, name in planned)]
-    suspects, repairs = set(pending), set()
+    suspects, repairs = set(pending), {name for name in _filters_by_sparse(graph) if name not in planned}
     while pending and not why_unsupported():
         source = pending.pop()
         for name in graph.dependents[source].difference(planned):
@@ -40,15 +44,28 @@ def layers_to_repair(graph: HighLevelGraph, planned: Collection[str]) -> list[st
 
 def repaired(graph: HighLevelGraph, name: str) -> Any:
     layer = graph.layers[name]
-    if role_of(layer) in _ARITHMETIC:
-        task = layer.task
-        return with_task(layer, Task(task.key, _ON_ARRAYS, task.func, *task.args, **task.kwargs))
+    if role_of(layer) in _ARITHMETIC or _is_filter(layer):
+        task, mended = layer.task, _BY_DENSE if _is_filter(layer) else _ON_ARRAYS
+        return with_task(layer, Task(task.key, mended, task.func, *task.args, **task.kwargs))
     keys = {key for source in (name, *graph.dependencies[name]) for key in graph.layers[source]}
     tasks = {
         key: Task(key, _AS_VECTOR, task, _declares_scipy(layer)) if key[0] == name else task
         for key, task in as_tasks(layer, keys).items()
     }
     return MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
+
+
+def _is_filter(layer: Any) -> bool:
+    picks = isinstance(layer, Blockwise) and any(function_of(layer) is own for own in (getitem, getitem_variadic))
+    return picks and len(list(operands(layer))) > 1
+
+
+def _filters_by_sparse(graph: HighLevelGraph) -> Iterator[str]:
+    layers = Layers(graph)
+    for name, layer in graph.layers.items():
+        masks = [mask for mask, _ in operands(layer)][1:] if _is_filter(layer) else []
+        if any(declaration(graph.layers[own]) and is_sparse_type(stock_chunk_type(layers, own)) for own in masks):
+            yield name
 
 
 def _declares_scipy(layer: Any) -> bool:

@@ -1,5 +1,4 @@
-"""The patch that lets a sparse array be assigned to, and indexed by a Dask array. Stock Dask raises while it builds
-either, since it makes the value or the index sparse too. Only our plans can run them."""
+"""The patches of indexing and assignment."""
 
 import functools
 from typing import Any
@@ -8,11 +7,43 @@ import dask.array.core
 import dask.array.slicing
 import numpy as np
 import sparse
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.optimization import cull
 
-from .dask_internals import make_array, meta_of, unchecked_array
+from .dask_internals import make_array, meta_of, snapshot, unchecked_array
+
+
+def keep_assigned_layers() -> None:
+    """Dask copies all the tasks of an assigned value, and of its index, into the assignment's layer, where they could
+    not be planned. This makes them dependencies again."""
+    assign = Array.__setitem__
+
+    @functools.wraps(assign)
+    def assigned(self: Array, key: Any, value: Any) -> None:
+        given = [snapshot(own) for own in (value, *(key if type(key) is tuple else [key])) if isinstance(own, Array)]
+        before = self.name
+        assign(self, key, value)
+        if given and self.name != before and self.name.startswith("setitem-"):
+            graph = HighLevelGraph.merge(*(own.dask for own in given), self.dask)
+            layer, made = graph.layers[self.name], {name for own in given for name in own.dask.layers}
+            keys = {own for name in made for own in graph.layers[name].get_output_keys()}
+            wanted = [own for own in layer if own[0] == self.name]
+            tasks = {own: task for own, task in layer.items() if own not in keys}
+            tasks = cull(tasks | dict.fromkeys(keys), wanted)[0]
+            sources = {own[0] for own in keys.intersection(tasks)}
+            if sources <= made:
+                tasks = {own: task for own, task in tasks.items() if own not in keys}
+                graph.layers[self.name] = MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
+                graph.dependencies[self.name] = {before, *sources}
+                self.dask = graph.cull_layers([self.name])
+
+    Array.__setitem__ = assigned  # type: ignore[method-assign]
 
 
 def allow_sparse_indexing() -> None:
+    """A sparse array can be assigned to, and indexed by a Dask array. Stock Dask raises while it builds either, since
+    it makes the value or the index sparse too. Only our plans can run them."""
     convert, gather = dask.array.core.asanyarray, dask.array.slicing.slice_with_int_dask_array_on_axis
 
     @functools.wraps(convert)

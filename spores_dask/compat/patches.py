@@ -2,7 +2,7 @@
 
 from .concatenation import allow_mixed_concatenation
 from .fill_values import keep_fill_values
-from .indexing import allow_sparse_indexing
+from .indexing import allow_sparse_indexing, keep_assigned_layers
 from .private import patching
 from .sparse_cache import cache_sparse_functions
 from .stacked_solves import allow_stacked_solves
@@ -14,6 +14,7 @@ def apply_patches() -> None:
         allow_mixed_concatenation()
     with patching("Dask cannot assign to sparse arrays, or index them by Dask arrays"):
         allow_sparse_indexing()
+        keep_assigned_layers()
     with patching("Dask cannot solve stacks of systems"):
         allow_stacked_solves()
     with patching("sparse will compile its functions again in every process"):

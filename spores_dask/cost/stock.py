@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..ir.inputs import Input
 from ..ir.nodes import Program
 from ..ir.zeros import SPARSE_BELOW, densities
+from ..lift.leftovers import Leftover
 from .machine import Machine
 from .operators import Rates
 
@@ -55,6 +56,13 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
     if all(leaf.dtype == "float32" for leaf in inputs):
         work /= 2
     return work / machine.threads + tasks * machine.task
+
+
+def leftover_seconds(step: Leftover, machine: Machine) -> float:
+    """A step that we do not know is taken as one pass over what it reads and makes."""
+    sizes = step.made, *step.reads
+    work = sum(own.stored * (_SPARSE_ENTRY * machine.entry if own.sparse else 3 * machine.element) for own in sizes)
+    return work / machine.threads + max(own.chunks for own in sizes) * machine.task
 
 
 def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> float:

@@ -12,7 +12,7 @@ from ..compat import dask_internals as internal
 from ..ir.nodes import Ref
 from .derived import Copied, dense, name_of
 from .indices import Index, as_array, literal, others
-from .layers import Layers, Reading, UnsupportedError
+from .layers import Layers, Reading, UnsupportedError, depth_first
 from .pushdown import Selecting
 from .roles import call_of
 
@@ -53,7 +53,16 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
             value = e.function("where", (chosen, value, old), ("bool", *[described.dtype] * 2), described.dtype)
         return _replaced(e, refs[0], list(places.items()), value, described.dtype)
 
-    return Reading((source,), build, typed_by_dask=True, moves="assigns")
+    blocks_read = {key for args in calls.values() for key in (args[1], *args[2]) if type(key) is tuple}
+    return Reading((source,), build, typed_by_dask=True, moves="assigns", needs=_arrays_read(layers, name, blocks_read))
+
+
+def _arrays_read(layers: Layers, name: str, keys: set[Any]) -> tuple[str, ...]:
+    """The other layers that the tasks of these keys lead to."""
+    sources = layers.dependencies[name]
+    tasks = internal.as_tasks(layers.layers[name], {key for own in (name, *sources) for key in layers.layers[own]})
+    reached = depth_first(list(keys), lambda key: list(tasks[key].dependencies) if key in tasks else [])
+    return tuple(sorted(sources.intersection(key[0] for key in reached if key not in tasks)))
 
 
 def _replaced(e: Selecting, x: Ref, places: list[tuple[int, Index]], value: Ref, dtype: str) -> Ref:

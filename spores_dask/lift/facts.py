@@ -15,6 +15,8 @@ GUESSED_LENGTH = 100_000  # of a chunk, along an axis of unknown size
 class Facts:
     """Knows what is in memory, and computes nothing."""
 
+    has_guessed = False
+
     def values(self, layers: Layers, name: str) -> np.ndarray | None:
         """Of an array with one long axis."""
         layer, described = layers.layers[name], layers.describe(name)
@@ -36,10 +38,12 @@ class Guesses(Facts):
     def values(self, layers: Layers, name: str) -> np.ndarray | None:
         """A mask keeps every other position, and there are a hundred labels."""
         known, described = super().values(layers, name), layers.describe(name)
+        self.has_guessed |= known is None
         kinds = 2 if described.dtype == "bool" else 100
         return known if known is not None else (np.arange(max(described.shape)) % kinds).astype(described.dtype)
 
     def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
+        self.has_guessed = True
         return {name: guessed_chunks(layers, name) for name in names}
 
 

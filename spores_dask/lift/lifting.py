@@ -14,6 +14,7 @@ from .derived import Derived, sources_of
 from .exposure import expose
 from .facts import Facts
 from .layers import depth_first, is_sparse_type
+from .leftovers import Leftover, Size, leftovers, size_of
 from .pushdown import Selecting
 from .statistics import statistics
 from .survey import Survey
@@ -42,6 +43,9 @@ class Lifted(NamedTuple):
 class Lifting(NamedTuple):
     parts: list[Lifted]  # in order: between two of them there are layers that stay Dask's
     reasons: dict[str, str]  # why each such layer does
+    leftovers: Sequence[Leftover] = ()  # their sizes
+    results: Sequence[Size] = ()
+    is_guess: bool = False  # were sizes made up, for a plan that is only looked at?
 
 
 def lift(
@@ -62,7 +66,8 @@ def lift(
             if fill and math.prod(survey.describe(name).shape) > _FILLED_CELLS
         }
         if not filled:
-            return Lifting(parts, survey.reasons)
+            results = list(filter(None, (size_of(survey, name) for name in names)))
+            return Lifting(parts, survey.reasons, list(leftovers(survey)), results, facts.has_guessed)
         reason = "it is a sparse array filled with {}, which pydata/sparse stores well"
         survey.leave({name: reason.format(fill) for name, fill in filled.items()})
 

@@ -7,9 +7,10 @@ from dask.highlevelgraph import MaterializedLayer
 
 from ..compat import dask_internals as internal
 from ..ir.nodes import Ref
+from .chunk_types import stock_chunk_type
 from .elementwise import arguments
 from .indices import lazy, literal
-from .layers import Described, Layers, Reading, UnsupportedError
+from .layers import Described, Layers, Reading, UnsupportedError, is_sparse_type
 from .positions import Cells, Follower, whole
 from .pushdown import Selecting
 
@@ -47,7 +48,10 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
         return expressions.join(axis, list(zip(places, values, strict=True)), described.dtype)
 
     sources = tuple(cells.source for cells in pieces)
-    return Reading(sources, build, typed_by_dask=True, moves="joins" if len(pieces) > 1 else "takes", hides=hides)
+    # Dask's own `vindex` raises on sparse chunks.
+    gathers = name.startswith("vindex-") and is_sparse_type(stock_chunk_type(layers, sources[0]))
+    moves = "joins" if len(pieces) > 1 else "gathers" if gathers else "takes"
+    return Reading(sources, build, typed_by_dask=True, moves=moves, hides=hides)
 
 
 def _keeps_filters(result: Described, source: Described, cells: Cells) -> bool:

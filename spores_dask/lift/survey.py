@@ -21,6 +21,7 @@ from . import (
     solves,
     structure,
 )
+from .chunk_types import stock_chunk_type
 from .facts import Facts
 from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
 from .unknowns import Unknowns
@@ -157,9 +158,12 @@ class Survey(Layers):
             elif reading.moves in ("joins", "reshapes"):
                 gains = name not in wanted and not all(self.describe(own).is_thin for own in computed)
             else:
-                gains = self.describe(name).sparse or (bool(computed) and not self.describe(name).is_thin)
+                gains = self.may_be_sparse(name) or (bool(computed) and not self.describe(name).is_thin)
             idle |= {} if gains or self.is_hidden(name) else {name: "it only moves values that exist anyway"}
         return idle
+
+    def may_be_sparse(self, name: str) -> bool:
+        return self.describe(name).sparse or is_sparse_type(stock_chunk_type(self, name))
 
     def _sources(self, name: str) -> list[str]:
         return sorted(source for source in self.dependencies.get(name, ()) if source in self.layers)

@@ -10,8 +10,9 @@ from dask.utils import format_bytes, format_time, key_split
 from ..bind.parts import Part
 from ..cost.machine import Machine
 from ..cost.stock import stock_seconds
+from ..lift.lifting import Lifting
 from .notation import Notation, letters
-from .stages import StageSummary, summarize
+from .stages import StageSummary, StepLeft, summarize, summarize_left
 
 _SHOWN_ALTERNATIVES = 4
 _CANCELLATION = (
@@ -24,12 +25,15 @@ class Plan:
     """How some arrays would be computed. Nothing is computed to make it.
 
     Attributes:
-        cost_before: Predicted seconds for stock Dask. Steps that are left to Dask count in neither cost.
+        cost_before: Predicted seconds for stock Dask.
         cost_after: Predicted seconds for the plan.
+        cost_left: Predicted seconds for the steps in `steps_left`, which count in neither of the above.
+        cost_total: `cost_after` and `cost_left` together.
         before: The expressions as written, in linear-algebra notation.
         after: The expressions as they will run.
         stages: Each stage's formula, method, shape, density and cost.
         left_to_dask: For each layer of the graph that stays Dask's, the reason.
+        steps_left: For each such layer that is an array, its shape, bytes, largest chunk and predicted seconds.
         expanded: Whether sums were multiplied out, which can cancel.
         tasks: The number of tasks that the plan adds.
         bytes_moved: Predicted traffic between workers.
@@ -44,7 +48,10 @@ class Plan:
         left: Mapping[str, str],
         results: Sequence[str],
         names: Mapping[str, str],
+        lifting: Lifting | None = None,
+        concerns: Sequence[str] = (),
     ) -> None:
+        self._concerns, self._is_guess = concerns, bool(lifting and lifting.is_guess)
         self._machine, self._parts = machine, parts
         self._names = dict(names)
         for n, name in enumerate(results):
@@ -62,6 +69,10 @@ class Plan:
         self.stages: list[StageSummary] = list(self._summaries())
         self.left_to_dask: dict[str, str] = dict(left)
         self.left_to_dask |= {name: part.reason for part in self._parts if part.reason for name in part.lifted.roots}
+        steps = [step for step in (lifting.leftovers if lifting else ()) if step.made.name in left]
+        self.steps_left: dict[str, StepLeft] = {step.made.name: summarize_left(step, machine) for step in steps}
+        self.cost_left: float = sum((step.seconds for step in self.steps_left.values()), 0.0)
+        self.cost_total: float = self.cost_after + self.cost_left
         self.expanded: bool = any(solution.expanded for solution in self._solutions)
         self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
         self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
@@ -111,9 +122,9 @@ class Plan:
                 "Inputs",
                 "\n".join(dict.fromkeys(line for part in self._parts for line in self._inputs(part))),
             )
-            yield f"As written: about {format_time(self.cost_before)}", self.before
+            yield f"As written: about {self._with_left(self.cost_before)}", self.before
         if self._solutions:
-            yield f"Optimized: about {format_time(self.cost_after)}", self.after
+            yield f"Optimized: about {self._with_left(self.cost_after)}", self.after
             yield f"Stages, on {_describe(self._machine)}", "\n".join(self._stage_lines())
             yield "Choices, by predicted time and memory per task", "\n".join(self._choices())
         notes = [_CANCELLATION] * self.expanded
@@ -123,10 +134,24 @@ class Plan:
         notes += ["No plan fits in spores.task-memory."] * any(
             not s.schedule.fits(self._machine) for s in self._solutions
         )
+        notes += ["Some sizes are not known yet, and were made up. `compute` finds them out first."] * self._is_guess
+        notes += [concern for concern in self._concerns if not concern.startswith(("No plan", "Planning"))]
         if notes:
             yield "Notes", "\n".join(notes)
-        left = (f"{self._names.get(name) or key_split(name)}: {why}" for name, why in self.left_to_dask.items())
-        yield "Left to Dask", "\n".join(dict.fromkeys(left)) or "nothing"
+        yield "Left to Dask", "\n".join(dict.fromkeys(self._left_lines())) or "nothing"
+
+    def _with_left(self, seconds: float) -> str:
+        share = f", with {format_time(self.cost_left)} for what is left to Dask" * bool(self.cost_left)
+        return format_time(seconds + self.cost_left) + share
+
+    def _left_lines(self) -> Iterator[str]:
+        for name, why in self.left_to_dask.items():
+            line = f"{self._names.get(name) or key_split(name)}: {why}"
+            if step := self.steps_left.get(name):
+                sizes = f"{format_bytes(step.nbytes)} in chunks of up to {format_bytes(step.chunk_bytes)}"
+                costs = f"reads {format_bytes(step.bytes_read)}; {format_time(step.seconds)}"
+                line += f"\n    {_shape(step.shape)}; {sizes}; {costs}"
+            yield line
 
     def _leaves(self, part: Part) -> list[str]:
         return [self._names[name] for name in part.lifted.leaves]
@@ -189,8 +214,8 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _shape(shape: tuple[int, ...]) -> str:
-    return " x ".join(f"{n:,}" for n in shape) or "1"
+def _shape(shape: tuple[int | None, ...]) -> str:
+    return " x ".join("?" if n is None else f"{n:,}" for n in shape) or "1"
 
 
 def _size(stage: StageSummary) -> str:

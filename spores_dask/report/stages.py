@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..cost.machine import Machine
+from ..cost.stock import leftover_seconds
+from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
@@ -37,6 +40,21 @@ class StageSummary(NamedTuple):
     tasks: int
     bytes_moved: int
     task_bytes: int
+
+
+class StepLeft(NamedTuple):
+    """A step that stays Dask's. Its seconds are those of one pass over what it reads and makes."""
+
+    shape: tuple[int | None, ...]  # None where it is unknown, which counts as 1
+    nbytes: int
+    chunk_bytes: int
+    bytes_read: int
+    seconds: float
+
+
+def summarize_left(step: Leftover, machine: Machine) -> StepLeft:
+    made, read = step.made, sum(size.nbytes for size in step.reads)
+    return StepLeft(made.shape, int(made.nbytes), int(made.chunk_bytes), int(read), leftover_seconds(step, machine))
 
 
 def summarize(

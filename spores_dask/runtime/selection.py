@@ -4,7 +4,7 @@ Several axes may be *tied*: their positions are then the coordinates of points. 
 those axes, and the others get length 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,12 @@ def marked(shape: tuple[int], _: None, index: Any) -> np.ndarray:
     index, cells = to_numpy(index), np.zeros(shape, bool)
     cells[index if index.dtype == bool else index[index < len(cells)]] = True
     return cells
+
+
+def by_dense(index: Callable[..., Any], /, chunk: Any, *indices: Any, **keywords: Any) -> Any:
+    """Dask's own indexing, which takes no sparse mask."""
+    chunk = ordered_coo(chunk) if isinstance(chunk, sparse.GCXS) else chunk
+    return index(chunk, *(to_numpy(own) if is_sparse(own) else own for own in indices), **keywords)
 
 
 def filtered(axes: Sequence[int], chunk: Any, *masks: np.ndarray) -> Any:
