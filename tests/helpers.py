@@ -3,6 +3,7 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 import sparse
+from dask.callbacks import Callback
 
 import spores_dask as sd
 
@@ -14,6 +15,16 @@ FORMATS = {
     "csr_matrix": scipy.sparse.csr_matrix,
     "numpy": np.asarray,
 }
+
+
+class Ran(Callback):
+    """The names of the tasks that ran on this process's threads."""
+
+    def __init__(self):
+        self.names = set()
+
+    def _pretask(self, key, *_):
+        self.names.add(key[0] if isinstance(key, tuple) else key)
 
 
 def as_if_large(kernels="never", **options):

@@ -4,11 +4,10 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
-from dask.callbacks import Callback
 
 import spores_dask as sd
 
-from .helpers import as_if_large, assert_optimized, dense, random_sparse, to_dask
+from .helpers import Ran, as_if_large, assert_optimized, dense, random_sparse, to_dask
 
 M, N = 330, 240
 _rng = np.random.default_rng(0)
@@ -30,14 +29,6 @@ ROWS, COLUMNS = _rng.integers(0, M, 50), _rng.integers(0, N, 50)
 def planned():
     with as_if_large(dense="always", expand_gain=1):
         yield
-
-
-class Ran(Callback):
-    def __init__(self):
-        self.names = set()
-
-    def _pretask(self, key, *_):
-        self.names.add(key[0])
 
 
 def assigned(a, index, value):
@@ -131,8 +122,8 @@ def test_a_wide_result_of_a_lazy_filter_is_made_from_the_rows_that_it_keeps():
     assert not any(name.startswith(("matmul", "sub-")) for name in ran.names)
 
 
-STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0); E.reshape(330,12,20).mean(2).sum(0)
-((labels[:,None]==labels)*(U@U.T)).sum(); (np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V
+STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0)
+E.reshape(330,12,20).mean(2).sum(0); ((labels[:,None]==labels)*(U@U.T)).sum(); (np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V
 ((A-np.outer(w,w))*(groups[:,None]==groups)).sum()
 (groups[:,None]==groups).sum(1); (groups!=groups[:,None])@w; (A*(groups[None].T==groups[None])).sum(0)
 (np.floor(y*50)[:,None]==groups)@V; (np.where(w<0.1,np.nan,w)[:,None]==np.where(w<0.1,np.nan,w))@w"""

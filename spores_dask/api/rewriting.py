@@ -60,7 +60,8 @@ class Rewriting:
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
-            self.lifting = lift(graph, names, names if keep_names else (), known or {}, facts or Facts())
+            kept = names if keep_names else ()
+            self.lifting = lift(graph, names, kept, known or {}, facts, settings.dense == "auto")
             self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
             self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))
@@ -75,8 +76,8 @@ class Rewriting:
         self.results: dict[str, Result] = {}
         for lifted, problem, lowered, _ in self.parts:
             if lowered is not None:
-                kept = [name if name in lifted.fixed else None for name in lifted.roots]
-                binding = bind(lowered, lifted.inputs, lifted.leaves, lifted.scalars, kept, machine, lifted.annotations)
+                keys = [name if name in lifted.fixed else None for name in lifted.roots]
+                binding = bind(lowered, lifted.inputs, lifted.leaves, lifted.scalars, keys, machine, lifted.annotations)
                 chunks = (output.chunks for output in problem.outputs)
                 self.results.update(
                     zip(lifted.roots, map(Result, binding.results, chunks, lowered.sparse_outputs), strict=True)

@@ -179,11 +179,27 @@ def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list
             return expressions.power(values[0], int(values[1]), ring)
         if values[1] == 0.5:
             label, values, dtypes = "sqrt", values[:1], dtypes[:1]
+    if label == "where" and (cleaned := _without_nan(expressions, values, result)):
+        return cleaned
     refs = [
         value if value is None or isinstance(value, Ref) else expressions.scalar(value, dtype)
         for value, dtype in zip(values, dtypes, strict=True)
     ]
     return _operation(expressions, label, refs, dtypes, result)
+
+
+def _without_nan(e: Expressions, values: list[Any], result: str) -> Ref | None:
+    """Any spelling of `where(isnan(x), 0, x)`, as the one that the search knows."""
+    test, zero, x = values
+    while isinstance(test, Ref) and getattr((node := e.nodes[test.node]).attr, "name", "") == "logical_not":
+        test, zero, x = node.operands[0].relabel(test.labels), x, zero
+    zero = e.constant(zero) if isinstance(zero, Ref) else zero
+    if not (isinstance(x, Ref) and isinstance(test, Ref) and result == FLOAT and zero == 0 and not np.signbit(zero)):
+        return None
+    node = e.nodes[test.node]
+    if getattr(node.attr, "name", "") != "isnan" or node.operands[0].relabel(test.labels) != x:
+        return None
+    return e.function("where", (test, e.const(0), x), ("bool", FLOAT, FLOAT), FLOAT)
 
 
 def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:

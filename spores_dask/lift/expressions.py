@@ -62,6 +62,11 @@ class Expressions(Builder):
         self.scalars.append(value.item())
         return self.source("scalar", (), (), len(self.scalars) - 1, dtype)
 
+    def constant(self, ref: Ref) -> Any:
+        """The one value that it has everywhere, if that is known now."""
+        value, sources = self._backgrounds[ref.node]
+        return None if sources else value
+
     def is_sparse(self, ref: Ref) -> bool:
         return self._sparse[ref.node]
 

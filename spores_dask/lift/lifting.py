@@ -49,10 +49,15 @@ class Lifting(NamedTuple):
 
 
 def lift(
-    graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input], facts: Facts
+    graph: HighLevelGraph,
+    names: Sequence[str],
+    kept: Collection[str],
+    known: Mapping[str, Input],
+    facts: Facts | None = None,
+    steps_aside: bool = False,
 ) -> Lifting:
     """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
-    survey = Survey(graph, names, facts)
+    survey = Survey(graph, names, facts, steps_aside)
     while True:
         fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
         parts, reused = list[Lifted](), set[str]()
@@ -67,7 +72,7 @@ def lift(
         }
         if not filled:
             results = list(filter(None, (size_of(survey, name) for name in names)))
-            return Lifting(parts, survey.reasons, list(leftovers(survey)), results, facts.has_guessed)
+            return Lifting(parts, survey.reasons, list(leftovers(survey)), results, survey.facts.has_guessed)
         reason = "it is a sparse array filled with {}, which pydata/sparse stores well"
         survey.leave({name: reason.format(fill) for name, fill in filled.items()})
 

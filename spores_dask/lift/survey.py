@@ -21,8 +21,8 @@ from . import (
     solves,
     structure,
 )
-from .chunk_types import stock_chunk_type
 from .facts import Facts
+from .idle import idle_maps, idle_moves
 from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
 from .unknowns import Unknowns
 
@@ -64,9 +64,11 @@ def _check_annotations(annotations: dict[str, Any]) -> None:
 class Survey(Layers):
     """Which of the layers under some arrays are recognised, and why the others are not."""
 
-    def __init__(self, graph: HighLevelGraph, names: Sequence[str], facts: Facts | None = None) -> None:
+    def __init__(
+        self, graph: HighLevelGraph, names: Sequence[str], facts: Facts | None = None, steps_aside: bool = False
+    ) -> None:
         super().__init__(graph)
-        self.names, self.facts = names, facts or Facts()
+        self.names, self.facts, self._steps_aside = names, facts or Facts(), steps_aside
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
         self._left: dict[str, str] = {}
@@ -127,6 +129,9 @@ class Survey(Layers):
         by_dask = (need for name in self.reasons for need in self.dependencies.get(name, ()))
         return {*by_dask, *(need for reading in self.readings.values() for need in reading.needs)}
 
+    def wanted(self) -> set[str]:
+        return {*self.names, *self.needed_whole()}
+
     def leave(self, reasons: Mapping[str, str]) -> None:
         """Leaves recognised layers to Dask after all."""
         self._left |= reasons
@@ -140,30 +145,12 @@ class Survey(Layers):
                 self.readings, self.reasons = {}, {}
             self.readings = {name: own for name, own in self.readings.items() if name not in self._left}
             self.order = depth_first(self.names, self._read)
-            if self._unknowns and self._unknowns.revise(self.order, self.readings, {*self.names, *self.needed_whole()}):
+            if self._unknowns and self._unknowns.revise(self.order, self.readings, self.wanted()):
                 is_stale = True
-            elif idle := self._idle_moves():
+            elif idle := idle_moves(self) | (idle_maps(self) if self._steps_aside else {}):
                 self._left, is_stale = self._left | idle, False
             else:
                 return
-
-    def _idle_moves(self) -> dict[str, str]:
-        """The moves that no algebra lies under and that gain nothing, since Dask only renames or slices chunks."""
-        moves = {name: reading for name, reading in self.readings.items() if reading.moves not in ("", "gathers")}
-        wanted, idle = {*self.names, *self.needed_whole()} if moves else set(), dict[str, str]()
-        for name, reading in moves.items():
-            computed = [own for own in reading.inputs if own in self.readings and self.readings[own].inputs]
-            if reading.moves == "takes":
-                gains = name not in wanted or bool(computed)
-            elif reading.moves in ("joins", "reshapes"):
-                gains = name not in wanted and not all(self.describe(own).is_thin for own in computed)
-            else:
-                gains = self.may_be_sparse(name) or (bool(computed) and not self.describe(name).is_thin)
-            idle |= {} if gains or self.is_hidden(name) else {name: "it only moves values that exist anyway"}
-        return idle
-
-    def may_be_sparse(self, name: str) -> bool:
-        return self.describe(name).sparse or is_sparse_type(stock_chunk_type(self, name))
 
     def _sources(self, name: str) -> list[str]:
         return sorted(source for source in self.dependencies.get(name, ()) if source in self.layers)

@@ -35,7 +35,7 @@ def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value
 def to_coo(chunk: Any) -> sparse.COO:
     if scipy.sparse.issparse(chunk):
         entries = chunk.tocoo(copy=True)
-        entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
+        entries.has_canonical_format = chunk.format == "csr" and chunk.has_canonical_format  # others may go by columns
         entries.sum_duplicates()
         return coo(np.stack(entries.coords), entries.data, entries.shape)
     return chunk.asformat("coo") if is_sparse(chunk) else sparse.COO.from_numpy(np.asarray(chunk))
@@ -110,6 +110,8 @@ def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:
 
 
 def _from_sparse(chunk: Any, block: Block, dtype: str) -> Entries:
+    if isinstance(chunk, sparse.GCXS) and chunk.ndim == 2 and chunk.compressed_axes == (0,):
+        chunk = scipy.sparse.csr_array((chunk.data, chunk.indices, chunk.indptr), chunk.shape)  # which converts sooner
     if not isinstance(chunk, sparse.COO):
         chunk = chunk.asformat("coo")
     coords, data, shape = np.asarray(chunk.coords), np.asarray(chunk.data, dtype), extents(block.box)
