@@ -14,7 +14,11 @@ import sparse
 from .boxes import extents
 from .chunks import coo, is_sparse, ordered_coo, to_numpy, usable
 from .entries import canonical, keys
+from .memo import IdentityMemo
 from .program import Box
+
+_FEW = 32  # rows, which are found by bisection
+_starts: IdentityMemo[np.ndarray] = IdentityMemo()
 
 
 class Split(NamedTuple):
@@ -114,12 +118,11 @@ def merge(axis: int, *splits: Split) -> Any:
         joined = np.concatenate([to_numpy(piece) if is_sparse(piece) else piece for piece in pieces], axis)
         return joined.take(_inverse(places), axis)
     shape = tuple(len(places) if n == axis else size for n, size in enumerate(pieces[0].shape))
-    coords, data = (
-        np.concatenate([p.coords for p in pieces], 1, dtype=np.int64),
-        np.concatenate([p.data for p in pieces]),
-    )
-    firsts = np.cumsum([0, *(piece.shape[axis] for piece in pieces)])[:-1]
-    coords[axis] += np.repeat(firsts, [piece.nnz for piece in pieces])
+    coords = np.concatenate([p.coords for p in pieces], 1, dtype=np.int32 if max(shape) < 2**31 else np.int64)
+    data, first, entry = np.concatenate([p.data for p in pieces]), 0, 0
+    for piece in pieces:
+        coords[axis, entry : entry + piece.nnz] += first
+        first, entry = first + piece.shape[axis], entry + piece.nnz
     return _from_entries(coo(coords, data, shape, fills[0]), [axis], _inverse(places)[None])
 
 
@@ -131,6 +134,9 @@ def _inverse(order: np.ndarray) -> np.ndarray:
 
 def _from_entries(chunk: sparse.COO, axes: list[int], positions: np.ndarray) -> sparse.COO:
     count, sizes = positions.shape[1], [chunk.shape[axis] for axis in axes]
+    fits_scipy = chunk.ndim == 2 and chunk.coords.dtype in (np.int32, np.int64) and chunk.dtype != np.float16
+    if axes == [0] and fits_scipy and count > _FEW and sizes[0] < chunk.nnz < 2**31:
+        return _rows(chunk, positions[0])
     if axes == [0]:  # the entries are sorted by rows, so no pass over them is needed
         rows = chunk.coords[0]
         places, entries = _matches(
@@ -147,6 +153,18 @@ def _from_entries(chunk: sparse.COO, axes: list[int], positions: np.ndarray) -> 
     if axes != [0]:
         coords, data = canonical(coords, data, tuple((0, n) for n in shape))[:2]
     return coo(coords, data, shape, chunk.fill_value)
+
+
+def _rows(chunk: sparse.COO, rows: np.ndarray) -> sparse.COO:
+    """SciPy copies whole rows at once. Where each starts is kept for the next minibatch."""
+    (along, across), height = chunk.coords, chunk.shape[0]
+    starts = _starts.get([chunk.coords], lambda: along.searchsorted(np.arange(height + 1, dtype=along.dtype)), height)
+    view = scipy.sparse.csr_array(chunk.shape, dtype=chunk.dtype)  # whose constructor would copy and check
+    view.data, view.indices, view.indptr = chunk.data, across, starts.astype(across.dtype, copy=False)
+    taken = view[rows]
+    counts, columns, data = np.diff(taken.indptr), taken.indices, taken.data
+    coords = np.stack([np.repeat(np.arange(len(rows), dtype=columns.dtype), counts), columns])
+    return coo(coords, data, (len(rows), chunk.shape[1]), chunk.fill_value)
 
 
 def _matches(ordered: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
