@@ -123,7 +123,8 @@ def test_a_wide_result_of_a_lazy_filter_is_made_from_the_rows_that_it_keeps():
 
 
 STRUCTURES = """np.triu(A,1)@V; (np.tril(A)@np.tril(A)*A).sum(); np.tril(X,-3).sum(0)
-E.reshape(330,12,20).mean(2).sum(0); ((labels[:,None]==labels)*(U@U.T)).sum(); (np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V
+E.reshape(330,12,20).mean(2).sum(0); ((labels[:,None]==labels)*(U@U.T)).sum()
+(np.stack([E,2*E],1).reshape(660,240)@V); (groups[:,None]==groups)@V
 ((A-np.outer(w,w))*(groups[:,None]==groups)).sum()
 (groups[:,None]==groups).sum(1); (groups!=groups[:,None])@w; (A*(groups[None].T==groups[None])).sum(0)
 (np.floor(y*50)[:,None]==groups)@V; (np.where(w<0.1,np.nan,w)[:,None]==np.where(w<0.1,np.nan,w))@w"""

@@ -118,7 +118,7 @@ def merge(axis: int, *splits: Split) -> Any:
         joined = np.concatenate([to_numpy(piece) if is_sparse(piece) else piece for piece in pieces], axis)
         return joined.take(_inverse(places), axis)
     shape = tuple(len(places) if n == axis else size for n, size in enumerate(pieces[0].shape))
-    coords = np.concatenate([p.coords for p in pieces], 1, dtype=np.int32 if max(shape) < 2**31 else np.int64)
+    coords: Any = np.concatenate([p.coords for p in pieces], 1, dtype=np.int32 if max(shape) < 2**31 else np.int64)
     data, first, entry = np.concatenate([p.data for p in pieces]), 0, 0
     for piece in pieces:
         coords[axis, entry : entry + piece.nnz] += first
