@@ -3,6 +3,7 @@ import pytest
 
 import spores_dask as sd
 
+from .catalog import tutorials
 from .catalog.textbook import EXPRESSIONS, as_written, by_hand_names, operands, to_numpy
 from .helpers import as_if_large, assert_optimized
 
@@ -33,3 +34,17 @@ def test_never_builds_the_dense_product(name, large):
     expression = as_written(name, arrays)
     assert max(np.prod(stage.shape) * stage.density for stage in sd.explain(expression).stages) < 1e8
     assert_optimized(expression, eval(EXPRESSIONS[name][1], by_hand_names(data)), rtol=1e-8)
+
+
+@pytest.fixture(scope="module")
+def for_tutorials():
+    return tutorials.operands(40_000, 30_000, 200_000)
+
+
+@pytest.mark.parametrize("name", tutorials.PROGRAMS)
+def test_tutorial_programs_never_build_the_dense_product(name, for_tutorials):
+    written, by_hand = tutorials.PROGRAMS[name]
+    plan = sd.explain(expression := written(for_tutorials))
+    assert max(np.prod(stage.shape) * stage.density for stage in plan.stages) < 1e8
+    assert all(step.chunk_bytes < 1e8 for step in plan.steps_left.values())
+    tutorials.compare(sd.compute(expression)[0], np.asarray(by_hand(for_tutorials)))

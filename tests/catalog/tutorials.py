@@ -220,11 +220,14 @@ def overwritten_column(o):
     return residual @ o.W
 
 
-def check(name, o):
-    written, by_hand = PROGRAMS[name]
-    (got,), wanted = sd.compute(written(o)), np.asarray(by_hand(o))
+def compare(got, wanted):
     got = got.todense() if hasattr(got, "todense") else got
     np.testing.assert_allclose(got, wanted, rtol=1e-7, atol=1e-9 * np.abs(wanted).max())
+
+
+def check(name, o):
+    written, by_hand = PROGRAMS[name]
+    compare(sd.compute(written(o))[0], np.asarray(by_hand(o)))
 
 
 def outcome(name):
