@@ -247,7 +247,7 @@ def test_check_and_explain_know_the_reductions():
     for array, shown in [
         (X.argtopk(50, axis=0), "top"),
         (X.std(axis=0), "sqrt"),
-        ((labels[:, None] == da.arange(300)).T @ U, "top"),
+        ((labels[:, None] == da.arange(300)).T @ U, "one_hot"),
         (da.nanargmax(N, axis=1), "top"),
         ((X > 0) @ (X > 1).T, "X"),
     ]:

@@ -1,5 +1,6 @@
 """Slices, gathers, joins, assignments and masks are planned with the algebra around them."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -191,3 +192,31 @@ def test_each_minibatch_reuses_the_plan():
         (result,) = sd.compute(step(*map(given.get, "XUV"), batch))
         np.testing.assert_allclose(result, ((x != 0) * (u @ v.T - x))[batch] @ v)
         assert solve.cache_info().misses == planned + (n == 0)
+
+
+def test_a_lazy_index_out_of_range_raises_also_where_the_work_is_small_and_dense():
+    table = da.from_array(np.arange(24.0).reshape(6, 4), (3, 4))
+    with dask.config.set({"spores.dense": "auto"}), pytest.raises(IndexError, match="index 6"):
+        sd.compute(table[da.from_array(np.array([0, 6, 1]), 2)])
+
+
+def test_a_mask_as_an_argument_of_a_traced_function():
+    x, step = random_sparse((6, 4), 0.5), sd.function(lambda X, keep: X[keep].sum(axis=1))
+    for keep in (np.arange(6) % 2 == 0, np.arange(6) > 1):
+        np.testing.assert_allclose(dense(step(to_dask(x, 3), keep).compute()), x[keep].sum(axis=1))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(X * D).ravel()[1:].sum()",
+        "xp.stack([D, X]).sum(axis=0)",
+        "xp.linalg.solve(X.T @ X + xp.eye(4), X.T @ D[:, 0])",
+        "xp.linalg.inv(X.T @ X + xp.eye(4))",
+        "(D.__setitem__(slice(2), X[:2]), D)[1]",
+    ],
+)
+def test_sparse_and_dense_arrays_together_where_dask_raises(text):
+    x, d = random_sparse((6, 4), 0.5), np.arange(24.0).reshape(6, 4)
+    (value,) = sd.compute(eval(text, {"xp": da, "X": to_dask(x, (3, 4)), "D": da.from_array(d, (3, 4))}))
+    np.testing.assert_allclose(dense(value), eval(text, {"xp": np, "X": x, "D": d.copy()}))

@@ -19,6 +19,7 @@ from ..cost.machine import Machine
 from ..cost.stock import stock_seconds, stock_task_seconds
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Input, Output
+from ..lift.derived import IndexArray
 from ..lift.facts import Facts
 from ..lift.layers import MeaninglessError, UnsupportedError
 from ..lift.lifting import Lifted, Lifting, lift
@@ -133,7 +134,9 @@ class Rewriting:
         program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.stock[1])
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
         problem = Problem(program, inputs, outputs, self.machine, self.settings)
-        optional = dense and self.settings.dense == "auto"
+        # Dask's own gather answers an index that is out of range with some other item.
+        gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
+        optional = dense and self.settings.dense == "auto" and not gathers
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:

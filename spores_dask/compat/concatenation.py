@@ -1,8 +1,13 @@
-"""The patch that lets Dask concatenate COO arrays with dense ones, as an intercept column needs. Stock Dask raises."""
+"""The patch that lets Dask join COO arrays with dense ones, as an intercept column needs. Stock Dask raises."""
 
+import functools
 from typing import Any
 
+import dask.array as da
 import sparse
+
+from .dask_internals import make_array
+from .indexing import declared_dense, is_declared_sparse
 
 
 class _Unseen(sparse.COO):
@@ -22,3 +27,17 @@ def allow_mixed_concatenation() -> None:
         return stock(alike, *args, **kwargs)
 
     dispatch.concatenate_lookup.register(sparse.COO, concatenate)
+
+
+def allow_mixed_stacking() -> None:
+    stack = da.stack
+
+    @functools.wraps(stack)
+    def stacked(seq: Any, *args: Any, **options: Any) -> Any:
+        seq = list(seq)
+        if len(set(map(is_declared_sparse, seq))) < 2:
+            return stack(seq, *args, **options)
+        made = stack([declared_dense(own) if is_declared_sparse(own) else own for own in seq], *args, **options)
+        return make_array(made.dask, made.name, made.chunks, sparse.zeros((0,) * made.ndim, made.dtype))
+
+    da.stack = stacked

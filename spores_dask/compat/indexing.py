@@ -14,6 +14,24 @@ from dask.optimization import cull
 from .dask_internals import make_array, meta_of, snapshot, unchecked_array
 
 
+def is_declared_sparse(array: Any) -> bool:
+    return isinstance(getattr(array, "_meta", None), sparse.SparseArray)
+
+
+def declared_dense(array: Array) -> Array:
+    """The same chunks, for a function of Dask's that only stumbles over their meta."""
+    return unchecked_array(array.dask, array.name, array.chunks, np.empty((0,) * array.ndim, array.dtype))
+
+
+def densified(array: Any) -> Any:
+    def todense(chunk: Any) -> Any:  # a local function also runs on a worker that lacks this package
+        return chunk.todense() if hasattr(chunk, "todense") else chunk
+
+    if not is_declared_sparse(array):
+        return array
+    return array.map_blocks(todense, meta=np.empty((0,) * array.ndim, array.dtype))
+
+
 def keep_assigned_layers() -> None:
     """Dask copies all the tasks of an assigned value, and of its index, into the assignment's layer, where they could
     not be planned. This makes them dependencies again."""
@@ -21,6 +39,7 @@ def keep_assigned_layers() -> None:
 
     @functools.wraps(assign)
     def assigned(self: Array, key: Any, value: Any) -> None:
+        value = value if is_declared_sparse(self) else densified(value)
         given = [snapshot(own) for own in (value, *(key if type(key) is tuple else [key])) if isinstance(own, Array)]
         before = self.name
         assign(self, key, value)
@@ -48,14 +67,13 @@ def allow_sparse_indexing() -> None:
 
     @functools.wraps(convert)
     def converted(*args: Any, like: Any = None, **options: Any) -> Any:
-        is_sparse = isinstance(getattr(like, "_meta", None), sparse.SparseArray)
-        return convert(*args, like=None if is_sparse else like, **options)
+        return convert(*args, like=None if is_declared_sparse(like) else like, **options)
 
     @functools.wraps(gather)
     def gathered(x: Any, index: Any, axis: int) -> Any:
-        if not isinstance(meta_of(x), sparse.SparseArray):
+        if not is_declared_sparse(x):
             return gather(x, index, axis)
-        made = gather(unchecked_array(x.dask, x.name, x.chunks, np.empty((0,) * x.ndim, x.dtype)), index, axis)
+        made = gather(declared_dense(x), index, axis)
         return make_array(made.dask, made.name, made.chunks, meta_of(x))
 
     dask.array.core.asanyarray, dask.array.slicing.slice_with_int_dask_array_on_axis = converted, gathered

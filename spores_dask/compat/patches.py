@@ -1,6 +1,6 @@
 """What importing the package changes in other libraries, besides `dask_hook`."""
 
-from .concatenation import allow_mixed_concatenation
+from .concatenation import allow_mixed_concatenation, allow_mixed_stacking
 from .fill_values import keep_fill_values
 from .indexing import allow_sparse_indexing, keep_assigned_layers
 from .private import patching
@@ -12,6 +12,7 @@ from .workers import prepare_every_cluster
 def apply_patches() -> None:
     with patching("Dask cannot concatenate sparse and dense arrays"):
         allow_mixed_concatenation()
+        allow_mixed_stacking()
     with patching("Dask cannot assign to sparse arrays, or index them by Dask arrays"):
         allow_sparse_indexing()
         keep_assigned_layers()

@@ -1,4 +1,5 @@
-"""The patch that lets `solve`, `inv` and `cholesky` take stacks of matrices, as NumPy's do. Stock Dask raises."""
+"""The patch that lets `solve`, `inv` and `cholesky` take stacks of matrices, as NumPy's do, and sparse ones such as
+`X.T @ X`. Stock Dask raises."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from .indexing import densified
+
 
 def allow_stacked_solves() -> None:
     solve, inv, cholesky = da.linalg.solve, da.linalg.inv, da.linalg.cholesky
@@ -14,18 +17,18 @@ def allow_stacked_solves() -> None:
     @functools.wraps(solve)
     def solved(a: Any, b: Any, *args: Any, **options: Any) -> Any:
         if np.ndim(a) <= 2:
-            return solve(a, b, *args, **options)
+            return solve(densified(a), densified(b), *args, **options)
         return _on_stacks(np.linalg.solve, a, b[:, None])[..., 0] if b.ndim == 1 else _on_stacks(np.linalg.solve, a, b)
 
     @functools.wraps(inv)
     def inverted(a: Any) -> Any:
-        return inv(a) if a.ndim <= 2 else _on_stacks(np.linalg.inv, a)
+        return inv(densified(a)) if a.ndim <= 2 else _on_stacks(np.linalg.inv, a)
 
     @functools.wraps(cholesky)
     def factorized(a: Any, *args: Any, **options: Any) -> Any:
         """Dask's gives the upper factor by default, and NumPy's the lower. A stack has to say which."""
         if a.ndim <= 2:
-            return cholesky(a, *args, **options)
+            return cholesky(densified(a), *args, **options)
         if not (args or options):
             raise ValueError("cholesky of a stack needs lower=True or lower=False, since NumPy and Dask differ on it")
         factor = _on_stacks(np.linalg.cholesky, a)

@@ -37,7 +37,8 @@ def nominal(layers: Layers, name: str) -> Described | None:
             return None
         chunks = flat[0].flat if None in sizes else _long(sizes)
         return layers.described_as(name, flat[0].chunks)._replace(filters=flat[0].filters, flat=chunks)
-    if None not in (sizes := layers.sizes(name)) or not sources:
+    # Sizes that are in dispute, and not inherited, say that those of its sources are wrong too.
+    if None not in (sizes := layers.sizes(name)) or layers.assumed.keys().isdisjoint(sources):
         return None
     found_lines = _by_indices(layers, layer) if role else _by_order(layers, name, sources)
     if len(found_lines) != len(sizes) or not all(own or line for own, line in zip(sizes, found_lines, strict=True)):

@@ -57,6 +57,10 @@ class Follower:
         source, *index = key
         if source not in self._starts:
             self._starts[source] = [[0, *itertools.accumulate(own)] for own in self.chunks_of(source)]
+        if len(index) != len(self._starts[source]) or any(
+            n + 1 >= len(own) for own, n in zip(self._starts[source], index, strict=True)
+        ):
+            raise UnsupportedError("it indexes a raveled array")
         edges = enumerate(zip(self._starts[source], index, strict=True))
         return Cells(source, tuple({axis: range(own[n], own[n + 1])} for axis, (own, n) in edges), {})
 

@@ -34,7 +34,7 @@ class Replay:
         # Layers that stay Dask's are copied task by task, under new keys.
         self.copied = {
             name: (
-                as_tasks(old.layers[name], {key for n in (name, *needs[name]) for key in old.layers[n]}),
+                as_tasks(old.layers[name], {key for n in (name, *needs[name]) for key in old.layers.get(n, ())}),
                 needs[name],
             )
             for name in self.varying - made.keys() - set(placeholders)
