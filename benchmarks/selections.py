@@ -50,7 +50,7 @@ def track_minibatch() -> float:
         rows.data = np.einsum("pk,pk->p", U[batch][rows.row], V[rows.col]) - rows.data
         return rows @ V
 
-    sides = {"ours": lambda: sd.compute(step(d.X, U, V, batch))[0], "scipy": by_hand}
+    sides = {"ours": lambda: sd.compute(step(d.X, d.U, d.V, batch))[0], "scipy": by_hand}
     CATALOG["compare"](sides["ours"](), by_hand())
     seconds = timed_in_turns(sides, _REPEATS)
     return seconds["scipy"] / seconds["ours"]

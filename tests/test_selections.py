@@ -220,3 +220,11 @@ def test_sparse_and_dense_arrays_together_where_dask_raises(text):
     x, d = random_sparse((6, 4), 0.5), np.arange(24.0).reshape(6, 4)
     (value,) = sd.compute(eval(text, {"xp": da, "X": to_dask(x, (3, 4)), "D": da.from_array(d, (3, 4))}))
     np.testing.assert_allclose(dense(value), eval(text, {"xp": np, "X": x, "D": d.copy()}))
+
+
+@pytest.mark.parametrize("chunks", [(350, 200), (500, 90)])
+def test_long_rows_in_any_order(chunks):
+    x, rows = random_sparse((700, 200), 0.7) * (np.arange(700) != 3)[:, None], np.tile([49, 3, 0, 7, 7, -1, 6, 3], 40)
+    X = to_dask(x, chunks)
+    assert_optimized(X[rows] @ np.arange(200.0), x[rows] @ np.arange(200.0))
+    assert_optimized(X[da.from_array(rows, 300)] @ np.arange(200.0), x[rows] @ np.arange(200.0))

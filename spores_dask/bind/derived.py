@@ -18,7 +18,7 @@ from ..runtime.boxes import chunk_boxes
 from ..runtime.task import Portable
 
 _CHECKED, _SLICED = Portable(selection.checked), Portable(selection.sliced)
-_SPLIT, _MERGE = Portable(selection.split), Portable(selection.merge)
+_SPLIT, _MERGE, _TAKE = Portable(selection.split), Portable(selection.merge), Portable(selection.take)
 _FILTERED, _RAVELED = Portable(selection.filtered), Portable(selection.raveled)
 _ASSIGNED, _MARKED = Portable(selection.assigned), Portable(selection.marked)
 
@@ -56,7 +56,7 @@ def _taken(name: str, taken: Taken) -> Iterator[Task]:
         range(len(windows) if n == first else 1 if n in taken.axes else len(own) - 1) for n, own in enumerate(edges)
     )
     for block in itertools.product(*grid):
-        (low, high), splits = windows[block[first]], []
+        (low, high), splits, boxes, chunks = windows[block[first]], [], [], []
         for along in hit[block[first]]:
             at = [along[taken.axes.index(n)] if n in taken.axes else own for n, own in enumerate(block)]
             chunk, box = TaskRef((taken.source, *at)), [(own[n], own[n + 1]) for own, n in zip(edges, at, strict=True)]
@@ -65,8 +65,10 @@ def _taken(name: str, taken: Taken) -> Iterator[Task]:
             else:
                 key = (name.replace("take", "split"), *block, *along)
                 splits.append(Task(key, _SPLIT, tuple(box), taken.axes, slice(low, high), chunk, *indices))
+                boxes.append(tuple(box))
+                chunks.append(chunk)
         if splits and (taken.in_memory or len(splits) == 1):
-            yield Task((name, *block), _MERGE, first, *splits)
+            yield Task((name, *block), _TAKE, tuple(boxes), taken.axes, slice(low, high), *chunks, *indices)
         elif splits:
             yield from splits
             yield Task((name, *block), _MERGE, first, *(split.ref() for split in splits))

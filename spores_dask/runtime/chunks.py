@@ -54,6 +54,12 @@ def ordered_coo(chunk: Any) -> sparse.COO:
     return coo(entries.coords, entries.data, chunk.shape, chunk.fill_value)
 
 
+def known_to_be_ordered(chunk: sparse.COO) -> sparse.COO:
+    """Spares the check for a chunk that we made from checked ones."""
+    _in_order.get([chunk.coords], lambda: True, chunk.shape)
+    return chunk
+
+
 def usable(chunk: Any, box: Box) -> Any:
     """As a NumPy or sparse array that fills the box."""
     if isinstance(chunk, np.ma.MaskedArray):

@@ -11,13 +11,15 @@ import numpy as np
 import scipy.sparse
 import sparse
 
+from ..compat.machine_code import jit
 from .boxes import extents
-from .chunks import coo, is_sparse, ordered_coo, to_numpy, usable
+from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
 from .entries import canonical, keys
 from .memo import IdentityMemo
 from .program import Box
 
 _FEW = 32  # rows, which are found by bisection
+_MANY = 10_000  # entries, whose copying repays compiling
 _starts: IdentityMemo[np.ndarray] = IdentityMemo()
 
 
@@ -102,6 +104,46 @@ def split(box: Box, axes: Sequence[int], window: slice, chunk: Any, *indices: np
     return Split(places, _from_entries(ordered_coo(chunk), list(axes), local))
 
 
+def take(boxes: Sequence[Box], axes: Sequence[int], window: slice, *given: Any) -> Any:
+    """Splits and merges in one task. A chunk is given for each box, and then the indices."""
+    chunks, indices = [_as_declared(*pair) for pair in zip(given, boxes, strict=False)], given[len(boxes) :]
+    are_plain = all(type(own) is sparse.COO and own.ndim == 2 and own.fill_value == 0 for own in chunks)
+    if are_plain and axes == (0,) and chunks[0].dtype != np.float16:
+        rows, entries = indices[0][window], sum(own.nnz for own in chunks)
+        if (height := sum(own.shape[0] for own in chunks)) < entries and len(rows) * entries / height > _MANY:
+            return _whole_rows(list(map(ordered_coo, chunks)), np.array([box[0][0] for box in boxes]), rows)
+    return merge(axes[0], *(split(box, axes, window, own, *indices) for box, own in zip(boxes, chunks, strict=True)))
+
+
+def _whole_rows(chunks: Sequence[sparse.COO], tops: np.ndarray, rows: np.ndarray) -> sparse.COO:
+    """Each is copied once, straight to its place."""
+    owners, bounds = tops.searchsorted(rows, "right") - 1, np.empty((2, len(rows)), np.int64)
+    places = [np.flatnonzero(owners == n) for n in range(len(chunks))]
+    for chunk, top, own in zip(chunks, tops, places, strict=True):
+        bounds[:, own] = _row_starts(chunk)[rows[own] - top + np.arange(2)[:, None]]
+    ends, shape = np.cumsum(bounds[1] - bounds[0]), (len(rows), chunks[0].shape[1])
+    coords = np.empty((2, ends[-1]), np.int32 if max(shape) < 2**31 else np.int64)
+    data = np.empty(ends[-1], np.result_type(*(chunk.dtype for chunk in chunks)))
+    for chunk, own in zip(chunks, places, strict=True):
+        _copy_rows(chunk.coords[1], chunk.data, own, bounds, ends, coords, data)
+    return known_to_be_ordered(coo(coords, data, shape))
+
+
+@jit
+def _copy_rows(columns: Any, values: Any, places: Any, bounds: Any, ends: Any, coords: Any, data: Any) -> None:
+    for place in places:
+        shift = ends[place] - bounds[1, place]
+        for at in range(bounds[0, place], bounds[1, place]):
+            coords[0, at + shift], coords[1, at + shift], data[at + shift] = place, columns[at], values[at]
+
+
+def _row_starts(chunk: sparse.COO) -> np.ndarray:
+    """Kept for the next minibatch."""
+    rows, height = chunk.coords[0], chunk.shape[0]
+    dtype = rows.dtype if height < np.iinfo(rows.dtype).max else np.int64
+    return _starts.get([chunk.coords], lambda: rows.searchsorted(np.arange(height + 1, dtype=dtype)), height)
+
+
 def _as_declared(chunk: Any, box: Box) -> Any:
     chunk = usable(chunk, box)
     return chunk if chunk.shape == extents(box) else chunk.reshape(extents(box))
@@ -156,9 +198,8 @@ def _from_entries(chunk: sparse.COO, axes: list[int], positions: np.ndarray) -> 
 
 
 def _rows(chunk: sparse.COO, rows: np.ndarray) -> sparse.COO:
-    """SciPy copies whole rows at once. Where each starts is kept for the next minibatch."""
-    (along, across), height = chunk.coords, chunk.shape[0]
-    starts = _starts.get([chunk.coords], lambda: along.searchsorted(np.arange(height + 1, dtype=along.dtype)), height)
+    """SciPy copies whole rows at once."""
+    across, starts = chunk.coords[1], _row_starts(chunk)
     view = scipy.sparse.csr_array(chunk.shape, dtype=chunk.dtype)  # whose constructor would copy and check
     view.data, view.indices, view.indptr = chunk.data, across, starts.astype(across.dtype, copy=False)
     taken = view[rows]
