@@ -10,7 +10,7 @@ from ..cost.machine import Machine
 from ..cost.stock import leftover_seconds
 from ..lift.leftovers import Leftover, Size
 from ..lift.lifting import Lifting
-from ..report.stages import summarize
+from ..report.stages import further_inputs, summarize
 
 LONG = 30.0  # seconds
 _FAR = 100  # times the inputs
@@ -64,6 +64,7 @@ def _of_plan(part: Part) -> Iterator[str]:
     visited = slowest.entries or math.prod(slowest.stage.sizes)
     if visited > 10 * _FAR * sum(leaf.stored for leaf in lifted.inputs):
         names = [key_split(name) for name in lifted.leaves]
+        names += further_inputs(part.lowered.once, names)
         stage = max(summarize(schedule, part.lowered.templates, names, lifted.scalars, "s"), key=lambda s: s.seconds)
         yield (
             f"The best plan is predicted to take {format_time(schedule.seconds)}, since `{stage.formula}` takes "

@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from cachetools import LRUCache, cached
@@ -43,7 +43,8 @@ class Rewriting:
     """The plan for the arrays called `names`.
 
     With `keep_names`, their keys and chunk types stay as they are. With `gathered`, they are about to be
-    brought together, so their chunks do not matter. `known` overrides the statistics of some leaves.
+    brought together, so their chunks do not matter. `known` overrides the statistics of some leaves, and
+    `adapt` changes the programs before they are planned.
     """
 
     def __init__(
@@ -56,13 +57,14 @@ class Rewriting:
         gathered: bool = False,
         known: Mapping[str, Input] | None = None,
         facts: Facts | None = None,
+        adapt: Callable[[Lifting], Lifting] = lambda lifting: lifting,
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
             kept = names if keep_names else ()
-            self.lifting = lift(graph, names, kept, known or {}, facts, settings.dense == "auto")
+            self.lifting = adapt(lift(graph, names, kept, known or {}, facts, settings.dense == "auto"))
             self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
             self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))
@@ -133,10 +135,10 @@ class Rewriting:
     def _solve(self, lifted: Lifted) -> Part:
         program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.stock[1])
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
-        problem = Problem(program, inputs, outputs, self.machine, self.settings)
         # Dask's own gather answers an index that is out of range with some other item.
         gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
         optional = dense and self.settings.dense == "auto" and not gathers
+        problem = Problem(program, inputs, outputs, self.machine, self.settings, lifted.loop)
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:

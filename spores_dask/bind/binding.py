@@ -10,6 +10,7 @@ import sparse
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
+from ..cluster.placement import Homes, pinned
 from ..cluster.residency import Share, panels
 from ..cost.machine import Machine
 from ..ir.inputs import Input
@@ -29,6 +30,7 @@ class Binding(NamedTuple):
     results: Sequence[str]
     machine: Machine
     annotations: dict[str, Any] | None
+    homes: Homes = ()  # if jobs that run side by side are to keep to their workers
 
     def add_to(self, graph: HighLevelGraph) -> None:
         """Adds one layer for each result, and one for all the jobs in between."""
@@ -57,9 +59,10 @@ class Binding(NamedTuple):
             values = tuple([self.scalars[slot] for slot in template.scalars])
             tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
             keys.append(key)
+        places = {key: own.place for key, own in zip(keys, self.templates, strict=True) if self.homes and own.place}
         for name, own in tasks.items():
             if own:
-                graph.layers[name] = MaterializedLayer(own, self.annotations)
+                graph.layers[name] = MaterializedLayer(own, (self.annotations or {}) | pinned(places, self.homes) or None)
                 graph.dependencies[name] = needs[name] - {name}
 
     def _shares(self, template: Template) -> dict[int, Share]:

@@ -36,6 +36,10 @@ class Machine(NamedTuple):
     def is_cluster(self) -> bool:
         return self.workers > 0
 
+    @property
+    def loop_home(self) -> str:
+        return "tasks" if self.is_cluster else "memory"
+
     def holds_in_place(self, leaf: Input) -> bool:
         """Is each task's share of this input kept on its worker? That may take a second copy of it."""
         fits = 24 * leaf.stored < self.task_memory * self.threads / 2

@@ -1,6 +1,7 @@
 """Seconds of one thread for each way to run an operator, as multiples of the machine's three rates."""
 
 from ..ir.functions import CHEAP, DIVISION
+from ..ir.inputs import Input
 from ..ir.nodes import Node, UnknownOperatorError
 from .machine import Machine
 
@@ -86,6 +87,12 @@ class Rates:
 
     def sampled_product(self, stored: float, entries: float, row_length: float) -> float:
         return 5 * STAGE + (8 * stored + entries * (10 + 3 * row_length)) * self.machine.entry
+
+    def transpose(self, copy: Input) -> float:
+        """Making a transposed copy, on all threads. Each task deals a piece to every other."""
+        machine = self.machine
+        each = 25 * machine.entry + 16 * machine.byte
+        return copy.stored * each / machine.threads + machine.call + len(copy.chunks[0]) * machine.threads * machine.task
 
     def compute(self, node: Node, entries: float, lanes: float) -> float:
         """An operator at each entry of a loop."""

@@ -8,6 +8,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import fuse_annotations
 from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
 from .derived import Derived, sources_of
@@ -38,6 +39,7 @@ class Lifted(NamedTuple):
     fill_values: tuple[Any, ...]  # of each root, if stock Dask would make it sparse
     derived: dict[str, Derived]  # the leaves that the graph does not have, and the arrays that those need
     stock: tuple[Program, tuple[Input, ...]]  # all that stock Dask computes, which is more if it is selected from
+    loop: Loop | None = None
 
 
 class Lifting(NamedTuple):

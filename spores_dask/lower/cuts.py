@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
 from ..runtime.program import Box, Labels, Stage
 from .groups import Group, accesses, split_axes
 from .stages import Pipeline
@@ -53,9 +54,13 @@ class _Guide(NamedTuple):
 class _Traffic(NamedTuple):
     buffer: int
     nbytes: float
-    split: tuple[bool, ...]  # does each split label cut it?
+    axes: tuple[int | None, ...]  # along which each split label cuts it
     leaf: Input | None
     written: bool
+
+    @property
+    def split(self) -> tuple[bool, ...]:
+        return tuple(axis is not None for axis in self.axes)
 
 
 def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
@@ -66,7 +71,11 @@ def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
 
 
 class Cutter:
-    """Prices the cuts of one group."""
+    """Prices the cuts of one group.
+
+    In a loop on a cluster, all groups cut an axis at the same *agreed* edges. A buffer that is `beside` the tasks along
+    one of its axes then need not move.
+    """
 
     def __init__(
         self,
@@ -75,19 +84,22 @@ class Cutter:
         inputs: Sequence[Input],
         outputs: Sequence[Output],
         machine: Machine,
+        loop: Loop | None,
+        beside: Mapping[int, int],
     ) -> None:
-        self.pipeline, self.group, self.machine = pipeline, group, machine
+        self.pipeline, self.group, self.machine, self.beside = pipeline, group, machine, beside
         self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
         self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
         first = next(iter(group.values()))
         self.sizes = [first.sizes[label] for label in first.split]
+        self.agreed = loop.edges(self.sizes[0]) if loop and machine.is_cluster and len(self.sizes) == 1 else None
         self.guides = [self._guide(dimension) for dimension in range(len(self.sizes))]
         steps = [pipeline.steps[at] for at in group]
         self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
         self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
         made, kept = {stage.target for stage in group.values()}, kept_buffers(pipeline, group)
         self.traffic = {
-            _Traffic(b, pipeline.nbytes(b), tuple(n in labels for n in stage.split), self.leaves.get(b), b in made)
+            _Traffic(b, pipeline.nbytes(b), _axes(stage, labels), self.leaves.get(b), b in made)
             for stage in group.values()
             for b, labels in accesses(stage)
             if b not in made or (b in kept and b == stage.target)
@@ -99,6 +111,10 @@ class Cutter:
     def best(self) -> Cut:
         """The fastest cut among those that fit in memory, or else the one that comes closest."""
         threads, ceiling = self.machine.threads, self.machine.task_memory
+        if self.agreed is not None:
+            offered = (self._priced([np.array(edges)])[0] for edges in (self.agreed, (0, self.sizes[0])))
+            if fitting := [cut for cut in offered if cut.memory <= ceiling]:
+                return min(fitting, key=lambda cut: cut.seconds)
         counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
         cuts = [self._cut(count) for count in (counts if self.sizes else [1])]
         count = counts[-1]
@@ -157,14 +173,18 @@ class Cutter:
 
     def _cut(self, count: int) -> tuple[Cut, float]:
         """A cut into about `count` tasks, and the bytes of lazy input and result in the largest."""
-        machine, counts = self.machine, [count] * len(self.sizes)
+        counts = [count] * len(self.sizes)
         if len(self.sizes) == 2:
             rows = min(count, max(1, round(math.sqrt(count * self.sizes[0] / self.sizes[1]))))
             counts = [rows, math.ceil(count / rows)]
         edges = [self._edges(dimension, n) for dimension, n in enumerate(counts)]
         if len(edges) == 2 and len(edges[0]) <= counts[0]:
             edges[1] = self._edges(1, math.ceil(count / (len(edges[0]) - 1)))
-        pieces = [len(own) - 1 for own in edges]
+        return self._priced(edges)
+
+    def _priced(self, edges: list[np.ndarray]) -> tuple[Cut, float]:
+        machine, pieces = self.machine, [len(own) - 1 for own in edges]
+        is_agreed = self.agreed is not None and np.array_equal(edges[0], self.agreed)
         tasks = math.prod(pieces)
         volumes = [np.diff(own).max() / own[-1] for own in edges]
         entries = [np.diff(np.interp(own, g.edges, g.filled)).max() for own, g in zip(edges, self.guides, strict=True)]
@@ -191,6 +211,7 @@ class Cutter:
                 item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
             )
             stays = item.leaf is not None and machine.holds_in_place(item.leaf)
+            stays |= is_agreed and item.axes == (self.beside.get(item.buffer, -1),)
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
             if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
@@ -204,6 +225,10 @@ class Cutter:
         return Cut(
             tuple(tuple(own.tolist()) for own in edges), float(seconds), float(moved), float(memory), fan_in
         ), streamed
+
+
+def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
+    return tuple(labels.index(label) if label in labels else None for label in stage.split)
 
 
 def _guide_of(leaf: Input, axis: int) -> _Guide:

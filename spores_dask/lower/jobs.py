@@ -2,12 +2,14 @@
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..ir.inputs import Input, Output
-from ..runtime.boxes import chunk_boxes, overlap
+from ..ir.nodes import Top
+from ..runtime.boxes import chunk_boxes, extents, overlap
 from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
 from ..runtime.task import Packed
 from .cuts import Cut
@@ -17,6 +19,8 @@ from .schedule import Schedule
 
 Index = tuple[int, ...]
 Region = tuple[int, Box]
+Place = tuple[int, int]  # a job's number among those that run side by side, and their count
+_WORTH_A_PICK = 2**20  # bytes that need not move
 _LEFT_TO_USERS = 4  # partial results, which are added sooner than another round of tasks starts
 _SHARED_CELLS = 2**16, 2**28  # between which threads share one array, rather than copy its parts
 
@@ -25,12 +29,13 @@ class Template(NamedTuple):
     """A job, and where its arguments come from. It holds no names, so one plan serves many graphs."""
 
     job: Job
-    kind: str  # allocate, stages, combine, result
+    kind: str  # allocate, stages, pick, combine, result
     scalars: tuple[int, ...]  # slots of the program
     chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the index of one of its chunks
     after: tuple[int, ...]  # earlier templates
     result: tuple[int, Index] | None = None  # which output's chunk it makes
     packed: Packed | None = None
+    place: Place | None = None
 
 
 def write_jobs(
@@ -66,6 +71,8 @@ class _JobWriter:
         self.allocated: dict[int, int] = {}  # the job that allocates each shared result
         self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
         self.templates: list[Template] = []
+        self.made: dict[int, list[Region]] = defaultdict(list)  # by each job of stages
+        self.picks: dict[tuple[int, tuple[Region, ...]], int] = {}
         self.tiles: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
         self.edges = [[[0, *itertools.accumulate(chunks)] for chunks in leaf.chunks] for leaf in inputs]
         stages = [stage for group, _ in schedule.groups for stage in group.values()]
@@ -94,9 +101,9 @@ class _JobWriter:
         if self.shares_memory:
             self._gather_whole_inputs(group, cut)
             self._allocate_results(group)
-        for box in cut.boxes:
+        for n, box in enumerate(cut.boxes):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
-            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, parallel)
+            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, parallel, (n, cut.tasks))
         together = defaultdict(list)
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
@@ -166,11 +173,13 @@ class _JobWriter:
         reads: list[Region],
         made: dict[int, Box],
         parallel: bool = False,
+        place: Place | None = None,
     ) -> None:
         others = (op.attr for at, step in enumerate(self.pipeline.steps) if at not in stages for op in step.stage.loads)
         keep = tuple(sorted(made.keys() & {*others, *(ref.node for ref in self.pipeline.outputs)}))
-        template = self._template("stages", [read for read in reads if read[0] not in made], set(made))
+        template = self._template("stages", [read for read in reads if read[0] not in made], set(made), place)
         for buffer in keep:
+            self.made[len(self.templates)].append((buffer, made[buffer]))
             self.tiles[buffer][made[buffer]].append(len(self.templates))
         self.templates.append(
             template._replace(job=template.job._replace(passes=tuple(passes), keep=keep, parallel=parallel))
@@ -189,16 +198,21 @@ class _JobWriter:
         for buffer, box in regions:
             self.tiles[buffer][box] = jobs
 
-    def _template(self, kind: str, reads: list[Region], made: set[int]) -> Template:
+    def _template(self, kind: str, reads: list[Region], made: set[int], place: Place | None = None) -> Template:
         pipeline = self.pipeline
         blocks: dict[tuple[int, Index], Block] = {}
-        takes: dict[int, set[int]] = defaultdict(set)
+        wanted: dict[int, dict[int, Box]] = defaultdict(dict)
         for buffer, box in dict.fromkeys(reads):
             if buffer in pipeline.leaves and not self.tiles[buffer]:
                 blocks.update(self._blocks(buffer, box))
-            for place, jobs in self.tiles[buffer].items():
-                for maker in jobs if overlap(place, box) is not None else ():
-                    takes[maker].add(buffer)
+            for tile, jobs in self.tiles[buffer].items():
+                for maker in jobs if (part := overlap(tile, box)) is not None else ():
+                    is_whole = wanted[maker].get(buffer, part) != part or isinstance(pipeline.buffers[buffer].reducer, Top)
+                    wanted[maker][buffer] = tile if is_whole or part is None else part
+        takes: dict[int, set[int]] = defaultdict(set)
+        for maker, regions in wanted.items():
+            follows = (kind == "result" and len(wanted) == 1) or (place and place == self.templates[maker].place)
+            takes[maker if self.shares_memory or follows else self._picked(maker, regions)].update(regions)
         for buffer in sorted(made & self.allocated.keys()):
             takes[self.allocated[buffer]].add(buffer)
         blocks = dict(sorted(blocks.items()))
@@ -209,7 +223,24 @@ class _JobWriter:
             tuple(tuple(sorted(own)) for own in takes.values()),
         )
         job = Job(buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, ())
-        return Template(job, kind, tuple(pipeline.scalars[buffer] for buffer in scalars), tuple(blocks), tuple(takes))
+        slots = tuple(pipeline.scalars[buffer] for buffer in scalars)
+        return Template(job, kind, slots, tuple(blocks), tuple(takes), place=place)
+
+    def _picked(self, maker: int, wanted: dict[int, Box]) -> int:
+        """Dask moves a job's result whole. So where little of it is wanted elsewhere, another job picks that out."""
+        regions = tuple(sorted(wanted.items()))
+        if sum(map(self._nbytes, self.made[maker])) - sum(map(self._nbytes, regions)) < _WORTH_A_PICK:
+            return maker
+        if (maker, regions) not in self.picks:
+            buffers = {buffer: self.pipeline.buffers[buffer] for buffer in wanted}
+            job = Job(buffers, self.partial.intersection(wanted), (), (), (tuple(wanted),), (), combine=regions)
+            self.picks[maker, regions] = len(self.templates)
+            self.templates.append(Template(job, "pick", (), (), (maker,)))
+        return self.picks[maker, regions]
+
+    def _nbytes(self, region: Region) -> float:
+        buffer, box = region
+        return self.pipeline.nbytes(buffer) * math.prod(extents(box)) / math.prod(self.pipeline.buffers[buffer].shape)
 
     def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
         slot = self.pipeline.leaves[buffer]

@@ -1,20 +1,38 @@
 """`lower`: schedules each candidate on the real partitions, and writes the best as jobs."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..cost.operators import Rates
+from ..ir.inputs import Input, Output
+from ..ir.loops import ITERATIONS
 from ..ir.nodes import Program
 from ..plan.extract.chosen import chosen_program
-from ..plan.planner import Planned, timed
+from ..plan.planner import Planned, Problem, timed
+from .hoisting import hoist
 from .jobs import Template, write_jobs
 from .schedule import Schedule, schedules
-from .stages import build_pipeline
+from .stages import Pipeline, build_pipeline
+from .turning import turn
 
 
 class Alternative(NamedTuple):
     name: str
     seconds: float
     memory: float
+    moved: float
+
+
+class Once(NamedTuple):
+    """What a loop makes before its first iteration. The copies, and then the outputs, are further inputs."""
+
+    turned: tuple[int, ...]  # the slots of which it makes a transposed copy
+    inputs: tuple[Input, ...]  # with the further ones
+    outputs: tuple[Output, ...]
+    schedule: Schedule
+    seconds: float  # with the copying
+    templates: tuple[Template, ...] = ()
 
 
 class Lowered(NamedTuple):
@@ -28,6 +46,7 @@ class Lowered(NamedTuple):
     expanded: bool
     cut_short: bool
     timings: dict[str, float]
+    once: Once | None = None
 
     @property
     def sparse_outputs(self) -> list[bool]:
@@ -35,27 +54,70 @@ class Lowered(NamedTuple):
         return [sparse[number] for number in sorted(sparse)]
 
 
+class _Way(NamedTuple):
+    candidate: str
+    schedule: Schedule
+    once: Once | None
+
+    @property
+    def described(self) -> Alternative:
+        copying = ", with a transposed copy" * bool(self.once and self.once.turned)
+        schedule = self.schedule
+        name = f"{self.candidate}, {schedule.name}{copying}"
+        return Alternative(name, schedule.seconds, schedule.memory, schedule.moved)
+
+
 def lower(planned: Planned) -> Lowered:
-    (_, inputs, outputs, machine, settings), candidates, cut_short, timings = planned
+    problem, candidates, cut_short, timings = planned
+    _, inputs, outputs, machine, settings, _ = problem
+
+    def rank(way: _Way) -> tuple[float, float]:
+        excess, seconds = way.schedule.rank(machine)
+        if way.once is None:
+            return excess, seconds
+        return max(excess, way.once.schedule.rank(machine)[0]), seconds + way.once.seconds / ITERATIONS
+
     with timed(timings, "lowering"):
         # The paper's cost is the last word on the algebra.
         names = list(candidates)[-1:] if settings.cost == "nonzeros" else candidates
-        options = [
-            (name, schedule)
-            for name in names
-            for schedule in schedules(build_pipeline(candidates[name]), inputs, outputs, machine, settings.layout)
-        ]
-        options.sort(key=lambda option: option[1].rank(machine))
-        chosen, schedule = candidates[options[0][0]], options[0][1]
-        templates = tuple(write_jobs(schedule, inputs, outputs, settings.kernels, not machine.is_cluster))
+        ways = sorted((way for name in names for way in _ways(name, build_pipeline(candidates[name]), problem)), key=rank)
+        chosen, (_, schedule, once) = candidates[ways[0].candidate], ways[0]
+        how = settings.kernels, not machine.is_cluster
+        if once is not None:
+            inputs = once.inputs
+            once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, *how)))
+        templates = tuple(write_jobs(schedule, inputs, outputs, *how))
     outline = [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs
     return Lowered(
         templates,
-        hashlib.sha256(repr((planned.problem[:3], settings.kernels, machine.is_cluster, outline)).encode()).hexdigest(),
+        hashlib.sha256(repr((problem[:3], settings.kernels, machine.is_cluster, outline)).encode()).hexdigest(),
         chosen_program(chosen),
         schedule,
-        tuple(Alternative(f"{name}, {other.name}", other.seconds, other.memory) for name, other in options),
+        tuple(way.described for way in ways),
         any(option.method == "watched" for option in chosen.choice.values()),
         cut_short,
         timings,
+        once,
     )
+
+
+def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
+    _, inputs, outputs, machine, settings, loop = problem
+    if loop is None:
+        yield from (_Way(name, own, None) for own in schedules(pipeline, inputs, outputs, machine, settings.layout))
+        return
+    rates = Rates(machine)
+    variants: list[tuple[Pipeline, dict[int, Input]]] = [(pipeline, {})]
+    for slot, copy in loop.turned:
+        last, copies = variants[-1]
+        if (turned := turn(last, slot, len(inputs) + len(copies), rates)) is not None:
+            variants.append((turned, copies | {slot: copy}))
+    for variant, copies in variants:
+        given = (*inputs, *copies.values())
+        with_copies = loop._replace(constant=loop.constant.union(range(len(inputs), len(given))))
+        once, made, body, further = hoist(variant, given, with_copies, machine.loop_home)
+        first = schedules(once, given, made, machine, settings.layout, loop)[0]
+        seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies.values()))
+        before = Once(tuple(copies), (*given, *further), made, first, seconds)
+        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, loop):
+            yield _Way(name, schedule, before)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
 from .cuts import Cut, Cutter, kept_buffers
-from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps
+from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes
 from .stages import Pipeline
 from .unsharing import unshare
 
@@ -43,15 +44,20 @@ class Schedule(NamedTuple):
 
 
 def schedules(
-    pipeline: Pipeline, inputs: Sequence[Input], outputs: Sequence[Output], machine: Machine, only: str
+    pipeline: Pipeline,
+    inputs: Sequence[Input],
+    outputs: Sequence[Output],
+    machine: Machine,
+    only: str,
+    loop: Loop | None = None,
 ) -> list[Schedule]:
     """The ways to run the pipeline, best first. `only` is a layout, or "auto"."""
     layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
     if only != "auto":
         layouts = (only,)
-    found = [_schedule(pipeline, inputs, outputs, machine, layout, False) for layout in layouts]
+    found = [_schedule(pipeline, inputs, outputs, machine, layout, False, loop) for layout in layouts]
     if (unshared := unshare(pipeline)) is not None:
-        found += [_schedule(unshared, inputs, outputs, machine, layout, True) for layout in layouts]
+        found += [_schedule(unshared, inputs, outputs, machine, layout, True, loop) for layout in layouts]
     return sorted(found, key=lambda schedule: schedule.rank(machine))
 
 
@@ -62,10 +68,18 @@ def _schedule(
     machine: Machine,
     layout: str,
     recomputes: bool,
+    loop: Loop | None,
 ) -> Schedule:
-    groups = [
-        (group, Cutter(pipeline, group, inputs, outputs, machine).best()) for group in group_steps(pipeline, layout)
-    ]
+    groups, beside = [], dict[int, int]()
+    for buffer, slot in pipeline.leaves.items():
+        if loop and inputs[slot].home == "tasks" and (axis := loop.cut_axis(inputs[slot].shape, inputs[slot].sparse)) is not None:
+            beside[buffer] = axis
+    for group in group_steps(pipeline, layout):
+        cutter = Cutter(pipeline, group, inputs, outputs, machine, loop, beside)
+        groups.append((group, cut := cutter.best()))
+        if cut.edges == (cutter.agreed,):
+            axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
+            beside |= {buffer: axis for buffer, axis in axes if axis is not None}
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for group, _ in groups for b in kept_buffers(pipeline, group) - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.

@@ -10,9 +10,11 @@ from ..config import Settings
 from ..cost.machine import Machine
 from ..cost.operators import Rates
 from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
 from ..ir.nodes import Program
 from .extract.chosen import chosen_program
 from .extract.extractor import Extraction, extract
+from .extract.options import Options
 from .search.budget import Budget
 from .search.explore import Search
 
@@ -30,6 +32,7 @@ class Problem(NamedTuple):
     outputs: tuple[Output, ...]
     machine: Machine
     settings: Settings
+    loop: Loop | None = None
 
 
 class Planned(NamedTuple):
@@ -47,16 +50,15 @@ def timed(timings: dict[str, float], phase: str) -> Iterator[None]:
 
 
 def plan(problem: Problem) -> Planned:
-    program, inputs, outputs, machine, settings = problem
+    program, inputs, outputs, machine, settings, loop = problem
     budgets = {phase: Budget(share * settings.time_budget) for phase, share in _SHARES.items()}
     search, timings = Search(program, inputs, settings), dict[str, float]()
 
     def cheapest(ceiling: float) -> Extraction | None:
         with timed(timings, "greedy"):
             forms, by_nonzeros = search.graph.forms(), settings.cost == "nonzeros"
-            return extract(
-                forms, search.outputs, inputs, outputs, Rates(machine), budgets["improve"], ceiling, by_nonzeros
-            )
+            options = Options(forms, inputs, Rates(machine), loop)
+            return extract(options, search.outputs, outputs, budgets["improve"], ceiling, by_nonzeros)
 
     best = cheapest(math.inf)
     assert best is not None

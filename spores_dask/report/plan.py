@@ -12,9 +12,10 @@ from ..cost.machine import Machine
 from ..cost.stock import stock_seconds
 from ..lift.lifting import Lifting
 from .notation import Notation, letters
-from .stages import StageSummary, StepLeft, summarize, summarize_left
+from .stages import StageSummary, StepLeft, further_inputs, summarize, summarize_left
 
 _SHOWN_ALTERNATIVES = 4
+_HOMES = {"memory": "in memory", "cluster": "on the cluster", "tasks": "beside its tasks", "lazy": "not computed yet"}
 _CANCELLATION = (
     "Sums were multiplied out, so their terms may cancel. Cells that lose their digits are computed again as "
     "written, or give a CancellationWarning if that would take long. Set spores.expand to false to forbid this."
@@ -125,6 +126,8 @@ class Plan:
             yield f"As written: about {self._with_left(self.cost_before)}", self.before
         if self._solutions:
             yield f"Optimized: about {self._with_left(self.cost_after)}", self.after
+            if once := "\n".join(self._once_lines()):
+                yield "Once, before the first iteration", once
             yield f"Stages, on {_describe(self._machine)}", "\n".join(self._stage_lines())
             yield "Choices, by predicted time and memory per task", "\n".join(self._choices())
         notes = [_CANCELLATION] * self.expanded
@@ -168,14 +171,24 @@ class Plan:
         for n, part in enumerate(self._parts):
             if part.lowered:
                 solution, prefix = part.lowered, "s" if n == 0 else f"s{n + 1}."
-                yield from summarize(
-                    solution.schedule, solution.templates, self._leaves(part), part.lifted.scalars, prefix
-                )
+                leaves = self._leaves(part) + further_inputs(solution.once, self._leaves(part))
+                yield from summarize(solution.schedule, solution.templates, leaves, part.lifted.scalars, prefix)
+
+    def _once_lines(self) -> Iterator[str]:
+        for part in self._parts:
+            if once := part.lowered and part.lowered.once:
+                leaves = self._leaves(part)
+                yield from (f"{leaves[slot]}', a transposed copy of {leaves[slot]}" for slot in once.turned)
+                leaves += further_inputs(once, leaves)
+                named = dict(zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True))
+                called = {ref.node: name for ref, name in named.items()}
+                stages = summarize(once.schedule, once.templates, leaves, part.lifted.scalars, "t", called)
+                yield from (stage.formula for stage in stages)
 
     def _inputs(self, part: Part) -> Iterator[str]:
         for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
             kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
-            home = {"memory": "in memory", "cluster": "on the cluster", "lazy": "not computed yet"}[leaf.home]
+            home = _HOMES[leaf.home]
             guess = " (so the entries are a guess: persist it first)" * (leaf.sparse and leaf.home == "lazy")
             blocks = _shape(tuple(map(len, leaf.chunks)))
             yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {home}{guess}"
@@ -195,6 +208,7 @@ class Plan:
             written = [other for other in solution.alternatives if other.name.startswith("as written")][:1]
             for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
+                costs += f"; {format_bytes(int(other.moved))} moved" * self._machine.is_cluster
                 yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"
 
 

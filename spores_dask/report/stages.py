@@ -1,13 +1,14 @@
 """A schedule as rows of a table: one for each stage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..cost.machine import Machine
 from ..cost.stock import leftover_seconds
 from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
+from ..lower.lowering import Once
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
 from .notation import Text, index_name, name_of
@@ -57,12 +58,20 @@ def summarize_left(step: Leftover, machine: Machine) -> StepLeft:
     return StepLeft(made.shape, int(made.nbytes), int(made.chunk_bytes), int(read), leftover_seconds(step, machine))
 
 
+def further_inputs(once: Once | None, leaves: Sequence[str]) -> list[str]:
+    """Names for what a loop makes before its first iteration."""
+    if once is None:
+        return []
+    return [f"{leaves[slot]}'" for slot in once.turned] + [f"c{n + 1}" for n in range(len(once.outputs))]
+
+
 def summarize(
     schedule: Schedule,
     templates: Sequence[Template],
     leaves: Sequence[str],
     scalars: Sequence[object],
     prefix: str,
+    called: Mapping[int, str] | None = None,
 ) -> list[StageSummary]:
     pipeline = schedule.pipeline
     names = {buffer: leaves[slot] for buffer, slot in pipeline.leaves.items()}
@@ -78,7 +87,7 @@ def summarize(
     rows: list[StageSummary] = []
     for number, (group, cut) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
-            names[stage.target] = f"{prefix}{len(rows) + 1}"
+            names[stage.target] = (called or {}).get(stage.target, f"{prefix}{len(rows) + 1}")
             shape = pipeline.buffers[stage.target].shape
             rows.append(
                 StageSummary(

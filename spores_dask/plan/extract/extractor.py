@@ -34,17 +34,14 @@ class Extraction(NamedTuple):
 
 
 def extract(
-    forms: dict[int, list[Form]],
+    options: Options,
     outputs: Sequence[Ref],
-    inputs: Sequence[Input],
     wanted: Sequence[Output],
-    rates: Rates,
     budget: Budget,
     ceiling: float = math.inf,
     by_nonzeros: bool = False,
 ) -> Extraction | None:
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
-    options = Options(forms, inputs, rates)
     patterns = options.patterns
     sparse = [own.sparse is not False and patterns.is_sparse(r.node) for r, own in zip(outputs, wanted, strict=True)]
     roots = [

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ...cost.operators import Rates
 from ...ir.inputs import Input
+from ...ir.loops import ITERATIONS, Loop
 from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
 from ...runtime.matrices import is_matrix_product
 from ..search.values import Form, Origin
@@ -71,14 +72,15 @@ def inline(ref: Ref, pattern: Pattern) -> Goal:
 class Options:
     """Lists and prices the options of each goal."""
 
-    def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
-        self.inputs, self.rates = inputs, rates
+    def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates, loop: Loop | None = None) -> None:
+        self.inputs, self.rates, self.loop = inputs, rates, loop
         self.patterns = Patterns(forms, inputs)
         self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
         self.squaring = {value for value, own in forms.items() if any(Origin.SQUARING in f.origin for f in own)}
         self.forms = {value: _accurate(own, value in self.squaring) for value, own in self.all_forms.items()}
         self.recipes = Recipes(self.all_forms, inputs, rates.machine)
         self._regrouped = _regrouped(self.all_forms, self.forms)
+        self._constant = _constant(self.all_forms, loop.constant) if loop else set()
 
     def shape(self, value: int) -> tuple[int, ...]:
         return self.all_forms[value][0].node.shape
@@ -97,9 +99,20 @@ class Options:
                     "terms": self._terms,
                     "sampled": self._sampled,
                 }[goal.storage]
-                found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
+                times = ITERATIONS if self.is_made_once(goal) else 1
+                own = (option for option in make(goal) if option.seconds <= ceiling * times)
+                found[goal] = [o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in own]
                 pending += [need for option in found[goal] for need in option.needs]
         return found
+
+    def is_made_once(self, goal: Goal) -> bool:
+        """Will a loop keep it from one iteration to the next?"""
+        if goal.value not in self._constant or goal.storage != "dense":
+            return False
+        return math.prod(self.shape(goal.value)) <= max((leaf.stored for leaf in self.inputs), default=0)
+
+    def _reads_constants(self, option: Option) -> bool:
+        return self._constant.issuperset(need.value for need in option.needs)
 
     def _dense(self, goal: Goal) -> Iterator[Option]:
         for form in _accurate(self.all_forms[goal.value], False) if goal.is_term else self.forms[goal.value]:
@@ -301,6 +314,18 @@ class Options:
                 needs = tuple([Goal("inline", ref.node, pattern, ref.labels) for ref in operands])
                 seconds = 0 if node.attr == AT else self.rates.compute(node, entries, lanes * math.prod(node.summed))
                 yield Option("compute", needs, seconds, form, bias=_bias(form))
+
+
+def _constant(forms: dict[int, list[Form]], slots: frozenset[int]) -> set[int]:
+    """The values that can be made from the inputs in these slots alone."""
+    found, count = set[int](), -1
+    while len(found) > count:
+        count = len(found)
+        for value in forms.keys() - found:
+            nodes = (form.node for form in forms[value] if form.node.op != "leaf" or form.node.attr in slots)
+            if any(found.issuperset(ref.node for ref in node.operands) for node in nodes):
+                found.add(value)
+    return found
 
 
 def _bias(form: Form) -> float:
