@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .io.files import read_matrix as read_matrix
     from .io.files import read_svmlight as read_svmlight
     from .io.files import read_triplets as read_triplets
+    from .loops.states import iterate as iterate
     from .report.plan import Plan as Plan
     from .tracing.decorator import function as function
 
@@ -31,6 +32,7 @@ _MODULES = {
     "api.explanation": ("check", "equivalent", "explain"),
     "io.arrays": ("asarray",),
     "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
+    "loops.states": ("iterate",),
     "report.plan": ("Plan",),
     "tracing.decorator": ("function",),
 }

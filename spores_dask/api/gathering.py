@@ -9,6 +9,7 @@ from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
 
+from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..runtime.boxes import chunk_boxes
 from ..runtime.sharing import rejoined
 
@@ -33,10 +34,10 @@ def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool 
     graph = {}
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():
         graph.update(layer.mapping)
-    allocating = []
-    if get in (dask.threaded.get, dask.local.get_sync):
-        allocating = [key for key in graph if key[0].startswith("spores-allocate-")]
-    allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
+    is_local = get in (dask.threaded.get, dask.local.get_sync)
+    allocating = [key for key in graph if key[0].startswith("spores-allocate-")] if is_local else []
+    with allowing(0 if is_local else sum(bytes_on_purpose(array.dask) for array in arrays)):
+        allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
     unclaimed = {id(array.base) for own in allocated for array in own.values()}
     return [_joined(array, blocks, unclaimed) for array, blocks in zip(arrays, results, strict=True)]
 

@@ -1,5 +1,6 @@
 """The third answer: a benchmark's source in plain NumPy, on a densified corner. It tells which side is wrong."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import dask
@@ -69,7 +70,16 @@ class _NumPyEngine:
     def compute(self, step: Any, X: Array, *arguments: Any) -> Any:
         return step(np.asarray(X), *arguments)
 
-    keep_first = compute
+    def keep_first(self, step: Any, X: Array, *arguments: Any, count: int = 1) -> Any:
+        return self.compute(step, X, *arguments)
+
+    def transposed(self, X: Array) -> np.ndarray:
+        return np.asarray(X).T
+
+    def iterate(self, step: Any, state: tuple[Any, ...], X: Array, *arguments: Any) -> Iterator[Any]:
+        while True:
+            state = dask.compute(*step(*state, np.asarray(X), *arguments))
+            yield state
 
     def rows(self, values: np.ndarray, X: Array) -> np.ndarray:
         return values

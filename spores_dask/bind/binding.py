@@ -62,7 +62,9 @@ class Binding(NamedTuple):
         places = {key: own.place for key, own in zip(keys, self.templates, strict=True) if self.homes and own.place}
         for name, own in tasks.items():
             if own:
-                graph.layers[name] = MaterializedLayer(own, (self.annotations or {}) | pinned(places, self.homes) or None)
+                graph.layers[name] = MaterializedLayer(
+                    own, (self.annotations or {}) | pinned(places, self.homes) or None
+                )
                 graph.dependencies[name] = needs[name] - {name}
 
     def _shares(self, template: Template) -> dict[int, Share]:

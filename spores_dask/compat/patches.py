@@ -3,6 +3,7 @@
 from .concatenation import allow_mixed_concatenation, allow_mixed_stacking
 from .fill_values import keep_fill_values
 from .indexing import allow_sparse_indexing, keep_assigned_layers
+from .large_graphs import allow_data_in_graphs
 from .private import patching
 from .sparse_cache import cache_sparse_functions
 from .stacked_solves import allow_stacked_solves
@@ -20,6 +21,8 @@ def apply_patches() -> None:
         allow_stacked_solves()
     with patching("sparse will compile its functions again in every process"):
         cache_sparse_functions()
+    with patching("Dask will warn of large graphs when data comes from the client's memory"):
+        allow_data_in_graphs()
     with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):
         keep_fill_values()
         prepare_every_cluster()

@@ -1,7 +1,5 @@
 """The workers that a plan will run on, and the few constants of the cost model."""
 
-import time
-import weakref
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,11 +9,11 @@ from dask.utils import parse_bytes
 from distributed.system import memory_limit
 
 from ..cluster.connections import any_client
+from ..cluster.placement import workers_of
 from ..config import Settings
 from ..ir.inputs import Input
 
 _WORTH_HOLDING = 50_000  # entries; fewer move between workers in less time than a task takes to start
-_RECOUNT_AFTER = 2.0  # seconds for which a cluster's size is taken to hold
 
 
 class Machine(NamedTuple):
@@ -47,7 +45,6 @@ class Machine(NamedTuple):
 
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)
-_sizes: "weakref.WeakKeyDictionary[Any, tuple[float, list[dict[str, Any]]]]" = weakref.WeakKeyDictionary()
 
 
 def current_machine(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Machine:
@@ -76,26 +73,13 @@ def _share(memory: float, threads: int) -> float:
 
 
 def _describe_cluster(client: Any) -> Machine:
-    asked, workers = _sizes.get(client, (0.0, []))
-    if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
-        workers = _workers_of(client)
-        _sizes[client] = time.monotonic(), workers
     # An adaptive cluster may have no workers yet.
-    workers = workers or [{"nthreads": CPU_COUNT, "memory_limit": None}]
+    workers = list(workers_of(client).values()) or [{"nthreads": CPU_COUNT, "memory_limit": None}]
     return _CLUSTER._replace(
         workers=len(workers),
         threads=sum(worker["nthreads"] for worker in workers),
         task_memory=min(_share(worker["memory_limit"] or _own_memory(), worker["nthreads"]) for worker in workers),
     )
-
-
-def _workers_of(client: Any) -> list[dict[str, Any]]:
-    """An asynchronous client cannot be asked. It gives the totals that it last heard, which are shared out."""
-    info = client.scheduler_info(n_workers=-1)
-    listed = list(info.get("workers", {}).values())
-    if (count := info.get("n_workers", 0)) <= len(listed):
-        return listed
-    return [{"nthreads": max(1, info["total_threads"] // count), "memory_limit": info["total_memory"] / count}] * count
 
 
 def _override(machine: Machine, given: dict[str, Any]) -> Machine:

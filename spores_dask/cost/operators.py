@@ -92,7 +92,9 @@ class Rates:
         """Making a transposed copy, on all threads. Each task deals a piece to every other."""
         machine = self.machine
         each = 25 * machine.entry + 16 * machine.byte
-        return copy.stored * each / machine.threads + machine.call + len(copy.chunks[0]) * machine.threads * machine.task
+        return (
+            copy.stored * each / machine.threads + machine.call + len(copy.chunks[0]) * machine.threads * machine.task
+        )
 
     def compute(self, node: Node, entries: float, lanes: float) -> float:
         """An operator at each entry of a loop."""

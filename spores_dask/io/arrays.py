@@ -14,6 +14,7 @@ from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import make_array, meta_of, redeclare
+from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from ..runtime.chunks import coo, is_sparse, to_coo
 from .chunking import Chunks, auto_chunks
@@ -33,9 +34,9 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
         values = np.asarray(x)
         if values.dtype.kind not in "biufc":
             raise TypeError(f"asarray needs numbers, but {type(x).__name__} gave dtype {values.dtype}")
-        return da.from_array(x if np.ma.isMaskedArray(x) else values, chunks=chunks, name=False)
+        return _on_purpose(da.from_array(x if np.ma.isMaskedArray(x) else values, chunks=chunks, name=False), values)
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
-        return da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False)
+        return _on_purpose(da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False), x)
     if x.ndim == 2:
         return _from_rows(_as_csr(x), chunks)
     whole = to_coo(x)
@@ -49,6 +50,27 @@ def as_rows(x: Array) -> scipy.sparse.csr_array:
     values = iter(dask.compute(*blocks.ravel(), optimize_graph=False))
     grid = [[_as_csr(next(values)) for _ in row] for row in blocks]
     return scipy.sparse.vstack([scipy.sparse.hstack(row, format="csr") for row in grid], format="csr")
+
+
+def lazy_pattern(x: Array) -> tuple[Array, Array]:
+    """The `indptr` and `indices` of `as_rows(x)`, persisted where the chunks are."""
+    counts, indices = (
+        da.blockwise(part, "i", x, "ij", concatenate=False, meta=np.empty(0, dtype))
+        for part, dtype in ((_row_counts, np.int64), (_columns, _index_dtype(x.shape[1:])))
+    )
+    counts, indices = dask.persist(counts, indices)
+    sizes = counts.map_blocks(np.sum, keepdims=True, chunks=(1,), dtype=np.int64).compute()
+    indptr = da.concatenate([da.zeros(1, dtype=np.int64), counts.cumsum(0)]).persist()
+    return indptr, make_array(indices.dask, indices.name, (tuple(sizes.tolist()),), meta_of(indices))
+
+
+def _row_counts(row: list[Any]) -> np.ndarray:
+    return np.diff(scipy.sparse.hstack(list(map(_as_csr, row)), format="csr").indptr).astype(np.int64)
+
+
+def _columns(row: list[Any]) -> np.ndarray:
+    rows = scipy.sparse.hstack(list(map(_as_csr, row)), format="csr")
+    return rows.indices.astype(_index_dtype(rows.shape[1:]), copy=False)
 
 
 def transposed(x: Array) -> Array:
@@ -122,7 +144,12 @@ def split_columns(coords: np.ndarray, data: np.ndarray, height: int, widths: tup
 def _from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype: Any) -> Array:
     name = f"sparse-{uuid.uuid4().hex}"
     graph = HighLevelGraph({name: {(name, *index): block for index, block in blocks.items()}}, {name: set()})
-    return make_array(graph, name, chunks, empty_meta(len(chunks), dtype, True))
+    return _on_purpose(make_array(graph, name, chunks, empty_meta(len(chunks), dtype, True)), *blocks.values())
+
+
+def _on_purpose(array: Array, *data: Any) -> Array:
+    sent_on_purpose(array.dask.layers[array.name], sum(own.nbytes for own in data))
+    return array
 
 
 def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:

@@ -16,6 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from ..cluster.connections import call_on_each, current_client
 from ..compat.dask_internals import make_array
+from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from ..runtime.entries import canonical
 from .arrays import is_auto, normalize, split_columns
@@ -98,9 +99,11 @@ class Parsed:
         values = (
             dask.threaded.get(graph, keys) if self._scheduler is None else self._scheduler.get(graph, keys, sync=False)
         )
-        return make_array(
+        array = make_array(
             HighLevelGraph({name: dict(zip(keys, values, strict=True))}, {name: set()}), name, sizes, meta
         )
+        sent_on_purpose(array.dask.layers[name], 0 if self._scheduler else sum(chunk.nbytes for chunk in values))
+        return array
 
 
 def _summary(piece: Piece) -> tuple[Any, np.ndarray, int, np.dtype]:

@@ -17,7 +17,9 @@ class Input(NamedTuple):
     ndim: int  # of that array
     dtype: str
     entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
-    home: str  # "memory" (the client's), "cluster", "tasks" (beside those that read it), or "lazy" (entries are a guess)
+    home: (
+        str  # "memory" (the client's), "cluster", "tasks" (beside those that read it), or "lazy" (entries are a guess)
+    )
     has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
     fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
     pattern_only: bool = False  # of such an input, this one is true where it has an entry

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ..cluster.placement import Place
 from ..ir.inputs import Input, Output
 from ..ir.nodes import Top
 from ..runtime.boxes import chunk_boxes, extents, overlap
@@ -19,7 +20,6 @@ from .schedule import Schedule
 
 Index = tuple[int, ...]
 Region = tuple[int, Box]
-Place = tuple[int, int]  # a job's number among those that run side by side, and their count
 _WORTH_A_PICK = 2**20  # bytes that need not move
 _LEFT_TO_USERS = 4  # partial results, which are added sooner than another round of tasks starts
 _SHARED_CELLS = 2**16, 2**28  # between which threads share one array, rather than copy its parts
@@ -207,7 +207,9 @@ class _JobWriter:
                 blocks.update(self._blocks(buffer, box))
             for tile, jobs in self.tiles[buffer].items():
                 for maker in jobs if (part := overlap(tile, box)) is not None else ():
-                    is_whole = wanted[maker].get(buffer, part) != part or isinstance(pipeline.buffers[buffer].reducer, Top)
+                    is_whole = wanted[maker].get(buffer, part) != part or isinstance(
+                        pipeline.buffers[buffer].reducer, Top
+                    )
                     wanted[maker][buffer] = tile if is_whole or part is None else part
         takes: dict[int, set[int]] = defaultdict(set)
         for maker, regions in wanted.items():

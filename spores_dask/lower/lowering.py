@@ -80,7 +80,9 @@ def lower(planned: Planned) -> Lowered:
     with timed(timings, "lowering"):
         # The paper's cost is the last word on the algebra.
         names = list(candidates)[-1:] if settings.cost == "nonzeros" else candidates
-        ways = sorted((way for name in names for way in _ways(name, build_pipeline(candidates[name]), problem)), key=rank)
+        ways = sorted(
+            (way for name in names for way in _ways(name, build_pipeline(candidates[name]), problem)), key=rank
+        )
         chosen, (_, schedule, once) = candidates[ways[0].candidate], ways[0]
         how = settings.kernels, not machine.is_cluster
         if once is not None:

@@ -72,7 +72,11 @@ def _schedule(
 ) -> Schedule:
     groups, beside = [], dict[int, int]()
     for buffer, slot in pipeline.leaves.items():
-        if loop and inputs[slot].home == "tasks" and (axis := loop.cut_axis(inputs[slot].shape, inputs[slot].sparse)) is not None:
+        if (
+            loop
+            and inputs[slot].home == "tasks"
+            and (axis := loop.cut_axis(inputs[slot].shape, inputs[slot].sparse)) is not None
+        ):
             beside[buffer] = axis
     for group in group_steps(pipeline, layout):
         cutter = Cutter(pipeline, group, inputs, outputs, machine, loop, beside)

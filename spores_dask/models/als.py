@@ -1,6 +1,5 @@
 """Alternating least squares, with a few conjugate-gradient steps for each row in each half of a sweep."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import dask.array as da
@@ -10,9 +9,12 @@ from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..cluster.connections import current_client
-from ..io.arrays import as_rows, transposed
-from .engine import place
+from ..compat.indexing import densified
+from ..io.arrays import as_rows, lazy_pattern
+from .engine import drawn
 from .factors import FactorModel
+from .kept import Gathered, Pattern
+from .storage import MAPPED_BYTES
 
 _CG_STEPS = 3
 _TINY = 1e-300
@@ -42,8 +44,15 @@ def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, a
     return U
 
 
+def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any) -> tuple[Array, Array, Array]:
+    row_penalty, col_penalty, *feedback = rest
+    U = improve_rows(X, U, V, row_penalty, *feedback)
+    V = improve_rows(by_columns, V, U, col_penalty, *feedback)
+    return U, V, squared_error(X, U, V, *feedback) + (row_penalty * U * U).sum() + (col_penalty * V * V).sum()
+
+
 def _counts(X: Array) -> tuple[Array, ...]:
-    return (X != 0).sum(axis=1), (X != 0).sum(axis=0), X.sum(), abs(X).sum()
+    return (X != 0).sum(axis=1), (X != 0).sum(axis=0), (X != 0).sum(), X.sum(), abs(X).sum()
 
 
 def _pattern(X: Array) -> scipy.sparse.csr_array:
@@ -68,10 +77,13 @@ class ALS(FactorModel):
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
+        checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
+        checkpoint_every: The iterations from one checkpoint to the next.
         random_state: Seeds the first factors.
     """
 
     _needed = ("row_factors_", "col_factors_", "mean_")
+    col_factors_ = Gathered()
 
     def __init__(
         self,
@@ -86,6 +98,8 @@ class ALS(FactorModel):
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_every: int = 10,
         random_state: Any = None,
     ) -> None:
         self.n_components, self.feedback, self.alpha, self.reg, self.penalty = (
@@ -97,6 +111,7 @@ class ALS(FactorModel):
         )
         self.max_iter, self.tol, self.optimize, self.verbose = max_iter, tol, optimize, verbose
         self.warm_start, self.random_state = warm_start, random_state
+        self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any = None) -> "ALS":
         self._check_loop()
@@ -106,18 +121,23 @@ class ALS(FactorModel):
         self._check_choice("feedback", ("explicit", "implicit"))
         self._check_choice("penalty", ("auto", "plain", "weighted"))
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, total, magnitude = self._engine(optimize=True).compute(_counts, X)
-        observed, random = max(1, counts[0].sum()), check_random_state(self.random_state)
+        *counts, observed, total, magnitude = self._engine(optimize=True).keep_first(_counts, X, count=2)
+        observed, random, engine = max(1, observed), check_random_state(self.random_state), self._engine(self.optimize)
+        counts = list(map(densified, counts))
         scale = 0.01 if self._implicit else 2 * np.sqrt(magnitude / observed / self.n_components)
         factors = []
         for name, own in zip(("row_factors_", "col_factors_"), counts, strict=True):
             start = self._resumed(name, (len(own), self.n_components))
-            start = scale * random.random_sample((len(own), self.n_components)) if start is None else start
+            start = scale * drawn(random, "random_sample", (len(own), self.n_components)) if start is None else start
             factors.append(start * (own > 0)[:, None])
-        self._iterate(self._sweeps(X, *factors, *map(self._penalty, counts)))
+        constants = X, engine.transposed(X), *map(self._penalty, counts), *self._feedback
+        states = engine.iterate(sweep, (*factors, 0.0), *constants, **self._checkpoints)
+        self.row_factors_, self.col_factors_ = self._factors(
+            states, lambda *losses: losses[-2] - losses[-1] <= self.tol * losses[-1]
+        )
         self.mean_ = float(total / observed)
         # A cluster may be gone before the first recommendation.
-        self._seen: Any = X if current_client() is None else _pattern(X)
+        self._seen: Any = X if current_client() is None else Pattern(*lazy_pattern(X), X.shape[1])
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -143,8 +163,8 @@ class ALS(FactorModel):
     @property
     def seen_(self) -> scipy.sparse.csr_array:
         """Which cells of the training matrix were stored."""
-        if isinstance(self._seen, Array):
-            self._seen = _pattern(self._seen)
+        if isinstance(self._seen, Array | Pattern):
+            self._seen = _pattern(self._seen) if isinstance(self._seen, Array) else self._seen.whole()
         return self._seen
 
     def __getstate__(self) -> dict[str, Any]:
@@ -156,8 +176,8 @@ class ALS(FactorModel):
         return tags
 
     @property
-    def _left_out(self) -> scipy.sparse.csr_array:
-        return self.seen_
+    def _left_out(self) -> Any:
+        return self._seen if isinstance(self._seen, Pattern) else self.seen_
 
     @property
     def _unobserved_value(self) -> float:
@@ -172,26 +192,16 @@ class ALS(FactorModel):
         return self._implicit, float(self.alpha)
 
     def _stored(self) -> dict[str, Any]:
-        return super()._stored() | {"seen_indptr": self.seen_.indptr, "seen_indices": self.seen_.indices}
+        return super()._stored() | {"seen_indptr": self._left_out.indptr, "seen_indices": self._left_out.indices}
 
     def _restore(self, arrays: dict[str, np.ndarray]) -> None:
         super()._restore(arrays)
-        indices, shape = arrays["seen_indices"], (len(self.row_factors_), len(self.col_factors_))
-        self._seen = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, arrays["seen_indptr"]), shape)
-        self._seen.check_format()
+        if len(indptr := arrays["seen_indptr"]) != len(self.row_factors_) + 1:
+            raise ValueError("it lists the seen cells of another number of rows")
+        self._seen = Pattern(indptr, indices := arrays["seen_indices"], len(self.col_factors_))
+        if indices.nbytes <= MAPPED_BYTES:
+            self._seen = self._seen.whole()
 
-    def _penalty(self, counts: np.ndarray) -> np.ndarray:
+    def _penalty(self, counts: Any) -> Any:
         weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)
-        return float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones(len(counts)))[:, None]
-
-    def _sweeps(
-        self, X: Array, U: np.ndarray, V: np.ndarray, row_penalty: np.ndarray, col_penalty: np.ndarray
-    ) -> Iterator[tuple[float, bool]]:
-        engine, by_columns, before = self._engine(self.optimize), place(transposed(X)), np.inf
-        while True:
-            U = self.row_factors_ = engine.compute(improve_rows, X, U, V, row_penalty, *self._feedback)
-            V = self.col_factors_ = engine.compute(improve_rows, by_columns, V, U, col_penalty, *self._feedback)
-            norms = sum(np.einsum("ik,ik->i", F, F) @ p[:, 0] for F, p in ((U, row_penalty), (V, col_penalty)))
-            loss = float(engine.compute(squared_error, X, U, V, *self._feedback) + norms)
-            yield loss, before - loss <= self.tol * loss
-            before = loss
+        return float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones_like(counts, float))[:, None]

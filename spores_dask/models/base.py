@@ -13,12 +13,14 @@ import sparse
 from dask.array.core import Array
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float64, asarray
+from ..loops.checkpoints import Checkpoint
 from . import storage
 from .engine import Engine, place
+from .kept import kept_of
 from .source import Source
 
 
@@ -36,6 +38,8 @@ class Model(BaseEstimator):
     optimize: bool
     verbose: bool
     warm_start: bool
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_every: int = 10
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
     _engine = Engine  # what runs the steps; the benchmarks' third answer has NumPy run them
 
@@ -43,8 +47,9 @@ class Model(BaseEstimator):
         """Writes the fitted model to a file that `spores_dask.models.load` reads."""
         if not type(self).__module__.startswith(f"{__package__}."):
             raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(self).__name__}")
-        check_is_fitted(self, self._needed)
-        storage.write(path, type(self).__name__, self.get_params(), self._stored(), overwrite)
+        self._check_fitted()
+        parameters = {name: value for name, value in self.get_params().items() if not name.startswith("checkpoint")}
+        storage.write(path, type(self).__name__, parameters, self._stored(), overwrite)
 
     def set_source(self, row_ids: Any = None, col_ids: Any = None, **facts: Any) -> Self:
         """Records what the training data called the rows and columns, for `spores-dask predict`. `save` keeps it.
@@ -57,7 +62,7 @@ class Model(BaseEstimator):
             facts: `zero_based`, whether svmlight's feature indices counted from 0; `id_columns`, the two
                 columns of the table that held the ids; and `file_format`.
         """
-        check_is_fitted(self, self._needed)
+        self._check_fitted()
         source = Source(row_ids, col_ids, **facts)
         for name, ids, count in zip(("row_ids", "col_ids"), (row_ids, col_ids), self._id_counts, strict=True):
             if ids is not None and (np.shape(ids) != (count,) or len(set(map(str, ids))) < count):
@@ -74,7 +79,11 @@ class Model(BaseEstimator):
 
     @property
     def _id_counts(self) -> tuple[int, int]:
-        return len(getattr(self, "row_factors_", ())), self.n_features_in_
+        return kept_of(self, "row_factors_").shape[0] if "row_factors_" in vars(self) else 0, self.n_features_in_
+
+    def _check_fitted(self) -> None:
+        """Without reading the attributes, which would gather them."""
+        check_is_fitted(self, [name for name in self._needed if name not in vars(self)])
 
     def _forget_source(self) -> None:
         for name in Source._fields:
@@ -137,11 +146,30 @@ class Model(BaseEstimator):
     def _check_loop(self) -> None:
         self._check("max_iter", 1, whole=True)
         self._check("tol")
+        self._check("checkpoint_every", 1, whole=True)
+        if self.checkpoint is not None and not self.optimize:
+            raise ValueError("A checkpoint needs optimize=True")
 
-    def _iterate(self, iterations: Iterator[tuple[float, bool]]) -> None:
-        """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached."""
-        history, converged = list[float](), False
-        with tqdm(total=self.max_iter, desc=type(self).__name__, disable=not self.verbose) as bar:
+    @property
+    def _checkpoints(self) -> dict[str, Any]:
+        return (
+            {}
+            if self.checkpoint is None
+            else {"checkpoint": self.checkpoint, "checkpoint_every": self.checkpoint_every}
+        )
+
+    def _iterate(self, iterations: Iterator[tuple[float, bool]], history: list[float]) -> None:
+        """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached.
+
+        `history` has the losses up to the checkpoint, if the fit goes on from one.
+        """
+        if len(history) >= self.max_iter:
+            raise ValueError(
+                f"The checkpoint in {self.checkpoint} is from iteration {len(history)} already. "
+                "Raise max_iter, or delete it."
+            )
+        converged = False
+        with tqdm(total=self.max_iter, initial=len(history), desc=type(self).__name__, disable=not self.verbose) as bar:
             while len(history) < self.max_iter and not (converged and self.tol):
                 loss, converged = next(iterations)
                 if not np.isfinite(loss):
@@ -151,38 +179,16 @@ class Model(BaseEstimator):
                 bar.update()
             bar.total = len(history)
         self.loss_history_, self.n_iter_ = np.array(history), len(history)
+        if self.checkpoint is not None:
+            Checkpoint(self.checkpoint).remove()
         if self.tol and not converged:
             message = f"{type(self).__name__} did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    def _resumed(self, attribute: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        """What the last fit left, under `warm_start`."""
-        if not self.warm_start or not hasattr(self, attribute):
+    def _resumed(self, attribute: str, shape: tuple[int, ...]) -> Any:
+        """What the last fit left, under `warm_start`, or else None."""
+        if not self.warm_start or attribute not in vars(self):
             return None
-        if (value := np.array(getattr(self, attribute), float)).shape != shape:
+        if (value := kept_of(self, attribute).as_it_is().astype(float)).shape != shape:
             raise ValueError(f"warm_start needs {attribute} of shape {shape}, but the last fit left {value.shape}")
         return value
-
-
-def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> np.ndarray:
-    """A vector with one value for each row of X."""
-    if values is None:
-        raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
-    vector = column_or_1d(values.compute() if isinstance(values, Array) else values, warn=name == "y", input_name=name)
-    if len(vector) != X.shape[0]:
-        raise ValueError(
-            f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}"
-        )
-    vector = vector.astype(np.float64) if numeric else vector
-    if vector.dtype.kind == "f" and not np.isfinite(vector).all():
-        raise ValueError(f"Input {name} contains {'NaN' if np.isnan(vector).any() else 'infinity'}.")
-    return vector
-
-
-def row_weights(sample_weight: Any, X: Array) -> np.ndarray:
-    if sample_weight is None or np.isscalar(sample_weight):
-        sample_weight = np.full(X.shape[0], 1.0 if sample_weight is None else sample_weight)
-    weights = per_row(sample_weight, "sample_weight", X)
-    if (weights < 0).any() or not weights.any():
-        raise ValueError("sample_weight must have no negative weight, and not all weights may be zero")
-    return weights

@@ -6,13 +6,13 @@ import numpy as np
 from dask.array.core import Array
 from scipy import special
 from sklearn.base import ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from .base import Model, per_row, row_weights
+from .base import Model
 from .engine import Engine
 from .losses import Deviance, Softmax, SquaredHinge
 from .newton import Newton, scores
+from .targets import classes_and_labels, per_row, row_weights
 
 
 class _Classifier(ClassifierMixin, Model):
@@ -30,27 +30,25 @@ class _Classifier(ClassifierMixin, Model):
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_every: int = 10,
     ) -> None:
         self.C, self.fit_intercept, self.max_iter, self.tol = C, fit_intercept, max_iter, tol
         self.optimize, self.verbose, self.warm_start = optimize, verbose, warm_start
+        self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_loop()
         self._check("C", strictly=True)
         X, engine = self._matrix(X, reset=True), self._engine(self.optimize)
         y, weights = per_row(y, "y", X, numeric=False), row_weights(sample_weight, X)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        if len(np.unique(labels[weights > 0])) < 2:
-            raise ValueError(
-                f"{type(self).__name__} needs at least 2 classes, but y has only one class: {y[weights > 0][0]}"
-            )
+        classes, labels = classes_and_labels(y, weights, X, type(self).__name__)
         count = 1 if len(classes) == 2 else len(classes)
         start = np.zeros((X.shape[1] + 1, count))
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
-        newton = self._newton(engine, X, engine.rows(labels.astype(float), X), count, engine.rows(self.C * weights, X))
-        self._iterate(newton.iterations(start[:, 0] if count == 1 else start, self.tol))
+        newton = self._newton(engine, X, engine.rows(labels, X), count, engine.rows(self.C * weights, X))
+        self._iterate(*newton.resumed(start[:, 0] if count == 1 else start, self.tol, **self._checkpoints))
         parameters = newton.parameters.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
         return self
@@ -82,6 +80,8 @@ class L2SVM(_Classifier):
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the coefficients of the last fit.
+        checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
+        checkpoint_every: The iterations from one checkpoint to the next.
     """
 
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:

@@ -1,9 +1,10 @@
 """Runs a model's steps, through the optimizer or on stock Dask.
 
-What changes from one iteration to the next comes back to the client as NumPy arrays. So the graph does
-not grow with the iterations, and a lost worker costs one step at most.
+Through the optimizer, whatever has a value for each row of X stays beside X. On stock Dask, what changes from one
+iteration to the next comes back to the client, so that the graph does not grow.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ from dask.array.core import Array
 
 from ..api import compute as api
 from ..api.enabled import suspended
+from ..cluster.connections import current_client
+from ..io.archives import PIECE_BYTES
+from ..io.arrays import asarray, transposed
+from ..loops.states import iterate
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
 
@@ -34,15 +39,32 @@ class Engine:
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
-    def keep_first(self, step: Step, X: Array, *arguments: Any) -> tuple[Any, ...]:
-        """The step's first result stays where it was made. The others come back as NumPy arrays."""
+    def keep_first(self, step: Step, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
+        """The step's first results stay where they were made. The others come back as NumPy arrays."""
         with _quietly():
-            kept, *rest = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
-            return kept, *self._gather(tuple(rest))
+            results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
+            return *results[:count], *self._gather(results[count:])
 
-    def rows(self, values: np.ndarray, X: Array) -> Array:
+    def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
-        return place(da.from_array(values, chunks=(X.chunks[0], *values.shape[1:]), name=False))
+        return place(asarray(values, (X.chunks[0], *values.shape[1:])))
+
+    def transposed(self, X: Array) -> Array:
+        """The planner makes a copy where that pays. Someone who writes for stock Dask has to."""
+        return X.T if self.optimize else place(transposed(X))
+
+    def iterate(self, step: Step, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
+        """The states of `step(*state, X, *arguments)`."""
+        if self.optimize:
+            return iterate(step, state, (X, *arguments), **checkpoints)
+        with _quietly():
+            state = tuple(to_numpy(dask.compute(own)[0]) for own in state)
+        return self._through_the_client(step, state, X, arguments)
+
+    def _through_the_client(self, step: Step, state: tuple[Any, ...], X: Array, arguments: Any) -> Iterator[Any]:
+        while True:
+            state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
+            yield state
 
     def _build(self, step: Step, X: Array, arguments: tuple[Any, ...]) -> Any:
         if self.optimize:
@@ -58,6 +80,27 @@ def place(array: Array) -> Array:
     """Persists the array. Sent within a graph, and not scattered, it can be restored if a worker dies."""
     with _quietly():
         return api.persist(array)[0]
+
+
+def value_of(number: Any) -> float:
+    return float(api.compute(number)[0])
+
+
+def drawn(random: np.random.RandomState, method: str, shape: tuple[int, int]) -> Any:
+    """The same numbers wherever they are drawn. For a cluster, the client only notes where each piece begins."""
+    rows = max(1, PIECE_BYTES // (8 * shape[1]))
+    if current_client() is None or shape[0] <= rows:
+        return getattr(random, method)(shape)
+
+    def draw(start: np.random.RandomState, own: tuple[int, int]) -> Any:
+        return getattr(copy.deepcopy(start), method)(own)  # a task that runs again draws the same
+
+    blocks = []
+    for top in range(0, shape[0], rows):
+        own = min(rows, shape[0] - top), shape[1]
+        blocks.append(da.from_delayed(dask.delayed(draw, pure=False)(copy.deepcopy(random), own), own, float))
+        getattr(random, method)(own)
+    return da.concatenate(blocks)
 
 
 @contextmanager

@@ -6,9 +6,11 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from .base import Model, per_row, row_weights
+from ..api.compute import compute
+from .base import Model
 from .losses import LINKS, Deviance
 from .newton import Newton, scores
+from .targets import mean_of, per_row, per_row_or_constant, row_weights
 
 POWERS = {
     "gaussian": 0,
@@ -35,6 +37,8 @@ class GLM(RegressorMixin, Model):
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the coefficients of the last fit.
+        checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
+        checkpoint_every: The iterations from one checkpoint to the next.
     """
 
     intercept_: float
@@ -54,6 +58,8 @@ class GLM(RegressorMixin, Model):
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_every: int = 10,
     ) -> None:
         self.family, self.link, self.alpha, self.fit_intercept, self.power = (
             family,
@@ -69,6 +75,7 @@ class GLM(RegressorMixin, Model):
             verbose,
             warm_start,
         )
+        self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> "GLM":
         self._check_loop()
@@ -83,7 +90,7 @@ class GLM(RegressorMixin, Model):
             start[-1] = self._first_intercept(loss, y, weights, offset)
         data = tuple(engine.rows(values, X) for values in (y, weights / weights.sum(), offset))
         newton = Newton(engine, X, loss, data, float(self.alpha), 0.0 if self.fit_intercept else None)
-        self._iterate(newton.iterations(start, self.tol))
+        self._iterate(*newton.resumed(start, self.tol, **self._checkpoints))
         self.coef_, self.intercept_ = newton.parameters[:-1], float(newton.parameters[-1])
         return self
 
@@ -96,7 +103,7 @@ class GLM(RegressorMixin, Model):
         """The share of the deviance that is explained. For the gaussian family this is R²."""
         check_is_fitted(self, "coef_")
         X, loss = self._matrix(X, reset=False), self._loss()
-        y, weights, link = self._targets(y, X), row_weights(sample_weight, X), LINKS[loss.link]
+        (y, weights), link = compute(self._targets(y, X), row_weights(sample_weight, X)), LINKS[loss.link]
         with np.errstate(all="ignore"):
             constant = np.full(len(y), link.score(np.average(y, weights=weights)))
             fitted, null = (weights @ loss.of(y, eta, link.mean(eta)) for eta in (self._scores(X, offset), constant))
@@ -108,9 +115,8 @@ class GLM(RegressorMixin, Model):
         return tags
 
     def _scores(self, X: Any, offset: Any) -> np.ndarray:
-        return self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_)) + self._offset(
-            offset, X
-        )
+        found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
+        return found if offset is None else found + compute(self._offset(offset, X))[0]
 
     def _loss(self) -> Deviance:
         self._check_choice("family", POWERS)
@@ -124,30 +130,27 @@ class GLM(RegressorMixin, Model):
         usual = "logit" if power is None else "identity" if power <= 0 else "log"
         return Deviance(power, usual if self.link in ("auto", None) else str(self.link))
 
-    def _targets(self, y: Any, X: Any) -> np.ndarray:
+    def _targets(self, y: Any, X: Any) -> Any:
         y, power = per_row(y, "y", X), self._loss().power
         if power is None:
             outside, allowed = (y < 0) | (y > 1), "between 0 and 1"
         else:
             outside, allowed = ((y <= 0), "positive") if power >= 2 else ((y < 0) & (power > 0), "non-negative")
         if outside.any():
-            raise ValueError(
-                f"y is out of the {self.family} family's range: it must be {allowed}, but has {y[outside][0]:g}"
-            )
+            first = compute(y[outside])[0][0]
+            raise ValueError(f"y is out of the {self.family} family's range: it must be {allowed}, but has {first:g}")
         return y
 
     @staticmethod
-    def _offset(offset: Any, X: Any) -> np.ndarray:
-        if offset is None or np.isscalar(offset):
-            offset = np.full(X.shape[0], offset or 0.0)
-        return per_row(offset, "offset", X)
+    def _offset(offset: Any, X: Any) -> Any:
+        return per_row_or_constant(offset, "offset", X, 0.0)
 
-    def _first_intercept(self, loss: Deviance, y: np.ndarray, weights: np.ndarray, offset: np.ndarray) -> float:
-        mean = np.average(y, weights=weights)
+    def _first_intercept(self, loss: Deviance, y: Any, weights: Any, offset: Any) -> float:
+        mean = np.float64(mean_of(y, weights))
         if loss.power is None and mean in (0, 1):
             raise ValueError(f"y has only one class: every label is {mean:g}")
         with np.errstate(all="ignore"):
             start = LINKS[loss.link].score(mean)
         if not np.isfinite(start):
             raise ValueError(f"The mean of y is {mean:g}, which is outside the range of the {loss.link} link")
-        return float(start - np.average(offset, weights=weights))
+        return float(start - mean_of(offset, weights))

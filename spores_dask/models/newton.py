@@ -12,6 +12,7 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
+from ..loops.checkpoints import Checkpoint, Saved
 from .engine import Engine
 
 _MOST_CG_STEPS, _MOST_HALVINGS = 250, 40
@@ -74,15 +75,34 @@ class Newton:
         self.engine, self.X, self.loss, self.data = engine, X, loss, data
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
 
-    def iterations(self, start: np.ndarray, tol: float) -> Iterator[tuple[float, bool]]:
-        """Yields the objective, and whether it is predicted to fall by less than `tol` of itself."""
-        self.parameters = start
-        point = self._point(start)
+    def resumed(
+        self, start: np.ndarray, tol: float, checkpoint: Any = None, checkpoint_every: int = 1
+    ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
+        """The iterations that are still to come, and the losses of those before the checkpoint."""
+        file = None if checkpoint is None else Checkpoint(checkpoint)
+        saved = file.read([start.shape]) if file else None
+        point = self._point(np.asarray(saved.state[0]) if saved else start)
         if not np.isfinite(point.value):
             raise ValueError(
                 "The loss is not finite at the start: the link needs an intercept, or the offset is too large."
             )
-        first_value, first_size, stalled = point.value, self._size(point), False
+        if file and saved:
+            file.check(saved, [[abs(point.value), point.value]])
+        notes = saved.notes if saved else {"losses": [], "first": [point.value, self._size(point)]}
+
+        def saving() -> Iterator[tuple[float, bool]]:
+            for value, converged in self._iterations(point, tol, *notes["first"]):
+                yield value, converged
+                if file and not (count := len(notes["losses"])) % checkpoint_every:
+                    file.write(Saved(count, [self.parameters], [[abs(value), value]], notes))
+
+        return saving(), notes["losses"]
+
+    def _iterations(
+        self, point: _Point, tol: float, first_value: float, first_size: float
+    ) -> Iterator[tuple[float, bool]]:
+        """Yields the objective, and whether it is predicted to fall by less than `tol` of itself."""
+        stalled = False
         while True:
             size, reach = self._size(point), 1.0
             if size > 0 and not stalled:
@@ -92,7 +112,7 @@ class Newton:
                 point, before = self._search_line(point, step, decrement), point
                 stalled = point is before
                 if stalled and decrement > max(tol, _ROUNDING) * max(abs(point.value), 1e-6 * first_value):
-                    warnings.warn(_STALLED, ConvergenceWarning, stacklevel=4)
+                    warnings.warn(_STALLED, ConvergenceWarning, stacklevel=5)
             self.parameters = point.parameters
             yield (
                 point.value,

@@ -1,6 +1,5 @@
 """Poisson non-negative matrix factorization, by multiplicative updates."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import dask.array as da
@@ -8,7 +7,9 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
+from .engine import drawn
 from .factors import FactorModel
+from .kept import Gathered
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 
@@ -28,6 +29,11 @@ def divergence(X: Array, W: Array, H: Array) -> Array:
     return WH.sum() - np.tensordot(X, da.log(WH + EPS), axes=2)
 
 
+def update(W: Array, H: Array, _: Array, X: Array, constant: float) -> tuple[Array, Array, Array]:
+    W, H = update_both(X, W, H)
+    return W, H, np.maximum(divergence(X, W, H) + constant, 0)
+
+
 def _totals(X: Array) -> tuple[Array, Array]:
     return X.sum(), (X * da.log(X + EPS)).sum()
 
@@ -42,10 +48,14 @@ class PNMF(FactorModel):
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
+        checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
+        checkpoint_every: The iterations from one checkpoint to the next.
         random_state: Seeds the first factors.
     """
 
     _needed = ("row_factors_", "components_")
+    _columns = "components_", 1
+    components_ = Gathered()
 
     def __init__(
         self,
@@ -56,16 +66,15 @@ class PNMF(FactorModel):
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_every: int = 10,
         random_state: Any = None,
     ) -> None:
         self.n_components, self.max_iter, self.tol, self.optimize = n_components, max_iter, tol, optimize
         self.verbose, self.warm_start, self.random_state = verbose, warm_start, random_state
+        self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any = None) -> "PNMF":
-        self.fit_transform(X)
-        return self
-
-    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         self._check_loop()
         self._check("n_components", 1, whole=True)
         X = self._matrix(X, reset=True, nonnegative=True)
@@ -73,11 +82,17 @@ class PNMF(FactorModel):
         total, entropy = self._engine(optimize=True).compute(_totals, X)
         scale = np.sqrt(total / (m * n * k))
         H = self._resumed("components_", (k, n))
-        W = self.row_factors_ if H is not None and len(self.row_factors_) == m else None
-        H = scale * np.abs(random.standard_normal((k, n))) if H is None else H
-        W = scale * np.abs(random.standard_normal((m, k))) if W is None else W
-        self._iterate(self._updates(X, W, H, entropy - total))
-        return self.row_factors_.copy()
+        W = self._resumed("row_factors_", (m, k)) if self._id_counts[0] == m else None
+        H = scale * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
+        W = scale * abs(drawn(random, "standard_normal", (m, k))) if W is None else W
+        states = self._engine(self.optimize).iterate(
+            update, (W, H, 0.0), X, float(entropy - total), **self._checkpoints
+        )
+        self.row_factors_, self.components_ = self._factors(states, self._has_converged)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        return self.fit(X).row_factors_.copy()
 
     def transform(self, X: Any) -> np.ndarray:
         """The factors of new rows, given the fitted components."""
@@ -98,7 +113,7 @@ class PNMF(FactorModel):
         return X @ self.components_
 
     @property
-    def col_factors_(self) -> np.ndarray:  # type: ignore[override]
+    def col_factors_(self) -> np.ndarray:
         return self.components_.T
 
     def __sklearn_tags__(self) -> Any:
@@ -106,11 +121,6 @@ class PNMF(FactorModel):
         tags.input_tags.positive_only = True
         return tags
 
-    def _updates(self, X: Array, W: np.ndarray, H: np.ndarray, constant: float) -> Iterator[tuple[float, bool]]:
-        engine, before, fallen = self._engine(self.optimize), np.inf, 0.0
-        while True:
-            W, H = self.row_factors_, self.components_ = engine.compute(update_both, X, W, H)
-            loss = max(0.0, float(engine.compute(divergence, X, W, H) + constant))
-            # From a random start the loss first falls slowly, and then faster.
-            yield loss, before - loss <= min(self.tol * loss, fallen)
-            before, fallen = loss, before - loss
+    def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
+        """From a random start the loss first falls slowly, and then faster."""
+        return before - loss <= min(self.tol * loss, earlier - before if np.isfinite(before) else 0)

@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..io.archives import read_archive, write_archive
 from ..io.atomic import write_atomically
+from .kept import Kept
 
 T = TypeVar("T")
 FORMAT, VERSION = "spores-dask model", 1
+MAPPED_BYTES = 2**28  # a larger array is read from the disk as it is used
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -25,19 +28,19 @@ def write(
     header = {"format": FORMAT, "version": VERSION, "model": name, "parameters": parameters}
     arrays = {key: _plain(key, value) for key, value in fitted.items()}
     with write_atomically(path, overwrite) as file:
-        np.savez(file, allow_pickle=False, header=json.dumps(header, default=np.generic.item), **arrays)
+        write_archive(file, {"header": json.dumps(header, default=np.generic.item), **arrays})
 
 
 def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], dict[str, np.ndarray]], T]) -> T:
     """What `restore` makes of the model's name, parameters and arrays. If it fails, the file counts as damaged."""
     with Path(path).open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-                header = json.loads(str(stored["header"]))
-                if header["format"] != FORMAT:
-                    raise ValueError(f"its format is {header['format']!r}")
-                if header["version"] <= VERSION:
-                    return restore(header["model"], header["parameters"], {key: stored[key] for key in stored.files})
+            stored = read_archive(file, MAPPED_BYTES)
+            header = json.loads(str(stored["header"]))
+            if header["format"] != FORMAT:
+                raise ValueError(f"its format is {header['format']!r}")
+            if header["version"] <= VERSION:
+                return restore(header["model"], header["parameters"], stored)
         except _DAMAGE as error:
             raise ValueError(f"{path} is damaged, or is not a saved model: {error}") from None
     raise ValueError(
@@ -45,7 +48,9 @@ def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], d
     )
 
 
-def _plain(name: str, value: Any) -> np.ndarray:
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, Kept):
+        return value.as_it_is()
     array = np.asarray(value)
     if array.dtype == object and (array := np.array(array.tolist())).dtype == object:
         raise ValueError(f"{name} holds objects that are neither numbers nor text, and cannot be saved")

@@ -180,7 +180,9 @@ class Plan:
                 leaves = self._leaves(part)
                 yield from (f"{leaves[slot]}', a transposed copy of {leaves[slot]}" for slot in once.turned)
                 leaves += further_inputs(once, leaves)
-                named = dict(zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True))
+                named = dict(
+                    zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True)
+                )
                 called = {ref.node: name for ref, name in named.items()}
                 stages = summarize(once.schedule, once.templates, leaves, part.lifted.scalars, "t", called)
                 yield from (stage.formula for stage in stages)

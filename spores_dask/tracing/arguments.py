@@ -10,6 +10,7 @@ from dask.task_spec import DataNode
 
 from ..api.compute import optimize
 from ..compat.dask_internals import meta_of
+from ..compat.large_graphs import sent_on_purpose
 from ..io.arrays import asarray
 from ..ir.inputs import Input
 from ..lift.layers import DTYPES, Layers, UnsupportedError
@@ -91,6 +92,7 @@ def bound(value: Any) -> Bound:
     name = f"spores-argument-{uuid.uuid4().hex if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
     key = (name, *[0] * chunk.ndim)
     graph = HighLevelGraph({name: MaterializedLayer({key: DataNode(key, chunk)})}, {name: set()})
+    sent_on_purpose(graph.layers[name], chunk.nbytes)
     axes = tuple(axis for axis, n in enumerate(chunk.shape) if n != 1)
     chunks = tuple((chunk.shape[axis],) for axis in axes)
     return Bound(name, graph, Input(chunks, axes, chunk.ndim, DTYPES.get(chunk.dtype, ""), None, "memory"))

@@ -27,7 +27,10 @@ def placeholder(value: Any, prefix: str = "argument") -> Array:
         chunks, meta = value.chunks, meta_of(value)
     else:
         chunks, meta = tuple((n,) for n in value.shape), np.empty((0,) * value.ndim, value.dtype)
-    name = f"{prefix}-{uuid.uuid4().hex}"
+    return named_placeholder(f"{prefix}-{uuid.uuid4().hex}", chunks, meta)
+
+
+def named_placeholder(name: str, chunks: Any, meta: Any) -> Array:
     keys = itertools.product([name], *(range(len(own)) for own in chunks))
     graph = HighLevelGraph({name: {key: Task(key, refuse) for key in keys}}, {name: set()})
     return make_array(graph, name, chunks, meta)

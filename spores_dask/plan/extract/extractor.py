@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...cost.operators import Rates
-from ...ir.inputs import Input, Output
+from ...ir.inputs import Output
 from ...ir.nodes import Ref
 from ..search.budget import Budget
-from ..search.values import Form
 from . import ilp
 from .greedy import greedy, improve, price
 from .options import Choice, Goal, Option, Options

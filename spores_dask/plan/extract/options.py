@@ -72,7 +72,9 @@ def inline(ref: Ref, pattern: Pattern) -> Goal:
 class Options:
     """Lists and prices the options of each goal."""
 
-    def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates, loop: Loop | None = None) -> None:
+    def __init__(
+        self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates, loop: Loop | None = None
+    ) -> None:
         self.inputs, self.rates, self.loop = inputs, rates, loop
         self.patterns = Patterns(forms, inputs)
         self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
@@ -101,7 +103,9 @@ class Options:
                 }[goal.storage]
                 times = ITERATIONS if self.is_made_once(goal) else 1
                 own = (option for option in make(goal) if option.seconds <= ceiling * times)
-                found[goal] = [o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in own]
+                found[goal] = [
+                    o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in own
+                ]
                 pending += [need for option in found[goal] for need in option.needs]
         return found
 

@@ -1,0 +1,95 @@
+"""Computes arrays and keeps their chunks, on a cluster each on a chosen worker."""
+
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dask
+import distributed
+from dask.array.core import Array
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from distributed.worker import thread_state
+
+from ..compat.dask_internals import make_array, meta_of
+from .connections import current_client
+
+Homes = tuple[str, ...]  # a worker's address for each thread of the cluster
+Place = tuple[int, int]  # a task's number among those that run side by side, and their count
+_RECOUNT_AFTER = 2.0  # seconds for which a cluster's workers are taken to stay
+_workers: "weakref.WeakKeyDictionary[Any, tuple[float, dict[str, dict[str, Any]]]]" = weakref.WeakKeyDictionary()
+
+
+def workers_of(client: Any) -> dict[str, dict[str, Any]]:
+    """The scheduler's facts about each."""
+    asked, workers = _workers.get(client, (0.0, {}))
+    if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
+        workers = _ask(client)
+        _workers[client] = time.monotonic(), workers
+    return workers
+
+
+def recount(client: Any) -> None:
+    _workers.pop(client, None)
+
+
+def _ask(client: Any) -> dict[str, dict[str, Any]]:
+    """An asynchronous client cannot be asked. It gives the totals that it last heard, which are shared out."""
+    info = client.scheduler_info(n_workers=-1)
+    if (count := info.get("n_workers", 0)) <= len(listed := info.get("workers", {})):
+        return dict(listed)
+    each = {"nthreads": max(1, info["total_threads"] // count), "memory_limit": info["total_memory"] / count}
+    return dict.fromkeys(map(str, range(count)), each)
+
+
+def homes_of(client: Any) -> Homes:
+    workers = workers_of(client) if client else {}
+    return tuple(address for address in sorted(workers) for _ in range(workers[address]["nthreads"]))
+
+
+def home(place: Place, homes: Homes) -> str:
+    return homes[place[0] * len(homes) // place[1]]
+
+
+def pinned(places: Mapping[Any, Place], homes: Homes) -> dict[str, Any]:
+    """Annotations that send each key to its home, or to any worker if that one is gone."""
+    return on_workers({key: home(place, homes) for key, place in places.items()}) if homes else {}
+
+
+def on_workers(workers: dict[Any, str]) -> dict[str, Any]:
+    return {"workers": workers.get, "allow_other_workers": True} if workers else {}
+
+
+def computed(graph: HighLevelGraph, keys: Sequence[Any]) -> list[Any]:
+    """The values of the keys, or on a cluster their finished futures."""
+    if (client := current_client()) is None:
+        get = dask.base.get_scheduler(cls=Array)
+        return list(get({key: task for layer in graph.layers.values() for key, task in layer.items()}, list(keys)))
+    futures = client.get(graph, list(keys), sync=False)
+    if is_in_task := bool(getattr(thread_state, "key", None)):
+        distributed.secede()  # the worker may have no other thread to run them
+    try:
+        distributed.wait(futures)
+    finally:
+        if is_in_task:
+            distributed.rejoin()
+    for future in futures:
+        if future.status == "error":
+            future.result()
+    return futures
+
+
+def kept(arrays: Sequence[Array]) -> list[Array]:
+    """As `dask.persist`, but it waits, raises a task's error, and does not optimize."""
+    keys = [list(flatten(array.__dask_keys__())) for array in arrays]
+    graph = HighLevelGraph.merge(*(array.dask for array in arrays))
+    values = iter(computed(graph, [key for own in keys for key in own]))
+    layers = [MaterializedLayer(dict(zip(own, values, strict=False))) for own in keys]
+    return [of_layer(layer, a.name, a.chunks, meta_of(a)) for layer, a in zip(layers, arrays, strict=True)]
+
+
+def of_layer(layer: MaterializedLayer, name: str, chunks: Any, meta: Any, *sources: Array) -> Array:
+    graph = HighLevelGraph.merge(HighLevelGraph({name: layer}, {name: set()}), *(own.dask for own in sources))
+    graph.dependencies[name] = {own.name for own in sources}
+    return make_array(graph, name, chunks, meta)

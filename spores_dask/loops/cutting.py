@@ -1,0 +1,174 @@
+"""Chooses how a loop's tasks cut its long axes, and brings arrays into those cuts."""
+
+import bisect
+import itertools
+import math
+import operator
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+from dask.array.core import Array
+from dask.core import flatten
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from ..api.enabled import suspended
+from ..cluster.placement import Homes, Place, of_layer, pinned
+from ..compat.dask_internals import meta_of
+from ..cost.machine import Machine
+from ..io.metas import empty_meta
+from ..ir.inputs import Chunks, Input, rounded
+from ..ir.loops import Axis, Edges, Loop, sizes
+from ..runtime import keeping, selection
+from ..runtime.boxes import chunk_boxes
+from ..runtime.task import Portable
+
+_UNCHANGED, _SAMPLED, _SLICED = Portable(keeping.unchanged), Portable(keeping.sampled), Portable(selection.sliced)
+_DEALT, _SIDE_BY_SIDE = map(Portable, (keeping.dealt, keeping.side_by_side))
+_SAMPLES = 20_000, 100  # in all, and at least for each thread
+_LINE_ENTRIES = 4  # the dense work for a row or column, in entries
+_CELL_OPERATIONS, _COPIES = 10, 3  # in an iteration, for each cell that the loop keeps
+_SNAP = 0.04  # of a task's work: a cut this near a chunk's edge moves there, which splits no chunk
+_SHORT_CELLS = 2**21  # below this, an array along the shorter axis is sent whole to all tasks
+_CHUNKS_PER_THREAD = 8  # of a transposed copy in one process, which show the planner its skew
+
+
+class Sample(NamedTuple):
+    """Of a sparse matrix: the sorted rows and the sorted columns of some entries, and how many each stands for."""
+
+    positions: np.ndarray
+    weight: float
+
+    def edges(self, axis: int, length: int, count: int, near: Sequence[int] = ()) -> Edges:
+        """Of pieces with equal work."""
+        points = np.unique([0, *self.positions[axis], *near, length])
+        work = self.before(axis, points) + _LINE_ENTRIES * points
+        wanted = np.linspace(0, work[-1], count + 1)
+        edges = np.interp(wanted, work, points).round().astype(np.int64)
+        for edge in near:
+            edges[1:-1][np.abs(wanted[1:-1] - work[points.searchsorted(edge)]) < _SNAP * work[-1] / count] = edge
+        return tuple(np.unique(edges).tolist())
+
+    def before(self, axis: int, edges: Any) -> np.ndarray:
+        return self.positions[axis].searchsorted(edges) * self.weight
+
+
+NO_ENTRIES = Sample(np.empty((2, 0), np.int64), 0.0)
+
+
+def sample_of(matrix: Array, entries: int, machine: Machine) -> Sample:
+    step = max(1, entries // max(_SAMPLES[0], _SAMPLES[1] * machine.threads))
+    blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
+    name = f"spores-sample-{uuid.uuid4().hex}"
+    tasks = {(name, n): Task((name, n), _SAMPLED, box, step, TaskRef(key)) for n, (key, box) in enumerate(blocks)}
+    with suspended():
+        found = dask.base.get_scheduler(cls=Array)(dict(matrix.dask) | tasks, list(tasks))
+    return Sample(np.sort(np.concatenate(found, axis=1), axis=1), step)
+
+
+def choose_axes(anchor: Input, sample: Sample, kept: Sequence[Input], machine: Machine) -> tuple[Axis, ...]:
+    """The `anchor` is the largest array. In one process nothing has to move, so any cut will do."""
+    if not (machine.is_cluster and anchor.shape):
+        return ()
+    lengths = dict(enumerate(anchor.shape[:2])) if sample.weight else {int(np.argmax(anchor.shape)): max(anchor.shape)}
+    axes: dict[int, Axis] = {}
+    for axis, length in sorted(lengths.items(), key=lambda pair: -pair[1]):
+        cells = sum(leaf.stored * (1 + leaf.sparse) for leaf in kept if length in leaf.shape)
+        count = max(1, min(machine.threads, int(cells * _CELL_OPERATIONS * machine.element / machine.task)))
+        count *= math.ceil(8 * _COPIES * cells / count / machine.task_memory)
+        near = list(itertools.accumulate(anchor.chunks[axis]))[:-1]
+        edges = sample.edges(min(axis, 1), length, count, near)
+        axes.setdefault(length, Axis(edges, _SHORT_CELLS * bool(axes)))
+    return tuple(axes.values())
+
+
+def beside_tasks(leaf: Input, loop: Loop, machine: Machine, keeps_chunks: bool) -> Input:
+    """As the loop will hold it. With `keeps_chunks`, chunks are only split, and never joined, which would copy them."""
+    chunks = loop.chunks(leaf.shape, leaf.sparse)
+    if not keeps_chunks:
+        entries = None if leaf.entries is None else rounded([leaf.stored / len(chunks[0])] * len(chunks[0]))
+        return leaf._replace(chunks=chunks, entries=entries, home=machine.loop_home)
+    pairs = zip(leaf.chunks, chunks, strict=True)
+    finer = tuple(sizes(tuple(sorted({0, *itertools.accumulate(a), *itertools.accumulate(b)}))) for a, b in pairs)
+    if leaf.entries is not None and finer != leaf.chunks:
+        counts = np.reshape(leaf.entries, [len(own) for own in leaf.chunks]).astype(float)
+        for axis, (old, new) in enumerate(zip(leaf.chunks, finer, strict=True)):
+            owners = np.searchsorted(np.cumsum(old), np.cumsum(new))
+            shares = np.divide(new, np.take(old, owners))
+            counts = np.moveaxis(np.moveaxis(counts, axis, -1)[..., owners] * shares, -1, axis)
+        leaf = leaf._replace(entries=rounded(counts.ravel()))
+    return leaf._replace(chunks=finer, home=machine.loop_home)
+
+
+def transposed_copy(leaf: Input, sample: Sample, loop: Loop, machine: Machine) -> Input:
+    """What `turned` would make."""
+    height, width = leaf.shape[::-1]
+    count = machine.threads * (1 if machine.is_cluster else _CHUNKS_PER_THREAD)
+    edges = loop.edges(height) or sample.edges(1, height, count)
+    entries = rounded(np.diff(sample.before(1, edges)))
+    return leaf._replace(chunks=(sizes(edges), (width,)), entries=entries, home=machine.loop_home)
+
+
+def user_chunks(leaf: Input) -> Chunks:
+    """With the axes of length 1."""
+    own = dict(zip(leaf.axes, leaf.chunks, strict=True))
+    return tuple(own.get(axis, (1,)) for axis in range(leaf.ndim))
+
+
+def recut(array: Array, chunks: Chunks) -> Array:
+    """Dask's own rechunk makes `sparse` compile for seconds, so chunks that only have to be split are split here."""
+    old, new = ([list(itertools.accumulate(own, initial=0)) for own in both] for both in (array.chunks, chunks))
+    if array.chunks == chunks or not array.ndim:
+        return array
+    if old[1:] != new[1:] or not set(old[0]) <= set(new[0]) or 0 in chunks[0]:
+        return array.rechunk(chunks, method="tasks")
+    name, tasks = f"spores-split-{uuid.uuid4().hex}", {}
+    for index, box in zip(np.ndindex(tuple(map(len, chunks))), chunk_boxes(chunks), strict=True):
+        n = bisect.bisect_right(old[0], box[0][0]) - 1
+        key, source, whole = (name, *index), TaskRef((array.name, n, *index[1:])), (tuple(old[0][n : n + 2]), *box[1:])
+        tasks[key] = (
+            Task(key, _UNCHANGED, source) if whole == box else Task(key, _SLICED, whole, 0, range(*box[0]), source)
+        )
+    return of_layer(MaterializedLayer(tasks), name, chunks, meta_of(array), array)
+
+
+def places_of(name: str, chunks: Chunks, loop: Loop, sparse: bool) -> dict[Any, Place]:
+    """Of the task that reads each chunk. An array that is not cut has none."""
+    shape = tuple(map(sum, chunks))
+    if (axis := loop.cut_axis(shape, sparse)) is None:
+        return {}
+    edges = loop.edges(shape[axis]) or ()
+    blocks = zip(np.ndindex(tuple(map(len, chunks))), chunk_boxes(chunks), strict=True)
+    return {(name, *index): (bisect.bisect(edges[1:-1], box[axis][0]), len(edges) - 1) for index, box in blocks}
+
+
+def moved_home(array: Array, loop: Loop, homes: Homes, sparse: bool) -> Array:
+    """Under a name of its own, so that Dask takes it for no other loop's."""
+    name = f"spores-held-{uuid.uuid4().hex}"
+    tasks = {
+        (name, *key[1:]): Task((name, *key[1:]), _UNCHANGED, TaskRef(key)) for key in flatten(array.__dask_keys__())
+    }
+    notes = pinned(places_of(name, array.chunks, loop, sparse), homes)
+    return of_layer(MaterializedLayer(tasks, notes or None), name, array.chunks, meta_of(array), array)
+
+
+def turned(matrix: Array, copy: Input, loop: Loop, homes: Homes, threads: int) -> Array:
+    """Each task transposes some rows of chunks where they lie, and deals a piece to each chunk of the copy."""
+    name, edges = f"spores-turned-{uuid.uuid4().hex}", tuple(itertools.accumulate(copy.chunks[0], initial=0))
+    sources, tasks, pieces = places_of(matrix.name, matrix.chunks, loop, True), dict[Any, Task](), list[list[Any]]()
+    places = places_of(name, copy.chunks, loop, True)
+    blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
+    by_task = itertools.groupby(blocks, lambda own: sources.get(own[0], own[0][1] * threads // matrix.numblocks[0]))
+    for n, (_, own) in enumerate(by_task):
+        keys, boxes = zip(*own, strict=True)
+        dealing = name.replace("turned", "deal"), n
+        tasks[dealing] = Task(dealing, _DEALT, boxes, edges, *map(TaskRef, keys))
+        pieces.append([(name.replace("turned", "piece"), n, i) for i in range(len(edges) - 1)])
+        tasks |= {key: Task(key, operator.getitem, TaskRef(dealing), key[2]) for key in pieces[-1]}
+    for i, row in enumerate(zip(*pieces, strict=True)):
+        tasks[name, i, 0] = Task((name, i, 0), _SIDE_BY_SIDE, *map(TaskRef, row))
+    layer = MaterializedLayer(tasks, pinned(places, homes) or None)
+    return of_layer(layer, name, copy.chunks, empty_meta(2, matrix.dtype, True), matrix)

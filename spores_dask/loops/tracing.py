@@ -1,0 +1,127 @@
+"""Runs a loop's step once on stand-ins, and computes what it reads that does not depend on them."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode
+from distributed import Future
+
+from ..api.compute import optimize
+from ..api.enabled import suspended
+from ..api.rewriting import Rewriting
+from ..cluster.connections import current_client
+from ..cluster.placement import computed
+from ..compat.dask_internals import declaration, redeclare, snapshot
+from ..compat.stand_ins import with_checked_indices
+from ..config import settings
+from ..cost.machine import current_machine
+from ..io.arrays import asarray
+from ..lift.layers import depth_first
+from ..lift.survey import Survey
+from ..runtime.chunks import is_sparse
+from ..tracing.arguments import is_array
+from ..tracing.placeholders import placeholder, with_placeholders_apart
+from ..tracing.trace import is_tracing
+
+
+class Traced(NamedTuple):
+    graph: HighLevelGraph
+    before: tuple[Array, ...]  # the stand-ins
+    after: tuple[Array, ...]
+
+
+def as_state(value: Any, at: int) -> Array:
+    if not (is_array(value) or isinstance(value, int | float | complex | np.number | np.bool_)):
+        raise TypeError(f"A state is a tuple of arrays and numbers, but its item {at} is {type(value).__name__}")
+    return optimize(sized(asarray(value)))[0]
+
+
+def sized(array: Array) -> Array:
+    return snapshot(array).compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def trace(step: Callable[..., Any], state: Sequence[Array], args: Sequence[Any]) -> Traced:
+    before, token = tuple(map(placeholder, state)), is_tracing.set(True)
+    try:
+        with suspended():
+            made = step(*map(snapshot, before), *(snapshot(own) if isinstance(own, Array) else own for own in args))
+    finally:
+        is_tracing.reset(token)
+    made = made if isinstance(made, tuple | list) else (made,)
+    if len(made) != len(state):
+        raise ValueError(f"The step has to return the next state, of {len(state)} arrays, but returned {len(made)}")
+    after = tuple(snapshot(own) if isinstance(own, Array) else as_state(own, at) for at, own in enumerate(made))
+    for at, (old, new) in enumerate(zip(state, after, strict=True)):
+        if old.shape != new.shape:
+            raise ValueError(f"The step turns item {at} of the state from shape {old.shape} into {new.shape}")
+        redeclare(new)
+    graph = HighLevelGraph.merge(*(own.dask for own in (*after, *before)))
+    return Traced(with_checked_indices(with_placeholders_apart(graph)), before, after)
+
+
+def varying(graph: HighLevelGraph, names: Collection[str]) -> set[str]:
+    """The layers that depend on these."""
+    users: dict[str, list[str]] = {}
+    for name, sources in graph.dependencies.items():
+        for source in sources:
+            users.setdefault(source, []).append(name)
+    return set(depth_first(list(names), lambda name: users.get(name, [])))
+
+
+def with_constants_computed(traced: Traced) -> Traced:
+    """Constant algebra stays, since a plan may have no need of its value."""
+    graph, names = traced.graph, [own.name for own in traced.after]
+    changing, found = varying(graph, [own.name for own in traced.before]), set[str]()
+    reasons = Survey(graph, names).reasons if len(graph.layers) <= settings().operator_limit else graph.layers
+
+    def sources(name: str) -> list[str]:
+        below = [own for own in graph.dependencies[name] if own in graph.layers]
+        constant = {own for own in below if own not in changing and (own in reasons or name in reasons)}
+        found.update(constant)
+        return sorted(set(below) - constant)
+
+    found.update(name for name in names if name not in changing and name in reasons)
+    depth_first([name for name in names if name not in found], sources)
+    return traced._replace(graph=with_computed(graph, sorted(found)))
+
+
+def with_computed(graph: HighLevelGraph, names: Sequence[str]) -> HighLevelGraph:
+    """The graph with data in the place of these layers."""
+    on_cluster = current_client() is not None
+    if not (names := [name for name in names if not _is_data(graph, name, on_cluster)]):
+        return graph
+    current = settings()
+    arrays = [name for name in names if declaration(graph.layers[name])]
+    rewriting = Rewriting(graph.cull_layers(names), arrays, current, current_machine(current), keep_names=True)
+    rewriting.warn()
+    keys = {name: _result_keys(graph, name) for name in names}
+    values = iter(computed(rewriting.new_graph().cull_layers(names), [key for own in keys.values() for key in own]))
+    layers = {
+        name: MaterializedLayer(
+            {
+                key: value if isinstance(value, Future) else DataNode(key, value)
+                for key, value in zip(own, values, strict=False)
+            },
+            collection_annotations=graph.layers[name].collection_annotations,
+        )
+        for name, own in keys.items()
+    }
+    return HighLevelGraph({**graph.layers, **layers}, {**graph.dependencies, **{name: set() for name in names}})
+
+
+def _result_keys(graph: HighLevelGraph, name: str) -> list[Any]:
+    keys = list(graph.layers[name].get_output_keys())
+    return [key for key in keys if (key[0] if isinstance(key, tuple) else key) == name] or keys
+
+
+def _is_data(graph: HighLevelGraph, name: str, on_cluster: bool) -> bool:
+    layer = graph.layers[name]
+    if graph.dependencies[name] or not isinstance(layer, MaterializedLayer):
+        return False
+    values = (own.value if isinstance(own, DataNode) else own for own in layer.mapping.values())
+    if on_cluster:
+        return all(isinstance(own, Future) for own in values)
+    return all(isinstance(own, np.ndarray | np.generic) or is_sparse(own) for own in values)

@@ -1,0 +1,128 @@
+"""Fitted arrays that stay on their cluster until they are read."""
+
+import atexit
+import tempfile
+import warnings
+import weakref
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.array.core import Array
+
+from ..api.enabled import suspended
+from ..cluster.connections import current_client
+from ..compat.closing import before_closing
+from ..io.archives import pieces, read_archive, write_archive
+
+GATHERED_BYTES = 2**26  # a smaller array comes to the client when the fit ends, and so outlives any cluster
+_remote: "weakref.WeakSet[Kept]" = weakref.WeakSet()
+atexit.register(_remote.clear)  # Dask closes its clients after this, when nobody is left to read
+
+
+class Kept:
+    """A NumPy array, or one on a cluster. When that closes, the array moves to a temporary file."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._client, self.shape = array, current_client(), array.shape
+        if isinstance(array, Array) and self._client and array.nbytes > GATHERED_BYTES:
+            _remote.add(self)
+            before_closing(_rescue)
+        elif isinstance(array, Array):
+            with suspended():
+                self._array = np.asarray(array.compute())
+
+    def whole(self) -> np.ndarray:
+        if isinstance(self._array, Array):
+            values, top = np.empty(self.shape, self._array.dtype), 0
+            with self._on_its_cluster():
+                for piece in pieces(self._array):
+                    values[top : (top := top + len(piece))] = piece
+            self._array = values
+        return self._array
+
+    def take(self, positions: np.ndarray, axis: int = 0) -> np.ndarray:
+        if not isinstance(self._array, Array):
+            return self._array.take(positions, axis)
+        wanted, places = np.unique(positions % self.shape[axis], return_inverse=True)
+        with self._on_its_cluster(), suspended():
+            return da.take(self._array, wanted, axis).compute().take(places.reshape(positions.shape), axis)
+
+    def as_it_is(self) -> Any:
+        """A Dask array only if its cluster is the current one."""
+        return self._array if self._client is current_client() else self.whole()
+
+    def _on_its_cluster(self) -> Any:
+        if self._client.status != "running":
+            raise RuntimeError("The model's arrays were still on a cluster that was lost. Fit it again, or load it.")
+        return dask.config.set(scheduler=self._client)
+
+    def _to_disk(self) -> None:
+        with tempfile.TemporaryFile() as file, self._on_its_cluster():
+            write_archive(file, {"values": self._array})
+            file.flush()
+            self._array = read_archive(file, 0, checked=False)["values"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.whole(),)
+
+
+def _rescue(address: str) -> None:
+    for kept in list(_remote):
+        if (
+            isinstance(kept._array, Array)
+            and kept._client.status == "running"
+            and kept._client.scheduler.address == address
+        ):
+            try:
+                kept._to_disk()
+            except Exception as error:  # the cluster still has to close
+                warnings.warn(f"A model's arrays are lost with their cluster: {error!r}", RuntimeWarning, stacklevel=3)
+
+
+class Gathered:
+    """An attribute that may be given a `Kept`, and reads as a NumPy array."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: Any, owner: Any = None) -> Any:
+        if model is None:
+            return self
+        if self.name not in vars(model):
+            raise AttributeError(f"{type(model).__name__!r} object has no attribute {self.name!r}")
+        return value.whole() if isinstance(value := vars(model)[self.name], Kept) else value
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)[self.name] = value
+
+    def __delete__(self, model: Any) -> None:
+        del vars(model)[self.name]
+
+
+def kept_of(model: Any, name: str) -> Kept:
+    return value if isinstance(value := vars(model)[name], Kept) else Kept(np.asarray(value))
+
+
+class Pattern:
+    """Which cells of a matrix were stored, as the two arrays of CSR."""
+
+    def __init__(self, indptr: Any, indices: Any, width: int) -> None:
+        self.indptr, self.indices, self.width = Kept(indptr), Kept(indices), width
+
+    def whole(self) -> scipy.sparse.csr_array:
+        return self._matrix(self.indptr.whole(), self.indices.whole())
+
+    def __getitem__(self, rows: np.ndarray) -> scipy.sparse.csr_array:
+        starts, stops = self.indptr.take(np.stack([rows, rows + 1]))
+        indptr = np.concatenate([[0], np.cumsum(stops - starts)])
+        return self._matrix(
+            indptr, self.indices.take(np.repeat(starts - indptr[:-1], stops - starts) + np.arange(indptr[-1]))
+        )
+
+    def _matrix(self, indptr: np.ndarray, indices: np.ndarray) -> scipy.sparse.csr_array:
+        matrix = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, indptr), (len(indptr) - 1, self.width))
+        matrix.check_format()
+        return matrix

@@ -1,0 +1,69 @@
+"""The tasks with which a loop keeps its arrays: moving, copying and transposing chunks."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sparse
+
+from ..compat.fetching import first_found
+from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
+from .program import Box
+
+
+class LostStateError(RuntimeError):
+    pass
+
+
+def unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def fetched(keys: Sequence[Any]) -> Any:
+    if not (found := first_found(keys)):
+        raise LostStateError("The workers that held a state of `iterate`, and its copy, are all gone.")
+    return found[0]
+
+
+def sampled(box: Box, step: int, chunk: Any) -> np.ndarray:
+    """The coordinates of about one entry in `step`."""
+    coords = _matrix(chunk, box).coords
+    picks = np.random.default_rng(0).integers(max(1, coords.shape[1]), size=coords.shape[1] // step)
+    return coords[:, np.sort(picks)] + np.array([[low] for low, _ in box])
+
+
+def dealt(boxes: Sequence[Box], edges: Sequence[int], *chunks: Any) -> list[scipy.sparse.csr_array]:
+    """The transpose of whole rows of chunks, cut at these edges of its own rows."""
+    by_rows = itertools.groupby(zip(chunks, boxes, strict=True), lambda pair: pair[1][0])
+    rows = [_joined([_as_csr(_matrix(*pair)) for pair in row], 1) for _, row in by_rows]
+    turned = _joined(rows, 0).tocsc().T
+    return [turned[low:high] for low, high in itertools.pairwise(edges)]
+
+
+def side_by_side(*pieces: scipy.sparse.csr_array) -> sparse.COO:
+    whole = _joined(pieces, 1)
+    coords = np.empty((2, whole.nnz), whole.indices.dtype)
+    coords[0], coords[1] = (
+        np.repeat(np.arange(whole.shape[0], dtype=coords.dtype), np.diff(whole.indptr)),
+        whole.indices,
+    )
+    return known_to_be_ordered(coo(coords, whole.data, whole.shape))
+
+
+def _joined(parts: Sequence[Any], axis: int) -> Any:
+    return parts[0] if len(parts) == 1 else (scipy.sparse.vstack, scipy.sparse.hstack)[axis](parts, format="csr")
+
+
+def _matrix(chunk: Any, box: Box) -> sparse.COO:
+    chunk = usable(chunk, box)
+    has_fill = is_sparse(chunk) and getattr(chunk, "fill_value", 0) != 0
+    return ordered_coo(to_numpy(chunk) if has_fill else chunk)
+
+
+def _as_csr(chunk: sparse.COO) -> scipy.sparse.csr_array:
+    dtype = np.int32 if max(*chunk.shape, chunk.nnz) < 2**31 else np.int64
+    rows, columns = chunk.coords.astype(dtype, copy=False)
+    starts = np.concatenate([[0], np.bincount(rows, minlength=chunk.shape[0]).cumsum()]).astype(dtype)
+    return scipy.sparse.csr_array((chunk.data, columns, starts), chunk.shape)
