@@ -118,7 +118,7 @@ def declaration(layer: Any) -> dict[str, Any]:
 def redeclare(array: Array) -> None:
     """Brings the notes on the array's layer up to date. Dask does so when it makes or copies an array, but not
     when it changes one, as `compute_chunk_sizes` does."""
-    notes = declaration(array.dask.layers.get(array.name))
+    notes = declaration(getattr(array.dask, "layers", {}).get(array.name))
     notes.update(shape=array.shape, chunks=array.chunks, dtype=array.dtype, chunk_type=typename(type(array._meta)))
 
 

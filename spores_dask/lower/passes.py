@@ -19,6 +19,7 @@ _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
 _LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
+_MOST_ROOM = 8  # times that
 _BY_PIECE_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
@@ -118,7 +119,9 @@ class Slabber:
                         across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
                         self.column_edges = list(itertools.accumulate(across[0])) if across else ()
         self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
-        self.room = _BY_PIECE_CELLS if any(isinstance(s, Kernel) and s.by_piece for s in work.steps) else _SLAB_CELLS
+        by_piece = any(isinstance(step, Kernel) and step.by_piece for step in work.steps)
+        # Of many steps, only the last few have their temporaries in use, and Python starts each in every slab.
+        self.room = _BY_PIECE_CELLS if by_piece else _SLAB_CELLS * min(max(1, len(work.steps) // 2), _MOST_ROOM)
 
     def slabs(self, box: Box) -> tuple[Box, ...]:
         if not box:

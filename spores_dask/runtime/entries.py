@@ -1,5 +1,6 @@
 """Sparse pieces of an array, and the set operations on them."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,11 +56,8 @@ def crop(piece: Entries, box: Box) -> Entries:
     """The entries inside `box`, which lies within the piece's own."""
     if box == piece.box:
         return piece
-    rows = piece.coords[0]
-    bounds = [edge - piece.origin[0] for edge in box[0]]
-    # A bound of the coordinates' own dtype saves NumPy from converting all of them.
-    fits = bounds[1] <= np.iinfo(rows.dtype).max
-    low, high = rows.searchsorted(np.array(bounds, rows.dtype if fits else np.int64)).tolist()
+    # NumPy's own search would first copy coordinates that came unaligned from the network.
+    low, high = (bisect.bisect_left(piece.coords[0], edge - piece.origin[0], key=int) for edge in box[0])
     coords, data = piece.coords[:, low:high], piece.data[low:high]
     if box[1:] == piece.box[1:]:
         whole = piece.coords if piece.whole is None else piece.whole
