@@ -73,6 +73,9 @@ class _NumPyEngine:
     def keep_first(self, step: Any, X: Array, *arguments: Any, count: int = 1) -> Any:
         return self.compute(step, X, *arguments)
 
+    def cut_as_tasks(self, X: Array) -> Array:
+        return X
+
     def transposed(self, X: Array) -> np.ndarray:
         return np.asarray(X).T
 

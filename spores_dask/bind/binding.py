@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from ..ir.inputs import Input
 from ..lower.jobs import Template
 from ..lower.lowering import Lowered
 from ..runtime.task import run_task
+
+_INLINE_CELLS = 2**17  # in all the tasks together
 
 
 class Binding(NamedTuple):
@@ -81,12 +84,14 @@ class Binding(NamedTuple):
         return held
 
     def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
-        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks."""
-        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory")
+        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks. So can a
+        small one on a cluster, which saves a round of tasks."""
+        most = _INLINE_CELLS / self.machine.threads if self.machine.is_cluster else math.inf
+        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory" and leaf.stored <= most)
         mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
         return {
             slot: mapping
-            for slot, mapping in ({} if self.machine.is_cluster else mappings).items()
+            for slot, mapping in mappings.items()
             if mapping and all(isinstance(_value(chunk), np.ndarray | sparse.SparseArray) for chunk in mapping.values())
         }
 

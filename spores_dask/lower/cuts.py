@@ -22,6 +22,7 @@ _COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operation
 _SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, and saves a chunk's handling
 # If no cut fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
 _WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
+_DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 
@@ -192,6 +193,7 @@ class Cutter:
         workers = min(machine.workers, tasks)
         remote = 1 - 1 / machine.workers if machine.is_cluster else 0
         memory = streamed = moved = handling = partial = 0.0
+        follows_data = False
         for item in self.traffic:
             shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
             held = item.nbytes * math.prod(share for share, cuts in zip(shares, item.split, strict=True) if cuts)
@@ -212,6 +214,7 @@ class Cutter:
             )
             stays = item.leaf is not None and machine.holds_in_place(item.leaf)
             stays |= is_agreed and item.axes == (self.beside.get(item.buffer, -1),)
+            follows_data |= stays
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
             if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
@@ -222,6 +225,7 @@ class Cutter:
         busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
         fan_in, adding = _reduction(tasks, partial, machine)
         seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
+        seconds += _DEALING_HOPS * machine.hop * (is_agreed and tasks > 1 and not follows_data)
         return Cut(
             tuple(tuple(own.tolist()) for own in edges), float(seconds), float(moved), float(memory), fan_in
         ), streamed

@@ -233,6 +233,9 @@ class _JobWriter:
         regions = tuple(sorted(wanted.items()))
         if sum(map(self._nbytes, self.made[maker])) - sum(map(self._nbytes, regions)) < _WORTH_A_PICK:
             return maker
+        small = dict(own for own in self.made[maker] if self._nbytes(own) < _WORTH_A_PICK / 4)
+        if wanted.keys() <= small.keys():  # one pick serves all their users
+            wanted, regions = small, tuple(sorted(small.items()))
         if (maker, regions) not in self.picks:
             buffers = {buffer: self.pipeline.buffers[buffer] for buffer in wanted}
             job = Job(buffers, self.partial.intersection(wanted), (), (), (tuple(wanted),), (), combine=regions)

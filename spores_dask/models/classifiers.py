@@ -40,7 +40,8 @@ class _Classifier(ClassifierMixin, Model):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_loop()
         self._check("C", strictly=True)
-        X, engine = self._matrix(X, reset=True), self._engine(self.optimize)
+        engine = self._engine(self.optimize)
+        X = engine.cut_as_tasks(self._matrix(X, reset=True))
         y, weights = per_row(y, "y", X, numeric=False), row_weights(sample_weight, X)
         classes, labels = classes_and_labels(y, weights, X, type(self).__name__)
         count = 1 if len(classes) == 2 else len(classes)

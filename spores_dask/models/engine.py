@@ -19,11 +19,17 @@ from dask.array.core import Array
 from ..api import compute as api
 from ..api.enabled import suspended
 from ..cluster.connections import current_client
+from ..cluster.placement import homes_of, kept
+from ..config import settings
+from ..cost.machine import current_machine
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
+from ..ir.loops import Axis, Loop
+from ..loops.cutting import choose_axes, moved_home, sample_of
 from ..loops.states import iterate
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
+from ..tracing.arguments import bound
 
 Step = Callable[..., Any]
 _traced = cache(function)
@@ -32,6 +38,7 @@ _traced = cache(function)
 class Engine:
     def __init__(self, optimize: bool) -> None:
         self.optimize = optimize
+        self._loop = Loop(frozenset(), ())
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
@@ -45,9 +52,22 @@ class Engine:
             results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
             return *results[:count], *self._gather(results[count:])
 
+    def cut_as_tasks(self, X: Array) -> Array:
+        """For steps that are called one by one: X in the chunks that a loop's tasks would take."""
+        machine, leaf = current_machine(settings()), bound(X).statistics
+        if not (self.optimize and leaf and len(leaf.shape) == 2 and machine.holds_in_place(leaf)):
+            return X
+        axes = choose_axes(leaf, sample_of(X, leaf.stored, machine), [leaf], machine)
+        self._loop = Loop(frozenset(), tuple(Axis(own.edges) for own in axes if own.edges[-1] == len(X)))
+        return self._at_home(api.optimize(X.rechunk(self._loop.chunks(X.shape, True)))[0])
+
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
-        return place(asarray(values, (X.chunks[0], *values.shape[1:])))
+        array = asarray(values, (X.chunks[0], *values.shape[1:]))
+        return self._at_home(api.optimize(array)[0]) if self._loop.axes else place(array)
+
+    def _at_home(self, array: Array) -> Array:
+        return kept([moved_home(array, self._loop, homes_of(current_client()), True)])[0]
 
     def transposed(self, X: Array) -> Array:
         """The planner makes a copy where that pays. Someone who writes for stock Dask has to."""

@@ -81,7 +81,7 @@ class GLM(RegressorMixin, Model):
         self._check_loop()
         self._check("alpha")
         loss, engine = self._loss(), self._engine(self.optimize)
-        X = self._matrix(X, reset=True)
+        X = engine.cut_as_tasks(self._matrix(X, reset=True))
         y, weights, offset = self._targets(y, X), row_weights(sample_weight, X), self._offset(offset, X)
         start = np.zeros(X.shape[1] + 1)
         if (coef := self._resumed("coef_", (X.shape[1],))) is not None:
