@@ -7,12 +7,15 @@ from typing import Any
 
 import dask
 import distributed
+import numpy as np
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode
 from distributed.worker import thread_state
 
 from ..compat.dask_internals import make_array, meta_of
+from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
 
 Homes = tuple[str, ...]  # a worker's address for each thread of the cluster
@@ -93,3 +96,13 @@ def of_layer(layer: MaterializedLayer, name: str, chunks: Any, meta: Any, *sourc
     graph = HighLevelGraph.merge(HighLevelGraph({name: layer}, {name: set()}), *(own.dask for own in sources))
     graph.dependencies[name] = {own.name for own in sources}
     return make_array(graph, name, chunks, meta)
+
+
+def is_data(graph: HighLevelGraph, name: str, on_cluster: bool) -> bool:
+    layer = graph.layers[name]
+    if graph.dependencies[name] or not isinstance(layer, MaterializedLayer):
+        return False
+    values = (own.value if isinstance(own, DataNode) else own for own in layer.mapping.values())
+    if on_cluster:
+        return all(isinstance(own, distributed.Future) for own in values)
+    return all(isinstance(own, (np.ndarray, np.generic, *SPARSE_TYPES)) for own in values)

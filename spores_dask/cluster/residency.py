@@ -6,11 +6,14 @@ chunks. We hold its future, so it stays where it is, and Dask can make it again 
 """
 
 import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from cachetools import LRUCache
+from dask.array.core import Array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
+from distributed import futures_of
 
 from ..runtime.memo import IdentityMemo
 from .connections import client_of
@@ -19,6 +22,7 @@ KEPT_CUTS = 3  # for each input; every one may hold a second copy of it
 
 Share = tuple[Any, ...]  # the keys of the chunks of one input that one job reads
 _panels: IdentityMemo[LRUCache[object, dict[Share, Any]]] = IdentityMemo()
+_copies: IdentityMemo[dict[Hashable, Array]] = IdentityMemo()
 _lock = threading.Lock()
 
 
@@ -33,6 +37,15 @@ def panels(graph: HighLevelGraph, name: str, shares: tuple[Share, ...]) -> dict[
         if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
             known[shares] = _submit(client, layer, shares)
         return known[shares]
+
+
+def held_copy(layer: Any, client: Any, how: Hashable, make: Callable[[], Array]) -> Array:
+    """A loop's copy of a persisted layer, kept for the next loop over the same data."""
+    known = _copies.get([layer], dict, client.id)
+    if how not in known or any(future.status in ("error", "cancelled") for future in futures_of(known[how])):
+        known.clear()
+        known[how] = make()
+    return known[how]
 
 
 def _submit(client: Any, layer: Any, shares: tuple[Share, ...]) -> dict[Share, Any]:

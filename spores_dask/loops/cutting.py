@@ -1,6 +1,7 @@
 """Chooses how a loop's tasks cut its long axes, and brings arrays into those cuts."""
 
 import bisect
+import copy
 import itertools
 import math
 import operator
@@ -16,8 +17,8 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from ..api.enabled import suspended
-from ..cluster.placement import Homes, Place, of_layer, pinned
-from ..compat.dask_internals import meta_of
+from ..cluster.placement import Homes, Place, is_data, of_layer, pinned
+from ..compat.dask_internals import declaration, meta_of
 from ..cost.machine import Machine
 from ..io.metas import empty_meta
 from ..ir.inputs import Chunks, Input, rounded
@@ -146,20 +147,24 @@ def places_of(name: str, chunks: Chunks, loop: Loop, sparse: bool) -> dict[Any, 
 
 
 def moved_home(array: Array, loop: Loop, homes: Homes, sparse: bool) -> Array:
-    """Under a name of its own, so that Dask takes it for no other loop's."""
+    """Under a name of its own, so that Dask takes it for no other loop's. What it is made from is made there too."""
     name = f"spores-held-{uuid.uuid4().hex}"
     tasks = {
         (name, *key[1:]): Task((name, *key[1:]), _UNCHANGED, TaskRef(key)) for key in flatten(array.__dask_keys__())
     }
-    notes = pinned(places_of(name, array.chunks, loop, sparse), homes)
-    return of_layer(MaterializedLayer(tasks, notes or None), name, array.chunks, meta_of(array), array)
+    moved = of_layer(MaterializedLayer(tasks), name, array.chunks, meta_of(array), array)
+    for own, layer in list(moved.dask.layers.items()) if homes else ():
+        if declaration(layer).get("shape") == array.shape and not (layer.annotations or is_data(moved.dask, own, True)):
+            layer = moved.dask.layers[own] = copy.copy(layer)
+            layer.annotations = pinned(places_of(own, declaration(layer)["chunks"], loop, sparse), homes) or None
+    return moved
 
 
-def turned(matrix: Array, copy: Input, loop: Loop, homes: Homes, threads: int) -> Array:
+def turned(matrix: Array, made: Input, loop: Loop, homes: Homes, threads: int) -> Array:
     """Each task transposes some rows of chunks where they lie, and deals a piece to each chunk of the copy."""
-    name, edges = f"spores-turned-{uuid.uuid4().hex}", tuple(itertools.accumulate(copy.chunks[0], initial=0))
+    name, edges = f"spores-turned-{uuid.uuid4().hex}", tuple(itertools.accumulate(made.chunks[0], initial=0))
     sources, tasks, pieces = places_of(matrix.name, matrix.chunks, loop, True), dict[Any, Task](), list[list[Any]]()
-    places = places_of(name, copy.chunks, loop, True)
+    places = places_of(name, made.chunks, loop, True)
     blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
     by_task = itertools.groupby(blocks, lambda own: sources.get(own[0], own[0][1] * threads // matrix.numblocks[0]))
     for n, (_, own) in enumerate(by_task):
@@ -171,4 +176,4 @@ def turned(matrix: Array, copy: Input, loop: Loop, homes: Homes, threads: int) -
     for i, row in enumerate(zip(*pieces, strict=True)):
         tasks[name, i, 0] = Task((name, i, 0), _SIDE_BY_SIDE, *map(TaskRef, row))
     layer = MaterializedLayer(tasks, pinned(places, homes) or None)
-    return of_layer(layer, name, copy.chunks, empty_meta(2, matrix.dtype, True), matrix)
+    return of_layer(layer, name, made.chunks, empty_meta(2, matrix.dtype, True), matrix)

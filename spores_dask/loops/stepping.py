@@ -12,7 +12,9 @@ from dask.task_spec import Alias
 from ..api.rewriting import Rewriting, solve
 from ..bind.binding import Binding
 from ..bind.derived import add_derived
+from ..cluster.connections import current_client
 from ..cluster.placement import Homes, kept, of_layer
+from ..cluster.residency import held_copy
 from ..compat.dask_internals import declaration, make_array, meta_of, unchecked_array
 from ..config import settings
 from ..cost.machine import Machine
@@ -139,7 +141,7 @@ class Stepper:
                 keeps_chunks = leaf.sparse or leaf.stored == self._largest or not self.machine.is_cluster
                 held = inputs[slot] = cutting.beside_tasks(leaf, self.loop, self.machine, keeps_chunks)
                 leaves[slot] = _held_name(name)
-                self._makers[leaves[slot]] = partial(self._beside_tasks, source, held)
+                self._makers[leaves[slot]] = partial(self._beside_tasks, source, leaf, held)
                 if name in self._samples:
                     copy = cutting.transposed_copy(leaf, self._samples[name], self.loop, self.machine)
                     other = _held_name(name, turned=True)
@@ -187,8 +189,11 @@ class Stepper:
         excess, seconds = lowered.schedule.rank(self.machine)
         return excess, seconds + more + (lowered.once.seconds / ITERATIONS if lowered.once else 0)
 
-    def _beside_tasks(self, source: Array, held: Input) -> Array:
-        array = cutting.recut(source, cutting.user_chunks(held))
+    def _beside_tasks(self, source: Array, leaf: Input, held: Input) -> Array:
+        array, layer = cutting.recut(source, cutting.user_chunks(held)), self._traced.graph.layers.get(source.name)
+        if layer is not None and self.machine.holds_in_place(leaf):
+            how = array.chunks, self.loop.axes, self._homes
+            return held_copy(layer, current_client(), how, lambda: kept([self._at_home(array)])[0])
         return kept([self._at_home(array)])[0] if self._homes or array is not source else source
 
     def _transposed(self, name: str, copy: Input) -> Array:

@@ -13,7 +13,7 @@ from ..api.compute import optimize
 from ..api.enabled import suspended
 from ..api.rewriting import Rewriting
 from ..cluster.connections import current_client
-from ..cluster.placement import computed
+from ..cluster.placement import computed, is_data
 from ..compat.dask_internals import declaration, redeclare, snapshot
 from ..compat.stand_ins import with_checked_indices
 from ..config import settings
@@ -21,7 +21,6 @@ from ..cost.machine import current_machine
 from ..io.arrays import asarray
 from ..lift.layers import depth_first
 from ..lift.survey import Survey
-from ..runtime.chunks import is_sparse
 from ..tracing.arguments import is_array
 from ..tracing.placeholders import placeholder, with_placeholders_apart
 from ..tracing.trace import is_tracing
@@ -91,7 +90,7 @@ def with_constants_computed(traced: Traced) -> Traced:
 def with_computed(graph: HighLevelGraph, names: Sequence[str]) -> HighLevelGraph:
     """The graph with data in the place of these layers."""
     on_cluster = current_client() is not None
-    if not (names := [name for name in names if not _is_data(graph, name, on_cluster)]):
+    if not (names := [name for name in names if not is_data(graph, name, on_cluster)]):
         return graph
     current = settings()
     arrays = [name for name in names if declaration(graph.layers[name])]
@@ -115,13 +114,3 @@ def with_computed(graph: HighLevelGraph, names: Sequence[str]) -> HighLevelGraph
 def _result_keys(graph: HighLevelGraph, name: str) -> list[Any]:
     keys = list(graph.layers[name].get_output_keys())
     return [key for key in keys if (key[0] if isinstance(key, tuple) else key) == name] or keys
-
-
-def _is_data(graph: HighLevelGraph, name: str, on_cluster: bool) -> bool:
-    layer = graph.layers[name]
-    if graph.dependencies[name] or not isinstance(layer, MaterializedLayer):
-        return False
-    values = (own.value if isinstance(own, DataNode) else own for own in layer.mapping.values())
-    if on_cluster:
-        return all(isinstance(own, Future) for own in values)
-    return all(isinstance(own, np.ndarray | np.generic) or is_sparse(own) for own in values)

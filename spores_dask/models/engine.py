@@ -5,6 +5,7 @@ iteration to the next comes back to the client, so that the graph does not grow.
 """
 
 import copy
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +15,15 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.array.core import Array
+from dask.array.core import Array, normalize_chunks
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import Task
 
 from ..api import compute as api
 from ..api.enabled import suspended
 from ..cluster.connections import current_client
-from ..cluster.placement import homes_of, kept
+from ..cluster.placement import homes_of, is_data, kept, of_layer
+from ..cluster.residency import held_copy
 from ..config import settings
 from ..cost.machine import current_machine
 from ..io.archives import PIECE_BYTES
@@ -59,7 +63,9 @@ class Engine:
             return X
         axes = choose_axes(leaf, sample_of(X, leaf.stored, machine), [leaf], machine)
         self._loop = Loop(frozenset(), tuple(Axis(own.edges) for own in axes if own.edges[-1] == len(X)))
-        return self._at_home(api.optimize(X.rechunk(self._loop.chunks(X.shape, True)))[0])
+        chunks, client = self._loop.chunks(X.shape, True), current_client()
+        how = chunks, homes_of(client)
+        return held_copy(X.dask.layers[X.name], client, how, lambda: self._at_home(api.optimize(X.rechunk(chunks))[0]))
 
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
@@ -98,6 +104,8 @@ class Engine:
 
 def place(array: Array) -> Array:
     """Persists the array. Sent within a graph, and not scattered, it can be restored if a worker dies."""
+    if is_data(array.dask, array.name, current_client() is not None):
+        return array
     with _quietly():
         return api.persist(array)[0]
 
@@ -115,12 +123,11 @@ def drawn(random: np.random.RandomState, method: str, shape: tuple[int, int]) ->
     def draw(start: np.random.RandomState, own: tuple[int, int]) -> Any:
         return getattr(copy.deepcopy(start), method)(own)  # a task that runs again draws the same
 
-    blocks = []
-    for top in range(0, shape[0], rows):
-        own = min(rows, shape[0] - top), shape[1]
-        blocks.append(da.from_delayed(dask.delayed(draw, pure=False)(copy.deepcopy(random), own), own, float))
-        getattr(random, method)(own)
-    return da.concatenate(blocks)
+    name, chunks, tasks = f"spores-drawn-{uuid.uuid4().hex}", normalize_chunks((rows, -1), shape), {}
+    for n, height in enumerate(chunks[0]):
+        tasks[name, n, 0] = Task((name, n, 0), draw, copy.deepcopy(random), (height, shape[1]))
+        getattr(random, method)((height, shape[1]))
+    return of_layer(MaterializedLayer(tasks), name, chunks, np.empty((0, 0)))
 
 
 @contextmanager
