@@ -68,6 +68,8 @@ class _Grouper:
 
     def _preferred_split(self, step: Step) -> Labels:
         stage = step.stage
+        if stage.split and self.layout == "rows":  # the extractor has chosen
+            return stage.split
         if not (labels := self._sparse_labels(stage)):
             cuttable = (tuple(n for n in own if n not in stage.whole_labels) for _, own in accesses(stage))
             labels = max(cuttable, key=lambda own: _cells(stage, own))

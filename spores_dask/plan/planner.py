@@ -15,6 +15,7 @@ from ..ir.nodes import Program
 from .extract.chosen import chosen_program
 from .extract.extractor import Extraction, extract
 from .extract.options import Options
+from .extract.partitions import for_partitions
 from .search.budget import Budget
 from .search.explore import Search
 
@@ -68,15 +69,19 @@ def plan(problem: Problem) -> Planned:
     if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()):
         with timed(timings, "saturation"):
             explored = search.reorder(budgets["reorder"])
-        if explored and (found := cheapest(best.price)) and found.price * _ANY_GAIN < best.price:
-            best = candidates["reordered"] = found
+        widest = (explored and cheapest(best.price)) or best
+        if widest.price * _ANY_GAIN < best.price:
+            best = candidates["reordered"] = widest
         with timed(timings, "saturation"):
             explored = settings.expand and search.expand(chosen_program(best), budgets["expand"])
         if explored and (found := cheapest(best.price)) and found.price * settings.expand_gain < best.price:
-            best = candidates["expanded"] = found
+            best = widest = candidates["expanded"] = found
         seconds = min(settings.ilp_time_limit, _ILP_RUNS * best.price, settings.time_budget)
         if settings.extraction == "ilp" and seconds > _ILP_LEAST:
             with timed(timings, "ilp"):
-                candidates[list(candidates)[-1]] = best.solved(seconds)
+                best = candidates[list(candidates)[-1]] = best.solved(seconds)
+                if machine.workers > 1 and settings.cost == "partitions":
+                    found = for_partitions(best, widest, Budget(seconds), seconds)
+                    candidates |= {"for these partitions": found} if found else {}
     cut_short = any(budget.ran_out for budget in budgets.values())
     return Planned(problem._replace(outputs=outputs), candidates, cut_short, timings)

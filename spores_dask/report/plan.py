@@ -207,8 +207,10 @@ class Plan:
 
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
-            written = [other for other in solution.alternatives if other.name.startswith("as written")][:1]
-            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
+            if solution.alternatives[0].name.startswith("for these partitions"):
+                yield "The integer program chose this form together with its cuts, for its traffic and memory."
+            kinds = {other.name.partition(",")[0]: other for other in solution.alternatives[::-1]}
+            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *kinds.values()])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
                 costs += f"; {format_bytes(int(other.moved))} moved" * self._machine.is_cluster
                 yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"

@@ -1,7 +1,8 @@
 """From a value graph to the cheapest choice of options."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ...ir.inputs import Output
@@ -21,6 +22,7 @@ class Extraction(NamedTuple):
     options: Options
     table: dict[Goal, list[Option]]
     sparse: list[bool]  # is each output zero outside a pattern?
+    splits: Mapping[Goal, int] = MappingProxyType({})  # the label along which a goal's work is to be cut
 
     @property
     def price(self) -> float:

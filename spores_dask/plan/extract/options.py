@@ -25,6 +25,7 @@ from .patterns import Pattern, Patterns, labels_of, relabel
 from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
+ANYWHERE = -3
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
@@ -40,6 +41,7 @@ class Goal(NamedTuple):
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
     is_term: bool = False  # of a dense goal: only a watch reads it, so its sums may be interchanged
+    cut: int = ANYWHERE  # see `partitions`
 
 
 class Option(NamedTuple):

@@ -1,0 +1,169 @@
+"""Extraction for a cluster: the form of each value is chosen together with the way that it is cut.
+
+Each stored goal becomes several: in pieces along one of its axes, whole on one worker, or whole on all of them. An
+option becomes one for each label along which its work can be split, and a *move* turns one cut into another. Prices are
+then seconds of the whole cluster, with traffic and skew, and what exceeds a task's memory has no option at all. The
+integer program is the same.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...ir.nodes import Ref
+from ..search.budget import Budget
+from . import ilp
+from .extractor import Extraction
+from .greedy import greedy, improve, in_order, price
+from .options import ANYWHERE, Choice, Goal, Option, Options
+from .patterns import Pattern, labels_of
+
+ONE, ALL = -1, -2  # cuts, besides an axis
+_LEAST_LENGTH = 256  # of an axis that is worth cutting
+_WORTH_CHOOSING = 0.15  # the share of a plan's time that has to be traffic
+_CLEARLY = 0.9
+Table = Mapping[Goal, Sequence[Option]]
+
+
+def for_partitions(best: Extraction, widest: Extraction, budget: Budget, seconds: float) -> Extraction | None:
+    """A choice among the options of `widest` that beats `best` on the cluster, if there is one."""
+    alone = _Placed(best.options, {goal: [option] for goal, option in best.choice.items()}, best.roots)
+    if (incumbent := alone.cheapest(budget)) is not None:
+        moving = price({goal: option for goal, option in incumbent.items() if option.method == "move"})
+        if moving + sum(alone.adding.get(pair, 0) for pair in incumbent.items()) < _WORTH_CHOOSING * price(incumbent):
+            return None
+    bound = math.inf if incumbent is None else price(incumbent)
+    table = widest.options.reachable(widest.roots, bound * widest.options.rates.machine.threads)
+    placed = _Placed(widest.options, table, widest.roots)
+    if (found := placed.cheapest(budget)) is None:
+        return None
+    found = ilp.solve(placed.table, placed.roots, found, seconds)
+    return placed.unplaced(found, widest) if price(found) < _CLEARLY * bound else None
+
+
+class _Placed:
+    def __init__(self, options: Options, plain: Table, roots: Sequence[Goal]) -> None:
+        self.options, self.machine, self.plain, self.roots = options, options.rates.machine, plain, list(roots)
+        self.table: dict[Goal, list[Option]] = {}
+        self.origin: dict[tuple[Goal, Option], tuple[Option, int]] = {}  # the plain option, and its split label
+        self.adding: dict[tuple[Goal, Option], float] = {}  # seconds that partial results travel
+        pending = list(roots)
+        while pending:
+            if (goal := pending.pop()) not in self.table:
+                self.table[goal] = list(self._options(goal))
+                pending += [need for option in self.table[goal] for need in option.needs]
+
+    def cheapest(self, budget: Budget) -> Choice | None:
+        choice = greedy(self.table)
+        return improve(choice, self.table, self.roots, budget) if all(r in choice for r in self.roots) else None
+
+    def unplaced(self, choice: Choice, like: Extraction) -> Extraction | None:
+        """A value that is made in two cuts is made in the first, and moved."""
+        plain, splits = dict[Goal, Option](), dict[Goal, int]()
+        for goal, option in choice.items():
+            if option.method != "move" and (own := goal._replace(cut=ANYWHERE)) not in plain:
+                plain[own], splits[own] = self.origin[goal, option]
+        if (ordered := in_order(plain, like.roots)) is None:
+            return None
+        return like._replace(choice=ordered, splits={goal: label for goal, label in splits.items() if label >= 0})
+
+    def _options(self, goal: Goal) -> Iterator[Option]:
+        plain = goal._replace(cut=ANYWHERE)
+        if goal.storage in ("inline", "loop", "sampled"):
+            for option in self.plain.get(plain, ()):
+                yield self._noted(goal, option, ONE, self._in_pass(goal, option), self._shared(option, goal.pattern))
+            return
+        if goal.cut == ANYWHERE:
+            yield from (Option("move", (goal._replace(cut=cut),)) for cut in self._cuts(goal.value))
+            return
+        if goal.cut < 0 and self._nbytes(goal) > self.machine.task_memory:
+            return
+        for option in self.plain.get(plain, ()):
+            yield from self._native(goal, option)
+        for cut in self._cuts(goal.value) if goal.storage != "terms" else ():
+            if cut != goal.cut:
+                yield Option("move", (goal._replace(cut=cut),), self._move(goal, cut))
+
+    def _native(self, goal: Goal, option: Option) -> Iterator[Option]:
+        """The ways in which the option makes the value in this very cut."""
+        rank, node = len(self.options.shape(goal.value)), option.form.node if option.form else None
+        if option.method == "source":
+            if node is None or node.op != "leaf" or goal.cut == self._cut_of_input(node.attr):
+                yield self._noted(goal, option, ONE, (), option.seconds)
+        elif node is None and option.method != "visit":  # a watch or a term, which is cut as its value is
+            needs = [need._replace(cut=goal.cut) if need.value == goal.value else need for need in option.needs]
+            yield self._noted(goal, option, goal.cut, needs, option.seconds / self._threads(goal.cut))
+        elif option.method == "visit":
+            row, *columns = labels_of(option.pattern)
+            if goal.cut == (row if row < rank else ONE):
+                seconds = self._shared(option, option.pattern)  # which has the adding up of scattered copies
+                yield self._noted(goal, option, row, option.needs, seconds, 0, any(n < rank for n in columns))
+        elif node is not None and goal.cut != ALL:
+            long = [label for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
+            for label in [goal.cut] if goal.cut >= 0 else [ONE, *long]:
+                needs = [_read(need, ref, label) for need, ref in zip(option.needs, node.operands, strict=False)]
+                adding = self._move(goal._replace(cut=ALL), ONE) * (label >= rank)
+                seconds = option.seconds / self._threads(label)
+                yield self._noted(goal, option, label, (*needs, *option.needs[len(needs) :]), seconds, adding)
+
+    def _noted(
+        self,
+        goal: Goal,
+        option: Option,
+        label: int,
+        needs: Sequence[Goal],
+        seconds: float,
+        adding: float = 0,
+        scatters: bool = False,
+    ) -> Option:
+        placed = option._replace(needs=tuple(needs), seconds=seconds + adding)
+        self.origin[goal, placed] = option, label
+        self.adding[goal, placed] = self._nbytes(goal) * self.machine.byte if scatters else adding
+        return placed
+
+    def _in_pass(self, goal: Goal, option: Option) -> list[Goal]:
+        """A pass over a pattern is split along the pattern's label 0."""
+        if goal.storage == "loop":
+            return [_read(need, ref, 0) for need, ref in zip(option.needs, goal.pattern, strict=True)]
+        if goal.storage == "sampled":
+            return list(option.needs)
+        stored = ("dense", "sparse")
+        return [_read(n, Ref(n.value, goal.labels), 0) if n.storage in stored else n for n in option.needs]
+
+    def _cuts(self, value: int) -> list[int]:
+        return [ONE, *(axis for axis, n in enumerate(self.options.shape(value)) if n >= _LEAST_LENGTH)]
+
+    def _cut_of_input(self, slot: int) -> int:
+        leaf = self.options.inputs[slot]
+        counts = [len(own) * (sum(own) >= _LEAST_LENGTH) for own in leaf.chunks]
+        if leaf.sparse and counts and counts[0] > 1:
+            return 0
+        return int(np.argmax(counts)) if max(counts, default=0) > 1 else ONE
+
+    def _threads(self, label: int) -> int:
+        return self.machine.threads if label >= 0 else 1
+
+    def _shared(self, option: Option, pattern: Pattern) -> float:
+        """A pass ends with its slowest task, which takes at least one whole row of chunks."""
+        share, node = 1 / self.machine.threads, self.options.all_forms[pattern[0].node][0].node
+        if node.op == "leaf" and (leaf := self.options.inputs[node.attr]).entries and leaf.stored:
+            share = max(share, np.reshape(leaf.entries, (len(leaf.chunks[0]), -1)).sum(axis=1).max() / leaf.stored)
+        return option.seconds * float(share)
+
+    def _nbytes(self, goal: Goal) -> float:
+        shape = self.options.shape(goal.value)
+        if goal.storage == "sparse":
+            return self.options.patterns.stored_in(goal.value) * 8 * (1 + len(shape))
+        return 8 * math.prod(shape)
+
+    def _move(self, goal: Goal, source: int) -> float:
+        """Workers send and receive side by side, unless one of them has the whole."""
+        machine = self.machine
+        sharing = machine.workers if goal.cut >= 0 and source >= 0 else 1
+        return self._nbytes(goal) * (1 - 1 / machine.workers) * machine.byte / sharing + machine.hop * (source >= 0)
+
+
+def _read(need: Goal, ref: Ref, label: int) -> Goal:
+    """By work that is split along the label."""
+    return need._replace(cut=ONE if label < 0 else ref.labels.index(label) if label in ref.labels else ALL)
