@@ -15,14 +15,19 @@ from dask.highlevelgraph import HighLevelGraph
 from matplotlib.figure import Figure
 
 import spores_dask as sd
-from spores_dask.api.rewriting import Rewriting
+from spores_dask.api.rewriting import Rewriting, solve
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import Operands
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.config import settings
 from spores_dask.cost.machine import current_machine
-from spores_dask.ir.inputs import Input
+from spores_dask.ir.inputs import Input, Output
+from spores_dask.ir.loops import Axis, Loop
+from spores_dask.lift.lifting import lift
+from spores_dask.models.als import sweep
+from spores_dask.plan.planner import Problem
+from spores_dask.tracing.placeholders import placeholder
 
 from .environment import SIZE
 
@@ -105,11 +110,49 @@ class BillionEntries:
         with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
             machine = current_machine(settings())
             plan: Any = Rewriting(gradient.dask, [gradient.name], settings(), machine, known=known).parts[0].lowered
-        groups, steps, tasks = plan.schedule.groups, plan.schedule.pipeline.steps, len(plan.templates)
-        arithmetic = sum(steps[at].seconds / min(machine.threads, cut.tasks) for group, cut in groups for at in group)
-        traffic = sum(cut.moved * machine.byte / min(workers, cut.tasks) for _, cut in groups)
-        figures = plan.schedule.seconds, tasks, plan.schedule.moved, arithmetic, traffic, tasks * machine.task
-        return figures[self.params[1].index(figure)]
+        return _figures(plan, machine)[self.params[1].index(figure)]
+
+
+class BillionSweep:
+    """A whole sweep of explicit ALS on the same matrix, as the step of a loop."""
+
+    params = ([8, 32, 64, 256, 512], BillionEntries.params[1])
+    param_names = ("workers", "figure")
+
+    def track_predicted(self, workers: int, figure: str) -> float:
+        return _sweep_figures(workers)[self.params[1].index(figure)]
+
+
+def _sweep_figures(workers: int) -> tuple[float, ...]:
+    m, n, entries, rank, tasks = 10_240_000, 1_024_000, 10**9, 20, 4 * workers
+    axes = tuple(Axis(tuple(range(0, length + 1, length // tasks))) for length in (m, n))
+    loop = Loop(frozenset(), axes)
+
+    def kept(shape: tuple[int, int], is_sparse: bool) -> Input:
+        stored = (entries // tasks,) * tasks if is_sparse else None
+        return Input(loop.chunks(shape, is_sparse), (0, 1), 2, "float64", stored, "tasks")
+
+    X, U, V = (placeholder(da.empty(shape, chunks=-1)) for shape in ((m, n), (m, rank), (n, rank)))
+    inputs = {a.name: kept(a.shape, a is X) for a in (X, U, V)}
+    results = sweep(U, V, U, X, X.T, 0.1, 0.1, False, 1.0)
+    known = {X.name: inputs[X.name]._replace(chunks=X.chunks, entries=(entries,))}
+    (part,) = lift(results[-1].dask, [own.name for own in results], (), known).parts
+    slot = part.leaves.index(X.name)
+    outputs = tuple(Output(loop.chunks(own.shape), "float64", False) for own in results)
+    loop = loop._replace(constant=frozenset([slot]), turned=((slot, kept((n, m), True)),))
+    with dask.config.set({"spores.machine": {"workers": workers, "threads": tasks, "task-memory": 4e9}}):
+        machine = current_machine(settings())
+        plan = solve(
+            Problem(part.program, tuple(map(inputs.__getitem__, part.leaves)), outputs, machine, settings(), loop)
+        )
+    return _figures(plan, machine)
+
+
+def _figures(plan: Any, machine: Any) -> tuple[float, ...]:
+    groups, steps, tasks = plan.schedule.groups, plan.schedule.pipeline.steps, len(plan.templates)
+    arithmetic = sum(steps[at].seconds / min(machine.threads, cut.tasks) for group, cut in groups for at in group)
+    traffic = sum(cut.moved * machine.byte / min(machine.workers, cut.tasks) for _, cut in groups)
+    return plan.schedule.seconds, tasks, plan.schedule.moved, arithmetic, traffic, tasks * machine.task
 
 
 def main(path: str) -> None:

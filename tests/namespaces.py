@@ -41,6 +41,20 @@ class Hosts(ExitStack):
         self.callback(process.kill)
         return process
 
+    def shape(self, delay_ms, megabits):
+        """Slows what every host receives, as far as this kernel can. Returns whether there is a delay, and a limit."""
+        limit = f"tbf rate {megabits}mbit burst 256kb latency 200ms"
+        for rule in (f"netem delay {delay_ms}ms rate {megabits}mbit limit 100000", limit):
+            commands = [f"tc -n {self.names[0]}-hub qdisc add dev port{n} root {rule}" for n in range(len(self.names))]
+            if shutil.which("tc") and all(
+                not subprocess.run(c.split(), capture_output=True).returncode for c in commands
+            ):
+                return rule is not limit, True
+        return False, False
+
+    def cut_off(self, host):
+        subprocess.run(["ip", "-n", f"{self.names[0]}-hub", "link", "set", f"port{host}", "down"], check=True)
+
     def _connect(self):
         def ip(command):
             subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True)

@@ -1,7 +1,5 @@
 """Plans for partitions and for clusters."""
 
-import os
-import signal
 import sys
 
 import dask
@@ -12,11 +10,9 @@ import scipy.sparse
 from distributed import wait
 
 import spores_dask as sd
-from spores_dask import models
 from spores_dask.bench.cases import als_masked_gradient
 from spores_dask.bench.data import SIZES, Operands, Size
 from spores_dask.io.arrays import as_rows
-from spores_dask.models.engine import Engine
 
 from .helpers import random_sparse, to_dask
 
@@ -110,20 +106,3 @@ def test_a_worker_without_the_package_or_with_another_version_says_so(client):
     )
     with pytest.raises(RuntimeError, match="not installed on this worker"):
         sd.compute(total + 1)
-
-
-def test_a_fit_survives_a_killed_worker_and_its_graph_does_not_grow(client, monkeypatch):
-    X = scipy.sparse.random_array((3000, 2000), density=0.05, rng=0)
-    expected = models.ALS(4, max_iter=5, tol=0, random_state=0).fit(X)
-    sizes, compute = [], Engine.compute
-
-    def sabotaged(*arguments):
-        sizes.append(client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
-        if len(sizes) == 8:
-            os.kill(next(iter(client.run(os.getpid).values())), signal.SIGKILL)
-        return compute(*arguments)
-
-    monkeypatch.setattr(Engine, "compute", sabotaged)
-    model = models.ALS(4, max_iter=5, tol=0, random_state=0).fit(X)
-    np.testing.assert_allclose(model.row_factors_, expected.row_factors_, atol=1e-9)
-    assert len(sizes) > 12 and min(sizes[-3:]) <= 1.5 * max(sizes[5:8])

@@ -68,16 +68,14 @@ def test_nobody_is_blamed_for_a_difference_that_no_corner_shows(operands):
 
 @pytest.mark.parametrize(("optimized", "blamed"), [(True, "optimized"), (False, "baseline")])
 def test_a_fit_that_steps_wrongly_is_named_though_it_reports_its_true_loss(operands, monkeypatch, optimized, blamed):
-    def compute(engine, step, *arguments):
-        results = right(engine, step, *arguments)
-        return (
-            (1.01 * results[0], results[1])
-            if (engine.optimize, step.__name__) == (optimized, "update_both")
-            else results
-        )
+    def iterate(engine, step, *arguments):
+        def wrongly(W, *rest):
+            return step(W + 0.01, *rest)
 
-    right = Engine.compute
-    monkeypatch.setattr(Engine, "compute", compute)
+        return right(engine, wrongly if engine.optimize == optimized else step, *arguments)
+
+    right = Engine.iterate
+    monkeypatch.setattr(Engine, "iterate", iterate)
     assert measure(CASES["PNMF"], operands, 1)["wrong"] == [blamed]
 
 

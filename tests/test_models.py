@@ -19,9 +19,10 @@ from sklearn.preprocessing import MaxAbsScaler
 
 import spores_dask as sd
 from spores_dask import models
+from spores_dask.loops.stepping import Stepper
 from spores_dask.models.engine import Engine
 
-from .helpers import random_sparse, to_dask
+from .helpers import Ran, random_sparse, to_dask
 
 rng = np.random.default_rng(0)
 x = random_sparse((300, 12), 0.3) / 5
@@ -94,7 +95,7 @@ def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kin
     data = to_dask(x, (100, 6))
     model, baseline = (kind(max_iter=3, tol=0, optimize=optimize, **options) for optimize in (True, False))
     ours, stock = (_steps_of_a_fit(own, data, y, monkeypatch) for own in (model, baseline))
-    assert stock.keys() == ours.keys() and len(ours) >= 2
+    assert stock.keys() == ours.keys() and ours
     assert all(seen == {True} for seen in ours.values()), f"a step was left to stock Dask: {ours}"
     assert all(seen == {False} for seen in stock.values()), f"a step of the baseline was optimized: {stock}"
     np.testing.assert_allclose(model.loss_history_, baseline.loss_history_, rtol=1e-5)
@@ -110,17 +111,26 @@ def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kin
 
 def _steps_of_a_fit(model, data, y, monkeypatch):
     """For each step of the iterations, whether our tasks made its results. Totals of X are always optimized."""
-    steps, build = {}, Engine._build
+    steps, build, advance = {}, Engine._build, Stepper.advance
+
+    def advancing(stepper, state):
+        with Ran() as ran:
+            state = advance(stepper, state)
+        steps.setdefault("loop", set()).add(bool(ran.names) and all(name.startswith("spores-") for name in ran.names))
+        return state
 
     def spying(engine, step, *arguments):
         results = build(engine, step, *arguments)
         if step.__name__ not in ("_faults", "_counts", "_totals"):
             arrays = results if isinstance(results, tuple) else (results,)
-            steps.setdefault(step.__name__, set()).update(array.name.startswith("spores-") for array in arrays)
+            steps.setdefault(step.__name__.replace("<lambda>", "loop"), set()).update(
+                array.name.startswith("spores-") for array in arrays
+            )
         return results
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "_build", spying)
+        patch.setattr(Stepper, "advance", advancing)
         model.fit(data, y)
     return steps
 

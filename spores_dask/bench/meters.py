@@ -38,6 +38,11 @@ def metered(action: Callable[[], Any], client: Any) -> tuple[Any, float, dict[st
     return result, seconds, {"peak_memory": peak[0], "bytes_moved": moved, "tasks": executed + len(tasks)}
 
 
+def bytes_sent(client: Any) -> int:
+    """By all workers so far, also to the client."""
+    return _counters(client)[0]
+
+
 def _resident() -> Callable[[], int]:
     # Local functions travel by value, and so leave nothing on a user's workers.
     return lambda: psutil.Process().memory_info().rss

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .results import HEADINGS, Run, table_rows
+from .results import HEADINGS, Run, table_rows, training_rows
 from .runner import SIDES
 
 _STYLE = (
@@ -35,6 +35,7 @@ def page(run: Run) -> str:
         f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
         f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
         f"<table>{cells('th', HEADINGS)}{''.join(cells('td', row) for row in table_rows(run))}</table>"
+        f"<table>{''.join(cells('td' if n else 'th', row) for n, row in enumerate(training_rows(run)))}</table>"
         f"{''.join(_image(title, figure) for title, figure in figures(run))}<h2>Plans</h2>{''.join(plans)}</html>"
     )
 

@@ -85,8 +85,18 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
     return rows
 
 
+def training_rows(run: Run) -> list[tuple[str, ...]]:
+    """With their headings, if there are any."""
+    rows: list[tuple[str, ...]] = []
+    for row in run.get("training", ()):
+        sizes = ("-" if row[key] is None else format_bytes(row[key]) for key in ("bytes_moved", "client_memory"))
+        rows.append((row["name"], str(row["threads"]), format_time(row["seconds"]), *sizes))
+    return rows and [("training", "threads", "an iteration", "moved in it", "client's peak"), *rows]
+
+
 def table(run: Run) -> str:
-    text = _aligned([HEADINGS, *table_rows(run)])
+    tables = [HEADINGS, *table_rows(run)] * bool(run["rows"] or "training" not in run), training_rows(run)
+    text = "\n\n".join(_aligned(rows) for rows in tables if rows)
     speedups = [row["speedup"] for row in run["rows"] if row.get("speedup")]
     return text + (f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speedups):.1f}x" if speedups else "")
 

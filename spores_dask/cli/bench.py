@@ -6,12 +6,14 @@ import itertools
 import os
 import runpy
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from dask.system import CPU_COUNT
 from tqdm import tqdm
 
-from ..bench import scaling
+from ..bench import scaling, training
 from ..bench.cases import CASES, Case
 from ..bench.data import SIZES, Operands
 from ..bench.results import Run, compare, load_run, save_run, table
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="benchmarks, or the suites expressions, fits, scaling and custom (default: all)",
+        help="benchmarks, or the suites expressions, fits, scaling, custom and training (default: all but training)",
     )
     parser.add_argument("--size", default=size, help=f"of the generated data: {', '.join(SIZES)} (default: {size})")
     parser.add_argument("--data", metavar="FILE", help="use this matrix instead")
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--default", metavar="NAME,...", help="what to run if no NAME is given")
     parser.add_argument(
-        "--peers", action="store_true", help="also time scikit-learn, implicit and glum, where installed"
+        "--peers", action="store_true", help="also time scikit-learn, implicit, glum and Spark, where installed"
     )
     parser.add_argument(
         "--out", metavar="PREFIX", help="writes PREFIX.json and PREFIX.html (default: bench- and the time)"
@@ -67,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
         text, regressed = compare(*map(load_run, options.compare))
         print(text)
         return int(regressed)
-    cases, points = _selected(options)
+    cases, points, trains = _selected(options)
     now = datetime.datetime.now().replace(microsecond=0)
     prefix = (options.out or f"bench-{now:%Y%m%d-%H%M%S}").removesuffix(".json").removesuffix(".html")
     check_outputs([prefix + ".json", prefix + ".html"], [options.data], options.overwrite)
@@ -95,13 +97,15 @@ def run(options: argparse.Namespace) -> int:
                     bar.set_description(f"scaling in {point[0]}")
                     results["scaling"].append(scaling.measure_point(SIZES[options.size], *point, options.repeats))
                     bar.update()
+            for row in _training(operands, options) if trains else ():
+                results.setdefault("training", []).append(row)
             results["complete"] = True
         finally:
             _finish(results, prefix)
     return int(not all(row.get("agrees") for row in results["rows"]))
 
 
-def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, float]]]:
+def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, float]], bool]:
     if options.size not in SIZES:
         raise ValueError(f"The size must be one of {', '.join(SIZES)}, not {options.size!r}")
     if options.data:
@@ -113,13 +117,25 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
             raise ValueError(f"{path} failed: {type(error).__name__}: {error}") from None
     known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
     names = options.names or (options.default.split(",") if options.default else [])
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}")
+    if unknown := [name for name in names if name not in (*known, "training")]:
+        raise ValueError(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(known)}, training")
     if options.data and "scaling" in names:
         raise ValueError("The scaling suite generates its own data, and cannot run with --data")
     wanted = set(names or known)
     points = itertools.product(scaling.DIMENSIONS, scaling.FACTORS) if "scaling" in wanted and not options.data else ()
-    return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points)
+    return [case for case in CASES.values() if wanted & {case.name, case.suite}], list(points), "training" in wanted
+
+
+def _training(operands: Operands, options: argparse.Namespace) -> Iterator[dict[str, object]]:
+    """Scaling needs clusters of several sizes, which are ours to start only on this machine."""
+    for name in tqdm(training.FITS, "training", file=sys.stderr):
+        yield training.measure_fit(name, operands)
+    if options.peers and training.has_spark():
+        yield training.measure_spark(operands)
+    if options.scheduler == "local" and not options.data:
+        counts = [count for count in training.WORKERS if count <= CPU_COUNT]
+        for point in tqdm(list(itertools.product(training.SCALINGS, counts)), "workers", file=sys.stderr):
+            yield training.measure_scaling(*point, SIZES[options.size])
 
 
 def _row(case: Case, operands: Operands, options: argparse.Namespace) -> dict[str, object]:

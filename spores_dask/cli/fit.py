@@ -68,6 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
+        command.add_argument(
+            "--checkpoint",
+            metavar="FOLDER",
+            default=argparse.SUPPRESS,
+            help="a fit that was cut off goes on from there",
+        )
         command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
         command.add_argument("--quiet", dest="verbose", action="store_false", help="no progress bar")
         add_scheduler(command)

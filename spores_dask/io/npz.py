@@ -4,7 +4,8 @@ import itertools
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,48 +16,60 @@ import sparse
 from dask.array.core import Array
 
 from .arrays import asarray
-from .pieces import LONGEST_AXIS, Parsed, Piece, Shift
+from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, is_for_workers
 
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_npz(paths: Sequence[Path], chunks: Any) -> Array:
     """Several files are stacked by rows."""
-    parts = list(map(_load, paths))
-    plain = all(part.ndim == 2 and getattr(part, "fill_value", 0) == 0 for part in parts)
-    if len(parts) == 1 and (not plain or parts[0].format == "csr"):
-        return asarray(parts[0], chunks)
-    if not plain or len({part.shape[1] for part in parts}) > 1:
+    shapes, are_plain, by_rows = zip(*map(_described, paths), strict=True)
+    nbytes = sum(path.stat().st_size for path in paths)
+    if len(paths) == 1 and (not are_plain[0] or (by_rows[0] and not is_for_workers(nbytes))):
+        return asarray(_load(paths[0]), chunks)
+    if not all(are_plain) or len({shape[1] for shape in shapes}) > 1:
         raise ValueError(f"{paths[0].parent}: its parts must be matrices filled with 0, and have equally many columns")
-    *starts, rows = 0, *itertools.accumulate(part.shape[0] for part in parts)
+    *starts, rows = 0, *itertools.accumulate(shape[0] for shape in shapes)
     if rows > LONGEST_AXIS:
         raise ValueError(f"{paths[0].parent}: its parts have {rows:,} rows, and the limit is {LONGEST_AXIS:,}")
-    parsed = Parsed([partial(_piece, part) for part in parts], nbytes=0)
-    return parsed.assemble((rows, parts[0].shape[1]), chunks, list(map(Shift, starts)))
+    parsed = Parsed([partial(_piece, path) for path in paths], nbytes)
+    return parsed.assemble((rows, shapes[0][1]), chunks, list(map(Shift, starts)))
 
 
-def _piece(matrix: Any) -> Piece:
-    entries = matrix.asformat("coo")
+def _piece(path: Path) -> Piece:
+    entries = _load(path).asformat("coo")
     rows, cols = (positions.astype(np.int32, copy=False) for positions in entries.coords)
     return Piece(rows, cols, entries.data, None)
 
 
-def _load(path: Path) -> Any:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with np.load(path, allow_pickle=False) as stored:
-            if "shape" not in stored or "data" not in stored:
-                raise ValueError(f"it holds the arrays {stored.files}")
-            by_scipy, shape = "fill_value" not in stored, stored["shape"]
-        if shape.max() > LONGEST_AXIS:
+            yield stored
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is not a sparse matrix as SciPy or sparse saves one: {error}") from None
+
+
+def _described(path: Path) -> tuple[list[int], bool, bool]:
+    """Its shape, whether it is a matrix filled with 0, and whether that is stored as CSR. No entry is read."""
+    with _opened(path) as stored:
+        if "shape" not in stored or "data" not in stored:
+            raise ValueError(f"it holds the arrays {stored.files}")
+        if (shape := stored["shape"]).max() > LONGEST_AXIS:
             raise ValueError(f"its shape {shape.tolist()} is too large: the limit is {LONGEST_AXIS:,} along each axis")
-        matrix = scipy.sparse.load_npz(path) if by_scipy else _checked(sparse.load_npz(path))
+        is_csr = "format" in stored and stored["format"].item() in ("csr", b"csr")
+        return list(map(int, shape)), len(shape) == 2 and bool(stored.get("fill_value", 0) == 0), is_csr
+
+
+def _load(path: Path) -> Any:
+    with _opened(path) as stored:
+        matrix = _checked(sparse.load_npz(path)) if "fill_value" in stored else scipy.sparse.load_npz(path)
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
         if matrix.dtype.kind not in "biuf":
             raise ValueError(f"its values are {matrix.dtype}, and not real numbers")
         return matrix
-    except _DAMAGE as error:
-        raise ValueError(f"{path} is not a sparse matrix as SciPy or sparse saves one: {error}") from None
 
 
 def _checked(array: sparse.SparseArray) -> sparse.COO:

@@ -52,9 +52,20 @@ def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
     return Piece(rows, cols, values, facts)
 
 
+Numbering = Callable[[Sequence[Any]], tuple[Any, Sequence[Shift]]]
+
+
+def is_for_workers(nbytes: int) -> bool:
+    return nbytes > ON_WORKERS_ABOVE and current_client() is not None
+
+
 class Parsed:
-    def __init__(self, parsers: Sequence[Callable[[], Piece]], nbytes: int) -> None:
-        self._scheduler = current_client() if nbytes > ON_WORKERS_ABOVE else None
+    """With `numbering`, the facts of all pieces become the `ids`, and a shift for each piece. That happens where the
+    pieces are, since their facts may be as long as they."""
+
+    def __init__(self, parsers: Sequence[Callable[[], Piece]], nbytes: int, numbering: Numbering | None = None) -> None:
+        self._scheduler, self._numbering = current_client() if is_for_workers(nbytes) else None, numbering
+        self._shifts: Sequence[Shift] = [Shift()] * len(parsers)
         try:
             self._parse(parsers)
         except FileNotFoundError:
@@ -69,14 +80,24 @@ class Parsed:
                 dask.threaded.get({n: Task(n, p) for n, p in enumerate(parsers)}, list(range(len(parsers))))
             )
             summaries = list(map(_summary, self._pieces))
+            if self._numbering:
+                self.ids, self._shifts = self._numbering([piece.facts for piece in self._pieces])
         else:
             self._pieces = self._scheduler.map(operator.call, parsers, pure=False)
+            if self._numbering:
+                self._number_on_workers(self._scheduler)
             summaries = call_on_each(self._scheduler, _summary, self._pieces)
         self.facts, self._samples, self._counts, self._dtypes = zip(*summaries, strict=True)
 
+    def _number_on_workers(self, client: Any) -> None:
+        numbered = client.submit(self._numbering, client.map(operator.attrgetter("facts"), self._pieces))
+        shifts = client.map(_shift_of, [numbered] * len(self._pieces), range(len(self._pieces)))
+        self._pieces = client.map(_moved, self._pieces, shifts)
+        (self.ids,) = call_on_each(client, _ids_of, [numbered])
+
     def assemble(self, shape: tuple[int, int], chunks: Any, shifts: Sequence[Shift] | None = None) -> Array:
         """A persisted array. Entries of the same cell are added up."""
-        shifts, dtype = shifts or [Shift()] * len(self._pieces), np.result_type(*self._dtypes)
+        shifts, dtype = shifts or self._shifts, np.result_type(*self._dtypes)
         if is_auto(chunks):
             sample = np.concatenate([shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
             chunks = sampled_chunks(shape, sample, sum(self._counts))
@@ -104,6 +125,18 @@ class Parsed:
         )
         sent_on_purpose(array.dask.layers[name], 0 if self._scheduler else sum(chunk.nbytes for chunk in values))
         return array
+
+
+def _ids_of(numbered: tuple[Any, Sequence[Shift]]) -> Any:
+    return numbered[0]
+
+
+def _shift_of(numbered: tuple[Any, Sequence[Shift]], n: int) -> Shift:
+    return numbered[1][n]
+
+
+def _moved(piece: Piece, shift: Shift) -> Piece:
+    return Piece(shifted(piece.rows, shift.rows), shifted(piece.cols, shift.cols), piece.values, None)
 
 
 def _summary(piece: Piece) -> tuple[Any, np.ndarray, int, np.dtype]:

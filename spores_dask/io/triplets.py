@@ -35,10 +35,14 @@ def read_tables(paths: Sequence[Path], parquet: bool, chunks: Any, columns: Colu
         parsers = [partial(_parse, span, own) for path, own in dialects.items() for span in spans(path, own.body)]
     if not parsers:
         raise ValueError(f"{paths[0]} has no triplets")
-    parsed = Parsed(parsers, sum(path.stat().st_size for path in paths))
-    (row_ids, row_tables), (col_ids, col_tables) = (number(own) for own in zip(*parsed.facts, strict=True))
-    shifts = [Shift(*tables) for tables in zip(row_tables, col_tables, strict=True)]
-    return Triplets(parsed.assemble((len(row_ids), len(col_ids)), chunks, shifts), row_ids, col_ids)
+    parsed = Parsed(parsers, sum(path.stat().st_size for path in paths), _numbered)
+    row_ids, col_ids = parsed.ids
+    return Triplets(parsed.assemble((len(row_ids), len(col_ids)), chunks), row_ids, col_ids)
+
+
+def _numbered(facts: Sequence[Any]) -> tuple[tuple[np.ndarray, np.ndarray], list[Shift]]:
+    (row_ids, row_tables), (col_ids, col_tables) = (number(own) for own in zip(*facts, strict=True))
+    return (row_ids, col_ids), [Shift(*tables) for tables in zip(row_tables, col_tables, strict=True)]
 
 
 def _parse(span: Span, dialect: Dialect) -> Piece:

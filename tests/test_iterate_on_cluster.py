@@ -1,0 +1,211 @@
+"""`iterate` and the models on worker processes. The tests share one cluster, and those that harm it come last."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from distributed import Client
+
+import spores_dask as sd
+from spores_dask import models
+from spores_dask.bench.meters import bytes_sent
+from spores_dask.io import archives, pieces
+from spores_dask.loops import checkpoints, states
+from spores_dask.models import als, engine, kept, storage
+
+from .helpers import as_if_large
+from .test_iterate import STEPS, assert_as_in_numpy, last
+
+TALL = scipy.sparse.random_array((120_000, 1000), density=2.5e-3, rng=0, format="csr")
+
+
+@pytest.fixture(scope="module")
+def client():
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as started:
+        yield started
+
+
+def on_threads():
+    return dask.config.set(scheduler="threads")
+
+
+def power_steps(x):
+    """Slow to settle, so that a repeated or a missing iteration shows."""
+    start = np.random.default_rng(0).random((x.shape[0], 8))
+    return sd.iterate(lambda U, X: U + X @ (X.T @ U) / 1e4, (start,), (x,))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_states_are_those_of_numpy(name, client, monkeypatch):
+    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 2)
+    with as_if_large():
+        plan = assert_as_in_numpy(name)
+    assert any(stage.tasks > 1 for stage in plan.stages)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_long_state_stays_and_the_traffic_is_as_predicted(is_wide, client):
+    x, random = TALL.T.tocsr() if is_wide else TALL, np.random.default_rng(0)
+    start, given = (*(random.random((n, 8)) for n in x.shape), 0.0), (0.1, 0.1, False, 1.0)
+    X = sd.asarray(x).persist()
+    loop = sd.iterate(als.sweep, start, (X, X.T, *given))
+    next(loop)
+    before = bytes_sent(client)
+    found = last(loop, 2)
+    moved = (bytes_sent(client) - before) / 2
+    assert len(found[is_wide].chunks[0]) == 2 and moved < found[is_wide].nbytes / 5
+    assert 0.5 < moved / loop.explain().bytes_moved < 2
+    values = dask.compute(*found)
+    with on_threads():
+        X = sd.asarray(x)
+        for value, expected in zip(values, last(sd.iterate(als.sweep, start, (X, X.T, *given)), 3), strict=True):
+            np.testing.assert_allclose(value, expected.compute(), rtol=1e-6, atol=1e-8)
+
+
+def test_a_square_matrix_gets_a_transposed_copy_where_that_moves_less(client):
+    x = scipy.sparse.random_array((60_000, 50_000), density=1e-4, rng=0, format="csr")
+    u, v = (np.random.default_rng(0).random((n, 8)) for n in x.shape)
+
+    def step(V, X, U):
+        for _ in range(3):
+            V = V + (X.T * (V @ U.T)) @ U / 100
+        return V
+
+    loop = sd.iterate(step, (v,), (x, u))
+    assert "transposed copy of X" in str(loop.explain())
+    for _ in range(3):
+        entries = x.tocoo()
+        entries.data = entries.data * (u[entries.row] * v[entries.col]).sum(axis=1)
+        v = v + entries.T @ u / 100
+    np.testing.assert_allclose(next(loop)[0].compute(), v)
+
+
+def test_the_form_is_chosen_with_its_cuts(client):
+    random, (m, n) = np.random.default_rng(0), (200_000, 50_000)
+    x = scipy.sparse.random_array((m, n), density=2e-5, rng=0)
+    u, v, b = random.random((m, 64)), random.random((n, 8)), random.random((8, 64))
+    X, U, V, B = dask.persist(*(sd.asarray(own, (50_000, -1)) for own in (x, u, v, b)))
+    loss = ((X != 0) * (U @ (V @ B).T - X) ** 2).sum()
+    with dask.config.set({"spores.extraction": "greedy"}):
+        without = sd.explain(loss)
+    plan = sd.explain(loss)
+    assert "chosen: for these partitions" in str(plan) and plan.bytes_moved < without.bytes_moved
+    assert (n, 64) in [tuple(sorted(stage.shape))[::-1] for stage in without.stages]
+    np.testing.assert_allclose(sd.compute(loss)[0], (((u[x.row] * (v @ b)[x.col]).sum(axis=1) - x.data) ** 2).sum())
+
+
+def test_data_from_the_client_brings_no_warning_but_other_large_graphs_do(client):
+    values = np.random.default_rng(0).random((1500, 1000))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        X = sd.asarray(scipy.sparse.csr_array(values)).persist()
+        assert sd.compute(sd.function(lambda X, A: (X * A).sum())(X, values))[0] == pytest.approx((values**2).sum())
+        assert sd.compute(sd.asarray(values).max())[0] == values.max()
+    with pytest.warns(UserWarning, match="Sending large graph"):
+        da.from_array(values).persist()
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_parts_are_read_and_numbered_on_the_workers(suffix, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "ON_WORKERS_ABOVE", 0)
+    x = scipy.sparse.random_array((90, 20), density=0.6, rng=0, format="csr")
+    for n in range(3):
+        part = x[30 * n : 30 * n + 30].tocoo()
+        table = pd.DataFrame({"user": 7 * (part.row + 30 * n), "item": part.col, "rating": part.data})
+        table.to_parquet(tmp_path / f"{n}.parquet") if suffix == "parquet" else scipy.sparse.save_npz(
+            tmp_path / f"{n}", part
+        )
+    X = sd.read_matrix(tmp_path)
+    assert len(client.futures_of(X)) == X.npartitions
+    np.testing.assert_array_equal(X.compute().todense(), x.toarray())
+
+
+@pytest.mark.parametrize("name", ["GLM", "MLR"])
+def test_linear_models_take_labels_and_weights_on_the_workers(name, client):
+    y, weights = np.arange(len(TALL.indptr) - 1) % 3, np.linspace(0, 2, TALL.shape[0])
+    model = getattr(models, name)(max_iter=2, tol=0)
+    with on_threads():
+        expected = model.fit(TALL, y, weights).loss_history_
+    found = model.fit(TALL, da.from_array(y, 50_000), da.from_array(weights, 70_000)).loss_history_
+    np.testing.assert_allclose(found, expected, rtol=1e-8)
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(TALL, da.from_array(np.where(y, y, np.nan)))
+
+
+def test_workers_read_a_large_checkpoint(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "PIECE_BYTES", 2**16)
+    monkeypatch.setattr(checkpoints, "PIECE_BYTES", 2**16)
+    start = np.arange(60_000.0).reshape(-1, 3)
+    for count in (3, 1):
+        (found,) = last(sd.iterate(lambda a: a + 1, (start,), checkpoint=tmp_path, checkpoint_every=2), count)
+        np.testing.assert_array_equal(found.compute(), start + 3)
+
+
+def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypatch):
+    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 4)
+    expected, loop, sizes = last(power_steps(TALL), 22)[0].compute(), power_steps(TALL), []
+    for count in range(1, 23):
+        (found,) = next(loop)
+        sizes.append(client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+        if count in (14, 19):  # first one, and later both
+            for pid in list(client.run(os.getpid).values())[: 1 + (count == 19)]:
+                os.kill(pid, signal.SIGKILL)
+        if count == 14:
+            assert found.sum().compute() > 0
+            ran = client.run(lambda dask_worker: dask_worker.state.executed_count)
+            assert min(ran.values()) < 40, "it was computed again from the start"
+            client.wait_for_workers(2, 60)
+    assert max(sizes[9:13]) <= max(sizes[5:9])
+    np.testing.assert_array_equal(found.compute(), expected)
+
+
+def test_a_worker_that_joins_is_put_to_use(client):
+    client.wait_for_workers(2, 60)
+    loop = power_steps(TALL)
+    assert len(next(loop)[0].chunks[0]) == 2
+    client.cluster.scale(3)
+    client.wait_for_workers(3, 60)
+    found = next(U for (U,) in loop if len(U.chunks[0]) == 3 or loop.iteration > 300)
+    assert len({worker for own in client.who_has(found).values() for worker in own}) == 3
+    value = found.compute()
+    with on_threads():
+        np.testing.assert_allclose(value, last(power_steps(TALL), loop.iteration)[0].compute())
+
+
+def test_large_factors_stay_on_the_workers_and_outlive_their_cluster(client, tmp_path, monkeypatch):
+    for module, name in ((kept, "GATHERED_BYTES"), (storage, "MAPPED_BYTES"), (als, "MAPPED_BYTES")):
+        monkeypatch.setattr(module, name, 2**16)
+    monkeypatch.setattr(engine, "PIECE_BYTES", 2**20)
+    model, rows = models.ALS(4, max_iter=2, tol=0, random_state=0), np.array([70_000, 3, 3, 119_999])
+    with on_threads():
+        expected = pickle.loads(pickle.dumps(model.fit(TALL)))
+    model.fit(TALL).save(tmp_path / "model")
+
+    def assert_same(other):
+        np.testing.assert_allclose(other.predict(rows, [1, 2, 3, 4]), expected.predict(rows, [1, 2, 3, 4]))
+        np.testing.assert_array_equal(other.recommend(rows, 999)[:, -9:] < 0, expected.recommend(rows, 999)[:, -9:] < 0)
+
+    for own in (model, models.load(tmp_path / "model")):
+        assert_same(own)
+    assert client.futures_of(model.dask_factors()[0]), "they were gathered"
+    client.cluster.close()
+    client.close()
+    assert_same(model)
+    np.testing.assert_allclose(model.row_factors_, expected.row_factors_, atol=1e-9)
+    assert type(model.row_factors_) is np.ndarray and (model.seen_ != expected.seen_).nnz == 0
+
+
+def test_closing_a_local_cluster_logs_no_traceback():
+    program = Path(__file__).parent / "programs" / "fit_and_close.py"
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
