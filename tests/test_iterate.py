@@ -126,7 +126,8 @@ def test_a_loop_goes_on_from_its_checkpoint_and_from_no_other(tmp_path):
     states = loop(x)
     states.notes["seen"] = [1]
     expected = dask.compute(*last(states, 8))
-    assert (resumed := loop(x)).iteration == 6 and resumed.notes == {"seen": [1]}
+    resumed = loop(x)
+    assert resumed.iteration == 6 and resumed.notes == {"seen": [1]}
     for array, value in zip(last(resumed, 2), expected, strict=True):
         np.testing.assert_array_equal(dense(array.compute()), dense(value))
     with pytest.raises(ValueError, match=r"another loop.*does not come out the same"):

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from distributed import Client
+from distributed import Client, get_task_stream
 
 import spores_dask as sd
 from spores_dask import models
@@ -161,9 +161,10 @@ def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypat
             for pid in list(client.run(os.getpid).values())[: 1 + (count == 19)]:
                 os.kill(pid, signal.SIGKILL)
         if count == 14:
-            assert found.sum().compute() > 0
-            ran = client.run(lambda dask_worker: dask_worker.state.executed_count)
-            assert min(ran.values()) < 40, "it was computed again from the start"
+            with get_task_stream() as stream:
+                assert found.sum().compute() > 0
+            again = {task["key"][0] for task in stream.data if task["key"][0].startswith("spores-stages")}
+            assert 0 < len(again) <= 4, "each iteration has a name of its own"
             client.wait_for_workers(2, 60)
     assert max(sizes[9:13]) <= max(sizes[5:9])
     np.testing.assert_array_equal(found.compute(), expected)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -35,3 +36,52 @@ def test_a_scheduler_a_client_and_three_workers_on_separate_hosts(tmp_path):
         pytest.skip(str(reason))
     compiled = [bool(list((tmp_path / str(host)).rglob("spores_*.o"))) for host in range(5)]
     assert compiled == [False, True, True, True, False]
+
+
+FITS = """
+import json, sys, dask, numpy as np, scipy.sparse, spores_dask as sd
+from distributed import Client
+from spores_dask.bench.meters import bytes_sent
+from spores_dask.models.als import sweep
+dask.config.set({"spores.strict": True})
+with Client(sys.argv[1], timeout=60) as client:
+    client.wait_for_workers(3, timeout=90)
+    X = sd.asarray(scipy.sparse.random_array((90_000, 4000), density=1e-3, rng=0)).persist()
+    start = (*(np.random.default_rng(n).random((n, 8)) for n in X.shape), 0.0)
+    calm, harmed = (sd.iterate(sweep, start, (X, X.T, 0.1, 0.1, False, 1.0)) for _ in range(2))
+    next(calm)
+    before = bytes_sent(client)
+    states = [next(calm) for _ in range(3)]
+    ratio = (bytes_sent(client) - before) / 3 / calm.explain().bytes_moved
+    expected = dask.compute(*states[-1])
+    for count in range(4):
+        state = next(harmed)
+        print(count, flush=True)
+        sys.stdin.readline()
+    same = all(np.array_equal(a, b) for a, b in zip(dask.compute(*state), expected))
+    print(json.dumps([ratio, same, len(client.nthreads())]), flush=True)
+"""
+IMPATIENT = {"SCHEDULER__WORKER_TTL": "4s", "COMM__TIMEOUTS__CONNECT": "3s", "COMM__TIMEOUTS__TCP": "3s"}
+
+
+def test_a_fit_over_slow_links_survives_a_killed_worker_and_one_that_is_cut_off(tmp_path, monkeypatch):
+    for key, value in IMPATIENT.items():
+        monkeypatch.setenv(f"DASK_DISTRIBUTED__{key}", value)
+    try:
+        with Hosts(5, tmp_path) as hosts:
+            print("delayed, limited:", hosts.shape(delay_ms=5, megabits=1000))
+            address, dask = f"tcp://{hosts.addresses[0]}:8786", (sys.executable, "-m", "dask")
+            hosts.start(0, *dask, "scheduler", "--host", hosts.addresses[0], "--no-dashboard")
+            options = "--nthreads", "1", "--no-nanny", "--no-dashboard", "--death-timeout", "90"
+            workers = [hosts.start(host, *dask, "worker", address, *options) for host in (1, 2, 3)]
+            pipes = {"stdout": subprocess.PIPE, "stdin": subprocess.PIPE, "text": True, "bufsize": 1}
+            client = hosts.start(4, "timeout", "240", sys.executable, "-c", FITS, address, **pipes)
+            for harm in (workers[0].kill, lambda: None, lambda: hosts.cut_off(2), lambda: None):
+                assert client.stdout.readline()
+                harm()
+                client.stdin.write("\n")
+            ratio, same, left = json.loads(client.stdout.readline())
+    except UnavailableError as reason:
+        pytest.skip(str(reason))
+    print("traffic over the prediction:", ratio)
+    assert same and left == 1 and 0.5 < ratio < 2

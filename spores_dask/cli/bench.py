@@ -134,8 +134,8 @@ def _training(operands: Operands, options: argparse.Namespace) -> Iterator[dict[
         yield training.measure_spark(operands)
     if options.scheduler == "local" and not options.data:
         counts = [count for count in training.WORKERS if count <= CPU_COUNT]
-        for point in tqdm(list(itertools.product(training.SCALINGS, counts)), "workers", file=sys.stderr):
-            yield training.measure_scaling(*point, SIZES[options.size])
+        for kind, count in tqdm(list(itertools.product(training.SCALINGS, counts)), "workers", file=sys.stderr):
+            yield training.measure_scaling(kind, count, SIZES[options.size])
 
 
 def _row(case: Case, operands: Operands, options: argparse.Namespace) -> dict[str, object]:

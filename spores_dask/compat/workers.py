@@ -21,11 +21,16 @@ from . import fill_values
 _WAIT_SECONDS = 20
 
 _SETUP = """
+import logging
 from distributed import WorkerPlugin
 
 class Plugin(WorkerPlugin):
     def setup(self, worker):
         keep_fill_values()
+        # A worker that closes cuts off its own heartbeat, and would log that with a traceback.
+        logging.getLogger("distributed.worker").addFilter(
+            lambda record: not (worker.status.name in ("closing", "closed") and "during heartbeat" in str(record.msg))
+        )
         if "spores_dask" not in sys.modules:  # where it is, another thread may still be importing it
             try:
                 import spores_dask  # for its other patches

@@ -35,6 +35,7 @@ from ..tracing.replay import Replay
 from . import cutting
 from .tracing import Traced, varying, with_computed
 
+_SLOW_LINKS = 4  # times the price of traffic once more: the orientation that moves less is the one that scales
 _WORTH_TURNING = 0.1  # of a task's overhead: a quicker pass over a matrix gains nothing from a transposed copy
 
 
@@ -187,6 +188,7 @@ class Stepper:
     def _rank(self, part: Lifted, more: float) -> tuple[float, float]:
         lowered = solve(Problem(part.program, part.inputs, part.outputs, self.machine, self._settings, part.loop))
         excess, seconds = lowered.schedule.rank(self.machine)
+        seconds += _SLOW_LINKS * lowered.schedule.moved * self.machine.byte
         return excess, seconds + more + (lowered.once.seconds / ITERATIONS if lowered.once else 0)
 
     def _beside_tasks(self, source: Array, leaf: Input, held: Input) -> Array:

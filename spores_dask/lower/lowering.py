@@ -1,6 +1,7 @@
 """`lower`: schedules each candidate on the real partitions, and writes the best as jobs."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -108,7 +109,7 @@ def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
     if loop is None:
         yield from (_Way(name, own, None) for own in schedules(pipeline, inputs, outputs, machine, settings.layout))
         return
-    rates = Rates(machine)
+    rates, least_moved = Rates(machine), math.inf
     variants: list[tuple[Pipeline, dict[int, Input]]] = [(pipeline, {})]
     for slot, copy in loop.turned:
         last, copies = variants[-1]
@@ -121,5 +122,8 @@ def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
         first = schedules(once, given, made, machine, settings.layout, loop)[0]
         seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies.values()))
         before = Once(tuple(copies), (*given, *further), made, first, seconds)
-        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, loop):
-            yield _Way(name, schedule, before)
+        found = schedules(body, before.inputs, outputs, machine, settings.layout, loop)
+        # A copy that has the long state sent around may be quicker on a few workers, but does not scale.
+        if found[0].moved <= least_moved:
+            least_moved = found[0].moved
+            yield from (_Way(name, schedule, before) for schedule in found)
