@@ -31,7 +31,8 @@ TALL = scipy.sparse.random_array((120_000, 1000), density=2.5e-3, rng=0, format=
 
 @pytest.fixture(scope="module")
 def client():
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as started:
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})  # else a killed one may not return
+    with patient, Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as started:
         yield started
 
 

@@ -61,7 +61,7 @@ with Client(sys.argv[1], timeout=60) as client:
     same = all(np.array_equal(a, b) for a, b in zip(dask.compute(*state), expected))
     print(json.dumps([ratio, same, len(client.nthreads())]), flush=True)
 """
-IMPATIENT = {"SCHEDULER__WORKER_TTL": "4s", "COMM__TIMEOUTS__CONNECT": "3s", "COMM__TIMEOUTS__TCP": "3s"}
+IMPATIENT = {"SCHEDULER__WORKER_TTL": "4s", "COMM__TIMEOUTS__CONNECT": "3s", "COMM__TIMEOUTS__TCP": "11s"}
 
 
 def test_a_fit_over_slow_links_survives_a_killed_worker_and_one_that_is_cut_off(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from dask.task_spec import DataNode
 from distributed.worker import thread_state
 
 from ..compat.dask_internals import make_array, meta_of
+from ..compat.stranded import free_stranded_tasks
 from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
 
@@ -47,7 +48,10 @@ def _ask(client: Any) -> dict[str, dict[str, Any]]:
 
 
 def homes_of(client: Any) -> Homes:
-    workers = workers_of(client) if client else {}
+    if not client:
+        return ()
+    free_stranded_tasks(client)
+    workers = workers_of(client)
     return tuple(address for address in sorted(workers) for _ in range(workers[address]["nthreads"]))
 
 

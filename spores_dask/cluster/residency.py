@@ -15,6 +15,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from distributed import futures_of
 
+from ..compat.stranded import free_stranded_tasks
 from ..runtime.memo import IdentityMemo
 from .connections import client_of
 
@@ -49,6 +50,7 @@ def held_copy(layer: Any, client: Any, how: Hashable, make: Callable[[], Array])
 
 
 def _submit(client: Any, layer: Any, shares: tuple[Share, ...]) -> dict[Share, Any]:
+    free_stranded_tasks(client)
     workers = [address for address, threads in sorted(client.nthreads().items()) for _ in range(threads)]
     return {
         keys: client.submit(

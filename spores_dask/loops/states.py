@@ -129,6 +129,11 @@ class States(Generator[State, None, None]):
         self._stepper.release()
         return super().throw(error, value, traceback)  # type: ignore[misc]
 
+    def __del__(self) -> None:
+        """The stepper is in a cycle, so the workers would hold its arrays until the next collection."""
+        if hasattr(self, "_stepper"):
+            self._stepper.release()
+
     def _planned(self) -> tuple[Traced, Stepper]:
         """A state that the step promotes, from integers to floats or from sparse to dense, starts so."""
         for _ in range(_MOST_RETRACES + len(self._start)):
@@ -159,7 +164,8 @@ class States(Generator[State, None, None]):
         for _ in range(_MOST_LOSSES):
             try:
                 return self._advanced()
-            except LostStateError:
+            except LostStateError as error:
+                error.__traceback__ = None  # the client keeps the error, and through it would keep every array
                 recount(self._client)
                 self._homes, self._state = None, ()
         return self._advanced()
@@ -196,6 +202,7 @@ class States(Generator[State, None, None]):
             return state
         try:
             self._twins = snapshot(state, self._stepper.loop, self._homes)
-        except LostStateError:  # a worker has just gone, and Dask is still making its chunks again
+        except LostStateError as error:  # a worker has just gone, and Dask is still making its chunks again
+            error.__traceback__ = None
             self._twins = snapshot(kept(state), self._stepper.loop, self._homes)
         return self._twins[: len(state)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,7 @@ class Cutter:
     """Prices the cuts of one group.
 
     In a loop on a cluster, all groups cut an axis at the same *agreed* edges. A buffer that is `beside` the tasks along
-    one of its axes then need not move.
+    one of its axes then need not move. Nor does one that is `at_hand` for a single task, which joins the one before it.
     """
 
     def __init__(
@@ -87,7 +87,9 @@ class Cutter:
         machine: Machine,
         loop: Loop | None,
         beside: Mapping[int, int],
+        at_hand: Collection[int],
     ) -> None:
+        self.at_hand = at_hand
         self.pipeline, self.group, self.machine, self.beside = pipeline, group, machine, beside
         self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
         self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
@@ -192,7 +194,7 @@ class Cutter:
 
         workers = min(machine.workers, tasks)
         remote = 1 - 1 / machine.workers if machine.is_cluster else 0
-        memory = streamed = moved = handling = partial = 0.0
+        memory = streamed = moved = spared = handling = partial = 0.0
         follows_data = False
         for item in self.traffic:
             shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
@@ -216,6 +218,7 @@ class Cutter:
             stays |= is_agreed and item.axes == (self.beside.get(item.buffer, -1),)
             follows_data |= stays
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
+            spared += item.nbytes * remote * (tasks == 1 and not stays and item.buffer in self.at_hand)
             if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
 
@@ -226,9 +229,9 @@ class Cutter:
         fan_in, adding = _reduction(tasks, partial, machine)
         seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
         seconds += _DEALING_HOPS * machine.hop * (is_agreed and tasks > 1 and not follows_data)
-        return Cut(
-            tuple(tuple(own.tolist()) for own in edges), float(seconds), float(moved), float(memory), fan_in
-        ), streamed
+        # What is spared stays in the time. Groups are cut one by one, and would else be drawn into a single task.
+        cuts = tuple(tuple(own.tolist()) for own in edges)
+        return Cut(cuts, float(seconds), float(moved - spared), float(memory), fan_in), streamed
 
 
 def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:

@@ -70,7 +70,7 @@ def _schedule(
     recomputes: bool,
     loop: Loop | None,
 ) -> Schedule:
-    groups, beside = [], dict[int, int]()
+    groups, beside, at_hand = [], dict[int, int](), set[int]()
     for buffer, slot in pipeline.leaves.items():
         if (
             loop
@@ -79,8 +79,9 @@ def _schedule(
         ):
             beside[buffer] = axis
     for group in group_steps(pipeline, layout):
-        cutter = Cutter(pipeline, group, inputs, outputs, machine, loop, beside)
+        cutter = Cutter(pipeline, group, inputs, outputs, machine, loop, beside, at_hand)
         groups.append((group, cut := cutter.best()))
+        at_hand = at_hand | {item.buffer for item in cutter.traffic} if cut.tasks == 1 else set()
         if cut.edges == (cutter.agreed,):
             axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
             beside |= {buffer: axis for buffer, axis in axes if axis is not None}
