@@ -25,6 +25,7 @@ from spores_dask.cost.machine import current_machine
 from spores_dask.ir.inputs import Input, Output
 from spores_dask.ir.loops import Axis, Loop
 from spores_dask.lift.lifting import lift
+from spores_dask.loops.cutting import task_count
 from spores_dask.models.als import sweep
 from spores_dask.plan.planner import Problem
 from spores_dask.tracing.placeholders import placeholder
@@ -124,8 +125,11 @@ class BillionSweep:
 
 
 def _sweep_figures(workers: int) -> tuple[float, ...]:
-    m, n, entries, rank, tasks = 10_240_000, 1_024_000, 10**9, 20, 4 * workers
-    axes = tuple(Axis(tuple(range(0, length + 1, length // tasks))) for length in (m, n))
+    m, n, entries, rank = 10_240_000, 1_024_000, 10**9, 20
+    with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
+        machine = current_machine(settings())
+    tasks = task_count(2 * entries + m * rank, machine)
+    axes = tuple(Axis(tuple(length * at // tasks for at in range(tasks + 1))) for length in (m, n))
     loop = Loop(frozenset(), axes)
 
     def kept(shape: tuple[int, int], is_sparse: bool) -> Input:
@@ -140,11 +144,7 @@ def _sweep_figures(workers: int) -> tuple[float, ...]:
     slot = part.leaves.index(X.name)
     outputs = tuple(Output(loop.chunks(own.shape), "float64", False) for own in results)
     loop = loop._replace(constant=frozenset([slot]), turned=((slot, kept((n, m), True)),))
-    with dask.config.set({"spores.machine": {"workers": workers, "threads": tasks, "task-memory": 4e9}}):
-        machine = current_machine(settings())
-        plan = solve(
-            Problem(part.program, tuple(map(inputs.__getitem__, part.leaves)), outputs, machine, settings(), loop)
-        )
+    plan = solve(Problem(part.program, tuple(map(inputs.__getitem__, part.leaves)), outputs, machine, settings(), loop))
     return _figures(plan, machine)
 
 

@@ -12,6 +12,7 @@ from spores_dask.bench import training
 from spores_dask.bench.data import settled
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.timing import timed_in_turns
+from spores_dask.runtime.chunks import to_numpy
 
 from . import environment
 
@@ -20,6 +21,7 @@ _TARGET = "local" if environment.TARGET == "threads" else environment.TARGET
 FOR_PARTITIONS = {
     "loss": "((X != 0) * (U @ (V @ B).T - X) ** 2).sum()",
     "scores": "((X != 0) * da.exp(-U @ (V @ B).T)).sum(axis=1).max()",
+    "likelihood": "(X * da.log(U @ (V @ B).T)).sum()",
     "gradient": "(((X != 0) * (U @ (V @ B).T - X)) @ V).T @ U",
 }
 
@@ -81,7 +83,7 @@ class ForPartitions:
 
             def run(extraction: str) -> Any:
                 with dask.config.set({"spores.extraction": extraction}):
-                    return sd.compute(array)[0]
+                    return to_numpy(sd.compute(array)[0])
 
             if relative_error(run("ilp"), run("greedy")) > 1e-9:
                 raise AssertionError(f"the two plans for {name} differ")

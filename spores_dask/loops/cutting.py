@@ -78,12 +78,17 @@ def choose_axes(anchor: Input, sample: Sample, kept: Sequence[Input], machine: M
     axes: dict[int, Axis] = {}
     for axis, length in sorted(lengths.items(), key=lambda pair: -pair[1]):
         cells = sum(leaf.stored * (1 + leaf.sparse) for leaf in kept if length in leaf.shape)
-        count = max(1, min(machine.threads, int(cells * _CELL_OPERATIONS * machine.element / machine.task)))
-        count *= math.ceil(8 * _COPIES * cells / count / machine.task_memory)
         near = list(itertools.accumulate(anchor.chunks[axis]))[:-1]
-        edges = sample.edges(min(axis, 1), length, count, near)
+        edges = sample.edges(min(axis, 1), length, task_count(cells, machine), near)
         axes.setdefault(length, Axis(edges, _SHORT_CELLS * bool(axes)))
     return tuple(axes.values())
+
+
+def task_count(cells: float, machine: Machine) -> int:
+    """The scheduler starts tasks one by one, so the count that ends soonest grows with the root of the work."""
+    work = cells * _CELL_OPERATIONS * machine.element / machine.task
+    count = max(1, int(min(machine.threads, work, 2 * math.sqrt(work))))
+    return count * max(1, math.ceil(8 * _COPIES * cells / count / machine.task_memory))
 
 
 def beside_tasks(leaf: Input, loop: Loop, machine: Machine, keeps_chunks: bool) -> Input:

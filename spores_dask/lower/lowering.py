@@ -17,6 +17,8 @@ from .schedule import Schedule, schedules
 from .stages import Pipeline, build_pipeline
 from .turning import turn
 
+_MORE_TRAFFIC = 2  # times that without it, which a transposed copy may cause
+
 
 class Alternative(NamedTuple):
     name: str
@@ -124,6 +126,6 @@ def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
         before = Once(tuple(copies), (*given, *further), made, first, seconds)
         found = schedules(body, before.inputs, outputs, machine, settings.layout, loop)
         # A copy that has the long state sent around may be quicker on a few workers, but does not scale.
-        if found[0].moved <= least_moved:
-            least_moved = found[0].moved
+        if found[0].moved <= _MORE_TRAFFIC * least_moved:
+            least_moved = min(least_moved, found[0].moved)
             yield from (_Way(name, schedule, before) for schedule in found)

@@ -9,6 +9,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +31,20 @@ def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
     doubts, box = _read(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
     if not doubts.any():
         return None
-    cells = np.argwhere(doubts[..., None])
+    cells = _true_cells(doubts[..., None])
     count = len(cells)
     if count * stage.cell_work > AFFORDABLE_WORK - store.work_spent:
         sampled = min(count, _SAMPLE, max(1, int(AFFORDABLE_WORK / 16 / stage.cell_work)))
         cells = cells[np.linspace(0, count - 1, sampled).astype(int)]
     store.work_spent += len(cells) * stage.cell_work
     return Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box)
+
+
+def _true_cells(flags: np.ndarray) -> np.ndarray:
+    """As `np.argwhere`, which is slow for several axes, and slower against the order of memory."""
+    order: Any = "F" if flags.flags.f_contiguous else "C"
+    cells = np.unravel_index(np.flatnonzero(flags.ravel(order)), flags.shape, order)
+    return np.stack(cells, axis=1)[np.lexsort(cells[::-1])]
 
 
 def recompute(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
@@ -71,7 +79,7 @@ def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     if not any(len(piece.data) for piece in store.pieces(others[0].attr, box)):
         return total
     listed, exact = (store.entries(op.attr, box) for op in others)
-    mended, cells, (right, magnitudes) = total[..., None].copy(), tuple(listed.coords), exact.data.reshape(-1, 2).T
+    mended, cells, (right, magnitudes) = total[..., None].copy("K"), tuple(listed.coords), exact.data.reshape(-1, 2).T
     fast = mended[cells]
     close = (np.abs(fast - right) <= _HARMLESS * np.abs(right) + _ROUNDING * magnitudes) & np.isfinite(right)
     # A sample speaks for the rest only if it cancels as written too. Otherwise it may be right by luck.
