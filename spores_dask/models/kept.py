@@ -45,7 +45,8 @@ class Kept:
 
     def take(self, positions: np.ndarray, axis: int = 0) -> np.ndarray:
         if not isinstance(self._array, Array):
-            return self._array.take(positions, axis)
+            # `take` would first copy all of a mapped array, since a zip file does not align it.
+            return np.asarray(self._array[(*(slice(None),) * axis, positions)])
         wanted, places = np.unique(positions % self.shape[axis], return_inverse=True)
         with self._on_its_cluster(), suspended():
             return da.take(self._array, wanted, axis).compute().take(places.reshape(positions.shape), axis)
