@@ -106,6 +106,7 @@ def test_changing_a_state_or_an_argument_does_not_reach_the_loop():
         (lambda a: (a, a), (y,), ValueError, "of 1 arrays, but returned 2"),
         (lambda a: None, (y,), TypeError, "is NoneType"),
         (lambda a: a[1:], (y,), ValueError, r"from shape \(600,\) into \(599,\)"),
+        (lambda a: a + a > 1, (y,), TypeError, "from float64 into bool"),
         (lambda a: a if a.sum() > 0 else -a, (y,), sd.TracingError, "needs the value"),
     ],
 )
@@ -143,6 +144,21 @@ def test_a_loop_goes_on_from_its_checkpoint_and_from_no_other(tmp_path):
         loop(x)
 
 
+def test_resuming_with_other_numbers_or_another_start_speaks_up(tmp_path):
+    def loop(start, rate):
+        return sd.iterate(
+            lambda a, _, r: (a * r, a.argmax()), (start, 0.0), (rate,), checkpoint=tmp_path, checkpoint_every=1
+        )
+
+    states = loop(y, 0.5)
+    states.notes["best"] = np.int64(3)
+    assert last(states, 2)[1].dtype == np.int64
+    with pytest.raises(ValueError, match=r"args\[0\] was 0.5, and is 0.9"):
+        loop(y, 0.9)
+    with pytest.warns(UserWarning, match="another first state"):
+        assert loop(7 * y, 0.5).notes == {"best": 3}
+
+
 def test_a_checkpoint_of_version_1_opens(tmp_path):
     shutil.copy(Path(__file__).parent / "formats" / "checkpoint-v1.npz", tmp_path / "checkpoint.npz")
     X = scipy.sparse.eye_array(3)
@@ -153,7 +169,7 @@ def test_a_checkpoint_of_version_1_opens(tmp_path):
 @pytest.mark.parametrize("name", ["ALS", "PNMF", "GLM", "L2SVM", "MLR"])
 def test_a_fit_that_is_cut_off_resumes_with_the_same_result(name, tmp_path, monkeypatch):
     def fit(**options):
-        options |= {"n_components": 2, "random_state": 0} if name in ("ALS", "PNMF") else {}
+        options = ({"n_components": 2, "random_state": 0} if name in ("ALS", "PNMF") else {}) | options
         return getattr(models, name)(max_iter=5, tol=0, **options).fit(x[:, :20], np.arange(M) % 3)
 
     def counted(bar, **facts):
@@ -165,6 +181,8 @@ def test_a_fit_that_is_cut_off_resumes_with_the_same_result(name, tmp_path, monk
     monkeypatch.setattr(base.tqdm, "set_postfix", counted)
     with pytest.raises(KeyboardInterrupt):
         fit(checkpoint=tmp_path, checkpoint_every=2)
+    with pytest.raises(ValueError, match=r"another loop: (fit_intercept|random_state) was"):
+        fit(checkpoint=tmp_path, **({"random_state": 1} if name in ("ALS", "PNMF") else {"fit_intercept": False}))
     model = fit(checkpoint=tmp_path, checkpoint_every=2)
     assert len(losses) == 4 + 3 and not list(tmp_path.iterdir())
     np.testing.assert_allclose(model.loss_history_, expected.loss_history_, rtol=1e-12)

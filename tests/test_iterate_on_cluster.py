@@ -200,8 +200,11 @@ def test_large_factors_stay_on_the_workers_and_outlive_their_cluster(client, tmp
     for own in (model, models.load(tmp_path / "model")):
         assert_same(own)
     assert client.futures_of(model.dask_factors()[0]), "they were gathered"
+    before, _ = model.dask_factors()
     client.cluster.close()
     client.close()
+    with on_threads(), pytest.raises(RuntimeError, match="client is closed"):
+        sd.compute(before)
     assert_same(model)
     np.testing.assert_allclose(model.row_factors_, expected.row_factors_, atol=1e-9)
     assert type(model.row_factors_) is np.ndarray and (model.seen_ != expected.seen_).nnz == 0

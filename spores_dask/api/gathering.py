@@ -8,6 +8,7 @@ import dask.threaded
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
+from distributed import Future
 
 from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..runtime.boxes import chunk_boxes
@@ -31,10 +32,11 @@ def _is_planned(array: Array) -> bool:
 
 def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any) -> list[Any]:
     get = dask.base.get_scheduler(scheduler=scheduler, collections=arrays)
-    graph = {}
+    graph, is_local = {}, get in (dask.threaded.get, dask.local.get_sync)
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():
         graph.update(layer.mapping)
-    is_local = get in (dask.threaded.get, dask.local.get_sync)
+        if is_local and isinstance(next(iter(layer.mapping.values()), None), Future):
+            raise RuntimeError("The array's chunks are on a cluster whose client is closed, or is not the current one.")
     allocating = [key for key in graph if key[0].startswith("spores-allocate-")] if is_local else []
     with allowing(0 if is_local else sum(bytes_on_purpose(array.dask) for array in arrays)):
         allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)

@@ -21,7 +21,7 @@ from .meters import bytes_sent, metered
 
 FITS = ("ALS", "PNMF", "GLM", "L2SVM", "MLR")
 SCALINGS, WORKERS = ("strong", "weak"), (1, 2, 4)
-_SHORT, _LONG = 1, 5
+_SHORT, _LONG, _REPEATS = 1, 5, 2
 _SPARK = {"driver.host": "127.0.0.1", "driver.bindAddress": "127.0.0.1", "ui.enabled": "false", "driver.memory": "4g"}
 
 
@@ -72,7 +72,8 @@ def _per_iteration(name: str, fit: Callable[[int], Any]) -> dict[str, Any]:
         return seconds, bytes_sent(current_client()) - before, measures["peak_memory"]
 
     fit(_LONG)
-    short, long = spent(_SHORT), spent(_LONG)
+    short, long = (min(spent(count) for _ in range(_REPEATS)) for count in (_SHORT, _LONG))
     seconds, moved = np.maximum(np.subtract(long, short)[:2] / (_LONG - _SHORT), 0).tolist()
+    seconds = seconds or long[0] / _LONG  # an upper bound, where noise hides the difference
     threads = current_machine(settings()).threads
     return {"name": name, "threads": threads, "seconds": seconds, "bytes_moved": int(moved), "client_memory": long[2]}

@@ -3,8 +3,9 @@
 import json
 import os
 import uuid
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,8 +49,26 @@ def witness(arrays: Sequence[Any]) -> list[list[float]]:
     return [list(map(float, own)) for own in compute(sums)[0]]
 
 
+def _is_same(expected: list[list[float]], found: list[list[float]]) -> bool:
+    sums = np.array(expected).reshape(-1, 2)
+    return not (np.abs(np.array(found) - sums) > _SAME[0] * sums[:, :1] + _SAME[1] * sums[:, 0].max()).any()
+
+
+def _as_json(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise TypeError(f"A checkpoint's notes have to be JSON values, but one is {type(value).__name__}")
+    return value.tolist()
+
+
 class Checkpoint:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    """It belongs to a loop with these `settings`. A `start` is the witness of the first state, which may be random."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], settings: Mapping[str, Any], start: list[list[float]] | None = None
+    ) -> None:
+        plain = (str, bool, int, float, np.number, np.bool_, type(None))
+        self.settings = {name: str(value) for name, value in settings.items() if isinstance(value, plain)}
+        self.start = start
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.path = Path(folder, "checkpoint.npz").absolute()
         check_writable(self.path, overwrite=True)
@@ -65,10 +84,11 @@ class Checkpoint:
                 arrays[f"{n}"] = array
         header = {"format": FORMAT, "version": VERSION, "id": uuid.uuid4().hex, "shapes": shapes}
         header |= {"iteration": saved.iteration, "witness": saved.witness, "notes": saved.notes}
+        header |= {"settings": self.settings, "start": self.start}
         for draft in self.path.parent.glob(".*.part"):  # of a process that died while it wrote
             draft.unlink(missing_ok=True)
         with write_atomically(self.path, overwrite=True) as file:
-            write_archive(file, {"header": json.dumps(header), **arrays})
+            write_archive(file, {"header": json.dumps(header, default=_as_json), **arrays})
 
     def read(self, shapes: Sequence[tuple[int, ...]]) -> Saved | None:
         """Large arrays are read by the workers, if they can."""
@@ -88,14 +108,22 @@ class Checkpoint:
             raise ValueError(f"{self.path} has format version {version}, newer than {VERSION}. Upgrade spores-dask.")
         if (found := [own.shape for own in state]) != list(shapes):
             raise self.foreign(f"its arrays have the shapes {found}, and not {list(shapes)}")
+        for name, value in header.get("settings", {}).items():
+            if self.settings.get(name, value) != value:
+                raise self.foreign(f"{name} was {value}, and is {self.settings[name]} now")
+        if self.start and header.get("start") and not _is_same(header["start"], self.start):
+            warnings.warn(
+                f"The loop goes on from {self.path}, which began with another first state. Unless that was only "
+                "another random draw, delete the file.",
+                stacklevel=4,
+            )
+        self.start = header.get("start") or self.start
         return saved._replace(state=[self._on_workers(own, f"{n}", header["id"]) for n, own in enumerate(state)])
 
     def check(self, saved: Saved, found: list[list[float]]) -> None:
-        expected = np.array(saved.witness).reshape(-1, 2)
-        allowed = _SAME[0] * expected[:, :1] + _SAME[1] * expected[:, 0].max()
-        if (np.abs(np.array(found) - expected) > allowed).any():
+        if not _is_same(saved.witness, found):
             raise self.foreign(
-                "its next state does not come out the same, so the data, the step or a parameter differs"
+                "its next state does not come out the same, so the data, the step or a random draw in it differs"
             )
 
     def foreign(self, cause: str) -> ValueError:

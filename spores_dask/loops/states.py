@@ -25,7 +25,7 @@ from ..tracing.trees import mapped
 from .checkpoints import Checkpoint, Saved, witness
 from .snapshots import snapshot
 from .stepping import Stepper
-from .tracing import Traced, as_state, sized, trace, with_constants_computed
+from .tracing import Traced, as_state, sized, trace, varying, with_constants_computed
 
 State = tuple[Array, ...]
 SNAPSHOT_EVERY = 25  # iterations. Each moves the state once, and a lost worker costs no more iterations than these.
@@ -67,7 +67,14 @@ def iterate(
         raise RuntimeError("iterate waits for each state, so it cannot run on an asynchronous client")
     start = tuple(as_state(value, at) for at, value in enumerate(state))
     given = mapped(lambda own: sized(asarray(own)) if is_array(own) else own, tuple(args))
-    return States(step, start, given, None if checkpoint is None else Checkpoint(checkpoint), checkpoint_every)
+    file: Any = checkpoint  # the models bring one that knows their parameters
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        file = Checkpoint(checkpoint, {f"args[{at}]": own for at, own in enumerate(args)}, witness(start))
+    return States(step, start, given, file, checkpoint_every)
+
+
+def _narrows(old: np.dtype, new: np.dtype) -> bool:
+    return new.kind in "biu" and old != new and np.can_cast(new, old)
 
 
 class States(Generator[State, None, None]):
@@ -136,9 +143,12 @@ class States(Generator[State, None, None]):
 
     def _planned(self) -> tuple[Traced, Stepper]:
         """A state that the step promotes, from integers to floats or from sparse to dense, starts so."""
-        for _ in range(_MOST_RETRACES + len(self._start)):
+        for _ in range(_MOST_RETRACES + 2 * len(self._start)):
             traced = trace(self._step, self._start, self._args)
             pairs = list(zip(self._start, traced.after, strict=True))
+            if narrowed := [at for at, (old, new) in enumerate(pairs) if _narrows(old.dtype, new.dtype)]:
+                self._narrow(traced, narrowed[0])
+                continue
             if any(old.dtype != new.dtype for old, new in pairs):
                 self._start = tuple(old.astype(np.result_type(old.dtype, new.dtype)) for old, new in pairs)
                 if any(old.dtype != new.dtype for (old, _), new in zip(pairs, self._start, strict=True)):
@@ -155,6 +165,13 @@ class States(Generator[State, None, None]):
                 densified(own) if fills else own for own, fills in zip(self._start, filled, strict=True)
             )
         raise TypeError("The step changes the dtypes of its state again and again")
+
+    def _narrow(self, traced: Traced, at: int) -> None:
+        """An item that the step does not read only holds a place."""
+        old, new = self._start[at], traced.after[at].dtype
+        if varying(traced.graph, [traced.before[at].name]).intersection(own.name for own in traced.after):
+            raise TypeError(f"The step turns item {at} of the state from {old.dtype} into {new}. Start it as {new}.")
+        self._start = (*self._start[:at], old.astype(new), *self._start[at + 1 :])
 
     def _machine(self) -> Machine:
         return current_machine(settings())

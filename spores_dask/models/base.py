@@ -23,6 +23,8 @@ from .engine import Engine, place
 from .kept import kept_of
 from .source import Source
 
+_FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start", "checkpoint", "checkpoint_every"}
+
 
 def _faults(X: Array) -> tuple[Array, ...]:
     return da.isnan(X).sum(), da.isinf(X).sum(), (X < 0).sum()
@@ -152,11 +154,11 @@ class Model(BaseEstimator):
 
     @property
     def _checkpoints(self) -> dict[str, Any]:
-        return (
-            {}
-            if self.checkpoint is None
-            else {"checkpoint": self.checkpoint, "checkpoint_every": self.checkpoint_every}
-        )
+        if self.checkpoint is None:
+            return {}
+        settings = {name: value for name, value in self.get_params().items() if name not in _FREE_ON_RESUMING}
+        file = Checkpoint(self.checkpoint, {"the model": type(self).__name__, **settings})
+        return {"checkpoint": file, "checkpoint_every": self.checkpoint_every}
 
     def _iterate(self, iterations: Iterator[tuple[float, bool]], history: list[float]) -> None:
         """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached.
@@ -180,7 +182,7 @@ class Model(BaseEstimator):
             bar.total = len(history)
         self.loss_history_, self.n_iter_ = np.array(history), len(history)
         if self.checkpoint is not None:
-            Checkpoint(self.checkpoint).remove()
+            self._checkpoints["checkpoint"].remove()
         if self.tol and not converged:
             message = f"{type(self).__name__} did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -76,25 +76,24 @@ class Newton:
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
 
     def resumed(
-        self, start: np.ndarray, tol: float, checkpoint: Any = None, checkpoint_every: int = 1
+        self, start: np.ndarray, tol: float, checkpoint: Checkpoint | None = None, checkpoint_every: int = 1
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
-        file = None if checkpoint is None else Checkpoint(checkpoint)
-        saved = file.read([start.shape]) if file else None
+        saved = checkpoint.read([start.shape]) if checkpoint else None
         point = self._point(np.asarray(saved.state[0]) if saved else start)
         if not np.isfinite(point.value):
             raise ValueError(
                 "The loss is not finite at the start: the link needs an intercept, or the offset is too large."
             )
-        if file and saved:
-            file.check(saved, [[abs(point.value), point.value]])
+        if checkpoint and saved:
+            checkpoint.check(saved, [[abs(point.value), point.value]])
         notes = saved.notes if saved else {"losses": [], "first": [point.value, self._size(point)]}
 
         def saving() -> Iterator[tuple[float, bool]]:
             for value, converged in self._iterations(point, tol, *notes["first"]):
                 yield value, converged
-                if file and not (count := len(notes["losses"])) % checkpoint_every:
-                    file.write(Saved(count, [self.parameters], [[abs(value), value]], notes))
+                if checkpoint and not (count := len(notes["losses"])) % checkpoint_every:
+                    checkpoint.write(Saved(count, [self.parameters], [[abs(value), value]], notes))
 
         return saving(), notes["losses"]
 

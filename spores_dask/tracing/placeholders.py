@@ -15,8 +15,9 @@ from ..exceptions import TracingError
 
 def refuse() -> NoReturn:
     raise TracingError(
-        "A function under spores_dask.function needs the value of a traced argument, as `if`, `while`, "
-        "`float()` and `.compute()` do. It runs once, before there are values. Use `dask.array.where` to "
+        "A function that spores_dask traces needs the value of a traced argument, as `if`, `while`, `float()` and "
+        "`.compute()` do, and SciPy's and pandas' objects unless they went through `spores_dask.asarray`. "
+        "It runs once, before there are values. Use `dask.array.where` to "
         "choose between values, or move the branch out of the function, and return whatever is needed outside."
     )
 
