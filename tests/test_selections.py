@@ -228,3 +228,10 @@ def test_long_rows_in_any_order(chunks):
     X = to_dask(x, chunks)
     assert_optimized(X[rows] @ np.arange(200.0), x[rows] @ np.arange(200.0))
     assert_optimized(X[da.from_array(rows, 300)] @ np.arange(200.0), x[rows] @ np.arange(200.0))
+
+
+def test_chunks_with_different_fill_values_can_be_joined():
+    values = random_sparse((6, 4))
+    X = to_dask(values, 3)
+    (found,) = sd.compute(da.concatenate([da.exp(X), X]))
+    np.testing.assert_allclose(dense(found), np.concatenate([np.exp(values), values]))

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import dask.array as da
+import numpy as np
 import sparse
 
 from .dask_internals import make_array
@@ -23,10 +24,18 @@ def allow_mixed_concatenation() -> None:
     stock = dispatch.concatenate_lookup.dispatch(_Unseen)
 
     def concatenate(arrays: Any, *args: Any, **kwargs: Any) -> Any:
-        alike = [a if isinstance(a, sparse.SparseArray) else sparse.COO.from_numpy(a, fill_value=0) for a in arrays]
-        return stock(alike, *args, **kwargs)
+        fill = next((a.fill_value for a in arrays if isinstance(a, sparse.SparseArray)), 0)
+        return stock([_filled_with(fill, a) for a in arrays], *args, **kwargs)
 
-    dispatch.concatenate_lookup.register(sparse.COO, concatenate)
+    dispatch.concatenate_lookup.register((sparse.COO, sparse.GCXS), concatenate)
+
+
+def _filled_with(fill: Any, chunk: Any) -> Any:
+    is_sparse = isinstance(chunk, sparse.SparseArray)
+    if is_sparse and np.array_equal(chunk.fill_value, fill, equal_nan=True):
+        return chunk
+    values = chunk.todense() if is_sparse else np.asarray(chunk)
+    return sparse.COO.from_numpy(values.astype(np.result_type(values, fill), copy=False), fill_value=fill)
 
 
 def allow_mixed_stacking() -> None:
