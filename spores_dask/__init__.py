@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from .api.explanation import check as check
     from .api.explanation import equivalent as equivalent
     from .api.explanation import explain as explain
+    from .derivatives.gradients import grad as grad
+    from .derivatives.gradients import value_and_grad as value_and_grad
+    from .derivatives.minimizing import minimize as minimize
     from .io.arrays import asarray as asarray
     from .io.files import read_matrix as read_matrix
     from .io.files import read_svmlight as read_svmlight
@@ -30,6 +33,8 @@ _MODULES = {
     "api.calibration": ("calibrate",),
     "api.compute": ("compute", "optimize", "persist"),
     "api.explanation": ("check", "equivalent", "explain"),
+    "derivatives.gradients": ("grad", "value_and_grad"),
+    "derivatives.minimizing": ("minimize",),
     "io.arrays": ("asarray",),
     "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
     "loops.states": ("iterate",),

@@ -1,16 +1,19 @@
 """`enabled()`: Dask's own `compute` and `persist` go through the optimizer."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import dask
+from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_hook import install_hook
 from ..compat.dask_internals import check_back_end
 from ..config import settings
+from ..ir.marks import has_variables
 
 _lock = threading.Lock()
 _open_blocks = 0
@@ -45,8 +48,12 @@ def suspended() -> Iterator[None]:
         _suspended.reset(token)
 
 
-def _is_on() -> bool:
-    return not _suspended.get() and (_open_blocks > 0 or bool(dask.config.get("spores.enabled", False)))
+def _is_on(collections: Iterable[Any]) -> bool:
+    """Stock Dask cannot compute a gradient."""
+    if _suspended.get():
+        return False
+    graphs = (getattr(own.dask, "layers", ()) for own in collections if isinstance(own, Array))
+    return _open_blocks > 0 or bool(dask.config.get("spores.enabled", False)) or any(map(has_variables, graphs))
 
 
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:

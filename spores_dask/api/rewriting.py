@@ -137,7 +137,7 @@ class Rewriting:
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
         # Dask's own gather answers an index that is out of range with some other item.
         gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
-        optional = dense and self.settings.dense == "auto" and not gathers
+        optional = dense and self.settings.dense == "auto" and not (gathers or lifted.has_gradient)
         problem = Problem(program, inputs, outputs, self.machine, self.settings, lifted.loop)
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
@@ -154,5 +154,5 @@ class Rewriting:
             return output
         shape = tuple(map(sum, output.chunks))
         whole = self.gathered and not (self.machine.is_cluster and math.prod(shape) > _GATHERED_CELLS)
-        sparse = output.sparse or (False if dense else None)
+        sparse = False if dense and output.sparse is None else output.sparse
         return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, sparse)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import dask.base
@@ -18,18 +18,18 @@ from .dask_internals import ExprSequence, HLGExpr, check_back_end, collections_t
 Rewrite = Callable[[HighLevelGraph, list[str]], tuple[HighLevelGraph, set[str]]]
 
 
-def install_hook(is_on: Callable[[], bool], rewrite: Rewrite) -> None:
+def install_hook(is_on: Callable[[Iterable[Any]], bool], rewrite: Rewrite) -> None:
     """Rewrites on the client. Dask's own `array_optimize` would run on a cluster's scheduler, which need not
     have this package."""
     if why_unsupported():
-        if is_on():
+        if is_on(()):
             check_back_end()
         return
 
     @functools.wraps(collections_to_expr)
     def optimizing(collections: Any, optimize_graph: bool = True, **options: Any) -> Any:
         expr = collections_to_expr(collections, optimize_graph, **options)
-        if not (optimize_graph and is_on() and isinstance(expr, ExprSequence)):
+        if not (optimize_graph and isinstance(expr, ExprSequence) and is_on(collections)):
             return expr
         for collection in collections:
             if isinstance(collection, Array):

@@ -27,7 +27,7 @@ class Function(NamedTuple):
     symbol: str = ""  # that stands between its arguments in print
     evaluate: Callable[..., Any] | None = None  # on NumPy arrays, if the name is our own
     identity: Callable[[float, float], float] | None = None  # of a reducer, from a dtype's least and greatest values
-    derivative: str = ""
+    derivatives: tuple[str, ...] = ()  # by each argument, times g. y is its value, and other names are functions.
 
     @property
     def rounds_as_numpy(self) -> bool:
@@ -136,7 +136,51 @@ FUNCTIONS = {
     "special.xlogy":   Function("where(equal(a, 0) & equal(b, b), 0, a * log(b))", absorbs=(0,)),
     "special.xlog1py": Function("where(equal(a, 0) & equal(b, b), 0, a * library('log1p', b))", absorbs=(0,)),
 }
+
+# At kinks and ties they are JAX's. Those of `where` and `mask` are rules of `lift/derivatives.py`.
+_DERIVATIVES = {
+    "add": "g; g",  "subtract": "g; -g",  "multiply": "g * b; g * a",  "divide": "g / b; -g * y / b",
+    "reciprocal": "-g * y * y",  "negative": "-g",  "square": "2 * g * a",  "sqrt": "g / y / 2",
+    "cbrt": "g / y / y / 3",  "cast positive conjugate unless_empty": "g; 0",  "where mask": "0",
+    "power float_power": "g * b * power(a, b - not_equal(b, 0)); g * y * log(a + equal(a, 0))",
+    "absolute fabs": "g * where(a >= 0, 1, -1)",
+    "copysign": "g * where(a >= 0, 1, -1) * where(signbit(b), -1, 1); 0",
+    "maximum": "g * ((a > b) + (a >= b)) / 2; g * ((b > a) + (b >= a)) / 2",
+    "minimum": "g * ((a < b) + (a <= b)) / 2; g * ((b < a) + (b <= a)) / 2",
+    "fmax": "g * logical_or(a > b, isnan(b)); g * (1 - logical_or(a > b, isnan(b)))",
+    "fmin": "g * logical_or(a < b, isnan(b)); g * (1 - logical_or(a < b, isnan(b)))",
+    "sign ceil floor rint trunc round floor_divide": "0; 0",  "heaviside": "0; g * equal(a, 0)",
+    "remainder": "g; -g * floor_divide(a, b)",  "fmod": "g; -g * rint((a - y) / b)",
+    "exp": "g * y",  "exp2": "g * y * ln2",  "expm1": "g * exp(a)",  "special.exp10": "g * y * ln10",
+    "log": "g / a",  "log2": "g / a / ln2",  "log10": "g / a / ln10",  "log1p special.log1p": "g / (1 + a)",
+    "logaddexp": "g * expit(a - b); g * expit(b - a)",
+    "logaddexp2": "g * expit((a - b) * ln2); g * expit((b - a) * ln2)",
+    "sin": "g * cos(a)",  "cos": "-g * sin(a)",  "tan": "g * (1 + y * y)",
+    "sinh": "g * cosh(a)",  "cosh": "g * sinh(a)",  "tanh": "g * (1 + y) * (1 - y)",
+    "arcsin": "g / sqrt((1 - a) * (1 + a))",  "arccos": "-g / sqrt((1 - a) * (1 + a))",  "arctan": "g / (1 + a * a)",
+    "arcsinh": "g / hypot(a, 1)",  "arccosh": "g / sqrt((a - 1) * (a + 1))",  "arctanh": "g / ((1 - a) * (1 + a))",
+    "arctan2": "g * b / (a * a + b * b); -g * a / (a * a + b * b)",
+    "hypot": "g * where(y > 0, a / y, 0.5); g * where(y > 0, b / y, 0.5)",
+    "deg2rad radians": "g * (pi / 180)",  "rad2deg degrees": "g * (180 / pi)",
+    "special.erf": "2 * g * exp(-a * a) / sqrt(pi)",  "special.erfc": "-2 * g * exp(-a * a) / sqrt(pi)",
+    "special.erfinv": "g * exp(y * y) * sqrt(pi) / 2",
+    "special.expit": "g * y * expit(-a)",  "special.logit": "g / a / (1 - a)",
+    "special.softplus": "g * expit(a)",  "special.log_expit": "g * expit(-a)",
+    "special.ndtr": "g * exp(-a * a / 2) / sqrt(2 * pi)",  "special.ndtri": "g * exp(y * y / 2) * sqrt(2 * pi)",
+    "special.log_ndtr": "g * exp(-a * a / 2 - y) / sqrt(2 * pi)",
+    "special.xlogy": "g * log(b); g * a / b",  "special.xlog1py": "g * log1p(b); g * a / (1 + b)",
+    "special.entr": "-g * (log(a) + 1)",  "special.rel_entr": "g * (log(a / b) + 1); -g * a / b",
+    "special.kl_div": "g * log(a / b); g * (1 - a / b)",
+    "special.huber": "g * maximum(absolute(b) - a, 0); g * minimum(maximum(b, -a), a)",
+    "special.gammaln": "g * psi(a)",  "special.gamma": "g * y * psi(a)",
+    "special.betaln": "g * (psi(a) - psi(a + b)); g * (psi(b) - psi(a + b))",
+    "special.psi": "g * zeta(2, a)",  "special.zeta": "; -g * a * zeta(a + 1, b)",
+}
 # fmt: on
+for _names, _formulas in _DERIVATIVES.items():
+    for _name in _names.split():
+        _row = FUNCTIONS.get(_name, _UNLISTED)
+        FUNCTIONS[_name] = _row._replace(derivatives=tuple(map(str.strip, _formulas.split(";"))))
 
 
 @cache

@@ -40,6 +40,8 @@ OPERATORS = {
     "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a background.
     "one_hot": Operator(),  # true where the position along a label of its own equals the operand
     "lapack": Operator(),  # `attr` names one of `routines.ROUTINES`
+    # Only the lifter has this: its operand, marked for a derivative. `attr` is its name, and it has all its labels.
+    "variable": Operator(((0,),)),
     # Only the extractor makes these two, each of two of the above.
     "div": Operator(((0,),), elementwise=True),  # a product with a reciprocal, which rounds once
     "dot": Operator(((0,), (1,))),  # a sum of a product, which is never stored
@@ -162,6 +164,14 @@ class Program(NamedTuple):
             slots["leaf"],
             slots["scalar"],
         )
+
+    def without_variables(self) -> "Program":
+        builder, new = Builder(), dict[int, Ref]()
+        for at, node in enumerate(self.nodes):
+            operands = node.on(new).operands
+            new[at] = operands[0] if node.op == "variable" else builder.like(node, operands)
+        vanishing = frozenset(new[at].node for at in self.vanishing)
+        return Program(tuple(builder.nodes), tuple(ref.on(new) for ref in self.outputs), vanishing)
 
     def large(self, inputs: Sequence[Input]) -> set[int]:
         least = least_large(inputs)

@@ -14,6 +14,7 @@ from dask.utils import typename
 from distributed import Future
 
 from ..compat.dask_internals import chunk_einsum, declaration
+from ..ir.marks import unplanned
 from ..runtime.chunks import SPARSE_TYPES
 from .elementwise import arguments
 from .layers import Layers, UnsupportedError, is_sparse_type
@@ -57,6 +58,8 @@ def _is_array(layers: Layers, name: str) -> bool:
 
 def _made(layer: Any, sources: dict[str, _Made]) -> _Made:
     role, notes = role_of(layer), declaration(layer)
+    if role is None and call_of(first_task(layer))[0] is unplanned:
+        return _as_declared(layer)
     if not sources or (role is None and isinstance(layer, Blockwise)):  # data, or a function that we do not know
         made, filled = _as_declared(layer), [own for own in sources.values() if own.sparse]
         return made._replace(values=filled[0].values) if made.sparse and filled else made

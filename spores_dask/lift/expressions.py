@@ -5,7 +5,7 @@ is not: such facts are settled here, and so become part of the plan cache's key.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
@@ -28,6 +28,7 @@ class Expressions(Builder):
         self.ordered = False  # does elementwise arithmetic keep its written order and rounding just now?
         self.inputs: list[Input] = []
         self.scalars: list[Any] = []
+        self.numbers: dict[float, Ref] = {}  # the scalars that derivatives share
         self._backgrounds: list[zeros.Background] = []
         self._sparse: list[bool] = []
 
@@ -62,10 +63,17 @@ class Expressions(Builder):
         self.scalars.append(value.item())
         return self.source("scalar", (), (), len(self.scalars) - 1, dtype)
 
+    def variable(self, name: str, value: Ref, sizes: Mapping[int, int]) -> Ref:
+        operand = value.relabel({label: axis for axis, label in enumerate(sizes)})
+        return self.intern(Node("variable", (operand,), tuple(sizes.values()), attr=name)).relabel(list(sizes))
+
     def constant(self, ref: Ref) -> Any:
         """The one value that it has everywhere, if that is known now."""
         value, sources = self._backgrounds[ref.node]
         return None if sources else value
+
+    def background(self, at: int) -> zeros.Background:
+        return self._backgrounds[at]
 
     def is_sparse(self, ref: Ref) -> bool:
         return self._sparse[ref.node]
@@ -125,7 +133,7 @@ class Expressions(Builder):
         return ref
 
     def _background(self, node: Node) -> zeros.Background:
-        if self.rational or node.op == "leaf" or (node.sizes and not node.operator.elementwise):
+        if self.rational or node.op in ("leaf", "variable") or (node.sizes and not node.operator.elementwise):
             return zeros.Background(None)
         parts = [self._backgrounds[ref.node].relabel(ref.labels) for ref in node.operands]
         truth = bool(parts[0].value) if parts and parts[0].value is not None else None

@@ -9,6 +9,7 @@ from dask.highlevelgraph import HighLevelGraph
 from ..compat.dask_internals import fuse_annotations
 from ..ir.inputs import Input, Output
 from ..ir.loops import Loop
+from ..ir.marks import GRADIENT
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
 from .derived import Derived, sources_of
@@ -39,6 +40,7 @@ class Lifted(NamedTuple):
     fill_values: tuple[Any, ...]  # of each root, if stock Dask would make it sparse
     derived: dict[str, Derived]  # the leaves that the graph does not have, and the arrays that those need
     stock: tuple[Program, tuple[Input, ...]]  # all that stock Dask computes, which is more if it is selected from
+    has_gradient: bool = False  # then stock Dask cannot run it
     loop: Loop | None = None
 
 
@@ -66,11 +68,12 @@ def lift(
         for roots in survey.phases():
             parts.append(lift_roots(survey, roots, fixed, reused, known))
             reused.update(name for name in roots if name in fixed and _is_thin(survey, name))
+            reused -= survey.differentiated
         filled = {
             name: fill
             for part in parts
             for name, fill in zip(part.roots, part.fill_values, strict=True)
-            if fill and math.prod(survey.describe(name).shape) > _FILLED_CELLS
+            if fill and name not in survey.differentiated and math.prod(survey.describe(name).shape) > _FILLED_CELLS
         }
         if not filled:
             results = list(filter(None, (size_of(survey, name) for name in names)))
@@ -121,10 +124,12 @@ def lift_roots(
             results, fixed = results | nominal, {*fixed, *nominal}
         else:
             results[name] = refs[top], output
-    program = expressions.program([ref for ref, _ in results.values()])
-    stock = program._replace(outputs=(*program.outputs, *expressions.skipped)), tuple(expressions.inputs)
+    whole = expressions.program([*(ref for ref, _ in results.values()), *expressions.skipped])
+    if is_marked := any(node.op == "variable" for node in whole.nodes):
+        whole = whole.without_variables()
+    program, stock = whole._replace(outputs=whole.outputs[: len(results)]), (whole, tuple(expressions.inputs))
     everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
-    program, slots, scalars = program.pruned() if expressions.skipped and not rational else everything
+    program, slots, scalars = program.pruned() if (expressions.skipped or is_marked) and not rational else everything
     leaves = [expressions.leaves[slot] for slot in slots]
     needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))
     return Lifted(
@@ -139,6 +144,7 @@ def lift_roots(
         tuple([expressions.fill_value(ref.node) if name in roots else None for name, (ref, _) in results.items()]),
         {name: expressions.derived[name] for name in needed if name in expressions.derived} | exposed,
         stock,
+        any(name.startswith(GRADIENT) for name, _ in refs if name in readings),
     )
 
 
@@ -155,6 +161,8 @@ def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> 
 def _output(survey: Survey, name: str, fixed: bool) -> Output:
     survey.check_blocks(name)
     described = survey.describe(name)
+    if name.startswith(GRADIENT) and not fixed:
+        return Output(described.chunks, described.dtype, described.sparse)
     typed = name in survey.typed_by_dask
     kind = stock_chunk_type(survey, name) if fixed or typed else ""
     sparse = is_sparse_type(kind) and bool(described.shape or typed)

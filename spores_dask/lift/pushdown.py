@@ -49,6 +49,16 @@ class Selecting(Expressions):
             self.derived |= {name: derived} if derived else {}
         return self._arrays[name][2]
 
+    def stored(self, ref: Ref) -> Ref:
+        """True at the entries of a sparse array. Only an input's may hold a zero."""
+        if (node := self.nodes[ref.node]).op == "variable":
+            return self.stored(node.operands[0].relabel(ref.labels))
+        if node.op != "leaf" or not self.inputs[node.attr].sparse:
+            return self.function("not_equal", (ref, self.const(0)), (FLOAT, FLOAT), "bool")
+        pattern = self.leaf(self.inputs[node.attr]._replace(pattern_only=True, dtype="bool"))
+        self.leaves.append(self.leaves[node.attr])
+        return Ref(pattern.node, ref.labels)
+
     def take(self, ref: Ref, picks: Mapping[int, Pick]) -> Ref:
         """A pick of one position drops its label."""
         request, labels = _request(ref, picks)
@@ -209,6 +219,8 @@ class Selecting(Expressions):
         if at in self._joins:
             return "rejoin"
         if node.op == "lapack" and picked.keys() & {ref.labels[0] for ref in node.operands[2:]}:
+            return "multiply"
+        if node.op == "variable":  # whose derivative has to reach all of it
             return "multiply"
         if not node.operands or picked.keys() & node.own or (node.op == "one_hot" and len(picked) == len(picks) - 1):
             return "multiply"

@@ -14,6 +14,7 @@ from . import (
     contractions,
     elementwise,
     filters,
+    gradients,
     labels,
     reductions,
     reshapes,
@@ -38,6 +39,8 @@ _BLOCKWISE_READERS = (
     solves.read_stacked,
 )
 _OTHER_READERS = (
+    gradients.read_variable,
+    gradients.read_gradient,
     filters.read_filter,
     filters.read_flat,
     structure.read_rechunk,
@@ -71,6 +74,7 @@ class Survey(Layers):
         self.names, self.facts, self._steps_aside = names, facts or Facts(), steps_aside
         self.readings: dict[str, Reading] = {}
         self.reasons: dict[str, str] = {}
+        self.differentiated: set[str] = set()
         self._left: dict[str, str] = {}
         self._unknowns = Unknowns(self, self.facts, depth_first(names, self._sources)) if self.has_unknowns else None
         self._walk()
@@ -147,10 +151,16 @@ class Survey(Layers):
             self.order = depth_first(self.names, self._read)
             if self._unknowns and self._unknowns.revise(self.order, self.readings, self.wanted()):
                 is_stale = True
-            elif idle := idle_moves(self) | (idle_maps(self) if self._steps_aside else {}):
-                self._left, is_stale = self._left | idle, False
-            else:
-                return
+                continue
+            self.differentiated = gradients.differentiated(self)
+            idle = idle_moves(self) | (idle_maps(self) if self._steps_aside else {})
+            if not (idle := {name: why for name, why in idle.items() if name not in self.differentiated}):
+                return gradients.check_differentiable(self)
+            self._left, is_stale = self._left | idle, False
+
+    def read_from(self, name: str) -> Sequence[str]:
+        reading = self.readings.get(name)
+        return (*reading.inputs, *reading.needs) if reading else self._sources(name)
 
     def _sources(self, name: str) -> list[str]:
         return sorted(source for source in self.dependencies.get(name, ()) if source in self.layers)
@@ -158,10 +168,8 @@ class Survey(Layers):
     def _read(self, name: str) -> Sequence[str]:
         """Records the layer's reading or reason, and returns the layers to visit next."""
         layer = self.layers[name]
-        if name in self.readings:
-            return (*self.readings[name].inputs, *self.readings[name].needs)
-        if name in self.reasons:
-            return self._sources(name)
+        if name in self.readings or name in self.reasons:
+            return self.read_from(name)
         try:
             if name in self._left or name in self.unread:
                 raise UnsupportedError(self._left.get(name, "its chunk sizes are unknown"))

@@ -46,27 +46,30 @@ def is_record(value: Any) -> bool:
     return type(value) is SimpleNamespace or dataclasses.is_dataclass(type(value))
 
 
-def flatten(value: Any, is_leaf: Predicate, opens: Predicate = is_record) -> tuple[list[Any], Structure]:
-    """Looks into tuples, lists, dicts, and the records that `opens` accepts. An array that comes twice is one leaf."""
+def flatten(
+    value: Any, is_leaf: Predicate, opens: Predicate = is_record, shares: bool = True
+) -> tuple[list[Any], Structure]:
+    """Looks into tuples, lists, dicts, and the records that `opens` accepts. With `shares`, an array that comes twice is
+    one leaf."""
     leaves: dict[int, tuple[int, Any]] = {}
-    structure = _flatten(value, is_leaf, opens, leaves, ())
+    structure = _flatten(value, is_leaf, opens, leaves, (), shares)
     return [leaf for _, leaf in leaves.values()], structure
 
 
 def _flatten(
-    item: Any, is_leaf: Predicate, opens: Predicate, leaves: dict[int, tuple[int, Any]], inside: tuple[int, ...]
+    item: Any, is_leaf: Predicate, opens: Predicate, leaves: dict[int, Any], inside: tuple[int, ...], shares: bool
 ) -> Structure:
     kind = type(item)
     if kind not in _CONTAINERS and is_leaf(item):
         is_number = issubclass(kind, (int, float, np.generic))  # two of which may be one object by accident
-        return leaves.setdefault(-len(leaves) if is_number else id(item), (len(leaves), item))[0]
+        return leaves.setdefault(-len(leaves) if is_number or not shares else id(item), (len(leaves), item))[0]
     if id(item) in inside or not (kind in _CONTAINERS or opens(item)):
         return Constant(item)
     labels, parts, inside = None, item, (*inside, id(item))
     if not isinstance(item, (tuple, list)):
         named = item if kind in (dict, OrderedDict) else attributes(item)
         labels, parts = tuple([key if type(key) is str else Constant(key) for key in named]), named.values()
-    return Node(kind, labels, tuple([_flatten(part, is_leaf, opens, leaves, inside) for part in parts]))
+    return Node(kind, labels, tuple([_flatten(part, is_leaf, opens, leaves, inside, shares) for part in parts]))
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -95,6 +98,15 @@ def fixed_parts(structure: Structure) -> Iterator[Any]:
         yield structure.kind
         for child in structure.children:
             yield from fixed_parts(child)
+
+
+def paths(structure: Structure) -> Iterator[str]:
+    """To each leaf, as in `[0]['w']`."""
+    if isinstance(structure, int):
+        yield ""
+    elif isinstance(structure, Node):
+        for label, child in zip(structure.labels or range(len(structure.children)), structure.children, strict=True):
+            yield from (f"[{getattr(label, 'value', label)!r}]{rest}" for rest in paths(child))
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

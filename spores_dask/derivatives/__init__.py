@@ -1,0 +1,1 @@
+"""`grad`, `value_and_grad` and `minimize`."""

@@ -1,0 +1,175 @@
+"""`grad` and `value_and_grad`: run a loss on variables, and add a layer for each gradient."""
+
+import functools
+import numbers
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from dask.core import flatten as all_keys
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Alias, Task
+
+from ..api.enabled import suspended
+from ..compat.dask_internals import check_back_end, declaration, make_array, meta_of, redeclare, snapshot
+from ..io.arrays import asarray
+from ..io.metas import empty_meta
+from ..ir.marks import GRADIENT, VARIABLE, unplanned
+from ..lift.chunk_types import stock_chunk_type, stock_fill_value
+from ..lift.facts import Guesses
+from ..lift.layers import Layers, is_sparse_type
+from ..lift.lifting import lift
+from ..runtime.chunks import is_sparse
+from ..tracing.arguments import is_array
+from ..tracing.placeholders import named_placeholder, with_placeholders_apart
+from ..tracing.scalars import Number, as_array
+from ..tracing.trace import is_tracing
+from ..tracing.trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar `f`, as lazy Dask arrays in the structure of its argument.
+
+    Args:
+        f: Array algebra that returns one float.
+        argnums: The position of the argument, or a tuple of them, which gives a tuple of gradients. An argument is an
+            array of floats or a float, or tuples, lists and dicts of them. By a sparse one, the gradient is taken at
+            its stored entries.
+        has_aux: `f` returns a pair of the loss and anything else, and the result is a pair of the gradient and that.
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """As `grad`, but the function gives the pair of `f`'s result and the gradient. Computed together, they share work."""
+    if not callable(f):
+        raise TypeError(f"A gradient is taken of a callable, not of {type(f).__name__}")
+    positions = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
+    if not positions or not all(isinstance(at, numbers.Integral) and not isinstance(at, bool) for at in positions):
+        raise TypeError(f"argnums must be an integer or a tuple of integers, not {argnums!r}")
+
+    @functools.wraps(f)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = _derived(f, _checked(positions, len(args)), has_aux, args, kwargs)
+        return value, gradients if isinstance(argnums, tuple | list) else gradients[0]
+
+    return both
+
+
+def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
+    """Its arrays and numbers, as Dask arrays of floats."""
+    leaves, structure = flatten(tree, lambda own: _is_number(own) or is_array(own), shares=False)
+    if strangers := [own for own in fixed_parts(structure) if own is not None and not isinstance(own, type)]:
+        raise TypeError(f"Cannot differentiate by {called}: {type(strangers[0]).__name__} is no array or number")
+    arrays = [as_array(leaf) if type(leaf) is Number else leaf for leaf in leaves]
+    arrays = [asarray(snapshot(own) if isinstance(own, Array) else own) for own in arrays]
+    for array, path in zip(arrays, paths(structure), strict=True):
+        if array.dtype not in (np.float32, np.float64):
+            kind = "an integer or boolean" if array.dtype.kind in "biu" else "not a float32 or float64"
+            raise TypeError(f"Cannot differentiate by {called}{path}, which is {kind} ({array.dtype}). Make it a float.")
+        if not array.size > 0:
+            raise ValueError(f"Cannot differentiate by {called}{path}, whose shape {array.shape} is empty or unknown")
+    return arrays, structure
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is Number or isinstance(value, numbers.Number | np.generic)
+
+
+def _checked(positions: Sequence[Any], count: int) -> list[int]:
+    if outside := [at for at in positions if not -count <= at < count]:
+        raise TypeError(f"argnums names argument {outside[0]}, but the call has {count} positional arguments")
+    if len({at % count for at in positions}) < len(positions):
+        raise ValueError(f"argnums names an argument twice: {tuple(positions)}")
+    return [int(at % count) for at in positions]
+
+
+def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """While `f` runs, the variables have no values, so that it cannot compute one and hide it from the derivative."""
+    check_back_end()
+    given = {at: parameters(args[at], f"argument {at}") for at in positions}
+    variables = {at: [_variable(array) for array in arrays] for at, (arrays, _) in given.items()}
+    args = [
+        unflatten(given[at][1], list(map(snapshot, variables[at]))) if at in given else mapped(_as_constant, own)
+        for at, own in enumerate(args)
+    ]
+    token = is_tracing.set(True)
+    try:
+        with suspended():
+            result = f(*args, **mapped(_as_constant, kwargs))
+    finally:
+        is_tracing.reset(token)
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("With has_aux, the function has to return a pair: the loss, and anything else")
+    sources = HighLevelGraph.merge(*(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True)))
+    loss = _with_values(_as_loss(result[0] if has_aux else result), sources)
+    # A higher derivative is often zero, and no cause for a warning.
+    is_first = not any(name.startswith(GRADIENT) and name not in sources.layers for name in loss.dask.layers)
+    gradients = {
+        at: [
+            _gradient(loss, variable, f"argument {at}{path}" * is_first)
+            for variable, path in zip(variables[at], paths(given[at][1]), strict=True)
+        ]
+        for at in given
+    }
+    if not is_tracing.get() and (arrays := [array for own in gradients.values() for array in own]):
+        lift(HighLevelGraph.merge(*(own.dask for own in arrays)), [own.name for own in arrays], (), {}, Guesses())
+    aux = mapped(lambda own: _with_values(own, sources) if isinstance(own, Array) else own, result[1]) if has_aux else ()
+    return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
+
+
+def _as_constant(value: Any) -> Any:
+    """SciPy would take a Dask array for an object, or compute it."""
+    if isinstance(value, Array):
+        return asarray(snapshot(value)) if is_sparse(meta_of(value)) else value
+    return asarray(value) if is_sparse(value) else value
+
+
+def _as_loss(value: Any) -> Array:
+    if not (_is_number(value) or is_array(value)):
+        hint = " To return more than the loss, pass has_aux=True." * isinstance(value, tuple | list)
+        raise TypeError(f"A gradient needs a scalar loss, but the function returned {type(value).__name__}.{hint}")
+    value = as_array(value) if type(value) is Number else value
+    loss = snapshot(value) if isinstance(value, Array) else asarray(value)
+    if loss.shape:
+        raise TypeError(f"A gradient needs a scalar loss, but the function returned shape {loss.shape}. Sum it.")
+    if loss.dtype.kind != "f":
+        raise TypeError(f"A gradient needs a loss that is a float, but the function returned {loss.dtype}")
+    return loss
+
+
+def _variable(array: Array) -> Array:
+    """Dask declares many a dense array as sparse."""
+    redeclare(array)
+    layers = Layers(array.dask)
+    has_pattern = is_sparse_type(stock_chunk_type(layers, array.name)) and not stock_fill_value(layers, array.name)
+    meta = empty_meta(array.ndim, array.dtype, has_pattern and array.size > 1)
+    return named_placeholder(f"{VARIABLE}{uuid.uuid4().hex}", array.chunks, meta)
+
+
+def _aliased(variable: Array, source: Array) -> HighLevelGraph:
+    tasks = {key: Alias(key, (source.name, *key[1:])) for key in all_keys(variable.__dask_keys__())}
+    layer = MaterializedLayer(tasks, None, declaration(variable.dask.layers[variable.name]))
+    return HighLevelGraph.from_collections(variable.name, layer, [source])
+
+
+def _with_values(array: Array, sources: HighLevelGraph) -> Array:
+    graph = HighLevelGraph.merge(with_placeholders_apart(array.dask), sources)
+    return make_array(graph, array.name, array.chunks, meta_of(array))
+
+
+def _gradient(loss: Array, variable: Array, called: str) -> Array:
+    name = f"{GRADIENT}{uuid.uuid4().hex}"
+    keys = [(name, *key[1:]) for key in all_keys(variable.__dask_keys__())]
+    layer = MaterializedLayer({key: Task(key, unplanned, loss.name, variable.name, called) for key in keys})
+    graph = HighLevelGraph({**loss.dask.layers, name: layer}, {**loss.dask.dependencies, name: {loss.name, variable.name}})
+    return make_array(graph, name, variable.chunks, meta_of(variable))

@@ -1,0 +1,245 @@
+"""Reverse mode on the intermediate form.
+
+A node's *adjoint* is the derivative of the loss by it, and has the node's own labels, or fewer. The adjoints are made in
+the builder that holds the loss, so equal parts of the loss and of all its gradients are one node.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir.nodes import FLOAT, Node, Ref, UnknownOperatorError
+from ..ir.zeros import zero_sets
+from .formulas import Term, evaluated
+from .layers import MeaninglessError, depth_first
+from .pushdown import Selecting
+
+_TRANSPOSED = {"solve": "solve", "solve_lower": "solve_upper", "solve_upper": "solve_lower"}
+
+
+class DerivativeError(MeaninglessError, TypeError):
+    """A step has no derivative that we know."""
+
+
+class Adjoint(NamedTuple):
+    """It is zero where the guard is false. That is applied late, so that it also hides a NaN from the branch not taken."""
+
+    term: Term
+    guard: Ref | None = None
+
+
+def adjoint_of(e: Selecting, loss: Ref, variable: str) -> Adjoint | None:
+    """None if the loss does not vary with it."""
+    below, active = sorted(_below(e, loss.node)), set[int]()
+    for at in below:
+        node = e.nodes[at]
+        if "float" in node.dtype and (_is(node, variable) or any(ref.node in active for ref in node.operands)):
+            active.add(at)
+    found, own = defaultdict(list, {loss.node: [Adjoint(Term(e, None))]}), list[Adjoint]()
+    for at in sorted(active, reverse=True):
+        if not found[at]:
+            continue
+        if _is(e.nodes[at], variable):
+            own += found[at]
+            continue
+        step = _Step(e, at, _merged(e, found[at]), active.__contains__)
+        for ref, share in step.shares():
+            if share.term.factor:
+                found[ref.node].append(step.to_operand(ref, share))
+    return _merged(e, own) if own else None
+
+
+def applied(e: Selecting, adjoint: Adjoint) -> Term:
+    term, guard = adjoint
+    if guard is None:
+        return term
+    return Term(e, e.masked(term.rest, guard, FLOAT) if term.rest else guard, term.factor)
+
+
+def guarded(e: Selecting, adjoint: Adjoint, guard: Ref) -> Adjoint:
+    if adjoint.guard not in (None, guard):
+        guard = e.function("logical_and", (adjoint.guard, guard), ("bool", "bool"), "bool")  # type: ignore[arg-type]
+    return Adjoint(adjoint.term, guard)
+
+
+def _is(node: Node, variable: str) -> bool:
+    return node.op == "variable" and node.attr == variable
+
+
+def _below(e: Selecting, top: int) -> list[int]:
+    return depth_first([top], lambda at: [ref.node for ref in e.nodes[at].operands])
+
+
+def _merged(e: Selecting, adjoints: list[Adjoint]) -> Adjoint:
+    if len({own.guard for own in adjoints}) == 1:
+        return Adjoint(reduce(add, (own.term for own in adjoints)), adjoints[0].guard)
+    return Adjoint(reduce(add, (applied(e, own) for own in adjoints)))
+
+
+def _pattern(e: Selecting, top: int) -> Ref:
+    """Of a node with absent cells: true where it has an entry, even one whose value is 0."""
+
+    def operands(at: int) -> list[Ref]:
+        node = e.nodes[at]
+        sets = ([node.operands[n] for n in own] for own in zero_sets(node))
+        return next((own for own in sets if all(map(e.is_sparse, own))), [])
+
+    made = dict[int, Ref]()
+    for at in depth_first([top], lambda at: [ref.node for ref in operands(at)]):
+        node, parts = e.nodes[at], [Term(e, e.distinct(ref.on(made))) for ref in operands(at)]
+        count = reduce(add, parts).sum(node.over) if parts else Term(e, Ref(at, tuple(range(len(node.shape)))))
+        made[at] = count.call("not_equal", 0).ref
+    return made[top]
+
+
+class _Step:
+    """Hands one node's adjoint on to its operands. All labels are the node's."""
+
+    def __init__(self, e: Selecting, at: int, adjoint: Adjoint, is_active: Callable[[int], bool]) -> None:
+        self.e, self.node, self.is_active = e, e.nodes[at], is_active
+        self.value = Ref(at, tuple(range(len(self.node.shape))))
+        # An absent cell absorbs a pole in a product. In a sum of products, the search could take the pole out.
+        if self.node.op == "sum" and e.is_sparse(self.value) and self._has_pole(adjoint.term):
+            adjoint = guarded(e, adjoint, _pattern(e, at))
+        self.adjoint = adjoint if self.node.operator.elementwise else Adjoint(applied(e, adjoint))
+
+    def shares(self) -> Iterator[tuple[Ref, Adjoint]]:
+        """For each operand that varies: its part of the adjoint, not yet summed."""
+        node, g = self.node, self.adjoint.term
+        if node.op == "mul" and node.operands[0] == node.operands[1]:
+            yield node.operands[0], self.adjoint._replace(term=2 * g * Term(self.e, node.operands[0]))
+            return
+        for n, ref in enumerate(node.operands):
+            if self.is_active(ref.node):
+                share = self._share(n, g)
+                yield ref, share if isinstance(share, Adjoint) else self.adjoint._replace(term=share)
+
+    def to_operand(self, ref: Ref, share: Adjoint) -> Adjoint:
+        e, sizes = self.e, dict(enumerate(self.node.sizes))
+        if len(ref.labels) > len(set(ref.labels)):
+            return Adjoint(self._on_diagonal(ref, share.term))
+        is_cellwise = self.node.op not in ("lapack", "top")  # otherwise the rule has summed already
+        over = {label: size for label, size in sizes.items() if label not in ref.labels and is_cellwise}
+        if over:
+            share = Adjoint(applied(e, share).sum(over))
+        axes = {label: axis for axis, label in enumerate(ref.labels)}
+        return Adjoint(share.term.relabel(axes), share.guard and share.guard.relabel(axes))
+
+    def _share(self, n: int, g: Term) -> Term | Adjoint:
+        node = self.node
+        match node.op:
+            case "add" | "sum" | "copy" | "variable":
+                return g
+            case "scale":
+                return g * node.attr
+            case "mul":
+                return g * Term(self.e, node.operands[1 - n])
+            case "map":
+                return self._of_function(n, g)
+            case "fold":
+                return g * (self._product_of_others() if node.attr == "multiply" else self._share_of_extreme())
+            case "top":
+                return self._of_ranking(g)
+            case "lapack":
+                return self._of_cholesky(g) if node.attr == "cholesky" else self._of_solve(n, g)
+        raise UnknownOperatorError(node, "reverse mode")
+
+    def _of_function(self, n: int, g: Term) -> Term | Adjoint:
+        e, name, operands = self.e, self.node.attr.name, self.node.operands
+        if name in ("where", "mask") and n:
+            test = "logical_not" if n == 2 else "" if e.nodes[operands[0].node].dtype == "bool" else "cast"
+            return guarded(e, self.adjoint, e.function(test, operands[:1], ("bool",), "bool") if test else operands[0])
+        formulas = self.node.attr.function.derivatives
+        if n >= len(formulas) or not formulas[n]:
+            by = f" by its argument {n + 1}" * bool(formulas)
+            raise DerivativeError(f"Cannot differentiate `{name}`{by}: spores_dask does not know that derivative.")
+        terms = {letter: Term(e, ref) for letter, ref in zip("abc", operands, strict=False)}
+        return g * 0 + evaluated(formulas[n], g=g, y=Term(e, self.value), **terms)
+
+    def _share_of_extreme(self) -> Term:
+        """Equal values share it equally."""
+        node = self.node
+        hit = Term(self.e, self.e.function("equal", (node.operands[0], self.value), (node.dtype,) * 2, "bool"))
+        return hit / hit.sum(node.over)
+
+    def _product_of_others(self) -> Term:
+        """Without dividing by a zero. The one other zero stays a factor, so that the next derivative is right too."""
+        e, x, over = self.e, Term(self.e, self.node.operands[0]), self.node.over
+        is_zero = x.call("equal", 0)
+        rest, zeros = is_zero.call("where", 1, x), is_zero.call("where", x, 0)
+        count, other = is_zero.sum(over) - is_zero, zeros.sum(over) - zeros
+        factor = (count < 1).call("where", 1, (count < 2).call("where", other, 0))
+        return Term(e, e.fold("multiply", [rest.ref], over, FLOAT)) / rest * factor
+
+    def _of_ranking(self, g: Term) -> Term:
+        """Each value goes back to its position."""
+        e, node = self.e, self.node
+        ((label, size),), part = node.over.items(), len(node.shape) - 1
+
+        def picked(values: Ref, which: tuple[int, int]) -> Term:
+            return Term(e, e.source("table", (part,), (2,), which, "int64")).call("where", Term(e, values), 0).sum({part: 2})
+
+        positions = e.function("cast", ((picked(self.value, (0, 1)) - 1).ref,), (FLOAT,), "int64")
+        places = {own: n for own, n in node.own.items() if own not in (label, part)}
+        spread = applied(e, Adjoint(picked(g.ref, (1, 0)), e.one_hot(positions, label, size)))
+        return spread.sum(places)
+
+    def _of_solve(self, n: int, g: Term) -> Term:
+        e, node = self.e, self.node
+        row, column, made = (ref.labels[0] for ref in node.operands[2:])
+        by_side = self._solved(_TRANSPOSED[node.attr], _swapped(node.operands[0], row, column), g, made, row, column)
+        by_side = Term(e, _swapped(by_side.ref, made, row))
+        others = {own: size for own, size in enumerate(node.shape) if own != made and own not in node.operands[n].labels}
+        if n:
+            return self._summed_to(node.operands[1], by_side, others, (row,))
+        share = -(by_side * Term(e, _swapped(self.value, made, column))).sum(others)
+        if node.attr != "solve":
+            i, j = (Term(e, e.positions(label, node.summed[0])) for label in (row, column))
+            share = (i >= j if node.attr == "solve_lower" else i <= j).call("where", share, 0)
+        return self._summed_to(node.operands[0], share, {}, (row, column))
+
+    def _of_cholesky(self, g: Term) -> Term:
+        """By a symmetric matrix, as in JAX: the symmetric part of `inv(L') P inv(L)`, where P is the lower triangle of
+        `L' g` with half its diagonal."""
+        e, size = self.e, self.node.summed[0]
+        row, column, i, j = (ref.labels[0] for ref in self.node.operands[2:])
+        lower = _swapped(_swapped(self.value, i, row), j, i)  # L[row, i]
+        inner = (Term(e, lower) * Term(e, _swapped(g.ref, i, row))).sum({row: size})
+        first, second = (Term(e, e.positions(label, size)) for label in (i, j))
+        share = inner * ((first > second) + (first >= second)) / 2
+        turned = _swapped(_swapped(self.value, i, column), j, row)  # L[column, row]
+        for label in (i, j):
+            share = self._solved("solve_upper", turned, share, label, row, column)
+        share = (share + Term(e, _swapped(share.ref, i, j))) / 2
+        share = Term(e, _swapped(_swapped(share.ref, i, row), j, column))
+        return self._summed_to(self.node.operands[0], share, {}, (row, column))
+
+    def _solved(self, routine: str, matrix: Ref, side: Term, label: int, row: int, column: int) -> Term:
+        """The right side's rows lie along `label`, and so do the unknowns."""
+        e, size = self.e, self.node.summed[0]
+        core = [e.positions(own, size) for own in (row, column, label)]
+        return Term(e, e.make("lapack", (matrix, _swapped(side.ref, label, row), *core), (row, column), routine))
+
+    def _summed_to(self, ref: Ref, share: Term, over: dict[int, int], core: tuple[int, ...]) -> Term:
+        """An operand that is constant along a core label lacks it."""
+        return share.sum(over | {label: self.node.summed[0] for label in core if label not in ref.labels})
+
+    def _on_diagonal(self, ref: Ref, term: Term) -> Term:
+        e, firsts = self.e, {label: ref.labels.index(label) for label in ref.labels}
+        term = term.relabel(firsts)
+        for axis, label in enumerate(ref.labels):
+            if axis != firsts[label]:
+                term *= Term(e, e.source("eye", (firsts[label], axis), (self.node.shape[label],) * 2, None))
+        return term
+
+    def _has_pole(self, term: Term) -> bool:
+        values = (self.e.background(at) for at in (_below(self.e, term.rest.node) if term.rest else ()))
+        return any(sources and value is not None and not np.isfinite(value) for value, sources in values)
+
+
+def _swapped(ref: Ref, a: int, b: int) -> Ref:
+    return Ref(ref.node, tuple(b if label == a else a if label == b else label for label in ref.labels))
