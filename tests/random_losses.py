@@ -89,7 +89,9 @@ def random_loss(seed, only=None):
     indices = {"rows": random.integers(M, size=M), "columns": random.integers(N, size=N)}
     indices |= {"labels": random.integers(3, size=M), "kept": np.arange(M) % 3 > 0}
     lines = [f"{name} = {random.choice(_choices(STARTS))}" for name in "ab"]
-    lines += [f"a, b = {only or random.choice(_choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))]
+    lines += [
+        f"a, b = {only or random.choice(_choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))
+    ]
     source = "\n".join(["gram = U.T @ U + xp.eye(K)", *lines, f"loss = {random.choice(_choices(ENDS))}"])
     direction = {name: np.asarray(random.uniform(-1, 1, np.shape(own)) * (own != 0)) for name, own in values.items()}
 

@@ -92,7 +92,7 @@ def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
         if leaf.fill:
             has_entry = values != np.frombuffer(leaf.fill, inputs[len(corners) - leaf.pattern_only].dtype)[0]
             values = has_entry if leaf.pattern_only else np.where(has_entry, values, values.dtype.type(0))
-        corners.append(values)
+        corners.append(values != 0 if leaf.pattern_only else values)
     return corners
 
 

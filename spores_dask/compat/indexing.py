@@ -1,6 +1,8 @@
 """The patches of indexing and assignment."""
 
 import functools
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import dask.array.core
@@ -11,7 +13,11 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.optimization import cull
 
-from .dask_internals import make_array, meta_of, snapshot, unchecked_array
+from .dask_internals import become, make_array, meta_of, snapshot, unchecked_array
+
+
+# While it is set, it may give the result of an assignment in other words.
+assigning: ContextVar[Callable[[Array, Any, Any], Array | None] | None] = ContextVar("spores_assigning", default=None)
 
 
 def is_declared_sparse(array: Any) -> bool:
@@ -39,6 +45,9 @@ def keep_assigned_layers() -> None:
 
     @functools.wraps(assign)
     def assigned(self: Array, key: Any, value: Any) -> None:
+        if (instead := assigning.get()) and (made := _made_by(instead, assign, self, key, value)) is not None:
+            become(self, made)
+            return
         value = value if is_declared_sparse(self) else densified(value)
         given = [snapshot(own) for own in (value, *(key if type(key) is tuple else [key])) if isinstance(own, Array)]
         before = self.name
@@ -58,6 +67,12 @@ def keep_assigned_layers() -> None:
                 self.dask = graph.cull_layers([self.name])
 
     Array.__setitem__ = assigned  # type: ignore[method-assign]
+
+
+def _made_by(instead: Callable[..., Any], assign: Callable[..., None], array: Array, key: Any, value: Any) -> Any:
+    assign(snapshot(array), key, value)  # which raises on a mistake
+    made = instead(snapshot(array), key, value)
+    return made if made is None else made.rechunk(array.chunks)
 
 
 def allow_sparse_indexing() -> None:

@@ -14,6 +14,7 @@ from dask.task_spec import Alias, Task
 
 from ..api.enabled import suspended
 from ..compat.dask_internals import check_back_end, declaration, make_array, meta_of, redeclare, snapshot
+from ..compat.indexing import assigning
 from ..io.arrays import asarray
 from ..io.metas import empty_meta
 from ..ir.marks import GRADIENT, VARIABLE, unplanned
@@ -27,6 +28,7 @@ from ..tracing.placeholders import named_placeholder, with_placeholders_apart
 from ..tracing.scalars import Number, as_array
 from ..tracing.trace import is_tracing
 from ..tracing.trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
+from .assignments import assigned
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -49,7 +51,9 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     return gradient
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """As `grad`, but the function gives the pair of `f`'s result and the gradient. Computed together, they share work."""
     if not callable(f):
         raise TypeError(f"A gradient is taken of a callable, not of {type(f).__name__}")
@@ -75,7 +79,9 @@ def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
     for array, path in zip(arrays, paths(structure), strict=True):
         if array.dtype not in (np.float32, np.float64):
             kind = "an integer or boolean" if array.dtype.kind in "biu" else "not a float32 or float64"
-            raise TypeError(f"Cannot differentiate by {called}{path}, which is {kind} ({array.dtype}). Make it a float.")
+            raise TypeError(
+                f"Cannot differentiate by {called}{path}, which is {kind} ({array.dtype}). Make it a float."
+            )
         if not array.size > 0:
             raise ValueError(f"Cannot differentiate by {called}{path}, whose shape {array.shape} is empty or unknown")
     return arrays, structure
@@ -102,15 +108,18 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
         unflatten(given[at][1], list(map(snapshot, variables[at]))) if at in given else mapped(_as_constant, own)
         for at, own in enumerate(args)
     ]
-    token = is_tracing.set(True)
+    tokens = is_tracing.set(True), assigning.set(assigned)
     try:
         with suspended():
             result = f(*args, **mapped(_as_constant, kwargs))
     finally:
-        is_tracing.reset(token)
+        is_tracing.reset(tokens[0])
+        assigning.reset(tokens[1])
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("With has_aux, the function has to return a pair: the loss, and anything else")
-    sources = HighLevelGraph.merge(*(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True)))
+    sources = HighLevelGraph.merge(
+        *(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True))
+    )
     loss = _with_values(_as_loss(result[0] if has_aux else result), sources)
     # A higher derivative is often zero, and no cause for a warning.
     is_first = not any(name.startswith(GRADIENT) and name not in sources.layers for name in loss.dask.layers)
@@ -123,7 +132,9 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
     }
     if not is_tracing.get() and (arrays := [array for own in gradients.values() for array in own]):
         lift(HighLevelGraph.merge(*(own.dask for own in arrays)), [own.name for own in arrays], (), {}, Guesses())
-    aux = mapped(lambda own: _with_values(own, sources) if isinstance(own, Array) else own, result[1]) if has_aux else ()
+    aux = (
+        mapped(lambda own: _with_values(own, sources) if isinstance(own, Array) else own, result[1]) if has_aux else ()
+    )
     return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
 
 
@@ -147,12 +158,19 @@ def _as_loss(value: Any) -> Array:
     return loss
 
 
-def _variable(array: Array) -> Array:
+def has_pattern(array: Array) -> bool:
     """Dask declares many a dense array as sparse."""
     redeclare(array)
     layers = Layers(array.dask)
-    has_pattern = is_sparse_type(stock_chunk_type(layers, array.name)) and not stock_fill_value(layers, array.name)
-    meta = empty_meta(array.ndim, array.dtype, has_pattern and array.size > 1)
+    return (
+        array.size > 1
+        and is_sparse_type(stock_chunk_type(layers, array.name))
+        and not stock_fill_value(layers, array.name)
+    )
+
+
+def _variable(array: Array) -> Array:
+    meta = empty_meta(array.ndim, array.dtype, has_pattern(array))
     return named_placeholder(f"{VARIABLE}{uuid.uuid4().hex}", array.chunks, meta)
 
 
@@ -171,5 +189,7 @@ def _gradient(loss: Array, variable: Array, called: str) -> Array:
     name = f"{GRADIENT}{uuid.uuid4().hex}"
     keys = [(name, *key[1:]) for key in all_keys(variable.__dask_keys__())]
     layer = MaterializedLayer({key: Task(key, unplanned, loss.name, variable.name, called) for key in keys})
-    graph = HighLevelGraph({**loss.dask.layers, name: layer}, {**loss.dask.dependencies, name: {loss.name, variable.name}})
+    graph = HighLevelGraph(
+        {**loss.dask.layers, name: layer}, {**loss.dask.dependencies, name: {loss.name, variable.name}}
+    )
     return make_array(graph, name, variable.chunks, meta_of(variable))

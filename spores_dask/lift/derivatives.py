@@ -181,7 +181,11 @@ class _Step:
         ((label, size),), part = node.over.items(), len(node.shape) - 1
 
         def picked(values: Ref, which: tuple[int, int]) -> Term:
-            return Term(e, e.source("table", (part,), (2,), which, "int64")).call("where", Term(e, values), 0).sum({part: 2})
+            return (
+                Term(e, e.source("table", (part,), (2,), which, "int64"))
+                .call("where", Term(e, values), 0)
+                .sum({part: 2})
+            )
 
         positions = e.function("cast", ((picked(self.value, (0, 1)) - 1).ref,), (FLOAT,), "int64")
         places = {own: n for own, n in node.own.items() if own not in (label, part)}
@@ -193,7 +197,9 @@ class _Step:
         row, column, made = (ref.labels[0] for ref in node.operands[2:])
         by_side = self._solved(_TRANSPOSED[node.attr], _swapped(node.operands[0], row, column), g, made, row, column)
         by_side = Term(e, _swapped(by_side.ref, made, row))
-        others = {own: size for own, size in enumerate(node.shape) if own != made and own not in node.operands[n].labels}
+        others = {
+            own: size for own, size in enumerate(node.shape) if own != made and own not in node.operands[n].labels
+        }
         if n:
             return self._summed_to(node.operands[1], by_side, others, (row,))
         share = -(by_side * Term(e, _swapped(self.value, made, column))).sum(others)

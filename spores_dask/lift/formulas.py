@@ -50,7 +50,9 @@ class Term:
         if self.rest == other.rest:
             return Term(self.e, self.rest, self.factor + other.factor)
         if self.rest and other.rest and abs(self.factor) == abs(other.factor):
-            return Term(self.e, self.e.add(self.rest, self.e.scale(other.factor / self.factor, other.rest)), self.factor)
+            return Term(
+                self.e, self.e.add(self.rest, self.e.scale(other.factor / self.factor, other.rest)), self.factor
+            )
         return Term(self.e, self.e.add(self.ref, other.ref))
 
     def __mul__(self, other: Any) -> "Term":

@@ -36,7 +36,9 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
         e.ordered = False
         if (adjoint := adjoint_of(e, refs[0], variable)) is None:
             if called:
-                message = f"The gradient by {called} is zero: the loss does not read it, or only through steps that jump."
+                message = (
+                    f"The gradient by {called} is zero: the loss does not read it, or only through steps that jump."
+                )
                 warnings.warn(message, OptimizerWarning, stacklevel=1)
             return e.const(0)
         adjoint = guarded(e, adjoint, e.stored(e.nodes[refs[1].node].operands[0])) if described.sparse else adjoint
@@ -66,7 +68,9 @@ def check_differentiable(survey: "Survey") -> None:
         if name in survey.reasons:
             raise DerivativeError(f"Cannot differentiate {_called(survey, name)}: {survey.reasons[name]}.")
         if survey.differentiated.intersection(survey.readings[name].needs):
-            raise DerivativeError("Cannot differentiate an assignment of a varying array. Use `where` or `concatenate`.")
+            raise DerivativeError(
+                "Cannot differentiate an assignment at positions that a Dask array gives. Use `where` or `concatenate`."
+            )
 
 
 def _called(layers: Layers, name: str) -> str:

@@ -1,0 +1,123 @@
+"""`minimize`: a loss alone, with its gradient and Hessian products derived."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.optimize import OptimizeResult
+from sklearn.exceptions import ConvergenceWarning
+from tqdm.auto import tqdm
+
+from . import solvers
+from .objectives import Objective, Point, objective_of
+
+_MOST_ITERATIONS = {"newton-cg": 200, "l-bfgs": 2000}
+_ALIASES = {"l-bfgs-b": "l-bfgs", "lbfgs": "l-bfgs"}
+_ROUNDING = 1e-12  # of the loss: an iteration that gains less has reached what its sums can tell
+_STALLED = 1e-4  # of the first gradient: with no more than this left, a line search that fails has met rounding
+_ENDS = {
+    0: "Converged.",
+    1: "It reached max_iter. Raise max_iter or tol.",
+    2: "No step lowers the loss, although its gradient is not small. Is the loss smooth, and bounded from below?",
+    99: "The callback stopped it.",
+}
+
+
+def minimize(
+    loss: Callable[..., Any],
+    start: Any,
+    args: Sequence[Any] = (),
+    method: str = "newton-cg",
+    *,
+    tol: float = 1e-6,
+    max_iter: int | None = None,
+    callback: Callable[[OptimizeResult], Any] | None = None,
+    verbose: bool = False,
+) -> OptimizeResult:
+    """Minimizes the scalar `loss(params, *args)`, and gives a `ConvergenceWarning` if it does not get there.
+
+    Args:
+        loss: Array algebra, as for `grad`. It is traced and planned once.
+        start: The first parameters: a dense array of floats or a float, or tuples, lists and dicts of them.
+        args: Further arguments, which stay the same.
+        method: "newton-cg", on derived Hessian products, or "l-bfgs".
+        tol: Stops when the gradient's norm has fallen to this share of the largest that it had, or the loss no
+            longer falls by more than rounding.
+        max_iter: The most iterations: by default 200 for Newton-CG, and 2,000 for L-BFGS.
+        callback: Is given `x`, `fun` and `nit` after each iteration, and may raise `StopIteration`.
+        verbose: Shows a progress bar with the loss.
+
+    Returns:
+        SciPy's `OptimizeResult`, with `loss_history` for the loss after each iteration. `x` and `jac` have the structure
+        of `start`. They hold NumPy arrays, or Dask arrays if they are too large for the client of a cluster.
+    """
+    name = _ALIASES.get(str(method).lower(), str(method).lower())
+    if name not in _MOST_ITERATIONS:
+        raise ValueError(f"method must be one of {', '.join(_MOST_ITERATIONS)}, not {method!r}")
+    max_iter = _MOST_ITERATIONS[name] if max_iter is None else max_iter
+    if not isinstance(max_iter, numbers.Integral) or max_iter < 1:
+        raise ValueError(f"max_iter must be an integer, 1 or more, not {max_iter!r}")
+    if not (isinstance(tol, numbers.Real) and tol >= 0):
+        raise ValueError(f"tol must be a number, 0 or more, not {tol!r}")
+    objective = objective_of(loss, start, args if isinstance(args, tuple | list) else (args,))
+    first = objective.at(objective.start)
+    if not np.isfinite([first.value, first.norm]).all():
+        raise ValueError(f"At the start, the loss is {first.value} and its gradient's norm is {first.norm}")
+    with tqdm(total=max_iter, desc="minimize", disable=not verbose) as bar:
+        progress = _Progress(objective, first, tol, max_iter, callback, bar)
+        if first.norm:
+            solvers.run(name, objective, first, progress.is_over)
+        bar.total = len(progress.history)
+    if (status := progress.status) in (1, 2):
+        message = f"minimize did not converge in {len(progress.history)} iterations. {_ENDS[status]}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return OptimizeResult(
+        **progress.so_far(),
+        jac=objective.shaped(progress.last.gradient),
+        success=not status,
+        status=status,
+        message=_ENDS[status],
+        loss_history=np.array(progress.history),
+        nfev=objective.evaluations,
+        njev=objective.evaluations,
+        nhev=objective.products,
+    )
+
+
+class _Progress:
+    """One rule for stopping, whichever solver runs."""
+
+    def __init__(self, objective: Objective, first: Point, tol: float, max_iter: int, callback: Any, bar: Any) -> None:
+        self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
+        self.last, self.steepest, self.history = first, first.norm, list[float]()
+        self._status: int | None = None
+
+    @property
+    def status(self) -> int:
+        return self._stalled() if self._status is None else self._status
+
+    def so_far(self) -> dict[str, Any]:
+        return {"x": self.objective.shaped(self.last.x), "fun": self.last.value, "nit": len(self.history)}
+
+    def is_over(self, point: Point) -> bool:
+        gain, self.last, self.steepest = self.last.value - point.value, point, max(self.steepest, point.norm)
+        self.history.append(point.value)
+        self.bar.set_postfix(loss=f"{point.value:.6g}", refresh=False)
+        self.bar.update()
+        if not np.isfinite([point.value, point.norm]).all():
+            self._status = 2
+        elif point.norm <= self.tol * self.steepest or (gain <= _ROUNDING * abs(point.value) and not self._stalled()):
+            self._status = 0
+        elif len(self.history) >= self.max_iter:
+            self._status = 1
+        try:
+            if self.callback:
+                self.callback(OptimizeResult(self.so_far()))
+        except StopIteration:
+            self._status = 99
+        return self._status is not None
+
+    def _stalled(self) -> int:
+        return 0 if self.last.norm <= _STALLED * self.steepest else 2

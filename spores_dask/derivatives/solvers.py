@@ -1,0 +1,122 @@
+"""Newton-CG and L-BFGS: SciPy's on the client, and our own for vectors that stay on the workers."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+
+from .objectives import Objective, OnWorkers, Point
+
+_PAIRS = 10  # of steps and changes of the gradient, that L-BFGS remembers
+_MOST_CG_STEPS, _MOST_TRIALS = 250, 40
+_SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
+
+
+def run(method: str, objective: Objective, first: Point, is_over: Callable[[Point], bool]) -> None:
+    """Until `is_over` says so of an iteration's point, or no step lowers the loss."""
+    if isinstance(objective, OnWorkers):
+        any(map(is_over, (_newton if method == "newton-cg" else _quasi_newton)(objective, first)))
+    else:
+        _by_scipy(method, objective, first, is_over)
+
+
+def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable[[Point], bool]) -> None:
+    """SciPy's tests are absolute, so they are off, and it sees a loss whose first gradient has norm 1."""
+    scale = point.norm
+
+    def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal point
+        point = point if np.array_equal(x, point.x) else objective.at(x.copy())
+        if np.isfinite([point.value, point.norm]).all():
+            return point.value / scale, point.gradient / scale
+        return ceiling, np.zeros_like(x)  # its line searches step back from a high value, and not from NaN
+
+    def report(intermediate_result: Any) -> None:
+        evaluate(intermediate_result.x)
+        if is_over(point):
+            raise StopIteration
+
+    ceiling = (point.value + abs(point.value)) / scale + 1
+    options: dict[str, Any] = {
+        "method": "L-BFGS-B",
+        "options": {"ftol": 0, "gtol": 0, "maxfun": sys.maxsize, "maxls": 50},
+    }
+    if method == "newton-cg":  # in a trust region, which also follows negative curvature
+        options = {"method": "trust-ncg", "hessp": lambda x, v: objective.hessian_times(x, v) / scale}
+        options["options"] = {"gtol": 0, "max_trust_radius": np.inf}
+    options["options"]["maxiter"] = sys.maxsize
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="scipy.optimize")
+        scipy.optimize.minimize(evaluate, point.x, jac=True, callback=report, **options)
+
+
+def _newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
+    first = point.norm
+    while True:
+        accuracy = min(0.5, np.sqrt(point.norm / first)) * point.norm
+        if (found := _search_line(objective, point, _newton_step(objective, point, accuracy))) is None:
+            return
+        yield (point := found)
+
+
+def _newton_step(objective: OnWorkers, point: Point, accuracy: float) -> Any:
+    """Conjugate gradients, up to the first direction of negative curvature."""
+    direction = residual = objective.combined([-1], [point.gradient])
+    step, size = None, point.norm**2
+    for _ in range(_MOST_CG_STEPS):
+        curved = objective.hessian_times(point.x, direction)
+        if not (curvature := objective.dot(direction, curved)) > 0:
+            break
+        step = objective.combined([bool(step), size / curvature], [step or direction, direction])
+        residual = objective.combined([1, -size / curvature], [residual, curved])
+        size, previous = objective.dot(residual, residual), size
+        if size <= accuracy**2:
+            break
+        direction = objective.combined([1, size / previous], [residual, direction])
+    return step or objective.combined([1 / point.norm], [direction])
+
+
+def _quasi_newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
+    """The two loops run on inner products, so an iteration makes few calls. The last vector is the gradient."""
+    vectors, products = [point.gradient] * (2 * _PAIRS + 1), np.zeros((2 * _PAIRS + 1,) * 2)
+    pairs, products[-1, -1] = list[int](), point.norm**2  # a step's place; its change of the gradient has the next
+    while True:
+        weights, shares = -np.eye(len(vectors))[-1], {}
+        for at in reversed(pairs):
+            shares[at] = products[at] @ weights / products[at, at + 1]
+            weights[at + 1] -= shares[at]
+        weights *= (
+            products[pairs[-1], pairs[-1] + 1] / products[pairs[-1] + 1, pairs[-1] + 1] if pairs else 1 / point.norm
+        )
+        for at in pairs:
+            weights[at] += shares[at] - products[at + 1] @ weights / products[at, at + 1]
+        if (found := _search_line(objective, point, objective.combined(list(weights), vectors))) is None:
+            return
+        yield found
+        at = pairs.pop(0) if len(pairs) == _PAIRS else min(set(range(0, 2 * _PAIRS, 2)) - set(pairs))
+        vectors[at] = objective.combined([1, -1], [found.x, point.x])
+        vectors[at + 1] = objective.combined([1, -1], [found.gradient, point.gradient])
+        vectors[-1], point = found.gradient, found
+        for own in (at, at + 1, -1):
+            products[own] = products[:, own] = objective.dots(vectors, vectors[own])
+        pairs += [at] * bool(products[at, at + 1] > 0)
+
+
+def _search_line(objective: OnWorkers, point: Point, step: Any) -> Point | None:
+    """By doubling and halving. None if nothing along the step is lower."""
+    slope, low, high, length, best = objective.dot(point.gradient, step), 0.0, np.inf, 1.0, None
+    for _ in range(_MOST_TRIALS):
+        if not -length * slope > 1e-16 * abs(point.value):
+            break
+        trial = objective.at(objective.combined([1, length], [point.x, step]))
+        if trial.value <= point.value + _SUFFICIENT * length * slope and np.isfinite(trial.norm):
+            best, low = trial, length
+            if objective.dot(trial.gradient, step) >= _FLATTER * slope:
+                break
+        else:
+            high = length
+        length = min(2 * length, (low + high) / 2)
+    return best
