@@ -110,6 +110,7 @@ EXAMPLES = {
     "a square drops an absolute value": "abs(X - v) ** 2",
     "an outer product divides by factors": "X / np.outer(u, v)",
     "a reduction counts its absent cells": "np.exp(X - v + Y).sum(axis=0) + (X - v).max(axis=0) + (X + 1).prod(axis=0)",
+    "a sum takes a product apart": "(v - u @ X).sum()",
     "a ranking visits the entries": "(X - v).max(axis=1) + (X - v).argmin(axis=1) + X.argmax(axis=1)",
     "equal to a position is one-hot": "X.argmax(axis=1)[:, None] == np.arange(7)",
     "NaN is where an operand's is": "np.nanmean((w[:, None] - v) ** 2 * u[:, None], axis=0)",

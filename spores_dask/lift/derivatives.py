@@ -111,7 +111,10 @@ class _Step:
         """For each operand that varies: its part of the adjoint, not yet summed."""
         node, g = self.node, self.adjoint.term
         if node.op == "mul" and node.operands[0] == node.operands[1]:
-            yield node.operands[0], self.adjoint._replace(term=2 * g * Term(self.e, node.operands[0]))
+            ref, inner = node.operands[0], self.e.nodes[node.operands[0].node]
+            if getattr(inner.attr, "name", "") in ("absolute", "fabs"):  # as a norm spells it
+                ref = inner.operands[0].relabel(ref.labels)
+            yield ref, self.adjoint._replace(term=2 * g * Term(self.e, ref))
             return
         for n, ref in enumerate(node.operands):
             if self.is_active(ref.node):

@@ -77,6 +77,18 @@ def _count_absent_cells(program: Rewriter, node: Node) -> Ref | None:
     return program.map(Call(node.attr, (dtype, dtype)), parts, dtype)
 
 
+def _sum_terms_apart(program: Rewriter, node: Node) -> Ref | None:
+    """Σ (a + B @ C) = Σ a + Σ B @ C, in which C can be summed first. The product was rounded as much already."""
+    is_sum = node.op == "sum" and node.dtype == FLOAT
+    terms = program.opened(node.operands[0], "add") if is_sum else None
+    if terms is None or terms.dtype != FLOAT or terms.is_large(program.least_large):
+        return None
+    unscaled = ((program.opened(ref, "scale") or node._replace(operands=(ref,))).operands[0] for ref in terms.operands)
+    if not any(program.nodes[ref.node].op == "sum" and node.over.keys() & ref.labels for ref in unscaled):
+        return None
+    return program.add(*(program.sum(ref, node.over) for ref in terms.operands))
+
+
 def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
     """A count is exact in floats too, where the equalities can work on it."""
     if node.op != "sum" or node.dtype != _COUNT or math.prod(node.summed) > 2**53:
@@ -140,6 +152,7 @@ PREPARE: dict[str, Rewrite] = {
     "an outer product divides by factors": _split_reciprocal,
     "NaN is where an operand's is": without_nan,
     "a reduction counts its absent cells": _count_absent_cells,
+    "a sum takes a product apart": _sum_terms_apart,
     "a ranking visits the entries": _rank_entries,
     "equal to a position is one-hot": _equal_to_position,
 }
