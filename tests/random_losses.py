@@ -21,26 +21,28 @@ from .helpers import as_if_large, dense, optimized, to_dask
 M, N, K = 13, 11, 3
 # Each takes matrices a and b of M x N, and gives another, of values that stay moderate.
 MATRICES = """
-a + b; a - 2 * b; a * b; -a / 3; a / (1 + b**2); a**2; a**3 / 5; (1 + a**2) ** -0.7; (1 + a**2) ** xp.tanh(b)
-X * a; (X != 0) * (a - X); X / (1 + a**2); X * xp.log(1 + a**2); xp.sqrt(X * (1 + a**2)); xp.where(X > 2, a, b)
-xp.where(X != 0, xp.log(X * (1 + a**2) + (X == 0)), 0); xp.where(a > 0.1, b, 0); xp.maximum(a, b / 3); xp.minimum(a, 0.3)
-xp.clip(a, -0.4, 0.6); abs(a - 0.05); xp.fmax(a, b / 3); xp.fmin(a, 0.2); xp.floor(a + 0.31) * b; xp.sign(a + 0.07) * b
-xp.exp(xp.tanh(a)); xp.expm1(xp.sin(a)); xp.exp2(xp.cos(a)); xp.log1p(a**2); xp.log2(1 + a**2); xp.log10(2 + xp.sin(a))
-xp.arctan(a); xp.arcsinh(a); xp.arcsin(xp.tanh(a) / 2); xp.arccos(xp.sin(a) / 2); xp.arccosh(2 + a**2); xp.cbrt(1 + a**2)
-xp.arctanh(xp.sin(a) / 2); xp.tan(xp.sin(a)); xp.sinh(xp.sin(a)); xp.cosh(xp.cos(a)); xp.hypot(a, 1 + b**2)
-xp.arctan2(a, 1 + b**2); xp.logaddexp(a, b); xp.logaddexp2(0, a); xp.square(a); xp.reciprocal(1 + a**2); (a + 0.013) % 0.7
-sp.expit(a); sp.erf(a); sp.erfc(a); sp.ndtr(a); sp.xlogy(X, 1 + a**2); sp.xlog1py(b, a**2); sp.gammaln(1 + a**2)
-sp.digamma(1 + a**2); sp.logit(0.5 + xp.sin(a) / 3); sp.entr(1 + xp.sin(a) / 2); sp.log_ndtr(xp.sin(a))
-a - a.mean(axis=0); a * b.sum(axis=1, keepdims=True) / N; a - b.max(axis=1, keepdims=True); a + b.min(axis=0); a * b.max()
-a / xp.sqrt(1 + b.var(axis=0)); a * (b + D).std(); a * xp.cos(b).prod(axis=0); a * xp.nanmean(b); a - xp.nanmax(b, axis=0)
+a + b; a - 2 * b; a * b; -a / 3; a / (1 + b**2); a**2; a**3 / 5; (1 + a**2) ** -0.7; (1 + a**2) ** xp.tanh(b); X * a
+(X != 0) * (a - X); X / (1 + a**2); X * xp.log(1 + a**2); xp.sqrt(X * (1 + a**2)); xp.where(X > 2, a, b)
+xp.where(X != 0, xp.log(X * (1 + a**2) + (X == 0)), 0); xp.where(a > 0.1, b, 0); xp.maximum(a, b / 3)
+xp.minimum(a, 0.3); xp.clip(a, -0.4, 0.6); abs(a - 0.05); xp.fmax(a, b / 3); xp.fmin(a, 0.2); xp.floor(a + 0.31) * b
+xp.sign(a + 0.07) * b; xp.exp(xp.tanh(a)); xp.expm1(xp.sin(a)); xp.exp2(xp.cos(a)); xp.log1p(a**2); xp.log2(1 + a**2)
+xp.log10(2 + xp.sin(a)); xp.arctan(a); xp.arcsinh(a); xp.arcsin(xp.tanh(a) / 2); xp.arccos(xp.sin(a) / 2)
+xp.arccosh(2 + a**2); xp.cbrt(1 + a**2); xp.arctanh(xp.sin(a) / 2); xp.tan(xp.sin(a)); xp.sinh(xp.sin(a))
+xp.cosh(xp.cos(a)); xp.hypot(a, 1 + b**2); xp.arctan2(a, 1 + b**2); xp.logaddexp(a, b); xp.logaddexp2(0, a)
+xp.square(a); xp.reciprocal(1 + a**2); (a + 0.013) % 0.7; sp.expit(a); sp.erf(a); sp.erfc(a); sp.ndtr(a)
+sp.xlogy(X, 1 + a**2); sp.xlog1py(b, a**2); sp.gammaln(1 + a**2); sp.digamma(1 + a**2); sp.logit(0.5 + xp.sin(a) / 3)
+sp.entr(1 + xp.sin(a) / 2); sp.log_ndtr(xp.sin(a)); a - a.mean(axis=0); a * b.sum(axis=1, keepdims=True) / N
+a - b.max(axis=1, keepdims=True); a + b.min(axis=0); a * b.max(); a / xp.sqrt(1 + b.var(axis=0)); a * (b + D).std()
+a * xp.cos(b).prod(axis=0); a * xp.nanmean(b); a - xp.nanmax(b, axis=0)
 a / xp.linalg.norm(b + D, axis=1, keepdims=True); a * (1 + X * xp.sin(b) / 5).prod(axis=1, keepdims=True) / 9
 a @ V @ V.T / 9; U @ (U.T @ a) / 9; a @ b.T @ D / 99; xp.einsum("ik,ij,jk->i", U, a, V)[:, None] * b / 9
 xp.outer(a @ v, u @ b) / 30; a * xp.trace(U.T @ b @ V) / 30; xp.diag(xp.diag(U @ U.T)) @ a; a * s; a + u[:, None] * v
 a[rows]; a[:, columns]; a[::-1]; a + b[3]; a * b[2, 4]; U[rows] @ V.T * a; xp.take(a, columns, axis=1); a + v[columns]
-xp.concatenate([a[:5], b[5:]]); xp.concatenate([b[:, 2:], U[:, :2]], axis=1); xp.stack([a, b]).max(axis=0); xp.tril(a) + b
-a.reshape(-1).reshape(M, N); a * b[X > 0].mean(); a * b[kept].sum(axis=0) / 9; (labels[:, None] == labels) @ a / 4
-a * points(b, rows, rows % N)[:, None]; a * best(b + D, 3).sum(axis=1, keepdims=True); a * best(b + D, 1); assigned(a, 2, 0.5)
-assigned(a, (slice(None), 3), u); assigned(a, slice(2, 9, 3), b[:3]); xp.broadcast_to(v, (M, N)) * a; a.astype(float).T.T
+xp.concatenate([a[:5], b[5:]]); xp.concatenate([b[:, 2:], U[:, :2]], axis=1); xp.stack([a, b]).max(axis=0)
+xp.tril(a) + b; a.reshape(-1).reshape(M, N); a * b[X > 0].mean(); a * b[kept].sum(axis=0) / 9
+(labels[:, None] == labels) @ a / 4; a * points(b, rows, rows % N)[:, None]
+a * best(b + D, 3).sum(axis=1, keepdims=True); a * best(b + D, 1); assigned(a, 2, 0.5); assigned(a, (slice(None), 3), u)
+assigned(a, slice(2, 9, 3), b[:3]); xp.broadcast_to(v, (M, N)) * a; a.astype(float).T.T
 U @ xp.linalg.solve(gram, V.T) * a; U @ xp.linalg.inv(gram) @ (b.T @ U).T / 9; U @ cholesky(gram) @ V.T + a
 a * xp.linalg.solve(gram + xp.outer(V[0], V[1]) / 9, U.T @ u).sum(); U @ triangular(gram, V.T) + a
 a + xp.linalg.solve(xp.einsum("ij,jk,jl->ikl", X, V, V) + xp.eye(K), (b @ V)[:, :, None])[:, :, 0] @ V.T
@@ -50,7 +52,7 @@ ENDS = "a.sum(); (a**2).mean(); (X * a).sum(); (a * D).sum() * s; a.max(); a.var
 SHAPES = {"U": (M, K), "V": (N, K), "u": (M,), "v": (N,), "A": (M, N), "s": (), "S": (M, N)}
 
 
-def _choices(text):
+def choices(text):
     return [own.strip() for line in text.strip().splitlines() for own in line.split(";")]
 
 
@@ -88,18 +90,20 @@ def random_loss(seed, only=None):
     data = {"X": random.integers(1, 5, (M, N)) * pattern[0] * 1.0, "D": random.uniform(-1, 1, (M, N))}
     indices = {"rows": random.integers(M, size=M), "columns": random.integers(N, size=N)}
     indices |= {"labels": random.integers(3, size=M), "kept": np.arange(M) % 3 > 0}
-    lines = [f"{name} = {random.choice(_choices(STARTS))}" for name in "ab"]
+    lines = [f"{name} = {random.choice(choices(STARTS))}" for name in "ab"]
     lines += [
-        f"a, b = {only or random.choice(_choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))
+        f"a, b = {only or random.choice(choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))
     ]
-    source = "\n".join(["gram = U.T @ U + xp.eye(K)", *lines, f"loss = {random.choice(_choices(ENDS))}"])
+    source = "\n".join(["gram = U.T @ U + xp.eye(K)", *lines, f"loss = {random.choice(choices(ENDS))}"])
     direction = {name: np.asarray(random.uniform(-1, 1, np.shape(own)) * (own != 0)) for name, own in values.items()}
 
     def loss(parameters, data, words):
         exec(source, names := {"M": M, "N": N, "K": K, **words, **indices, **data, **parameters})
         return names["loss"]
 
-    def lazy(arrays, rows=int(random.choice([4, 7, M]))):
+    rows = int(random.choice([4, 7, M]))
+
+    def lazy(arrays):
         chunks = {name: (rows, -1)[: own.ndim] for name, own in arrays.items()}
         return {name: to_dask(own, chunks[name], "coo" if name in "XS" else "numpy") for name, own in arrays.items()}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import dask.local
 import dask.threaded
+import numpy as np
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
@@ -48,7 +49,7 @@ def _joined(array: Array, blocks: Any, unclaimed: set[int]) -> Any:
     """The caller may change the result. So memory is copied unless this call made it, for this result alone."""
     blocks = _as_lists(blocks)
     whole = rejoined(zip(flatten(blocks), chunk_boxes(array.chunks), strict=True), array.shape)
-    if whole is None or (memory := id(whole if whole.base is None else whole.base)) not in unclaimed:
+    if whole is None or (memory := id(whole.base if isinstance(whole.base, np.ndarray) else whole)) not in unclaimed:
         finalize, arguments = array.__dask_postcompute__()
         return finalize(blocks, *arguments)
     unclaimed.remove(memory)

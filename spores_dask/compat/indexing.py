@@ -15,7 +15,6 @@ from dask.optimization import cull
 
 from .dask_internals import become, make_array, meta_of, snapshot, unchecked_array
 
-
 # While it is set, it may give the result of an assignment in other words.
 assigning: ContextVar[Callable[[Array, Any, Any], Array | None] | None] = ContextVar("spores_assigning", default=None)
 

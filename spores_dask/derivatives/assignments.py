@@ -1,4 +1,4 @@
-"""An assignment of a varying array, as algebra. Dask cuts the value up in tasks, through which nothing can be derived."""
+"""An assignment of a varying array, as algebra. Dask cuts the value up in tasks, which have no derivative."""
 
 from typing import Any
 

@@ -54,7 +54,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """As `grad`, but the function gives the pair of `f`'s result and the gradient. Computed together, they share work."""
+    """As `grad`, but the function gives `f`'s result and the gradient. Computed together, they share work."""
     if not callable(f):
         raise TypeError(f"A gradient is taken of a callable, not of {type(f).__name__}")
     positions = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)

@@ -43,15 +43,15 @@ def minimize(
         start: The first parameters: a dense array of floats or a float, or tuples, lists and dicts of them.
         args: Further arguments, which stay the same.
         method: "newton-cg", on derived Hessian products, or "l-bfgs".
-        tol: Stops when the gradient's norm has fallen to this share of the largest that it had, or the loss no
-            longer falls by more than rounding.
+        tol: Stops when the gradient's norm has fallen to this share of the largest that it had, and an
+            iteration lowers the loss by no more than this share.
         max_iter: The most iterations: by default 200 for Newton-CG, and 2,000 for L-BFGS.
         callback: Is given `x`, `fun` and `nit` after each iteration, and may raise `StopIteration`.
         verbose: Shows a progress bar with the loss.
 
     Returns:
-        SciPy's `OptimizeResult`, with `loss_history` for the loss after each iteration. `x` and `jac` have the structure
-        of `start`. They hold NumPy arrays, or Dask arrays if they are too large for the client of a cluster.
+        SciPy's `OptimizeResult`, with `loss_history` for the loss after each iteration. `x` and `jac` have the
+        structure of `start`. They hold NumPy arrays, or Dask arrays if they are large and on a cluster.
     """
     name = _ALIASES.get(str(method).lower(), str(method).lower())
     if name not in _MOST_ITERATIONS:
@@ -93,6 +93,7 @@ class _Progress:
         self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
         self.last, self.steepest, self.history = first, first.norm, list[float]()
         self._status: int | None = None
+        self._negligible = tol * min(1.0, abs(first.value))  # for a loss whose minimum is 0
 
     @property
     def status(self) -> int:
@@ -108,7 +109,7 @@ class _Progress:
         self.bar.update()
         if not np.isfinite([point.value, point.norm]).all():
             self._status = 2
-        elif point.norm <= self.tol * self.steepest or (gain <= _ROUNDING * abs(point.value) and not self._stalled()):
+        elif self._has_converged(point, gain):
             self._status = 0
         elif len(self.history) >= self.max_iter:
             self._status = 1
@@ -118,6 +119,11 @@ class _Progress:
         except StopIteration:
             self._status = 99
         return self._status is not None
+
+    def _has_converged(self, point: Point, gain: float) -> bool:
+        """After a very steep start, a gradient is small long before the loss is near its minimum."""
+        is_flat = point.norm <= self.tol * self.steepest and gain <= self.tol * max(abs(point.value), self._negligible)
+        return is_flat or not point.norm or (gain <= _ROUNDING * abs(point.value) and not self._stalled())
 
     def _stalled(self) -> int:
         return 0 if self.last.norm <= _STALLED * self.steepest else 2

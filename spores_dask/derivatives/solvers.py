@@ -25,7 +25,7 @@ def run(method: str, objective: Objective, first: Point, is_over: Callable[[Poin
 
 def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable[[Point], bool]) -> None:
     """SciPy's tests are absolute, so they are off, and it sees a loss whose first gradient has norm 1."""
-    scale = point.norm
+    scale, reached, rejected = point.norm, point.x, 0
 
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal point
@@ -35,8 +35,12 @@ def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable
         return ceiling, np.zeros_like(x)  # its line searches step back from a high value, and not from NaN
 
     def report(intermediate_result: Any) -> None:
-        evaluate(intermediate_result.x)
-        if is_over(point):
+        """A trust region also reports the steps that it rejects."""
+        nonlocal reached, rejected
+        rejected = rejected + 1 if np.array_equal(intermediate_result.x, reached) else 0
+        if not rejected:
+            evaluate(reached := intermediate_result.x.copy())
+        if rejected > _MOST_TRIALS or (not rejected and is_over(point)):
             raise StopIteration
 
     ceiling = (point.value + abs(point.value)) / scale + 1
@@ -48,7 +52,7 @@ def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable
         options = {"method": "trust-ncg", "hessp": lambda x, v: objective.hessian_times(x, v) / scale}
         options["options"] = {"gtol": 0, "max_trust_radius": np.inf}
     options["options"]["maxiter"] = sys.maxsize
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", module="scipy.optimize")
         scipy.optimize.minimize(evaluate, point.x, jac=True, callback=report, **options)
 

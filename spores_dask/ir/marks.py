@@ -17,6 +17,6 @@ def has_variables(layers: Iterable[object]) -> bool:
 def unplanned(*_: str) -> NoReturn:
     """A gradient's task. Its arguments are the names of the loss and the variable, and what the user calls that."""
     raise RuntimeError(
-        "A gradient reached Dask without a plan. Pass it through spores_dask.optimize before `to_delayed`, `delayed` or "
-        "`optimize_graph=False`. Otherwise spores_dask.explain says why it was not planned."
+        "A gradient reached Dask without a plan. Pass it through spores_dask.optimize before `to_delayed`, "
+        "`delayed` or `optimize_graph=False`. Otherwise spores_dask.explain says why it was not planned."
     )

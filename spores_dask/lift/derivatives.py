@@ -1,7 +1,7 @@
 """Reverse mode on the intermediate form.
 
-A node's *adjoint* is the derivative of the loss by it, and has the node's own labels, or fewer. The adjoints are made in
-the builder that holds the loss, so equal parts of the loss and of all its gradients are one node.
+A node's *adjoint* is the derivative of the loss by it, and has the node's own labels, or fewer. The adjoints are made
+in the builder that holds the loss, so equal parts of the loss and of all its gradients are one node.
 """
 
 from collections import defaultdict
@@ -26,7 +26,7 @@ class DerivativeError(MeaninglessError, TypeError):
 
 
 class Adjoint(NamedTuple):
-    """It is zero where the guard is false. That is applied late, so that it also hides a NaN from the branch not taken."""
+    """Zero where the guard is false. That is applied late, so that it also hides a NaN of the branch not taken."""
 
     term: Term
     guard: Ref | None = None
@@ -192,8 +192,11 @@ class _Step:
 
         positions = e.function("cast", ((picked(self.value, (0, 1)) - 1).ref,), (FLOAT,), "int64")
         places = {own: n for own, n in node.own.items() if own not in (label, part)}
-        spread = applied(e, Adjoint(picked(g.ref, (1, 0)), e.one_hot(positions, label, size)))
-        return spread.sum(places)
+        if positions.labels:
+            chosen = e.one_hot(positions, label, size)
+        else:
+            chosen = e.function("equal", (positions, e.positions(label, size)), ("int64",) * 2, "bool")
+        return applied(e, Adjoint(picked(g.ref, (1, 0)), chosen)).sum(places)
 
     def _of_solve(self, n: int, g: Term) -> Term:
         e, node = self.e, self.node

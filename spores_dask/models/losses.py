@@ -9,7 +9,15 @@ import numpy as np
 from dask.array.core import Array
 from scipy import special
 
+from ..derivatives.gradients import grad
+from ..tracing.trace import is_tracing
+
 _TINY = 1e-300
+
+
+def _slope(of: Callable[[Array], Array], at: Array, by_hand: Array) -> Array:
+    """Of a function of each row alone. Stock Dask cannot derive it, so someone who writes for that has to."""
+    return grad(lambda own: of(own).sum())(at) if is_tracing.get() else by_hand
 
 
 class Link(NamedTuple):
@@ -70,6 +78,8 @@ class Deviance(_Separable):
         eta = scores + offset
         mu = LINKS[self.link].mean(eta)
         slope = LINKS[self.link].slope(eta, mu)
+        if self.link != "cloglog":  # whose chain rule multiplies 0 by inf for large scores
+            slope = _slope(LINKS[self.link].mean, eta, slope)
         gain = weight * (slope / self._variance(eta, mu))
         return gain * slope, (weight * self.of(y, eta, mu)).sum(), gain * (mu - y), gain * slope
 
@@ -113,9 +123,15 @@ class SquaredHinge(_Separable):
         if scores.ndim == 2:
             labels, weight = labels[:, None], weight[:, None]
         sign = np.where(labels == classes, 1.0, -1.0)
-        shortfall = da.maximum(1 - sign * scores, 0)
-        curvature = 2 * weight * (shortfall > 0)
-        return curvature, (weight * shortfall**2).sum(), -2 * weight * sign * shortfall, curvature
+
+        def loss(scores: Array) -> Array:
+            return weight * da.maximum(1 - sign * scores, 0) ** 2
+
+        def slope(scores: Array) -> Array:
+            return _slope(loss, scores, -2 * weight * sign * da.maximum(1 - sign * scores, 0))
+
+        curvature = _slope(slope, scores, 2 * weight * (sign * scores < 1))
+        return curvature, loss(scores).sum(), slope(scores), curvature
 
 
 @dataclass(frozen=True)
@@ -125,8 +141,12 @@ class Softmax:
         Y, weight = labels[:, None] == classes, weight[:, None]
         shifted = scores - scores.max(axis=1, keepdims=True)
         odds = da.exp(shifted)
-        total = odds.sum(axis=1, keepdims=True)
-        P, loss = odds / total, da.log(total) - (Y * shifted).sum(axis=1, keepdims=True)
+
+        def log_total(shifted: Array) -> Array:
+            return da.log(da.exp(shifted).sum(axis=1, keepdims=True))
+
+        P = _slope(log_total, shifted, odds / odds.sum(axis=1, keepdims=True))
+        loss = log_total(shifted) - (Y * shifted).sum(axis=1, keepdims=True)
         return weight * P, (weight * loss).sum(), weight * (P - Y), weight * P * (1 - P)
 
     def curve(self, state: Array, change: Array) -> Array:

@@ -86,7 +86,8 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if block.fill:
         return _from_filled(chunk, block, *block.fill)
     if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
-        return _from_sparse(chunk, block, buffer.dtype)
+        entries = _from_sparse(chunk, block, buffer.dtype)
+        return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
     return _from_dense(to_numpy(chunk), block.box, buffer)
 
 

@@ -4,7 +4,12 @@ Each task still returns its own part, and clears that part first. So the tasks s
 run again, or in other processes.
 """
 
+import ctypes
+import math
+import weakref
+from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,14 +18,33 @@ from .boxes import slices
 from .memo import IdentityMemo
 from .program import Box, Buffer
 
+_RECYCLED = 2**20, 2**24  # bytes of a result whose memory is kept for the next
+_spare: deque[np.ndarray] = deque(maxlen=8)
 _allocated: IdentityMemo[bool] = IdentityMemo()
 
 
 def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
     """Uninitialised, with its axes laid out in `order`."""
-    memory = np.empty([buffer.shape[axis] for axis in order], buffer.dtype)
+    shape, dtype = [buffer.shape[axis] for axis in order], np.dtype(buffer.dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = _recycled(nbytes, shape, dtype) if _RECYCLED[0] <= nbytes <= _RECYCLED[1] else np.empty(shape, dtype)
     _allocated.get([memory], lambda: True)
     return memory.transpose(np.argsort(order))
+
+
+def _recycled(nbytes: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """Fresh pages cost a fault each, and wait for whoever else is mapping or freeing memory."""
+    block = None
+    with suppress(IndexError):  # other threads take them too
+        for _ in range(len(_spare)):
+            if len(block := _spare.popleft()) == nbytes:
+                break
+            _spare.append(block)
+            block = None
+    block = np.empty(nbytes, np.uint8) if block is None else block
+    lease = (ctypes.c_char * nbytes).from_buffer(block.data)  # which every view keeps alive
+    weakref.finalize(lease, _spare.append, block).atexit = False
+    return np.ndarray(shape, dtype, lease)
 
 
 def rejoined(parts: Iterable[tuple[Any, Box]], shape: tuple[int, ...]) -> np.ndarray | None:

@@ -49,8 +49,8 @@ def is_record(value: Any) -> bool:
 def flatten(
     value: Any, is_leaf: Predicate, opens: Predicate = is_record, shares: bool = True
 ) -> tuple[list[Any], Structure]:
-    """Looks into tuples, lists, dicts, and the records that `opens` accepts. With `shares`, an array that comes twice is
-    one leaf."""
+    """Looks into tuples, lists, dicts, and the records that `opens` accepts. With `shares`, an array that comes twice
+    is one leaf."""
     leaves: dict[int, tuple[int, Any]] = {}
     structure = _flatten(value, is_leaf, opens, leaves, (), shares)
     return [leaf for _, leaf in leaves.values()], structure

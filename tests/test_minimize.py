@@ -1,0 +1,99 @@
+from contextlib import nullcontext
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse
+from distributed import Client
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+import spores_dask as sd
+from spores_dask.derivatives import objectives
+
+from .helpers import Ran
+
+x = scipy.sparse.random_array((300, 8), density=0.4, rng=0, format="csr")
+y = np.sign(x @ np.linspace(-2, 2, 8) + np.random.default_rng(0).normal(size=300))
+START = {"w": np.zeros(8), "b": 0.0}
+METHODS = ["newton-cg", "l-bfgs"]
+
+
+def logistic(p, X, y, scale=1.0):
+    return scale * (da.logaddexp(0, -y * (X @ p["w"] + p["b"])).sum() + (p["w"] ** 2).sum() / 2)
+
+
+def assert_at_the_minimum(result):
+    right, found = LogisticRegression(tol=1e-10).fit(x, y), dask.compute(result.x)[0]
+    np.testing.assert_allclose([*found["w"], found["b"]], [*right.coef_[0], *right.intercept_], atol=1e-4)
+    assert result.success and result.fun == result.loss_history[-1] and result.nit == len(result.loss_history)
+    assert (np.diff(result.loss_history) <= 0).all()
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-12])
+@pytest.mark.parametrize("method", METHODS)
+def test_it_reaches_scikit_learns_minimum(method, scale):
+    with Ran() as ran:
+        result = sd.minimize(logistic, START, (x, y, scale), method)
+    assert_at_the_minimum(result)
+    assert type(result.x["w"]) is np.ndarray and bool(result.nhev) == (method == "newton-cg")
+    assert any(name.startswith("spores-stages") for name in ran.names)
+
+
+def test_large_parameters_stay_on_the_workers(monkeypatch):
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        assert_at_the_minimum(sd.minimize(logistic, START, (x, y)))
+        monkeypatch.setattr(objectives, "CLIENT_BYTES", 8)
+        for method in METHODS:
+            assert_at_the_minimum(result := sd.minimize(logistic, START, (x, y), method))
+            assert client.futures_of(result.x["w"]) and result.nit < 25
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_steps_back_from_where_the_loss_is_not_defined(method):
+    result = sd.minimize(lambda a: (100 * a - da.log(a)).sum(), np.full(3, 0.5, np.float32), method=method)
+    np.testing.assert_allclose(result.x, 0.01, 1e-4)
+    assert result.success and result.x.dtype == np.float32
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_steep_start_does_not_end_it_early(method):
+    result = sd.minimize(lambda a: (da.exp(a) - 2 * a).sum(), np.array([30.0, 0]), method=method)
+    np.testing.assert_allclose(result.x, np.log(2), 1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("status", [1, 99])
+def test_the_callback_the_bar_and_the_warning(method, status, capsys):
+    def callback(so_far):
+        seen.append(so_far)
+        if so_far.nit == 2 and status == 99:
+            raise StopIteration
+
+    seen = []
+    with pytest.warns(ConvergenceWarning, match="max_iter") if status == 1 else nullcontext():
+        result = sd.minimize(logistic, START, (x, y), method, max_iter=2, callback=callback, verbose=True)
+    assert (result.status, result.success, [own.fun for own in seen]) == (status, False, list(result.loss_history))
+    assert (seen[-1].x["w"] == result.x["w"]).all() and "loss=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_loss_without_a_minimum_is_no_success(method):
+    with pytest.warns(ConvergenceWarning):
+        assert not sd.minimize(lambda a: -(a**2).sum(), np.ones(3), method=method, max_iter=30).success
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": "adam"}, ValueError, "newton-cg, l-bfgs"),
+        ({"start": np.zeros(3, int)}, TypeError, "start, which is an integer"),
+        ({"start": x}, TypeError, "no sparse"),
+        ({"start": -np.ones(3)}, ValueError, "the loss is nan"),
+        ({"max_iter": 0}, ValueError, "max_iter"),
+    ],
+)
+def test_mistakes_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        sd.minimize(lambda a: da.log(a).sum(), **{"start": np.ones(3)} | options)
