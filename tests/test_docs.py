@@ -62,6 +62,15 @@ def test_examples_run(page, folder):
         assert done.returncode == 0 and "Traceback" not in done.stderr, f"{text}\n{done.stdout}\n{done.stderr}"
 
 
+def test_the_tutorials_own_model_predicts_real_ratings(tmp_path):
+    if not (source := ROOT.parent / "shared" / "data" / "movietweetings_100k.mtx.gz").exists():
+        pytest.skip("MovieTweetings is not in ../shared/data")
+    shutil.copy(source, tmp_path / "ratings.dat")
+    (text,) = (text for _, text in examples(ROOT / "docs" / "tutorial.md") if "sd.minimize" in text)
+    done = subprocess.run([sys.executable, "-c", text], cwd=tmp_path, capture_output=True, text=True)
+    assert float(re.findall(r"RMSE: (.*)", done.stdout)[0]) <= 1.55, done.stderr
+
+
 def test_no_example_is_passed_over():
     written, found = (
         "".join(page.read_text(encoding="utf-8") for page in PAGES),
