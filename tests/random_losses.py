@@ -86,7 +86,7 @@ def random_loss(seed, only=None):
     pattern = random.random((2, M, N)) < 0.3
     pattern[:, 4] = pattern[:, :, 7] = False
     values = {name: np.asarray(random.uniform(-1, 1, shape)) for name, shape in SHAPES.items()}
-    values["S"] = values["S"] * pattern[1]
+    values["S"] = np.where(pattern[1], values["S"], 0)  # a -0 would be stored
     data = {"X": random.integers(1, 5, (M, N)) * pattern[0] * 1.0, "D": random.uniform(-1, 1, (M, N))}
     indices = {"rows": random.integers(M, size=M), "columns": random.integers(N, size=N)}
     indices |= {"labels": random.integers(3, size=M), "kept": np.arange(M) % 3 > 0}

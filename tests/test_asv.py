@@ -49,9 +49,10 @@ def test_the_suites_are_valid_and_a_slice_runs(tmp_path):
         "--show-stderr",
         "--bench",
         r"time_run\('(als_loss|hopeless', 'baseline)|Problem.track_time\('rank|Billion.*\(8, 'tasks"
-        r"|left_to_dask\('A @ v|time_over_plain\('npz|first_call\('(linear_kernel|held_out)|Xarray.*isel",
+        r"|left_to_dask\('A @ v|time_over_plain\('npz|first_call\('(linear_kernel|held_out)|Xarray.*isel"
+        r"|Derived.track_seconds\('GLM'",
     )
-    assert "failed" not in output
+    assert "failed" not in output and "Derived" in output
     assert all(
         name in output for name in ("als_loss", "rank", "Billion", "A @ v", "npz", "linear_kernel", "held_out", "isel")
     )

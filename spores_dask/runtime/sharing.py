@@ -42,7 +42,7 @@ def _recycled(nbytes: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
             _spare.append(block)
             block = None
     block = np.empty(nbytes, np.uint8) if block is None else block
-    lease = (ctypes.c_char * nbytes).from_buffer(block.data)  # which every view keeps alive
+    lease: Any = (ctypes.c_char * nbytes).from_buffer(block.data)  # which every view keeps alive
     weakref.finalize(lease, _spare.append, block).atexit = False
     return np.ndarray(shape, dtype, lease)
 

@@ -86,7 +86,8 @@ def _sum_terms_apart(program: Rewriter, node: Node) -> Ref | None:
     unscaled = ((program.opened(ref, "scale") or node._replace(operands=(ref,))).operands[0] for ref in terms.operands)
     if not any(program.nodes[ref.node].op == "sum" and node.over.keys() & ref.labels for ref in unscaled):
         return None
-    return program.add(*(program.sum(ref, node.over) for ref in terms.operands))
+    a, b = (program.sum(ref, node.over) for ref in terms.operands)
+    return program.add(a, b)
 
 
 def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
