@@ -43,7 +43,7 @@ def test_every_row_of_the_table_has_the_derivative_that_differences_give():
 
             def of(value, name=name, n=n, given=given):
                 arguments = [value if at == n else other for at, other in enumerate(given)]
-                if isinstance(value, np.ndarray):
+                if type(value) is np.ndarray:
                     return named(name)(*arguments)
                 return da.core.elemwise(named(name), *map(da.asarray, arguments), dtype=float)
 
@@ -72,6 +72,27 @@ def test_every_row_of_the_table_has_the_derivative_that_differences_give():
 )
 def test_kinks_and_ties(loss, expected):
     assert_optimized(sd.grad(loss)(np.array([-1.0, 0, 2, 2])), expected)
+
+
+@pytest.mark.parametrize(("rank", "axis"), [(3, 1), (10, 0), (3, None)])
+def test_the_largest_of_sampled_products_is_found_whatever_their_rounding(rank, axis):
+    s = scipy.sparse.random_array((2000, 1000), density=0.01, rng=0)
+    a, b = (np.random.default_rng(0).random((n, rank)) for n in s.shape)
+    S, A, B = map(sd.asarray, (s, a, b))
+    p, P = s.toarray() * (a @ b.T), S * (A @ B.T)
+    hits = p == p.max(axis, keepdims=True)
+    assert_optimized(sd.grad(lambda A: (S * (A @ B.T)).max(axis).sum())(A), (hits * s.toarray()) @ b)
+    assert_optimized((P.max(axis, keepdims=True) == P).sum(1), hits.sum(1))
+    assert_optimized(((-P).min(axis, keepdims=True) < -P).sum(1), (~hits).sum(1))
+
+
+def test_arguments_in_memory_keep_their_meaning_or_it_warns():
+    def loss(a):
+        return np.linalg.solve(np.linalg.cholesky(a.T @ a), np.take(a, [0, 1, 5])).sum()
+
+    assert sd.value_and_grad(loss)(u)[0].compute() == pytest.approx(loss(u))
+    with pytest.warns(sd.OptimizerWarning, match="uses `mul`.*Dask's meaning"):
+        sd.grad(lambda w, X: (X * w).sum())(np.ones(20), scipy.sparse.csr_matrix(x))
 
 
 @pytest.mark.parametrize("machine", [dask.config.set, as_if_large])
@@ -160,6 +181,8 @@ def test_inside_function_and_iterate(given, monkeypatch):
     ("loss", "argument", "message"),
     [
         (lambda a: a.map_blocks(lambda block: block**2).sum(), u, "`lambda`.*map_blocks"),
+        (lambda a: a.sum() + da.linalg.norm(a, "nuc"), u, "`delayed`"),
+        (lambda a: (a[0].__imul__(2), a.sum())[1], u, "in place"),
         (lambda a: a.cumsum(0).sum(), u, "cumsum"),
         (lambda a: scipy.special.j0(a).sum(), u, "special.j0"),
         (lambda a: a.sum(axis=0), u, r"scalar loss.*shape \(3,\)"),

@@ -64,6 +64,16 @@ def test_a_steep_start_does_not_end_it_early(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+def test_a_flat_valley_and_a_saddle_are_no_silent_success(method):
+    years = np.c_[np.ones(60), np.linspace(2000, 2010, 60)]
+    target = 3 * years[:, 1] - 6000 + np.random.default_rng(0).normal(size=60)
+    result = sd.minimize(lambda w, A: ((A @ w - target) ** 2).sum(), np.zeros(2), (years,), method)
+    assert result.fun == pytest.approx(np.linalg.lstsq(years, target)[1][0], 1e-5)
+    with pytest.warns(ConvergenceWarning, match=r"never moved start\[0\]"):
+        sd.minimize(lambda p: (p[0] * p[1] + p[2] - 1) ** 2 + p[2] ** 2, (0.0, 0.0, 0.0), method=method)
+
+
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("status", [1, 99])
 def test_the_callback_the_bar_and_the_warning(method, status, capsys):
     def callback(so_far):

@@ -3,6 +3,7 @@
 import functools
 import numbers
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from dask.task_spec import Alias, Task
 from ..api.enabled import suspended
 from ..compat.dask_internals import check_back_end, declaration, make_array, meta_of, redeclare, snapshot
 from ..compat.indexing import assigning
+from ..exceptions import OptimizerWarning, TracingError
 from ..io.arrays import asarray
 from ..io.metas import empty_meta
 from ..ir.marks import GRADIENT, VARIABLE, unplanned
@@ -23,8 +25,10 @@ from ..lift.facts import Guesses
 from ..lift.layers import Layers, is_sparse_type
 from ..lift.lifting import lift
 from ..runtime.chunks import is_sparse
+from ..tracing.agreement import kind_of
 from ..tracing.arguments import is_array
-from ..tracing.placeholders import named_placeholder, with_placeholders_apart
+from ..tracing.eager import STALE, eager
+from ..tracing.recording import Recording
 from ..tracing.scalars import Number, as_array
 from ..tracing.trace import is_tracing
 from ..tracing.trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
@@ -71,7 +75,7 @@ def value_and_grad(
 
 def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
     """Its arrays and numbers, as Dask arrays of floats."""
-    leaves, structure = flatten(tree, lambda own: _is_number(own) or is_array(own), shares=False)
+    leaves, structure = _leaves(tree)
     if strangers := [own for own in fixed_parts(structure) if own is not None and not isinstance(own, type)]:
         raise TypeError(f"Cannot differentiate by {called}: {type(strangers[0]).__name__} is no array or number")
     arrays = [as_array(leaf) if type(leaf) is Number else leaf for leaf in leaves]
@@ -85,6 +89,16 @@ def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
         if not array.size > 0:
             raise ValueError(f"Cannot differentiate by {called}{path}, whose shape {array.shape} is empty or unknown")
     return arrays, structure
+
+
+def standing_for(given: Any, array: Array, recording: Recording) -> Array:
+    """In place of an array in memory, it notes where NumPy or SciPy would not do what Dask does."""
+    kind = np.float64 if _is_number(given) else kind_of(given)
+    return snapshot(array) if kind is Array else eager(snapshot(array), recording, kind)
+
+
+def _leaves(tree: Any) -> tuple[list[Any], Structure]:
+    return flatten(tree, lambda own: _is_number(own) or is_array(own), shares=False)
 
 
 def _is_number(value: Any) -> bool:
@@ -104,14 +118,18 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
     check_back_end()
     given = {at: parameters(args[at], f"argument {at}") for at in positions}
     variables = {at: [_variable(array) for array in arrays] for at, (arrays, _) in given.items()}
-    args = [
-        unflatten(given[at][1], list(map(snapshot, variables[at]))) if at in given else mapped(_as_constant, own)
-        for at, own in enumerate(args)
-    ]
+    recording = Recording(0, is_derived=True)
+    as_constant = functools.partial(_as_constant, recording)
+
+    def argument(at: int) -> Any:
+        pairs = zip(variables[at], _leaves(args[at])[0], strict=True)
+        return unflatten(given[at][1], [standing_for(own, variable, recording) for variable, own in pairs])
+
+    args = [argument(at) if at in given else mapped(as_constant, own) for at, own in enumerate(args)]
     tokens = is_tracing.set(True), assigning.set(assigned)
     try:
         with suspended():
-            result = f(*args, **mapped(_as_constant, kwargs))
+            result = f(*args, **mapped(as_constant, kwargs))
     finally:
         is_tracing.reset(tokens[0])
         assigning.reset(tokens[1])
@@ -121,6 +139,7 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
         *(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True))
     )
     loss = _with_values(_as_loss(result[0] if has_aux else result), sources)
+    _check_trace(loss, recording, sources)
     # A higher derivative is often zero, and no cause for a warning.
     is_first = not any(name.startswith(GRADIENT) and name not in sources.layers for name in loss.dask.layers)
     gradients = {
@@ -138,11 +157,43 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
     return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
 
 
-def _as_constant(value: Any) -> Any:
+def _as_constant(recording: Recording, value: Any) -> Any:
     """SciPy would take a Dask array for an object, or compute it."""
-    if isinstance(value, Array):
-        return asarray(snapshot(value)) if is_sparse(meta_of(value)) else value
-    return asarray(value) if is_sparse(value) else value
+    if not is_sparse(meta_of(value) if isinstance(value, Array) else value):
+        return value
+    return standing_for(value, asarray(snapshot(value) if isinstance(value, Array) else value), recording)
+
+
+def _check_trace(loss: Array, recording: Recording, sources: HighLevelGraph) -> None:
+    for name, layer in loss.dask.layers.items():
+        if name.startswith(STALE):
+            raise TypeError(
+                "Cannot differentiate a loss that changes an array in place, and then uses another name for it"
+            )
+        is_new = isinstance(layer, MaterializedLayer) and name not in sources.layers and not name.startswith(VARIABLE)
+        if is_new and _holds_variable(layer.mapping):
+            raise TypeError(
+                "Cannot differentiate through `delayed` or `dask.optimize`, which `svd` and matrix norms use too"
+            )
+    if objection := recording.objection():
+        message = f"The loss {objection}. It is differentiated with Dask's meaning."
+        warnings.warn(message, OptimizerWarning, stacklevel=5)
+
+
+def _holds_variable(task: Any) -> bool:
+    """Dask's own optimization copies tasks, and loses what their layer depends on."""
+    if isinstance(task, Task):
+        return task.func is _without_value or _holds_variable(task.args)
+    parts = task.values() if isinstance(task, dict) else task if isinstance(task, tuple | list) else ()
+    return any(map(_holds_variable, parts))
+
+
+def _without_value() -> None:
+    raise TracingError(
+        "The loss needs the value of an argument that it is differentiated by, as `if`, `float()`, `.compute()` and "
+        "functions that Dask lacks do, such as SciPy's `logsumexp`. Write that step in array algebra, "
+        "with `where` for a branch."
+    )
 
 
 def _as_loss(value: Any) -> Array:
@@ -171,7 +222,10 @@ def has_pattern(array: Array) -> bool:
 
 def _variable(array: Array) -> Array:
     meta = empty_meta(array.ndim, array.dtype, has_pattern(array))
-    return named_placeholder(f"{VARIABLE}{uuid.uuid4().hex}", array.chunks, meta)
+    name = f"{VARIABLE}{uuid.uuid4().hex}"
+    keys = [(name, *key[1:]) for key in all_keys(array.__dask_keys__())]
+    graph = HighLevelGraph({name: {key: Task(key, _without_value) for key in keys}}, {name: set()})
+    return make_array(graph, name, array.chunks, meta)
 
 
 def _aliased(variable: Array, source: Array) -> HighLevelGraph:
@@ -181,7 +235,7 @@ def _aliased(variable: Array, source: Array) -> HighLevelGraph:
 
 
 def _with_values(array: Array, sources: HighLevelGraph) -> Array:
-    graph = HighLevelGraph.merge(with_placeholders_apart(array.dask), sources)
+    graph = HighLevelGraph.merge(array.dask, sources)
     return make_array(graph, array.name, array.chunks, meta_of(array))
 
 

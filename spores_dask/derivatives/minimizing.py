@@ -67,11 +67,21 @@ def minimize(
         raise ValueError(f"At the start, the loss is {first.value} and its gradient's norm is {first.norm}")
     with tqdm(total=max_iter, desc="minimize", disable=not verbose) as bar:
         progress = _Progress(objective, first, tol, max_iter, callback, bar)
-        if first.norm:
-            solvers.run(name, objective, first, progress.is_over)
+        while progress.last.norm:
+            solvers.run(name, objective, progress.last, progress.is_over)
+            if progress.status not in (0, 2) or not progress.goes_on_from(
+                solvers.probed(name, objective, progress.last)
+            ):
+                break
         bar.total = len(progress.history)
     if (status := progress.status) in (1, 2):
         message = f"minimize did not converge in {len(progress.history)} iterations. {_ENDS[status]}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    elif not status and (unmoved := objective.unmoved(progress.last.x)):
+        message = (
+            f"minimize never moved start{unmoved[0]}, whose gradient is zero there. Unless that is its minimum, "
+            "it is a saddle point, as it is for factors that are all 0: start from small random numbers."
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return OptimizeResult(
         **progress.so_far(),
@@ -119,6 +129,13 @@ class _Progress:
         except StopIteration:
             self._status = 99
         return self._status is not None
+
+    def goes_on_from(self, point: Point) -> bool:
+        """If it is clearly lower than where the solver stopped."""
+        if not self.last.value - point.value > max(self.tol, _ROUNDING) * max(abs(point.value), self._negligible):
+            return False
+        self._status = None
+        return not self.is_over(point)
 
     def _has_converged(self, point: Point, gain: float) -> bool:
         """After a very steep start, a gradient is small long before the loss is near its minimum."""

@@ -15,7 +15,8 @@ from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_numpy
 from ..tracing import function
 from ..tracing.arguments import is_array
-from ..tracing.trees import Structure, mapped, unflatten
+from ..tracing.eager import eager
+from ..tracing.trees import Structure, flatten, paths, unflatten
 from .gradients import grad, has_pattern, parameters, value_and_grad
 
 CLIENT_BYTES = 2**25  # of parameters. SciPy holds some 30 copies, and each evaluation sends them to the workers.
@@ -35,7 +36,7 @@ def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "
     if not arrays or any(map(has_pattern, arrays)):
         raise TypeError("start must hold at least one array or float, and no sparse array")
     is_large = current_client() is not None and 8 * sum(own.size for own in arrays) > CLIENT_BYTES
-    return (OnWorkers if is_large else Objective)(loss, arrays, structure, mapped(_held, tuple(args)))
+    return (OnWorkers if is_large else Objective)(loss, arrays, structure, tuple(args))
 
 
 def _held(value: Any) -> Any:
@@ -64,8 +65,14 @@ class Objective:
         self._like, self._structure = start, structure
         self.evaluations = self.products = 0
 
+        given, around = flatten(args, is_array)
+        held = list(map(_held, given))
+        kinds = list(map(type, given))  # what is in memory keeps NumPy's and SciPy's meaning
+
         def of_leaves(leaves: list[Array]) -> Any:
-            return loss(unflatten(structure, leaves), *args)
+            recording, pairs = getattr(leaves[0], "recording", None), zip(held, kinds, strict=True)
+            data = [eager(own, recording, kind) if recording and type(own) is not kind else own for own, kind in pairs]
+            return loss(unflatten(structure, leaves), *unflatten(around, data))
 
         def slope(leaves: list[Array], direction: list[Array]) -> Any:
             return _inner(grad(of_leaves)(leaves), direction)
@@ -86,6 +93,17 @@ class Objective:
     def shaped(self, x: Any) -> Any:
         pairs = zip(self._leaves(x), self._like, strict=True)
         return unflatten(self._structure, [own.astype(like.dtype)[()] for own, like in pairs])
+
+    def dot(self, a: Any, b: Any) -> float:
+        return float(a @ b)
+
+    def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
+        return sum(weight * own for weight, own in zip(weights, vectors, strict=True))
+
+    def unmoved(self, x: Any) -> list[str]:
+        """The paths of the arrays that are as at the start."""
+        same = compute(*((a == b).all() for a, b in zip(self._leaves(x), self._leaves(self.start), strict=True)))
+        return list(itertools.compress(paths(self._structure), same))
 
     def _vector(self, leaves: Sequence[Array]) -> Any:
         return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)

@@ -11,7 +11,7 @@ import scipy.optimize
 from .objectives import Objective, OnWorkers, Point
 
 _PAIRS = 10  # of steps and changes of the gradient, that L-BFGS remembers
-_MOST_CG_STEPS, _MOST_TRIALS = 250, 40
+_MOST_CG_STEPS, _PROBING_STEPS, _MOST_TRIALS = 250, 20, 40
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
 
 
@@ -21,6 +21,21 @@ def run(method: str, objective: Objective, first: Point, is_over: Callable[[Poin
         any(map(is_over, (_newton if method == "newton-cg" else _quasi_newton)(objective, first)))
     else:
         _by_scipy(method, objective, first, is_over)
+
+
+def probed(method: str, objective: Objective, point: Point) -> Point:
+    """After an accurate Newton step. A small gradient may still leave much to gain, where the scales differ."""
+    reach = 1e-6 * (1 + np.sqrt(objective.dot(point.x, point.x)))
+
+    def by_differences(x: Any, direction: Any) -> Any:
+        length = reach / np.sqrt(objective.dot(direction, direction))
+        there = objective.at(objective.combined([1, length], [x, direction]))
+        return objective.combined([1 / length, -1 / length], [there.gradient, point.gradient])
+
+    product = objective.hessian_times if method == "newton-cg" else by_differences
+    with np.errstate(all="ignore"):
+        step = _newton_step(objective, product, point, 1e-14 * point.norm, _PROBING_STEPS, True) if point.norm else None
+        return (step is not None and _search_line(objective, point, step)) or point
 
 
 def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable[[Point], bool]) -> None:
@@ -61,26 +76,30 @@ def _newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
     first = point.norm
     while True:
         accuracy = min(0.5, np.sqrt(point.norm / first)) * point.norm
-        if (found := _search_line(objective, point, _newton_step(objective, point, accuracy))) is None:
+        step = _newton_step(objective, objective.hessian_times, point, accuracy, _MOST_CG_STEPS)
+        if (found := _search_line(objective, point, step)) is None:
             return
         yield (point := found)
 
 
-def _newton_step(objective: OnWorkers, point: Point, accuracy: float) -> Any:
-    """Conjugate gradients, up to the first direction of negative curvature."""
+def _newton_step(
+    objective: Objective, product: Callable[..., Any], point: Point, accuracy: float, most: int, follows: bool = False
+) -> Any:
+    """Conjugate gradients, up to the first direction of negative curvature, which is the step if it `follows` that."""
     direction = residual = objective.combined([-1], [point.gradient])
     step, size = None, point.norm**2
-    for _ in range(_MOST_CG_STEPS):
-        curved = objective.hessian_times(point.x, direction)
+    for count in range(most):
+        curved = product(point.x, direction)
         if not (curvature := objective.dot(direction, curved)) > 0:
+            step = None if follows else step
             break
-        step = objective.combined([bool(step), size / curvature], [step or direction, direction])
+        step = objective.combined([count > 0, size / curvature], [step if count else direction, direction])
         residual = objective.combined([1, -size / curvature], [residual, curved])
         size, previous = objective.dot(residual, residual), size
         if size <= accuracy**2:
             break
         direction = objective.combined([1, size / previous], [residual, direction])
-    return step or objective.combined([1 / point.norm], [direction])
+    return objective.combined([1 / np.sqrt(size)], [direction]) if step is None else step
 
 
 def _quasi_newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
@@ -109,7 +128,7 @@ def _quasi_newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
         pairs += [at] * bool(products[at, at + 1] > 0)
 
 
-def _search_line(objective: OnWorkers, point: Point, step: Any) -> Point | None:
+def _search_line(objective: Objective, point: Point, step: Any) -> Point | None:
     """By doubling and halving. None if nothing along the step is lower."""
     slope, low, high, length, best = objective.dot(point.gradient, step), 0.0, np.inf, 1.0, None
     for _ in range(_MOST_TRIALS):

@@ -165,8 +165,11 @@ class _Step:
 
     def _share_of_extreme(self) -> Term:
         """Equal values share it equally."""
-        node = self.node
-        hit = Term(self.e, self.e.function("equal", (node.operands[0], self.value), (node.dtype,) * 2, "bool"))
+        e, node, x = self.e, self.node, self.node.operands[0]
+        if e.holds_sum(x):
+            hit = Term(e, e.is_extreme(x, self.value))
+        else:
+            hit = Term(e, e.function("equal", (x, self.value), (node.dtype,) * 2, "bool"))
         return hit / hit.sum(node.over)
 
     def _product_of_others(self) -> Term:

@@ -41,6 +41,8 @@ _UFUNCS = {
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
+_MIRRORED = {"equal": "equal", "not_equal": "not_equal", "less": "greater", "less_equal": "greater_equal"}
+_COMPARISONS = _MIRRORED | {mirrored: label for label, mirrored in _MIRRORED.items()}
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
@@ -202,8 +204,25 @@ def _without_nan(e: Expressions, values: list[Any], result: str) -> Ref | None:
     return e.function("where", (test, e.const(0), x), ("bool", FLOAT, FLOAT), FLOAT)
 
 
+def _beside_extreme(e: Expressions, label: str, refs: list[Ref]) -> Ref | None:
+    """A comparison of an array with its own extreme."""
+    for (x, extreme), test in ((refs, label), (refs[::-1], _COMPARISONS[label])):
+        if e.is_extreme_of_sums(x, extreme):
+            test = test if e.nodes[extreme.node].attr in ("maximum", "fmax") else _COMPARISONS[test]
+            hit = e.is_extreme(x, extreme)
+            if test in ("equal", "greater_equal"):
+                return hit
+            written = e.function(label, refs, (FLOAT, FLOAT), "bool")
+            if test == "less_equal":
+                return e.function("logical_or", (written, hit), ("bool", "bool"), "bool")
+            return e.function("greater", (written, hit), ("bool", "bool"), "bool")
+    return None
+
+
 def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:
     ring = _ring(expressions, result)
+    if label in _COMPARISONS and (made := _beside_extreme(expressions, label, refs)):
+        return made
     match label:
         case "add" if ring:
             return expressions.add(refs[0], refs[1], ring)

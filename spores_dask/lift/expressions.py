@@ -16,7 +16,9 @@ from ..ir import zeros
 from ..ir.functions import Call, ZeroSets
 from ..ir.inputs import Input
 from ..ir.interpreter import evaluate
-from ..ir.nodes import FLOAT, RECIPROCAL, Builder, Node, Program, Ref
+from ..ir.nodes import FLOAT, RECIPROCAL, Builder, Node, Program, Ref, Top
+
+_ROUNDING = Fraction(1, 2**46)
 
 
 class Expressions(Builder):
@@ -28,7 +30,8 @@ class Expressions(Builder):
         self.ordered = False  # does elementwise arithmetic keep its written order and rounding just now?
         self.inputs: list[Input] = []
         self.scalars: list[Any] = []
-        self.numbers: dict[float, Ref] = {}  # the scalars that derivatives share
+        self._numbers: dict[float, Ref] = {}
+        self._holds_sum: list[bool] = []  # of floats, that a plan may not store
         self._backgrounds: list[zeros.Background] = []
         self._sparse: list[bool] = []
 
@@ -113,6 +116,49 @@ class Expressions(Builder):
         square = self.mul(half, half, dtype)
         return self.mul(square, a, dtype) if exponent % 2 else square
 
+    def is_extreme(self, x: Ref, extreme: Ref) -> Ref:
+        """`x == extreme`, for the largest or smallest of x along some labels.
+
+        A plan may add up a sum in x once for each, in different orders. So the cell that a ranking picks counts in any
+        case, and so does one that differs from the extreme by rounding.
+        """
+        node, best = self.nodes[extreme.node], x
+        is_largest, hit = node.attr in ("maximum", "fmax"), None
+        for label, size in self.sizes([x]).items():
+            if label not in extreme.labels:
+                top = Top(1, is_largest, nan_wins=node.attr.endswith("mum"))
+                best, position = self.ranked(top, [best], label, size, FLOAT)
+                here = self.function("equal", (position, self.positions(label, size)), ("int64",) * 2, "bool")
+                hit = self.function("logical_and", (hit, here), ("bool",) * 2, "bool") if hit else here
+        size = self.function("absolute", (best,), (FLOAT,), FLOAT)
+        margin = self.scale(_ROUNDING, self.function("minimum", (size, self.number(1e308)), (FLOAT,) * 2, FLOAT))
+        bound = self.function("subtract" if is_largest else "add", (best, margin), (FLOAT,) * 2, FLOAT)
+        near = self.function("greater_equal" if is_largest else "less_equal", (x, bound), (node.dtype,) * 2, "bool")
+        hit = self.function(
+            "logical_and",
+            (hit or near, self.function("equal", (best, best), (FLOAT,) * 2, "bool")),
+            ("bool",) * 2,
+            "bool",
+        )
+        return self.function("logical_or", (near, hit), ("bool",) * 2, "bool")
+
+    def is_extreme_of_sums(self, x: Ref, extreme: Ref) -> bool:
+        node = self.nodes[extreme.node]
+        if node.op != "fold" or node.attr == "multiply" or node.dtype != FLOAT or node.operands[0].node != x.node:
+            return False
+        kept = dict(zip(node.operands[0].labels, x.labels, strict=True))
+        is_aligned = tuple(kept[axis] for axis in range(len(node.shape))) == extreme.labels
+        return is_aligned and self._holds_sum[x.node] and not self.rational
+
+    def holds_sum(self, x: Ref) -> bool:
+        return self._holds_sum[x.node]
+
+    def number(self, value: float) -> Ref:
+        """A scalar of our own, which equal nodes share."""
+        if value not in self._numbers:
+            self._numbers[value] = self.scalar(value, FLOAT)
+        return self._numbers[value]
+
     def function(self, name: str, operands: Sequence[Ref], dtypes: Sequence[str], dtype: str) -> Ref:
         call = Call(name, tuple(dtypes))
         if self.rational:
@@ -129,6 +175,8 @@ class Expressions(Builder):
         if ref.node == len(self._sparse):
             sparse = zeros.has_absent_cells(node, [self._sparse[own.node] for own in node.operands], self.inputs)
             self._sparse.append(sparse)
+            below = any(self._holds_sum[own.node] for own in node.operands)
+            self._holds_sum.append(below or (node.op == "sum" and node.dtype == FLOAT))
             self._backgrounds.append(zeros.Background(0, frozenset([ref])) if sparse else self._background(node))
         return ref
 

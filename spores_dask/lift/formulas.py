@@ -87,9 +87,7 @@ class Term:
             return value
         if Fraction(value).denominator <= _SIMPLE:
             return Term(self.e, None, Fraction(value))
-        if value not in self.e.numbers:
-            self.e.numbers[value] = self.e.scalar(value, FLOAT)
-        return Term(self.e, self.e.numbers[value])
+        return Term(self.e, self.e.number(value))
 
 
 class _Names(dict[str, Any]):

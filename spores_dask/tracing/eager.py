@@ -15,6 +15,7 @@ from functools import partial, partialmethod
 from typing import Any
 from weakref import WeakValueDictionary
 
+import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
@@ -60,6 +61,7 @@ _VIEWS = {
     *("reshape", "ravel", "squeeze", "expand_dims", "atleast_1d", "atleast_2d", "atleast_3d", "imag", "conj"),
     *("broadcast_to", "broadcast_arrays", "sliding_window_view", "diag", "diagonal"),
 }
+_DERIVED_ALIKE = {"cholesky", "numpy.linalg.solve", "numpy.linalg.inv", "tril", "triu", "take", "flip", "roll", "block"}
 _CONVERTER = vars(arrays)  # the module of our `asarray`
 _SCIPY = scipy.sparse.spmatrix, scipy.sparse.sparray
 _DASKS_OWN = {name for name in dir(Array) if not hasattr(np.ndarray, name) and not name.startswith("_")}
@@ -137,6 +139,10 @@ class Eager(ArrayLikeNumpy):
         if not has_dask_form(function):
             self.recording.difference = f"uses `{name}`, which Dask lacks"
             raise NotImplementedError(f"Dask has no `{name}`")
+        if self.recording.is_derived and function is np.linalg.cholesky:  # Dask's gives the upper factor
+            return _apply(Operation("cholesky", da.linalg.cholesky, args, {"lower": not options.get("upper")}, False))
+        if self.recording.is_derived and function is np.take and len(args) == 2 and options.get("axis") is None:
+            return np.take(args[0].ravel(), args[1], 0)
         is_main = function.__module__ == "numpy" or function is np.linalg.norm  # `np.linalg.trace` is another
         return _apply(Operation(name if is_main else f"{function.__module__}.{name}", function, args, options, False))
 
@@ -238,6 +244,8 @@ def _apply(operation: Operation) -> Any:
         is_foreign = any(own.plain_type is Array or own.plain_type.__module__.startswith("sparse") for own in sources)
         masked = [np.ma.MaskedArray for own in operands if kind_of(own) is np.ma.MaskedArray]
         types = [Array if is_foreign else masked[0] if masked and own is np.ndarray else own for own in types]
+    elif is_checked and recording.is_derived:
+        recording.difference = recording.difference if name in _DERIVED_ALIKE else difference
     elif is_checked and not written and (made := by_numpy(operation, result)):
         result, types, is_view = made
         recording.is_ambiguous |= recording.has_converted

@@ -27,6 +27,7 @@ class Recording:
     has_converted: bool = False  # may `asarray` have run? It hands a stand-in back, where there would be a Dask array.
     is_ambiguous: bool = False  # was NumPy's answer given after that, where Dask's may be another?
     assumes_numpy: bool = False  # was there a write that means something else for a Dask array?
+    is_derived: bool = False  # is it for `grad`? A task of NumPy's would have no derivative.
     largest: float = 0  # cells of a dense array that the plain function would build in memory
 
     def is_for_dask(self) -> bool:
