@@ -1,8 +1,10 @@
 """Computes arrays and keeps their chunks, on a cluster each on a chosen worker."""
 
 import time
+import uuid
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import dask
@@ -22,6 +24,8 @@ from .connections import current_client
 Homes = tuple[str, ...]  # a worker's address for each thread of the cluster
 Place = tuple[int, int]  # a task's number among those that run side by side, and their count
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's workers are taken to stay
+# Dask would open a span for each graph, and every worker would keep its metrics for ever.
+_SPAN = {"name": ("spores-dask",), "ids": (uuid.uuid4().hex,)}
 _workers: "weakref.WeakKeyDictionary[Any, tuple[float, dict[str, dict[str, Any]]]]" = weakref.WeakKeyDictionary()
 
 
@@ -73,7 +77,8 @@ def computed(graph: HighLevelGraph, keys: Sequence[Any]) -> list[Any]:
     if (client := current_client()) is None:
         get = dask.base.get_scheduler(cls=Array)
         return list(get({key: task for layer in graph.layers.values() for key, task in layer.items()}, list(keys)))
-    futures = client.get(graph, list(keys), sync=False)
+    with nullcontext() if "span" in dask.get_annotations() else dask.annotate(span=_SPAN):
+        futures = client.get(graph, list(keys), sync=False)
     if is_in_task := bool(getattr(thread_state, "key", None)):
         distributed.secede()  # the worker may have no other thread to run them
     try:
