@@ -17,11 +17,15 @@ if TYPE_CHECKING:
     from .api.explanation import check as check
     from .api.explanation import equivalent as equivalent
     from .api.explanation import explain as explain
+    from .derivatives.gradients import grad as grad
+    from .derivatives.gradients import value_and_grad as value_and_grad
+    from .derivatives.minimizing import minimize as minimize
     from .io.arrays import asarray as asarray
     from .io.files import read_matrix as read_matrix
     from .io.files import read_svmlight as read_svmlight
     from .io.files import read_triplets as read_triplets
     from .io.writing import write_matrix as write_matrix
+    from .loops.states import iterate as iterate
     from .report.plan import Plan as Plan
     from .tracing.decorator import function as function
 
@@ -30,9 +34,12 @@ _MODULES = {
     "api.calibration": ("calibrate",),
     "api.compute": ("compute", "optimize", "persist"),
     "api.explanation": ("check", "equivalent", "explain"),
+    "derivatives.gradients": ("grad", "value_and_grad"),
+    "derivatives.minimizing": ("minimize",),
     "io.arrays": ("asarray",),
     "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
     "io.writing": ("write_matrix",),
+    "loops.states": ("iterate",),
     "report.plan": ("Plan",),
     "tracing.decorator": ("function",),
 }

@@ -19,6 +19,7 @@ from ..ir.functions import Call
 from ..ir.inputs import Input, Output
 from ..ir.interpreter import interpret
 from ..ir.nodes import Node
+from ..ir.routines import ROUTINES
 from ..plan.planner import Problem
 from ..runtime.chunks import is_sparse
 from .rewriting import Rewriting, solve
@@ -91,7 +92,7 @@ def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
         if leaf.fill:
             has_entry = values != np.frombuffer(leaf.fill, inputs[len(corners) - leaf.pattern_only].dtype)[0]
             values = has_entry if leaf.pattern_only else np.where(has_entry, values, values.dtype.type(0))
-        corners.append(values)
+        corners.append(values != 0 if leaf.pattern_only else values)
     return corners
 
 
@@ -102,9 +103,11 @@ def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _on_corner(node: Node) -> Node:
     if node.op == "table":
         node = node._replace(attr=node.attr[:CORNER])
+    elif node.op == "lapack":
+        node = node._replace(attr=ROUTINES[node.attr].stand_in)
     elif node.op == "top":
         node = node._replace(attr=node.attr._replace(places=min(node.attr.places, CORNER)))
-    elif node.op == "map" and node.attr.name == "unless_all_nan":  # the corner of a line may be, though the line is not
+    elif node.op == "map" and node.attr.name in ("unless_all_nan", "unless_empty"):  # a corner may be, by itself
         node = node._replace(attr=Call("maximum", node.attr.dtypes[:1] * 2), operands=node.operands[:1] * 2)
     return node._replace(shape=_shrunk(node.shape), summed=_shrunk(node.summed))
 

@@ -5,10 +5,13 @@ from typing import Any
 
 import dask.local
 import dask.threaded
+import numpy as np
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
+from distributed import Future
 
+from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..runtime.boxes import chunk_boxes
 from ..runtime.sharing import rejoined
 
@@ -30,13 +33,14 @@ def _is_planned(array: Array) -> bool:
 
 def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any) -> list[Any]:
     get = dask.base.get_scheduler(scheduler=scheduler, collections=arrays)
-    graph = {}
+    graph, is_local = {}, get in (dask.threaded.get, dask.local.get_sync)
     for layer in {name: layer for array in arrays for name, layer in array.dask.layers.items()}.values():
         graph.update(layer.mapping)
-    allocating = []
-    if get in (dask.threaded.get, dask.local.get_sync):
-        allocating = [key for key in graph if key[0].startswith("spores-allocate-")]
-    allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
+        if is_local and isinstance(next(iter(layer.mapping.values()), None), Future):
+            raise RuntimeError("The array's chunks are on a cluster whose client is closed, or is not the current one.")
+    allocating = [key for key in graph if key[0].startswith("spores-allocate-")] if is_local else []
+    with allowing(0 if is_local else sum(bytes_on_purpose(array.dask) for array in arrays)):
+        allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
     unclaimed = {id(array.base) for own in allocated for array in own.values()}
     return [_joined(array, blocks, unclaimed) for array, blocks in zip(arrays, results, strict=True)]
 
@@ -45,7 +49,7 @@ def _joined(array: Array, blocks: Any, unclaimed: set[int]) -> Any:
     """The caller may change the result. So memory is copied unless this call made it, for this result alone."""
     blocks = _as_lists(blocks)
     whole = rejoined(zip(flatten(blocks), chunk_boxes(array.chunks), strict=True), array.shape)
-    if whole is None or (memory := id(whole if whole.base is None else whole.base)) not in unclaimed:
+    if whole is None or (memory := id(whole.base if isinstance(whole.base, np.ndarray) else whole)) not in unclaimed:
         finalize, arguments = array.__dask_postcompute__()
         return finalize(blocks, *arguments)
     unclaimed.remove(memory)

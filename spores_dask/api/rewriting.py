@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from cachetools import LRUCache, cached
@@ -11,6 +11,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes, format_time
 
 from ..bind.binding import Binding, bind
+from ..bind.derived import add_derived
 from ..bind.parts import Part, Result
 from ..bind.repairs import layers_to_repair, repaired
 from ..config import Settings
@@ -18,10 +19,13 @@ from ..cost.machine import Machine
 from ..cost.stock import stock_seconds, stock_task_seconds
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Input, Output
+from ..lift.derived import IndexArray
+from ..lift.facts import Facts
 from ..lift.layers import MeaninglessError, UnsupportedError
-from ..lift.lifting import Lifted, lift
+from ..lift.lifting import Lifted, Lifting, lift
 from ..lower.lowering import Lowered, lower
 from ..plan.planner import Problem, plan
+from .cliffs import cliffs
 
 CACHED_PLANS = 256
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
@@ -39,7 +43,8 @@ class Rewriting:
     """The plan for the arrays called `names`.
 
     With `keep_names`, their keys and chunk types stay as they are. With `gathered`, they are about to be
-    brought together, so their chunks do not matter. `known` overrides the statistics of some leaves.
+    brought together, so their chunks do not matter. `known` overrides the statistics of some leaves, and
+    `adapt` changes the programs before they are planned.
     """
 
     def __init__(
@@ -51,27 +56,31 @@ class Rewriting:
         keep_names: bool = False,
         gathered: bool = False,
         known: Mapping[str, Input] | None = None,
+        facts: Facts | None = None,
+        adapt: Callable[[Lifting], Lifting] = lambda lifting: lifting,
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
-            parts, self.reasons = lift(graph, names, names if keep_names else (), known or {})
-            self.parts = list(map(self._solve, parts))
+            kept = names if keep_names else ()
+            self.lifting = adapt(lift(graph, names, kept, known or {}, facts, settings.dense == "auto"))
+            self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
-            self.parts, self.reasons = [], dict.fromkeys(names, str(limit))
+            self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))
         except Exception as error:
             if settings.strict or isinstance(error, MeaninglessError):
                 raise
             reason = f"the planner failed ({type(error).__name__}: {error})"
             warnings.warn(f"spores_dask left the graph to Dask: {reason}", OptimizerWarning, stacklevel=5)
-            self.parts, self.reasons = [], dict.fromkeys(names, reason)
+            self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, reason))
+        self.reasons = self.lifting.reasons
         self.bindings: list[Binding] = []
         self.results: dict[str, Result] = {}
         for lifted, problem, lowered, _ in self.parts:
             if lowered is not None:
-                kept = [name if name in lifted.fixed else None for name in lifted.roots]
-                binding = bind(lowered, lifted.inputs, lifted.leaves, lifted.scalars, kept, machine, lifted.annotations)
+                keys = [name if name in lifted.fixed else None for name in lifted.roots]
+                binding = bind(lowered, lifted.inputs, lifted.leaves, lifted.scalars, keys, machine, lifted.annotations)
                 chunks = (output.chunks for output in problem.outputs)
                 self.results.update(
                     zip(lifted.roots, map(Result, binding.results, chunks, lowered.sparse_outputs), strict=True)
@@ -84,27 +93,30 @@ class Rewriting:
 
     @property
     def replaced(self) -> set[str]:
-        return {*self.results, *self.repairs}
+        derived = (name for part in self.parts if part.lowered for name in part.lifted.derived)
+        return {*self.results, *self.repairs, *derived}
 
     def repaired_graph(self) -> HighLevelGraph:
         layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}
-        return HighLevelGraph(layers, dict(self.graph.dependencies))
+        graph = HighLevelGraph(layers, dict(self.graph.dependencies))
+        for part in self.parts:
+            add_derived(graph, part.lifted.derived if part.lowered else {})
+        return graph
 
     def new_graph(self) -> HighLevelGraph:
         """The graph with the planned layers in it. Layers that nothing needs any more are still there."""
         graph = self.repaired_graph()
         for binding in self.bindings:
             binding.add_to(graph)
-        self.warn()
         return graph
 
     def warn(self) -> None:
         for concern in self.concerns:
-            warnings.warn(concern, OptimizerWarning, stacklevel=5)
+            warnings.warn(concern, OptimizerWarning, stacklevel=4)
 
     @cached_property
     def concerns(self) -> list[str]:
-        found = []
+        found = list(cliffs(self.lifting, self.parts, self.machine, self.lifting.results if self.gathered else ()))
         for lowered in (part.lowered for part in self.parts if part.lowered):
             schedule = lowered.schedule
             if lowered.cut_short and schedule.seconds > max(_COSTLY_SECONDS, self.settings.time_budget):
@@ -121,17 +133,19 @@ class Rewriting:
         return found
 
     def _solve(self, lifted: Lifted) -> Part:
-        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.inputs)
+        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.stock[1])
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
-        problem = Problem(program, inputs, outputs, self.machine, self.settings)
-        optional = dense and self.settings.dense == "auto"
-        if optional and stock_task_seconds(program, inputs, self.machine) < _DENSE_SECONDS:
+        # Dask's own gather answers an index that is out of range with some other item.
+        gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
+        optional = dense and self.settings.dense == "auto" and not (gathers or lifted.has_gradient)
+        problem = Problem(program, inputs, outputs, self.machine, self.settings, lifted.loop)
+        if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:
             lowered = solve(problem)
         except RecursionError:
             return Part(lifted, problem, None, "it nests more deeply than Python's recursion limit allows")
-        if optional and lowered.schedule.seconds * _DENSE_GAIN > stock_seconds(program, inputs, self.machine):
+        if optional and lowered.schedule.seconds * _DENSE_GAIN > stock_seconds(*lifted.stock, self.machine):
             return Part(lifted, problem, None, "it is dense, and no plan is clearly faster")
         return Part(lifted, problem, lowered)
 
@@ -140,4 +154,5 @@ class Rewriting:
             return output
         shape = tuple(map(sum, output.chunks))
         whole = self.gathered and not (self.machine.is_cluster and math.prod(shape) > _GATHERED_CELLS)
-        return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, False if dense else None)
+        sparse = False if dense and output.sparse is None else output.sparse
+        return Output(tuple((n,) for n in shape) if whole else output.chunks, output.dtype, sparse)

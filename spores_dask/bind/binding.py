@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import sparse
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
+from ..cluster.placement import Homes, pinned
 from ..cluster.residency import Share, panels
 from ..cost.machine import Machine
 from ..ir.inputs import Input
 from ..lower.jobs import Template
 from ..lower.lowering import Lowered
 from ..runtime.task import run_task
+
+_INLINE_CELLS = 2**17  # in all the tasks together
 
 
 class Binding(NamedTuple):
@@ -29,6 +33,7 @@ class Binding(NamedTuple):
     results: Sequence[str]
     machine: Machine
     annotations: dict[str, Any] | None
+    homes: Homes = ()  # if jobs that run side by side are to keep to their workers
 
     def add_to(self, graph: HighLevelGraph) -> None:
         """Adds one layer for each result, and one for all the jobs in between."""
@@ -57,9 +62,12 @@ class Binding(NamedTuple):
             values = tuple([self.scalars[slot] for slot in template.scalars])
             tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
             keys.append(key)
+        places = {key: own.place for key, own in zip(keys, self.templates, strict=True) if self.homes and own.place}
         for name, own in tasks.items():
             if own:
-                graph.layers[name] = MaterializedLayer(own, self.annotations)
+                graph.layers[name] = MaterializedLayer(
+                    own, (self.annotations or {}) | pinned(places, self.homes) or None
+                )
                 graph.dependencies[name] = needs[name] - {name}
 
     def _shares(self, template: Template) -> dict[int, Share]:
@@ -76,12 +84,14 @@ class Binding(NamedTuple):
         return held
 
     def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
-        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks."""
-        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory")
+        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks. So can a
+        small one on a cluster, which saves a round of tasks."""
+        most = _INLINE_CELLS / self.machine.threads if self.machine.is_cluster else math.inf
+        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory" and leaf.stored <= most)
         mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
         return {
             slot: mapping
-            for slot, mapping in ({} if self.machine.is_cluster else mappings).items()
+            for slot, mapping in mappings.items()
             if mapping and all(isinstance(_value(chunk), np.ndarray | sparse.SparseArray) for chunk in mapping.values())
         }
 

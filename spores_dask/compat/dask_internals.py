@@ -39,6 +39,7 @@ chunk_min = dask_name("dask.array.reductions:chunk_min")
 chunk_sum = dask_name("dask.array.routines:_chunk_sum")
 concatenate2 = dask_name("dask.array.core:_concatenate2")
 enforce_dtype = dask_name("dask.array.core:_enforce_dtype")
+gather_aggregate = dask_name("dask.array.chunk:slice_with_int_dask_array_aggregate")
 getitem = dask_name("dask.array.chunk:getitem")
 getitem_variadic = dask_name("dask.array.slicing:getitem_variadic")
 matmul = dask_name("dask.array.routines:_matmul")
@@ -55,10 +56,15 @@ nanmax = dask_name("dask.array.reductions:_nanmax_skip")
 nanmin = dask_name("dask.array.reductions:_nanmin_skip")
 nanprod = dask_name("dask.array.chunk:nanprod")
 nansum = dask_name("dask.array.chunk:nansum")
+setitem = dask_name("dask.array.slicing:setitem")
+shuffle_concatenate = dask_name("dask.array._shuffle:concatenate_arrays")
+shuffle_getitem = dask_name("dask.array._shuffle:_getitem")
 sqrt = dask_name("dask.array.reductions:_sqrt")
 tensordot = dask_name("dask.array.routines:_tensordot")
 topk = dask_name("dask.array.chunk:topk")
 topk_aggregate = dask_name("dask.array.chunk:topk_aggregate")
+vindex_merge = dask_name("dask.array.core:_vindex_merge")
+vindex_slice = dask_name("dask.array.core:_vindex_slice_and_transpose")
 
 fuse_annotations = dask_name("dask.blockwise:_fuse_annotations")
 _convert_legacy_graph = dask_name("dask._task_spec:convert_legacy_graph")
@@ -112,7 +118,7 @@ def declaration(layer: Any) -> dict[str, Any]:
 def redeclare(array: Array) -> None:
     """Brings the notes on the array's layer up to date. Dask does so when it makes or copies an array, but not
     when it changes one, as `compute_chunk_sizes` does."""
-    notes = declaration(array.dask.layers.get(array.name))
+    notes = declaration(getattr(array.dask, "layers", {}).get(array.name))
     notes.update(shape=array.shape, chunks=array.chunks, dtype=array.dtype, chunk_type=typename(type(array._meta)))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..ir.inputs import Input
 from ..ir.nodes import Program
 from ..ir.zeros import SPARSE_BELOW, densities
+from ..lift.leftovers import Leftover
 from .machine import Machine
 from .operators import Rates
 
@@ -34,7 +35,10 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
         count = math.prod(blocks.get(size, 1) for size in node.shape + node.summed)
         sparse = [density[ref.node] < SPARSE_BELOW for ref in node.operands]
         widest = max(nodes[ref.node].size for ref in node.operands)
-        if node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
+        if node.op == "lapack":
+            work += Rates(machine).lapack(node, nodes[node.operands[0].node].size)
+            tasks += 4 * math.prod(blocks.get(size, 1) for size in node.shape)
+        elif node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
             work += node.size * (density[at] * 2 * machine.entry if any(sparse) else machine.multiply_add)
             work += sum(nodes[ref.node].size * density[ref.node] for ref in node.operands) * machine.element
         elif node.op == "sum" and nodes[node.operands[0].node].op == "mul" and node.shape:
@@ -52,6 +56,13 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
     if all(leaf.dtype == "float32" for leaf in inputs):
         work /= 2
     return work / machine.threads + tasks * machine.task
+
+
+def leftover_seconds(step: Leftover, machine: Machine) -> float:
+    """A step that we do not know is taken as one pass over what it reads and makes."""
+    sizes = step.made, *step.reads
+    work = sum(own.stored * (_SPARSE_ENTRY * machine.entry if own.sparse else 3 * machine.element) for own in sizes)
+    return work / machine.threads + max(own.chunks for own in sizes) * machine.task
 
 
 def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> float:

@@ -1,7 +1,6 @@
 """Numbers the ids of a table: first within each piece, and then across the pieces."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -50,9 +49,9 @@ def _occurring(encoded: Any) -> Any:
     )
 
 
-def number(pieces: Sequence[Listed], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], bool]:
+def number(pieces: Sequence[Listed], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], str]:
     """The ids of an axis: those that are given, or else all in order. For each piece, where its positions go, as an
-    offset or a table. And whether some are left out, which go to -1."""
+    offset or a table. And a warning if some are left out, which go to -1."""
     runs = [own for own in pieces if isinstance(own, Run)]
     low, high = min((own.low for own in runs), default=0), max((own.low + len(own.occurs) for own in runs), default=0)
     if len(runs) == len(pieces) and high - low <= sum(len(own.occurs) for own in runs):
@@ -75,8 +74,8 @@ def _as_list(ids: Listed) -> list[Any]:
     return [pa.array(np.arange(len(ids.occurs)) + ids.low, mask=~ids.occurs)] if isinstance(ids, Run) else ids
 
 
-def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The ids of the axis, the position of each item of the lists, and whether some have none."""
+def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, str]:
+    """The ids of the axis, the position of each item of the lists, and a warning if some have none."""
     whole = all(pa.types.is_signed_integer(own.type) for own in lists)
     if whole or any(own.type != pa.string() for own in lists) or sum(own.nbytes for own in lists) >= 2**31:
         lists = [own.cast("int64") if whole else as_text(own) for own in lists]
@@ -91,14 +90,15 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
         ids, known = checked(given, noun)
         found = (compute.index_in(as_text(own), known) for own in (spelled, distinct))
         positions = compute.coalesce(*found).fill_null(-1).to_numpy()
+    lacks = ""
     if len(unknown := np.flatnonzero(positions < 0)):
         example = str(distinct[unknown[0]].as_py())[:60]
         message = f"{noun} lacks {len(unknown):,} of the table's {len(positions):,} ids, such as {example!r}"
         if len(unknown) == len(positions):
             raise ValueError(message)
-        warnings.warn(f"{message}. Their entries are left out.", stacklevel=6)
+        lacks = f"{message}. Their entries are left out."
     positions = np.append(positions, -1).astype(np.int32)
-    return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), bool(len(unknown))
+    return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), lacks
 
 
 def checked(given: Any, noun: str) -> tuple[np.ndarray, Any]:

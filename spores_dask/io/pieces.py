@@ -16,6 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from ..cluster.connections import call_on_each, current_client
 from ..compat.dask_internals import make_array
+from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from .arrays import is_auto, normalize, split_columns
 from .chunking import sampled_chunks
@@ -70,11 +71,24 @@ def repeats_in(X: Array, *treatments: str) -> int:
     return sum(_repeats.get((name, own), 0) for name in X.dask.layers for own in treatments)
 
 
+def is_for_workers(files: Sequence[File]) -> bool:
+    return current_client() is not None and (len(files) > 1 or sum(file.size for file in files) > ON_WORKERS_ABOVE)
+
+
 class Parsed:
-    def __init__(self, parsers: Sequence[Callable[[], Piece] | Delayed], files: Sequence[File]) -> None:
+    """With `numbering`, the facts of all pieces become the `ids`, and a shift for each piece. That happens where the
+    pieces are, since their facts may be as long as they."""
+
+    def __init__(
+        self,
+        parsers: Sequence[Callable[[], Piece] | Delayed],
+        files: Sequence[File],
+        numbering: Callable[[Sequence[Any]], tuple[Any, Sequence[Shift]]] | None = None,
+    ) -> None:
         lazy = any(isinstance(parser, Delayed) for parser in parsers)  # the partitions of a Dask data frame
-        spread = lazy or len(files) > 1 or sum(file.size for file in files) > ON_WORKERS_ABOVE
-        self._scheduler, self._name = current_client() if spread else None, files[0].name if files else "The data frame"
+        self._scheduler = current_client() if lazy or is_for_workers(files) else None
+        self._name, self._numbering = files[0].name if files else "The data frame", numbering
+        self._shifts: Sequence[Shift] = [Shift()] * len(parsers)
         tasks = [
             parser if isinstance(parser, Delayed) else dask.delayed(parser, traverse=False)() for parser in parsers
         ]
@@ -89,11 +103,22 @@ class Parsed:
     def _parse(self, tasks: list[Delayed]) -> None:
         if self._scheduler is None:
             self._pieces = list(dask.compute(*tasks, scheduler="threads"))
+            if self._numbering:
+                self.ids, self._shifts = self._numbering([piece.facts for piece in self._pieces])
+                self._pieces = [piece._replace(facts=None) for piece in self._pieces]
             summaries = list(map(_summary, self._pieces))
         else:
             self._pieces = self._scheduler.compute(tasks)
+            if self._numbering:
+                self._number_on_workers(self._scheduler)
             summaries = call_on_each(self._scheduler, _summary, self._pieces)
         self.facts, self._samples, self._counts, self._dtypes = zip(*summaries, strict=True)
+
+    def _number_on_workers(self, client: Any) -> None:
+        numbered = client.submit(self._numbering, client.map(operator.attrgetter("facts"), self._pieces))
+        shifts = client.map(_shift_of, [numbered] * len(self._pieces), range(len(self._pieces)))
+        self._pieces = client.map(_moved, self._pieces, shifts)
+        (self.ids,) = call_on_each(client, _ids_of, [numbered])
 
     def assemble(
         self,
@@ -104,7 +129,7 @@ class Parsed:
         ids: Any = None,
     ) -> Array:
         """A persisted array. `ids` are what an error calls the rows and the columns."""
-        shifts = shifts or [Shift()] * len(self._pieces)
+        shifts = shifts or self._shifts
         dtype = np.result_type(*self._dtypes, *[float] * (duplicates == "mean"))
         if is_auto(chunks):
             sample = np.concatenate([shifted(s, shift.rows) for s, shift in zip(self._samples, shifts, strict=True)])
@@ -142,7 +167,22 @@ class Parsed:
             )
         meta, layer = empty_meta(2, dtype, True), dict(zip(keys, values[: len(indices)], strict=False))
         array = make_array(HighLevelGraph({name: layer}, {name: set()}), name, sizes, meta)
+        sent_on_purpose(array.dask.layers[name], 0 if self._scheduler else sum(own.nbytes for own in layer.values()))
         return with_repeats(array, count, duplicates)
+
+
+def _ids_of(numbered: tuple[Any, Sequence[Shift]]) -> Any:
+    return numbered[0]
+
+
+def _shift_of(numbered: tuple[Any, Sequence[Shift]], n: int) -> Shift:
+    return numbered[1][n]
+
+
+def _moved(piece: Piece, shift: Shift) -> Piece:
+    rows, cols = shifted(piece.rows, shift.rows), shifted(piece.cols, shift.cols)
+    kept = (rows >= 0) & (cols >= 0) if shift.drops else slice(None)
+    return Piece(rows[kept], cols[kept], piece.values[kept], None)
 
 
 def _summary(piece: Piece) -> tuple[Any, np.ndarray, int, np.dtype]:
@@ -155,10 +195,7 @@ def shifted(positions: np.ndarray, shift: int | np.ndarray) -> np.ndarray:
 
 def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     """The piece's entries for each row of chunks."""
-    columns = rows, *_ = shifted(piece.rows, shift.rows), shifted(piece.cols, shift.cols), piece.values
-    if shift.drops:
-        kept = (rows >= 0) & (columns[1] >= 0)
-        columns = rows, *_ = rows[kept], columns[1][kept], columns[2][kept]
+    columns = rows, *_ = _moved(piece, shift)[:3]
     if (rows[1:] >= rows[:-1]).all():
         ends = rows.searchsorted(edges.astype(rows.dtype))
     else:

@@ -33,20 +33,23 @@ def read_tables(
         for table, chosen in zip(tables, choices, strict=True)
         for part in table.parts(dict(zip(chosen, (str, str, float), strict=False)))
     ]
-    parsed = Parsed(parsers, files)
-    *lists, doubts = zip(*parsed.facts, strict=True)
-    for doubt in [own for piece in doubts for own in piece][:1]:
+    parsed = Parsed(parsers, files, partial(_numbered, ids))
+    row_ids, col_ids, doubts = parsed.ids
+    for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)
-    (row_ids, row_tables, lacks_rows), (col_ids, col_tables, lacks_cols) = map(
-        number, lists, ids, ("row_ids", "col_ids")
-    )
-    del lists, parsed.facts  # the pieces' lists of text ids can be half as large as the matrix
-    shifts = [Shift(*own, lacks_rows or lacks_cols) for own in zip(row_tables, col_tables, strict=True)]
-    matrix = parsed.assemble((len(row_ids), len(col_ids)), chunks, shifts, duplicates, (row_ids, col_ids))
+    matrix = parsed.assemble((len(row_ids), len(col_ids)), chunks, (), duplicates, (row_ids, col_ids))
     labels = [repr(tables[0].names[n]) if tables[0].names else f"column {n}" for n in choices[0]]
     values = f"values from {labels[2]}" if labels[2:] else "each line counts 1"
     roles = f"rows from {labels[0]}, columns from {labels[1]}, {values}"
     return Triplets(matrix, row_ids, col_ids), f"{tables[0].how}; {roles}"
+
+
+def _numbered(given: tuple[Any, Any], facts: Sequence[Any]) -> tuple[Any, list[Shift]]:
+    """The ids of both axes with what to warn of, and where each piece's entries go."""
+    *lists, doubts = zip(*facts, strict=True)
+    (row_ids, col_ids), tables, lacks = zip(*map(number, lists, given, ("row_ids", "col_ids")), strict=True)
+    warned = [*[own for piece in doubts for own in piece][:1], *filter(None, lacks)]
+    return (row_ids, col_ids, warned), [Shift(rows, cols, any(lacks)) for rows, cols in zip(*tables, strict=True)]
 
 
 def with_shared_header(tables: list[Table]) -> list[Table]:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -15,7 +17,9 @@ class Input(NamedTuple):
     ndim: int  # of that array
     dtype: str
     entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
-    home: str  # "memory" (the client's), "cluster", or "lazy" (not computed yet, so entries are a guess)
+    home: (
+        str  # "memory" (the client's), "cluster", "tasks" (beside those that read it), or "lazy" (entries are a guess)
+    )
     has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
     fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
     pattern_only: bool = False  # of such an input, this one is true where it has an entry
@@ -52,3 +56,9 @@ def least_large(inputs: Sequence[Input]) -> int:
     """A matrix or tensor is *large* if, dense, it would be bigger than any input is, or have its biggest shape."""
     biggest = max((leaf.stored for leaf in inputs), default=0)
     return min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))
+
+
+def rounded(counts: Any) -> tuple[int, ...]:
+    """To four significant bits, so that similar data shares a plan."""
+    mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
+    return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

@@ -39,6 +39,9 @@ OPERATORS = {
     "fold": Operator(),  # `attr` is a reducer other than "add". A second operand is a pattern: its zeros are skipped.
     "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a background.
     "one_hot": Operator(),  # true where the position along a label of its own equals the operand
+    "lapack": Operator(),  # `attr` names one of `routines.ROUTINES`
+    # Only the lifter has this: its operand, marked for a derivative. `attr` is its name, and it has all its labels.
+    "variable": Operator(((0,),)),
     # Only the extractor makes these two, each of two of the above.
     "div": Operator(((0,),), elementwise=True),  # a product with a reciprocal, which rounds once
     "dot": Operator(((0,), (1,))),  # a sum of a product, which is never stored
@@ -116,7 +119,7 @@ class Node(NamedTuple):
         """May this be reordered? Integer arithmetic keeps its own order and overflow."""
         return self.operator.algebraic and self.dtype == FLOAT
 
-    def is_large(self, least: int) -> bool:
+    def is_large(self, least: float) -> bool:
         """See `inputs.least_large`."""
         return len(self.shape) > 1 and self.size >= least
 
@@ -144,6 +147,31 @@ class Program(NamedTuple):
             if at in needed:
                 needed.update(ref.node for ref in self.nodes[at].operands)
         return sorted(needed)
+
+    def pruned(self) -> tuple["Program", Sequence[int], Sequence[int]]:
+        """With the needed nodes only. Also the old slots of the inputs and of the scalars that are left."""
+        new, nodes, slots = dict[int, Ref](), list[Node](), {"leaf": list[int](), "scalar": list[int]()}
+        for at in self.needed:
+            node = self.nodes[at].on(new)
+            if node.op in slots:
+                slots[node.op].append(node.attr)
+                node = node._replace(attr=len(slots[node.op]) - 1)
+            new[at] = Ref(len(nodes), tuple(range(len(node.shape))))
+            nodes.append(node)
+        vanishing = frozenset(new[at].node for at in self.vanishing if at in new)
+        return (
+            Program(tuple(nodes), tuple(ref.on(new) for ref in self.outputs), vanishing),
+            slots["leaf"],
+            slots["scalar"],
+        )
+
+    def without_variables(self) -> "Program":
+        builder, new = Builder(), dict[int, Ref]()
+        for at, node in enumerate(self.nodes):
+            operands = node.on(new).operands
+            new[at] = operands[0] if node.op == "variable" else builder.like(node, operands)
+        vanishing = frozenset(new[at].node for at in self.vanishing)
+        return Program(tuple(builder.nodes), tuple(ref.on(new) for ref in self.outputs), vanishing)
 
     def large(self, inputs: Sequence[Input]) -> set[int]:
         least = least_large(inputs)
@@ -262,7 +290,7 @@ class Builder:
             return self.distinct(operands[0], node.dtype)
         if node.op == "fold":
             return self.fold(node.attr, operands, node.over, node.dtype)
-        if node.op in ("top", "one_hot"):
+        if node.op in ("top", "one_hot", "lapack"):
             return self.make(node.op, operands, node.over, node.attr, node.dtype, node.own)
         if node.op == "div":
             return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))

@@ -10,9 +10,9 @@ from dask.blockwise import Blockwise
 
 from ..compat.dask_internals import astype, enforce_dtype, sqrt
 from ..ir.functions import FUNCTIONS, Call
-from ..ir.nodes import FLOAT, RECIPROCAL, Ref
+from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
-from .layers import DTYPES, Layers, Reading, UnsupportedError, arithmetic_dtype
+from .layers import DTYPES, Layers, Line, Reading, UnsupportedError, arithmetic_dtype
 
 POWER_LIMIT = 8  # a higher integer power is an opaque map
 _UFUNCS = {
@@ -41,6 +41,8 @@ _UFUNCS = {
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
+_MIRRORED = {"equal": "equal", "not_equal": "not_equal", "less": "greater", "less_equal": "greater_equal"}
+_COMPARISONS = _MIRRORED | {mirrored: label for label, mirrored in _MIRRORED.items()}
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
@@ -59,7 +61,7 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
     if enforced:
         function = keywords.pop("enforce_dtype_function")
         del keywords["enforce_dtype"]
-    if (label := _name_of(function)) is None:
+    if (label := name_of_function(function)) is None:
         return None
     if keywords.keys() - _KEYWORDS.get(label, set()):
         raise UnsupportedError(f"{label} is called with {', '.join(keywords)}")
@@ -81,10 +83,11 @@ def read_elementwise(layers: Layers, name: str) -> Reading | None:
         return expressions.cast(made, result, declared)
 
     jumps = Call(label, ()).function.jumps or (label == "cast" and "float" in dtypes[0] and "float" not in declared)
-    return Reading(tuple(arg for arg, indices in args if indices is not None), build, jumps=jumps)
+    inputs = tuple(arg for arg, indices in args if indices is not None)
+    return Reading(inputs, build, jumps=jumps, typed_by_dask=function is sqrt, hides=True)  # the last step of `std`
 
 
-def _name_of(function: Any) -> str | None:
+def name_of_function(function: Any) -> str | None:
     try:
         function = _UFUNCS.get(function, function)
         if function in _OTHERS:
@@ -110,9 +113,17 @@ def _number(value: Any) -> Any:
 def _broadcast_labels(layers: Layers, name: str, operand: str, indices: Any) -> list[int]:
     """The result's axis for each of the operand's, if the blocks really meet as NumPy would have them."""
     result, described = layers.describe(name), layers.describe(operand)
+    if described.axes and (result.flat or described.flat):
+        if (described.shape, described.filters) != (result.shape, result.filters) or not (
+            result.flat and described.flat
+        ):
+            raise UnsupportedError("it combines a raveled array with another kind")
+        return list(range(len(result.shape)))
+    if result.flat:
+        return []
     first = len(result.shape) - len(indices)
     lined_up = tuple(indices) == tuple(layers.layers[name].output_indices[first:]) and all(
-        described.chunks[axis] in ((1,), result.chunks[first + axis]) for axis in range(len(indices))
+        described.line(axis) in (Line((1,)), result.line(first + axis)) for axis in range(len(indices))
     )
     if first < 0 or not lined_up:
         raise UnsupportedError("its blocks do not line up as in broadcasting")
@@ -170,6 +181,8 @@ def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list
             return expressions.power(values[0], int(values[1]), ring)
         if values[1] == 0.5:
             label, values, dtypes = "sqrt", values[:1], dtypes[:1]
+    if label == "where" and (cleaned := _without_nan(expressions, values, result)):
+        return cleaned
     refs = [
         value if value is None or isinstance(value, Ref) else expressions.scalar(value, dtype)
         for value, dtype in zip(values, dtypes, strict=True)
@@ -177,8 +190,39 @@ def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list
     return _operation(expressions, label, refs, dtypes, result)
 
 
+def _without_nan(e: Expressions, values: list[Any], result: str) -> Ref | None:
+    """Any spelling of `where(isnan(x), 0, x)`, as the one that the search knows."""
+    test, zero, x = values
+    while isinstance(test, Ref) and getattr((node := e.nodes[test.node]).attr, "name", "") == "logical_not":
+        test, zero, x = node.operands[0].relabel(test.labels), x, zero
+    zero = e.constant(zero) if isinstance(zero, Ref) else zero
+    if not (isinstance(x, Ref) and isinstance(test, Ref) and result == FLOAT and zero == 0 and not np.signbit(zero)):
+        return None
+    node = e.nodes[test.node]
+    if getattr(node.attr, "name", "") != "isnan" or node.operands[0].relabel(test.labels) != x:
+        return None
+    return e.function("where", (test, e.const(0), x), ("bool", FLOAT, FLOAT), FLOAT)
+
+
+def _beside_extreme(e: Expressions, label: str, refs: list[Ref]) -> Ref | None:
+    """A comparison of an array with its own extreme."""
+    for (x, extreme), test in ((refs, label), (refs[::-1], _COMPARISONS[label])):
+        if e.is_extreme_of_sums(x, extreme):
+            test = test if e.nodes[extreme.node].attr in ("maximum", "fmax") else _COMPARISONS[test]
+            hit = e.is_extreme(x, extreme)
+            if test in ("equal", "greater_equal"):
+                return hit
+            written = e.function(label, refs, (FLOAT, FLOAT), "bool")
+            if test == "less_equal":
+                return e.function("logical_or", (written, hit), ("bool", "bool"), "bool")
+            return e.function("greater", (written, hit), ("bool", "bool"), "bool")
+    return None
+
+
 def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:
     ring = _ring(expressions, result)
+    if label in _COMPARISONS and (made := _beside_extreme(expressions, label, refs)):
+        return made
     match label:
         case "add" if ring:
             return expressions.add(refs[0], refs[1], ring)
@@ -189,7 +233,7 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
         case "negative" if ring:
             return expressions.scale(-1, refs[0], ring)
         case "divide" if ring == FLOAT:
-            return expressions.mul(refs[0], expressions.map(RECIPROCAL, refs[1:]))
+            return expressions.mul(refs[0], expressions.reciprocal(refs[1]))
         case "invert" if result == "bool":
             label = "logical_not"
         case "positive" | "conjugate" if dtypes[0] == result:

@@ -5,7 +5,8 @@ is not: such facts are settled here, and so become part of the plan cache's key.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,9 @@ from ..ir import zeros
 from ..ir.functions import Call, ZeroSets
 from ..ir.inputs import Input
 from ..ir.interpreter import evaluate
-from ..ir.nodes import FLOAT, RECIPROCAL, Builder, Node, Program, Ref
+from ..ir.nodes import FLOAT, RECIPROCAL, Builder, Node, Program, Ref, Top
+
+_ROUNDING = Fraction(1, 2**46)
 
 
 class Expressions(Builder):
@@ -27,6 +30,8 @@ class Expressions(Builder):
         self.ordered = False  # does elementwise arithmetic keep its written order and rounding just now?
         self.inputs: list[Input] = []
         self.scalars: list[Any] = []
+        self._numbers: dict[float, Ref] = {}
+        self._holds_sum: list[bool] = []  # of floats, that a plan may not store
         self._backgrounds: list[zeros.Background] = []
         self._sparse: list[bool] = []
 
@@ -61,6 +66,18 @@ class Expressions(Builder):
         self.scalars.append(value.item())
         return self.source("scalar", (), (), len(self.scalars) - 1, dtype)
 
+    def variable(self, name: str, value: Ref, sizes: Mapping[int, int]) -> Ref:
+        operand = value.relabel({label: axis for axis, label in enumerate(sizes)})
+        return self.intern(Node("variable", (operand,), tuple(sizes.values()), attr=name)).relabel(list(sizes))
+
+    def constant(self, ref: Ref) -> Any:
+        """The one value that it has everywhere, if that is known now."""
+        value, sources = self._backgrounds[ref.node]
+        return None if sources else value
+
+    def background(self, at: int) -> zeros.Background:
+        return self._backgrounds[at]
+
     def is_sparse(self, ref: Ref) -> bool:
         return self._sparse[ref.node]
 
@@ -79,14 +96,68 @@ class Expressions(Builder):
             return self.one_hot(block, block_label, len(chunks))
         return self.function("equal", (block, self.positions(block_label, len(chunks))), ("int64",) * 2, "bool")
 
+    def reciprocal(self, a: Ref) -> Ref:
+        """An absent cell has no sign, so a scalar factor is inverted by itself: 1 / -X is -inf there."""
+        node = self.nodes[a.node]
+        if self.is_sparse(a) and node.dtype == FLOAT and node.op in ("scale", "mul"):
+            factors = [own.relabel(a.labels) for own in node.operands]
+            if node.op == "scale" and node.attr < 0:
+                return self.scale(1 / node.attr, self.reciprocal(factors[0]))
+            if node.op == "mul" and not all(own.labels for own in factors):
+                return self.mul(self.reciprocal(factors[0]), self.reciprocal(factors[1]))
+        return self.map(RECIPROCAL, (a,))
+
     def power(self, a: Ref, exponent: int, dtype: str) -> Ref:
         if exponent < 0:
-            return self.map(RECIPROCAL, (self.power(a, -exponent, dtype),))
+            return self.reciprocal(self.power(a, -exponent, dtype))
         if exponent < 2:
             return a if exponent else self.const(1)
         half = self.power(a, exponent // 2, dtype)
         square = self.mul(half, half, dtype)
         return self.mul(square, a, dtype) if exponent % 2 else square
+
+    def is_extreme(self, x: Ref, extreme: Ref) -> Ref:
+        """`x == extreme`, for the largest or smallest of x along some labels.
+
+        A plan may add up a sum in x once for each, in different orders. So the cell that a ranking picks counts in any
+        case, and so does one that differs from the extreme by rounding.
+        """
+        node, best = self.nodes[extreme.node], x
+        is_largest, hit = node.attr in ("maximum", "fmax"), None
+        for label, size in self.sizes([x]).items():
+            if label not in extreme.labels:
+                top = Top(1, is_largest, nan_wins=node.attr.endswith("mum"))
+                best, position = self.ranked(top, [best], label, size, FLOAT)
+                here = self.function("equal", (position, self.positions(label, size)), ("int64",) * 2, "bool")
+                hit = self.function("logical_and", (hit, here), ("bool",) * 2, "bool") if hit else here
+        size = self.function("absolute", (best,), (FLOAT,), FLOAT)
+        margin = self.scale(_ROUNDING, self.function("minimum", (size, self.number(1e308)), (FLOAT,) * 2, FLOAT))
+        bound = self.function("subtract" if is_largest else "add", (best, margin), (FLOAT,) * 2, FLOAT)
+        near = self.function("greater_equal" if is_largest else "less_equal", (x, bound), (node.dtype,) * 2, "bool")
+        hit = self.function(
+            "logical_and",
+            (hit or near, self.function("equal", (best, best), (FLOAT,) * 2, "bool")),
+            ("bool",) * 2,
+            "bool",
+        )
+        return self.function("logical_or", (near, hit), ("bool",) * 2, "bool")
+
+    def is_extreme_of_sums(self, x: Ref, extreme: Ref) -> bool:
+        node = self.nodes[extreme.node]
+        if node.op != "fold" or node.attr == "multiply" or node.dtype != FLOAT or node.operands[0].node != x.node:
+            return False
+        kept = dict(zip(node.operands[0].labels, x.labels, strict=True))
+        is_aligned = tuple(kept[axis] for axis in range(len(node.shape))) == extreme.labels
+        return is_aligned and self._holds_sum[x.node] and not self.rational
+
+    def holds_sum(self, x: Ref) -> bool:
+        return self._holds_sum[x.node]
+
+    def number(self, value: float) -> Ref:
+        """A scalar of our own, which equal nodes share."""
+        if value not in self._numbers:
+            self._numbers[value] = self.scalar(value, FLOAT)
+        return self._numbers[value]
 
     def function(self, name: str, operands: Sequence[Ref], dtypes: Sequence[str], dtype: str) -> Ref:
         call = Call(name, tuple(dtypes))
@@ -104,21 +175,23 @@ class Expressions(Builder):
         if ref.node == len(self._sparse):
             sparse = zeros.has_absent_cells(node, [self._sparse[own.node] for own in node.operands], self.inputs)
             self._sparse.append(sparse)
+            below = any(self._holds_sum[own.node] for own in node.operands)
+            self._holds_sum.append(below or (node.op == "sum" and node.dtype == FLOAT))
             self._backgrounds.append(zeros.Background(0, frozenset([ref])) if sparse else self._background(node))
         return ref
 
     def _background(self, node: Node) -> zeros.Background:
-        if self.rational or node.op == "leaf" or (node.sizes and not node.operator.elementwise):
+        if self.rational or node.op in ("leaf", "variable") or (node.sizes and not node.operator.elementwise):
             return zeros.Background(None)
         parts = [self._backgrounds[ref.node].relabel(ref.labels) for ref in node.operands]
         truth = bool(parts[0].value) if parts and parts[0].value is not None else None
         return zeros.background(node, parts, 0, self._number, truth)
 
     def _number(self, node: Node, values: list[Any]) -> Any:
-        if None in values:
-            return None
-        with np.errstate(all="ignore"):
-            return evaluate(node, list(map(np.asarray, values)), (), self.scalars).item()
+        if None not in values:
+            with np.errstate(all="ignore"), suppress(ValueError):  # which is the run's to raise
+                return evaluate(node, list(map(np.asarray, values)), (), self.scalars).item()
+        return None
 
     def _zero_sets(self, node: Node) -> ZeroSets:
         parts = [self._backgrounds[ref.node] for ref in node.operands]

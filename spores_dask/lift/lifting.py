@@ -8,15 +8,20 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import fuse_annotations
 from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
+from ..ir.marks import GRADIENT
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
-from .expressions import Expressions
-from .layers import is_sparse_type
+from .derived import Derived, sources_of
+from .exposure import expose
+from .facts import Facts
+from .layers import depth_first, is_sparse_type
+from .leftovers import Leftover, Size, leftovers, size_of
+from .pushdown import Selecting
 from .statistics import statistics
-from .survey import Survey, depth_first
+from .survey import Survey
 
 _FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense
-_THIN = 100  # a dense array that is at most this wide is cheaper to read again than to fuse
 _Use = tuple[str, bool]  # a layer, and whether its elementwise arithmetic keeps its written order
 
 
@@ -33,32 +38,48 @@ class Lifted(NamedTuple):
     fixed: frozenset[str]  # the roots that have to keep their keys and their type of chunk
     annotations: dict[str, Any] | None
     fill_values: tuple[Any, ...]  # of each root, if stock Dask would make it sparse
+    derived: dict[str, Derived]  # the leaves that the graph does not have, and the arrays that those need
+    stock: tuple[Program, tuple[Input, ...]]  # all that stock Dask computes, which is more if it is selected from
+    has_gradient: bool = False  # then stock Dask cannot run it
+    loop: Loop | None = None
 
 
 class Lifting(NamedTuple):
     parts: list[Lifted]  # in order: between two of them there are layers that stay Dask's
     reasons: dict[str, str]  # why each such layer does
+    leftovers: Sequence[Leftover] = ()  # their sizes
+    results: Sequence[Size] = ()
+    is_guess: bool = False  # were sizes made up, for a plan that is only looked at?
 
 
-def lift(graph: HighLevelGraph, names: Sequence[str], kept: Collection[str], known: Mapping[str, Input]) -> Lifting:
+def lift(
+    graph: HighLevelGraph,
+    names: Sequence[str],
+    kept: Collection[str],
+    known: Mapping[str, Input],
+    facts: Facts | None = None,
+    steps_aside: bool = False,
+) -> Lifting:
     """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
-    survey = Survey(graph, names)
+    survey = Survey(graph, names, facts, steps_aside)
     while True:
-        fixed = {*kept, *(need for name in survey.reasons for need in survey.dependencies.get(name, ()))}
+        fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
         parts, reused = list[Lifted](), set[str]()
         for roots in survey.phases():
             parts.append(lift_roots(survey, roots, fixed, reused, known))
             reused.update(name for name in roots if name in fixed and _is_thin(survey, name))
+            reused -= survey.differentiated
         filled = {
             name: fill
             for part in parts
             for name, fill in zip(part.roots, part.fill_values, strict=True)
-            if fill and math.prod(survey.describe(name).shape) > _FILLED_CELLS
+            if fill and name not in survey.differentiated and math.prod(survey.describe(name).shape) > _FILLED_CELLS
         }
         if not filled:
-            return Lifting(parts, survey.reasons)
-        for name, fill in filled.items():
-            survey.leave(name, f"it is a sparse array filled with {fill}, which pydata/sparse stores well")
+            results = list(filter(None, (size_of(survey, name) for name in names)))
+            return Lifting(parts, survey.reasons, list(leftovers(survey)), results, survey.facts.has_guessed)
+        reason = "it is a sparse array filled with {}, which pydata/sparse stores well"
+        survey.leave({name: reason.format(fill) for name, fill in filled.items()})
 
 
 def lift_roots(
@@ -71,7 +92,7 @@ def lift_roots(
 ) -> Lifted:
     """One program. The arrays in `reused` exist anyway, and are read as leaves."""
     readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
-    expressions, refs, leaves = Expressions(rational), dict[_Use, Ref](), list[str]()
+    expressions, refs = Selecting(survey, rational), dict[_Use, Ref]()
 
     def use(name: str, ordered: bool) -> _Use:
         reading = readings.get(name)
@@ -91,19 +112,39 @@ def lift_roots(
         if name in readings:
             refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
         else:
-            refs[own] = expressions.leaf(_input(survey, name, (known or {}).get(name), rational))
-            leaves += [name] * (len(expressions.inputs) - len(leaves))
+            refs[own] = expressions.read(
+                name, survey.describe(name), _input(survey, name, (known or {}).get(name), rational)
+            )
     annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
+    results, exposed = dict[str, tuple[Ref, Any]](), dict[str, Derived]()
+    for name, top in zip(roots, tops, strict=True):
+        output: Any = None if rational else _output(survey, name, name in fixed)
+        if survey.is_hidden(name):
+            exposed[name], nominal = expose(expressions, name, refs[top], output)
+            results, fixed = results | nominal, {*fixed, *nominal}
+        else:
+            results[name] = refs[top], output
+    whole = expressions.program([*(ref for ref, _ in results.values()), *expressions.skipped])
+    if is_marked := any(node.op == "variable" for node in whole.nodes):
+        whole = whole.without_variables()
+    program, stock = whole._replace(outputs=whole.outputs[: len(results)]), (whole, tuple(expressions.inputs))
+    everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
+    program, slots, scalars = program.pruned() if (expressions.skipped or is_marked) and not rational else everything
+    leaves = [expressions.leaves[slot] for slot in slots]
+    needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))
     return Lifted(
-        expressions.program([refs[top] for top in tops]),
-        tuple(expressions.inputs),
-        tuple([_output(survey, name, name in fixed) for name in roots if not rational]),
-        tuple(expressions.scalars),
+        program,
+        tuple([expressions.inputs[slot] for slot in slots]),
+        tuple([output for _, output in results.values() if not rational]),
+        tuple([expressions.scalars[slot] for slot in scalars]),
         tuple(leaves),
-        tuple(roots),
-        frozenset(roots).intersection(fixed),
+        tuple(results),
+        frozenset(results).intersection(fixed),
         fuse_annotations(*annotated) if annotated else None,
-        tuple([expressions.fill_value(refs[top].node) for top in tops]),
+        tuple([expressions.fill_value(ref.node) if name in roots else None for name, (ref, _) in results.items()]),
+        {name: expressions.derived[name] for name in needed if name in expressions.derived} | exposed,
+        stock,
+        any(name.startswith(GRADIENT) for name, _ in refs if name in readings),
     )
 
 
@@ -120,12 +161,14 @@ def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> 
 def _output(survey: Survey, name: str, fixed: bool) -> Output:
     survey.check_blocks(name)
     described = survey.describe(name)
-    if not fixed:
-        return Output(described.chunks, described.dtype)
-    kind = stock_chunk_type(survey, name)
-    return Output(described.chunks, described.dtype, is_sparse_type(kind) and bool(described.shape), kind)
+    if name.startswith(GRADIENT) and not fixed:
+        return Output(described.chunks, described.dtype, described.sparse)
+    typed = name in survey.typed_by_dask
+    kind = stock_chunk_type(survey, name) if fixed or typed else ""
+    sparse = is_sparse_type(kind) and bool(described.shape or typed)
+    return Output(described.chunks, described.dtype, sparse if fixed or sparse else None, kind if fixed else "")
 
 
 def _is_thin(survey: Survey, name: str) -> bool:
-    described = survey.describe(name)
-    return not described.sparse and math.prod(described.shape) <= _THIN * max(described.shape, default=1)
+    """Then it is cheaper to read again than to fuse."""
+    return not survey.describe(name).sparse and survey.describe(name).is_thin and not survey.is_hidden(name)

@@ -68,6 +68,8 @@ class _Grouper:
 
     def _preferred_split(self, step: Step) -> Labels:
         stage = step.stage
+        if stage.split and self.layout == "rows":  # the extractor has chosen
+            return stage.split
         if not (labels := self._sparse_labels(stage)):
             cuttable = (tuple(n for n in own if n not in stage.whole_labels) for _, own in accesses(stage))
             labels = max(cuttable, key=lambda own: _cells(stage, own))
@@ -81,7 +83,7 @@ class _Grouper:
             return stage.driver_labels
         loads = [op for op in stage.loads[stage.method == "recompute" :] if self.pipeline.buffers[op.attr].sparse]
         loads = loads[:1] if stage.method == "product" else sorted(loads, key=lambda op: -self.pipeline.stored[op.attr])
-        return loads[0].labels if loads else ()
+        return tuple(label for label in loads[0].labels if label not in stage.whole_labels) if loads else ()
 
     def _neighbours(self, group: Group) -> list[tuple[int, Stage]]:
         """Free stages that touch a buffer along the axes by which the group splits it. Large buffers first."""

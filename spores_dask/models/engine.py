@@ -1,9 +1,11 @@
 """Runs a model's steps, through the optimizer or on stock Dask.
 
-What changes from one iteration to the next comes back to the client as NumPy arrays. So the graph does
-not grow with the iterations, and a lost worker costs one step at most.
+Through the optimizer, whatever has a value for each row of X stays beside X. On stock Dask, what changes from one
+iteration to the next comes back to the client, so that the graph does not grow.
 """
 
+import copy
+import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +15,25 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.array.core import Array
+from dask.array.core import Array, normalize_chunks
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import Task
 
 from ..api import compute as api
 from ..api.enabled import suspended
+from ..cluster.connections import current_client
+from ..cluster.placement import homes_of, is_data, kept, of_layer
+from ..cluster.residency import held_copy
+from ..config import settings
+from ..cost.machine import current_machine
+from ..io.archives import PIECE_BYTES
+from ..io.arrays import asarray, transposed
+from ..ir.loops import Axis, Loop
+from ..loops.cutting import choose_axes, moved_home, sample_of
+from ..loops.states import iterate
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
+from ..tracing.arguments import bound
 
 Step = Callable[..., Any]
 _traced = cache(function)
@@ -27,6 +42,7 @@ _traced = cache(function)
 class Engine:
     def __init__(self, optimize: bool) -> None:
         self.optimize = optimize
+        self._loop = Loop(frozenset(), ())
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
@@ -34,15 +50,47 @@ class Engine:
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
-    def keep_first(self, step: Step, X: Array, *arguments: Any) -> tuple[Any, ...]:
-        """The step's first result stays where it was made. The others come back as NumPy arrays."""
+    def keep_first(self, step: Step, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
+        """The step's first results stay where they were made. The others come back as NumPy arrays."""
         with _quietly():
-            kept, *rest = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
-            return kept, *self._gather(tuple(rest))
+            results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
+            return *results[:count], *self._gather(results[count:])
 
-    def rows(self, values: np.ndarray, X: Array) -> Array:
+    def cut_as_tasks(self, X: Array) -> Array:
+        """For steps that are called one by one: X in the chunks that a loop's tasks would take."""
+        machine, leaf = current_machine(settings()), bound(X).statistics
+        if not (self.optimize and leaf and len(leaf.shape) == 2 and machine.holds_in_place(leaf)):
+            return X
+        axes = choose_axes(leaf, sample_of(X, leaf.stored, machine), [leaf], machine)
+        self._loop = Loop(frozenset(), tuple(Axis(own.edges) for own in axes if own.edges[-1] == len(X)))
+        chunks, client = self._loop.chunks(X.shape, True), current_client()
+        how = chunks, homes_of(client)
+        return held_copy(X.dask.layers[X.name], client, how, lambda: self._at_home(api.optimize(X.rechunk(chunks))[0]))
+
+    def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
-        return place(da.from_array(values, chunks=(X.chunks[0], *values.shape[1:]), name=False))
+        array = asarray(values, (X.chunks[0], *values.shape[1:]))
+        return self._at_home(api.optimize(array)[0]) if self._loop.axes else place(array)
+
+    def _at_home(self, array: Array) -> Array:
+        return kept([moved_home(array, self._loop, homes_of(current_client()), True)])[0]
+
+    def transposed(self, X: Array) -> Array:
+        """The planner makes a copy where that pays. Someone who writes for stock Dask has to."""
+        return X.T if self.optimize else place(transposed(X))
+
+    def iterate(self, step: Step, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
+        """The states of `step(*state, X, *arguments)`."""
+        if self.optimize:
+            return iterate(step, state, (X, *arguments), **checkpoints)
+        with _quietly():
+            state = tuple(to_numpy(dask.compute(own)[0]) for own in state)
+        return self._through_the_client(step, state, X, arguments)
+
+    def _through_the_client(self, step: Step, state: tuple[Any, ...], X: Array, arguments: Any) -> Iterator[Any]:
+        while True:
+            state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
+            yield state
 
     def _build(self, step: Step, X: Array, arguments: tuple[Any, ...]) -> Any:
         if self.optimize:
@@ -56,8 +104,30 @@ class Engine:
 
 def place(array: Array) -> Array:
     """Persists the array. Sent within a graph, and not scattered, it can be restored if a worker dies."""
+    if is_data(array.dask, array.name, current_client() is not None):
+        return array
     with _quietly():
         return api.persist(array)[0]
+
+
+def value_of(number: Any) -> float:
+    return float(api.compute(number)[0])
+
+
+def drawn(random: np.random.RandomState, method: str, shape: tuple[int, int]) -> Any:
+    """The same numbers wherever they are drawn. For a cluster, the client only notes where each piece begins."""
+    rows = max(1, PIECE_BYTES // (8 * shape[1]))
+    if current_client() is None or shape[0] <= rows:
+        return getattr(random, method)(shape)
+
+    def draw(start: np.random.RandomState, own: tuple[int, int]) -> Any:
+        return getattr(copy.deepcopy(start), method)(own)  # a task that runs again draws the same
+
+    name, chunks, tasks = f"spores-drawn-{uuid.uuid4().hex}", normalize_chunks((rows, -1), shape), {}
+    for n, height in enumerate(chunks[0]):
+        tasks[name, n, 0] = Task((name, n, 0), draw, copy.deepcopy(random), (height, shape[1]))
+        getattr(random, method)((height, shape[1]))
+    return of_layer(MaterializedLayer(tasks), name, chunks, np.empty((0, 0)))
 
 
 @contextmanager

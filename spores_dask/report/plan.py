@@ -10,10 +10,12 @@ from dask.utils import format_bytes, format_time, key_split
 from ..bind.parts import Part
 from ..cost.machine import Machine
 from ..cost.stock import stock_seconds
+from ..lift.lifting import Lifting
 from .notation import Notation, letters
-from .stages import StageSummary, summarize
+from .stages import StageSummary, StepLeft, further_inputs, summarize, summarize_left
 
 _SHOWN_ALTERNATIVES = 4
+_HOMES = {"memory": "in memory", "cluster": "on the cluster", "tasks": "beside its tasks", "lazy": "not computed yet"}
 _CANCELLATION = (
     "Sums were multiplied out, so their terms may cancel. Cells that lose their digits are computed again as "
     "written, or give a CancellationWarning if that would take long. Set spores.expand to false to forbid this."
@@ -24,12 +26,15 @@ class Plan:
     """How some arrays would be computed. Nothing is computed to make it.
 
     Attributes:
-        cost_before: Predicted seconds for stock Dask. Steps that are left to Dask count in neither cost.
+        cost_before: Predicted seconds for stock Dask.
         cost_after: Predicted seconds for the plan.
+        cost_left: Predicted seconds for the steps in `steps_left`, which count in neither of the above.
+        cost_total: `cost_after` and `cost_left` together.
         before: The expressions as written, in linear-algebra notation.
         after: The expressions as they will run.
         stages: Each stage's formula, method, shape, density and cost.
         left_to_dask: For each layer of the graph that stays Dask's, the reason.
+        steps_left: For each such layer that is an array, its shape, bytes, largest chunk and predicted seconds.
         expanded: Whether sums were multiplied out, which can cancel.
         tasks: The number of tasks that the plan adds.
         bytes_moved: Predicted traffic between workers.
@@ -44,7 +49,10 @@ class Plan:
         left: Mapping[str, str],
         results: Sequence[str],
         names: Mapping[str, str],
+        lifting: Lifting | None = None,
+        concerns: Sequence[str] = (),
     ) -> None:
+        self._concerns, self._is_guess = concerns, bool(lifting and lifting.is_guess)
         self._machine, self._parts = machine, parts
         self._names = dict(names)
         for n, name in enumerate(results):
@@ -53,7 +61,7 @@ class Plan:
         for name in (name for part in self._parts for name in (*part.lifted.leaves, *part.lifted.roots)):
             self._names[name] = self._names.get(name) or next(unnamed)
         self._solutions = [part.lowered for part in parts if part.lowered]
-        stock = [stock_seconds(part.problem.program, part.problem.inputs, machine) for part in parts]
+        stock = [stock_seconds(*part.lifted.stock, machine) for part in parts]
         self.cost_before: float = sum(stock, 0.0)
         after = (part.lowered.schedule.seconds if part.lowered else own for part, own in zip(parts, stock, strict=True))
         self.cost_after: float = sum(after, 0.0)
@@ -62,6 +70,10 @@ class Plan:
         self.stages: list[StageSummary] = list(self._summaries())
         self.left_to_dask: dict[str, str] = dict(left)
         self.left_to_dask |= {name: part.reason for part in self._parts if part.reason for name in part.lifted.roots}
+        steps = [step for step in (lifting.leftovers if lifting else ()) if step.made.name in left]
+        self.steps_left: dict[str, StepLeft] = {step.made.name: summarize_left(step, machine) for step in steps}
+        self.cost_left: float = sum((step.seconds for step in self.steps_left.values()), 0.0)
+        self.cost_total: float = self.cost_after + self.cost_left
         self.expanded: bool = any(solution.expanded for solution in self._solutions)
         self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
         self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
@@ -111,9 +123,11 @@ class Plan:
                 "Inputs",
                 "\n".join(dict.fromkeys(line for part in self._parts for line in self._inputs(part))),
             )
-            yield f"As written: about {format_time(self.cost_before)}", self.before
+            yield f"As written: about {self._with_left(self.cost_before)}", self.before
         if self._solutions:
-            yield f"Optimized: about {format_time(self.cost_after)}", self.after
+            yield f"Optimized: about {self._with_left(self.cost_after)}", self.after
+            if once := "\n".join(self._once_lines()):
+                yield "Once, before the first iteration", once
             yield f"Stages, on {_describe(self._machine)}", "\n".join(self._stage_lines())
             yield "Choices, by predicted time and memory per task", "\n".join(self._choices())
         notes = [_CANCELLATION] * self.expanded
@@ -123,10 +137,24 @@ class Plan:
         notes += ["No plan fits in spores.task-memory."] * any(
             not s.schedule.fits(self._machine) for s in self._solutions
         )
+        notes += ["Some sizes are not known yet, and were made up. `compute` finds them out first."] * self._is_guess
+        notes += [concern for concern in self._concerns if not concern.startswith(("No plan", "Planning"))]
         if notes:
             yield "Notes", "\n".join(notes)
-        left = (f"{self._names.get(name) or key_split(name)}: {why}" for name, why in self.left_to_dask.items())
-        yield "Left to Dask", "\n".join(dict.fromkeys(left)) or "nothing"
+        yield "Left to Dask", "\n".join(dict.fromkeys(self._left_lines())) or "nothing"
+
+    def _with_left(self, seconds: float) -> str:
+        share = f", with {format_time(self.cost_left)} for what is left to Dask" * bool(self.cost_left)
+        return format_time(seconds + self.cost_left) + share
+
+    def _left_lines(self) -> Iterator[str]:
+        for name, why in self.left_to_dask.items():
+            line = f"{self._names.get(name) or key_split(name)}: {why}"
+            if step := self.steps_left.get(name):
+                sizes = f"{format_bytes(step.nbytes)} in chunks of up to {format_bytes(step.chunk_bytes)}"
+                costs = f"reads {format_bytes(step.bytes_read)}; {format_time(step.seconds)}"
+                line += f"\n    {_shape(step.shape)}; {sizes}; {costs}"
+            yield line
 
     def _leaves(self, part: Part) -> list[str]:
         return [self._names[name] for name in part.lifted.leaves]
@@ -143,15 +171,26 @@ class Plan:
         for n, part in enumerate(self._parts):
             if part.lowered:
                 solution, prefix = part.lowered, "s" if n == 0 else f"s{n + 1}."
-                yield from summarize(
-                    solution.schedule, solution.templates, self._leaves(part), part.lifted.scalars, prefix
+                leaves = self._leaves(part) + further_inputs(solution.once, self._leaves(part))
+                yield from summarize(solution.schedule, solution.templates, leaves, part.lifted.scalars, prefix)
+
+    def _once_lines(self) -> Iterator[str]:
+        for part in self._parts:
+            if once := part.lowered and part.lowered.once:
+                leaves = self._leaves(part)
+                yield from (f"{leaves[slot]}', a transposed copy of {leaves[slot]}" for slot in once.turned)
+                leaves += further_inputs(once, leaves)
+                named = dict(
+                    zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True)
                 )
+                called = {ref.node: name for ref, name in named.items()}
+                stages = summarize(once.schedule, once.templates, leaves, part.lifted.scalars, "t", called)
+                yield from (stage.formula for stage in stages)
 
     def _inputs(self, part: Part) -> Iterator[str]:
         for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
             kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
-            home = {"memory": "in memory", "cluster": "on the cluster", "lazy": "not computed yet"}[leaf.home]
-            guessed = leaf.sparse and leaf.home == "lazy" and not leaf.counted
+            home, guessed = _HOMES[leaf.home], leaf.sparse and leaf.home == "lazy" and not leaf.counted
             guess = " (so the entries are a guess: persist it first)" * guessed
             blocks = _shape(tuple(map(len, leaf.chunks)))
             yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {home}{guess}"
@@ -168,9 +207,12 @@ class Plan:
 
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
-            written = [other for other in solution.alternatives if other.name.startswith("as written")][:1]
-            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *written])):
+            if solution.alternatives[0].name.startswith("for these partitions"):
+                yield "The integer program chose this form together with its cuts, for its traffic and memory."
+            kinds = {other.name.partition(",")[0]: other for other in solution.alternatives[::-1]}
+            for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *kinds.values()])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
+                costs += f"; {format_bytes(int(other.moved))} moved" * self._machine.is_cluster
                 yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"
 
 
@@ -190,8 +232,8 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _shape(shape: tuple[int, ...]) -> str:
-    return " x ".join(f"{n:,}" for n in shape) or "1"
+def _shape(shape: tuple[int | None, ...]) -> str:
+    return " x ".join("?" if n is None else f"{n:,}" for n in shape) or "1"
 
 
 def _size(stage: StageSummary) -> str:

@@ -1,10 +1,14 @@
 """A schedule as rows of a table: one for each stage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..cost.machine import Machine
+from ..cost.stock import leftover_seconds
+from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
+from ..lower.lowering import Once
 from ..lower.schedule import Schedule
 from ..runtime.program import Kernel, Stage
 from .notation import Text, index_name, name_of
@@ -16,6 +20,7 @@ _METHODS = {
     "table": "constant",
     "one_hot": "one entry for each index",
     "top": "ranking",
+    "lapack": "LAPACK",
     "select": "lists the cells that lost their digits",
     "recompute": "as written, for the listed cells only",
     "settle": "with lost digits mended, or a warning",
@@ -38,12 +43,35 @@ class StageSummary(NamedTuple):
     task_bytes: int
 
 
+class StepLeft(NamedTuple):
+    """A step that stays Dask's. Its seconds are those of one pass over what it reads and makes."""
+
+    shape: tuple[int | None, ...]  # None where it is unknown, which counts as 1
+    nbytes: int
+    chunk_bytes: int
+    bytes_read: int
+    seconds: float
+
+
+def summarize_left(step: Leftover, machine: Machine) -> StepLeft:
+    made, read = step.made, sum(size.nbytes for size in step.reads)
+    return StepLeft(made.shape, int(made.nbytes), int(made.chunk_bytes), int(read), leftover_seconds(step, machine))
+
+
+def further_inputs(once: Once | None, leaves: Sequence[str]) -> list[str]:
+    """Names for what a loop makes before its first iteration."""
+    if once is None:
+        return []
+    return [f"{leaves[slot]}'" for slot in once.turned] + [f"c{n + 1}" for n in range(len(once.outputs))]
+
+
 def summarize(
     schedule: Schedule,
     templates: Sequence[Template],
     leaves: Sequence[str],
     scalars: Sequence[object],
     prefix: str,
+    called: Mapping[int, str] | None = None,
 ) -> list[StageSummary]:
     pipeline = schedule.pipeline
     names = {buffer: leaves[slot] for buffer, slot in pipeline.leaves.items()}
@@ -59,7 +87,7 @@ def summarize(
     rows: list[StageSummary] = []
     for number, (group, cut) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
-            names[stage.target] = f"{prefix}{len(rows) + 1}"
+            names[stage.target] = (called or {}).get(stage.target, f"{prefix}{len(rows) + 1}")
             shape = pipeline.buffers[stage.target].shape
             rows.append(
                 StageSummary(
@@ -99,6 +127,8 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
             text = Text(f"{op.attr:g}")
         elif op.kind == "table":
             text = Text(str(op.attr))
+        elif op.kind == "lapack":
+            text = Text(f"{op.attr}({', '.join(arg.text for arg in args[: 1 + (len(args) == 5)])})")
         elif op.kind in ("map", "reduce", "top", "one_hot"):
             name = (
                 op.attr.name if op.kind == "map" else name_of(op.kind, op.attr[0] if op.kind == "reduce" else op.attr)

@@ -35,7 +35,7 @@ def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value
 def to_coo(chunk: Any) -> sparse.COO:
     if scipy.sparse.issparse(chunk):
         entries = chunk.tocoo(copy=True)
-        entries.has_canonical_format = False  # a flag that is set may still mean sorted by columns
+        entries.has_canonical_format = chunk.format == "csr" and chunk.has_canonical_format  # others may go by columns
         entries.sum_duplicates()
         return coo(np.stack(entries.coords), entries.data, entries.shape)
     return chunk.asformat("coo") if is_sparse(chunk) else sparse.COO.from_numpy(np.asarray(chunk))
@@ -45,18 +45,39 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.todense() if is_sparse(value) else value)
 
 
-def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
-    """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+def ordered_coo(chunk: Any) -> sparse.COO:
+    """With its entries sorted row by row, which a `COO` made without checks need not have."""
+    chunk = to_coo(chunk)
+    if _in_order.get([chunk.coords], lambda: _check_order(chunk.coords, chunk.shape), chunk.shape):
+        return chunk
+    entries = canonical(chunk.coords, chunk.data, tuple((0, n) for n in chunk.shape))
+    return coo(entries.coords, entries.data, chunk.shape, chunk.fill_value)
+
+
+def known_to_be_ordered(chunk: sparse.COO) -> sparse.COO:
+    """Spares the check for a chunk that we made from checked ones."""
+    _in_order.get([chunk.coords], lambda: True, chunk.shape)
+    return chunk
+
+
+def usable(chunk: Any, box: Box) -> Any:
+    """As a NumPy or sparse array that fills the box."""
     if isinstance(chunk, np.ma.MaskedArray):
         raise TypeError("a chunk is a masked array, but its Dask array declares unmasked chunks")
     if not is_sparse(chunk):
         chunk = np.asarray(chunk)
-    if [n for n in chunk.shape if n != 1] != [n for n in extents(block.box) if n != 1]:
+    if [n for n in chunk.shape if n != 1] != [n for n in extents(box) if n != 1]:
         raise ValueError(
-            f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(block.box)} "
+            f"a chunk has shape {chunk.shape}, but its Dask array declares {extents(box)} "
             "(axes of length 1 aside). Pass the true `chunks=` to the step that made it, or, if its chunks were "
             "changed after that step, pass the array through `spores_dask.asarray`."
         )
+    return chunk
+
+
+def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
+    """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+    chunk = usable(chunk, block.box)
     if not (block.pattern_only or _fits(chunk, buffer.dtype)):
         raise TypeError(
             f"a chunk has dtype {chunk.dtype}, but its Dask array declares {buffer.dtype}. "
@@ -65,7 +86,8 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if block.fill:
         return _from_filled(chunk, block, *block.fill)
     if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
-        return _from_sparse(chunk, block, buffer.dtype)
+        entries = _from_sparse(chunk, block, buffer.dtype)
+        return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
     return _from_dense(to_numpy(chunk), block.box, buffer)
 
 
@@ -95,6 +117,8 @@ def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:
 
 
 def _from_sparse(chunk: Any, block: Block, dtype: str) -> Entries:
+    if isinstance(chunk, sparse.GCXS) and chunk.ndim == 2 and chunk.compressed_axes == (0,):
+        chunk = scipy.sparse.csr_array((chunk.data, chunk.indices, chunk.indptr), chunk.shape)  # which converts sooner
     if not isinstance(chunk, sparse.COO):
         chunk = chunk.asformat("coo")
     coords, data, shape = np.asarray(chunk.coords), np.asarray(chunk.data, dtype), extents(block.box)
@@ -145,9 +169,11 @@ def _write(value: np.ndarray | Entries, chunk: Chunk) -> Any:
     values = values.reshape([n if axis in chunk.axes else 1 for axis, n in enumerate(chunk.shape)])
     if repeated:
         values = np.broadcast_to(values, chunk.shape).copy()
+    if not chunk.shape:
+        return sparse.COO.from_numpy(values) if chunk.sparse else values[()]
     if chunk.sparse:
         return _to_coo(sparsify(Tile(values, tuple((0, n) for n in chunk.shape))), chunk, range(values.ndim))
-    return values if chunk.shape else values[()]
+    return values
 
 
 def _to_coo(piece: Entries, chunk: Chunk, axes: Any = None) -> sparse.COO:

@@ -15,8 +15,9 @@ from ..exceptions import TracingError
 
 def refuse() -> NoReturn:
     raise TracingError(
-        "A function under spores_dask.function needs the value of a traced argument, as `if`, `while`, "
-        "`float()` and `.compute()` do. It runs once, before there are values. Use `dask.array.where` to "
+        "A function that spores_dask traces needs the value of a traced argument, as `if`, `while`, `float()` and "
+        "`.compute()` do, and SciPy's and pandas' objects unless they went through `spores_dask.asarray`. "
+        "It runs once, before there are values. Use `dask.array.where` to "
         "choose between values, or move the branch out of the function, and return whatever is needed outside."
     )
 
@@ -27,7 +28,10 @@ def placeholder(value: Any, prefix: str = "argument") -> Array:
         chunks, meta = value.chunks, meta_of(value)
     else:
         chunks, meta = tuple((n,) for n in value.shape), np.empty((0,) * value.ndim, value.dtype)
-    name = f"{prefix}-{uuid.uuid4().hex}"
+    return named_placeholder(f"{prefix}-{uuid.uuid4().hex}", chunks, meta)
+
+
+def named_placeholder(name: str, chunks: Any, meta: Any) -> Array:
     keys = itertools.product([name], *(range(len(own)) for own in chunks))
     graph = HighLevelGraph({name: {key: Task(key, refuse) for key in keys}}, {name: set()})
     return make_array(graph, name, chunks, meta)

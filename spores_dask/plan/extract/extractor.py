@@ -1,14 +1,13 @@
 """From a value graph to the cheapest choice of options."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
-from ...cost.operators import Rates
-from ...ir.inputs import Input, Output
+from ...ir.inputs import Output
 from ...ir.nodes import Ref
 from ..search.budget import Budget
-from ..search.values import Form
 from . import ilp
 from .greedy import greedy, improve, price
 from .options import Choice, Goal, Option, Options
@@ -23,6 +22,7 @@ class Extraction(NamedTuple):
     options: Options
     table: dict[Goal, list[Option]]
     sparse: list[bool]  # is each output zero outside a pattern?
+    splits: Mapping[Goal, int] = MappingProxyType({})  # the label along which a goal's work is to be cut
 
     @property
     def price(self) -> float:
@@ -34,17 +34,14 @@ class Extraction(NamedTuple):
 
 
 def extract(
-    forms: dict[int, list[Form]],
+    options: Options,
     outputs: Sequence[Ref],
-    inputs: Sequence[Input],
     wanted: Sequence[Output],
-    rates: Rates,
     budget: Budget,
     ceiling: float = math.inf,
     by_nonzeros: bool = False,
 ) -> Extraction | None:
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
-    options = Options(forms, inputs, rates)
     patterns = options.patterns
     sparse = [own.sparse is not False and patterns.is_sparse(r.node) for r, own in zip(outputs, wanted, strict=True)]
     roots = [

@@ -6,7 +6,8 @@ inline goals, and needs no rule of its own. A *sampled* goal is a product of spa
 pattern's entries only.
 
 An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
-*watched* value, where its operands' magnitudes show what was lost.
+*watched* value, where its operands' magnitudes show what was lost. So is a sum over a squared product whose sums
+were interchanged.
 """
 
 import math
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 from ...cost.operators import Rates
 from ...ir.inputs import Input
+from ...ir.loops import ITERATIONS, Loop
 from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
 from ...runtime.matrices import is_matrix_product
 from ..search.values import Form, Origin
@@ -23,6 +25,7 @@ from .patterns import Pattern, Patterns, labels_of, relabel
 from .recipes import Recipes
 
 LANE = -1  # an axis of an inline value that the pattern does not have
+ANYWHERE = -3
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
@@ -37,10 +40,12 @@ class Goal(NamedTuple):
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
+    is_term: bool = False  # of a dense goal: only a watch reads it, so its sums may be interchanged
+    cut: int = ANYWHERE  # see `partitions`
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, top, one_hot, visit, watched.
+    """Methods of stored goals: source, loop, blas, product, top, one_hot, lapack, visit, watched.
 
     Of the others: driver, read, compute.
     """
@@ -69,13 +74,17 @@ def inline(ref: Ref, pattern: Pattern) -> Goal:
 class Options:
     """Lists and prices the options of each goal."""
 
-    def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates) -> None:
-        self.inputs, self.rates = inputs, rates
+    def __init__(
+        self, forms: dict[int, list[Form]], inputs: Sequence[Input], rates: Rates, loop: Loop | None = None
+    ) -> None:
+        self.inputs, self.rates, self.loop = inputs, rates, loop
         self.patterns = Patterns(forms, inputs)
         self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
-        self.forms = {value: _accurate(own) for value, own in self.all_forms.items()}
+        self.squaring = {value for value, own in forms.items() if any(Origin.SQUARING in f.origin for f in own)}
+        self.forms = {value: _accurate(own, value in self.squaring) for value, own in self.all_forms.items()}
         self.recipes = Recipes(self.all_forms, inputs, rates.machine)
         self._regrouped = _regrouped(self.all_forms, self.forms)
+        self._constant = _constant(self.all_forms, loop.constant) if loop else set()
 
     def shape(self, value: int) -> tuple[int, ...]:
         return self.all_forms[value][0].node.shape
@@ -94,18 +103,34 @@ class Options:
                     "terms": self._terms,
                     "sampled": self._sampled,
                 }[goal.storage]
-                found[goal] = [option for option in make(goal) if option.seconds <= ceiling]
+                times = ITERATIONS if self.is_made_once(goal) else 1
+                own = (option for option in make(goal) if option.seconds <= ceiling * times)
+                found[goal] = [
+                    o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in own
+                ]
                 pending += [need for option in found[goal] for need in option.needs]
         return found
 
+    def is_made_once(self, goal: Goal) -> bool:
+        """Will a loop keep it from one iteration to the next?"""
+        if goal.value not in self._constant or goal.storage != "dense":
+            return False
+        return math.prod(self.shape(goal.value)) <= max((leaf.stored for leaf in self.inputs), default=0)
+
+    def _reads_constants(self, option: Option) -> bool:
+        return self._constant.issuperset(need.value for need in option.needs)
+
     def _dense(self, goal: Goal) -> Iterator[Option]:
-        for form in self.forms[goal.value]:
+        for form in _accurate(self.all_forms[goal.value], False) if goal.is_term else self.forms[goal.value]:
             node = form.node
             if not node.operands:
                 if not self.patterns.is_sparse(goal.value):
                     yield Option("source", form=form)
             elif node.op == "top":
                 yield from self._ranking(form)
+            elif node.op == "lapack":
+                needs, matrix = tuple([Goal("dense", ref.node) for ref in node.operands]), node.operands[0].node
+                yield Option("lapack", needs, self.rates.lapack(node, math.prod(self.shape(matrix))), form)
             elif node.op == "one_hot":
                 continue
             elif node.attr != AT:
@@ -116,7 +141,7 @@ class Options:
                 if node.op in ("sum", "copy") or (node.op == "fold" and node.operands[1:]):
                     yield from self._visits(node.operands[0], form, sparse=False)
         yield from self._visits(self._whole(goal.value), None, sparse=False)
-        if goal.value in self._regrouped and self.recipes.is_sum(goal.value):
+        if not goal.is_term and goal.value in self._regrouped and self.recipes.is_sum(goal.value):
             recipe = self.recipes.of(goal.value)
             needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
             yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
@@ -144,11 +169,14 @@ class Options:
 
     def stored(self, value: int) -> Goal:
         """The plainest way to have a value in memory."""
-        is_source = not self.all_forms[value][0].node.operands
+        node = self.all_forms[value][0].node
+        is_source = not node.operands or node.op == "one_hot"
         return Goal("sparse" if is_source and self.patterns.is_sparse(value) else "dense", value)
 
     def _terms(self, goal: Goal) -> Iterator[Option]:
         yield Option("read", (Goal("dense", goal.value),))
+        if goal.value in self.squaring:
+            yield Option("read", (Goal("dense", goal.value, is_term=True),))
         for form in self.all_forms[goal.value] if goal.value in self._regrouped else ():
             if form.node.op in _TERM_OPERATORS and form.node.dtype == FLOAT:
                 needs = tuple([Goal("terms", ref.node) for ref in form.node.operands])
@@ -280,7 +308,7 @@ class Options:
             )
             if len(pattern) == 1 and sorted(labels) == [0, 1] and pattern[0].labels == (0, 1):
                 yield Option("read", (goal._replace(storage="sampled"),), self.rates.look_up(entries, entries, True))
-        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot")):
+        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot", "lapack")):
             node = form.node
             own = [*labels, *[LANE] * len(node.summed)]
             operands = [ref.relabel(own) for ref in node.operands]
@@ -294,12 +322,25 @@ class Options:
                 yield Option("compute", needs, seconds, form, bias=_bias(form))
 
 
+def _constant(forms: dict[int, list[Form]], slots: frozenset[int]) -> set[int]:
+    """The values that can be made from the inputs in these slots alone."""
+    found, count = set[int](), -1
+    while len(found) > count:
+        count = len(found)
+        for value in forms.keys() - found:
+            nodes = (form.node for form in forms[value] if form.node.op != "leaf" or form.node.attr in slots)
+            if any(found.issuperset(ref.node for ref in node.operands) for node in nodes):
+                found.add(value)
+    return found
+
+
 def _bias(form: Form) -> float:
     return 1.0 if form.written else _REWRITTEN
 
 
-def _accurate(own: list[Form]) -> list[Form]:
-    """Without the additions that can cancel. A user may also have written a sum both ways."""
+def _accurate(own: list[Form], is_squaring: bool) -> list[Form]:
+    """Without the additions and interchanges that can cancel. A user may also have written a sum both ways."""
+    own = [form for form in own if not is_squaring or Origin.ACCURATE in form.origin or not form.node.operands]
     summed = any(form.written and form.node.op == "sum" for form in own)
     return [f for f in own if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
 

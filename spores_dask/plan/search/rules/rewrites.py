@@ -69,7 +69,25 @@ def _count_absent_cells(program: Rewriter, node: Node) -> Ref | None:
     if node.attr == "multiply":
         value = program.map(Call("power", (dtype, dtype)), (value, absent), dtype)
     parts = program.fold(node.attr, (body, pattern), over, dtype), program.fold(node.attr, (value, absent), rest, dtype)
+    if node.attr == "multiply" and dtype == FLOAT and background.value == program.zero:
+        # The entries may overflow, where in NumPy's order a zero comes first.
+        overflows = program.map(Call("isinf", (dtype,)), parts[:1], "bool")
+        is_zero = program.map(Call("greater", (dtype, dtype)), (overflows, parts[1]), "bool")
+        parts = program.map(Call("where", ("bool", dtype, dtype)), (is_zero, program.zero, parts[0])), parts[1]
     return program.map(Call(node.attr, (dtype, dtype)), parts, dtype)
+
+
+def _sum_terms_apart(program: Rewriter, node: Node) -> Ref | None:
+    """Σ (a + B @ C) = Σ a + Σ B @ C, in which C can be summed first. The product was rounded as much already."""
+    is_sum = node.op == "sum" and node.dtype == FLOAT
+    terms = program.opened(node.operands[0], "add") if is_sum else None
+    if terms is None or terms.dtype != FLOAT or terms.is_large(program.least_large):
+        return None
+    unscaled = ((program.opened(ref, "scale") or node._replace(operands=(ref,))).operands[0] for ref in terms.operands)
+    if not any(program.nodes[ref.node].op == "sum" and node.over.keys() & ref.labels for ref in unscaled):
+        return None
+    a, b = (program.sum(ref, node.over) for ref in terms.operands)
+    return program.add(a, b)
 
 
 def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
@@ -135,6 +153,7 @@ PREPARE: dict[str, Rewrite] = {
     "an outer product divides by factors": _split_reciprocal,
     "NaN is where an operand's is": without_nan,
     "a reduction counts its absent cells": _count_absent_cells,
+    "a sum takes a product apart": _sum_terms_apart,
     "a ranking visits the entries": _rank_entries,
     "equal to a position is one-hot": _equal_to_position,
 }
