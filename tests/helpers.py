@@ -49,6 +49,20 @@ def to_dask(values, chunks, kind="coo"):
     return da.from_array(FORMATS[kind](values), chunks=chunks, asarray=False, name=False).persist()
 
 
+def saved(folder, content, name="data"):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def cells_of(source, **options):
+    """A table's entries, by their ids."""
+    matrix, rows, cols = sd.read_triplets(source, **options)
+    entries = matrix.compute()
+    ids = zip(rows[entries.coords[0]].tolist(), cols[entries.coords[1]].tolist(), strict=True)
+    return dict(zip(ids, entries.data.tolist(), strict=True))
+
+
 def optimized(*arrays):
     """The values of the arrays, after checking that our own tasks make them, chunk by chunk, as declared."""
     results = sd.optimize(*arrays)

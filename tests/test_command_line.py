@@ -4,10 +4,12 @@ import socket
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
 from sklearn.datasets import dump_svmlight_file
+from sklearn.linear_model import PoissonRegressor
 
 import spores_dask as sd
 from spores_dask.bench.cases import CASES, Case
@@ -45,6 +47,32 @@ def test_from_svmlight_to_predictions(run):
     dump_svmlight_file(x, y := (x[:, 0] > 0) * 7, "data.svm", zero_based=False)
     run("fit", "mlr", "data.svm", "--out", "model", "-C", "100")
     assert [int(line.split(",")[0]) for line in run("predict", "model", "data.svm").split()[1:]] == y.tolist()
+
+
+def test_fit_says_what_it_understood_and_takes_the_readers_arguments(run):
+    Path("pairs.csv").write_text("alice,book\nbob,pen\ncy,ink\ncy,ink\n")
+    Path("ratings.csv").write_bytes("user,item,n\n就,x,5\n植,x,3\n植,x,1\n".encode("shift_jis"))
+    assert "--encoding" in run("fit", "als", "ratings.csv", "--out", "m", status=2)
+    said = run("fit", "als", "ratings.csv", "--out", "m", "--encoding", "shift_jis", "--duplicates", "last")
+    assert "rows from 'user', columns from 'item', values from 'n'" in said
+    assert "2 x 1, 2 entries, 1 more repeated a cell (the last is kept)" in said
+    assert "--header or --no-header" in run("fit", "pnmf", "pairs.csv", "--out", "n", status=2)
+
+
+@pytest.mark.parametrize("name", ["claims.csv", "claims.parquet"])
+def test_a_table_with_a_target(run, name):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(size=90), "area": rng.choice(["n", "s"], 90), "w": rng.random(90)})
+    table = table.assign(logged=rng.random(90), claims=rng.poisson(3, 90))
+    table.to_csv(name, index=False) if name.endswith("csv") else table.to_parquet(name)
+    flags = "--family poisson --target claims --weights w --offset logged".split()
+    assert "features 'age', 'area' (2 levels)" in run("fit", "glm", name, "--out", "m", *flags)
+    design, scale = np.c_[table.age, table.area == "s"], np.exp(table.logged)
+    theirs = PoissonRegressor(alpha=0, tol=1e-9).fit(design, table.claims / scale, table.w * scale)
+    predicted = list(map(float, run("predict", "m", name).split()[1:]))
+    np.testing.assert_allclose(predicted, theirs.predict(design) * scale, rtol=1e-4)
+    run("fit", "mlr", name, "--out", "k", "--target", "area", "--columns", "age", "w")
+    assert {line[0] for line in run("predict", "k", name).split()[1:]} <= {"n", "s"}
 
 
 def test_explain_parses_and_never_evaluates(run):

@@ -16,7 +16,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 import spores_dask as sd
 from spores_dask.io import pieces, text
 
-from .helpers import dense, random_sparse
+from .helpers import dense, random_sparse, saved
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 RATINGS = [("ann", "Amélie", 4.5), ("bob", "Up", 3.0), ("ann", "Up", 1.25), ("cy", "007", 2.0)]
@@ -24,12 +24,6 @@ RATINGS = [("ann", "Amélie", 4.5), ("bob", "Up", 3.0), ("ann", "Up", 1.25), ("c
 
 def read(path, **options):
     return dense(sd.read_matrix(path, **options).compute())
-
-
-def saved(folder, content, name="data"):
-    path = folder / name
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])

@@ -130,8 +130,8 @@ class Expressions(Builder):
                 best, position = self.ranked(top, [best], label, size, FLOAT)
                 here = self.function("equal", (position, self.positions(label, size)), ("int64",) * 2, "bool")
                 hit = self.function("logical_and", (hit, here), ("bool",) * 2, "bool") if hit else here
-        size = self.function("absolute", (best,), (FLOAT,), FLOAT)
-        margin = self.scale(_ROUNDING, self.function("minimum", (size, self.number(1e308)), (FLOAT,) * 2, FLOAT))
+        height = self.function("absolute", (best,), (FLOAT,), FLOAT)
+        margin = self.scale(_ROUNDING, self.function("minimum", (height, self.number(1e308)), (FLOAT,) * 2, FLOAT))
         bound = self.function("subtract" if is_largest else "add", (best, margin), (FLOAT,) * 2, FLOAT)
         near = self.function("greater_equal" if is_largest else "less_equal", (x, bound), (node.dtype,) * 2, "bool")
         hit = self.function(
