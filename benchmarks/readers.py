@@ -1,6 +1,7 @@
 """Each reader's time over the fastest plain reader's of its format, and its peak memory over the matrix's bytes."""
 
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,31 @@ class Readers:
         before = metered(lambda: None, None)[-1]["peak_memory"]
         X, _, measures = metered(partial(sd.read_matrix, f"large.{name}"), None)
         return (measures["peak_memory"] - before) / sum(block.compute().nbytes for block in X.blocks)
+
+
+class Stored:
+    """`write_matrix` and its folder, against SciPy's `.npz` without compression."""
+
+    unit = "times"
+
+    def setup(self) -> None:
+        self.folder = TemporaryDirectory()
+        self.X = Operands.generate(environment.SIZE).X
+        self.writers = {
+            "plain": partial(scipy.sparse.save_npz, f"{self.folder.name}/X.npz", as_scipy(self.X), compressed=False),
+            "ours": partial(sd.write_matrix, self.X, f"{self.folder.name}/X.zarr", overwrite=True),
+        }
+        for write in self.writers.values():
+            write()
+
+    def teardown(self) -> None:
+        self.folder.cleanup()
+
+    def track_writing_over_plain(self) -> float:
+        seconds = timed_in_turns(self.writers, 3)
+        return seconds["ours"] / seconds["plain"]
+
+    def track_opening_over_plain(self) -> float:
+        plain = partial(scipy.sparse.load_npz, f"{self.folder.name}/X.npz")
+        seconds = timed_in_turns({"plain": plain, "ours": partial(sd.read_matrix, f"{self.folder.name}/X.zarr")}, 7)
+        return seconds["ours"] / seconds["plain"]

@@ -65,7 +65,7 @@ def test_a_table_with_a_target(run, name):
     table = pd.DataFrame({"age": rng.normal(size=90), "area": rng.choice(["n", "s"], 90), "w": rng.random(90)})
     table = table.assign(logged=rng.random(90), claims=rng.poisson(3, 90))
     table.to_csv(name, index=False) if name.endswith("csv") else table.to_parquet(name)
-    flags = "--family poisson --target claims --weights w --offset logged".split()
+    flags = ["--family", "poisson", "--target", "claims", "--weights", "w", "--offset", "logged"]
     assert "features 'age', 'area' (2 levels)" in run("fit", "glm", name, "--out", "m", *flags)
     design, scale = np.c_[table.age, table.area == "s"], np.exp(table.logged)
     theirs = PoissonRegressor(alpha=0, tol=1e-9).fit(design, table.claims / scale, table.w * scale)

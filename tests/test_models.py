@@ -199,7 +199,7 @@ def test_saved_files_are_guarded(tmp_path):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match="damaged"):
         models.load(path)
-    np.savez(tmp_path / "new.npz", header=json.dumps({"format": "spores-dask model", "version": 2}))
+    np.savez(tmp_path / "new.npz", header=json.dumps({"format": "spores-dask model", "version": 3}))
     with pytest.raises(ValueError, match="newer"):
         models.load(tmp_path / "new.npz")
     np.savez(tmp_path / "pickled.npz", header=np.array({}, object))

@@ -68,11 +68,11 @@ def choose(table: Table, wanted: Columns) -> tuple[int, ...]:
     plain = list(map(_plain, table.names)) if table.names else ["?"] * table.width
     plain = [name if name != "i" or "j" in plain else "?" for name in plain]  # beside u, it is the item
     named = [next((n for n, name in enumerate(plain) if re.fullmatch(role, name)), None) for role in _ROLES]
-    sure, aside = None not in named[:2], {*table.index, *table.partition}
+    sure, aside = None not in named[:2], {*table.indexed, *table.partition}
     ignored = f"{_INDEX}|{_TIME}" + "|id" * sure
     usable = [n for n in range(table.width) if n in named or not (n in aside or re.fullmatch(ignored, plain[n]))]
-    if not sure and len(table.index) == 2 and len(usable) <= 1 + len({*named} & aside):  # as groupby leaves them
-        usable = [*table.index, *(n for n in usable if n not in table.index)]
+    if not sure and len(table.indexed) == 2 and len(usable) <= 1 + len({*named} & aside):  # as groupby leaves them
+        usable = [*table.indexed, *(n for n in usable if n not in table.indexed)]
     elif not sure and any(not re.fullmatch(f"{ignored}|{_PERIOD}|id|index", plain[n]) for n in aside - {*named}):
         raise _doubt(table, "its index or its folders' names could hold an id")
     unused = [n for n in usable if n not in named]

@@ -39,7 +39,7 @@ def name_of(table: Table, column: Column) -> Column:
 
 def other_columns(table: Table, taken: Sequence[Column]) -> list[Column]:
     """All but those, and but a data frame's index."""
-    left = {*positions(table, taken), *table.index}
+    left = {*positions(table, taken), *table.indexed}
     return [
         name_of(table, n)
         for n in range(table.width)

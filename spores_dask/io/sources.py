@@ -37,7 +37,9 @@ class File(NamedTuple):
     def open(self) -> Iterator[Any]:
         with ExitStack() as stack:
             file = stack.enter_context(self.fs.open(self.path))
-            yield _Nameless(stack.enter_context(zipfile.ZipFile(file)).open(self.member) if self.member else file)
+            if self.member:
+                file = stack.enter_context(zipfile.ZipFile(file)).open(self.member)
+            yield _Nameless(file)
 
 
 class _Nameless(io.BufferedReader):

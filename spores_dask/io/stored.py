@@ -171,7 +171,8 @@ def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
     height = math.ceil(header.shape[0] / chunk_count(header.entries)) or 1
     dtype = [*header.dtypes, "float64"][2]
     sizes = normalize((height, -1) if is_auto(chunks) else chunks, header.shape, dtype)
-    entries = np.outer(*sizes).ravel() / max(1, math.prod(header.shape)) * header.entries  # only their sum is known
+    density = header.entries / max(1, math.prod(header.shape))  # only the total of the entries is known
+    entries = density * np.outer(sizes[0], sizes[1]).ravel()
 
     def ids() -> tuple[np.ndarray, np.ndarray]:
         return _first_fields(features, header.shape[0]), _first_fields(barcodes, header.shape[1])

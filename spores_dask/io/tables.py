@@ -34,7 +34,7 @@ class Table(NamedTuple):
     width: int
     sample: list[list[str]]  # its first rows, as text
     parts: Callable[[Kinds], list[Any]]
-    index: tuple[int, ...] = ()  # the columns that are a data frame's index
+    indexed: tuple[int, ...] = ()  # the columns that are a data frame's index
     partition: tuple[int, ...] = ()  # and those that come from the names of folders
 
 

@@ -57,7 +57,8 @@ def shown(data: bytes) -> str:
 def _opened(file: File) -> Iterator[tuple[Any, bool]]:
     """Yields the stream, and whether it is the file's own bytes."""
     try:
-        with file.open() as raw, xopen(raw, "rb", threads=0) as stream:
+        with file.open() as raw, xopen(raw, "rb", threads=0) as unpacked:
+            stream: Any = unpacked
             # Where a character may hide a delimiter or a line's end, as in UTF-16, lines can be cut only in UTF-8.
             if file.encoding or b"\0" in stream.peek(512)[:512]:
                 encoding = file.encoding or encoding_of(stream.peek(512)[:512])

@@ -15,7 +15,7 @@ from ..io.atomic import write_atomically
 from .kept import Kept
 
 T = TypeVar("T")
-FORMAT, VERSION = "spores-dask model", 1
+FORMAT, VERSION = "spores-dask model", 2
 MAPPED_BYTES = 2**28  # a larger array is read from the disk as it is used
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
