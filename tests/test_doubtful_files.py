@@ -111,3 +111,38 @@ def test_one_long_id_takes_only_its_own_room(tmp_path):
     sd.models.ALS(1, max_iter=1, tol=0).fit(X).set_source(rows, cols).save(tmp_path / "m")
     assert (tmp_path / "m").stat().st_size < 10**7
     np.testing.assert_array_equal(sd.models.load(tmp_path / "m").get_source().row_ids, rows)
+
+
+@pytest.mark.parametrize("header", ["index,user_id,item_id", "id,src,dst"])
+def test_numbers_of_the_lines_are_neither_ids_nor_values(tmp_path, header):
+    assert cells_of(saved(tmp_path, f"{header}\n0,5,6\n1,6,7\n2,7,5\n")) == {(5, 6): 1, (6, 7): 1, (7, 5): 1}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,customer,sku\n0,5,6\n1,6,7\n2,7,5\n",
+        "from,to,time\n1,2,3.5\n2,3,4.25\n",
+        "gene,ctrl,treated\n" + "".join(f"g{n},{n * 7 % 31},{n * 5 % 23}\n" for n in range(30)),
+        ",Alien,Heat,Up\n" + "".join(f"{n},{n % 5 + 1},{n % 4 + 1},{n % 3 + 2}\n" for n in range(30)),
+    ],
+    ids=["numbered lines", "a duration", "two samples", "three films"],
+)
+def test_three_columns_that_may_not_be_triplets_ask_for_columns(tmp_path, content):
+    with pytest.raises(ValueError, match="`columns`"):
+        sd.read_triplets(saved(tmp_path, content))
+
+
+def test_an_id_that_one_part_has_as_a_float_is_one_id_or_brings_a_warning(tmp_path):
+    for name, user, item in (("a", 1, 10), ("b", 2, 10.0)):
+        part = pd.DataFrame({"user": [user], "item": [item]})
+        part.to_parquet(tmp_path / f"_{name}.parquet")
+        part.to_csv(tmp_path / f"{name}.csv", index=False)
+    assert cells_of(tmp_path / "*.parquet") == {(1, 10): 1, (2, 10): 1}
+    with pytest.warns(UserWarning, match="both '10' and '10.0'"):
+        sd.read_triplets(tmp_path / "*.csv")
+
+
+def test_a_position_that_is_another_column_s_name_brings_a_warning():
+    with pytest.warns(UserWarning, match="taken as a position"):
+        sd.read_triplets(pd.DataFrame([[1, 2, 3]], columns=[2, 0, 1]), columns=[2, 0, 1])

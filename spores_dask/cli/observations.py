@@ -28,7 +28,10 @@ def for_fitting(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, 
     )
     if options.model != "glm":
         kinds[roles["target"]] = kind_of(first, roles["target"])
-    values = read_columns(tables, kinds)
+    try:
+        values = read_columns(tables, kinds)
+    except ValueError as error:
+        raise ValueError(f"{error}\nA column of codes that are not all numbers needs --categorical.") from None
     # Without a penalty, all of a category's levels and an intercept would have no one best fit.
     skip_first = options.model == "glm" and options.fit_intercept
     features = [feature_of(own, values[own], skip_first, bool(options.columns) or own in categories) for own in chosen]

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import warnings
 from collections.abc import Sequence
 
 from .tables import Table
@@ -15,7 +16,9 @@ _ROLES = (
 )
 _ENDS = r"(from|to|src|dst|node\d?|id\d)(node)?(id)?"  # of an edge. They show a header, but not which is the row.
 _INDEX = r"|unnamed0|indexlevel\d|nulldaskindex"
+_SERIAL = r"id|index|level0|row(index|nr|number)"  # of the lines, in the first column
 _TIME = r"time(stamp)?|date"
+_FEW_ROWS = 20  # in fewer, triplets may look like anything
 _PERIOD = r"year|month|week|day|hour|dt|ds|ts|.*timestamp.*|.*date"
 # Seconds since 1970, from 1980 to 2039, in any unit down to nanoseconds; or a day as 20240131.
 _STAMP = re.compile(r"([3-9]\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?|1\.\d+e\+(09|12|15|18)|(19|20)\d\d[01]\d[0-3]\d(\.0)?")
@@ -46,6 +49,11 @@ def positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
     for own in wanted:
         if isinstance(own, numbers.Integral):
             matches = [int(own)] if 0 <= own < table.width else []
+            if str(own) in names and (other := names.index(str(own))) != own:
+                warnings.warn(
+                    f"{table.name}: {own} is taken as a position from 0. The column named {own} is at {other}.",
+                    stacklevel=1,
+                )
         else:
             matches = [n for n, name in enumerate(names) if name == own]
             matches = matches or [n for n, name in enumerate(names) if name.lower() == str(own).lower()]
@@ -70,6 +78,8 @@ def choose(table: Table, wanted: Columns) -> tuple[int, ...]:
     named = [next((n for n, name in enumerate(plain) if re.fullmatch(role, name)), None) for role in _ROLES]
     sure, aside = None not in named[:2], {*table.indexed, *table.partition}
     ignored = f"{_INDEX}|{_TIME}" + "|id" * sure
+    if id_names(plain) and re.fullmatch(_SERIAL, plain[0]):
+        ignored += f"|{plain[0]}"
     usable = [n for n in range(table.width) if n in named or not (n in aside or re.fullmatch(ignored, plain[n]))]
     if not sure and len(table.indexed) == 2 and len(usable) <= 1 + len({*named} & aside):  # as groupby leaves them
         usable = [*table.indexed, *(n for n in usable if n not in table.indexed)]
@@ -102,8 +112,14 @@ def _objection(
             or re.search(r"(_id|_ID|Id)$", table.names[n] if table.names else "")
         ):
             return f"column {n} looks like a time or an id, and not like a value"
+    for n in (n for n in range(table.width) if len(found) < 3 and plain[n] == "time"):
+        if numeric[n] and not stamps[n] and any(re.search(r"[.,]\d*[1-9]", own) for own in columns[n]):
+            return f"column {n} could be a point in time, or a duration that is the value"
     if sure:
         return ""
+    distinct = [len({*own}) == len(own) > 2 for own in columns]
+    if not valued and found[2:] and any(distinct[n] and re.fullmatch(_SERIAL, plain[n]) for n in found[:2]):
+        return "one of the ids looks like a number of the lines"
     labelled = any(is_index(plain[n]) and not numeric[n] for n in range(table.width) if n not in usable)
     wide = len(usable) > 5 or (len(usable) > 3 and not any(stamps[n] for n in usable[3:]))
     fractions = [
@@ -111,11 +127,19 @@ def _objection(
     ]
     stems = [re.sub(r"\d+", "0", plain[n]) for n in found]
     labelled |= len(stems) > 2 and stems[0] != stems[1] == stems[2]  # as in gene,sample1,sample2
+    if table.names and len(table.sample) >= _FEW_ROWS and found[2:] and not re.fullmatch(_ROLES[1], plain[found[1]]):
+        indexed = any(distinct[n] for n in range(found[1]))  # a line for each row, and two columns of one scale
+        tops = sorted(max(abs(_number(own)) for own in columns[n]) for n in found[1:] if numeric[n])
+        labelled |= indexed and len(tops) == 2 and tops[1] <= 3 * tops[0] and not id_names(plain)
     if not valued and (any(fractions) or ((wide or labelled) and all(numeric[n] for n in usable[1:]))):
         return "this looks like a dense table or like adjacency lists, which are not triplets"
     if any(2 * sum(bool(_LIST.fullmatch(own)) for own in columns[n]) > len(columns[n]) for n in found[:2]):
         return "an id looks like a list, as in adjacency lists or under a wrong `delimiter`"
     return ""
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", ".").replace("−", "-"))
 
 
 def _doubt(table: Table, cause: str) -> ValueError:

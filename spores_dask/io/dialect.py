@@ -105,7 +105,7 @@ def _find_delimiter(top: Block, candidates: list[str]) -> tuple[str, list[Record
     readings = {own: list(itertools.islice(records(top, own), HEAD_LINES)) for own in candidates}
     if not all(readings.values()):
         raise ValueError(f"{top.file} is empty")
-    fitting = {own for own, rows in readings.items() if _width(rows) > 1}
+    fitting = {own for own, rows in readings.items() if _width(rows) > 1 or len(candidates) == 1}
     scores = {own: _evidence(own, readings[own], fitting - {own, " "}) for own in sorted(fitting)}
     best = [own for own, score in scores.items() if score == max(scores.values())]
     if len(best) != 1:

@@ -17,7 +17,7 @@ from .tables import Table
 from .triplets import with_shared_header
 
 Column = str | int  # by name or by position
-_QUANTITY = re.compile(r"(?i)[$€£¥]? ?[-+−]?[.,]?\d[\d.,'\s]*(e[-+]?\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?")
+_QUANTITY = re.compile(r"(?i)[$€£¥]? ?[-+−]?(?!0\d)[.,]?\d[\d.,'\s]*(e[-+]?\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?")
 _FEW_LEVELS = 20  # more than this, and nearly one for each row, make a column an id
 
 

@@ -72,9 +72,10 @@ def read_matrix(
 ) -> Array:
     """A matrix from Matrix Market, `.npz`, triplets, svmlight's features, h5ad, zarr or a Cell Ranger folder.
 
-    The arguments are those of `read_triplets`. The last three formats open lazily. The others are read into
-    memory, on the cluster if they are large or have parts. The result has `sparse.COO` chunks, or NumPy's for
-    Matrix Market's array form. A broken file raises a ValueError that names the line and the cause.
+    The arguments are those of `read_triplets`. The last three formats open lazily, and Cell Ranger's has a row
+    for each feature. The others are read into memory, on the cluster if they are large or have parts. The result has
+    `sparse.COO` chunks, or NumPy's for Matrix Market's array form. A broken file raises a ValueError that names the
+    line and the cause.
     """
     options = Options(
         columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options

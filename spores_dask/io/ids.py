@@ -76,6 +76,9 @@ def _as_list(ids: Listed) -> list[Any]:
 
 def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, str]:
     """The ids of the axis, the position of each item of the lists, and a warning if some have none."""
+    if any(pa.types.is_floating(own.type) for own in lists) and not any(own.type == pa.string() for own in lists):
+        with suppress(pa.ArrowException):  # pandas makes floats of the integers in a part that once lacked a value
+            lists = [own.cast("int64") if pa.types.is_floating(own.type) else own for own in lists]
     whole = all(pa.types.is_signed_integer(own.type) for own in lists)
     if whole or any(own.type != pa.string() for own in lists) or sum(own.nbytes for own in lists) >= 2**31:
         lists = [own.cast("int64") if whole else as_text(own) for own in lists]
@@ -97,8 +100,15 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
         if len(unknown) == len(positions):
             raise ValueError(message)
         lacks = f"{message}. Their entries are left out."
+    elif not pa.types.is_integer(distinct.type) and (twin := _spelled_twice(distinct)):
+        lacks = f"The table has both {twin!r} and '{twin}.0' among its {noun}. They are kept as two ids."
     positions = np.append(positions, -1).astype(np.int32)
     return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), lacks
+
+
+def _spelled_twice(texts: Any) -> str | None:
+    stems = compute.utf8_slice_codeunits(texts.filter(compute.ends_with(texts, ".0")), 0, -2)
+    return next(iter(texts.filter(compute.is_in(texts, stems))[:1].to_pylist()), None) if len(stems) else None
 
 
 def checked(given: Any, noun: str) -> tuple[np.ndarray, Any]:

@@ -71,7 +71,14 @@ def find_files(source: Any, storage_options: dict[str, Any] | None = None) -> li
         root, found = path.rstrip("/"), [path]
     else:
         root = re.split(r"[*?[]", path)[0].rpartition("/")[0]
-        found = [own for own in fs.glob(path) if not _is_hidden(own[len(root) :])] if glob.has_magic(path) else []
+        # `*.csv` and `_*` ask for a name such as `_2023.csv`, and `*` does not ask for `_SUCCESS`.
+        asked = not re.search(r"/[^_/]*\*$", path)
+        matches = fs.glob(path) if glob.has_magic(path) else []
+        found = [
+            own
+            for own in matches
+            if not _is_hidden(re.sub("/_+(?=[^/]*$)", "/", own[len(root) :]) if asked else own[len(root) :])
+        ]
     if not found:
         raise FileNotFoundError(f"{name}: there is no such file or folder")
     if found != [path] or fs.isdir(path):

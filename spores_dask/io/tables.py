@@ -145,9 +145,9 @@ def _checked(columns: dict[int, Any], names: list[str], kinds: Kinds, where: str
     for n, own in columns.items():
         if isinstance(own, pa.ChunkedArray):
             own = own.chunk(0) if own.num_chunks == 1 else own.combine_chunks()
-        if pa.types.is_nested(own.type):
+        if pa.types.is_nested(own.type) or isinstance(own.type, pa.BaseExtensionType):
             raise ValueError(
-                f"{where}column {names[n]!r} holds {own.type}. Give one entry in each row, or other `columns`."
+                f"{where}column {names[n]!r} holds {own.type}. Give one number or text in each row, or other `columns`."
             )
         columns[n] = own = own.cast("float64", safe=False) if kinds[n] is float else own
         if own.null_count or (pa.types.is_floating(own.type) and np.isnan(np.from_dlpack(own)).any()):
