@@ -123,7 +123,8 @@ def _slab(file: File, axis: int | None, token: Any, *box: tuple[int, int]) -> sp
             return as_chunk(scipy.sparse.csr_array(X[low:high]))
         if token != (root.attrs.get(NOTES, {}).get("token") if isinstance(token, str) else X["data"].shape[0]):
             raise ValueError("it has changed since it was opened")
-        ends = X["indptr"][low : high + 1]
+        if (ends := X["indptr"][low : high + 1]).min() < 0:
+            raise ValueError("a part of X/indptr is missing")
         data, indices = (X[own][int(ends[0]) : int(ends[-1])] for own in ("data", "indices"))
         slab = scipy.sparse.csr_array((data, indices, ends - ends[0]), (high - low, breadth))
         slab.check_format(full_check=True)
@@ -133,7 +134,7 @@ def _slab(file: File, axis: int | None, token: Any, *box: tuple[int, int]) -> sp
 
 
 def _check_present(file: File, step: int, low: int, high: int) -> None:
-    """zarr reads a lost file as zeros. A lost file of `indices` or `indptr` reads as -1, which SciPy refuses."""
+    """zarr reads a lost file as zeros. A lost file of `indices` reads as -1, which SciPy refuses."""
     for n in range(low // step, math.ceil(high / step)) if high > low else ():
         if not file.fs.exists(f"{file.path}/X/data/{n}"):
             raise ValueError(f"X/data/{n} is missing")
