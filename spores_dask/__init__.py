@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .api.enabled import enabled
 from .api.enabled import install as _install_hook
 from .compat.patches import apply_patches as _apply_patches
-from .exceptions import CancellationWarning, OptimizerWarning, TracingError
+from .exceptions import CancellationWarning, OptimizerWarning, PoorFitWarning, TracingError
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _MODULES = {
     "report.plan": ("Plan",),
     "tracing.decorator": ("function",),
 }
-__all__ = ["CancellationWarning", "OptimizerWarning", "TracingError", "__version__", "enabled"]
+__all__ = ["CancellationWarning", "OptimizerWarning", "PoorFitWarning", "TracingError", "__version__", "enabled"]
 __all__ += [name for names in _MODULES.values() for name in names]
 
 # All that importing changes in other libraries. docs/pipelines.md says why.
@@ -52,7 +52,7 @@ _apply_patches()
 
 
 def __getattr__(name: str) -> object:
-    if name in ("models", "bench"):
+    if name in ("models", "evaluation", "bench"):
         return importlib.import_module(f".{name}", __name__)
     for module, names in _MODULES.items():
         if name in names:

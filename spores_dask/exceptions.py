@@ -11,3 +11,7 @@ class CancellationWarning(UserWarning):
 
 class TracingError(TypeError):
     """A traced function did something that cannot be repeated without running it."""
+
+
+class PoorFitWarning(UserWarning):
+    """A fit ended, but its result should not be relied on."""

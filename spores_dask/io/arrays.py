@@ -52,16 +52,22 @@ def as_rows(x: Array) -> scipy.sparse.csr_array:
     return scipy.sparse.vstack([scipy.sparse.hstack(row, format="csr") for row in grid], format="csr")
 
 
-def lazy_pattern(x: Array) -> tuple[Array, Array]:
-    """The `indptr` and `indices` of `as_rows(x)`, persisted where the chunks are."""
-    counts, indices = (
-        da.blockwise(part, "i", x, "ij", concatenate=False, meta=np.empty(0, dtype))
-        for part, dtype in ((_row_counts, np.int64), (_columns, _index_dtype(x.shape[1:])))
+def lazy_rows(x: Array, with_values: bool = False) -> list[Array]:
+    """The `indptr`, the `indices` and perhaps the `data` of `as_rows(x)`, persisted where the chunks are."""
+    parts = (_row_counts, np.int64), (_columns, _index_dtype(x.shape[1:])), (_values, x.dtype)
+    counts, *lists = dask.persist(
+        *(
+            da.blockwise(part, "i", x, "ij", concatenate=False, meta=np.empty(0, dtype))
+            for part, dtype in parts[: 2 + with_values]
+        )
     )
-    counts, indices = dask.persist(counts, indices)
     sizes = counts.map_blocks(np.sum, keepdims=True, chunks=(1,), dtype=np.int64).compute()
     indptr = da.concatenate([da.zeros(1, dtype=np.int64), counts.cumsum(0)]).persist()
-    return indptr, make_array(indices.dask, indices.name, (tuple(sizes.tolist()),), meta_of(indices))
+    return [indptr, *(make_array(own.dask, own.name, (tuple(sizes.tolist()),), meta_of(own)) for own in lists)]
+
+
+def _values(row: list[Any]) -> np.ndarray:
+    return scipy.sparse.hstack(list(map(as_csr, row)), format="csr").data
 
 
 def _row_counts(row: list[Any]) -> np.ndarray:
@@ -77,14 +83,14 @@ def transposed(x: Array) -> Array:
     """`x.T`, by way of SciPy's counting sort, which is many times quicker than sparse's own transpose."""
     if not is_sparse(meta_of(x)):
         return x.T
-    return _as_sparse(da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype)))
+    return as_sparse(da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype)))
 
 
 def as_float64(x: Array) -> Array:
     """`x.astype(float)`, but stored zeros stay stored."""
     if x.dtype == np.float64 or not is_sparse(meta_of(x)):
         return x.astype(np.float64)
-    return _as_sparse(x.map_blocks(_to_float64, meta=np.empty((0,) * x.ndim)))
+    return as_sparse(x.map_blocks(_to_float64, meta=np.empty((0,) * x.ndim)))
 
 
 def _to_float64(chunk: Any) -> sparse.COO:
@@ -92,7 +98,7 @@ def _to_float64(chunk: Any) -> sparse.COO:
     return coo(entries.coords, entries.data.astype(np.float64), entries.shape, float(entries.fill_value))
 
 
-def _as_sparse(x: Array) -> Array:
+def as_sparse(x: Array) -> Array:
     """Declares COO chunks. Given such a meta itself, Dask would make sparse compile for seconds."""
     return make_array(x.dask, x.name, x.chunks, empty_meta(x.ndim, x.dtype, True))
 
@@ -179,7 +185,7 @@ def _from_dask(x: Array, chunks: Any) -> Array:
     redeclare(x)
     meta = meta_of(x)
     if is_sparse(meta) and not isinstance(meta, sparse.COO):
-        x = _as_sparse(x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype)))
+        x = as_sparse(x.map_blocks(to_coo, meta=np.empty((0,) * x.ndim, x.dtype)))
     return x if is_auto(chunks) else x.rechunk(chunks)
 
 

@@ -9,16 +9,14 @@ import dask
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
-from pyarrow import compute
 
 from .columns import is_index, positions
-from .ids import as_numpy, as_text
+from .ids import as_text
 from .tables import Table
 from .triplets import with_shared_header
 
 Column = str | int  # by name or by position
 _QUANTITY = re.compile(r"(?i)[$€£¥]? ?[-+−]?(?!0\d)[.,]?\d[\d.,'\s]*(e[-+]?\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?")
-_FEW_LEVELS = 20  # more than this, and nearly one for each row, make a column an id
 
 
 class Feature(NamedTuple):
@@ -29,6 +27,14 @@ class Feature(NamedTuple):
     @property
     def width(self) -> int:
         return 1 if self.levels is None else len(self.levels) - self.skipped
+
+    @property
+    def names(self) -> list[str]:
+        return (
+            [str(self.column)]
+            if self.levels is None
+            else [f"{self.column}[{own}]" for own in self.levels[self.skipped :]]
+        )
 
 
 def name_of(table: Table, column: Column) -> Column:
@@ -73,31 +79,26 @@ def read_columns(tables: list[Table], kinds: dict[Column, type]) -> dict[Column,
     return columns
 
 
-def as_vector(values: Any) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else as_numpy(values)
-
-
-def feature_of(column: Column, values: Any, skip_first: bool, named: bool) -> Feature:
-    if isinstance(values, np.ndarray):
-        return Feature(column, None)
-    levels = values.unique().sort().to_pylist()
-    if not named and len(levels) > max(_FEW_LEVELS, 0.9 * len(values)):
-        raise ValueError(f"The column {column!r} looks like an id, and not like a feature. Choose the `columns`.")
-    return Feature(column, levels, int(skip_first))
-
-
-def design_matrix(features: Sequence[Feature], columns: dict[Column, Any]) -> Any:
+def design_matrix(features: Sequence[Feature], columns: dict[Column, Any], quiet: bool = False) -> Any:
     """A column for each number, and one of zeros and ones for each level."""
     if all(own.levels is None for own in features):
         return np.column_stack([columns[own.column] for own in features])
-    return scipy.sparse.hstack([_block(own, columns[own.column]) for own in features], format="csr")
+    return scipy.sparse.hstack([_block(own, columns[own.column], quiet) for own in features], format="csr")
 
 
-def _block(feature: Feature, values: Any) -> scipy.sparse.csr_array:
+def _meaning(level: str) -> str:
+    """Programs spell the same level as 1 or 1.0, and as True, TRUE or 1."""
+    return {"true": "1", "false": "0"}.get(level.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", level)
+
+
+def _block(feature: Feature, values: Any, quiet: bool) -> scipy.sparse.csr_array:
     if feature.levels is None:
         return scipy.sparse.csr_array(values[:, None])
-    found = compute.index_in(values, pa.array(feature.levels, pa.large_string())).fill_null(-1).to_numpy()
-    if len(unknown := np.flatnonzero(found < 0)):
+    known = {spelled(own): n for spelled in (_meaning, str) for n, own in enumerate(feature.levels)}
+    encoded = values.dictionary_encode()
+    places = [known.get(own, known.get(_meaning(own), -1)) for own in encoded.dictionary.to_pylist()]
+    found = np.array(places, int)[encoded.indices.to_numpy()]
+    if len(unknown := np.flatnonzero(found < 0)) and not quiet:
         warnings.warn(
             f"{len(unknown):,} rows have a {feature.column!r} that the fit did not see, such as "
             f"{values[unknown[0]].as_py()!r}. It adds nothing to their predictions.",

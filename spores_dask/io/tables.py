@@ -36,6 +36,7 @@ class Table(NamedTuple):
     parts: Callable[[Kinds], list[Any]]
     indexed: tuple[int, ...] = ()  # the columns that are a data frame's index
     partition: tuple[int, ...] = ()  # and those that come from the names of folders
+    texts: tuple[int, ...] = ()  # and those that a data frame holds as text
 
 
 def applied(function: Callable[[Iterable[Batch]], Any], part: Any) -> Any:
@@ -56,7 +57,7 @@ def frame_table(frame: Any) -> Table:
     numbered = not _is_pandas(top) or (top.index.name is None and top.index.dtype.kind in "iu")
     index = [] if numbered else [str(name or "") for name in top.index.names]
     width = len(names) + len(index)
-    sample = [list(_series(top, n)) if _is_pandas(top) else _column(top, n).to_pylist() for n in range(width)]
+    sample = [list(_series(top, n)) if _is_pandas(top) else column_of(top, n).to_pylist() for n in range(width)]
 
     def parts(kinds: Kinds) -> list[Any]:
         read = partial(_frame_batches, names=names + index, kinds=kinds)
@@ -66,7 +67,9 @@ def frame_table(frame: Any) -> Table:
         return [partial(read, rows[n : n + _FRAME_ROWS], "", n) for n in range(0, len(frame), _FRAME_ROWS)]
 
     positions = tuple(range(len(names), len(sample)))
-    return Table("The data frame", "a data frame", names + index, len(sample), _as_rows(sample), parts, positions)
+    texts = tuple(n for n, own in enumerate(sample) if own and isinstance(own[0], str))
+    table = Table("The data frame", "a data frame", names + index, len(sample), _as_rows(sample), parts)
+    return table._replace(indexed=positions, texts=texts)
 
 
 def _first_rows(frame: Any) -> Any:
@@ -85,7 +88,7 @@ def _series(frame: Any, n: int) -> Any:
     return frame.iloc[:, n] if n < frame.shape[1] else frame.index.get_level_values(n - frame.shape[1])
 
 
-def _column(frame: Any, n: int) -> Any:
+def column_of(frame: Any, n: int) -> Any:
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return frame.column(n)
     return pa.array(_series(frame, n), from_pandas=True) if _is_pandas(frame) else frame.to_series(n).to_arrow()
@@ -97,7 +100,7 @@ def _as_rows(columns: list[list[Any]]) -> list[list[str]]:
 
 def _frame_batches(frame: Any, where: str, first: int, names: list[str], kinds: Kinds) -> list[Batch]:
     with _reading("The data frame", [names[n] for n in kinds]):
-        return [_checked({n: _column(frame, n) for n in kinds}, names, kinds, f"The data frame, {where}", first)]
+        return [_checked({n: column_of(frame, n) for n in kinds}, names, kinds, f"The data frame, {where}", first)]
 
 
 def parquet_table(file: File) -> Table:

@@ -3,20 +3,19 @@
 import warnings
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
-import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..cluster.connections import current_client
+from ..api.enabled import suspended
 from ..compat.indexing import densified
-from ..io.arrays import as_rows, lazy_pattern
+from ..exceptions import PoorFitWarning
 from ..io.pieces import repeats_in
 from .engine import drawn
 from .factors import FactorModel
-from .kept import Gathered, Pattern
-from .storage import MAPPED_BYTES
+from .kept import Gathered, Kept, kept_of
 
 _CG_STEPS = 3
 _TINY = 1e-300
@@ -27,15 +26,27 @@ def weights_and_targets(X: Array, implicit: bool, alpha: Any) -> tuple[Array, Ar
     return (1 + alpha * X, X > 0) if implicit else (X != 0, X)
 
 
-def squared_error(X: Array, U: Array, V: Array, implicit: bool, alpha: Any) -> Array:
+def errors(T: Array, U: Array, V: Array, base: Any) -> Array:
+    return T - U @ V.T if base is None else T - base - U @ V.T
+
+
+def squared_error(X: Array, U: Array, V: Array, implicit: bool, alpha: Any, mean: Any = None) -> Array:
     W, T = weights_and_targets(X, implicit, alpha)
-    return (W * (T - U @ V.T) ** 2).sum()
+    return (W * errors(T, U, *facing(V, mean)) ** 2).sum()
 
 
-def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, alpha: Any) -> Array:
+def facing(V: Array, mean: Any) -> tuple[Array, Any]:
+    """What the other side's terms multiply, and what is added to that. With a mean, the last term is a bias."""
+    if mean is None:
+        return V, None
+    last = np.eye(V.shape[1])[-1]
+    return V * (1 - last) + last, mean + V @ last
+
+
+def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, alpha: Any, mean: Any = None) -> Array:
     """Each row of U has its own least-squares problem, and takes its own step lengths."""
-    W, T = weights_and_targets(X, implicit, alpha)
-    direction = residual = (W * (T - U @ V.T)) @ V - penalty * U
+    (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
+    direction = residual = (W * errors(T, U, V, base)) @ V - penalty * U
     size = (residual * residual).sum(axis=1, keepdims=True)
     for _ in range(_CG_STEPS):
         curved = (W * (direction @ V.T)) @ V + penalty * direction
@@ -54,12 +65,7 @@ def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any)
 
 
 def _counts(X: Array) -> tuple[Array, ...]:
-    return (X != 0).sum(axis=1), (X != 0).sum(axis=0), (X != 0).sum(), X.sum(), abs(X).sum()
-
-
-def _pattern(X: Array) -> scipy.sparse.csr_array:
-    rows = as_rows(X)
-    return scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
+    return (X != 0).sum(axis=1), (X != 0).sum(axis=0), (X != 0).sum(), X.sum(), abs(X).sum(), (X * X).sum()
 
 
 class ALS(FactorModel):
@@ -74,6 +80,9 @@ class ALS(FactorModel):
         reg: The weight of the factors' squared norms in the loss.
         penalty: "plain" L2, or "weighted" by the number of entries in each row and column. "auto" is
             weighted for explicit feedback, and plain for implicit.
+        biases: For explicit feedback, adds `mean_`, `row_biases_` and `col_biases_` to the product. The rank may
+            then be 0.
+        bias_reg: The weight of the squared biases in the loss.
         max_iter: The most sweeps, each over the rows and then the columns.
         tol: Stops when a sweep lowers the loss by less than this share. 0 runs every sweep.
         optimize: False runs the same source on stock Dask.
@@ -85,7 +94,9 @@ class ALS(FactorModel):
     """
 
     _needed = ("row_factors_", "col_factors_", "mean_")
-    col_factors_ = Gathered()
+    _excludes_seen = True
+    col_factors_, row_biases_, col_biases_ = Gathered(), Gathered(), Gathered()
+    biases, bias_reg = False, 3.0  # for a pickle that has neither
 
     def __init__(
         self,
@@ -95,6 +106,8 @@ class ALS(FactorModel):
         reg: float = 0.3,
         *,
         penalty: str = "auto",
+        biases: bool = False,
+        bias_reg: float = 3.0,
         max_iter: int = 50,
         tol: float = 1e-3,
         optimize: bool = True,
@@ -111,41 +124,37 @@ class ALS(FactorModel):
             reg,
             penalty,
         )
+        self.biases, self.bias_reg = biases, bias_reg
         self.max_iter, self.tol, self.optimize, self.verbose = max_iter, tol, optimize, verbose
         self.warm_start, self.random_state = warm_start, random_state
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any = None) -> "ALS":
         self._check_loop()
-        self._check("n_components", 1, whole=True)
+        self._check("n_components", int(not self.biases), whole=True)
+        self._check("bias_reg")
         self._check("alpha")
         self._check("reg")
         self._check_choice("feedback", ("explicit", "implicit"))
         self._check_choice("penalty", ("auto", "plain", "weighted"))
-        if not self._implicit and isinstance(X, Array) and (repeats := repeats_in(X, "sum")):
-            warnings.warn(
-                f"{repeats:,} ratings repeated a cell and were added up, so that a 4 and a 5 are fitted as a 9. Read "
-                "them with `duplicates` as 'mean' or 'last', or fit counts as implicit feedback.",
-                stacklevel=2,
-            )
+        if self.biases and self._implicit:
+            raise ValueError("biases are for explicit feedback")
+        if not self._implicit:
+            warn_of_sums(X)
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, observed, total, magnitude = self._engine(optimize=True).keep_first(_counts, X, count=2)
-        observed, random, engine = max(1, observed), check_random_state(self.random_state), self._engine(self.optimize)
-        counts = list(map(densified, counts))
-        scale = 0.01 if self._implicit else 2 * np.sqrt(magnitude / observed / self.n_components)
-        factors = []
-        for name, own in zip(("row_factors_", "col_factors_"), counts, strict=True):
-            start = self._resumed(name, (len(own), self.n_components))
-            start = scale * drawn(random, "random_sample", (len(own), self.n_components)) if start is None else start
-            factors.append(start * (own > 0)[:, None])
-        constants = X, engine.transposed(X), *map(self._penalty, counts), *self._feedback
-        states = engine.iterate(sweep, (*factors, 0.0), *constants, **self._checkpoints)
-        self.row_factors_, self.col_factors_ = self._factors(
-            states, lambda *losses: losses[-2] - losses[-1] <= self.tol * losses[-1]
-        )
-        self.mean_ = float(total / observed)
-        # A cluster may be gone before the first recommendation.
-        self._seen: Any = X if current_client() is None else Pattern(*lazy_pattern(X), X.shape[1])
+        *counts, observed, total, magnitude, squares = self._engine(optimize=True).keep_first(_counts, X, count=2)
+        observed, engine, counts = max(1, observed), self._engine(self.optimize), list(map(densified, counts))
+        mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
+        size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
+        penalties = list(map(self._penalty, counts))
+        constants = X, engine.transposed(X), *penalties, *self._feedback(mean)
+        states = engine.iterate(sweep, (*self._start(counts, size), 0.0), *constants, **self._checkpoints)
+        terms = self._factors(states, lambda *losses: losses[-2] - losses[-1] <= self.tol * losses[-1])
+        self._keep_terms(terms)
+        self.mean_ = mean
+        self._keep_seen(X)
+        if not self._implicit and self.loss_history_[-1] > variance * observed:
+            self._compare_with_mean(terms, penalties, observed, variance)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -153,63 +162,110 @@ class ALS(FactorModel):
 
     def transform(self, X: Any) -> np.ndarray:
         """The factors of new rows, given the fitted columns."""
-        check_is_fitted(self)
-        X = self._matrix(X, reset=False, nonnegative=self._implicit)
-        penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
-        U = np.zeros((X.shape[0], self.col_factors_.shape[1]))
-        for _ in range(_SOLVE_ROUNDS):
-            U, before = engine.compute(improve_rows, X, U, self.col_factors_, penalty, *self._feedback), U
-            if np.abs(U - before).max() <= _SOLVED * np.abs(U).max():
-                break
-        return U
+        return self._solved(X)[:, : self._n_features_out]
 
     def predict(self, rows: Any, cols: Any) -> np.ndarray:
         """The fitted values of the cells. For explicit feedback, a row or column that had no
-        observation gets the mean rating."""
+        observation gets the mean rating, plus any bias of the other."""
         return self._cells(rows, cols, least=0)
-
-    @property
-    def seen_(self) -> scipy.sparse.csr_array:
-        """Which cells of the training matrix were stored."""
-        if isinstance(self._seen, Array | Pattern):
-            self._seen = _pattern(self._seen) if isinstance(self._seen, Array) else self._seen.whole()
-        return self._seen
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"_seen": self.seen_} if hasattr(self, "_seen") else {})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = self._implicit
         return tags
 
-    @property
-    def _left_out(self) -> Any:
-        return self._seen if isinstance(self._seen, Pattern) else self.seen_
+    def _start(self, counts: list[Any], size: float) -> list[Any]:
+        """Factors whose product is of about that size."""
+        k, random, terms = self.n_components, check_random_state(self.random_state), []
+        scale = 0.01 if self._implicit else 2 * np.sqrt(size / max(1, k))
+        for side, own in zip(("row", "col"), counts, strict=True):
+            start = self._resumed(f"{side}_factors_", (len(own), k))
+            if start is None:
+                start = drawn(random, "random_sample", (len(own), k + bool(self.biases)))
+                start = scale * ((start - 0.5) * (np.arange(k + 1) < k) if self.biases else start)
+            elif self.biases:
+                biases = self._resumed(f"{side}_biases_", (len(own),))
+                start = np.concatenate([start, (np.zeros(len(own)) if biases is None else biases)[:, None]], axis=1)
+            terms.append(start * (own > 0)[:, None])
+        return [own.rechunk({1: -1}) if isinstance(own, Array) else own for own in terms]
 
-    @property
-    def _unobserved_value(self) -> float:
-        return 0.0 if self._implicit else self.mean_
+    def _keep_terms(self, terms: list[Any]) -> None:
+        for side, own in zip(("row", "col"), terms, strict=True):
+            vars(self).pop(f"{side}_biases_", None)
+            if self.biases:
+                own, biases = own[:, :-1], own[:, -1]
+                setattr(self, f"{side}_biases_", Kept(biases))
+            setattr(self, f"{side}_factors_", Kept(own))
+
+    def _compare_with_mean(self, terms: list[Any], penalties: list[Any], observed: float, variance: float) -> None:
+        with suspended():
+            paid = sum(dask.compute(*((own * U * U).sum() for own, U in zip(penalties, terms, strict=True))))
+        if (error := (self.loss_history_[-1] - paid) / observed) > variance * (1 + 1e-6) + 1e-12 * self.mean_**2:
+            warnings.warn(
+                f"ALS fits its training data worse than their mean does: the RMSE is {np.sqrt(error):.3g} against "
+                f"{np.sqrt(variance):.3g}. Lower reg, give biases=True, or use Recommender, which chooses its own.",
+                PoorFitWarning,
+                stacklevel=3,
+            )
+
+    def _solved(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._matrix(X, reset=False, nonnegative=self._implicit)
+        penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
+        V = self._terms(np.arange(X.shape[1]), 1)
+        U = np.zeros((X.shape[0], V.shape[1]))
+        for _ in range(_SOLVE_ROUNDS):
+            U, before = engine.compute(improve_rows, X, U, V, penalty, *self._feedback(self.mean_)), U
+            if np.abs(U - before).max() <= _SOLVED * np.abs(U).max():
+                break
+        return U
+
+    def _terms(self, positions: np.ndarray, side: int) -> np.ndarray:
+        factors = super()._terms(positions, side)
+        if "row_biases_" not in vars(self):
+            return factors
+        biases = kept_of(self, ("row_biases_", "col_biases_")[side]).take(positions) * (positions >= 0)
+        return np.concatenate([factors, biases[..., None]], axis=-1)
+
+    def _as_product(self, U: np.ndarray, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._implicit:
+            return U, V
+        if "row_biases_" in vars(self):
+            return biased_product(U, V, self.mean_)
+        no_row, no_col = (~own.any(axis=-1) for own in (U, V))  # either gives the mean
+        return _extended(U, self.mean_ * no_row, self.mean_ * ~no_row), _extended(V, 1, no_col)
 
     @property
     def _implicit(self) -> bool:
         return self.feedback == "implicit"
 
     @property
-    def _feedback(self) -> tuple[bool, float]:
-        return self._implicit, float(self.alpha)
+    def _predicts_ratings(self) -> bool:  # type: ignore[override]
+        return not self._implicit
 
-    def _stored(self) -> dict[str, Any]:
-        return super()._stored() | {"seen_indptr": self._left_out.indptr, "seen_indices": self._left_out.indices}
-
-    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
-        super()._restore(arrays)
-        if len(indptr := arrays["seen_indptr"]) != len(self.row_factors_) + 1:
-            raise ValueError("it lists the seen cells of another number of rows")
-        self._seen = Pattern(indptr, indices := arrays["seen_indices"], len(self.col_factors_))
-        if indices.nbytes <= MAPPED_BYTES:
-            self._seen = self._seen.whole()
+    def _feedback(self, mean: float) -> tuple[bool, float, float | None]:
+        return self._implicit, float(self.alpha), mean if self.biases else None
 
     def _penalty(self, counts: Any) -> Any:
         weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)
-        return float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones_like(counts, float))[:, None]
+        penalty = float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones_like(counts, float))[:, None]
+        last = np.arange(self.n_components + 1) == self.n_components
+        return penalty * ~last + float(self.bias_reg) * last if self.biases else penalty
+
+
+def warn_of_sums(X: Any) -> None:
+    if isinstance(X, Array) and (repeats := repeats_in(X, "sum")):
+        warnings.warn(
+            f"{repeats:,} ratings repeated a cell and were added up, so that a 4 and a 5 are fitted as a 9. Read "
+            "them with `duplicates` as 'mean' or 'last', or fit counts as implicit feedback.",
+            stacklevel=3,
+        )
+
+
+def biased_product(U: np.ndarray, V: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
+    """From terms that end in a bias to two factors whose product is the prediction."""
+    return _extended(U[..., :-1], U[..., -1] + mean, 1), _extended(V[..., :-1], 1, V[..., -1])
+
+
+def _extended(factors: np.ndarray, *columns: Any) -> np.ndarray:
+    return np.concatenate([factors, *(np.broadcast_to(own, factors.shape[:-1])[..., None] for own in columns)], axis=-1)

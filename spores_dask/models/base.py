@@ -23,7 +23,7 @@ from .engine import Engine, place
 from .kept import kept_of
 from .source import Source
 
-_FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start", "checkpoint", "checkpoint_every"}
+_FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start"}
 
 
 def _faults(X: Array) -> tuple[Array, ...]:
@@ -39,7 +39,7 @@ class Model(BaseEstimator):
     tol: float
     optimize: bool
     verbose: bool
-    warm_start: bool
+    warm_start = False
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_every: int = 10
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
@@ -50,8 +50,7 @@ class Model(BaseEstimator):
         if not type(self).__module__.startswith(f"{__package__}."):
             raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(self).__name__}")
         self._check_fitted()
-        parameters = {name: value for name, value in self.get_params().items() if not name.startswith("checkpoint")}
-        storage.write(path, type(self).__name__, parameters, self._stored(), overwrite)
+        storage.write(path, type(self).__name__, self._saved_parameters(), self._stored(), overwrite)
 
     def set_source(self, row_ids: Any = None, col_ids: Any = None, **facts: Any) -> Self:
         """Records what the training data called the rows and columns, for `spores-dask predict`. `save` keeps it.
@@ -91,6 +90,9 @@ class Model(BaseEstimator):
         for name in Source._fields:
             self.__dict__.pop(f"{name}_", None)
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        return {name: value for name, value in self.get_params().items() if not name.startswith("checkpoint")}
+
     def _stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if _is_fitted_attribute(name)}
 
@@ -117,6 +119,10 @@ class Model(BaseEstimator):
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
             X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
+        return self._checked(X, reset, nonnegative)
+
+    def _checked(self, X: Array, reset: bool, nonnegative: bool = False) -> Array:
+        name = type(self).__name__
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
         X = place(as_float64(X))
@@ -131,7 +137,9 @@ class Model(BaseEstimator):
             )
         return X
 
-    def _check(self, name: str, least: float = 0, whole: bool = False, strictly: bool = False) -> None:
+    def _check(
+        self, name: str, least: float = 0, whole: bool = False, strictly: bool = False, most: float = np.inf
+    ) -> None:
         value = getattr(self, name)
         right_type = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
         if not (right_type and np.isfinite(value) and (value > least if strictly else value >= least)):
@@ -140,6 +148,8 @@ class Model(BaseEstimator):
                 f"above {least}" if strictly else f"{least} or more",
             )
             raise ValueError(f"{name} must be {kind}, {bound}, not {value!r}")
+        if value > most:
+            raise ValueError(f"{name} must be at most {most}, not {value!r}")
 
     def _check_choice(self, name: str, choices: Collection[str]) -> None:
         if not isinstance(value := getattr(self, name), str) or value not in choices:
@@ -156,7 +166,7 @@ class Model(BaseEstimator):
     def _checkpoints(self) -> dict[str, Any]:
         if self.checkpoint is None:
             return {}
-        settings = {name: value for name, value in self.get_params().items() if name not in _FREE_ON_RESUMING}
+        settings = {name: value for name, value in self._saved_parameters().items() if name not in _FREE_ON_RESUMING}
         file = Checkpoint(self.checkpoint, {"the model": type(self).__name__, **settings})
         return {"checkpoint": file, "checkpoint_every": self.checkpoint_every}
 

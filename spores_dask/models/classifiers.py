@@ -8,23 +8,26 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from .base import Model
 from .engine import Engine
+from .linear import LinearModel
 from .losses import Deviance, Softmax, SquaredHinge
 from .newton import Newton, scores
-from .targets import classes_and_labels, per_row, row_weights
+from .targets import by_class, classes_and_labels, per_row
 
 
-class _Classifier(ClassifierMixin, Model):
+class _Classifier(ClassifierMixin, LinearModel):
     intercept_: np.ndarray
 
     _needed = ("coef_", "intercept_", "classes_")
+    class_weight: Any = None  # for a pickle that has none
 
     def __init__(
         self,
         C: float = 1.0,
         fit_intercept: bool = True,
         *,
+        class_weight: Any = None,
+        categorical: Any = None,
         max_iter: int = 100,
         tol: float = 1e-7,
         optimize: bool = True,
@@ -34,6 +37,7 @@ class _Classifier(ClassifierMixin, Model):
         checkpoint_every: int = 10,
     ) -> None:
         self.C, self.fit_intercept, self.max_iter, self.tol = C, fit_intercept, max_iter, tol
+        self.class_weight, self.categorical = class_weight, categorical
         self.optimize, self.verbose, self.warm_start = optimize, verbose, warm_start
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
@@ -41,28 +45,40 @@ class _Classifier(ClassifierMixin, Model):
         self._check_loop()
         self._check("C", strictly=True)
         engine = self._engine(self.optimize)
-        X = engine.cut_as_tasks(self._matrix(X, reset=True))
-        y, weights = per_row(y, "y", X, numeric=False), row_weights(sample_weight, X)
-        classes, labels = classes_and_labels(y, weights, X, type(self).__name__)
+        X, weights = self._weighted(X, sample_weight, reset=True)
+        X = engine.cut_as_tasks(X)
+        classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
+        weights = by_class(weights, self.class_weight, classes, labels)
         count = 1 if len(classes) == 2 else len(classes)
         start = np.zeros((X.shape[1] + 1, count))
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
         newton = self._newton(engine, X, engine.rows(labels, X), count, engine.rows(self.C * weights, X))
         self._iterate(*newton.resumed(start[:, 0] if count == 1 else start, self.tol, **self._checkpoints))
-        parameters = newton.parameters.reshape(-1, count)
+        parameters = newton.last.parameters.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Each row's score for each class, or for the second class if there are two."""
         check_is_fitted(self, "coef_")
-        found = self._engine(self.optimize).compute(scores, self._matrix(X, reset=False), self.coef_.T, self.intercept_)
+        found = self._engine(self.optimize).compute(scores, self._design(X), self.coef_.T, self.intercept_)
         return found[:, 0] if found.shape[1] == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:
         found = self.decision_function(X)
         return self.classes_[(found > 0).astype(int) if found.ndim == 1 else found.argmax(axis=1)]
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        """JSON's keys are text, so a dict is saved as its pairs."""
+        own = super()._saved_parameters()
+        return own | (
+            {"class_weight": list(map(list, self.class_weight.items()))} if isinstance(self.class_weight, dict) else {}
+        )
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(arrays)
+        self.class_weight = dict(self.class_weight) if isinstance(self.class_weight, list) else self.class_weight
 
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
         raise NotImplementedError
@@ -76,6 +92,8 @@ class L2SVM(_Classifier):
     Args:
         C: The weight of the loss.
         fit_intercept: Whether there is an intercept.
+        class_weight: Multiplies the weights of each class's rows: a dict by class, or "balanced".
+        categorical: The columns of a data frame whose numbers are codes of categories.
         max_iter: The most Newton steps.
         tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
         optimize: False runs the same source on stock Dask.
@@ -103,5 +121,5 @@ class MLR(_Classifier):
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
         intercept_penalty = 0.0 if self.fit_intercept else None
         if count == 1:
-            return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0), 1.0, intercept_penalty)
+            return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty)
         return Newton(engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty)

@@ -1,31 +1,35 @@
 """What ALS and PNMF share: a factored matrix predicts its cells, and the best unseen columns of its rows."""
 
-import numbers
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..io.arrays import asarray
-from ..lift.reductions import MOST_PLACES
+from ..cluster.connections import current_client
+from ..io.arrays import as_rows, asarray, lazy_rows
 from .base import Model
 from .engine import value_of
-from .kept import Gathered, Kept, kept_of
+from .entries import split_entries
+from .kept import Gathered, Rows, kept_of
+from .measures import PLACES, hits, root_mean_square, rows_with_entries
+from .ranking import best_unseen, check_count, most_popular
 
-_BATCH_CELLS = 2**22  # scores that NumPy holds at once
-_PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
+_HIDDEN = 0.2  # of each new row's entries, for its score
 
 
 class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
-    """A matrix as `row_factors_ @ col_factors_.T`."""
+    """A matrix as `row_factors_ @ col_factors_.T`. The rows' *terms* are their factors, and any bias after those."""
 
     row_factors_ = Gathered()
     _columns = "col_factors_", 0  # the attribute with the columns' factors, and its axis of columns
+    _excludes_seen: bool  # by default
+    _predicts_ratings = False
+    _seen: Any = None  # the training matrix, or its pattern. PNMF in format version 1 has none.
 
     def dask_factors(self) -> tuple[Array, Array]:
         """`row_factors_` and `col_factors_` as Dask arrays, which are not gathered from the cluster."""
@@ -38,21 +42,118 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         know, which is predicted as one without observations."""
         return self._cells(rows, cols, least=-1)
 
-    def recommend(self, rows: Any, n: int = 10, return_scores: bool = False) -> Any:
-        """For each row, its `n` best columns, best first. ALS leaves out those in which the row has an entry, and -1
-        fills up where there are fewer."""
+    def recommend(
+        self, rows: Any, n: int = 10, return_scores: bool = False, *, exclude_seen: bool | None = None
+    ) -> Any:
+        """For each row, its `n` best columns, best first. A row without entries gets the most popular.
+
+        `exclude_seen` leaves out the columns in which the row has an entry, and -1 fills up where there are fewer.
+        By default ALS does so, and PNMF does not.
+        """
         check_is_fitted(self)
         rows = _check_positions(rows, self._shape[0], "row")
-        if not isinstance(n, numbers.Integral) or n < 1:
-            raise ValueError(f"n must be an integer, 1 or more, not {n!r}")
-        flat, V = rows.ravel(), np.moveaxis(getattr(self, self._columns[0]), self._columns[1], 0)
-        seen, U, n = self._left_out[flat], kept_of(self, "row_factors_").take(flat), int(min(n, len(V)))
-        if self.optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
-            columns, scores = self._engine(optimize=True).compute(_best_unseen, asarray(seen), U, V, n)
-        else:
-            columns, scores = _best_unseen_in_numpy(seen, U, V, n)
-        columns, scores = (a.reshape(*rows.shape, n) for a in (np.where(scores == -np.inf, -1, columns), scores))
+        check_count(n)
+        flat, excluding = rows.ravel(), self._excludes_seen if exclude_seen is None else exclude_seen
+        seen = self._seen_rows[flat] if excluding else scipy.sparse.csr_array((len(flat), self._shape[1]))
+        columns, scores = (a.reshape(*rows.shape, a.shape[1]) for a in self._best(self._terms(flat, 0), seen, n))
         return (columns, scores) if return_scores else columns
+
+    def score(self, X: Any, y: Any = None, *, new_rows: bool | None = None) -> float:
+        """Minus the RMSE for explicit feedback, and otherwise NDCG@10, on entries that the model is not shown.
+
+        X is either held-out cells of the fitted rows, as `evaluation.split` gives them, or new rows, as scikit-learn's
+        search tools give them. Of those a fifth of the entries is hidden, and predicted from the rest. Without
+        `new_rows`, X's height and cells tell which it is.
+        """
+        check_is_fitted(self)
+        X = self._matrix(X, reset=False)
+        if self._are_new(X) if new_rows is None else new_rows:
+            shown, X = split_entries(X, _HIDDEN, 0, by_row=True)
+            rows = rows_with_entries(held := as_rows(X))
+            terms, seen = self._solved(shown)[rows], Rows.pattern_of(as_rows(shown)[rows])
+        elif X.shape != self._shape:
+            raise ValueError(f"Cells of the fitted rows must be a matrix of shape {self._shape}, not {X.shape}")
+        else:
+            rows = rows_with_entries(held := as_rows(X))
+            terms, seen = self._terms(rows, 0), self._seen_rows[rows]
+            seen = seen > Rows.pattern_of(held[rows])  # so that the training matrix has a score too
+        if not self._predicts_ratings:
+            return hits(self._best(terms, seen, PLACES)[0], held[rows], PLACES).ndcg()
+        cells = held[rows].tocoo()
+        return -root_mean_square(self._values(terms[cells.row], self._terms(cells.col, 1)) - cells.data)
+
+    @property
+    def seen_(self) -> scipy.sparse.csr_array:
+        """Which cells of the training matrix were stored."""
+        if isinstance(rows := self._seen_rows, Rows):
+            self._seen = rows.whole()
+        return self._seen
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({} if self._seen is None else {"_seen": self.seen_})
+
+    def _solved(self, X: Any) -> np.ndarray:
+        """The terms of new rows."""
+        return self.transform(X)
+
+    def _are_new(self, X: Array) -> bool:
+        if X.shape != self._shape or self._seen is None:
+            return True
+        own = Rows.pattern_of(as_rows(X))
+        if own.multiply(self.seen_).nnz in (0, own.nnz, self.seen_.nnz):
+            return False
+        warnings.warn(
+            "X has as many rows as the fit had, and some of its cells. It is scored as new rows. Give `new_rows`.",
+            stacklevel=3,
+        )
+        return True
+
+    def _keep_seen(self, X: Array) -> None:
+        # A cluster may be gone before the first recommendation.
+        self._seen = X if current_client() is None else Rows(X.shape[1], *lazy_rows(X))
+
+    @property
+    def _seen_rows(self) -> Any:
+        """What gives the pattern of some rows, by indexing."""
+        if self._seen is None:
+            raise AttributeError("This model does not know which cells it saw. Fit it again.")
+        if isinstance(self._seen, Array):
+            self._seen = Rows.pattern_of(as_rows(self._seen))
+        return self._seen
+
+    def _stored(self) -> dict[str, Any]:
+        if self._seen is None:
+            return super()._stored()
+        return super()._stored() | {"seen_indptr": self._seen_rows.indptr, "seen_indices": self._seen_rows.indices}
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(arrays)
+        if self._excludes_seen or "seen_indptr" in arrays:
+            self._seen = Rows.restored(self._shape, arrays["seen_indptr"], arrays["seen_indices"])
+
+    def _terms(self, positions: np.ndarray, side: int) -> np.ndarray:
+        """Of rows, or of columns if `side` is 1. Those at -1 are zero, as are those without observations."""
+        name, axis = self._columns if side else ("row_factors_", 0)
+        return np.moveaxis(kept_of(self, name).take(positions, axis), axis - 1, -1) * (positions >= 0)[..., None]
+
+    def _values(self, U: np.ndarray, V: np.ndarray) -> np.ndarray:
+        return np.einsum("...k,...k->...", *self._as_product(U, V))
+
+    def _as_product(self, U: np.ndarray, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From terms to two factors whose product is the prediction."""
+        return U, V
+
+    def _best(self, U: np.ndarray, seen: scipy.sparse.csr_array, n: int) -> tuple[np.ndarray, np.ndarray]:
+        empty = np.flatnonzero(~U.any(axis=1))
+        kept_of(self, self._columns[0]).whole()  # once, and not for each request
+        U, V = self._as_product(U, self._terms(np.arange(self._shape[1]), 1))
+        columns, scores = best_unseen(self.optimize, seen, U, V, n)
+        if len(empty) and np.ptp(V @ U[empty[0]]) == 0:
+            columns[empty] = most_popular(seen[empty], self._popularity(), n)
+        return columns, scores
+
+    def _popularity(self) -> np.ndarray:
+        return np.bincount(self.seen_.indices, minlength=self._shape[1])
 
     def _cells(self, rows: Any, cols: Any, least: int) -> np.ndarray:
         check_is_fitted(self)
@@ -60,12 +161,9 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         cols = _check_positions(cols, self._shape[1], "column", least)
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
             raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
-        name, axis = self._columns
-        U, V = kept_of(self, "row_factors_").take(rows), np.moveaxis(kept_of(self, name).take(cols, axis), axis - 1, -1)
-        observed = (rows >= 0) & (cols >= 0) & U.any(axis=-1) & V.any(axis=-1)  # the others have factors of 0
-        return np.where(observed, np.einsum("...k,...k->...", U, V), self._unobserved_value)[()]
+        return self._values(self._terms(rows, 0), self._terms(cols, 1))[()]
 
-    def _factors(self, states: Iterator[tuple[Any, ...]], has_converged: Callable[..., bool]) -> list[Kept]:
+    def _factors(self, states: Iterator[tuple[Any, ...]], has_converged: Callable[..., bool]) -> list[Any]:
         """Runs a loop whose state is two factors and their loss. `has_converged` is given the last three losses."""
         history, last = getattr(states, "notes", {}).setdefault("losses", []), list[Any]()
 
@@ -74,20 +172,11 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 yield (value := value_of(loss)), has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
 
         self._iterate(losses(), history)
-        return list(map(Kept, last))
+        return last
 
     @property
     def _shape(self) -> tuple[int, int]:
         return kept_of(self, "row_factors_").shape[0], kept_of(self, self._columns[0]).shape[self._columns[1]]
-
-    @property
-    def _unobserved_value(self) -> float:
-        return 0.0
-
-    @property
-    def _left_out(self) -> Any:
-        """The cells that are never recommended."""
-        return scipy.sparse.csr_array(self._shape)
 
     @property
     def _n_features_out(self) -> int:
@@ -101,22 +190,3 @@ def _check_positions(given: Any, count: int, noun: str, least: int = 0) -> np.nd
     if (outside := positions[(positions < least) | (positions >= count)]).size:
         raise ValueError(f"{noun} {outside[0]} is out of range: the model has {count:,} {noun}s")
     return positions.astype(np.intp)
-
-
-def _best_unseen(seen: Array, U: Array, V: Array, n: int) -> tuple[Array, Array]:
-    scores = da.where(seen, -np.inf, U @ V.T)
-    return scores.argtopk(n, axis=1), scores.topk(n, axis=1)
-
-
-def _best_unseen_in_numpy(
-    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
-) -> tuple[np.ndarray, np.ndarray]:
-    columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
-    step = max(1, _BATCH_CELLS // len(V))
-    for batch in (slice(start, start + step) for start in range(0, len(U), step)):
-        costs = -U[batch] @ V.T
-        costs[seen[batch].nonzero()] = np.inf
-        best = np.argpartition(costs, n - 1, axis=1)[:, :n]
-        best = np.take_along_axis(best, np.take_along_axis(costs, best, axis=1).argsort(axis=1, kind="stable"), axis=1)
-        columns[batch], scores[batch] = best, -np.take_along_axis(costs, best, axis=1)
-    return columns, scores

@@ -1,37 +1,56 @@
 """Generalized linear models."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+from scipy import special
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ..api.compute import compute
-from .base import Model
+from ..exceptions import PoorFitWarning
+from ..io.arrays import asarray
+from ..io.features import Feature
+from .inference import fit_statistics, unit_errors
+from .linear import LinearModel
 from .losses import LINKS, Deviance
-from .newton import Newton, scores
-from .targets import mean_of, per_row, per_row_or_constant, row_weights
+from .newton import scores
+from .paths import cross_validated
+from .regression import Regression, solved, total_loss
+from .targets import mean_of, per_row, per_row_or_constant
 
+_ERRORS_UP_TO = 500  # coefficients, for which a fit without a penalty finds the standard errors unasked
+_OPTIONAL = ("alphas_", "coef_path_", "cv_deviance_", "std_errors_", "theta_")
 POWERS = {
     "gaussian": 0,
     "binomial": None,
     "poisson": 1,
+    "negative_binomial": 1,
     "gamma": 2,
     "inverse_gaussian": 3,
     "tweedie": "power",
 }
 
 
-class GLM(RegressorMixin, Model):
-    """Minimizes half the mean deviance plus `alpha / 2` times the squared coefficients, as scikit-learn does.
+class GLM(RegressorMixin, LinearModel):
+    """Minimizes half the mean deviance plus `alpha` times a penalty, as scikit-learn and glum do.
+
+    X may be a data frame of pandas or Dask. Its text and its categories become sparse columns of zeros and ones.
 
     Args:
-        family: gaussian, binomial, poisson, gamma, inverse_gaussian or tweedie.
+        family: gaussian, binomial, poisson, negative_binomial, gamma, inverse_gaussian or tweedie.
         link: identity, log, sqrt, inverse, inverse_squared, logit, probit or cloglog. "auto" is identity
             for gaussian and for a power of 0 or less, logit for binomial, and otherwise log.
-        alpha: The weight of the L2 penalty. The intercept has none.
+        alpha: The weight of the penalty. The intercept has none. "cv" chooses it by cross-validation along a
+            path, and a list chooses among its values.
         fit_intercept: Whether there is an intercept.
         power: The tweedie family's variance is the mean to this power: 0 or less, or 1 or more.
+        l1_ratio: The share of the penalty that is on the absolute coefficients. The rest is on half their squares.
+        theta: The negative binomial's variance is `mean + theta * mean**2`. "auto" estimates it.
+        cv: The number of folds, which are shuffled, or one of scikit-learn's splitters.
+        categorical: The columns of a data frame whose numbers are codes of categories.
+        drop_first: Whether a category's first level is left to the intercept. "auto" does so if `alpha` is 0.
         max_iter: The most Newton steps.
         tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
         optimize: False runs the same source on stock Dask.
@@ -44,15 +63,25 @@ class GLM(RegressorMixin, Model):
     intercept_: float
 
     _needed = ("coef_", "intercept_")
+    # For a pickle that has none of them.
+    l1_ratio = 0.0
+    theta: Any = 1.0
+    cv: Any = 5
+    drop_first: Any = "auto"
 
     def __init__(
         self,
         family: str = "gaussian",
         link: str | None = "auto",
-        alpha: float = 0.0,
+        alpha: Any = 0.0,
         fit_intercept: bool = True,
         *,
         power: float = 1.5,
+        l1_ratio: float = 0.0,
+        theta: float | str = 1.0,
+        cv: Any = 5,
+        categorical: Any = None,
+        drop_first: bool | str = "auto",
         max_iter: int = 100,
         tol: float = 1e-9,
         optimize: bool = True,
@@ -75,48 +104,189 @@ class GLM(RegressorMixin, Model):
             verbose,
             warm_start,
         )
+        self.l1_ratio, self.theta, self.cv = l1_ratio, theta, cv
+        self.categorical, self.drop_first = categorical, drop_first
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> "GLM":
         self._check_loop()
-        self._check("alpha")
-        loss, engine = self._loss(), self._engine(self.optimize)
-        X = engine.cut_as_tasks(self._matrix(X, reset=True))
-        y, weights, offset = self._targets(y, X), row_weights(sample_weight, X), self._offset(offset, X)
-        start = np.zeros(X.shape[1] + 1)
-        if (coef := self._resumed("coef_", (X.shape[1],))) is not None:
-            start[:-1], start[-1] = coef, self.intercept_ * self.fit_intercept
-        elif self.fit_intercept:
-            start[-1] = self._first_intercept(loss, y, weights, offset)
-        data = tuple(engine.rows(values, X) for values in (y, weights / weights.sum(), offset))
-        newton = Newton(engine, X, loss, data, float(self.alpha), 0.0 if self.fit_intercept else None)
+        self._check("l1_ratio", most=1)
+        alphas, l1_ratio = self._alphas(), float(self.l1_ratio)
+        if self.theta != "auto":
+            self._check("theta", strictly=True)
+        for name in _OPTIONAL:
+            vars(self).pop(name, None)
+        problem = self._problem(X, y, sample_weight, offset, reset=True)
+        coef = self._resumed("coef_", (problem.X.shape[1],))
+        start = problem.start() if coef is None else np.append(coef, self.intercept_ * self.fit_intercept)
+        if alphas is None or alphas.ndim:
+            path = cross_validated(problem, start, alphas, l1_ratio, self.cv, self.tol)
+            self.alphas_, self.coef_path_, self.cv_deviance_ = path.alphas, path.parameters[:, :-1], path.deviances
+            alphas, start = path.alphas[path.best], path.parameters[path.best]
+        alpha = float(alphas)
+        if problem.theta and self.theta == "auto":
+            start = problem.estimate_theta(start, alpha, l1_ratio, self.tol)
+        newton = problem.newton(alpha, l1_ratio)
         self._iterate(*newton.resumed(start, self.tol, **self._checkpoints))
-        self.coef_, self.intercept_ = newton.parameters[:-1], float(newton.parameters[-1])
+        self.coef_, self.intercept_ = newton.last.parameters[:-1], float(newton.last.parameters[-1])
+        self.alpha_, self.has_offset_ = alpha, offset is not None
+        if problem.theta:
+            self.theta_ = problem.theta
+        self._keep_statistics(problem)
+        if not alpha and (rows := problem.separated_rows(newton, self.loss_history_[0], self.tol)):
+            warnings.warn(
+                f"The features separate some rows from the others, so that {rows:,} or more are fitted as exactly 0 or "
+                "1. Some coefficients then have no finite best value. Give alpha above 0, or merge rare levels.",
+                PoorFitWarning,
+                stacklevel=2,
+            )
         return self
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The expected value for each row."""
         check_is_fitted(self, "coef_")
-        return LINKS[self._loss().link].mean(self._scores(self._matrix(X, reset=False), offset))
+        X = self._design(X)
+        found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
+        return LINKS[self._loss().link].mean(found + compute(per_row_or_constant(offset, "offset", X, 0.0))[0])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
-        """The share of the deviance that is explained. For the gaussian family this is R²."""
-        check_is_fitted(self, "coef_")
-        X, loss = self._matrix(X, reset=False), self._loss()
-        (y, weights), link = compute(self._targets(y, X), row_weights(sample_weight, X)), LINKS[loss.link]
+        """The share of the deviance that is explained, against an intercept and the offset alone. For the gaussian
+        family this is R²."""
+        problem = self._fitted_problem(X, y, sample_weight, offset)
+        fitted, mean = problem.run(total_loss, self._parameters), mean_of(problem.y, problem.weights)
+        loss, link = problem.loss, LINKS[problem.loss.link]
         with np.errstate(all="ignore"):
-            constant = np.full(len(y), link.score(np.average(y, weights=weights)))
-            fitted, null = (weights @ loss.of(y, eta, link.mean(eta)) for eta in (self._scores(X, offset), constant))
+            if offset is None or not np.isfinite(link.score(np.float64(mean))):
+                y, weights = compute(problem.y, problem.weights)
+                constant = np.full(len(y), link.score(np.float64(mean)))
+                null = np.average(
+                    loss.of(y, constant, link.mean(constant), problem.theta)[weights > 0], weights=weights[weights > 0]
+                )
+            else:
+                nothing = asarray(np.zeros((problem.X.shape[0], 1)), (problem.X.chunks[0], 1))
+                alone = Regression(
+                    problem.engine, nothing, loss, (problem.y, problem.weights, problem.offset), problem.theta, True
+                )
+                null = alone.run(total_loss, solved(alone.newton(0, 0), alone.start(), 1e-12))
             return float(1 - fitted / null) if null > 0 else float(fitted == 0)
+
+    def std_errors(
+        self, X: Any = None, y: Any = None, sample_weight: Any = None, offset: Any = None, *, robust: bool = False
+    ) -> np.ndarray:
+        """The coefficients' standard errors, after the intercept's if there is one.
+
+        A fit without a penalty and with up to 500 coefficients keeps them. Otherwise give the training data again.
+        `robust`, which also needs it, gives the sandwich estimate HC1.
+        """
+        check_is_fitted(self, "coef_")
+        penalty = getattr(self, "alpha_", self.alpha)
+        if penalty and self.l1_ratio:
+            raise ValueError("An L1 penalty leaves no standard errors. Fit the chosen features without it.")
+        if X is not None:
+            errors = self._errors(self._fitted_problem(X, y, sample_weight, offset), penalty, robust)[0]
+        elif robust or (errors := getattr(self, "std_errors_", None)) is None:
+            raise ValueError("These standard errors need the training data: give X, y, and any weights and offset")
+        if np.isnan(errors).any():
+            warnings.warn(
+                f"The data does not determine {np.array(self._names)[np.isnan(errors)][:10].tolist()}, whose standard "
+                "errors are NaN. Some columns are constant or follow from others, or there are too few rows.",
+                PoorFitWarning,
+                stacklevel=2,
+            )
+        return errors.copy()
+
+    def summary(
+        self, X: Any = None, y: Any = None, sample_weight: Any = None, offset: Any = None, *, robust: bool = False
+    ) -> Any:
+        """A data frame of the coefficients by name. Where `std_errors` has an answer, with those, their z and p values,
+        and 95% intervals."""
+        import pandas as pd
+
+        check_is_fitted(self, "coef_")
+        coef = np.roll(self._parameters, 1)[int(not self.fit_intercept) :]
+        table = pd.DataFrame({"coef": coef}, self._names)
+        if X is None and not robust and not hasattr(self, "std_errors_"):
+            return table
+        table["std_error"] = errors = self.std_errors(X, y, sample_weight, offset, robust=robust)
+        reach, table["z"] = special.ndtri(0.975) * errors, table.coef / errors
+        return table.assign(p_value=2 * special.ndtr(-abs(table.z)), lower=coef - reach, upper=coef + reach)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.family != "gaussian"
         return tags
 
-    def _scores(self, X: Any, offset: Any) -> np.ndarray:
-        found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
-        return found if offset is None else found + compute(self._offset(offset, X))[0]
+    @property
+    def _parameters(self) -> np.ndarray:
+        return np.append(self.coef_, self.intercept_)
+
+    @property
+    def _names(self) -> list[str]:
+        return ["intercept"] * bool(self.fit_intercept) + self.feature_names_
+
+    def _keep_statistics(self, problem: Regression) -> None:
+        if self.alpha_ or len(self.coef_) > _ERRORS_UP_TO:
+            degrees = problem.count - np.count_nonzero(self._parameters)
+            statistics = degrees, *fit_statistics(problem, self._parameters, degrees)
+        else:
+            self.std_errors_, statistics = self._errors(problem, 0.0, False)
+        self.df_resid_, self.deviance_, self.pearson_chi2_, self.dispersion_ = statistics
+
+    def _errors(self, problem: Regression, penalty: float, robust: bool) -> tuple[np.ndarray, tuple[float, ...]]:
+        """With the residual degrees of freedom, and `fit_statistics`."""
+        errors, rank = unit_errors(problem, self._parameters, penalty, robust)
+        statistics = fit_statistics(problem, self._parameters, degrees := problem.count - rank)
+        factor = (problem.count / degrees if degrees > 0 else np.nan) if robust else statistics[-1]
+        return errors * np.sqrt(factor), (degrees, *statistics)
+
+    def _with_references(self, features: list[Feature]) -> list[Feature]:
+        if self.drop_first not in (True, False, "auto"):
+            raise ValueError(f"drop_first must be True, False or 'auto', not {self.drop_first!r}")
+        categories = [n for n, own in enumerate(features) if own.levels is not None]
+        if self.drop_first == "auto":  # without an intercept, the first category's levels stand in for it
+            dropped = categories[int(not self.fit_intercept) :] if np.array_equal(self.alpha, 0) else []
+        else:
+            dropped = categories * bool(self.drop_first)
+        return [own._replace(skipped=int(n in dropped)) for n, own in enumerate(features)]
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        """A splitter cannot be kept, and a fitted model does not need it."""
+        return super()._saved_parameters() | ({} if np.isscalar(self.cv) else {"cv": 5})
+
+    def _alphas(self) -> np.ndarray | None:
+        """One, or some to choose from, or None for a path of our own."""
+        if isinstance(self.alpha, str) and self.alpha == "cv":
+            return None
+        if not np.ndim(self.alpha):
+            self._check("alpha")
+        alphas = np.asarray(self.alpha)
+        if (
+            alphas.dtype.kind not in "iuf"
+            or alphas.ndim > 1
+            or not (alphas.size and (np.isfinite(alphas) & (alphas >= 0)).all())
+        ):
+            raise ValueError(f"alpha must be a number, 0 or more, a list of such, or 'cv', not {self.alpha!r}")
+        return alphas
+
+    def _fitted_problem(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Regression:
+        check_is_fitted(self, "coef_")
+        if offset is None and getattr(self, "has_offset_", False):
+            warnings.warn(
+                "The fit had an offset, and this call has none. Give it, or offset=0. In scikit-learn's search tools, "
+                "turn on metadata routing, and call set_fit_request(offset=True) and set_score_request(offset=True).",
+                stacklevel=3,
+            )
+        return self._problem(X, y, sample_weight, offset, reset=False)
+
+    def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:
+        loss, engine = self._loss(), self._engine(self.optimize)
+        X, weights = self._weighted(X, sample_weight, reset)
+        X = engine.cut_as_tasks(X)
+        rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0)
+        theta = float(getattr(self, "theta_", 1.0 if self.theta == "auto" else self.theta))
+        return Regression(
+            engine, X, loss, rows, theta if self.family == "negative_binomial" else None, self.fit_intercept
+        )
 
     def _loss(self) -> Deviance:
         self._check_choice("family", POWERS)
@@ -130,27 +300,13 @@ class GLM(RegressorMixin, Model):
         usual = "logit" if power is None else "identity" if power <= 0 else "log"
         return Deviance(power, usual if self.link in ("auto", None) else str(self.link))
 
-    def _targets(self, y: Any, X: Any) -> Any:
+    def _targets(self, y: Any, X: Any, weights: Any) -> Any:
         y, power = per_row(y, "y", X), self._loss().power
         if power is None:
             outside, allowed = (y < 0) | (y > 1), "between 0 and 1"
         else:
             outside, allowed = ((y <= 0), "positive") if power >= 2 else ((y < 0) & (power > 0), "non-negative")
-        if outside.any():
+        if (outside := outside & (weights > 0)).any():
             first = compute(y[outside])[0][0]
             raise ValueError(f"y is out of the {self.family} family's range: it must be {allowed}, but has {first:g}")
         return y
-
-    @staticmethod
-    def _offset(offset: Any, X: Any) -> Any:
-        return per_row_or_constant(offset, "offset", X, 0.0)
-
-    def _first_intercept(self, loss: Deviance, y: Any, weights: Any, offset: Any) -> float:
-        mean = np.float64(mean_of(y, weights))
-        if loss.power is None and mean in (0, 1):
-            raise ValueError(f"y has only one class: every label is {mean:g}")
-        with np.errstate(all="ignore"):
-            start = LINKS[loss.link].score(mean)
-        if not np.isfinite(start):
-            raise ValueError(f"The mean of y is {mean:g}, which is outside the range of the {loss.link} link")
-        return float(start - mean_of(offset, weights))

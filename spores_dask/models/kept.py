@@ -17,6 +17,7 @@ from ..cluster.connections import current_client
 from ..compat.closing import before_closing
 from ..io.archives import pieces, read_archive, write_archive
 
+MAPPED_BYTES = 2**28  # a larger array of a saved model is read from the disk as it is used
 GATHERED_BYTES = 2**26  # a smaller array comes to the client when the fit ends, and so outlives any cluster
 _remote: "weakref.WeakSet[Kept]" = weakref.WeakSet()
 atexit.register(_remote.clear)  # Dask closes its clients after this, when nobody is left to read
@@ -107,23 +108,36 @@ def kept_of(model: Any, name: str) -> Kept:
     return value if isinstance(value := vars(model)[name], Kept) else Kept(np.asarray(value))
 
 
-class Pattern:
-    """Which cells of a matrix were stored, as the two arrays of CSR."""
+class Rows:
+    """A matrix as the three arrays of CSR, or with two of them, which of its cells were stored."""
 
-    def __init__(self, indptr: Any, indices: Any, width: int) -> None:
-        self.indptr, self.indices, self.width = Kept(indptr), Kept(indices), width
+    def __init__(self, width: int, indptr: Any, indices: Any, data: Any = None) -> None:
+        self.width, self.indptr, self.indices = width, Kept(indptr), Kept(indices)
+        self.data = None if data is None else Kept(data)
+
+    @classmethod
+    def restored(cls, shape: tuple[int, int], indptr: np.ndarray, indices: np.ndarray, data: Any = None) -> Any:
+        """SciPy's matrix, unless the arrays are mapped from the disk."""
+        if len(indptr) != shape[0] + 1:
+            raise ValueError("it lists the seen cells of another number of rows")
+        rows = cls(shape[1], indptr, indices, data)
+        return rows.whole() if indices.nbytes <= MAPPED_BYTES else rows
+
+    @staticmethod
+    def pattern_of(rows: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+        return scipy.sparse.csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), rows.shape)
 
     def whole(self) -> scipy.sparse.csr_array:
-        return self._matrix(self.indptr.whole(), self.indices.whole())
+        return self._matrix(self.indptr.whole(), self.indices.whole(), self.data and self.data.whole())
 
     def __getitem__(self, rows: np.ndarray) -> scipy.sparse.csr_array:
         starts, stops = self.indptr.take(np.stack([rows, rows + 1]))
         indptr = np.concatenate([[0], np.cumsum(stops - starts)])
-        return self._matrix(
-            indptr, self.indices.take(np.repeat(starts - indptr[:-1], stops - starts) + np.arange(indptr[-1]))
-        )
+        places = np.repeat(starts - indptr[:-1], stops - starts) + np.arange(indptr[-1])
+        return self._matrix(indptr, self.indices.take(places), self.data and self.data.take(places))
 
-    def _matrix(self, indptr: np.ndarray, indices: np.ndarray) -> scipy.sparse.csr_array:
-        matrix = scipy.sparse.csr_array((np.ones(len(indices), bool), indices, indptr), (len(indptr) - 1, self.width))
+    def _matrix(self, indptr: np.ndarray, indices: np.ndarray, data: Any) -> scipy.sparse.csr_array:
+        data = np.ones(len(indices), bool) if data is None else data
+        matrix = scipy.sparse.csr_array((data, indices, indptr), (len(indptr) - 1, self.width))
         matrix.check_format()
         return matrix

@@ -68,22 +68,38 @@ class _Separable:
 
 @dataclass(frozen=True)
 class Deviance(_Separable):
-    """Half the deviance, with Fisher's expected curvature. The variance is `mean ** power`, or binomial for None."""
+    """Half the deviance, with Fisher's expected curvature. The variance is `mean ** power`, or binomial for None.
+
+    With a `theta` and a power of 1, it is the negative binomial's: `mean + theta * mean**2`.
+    """
 
     power: float | None
     link: str
 
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
-        y, weight, offset = data
+        y, weight, offset, theta = data
         eta = scores + offset
         mu = LINKS[self.link].mean(eta)
         slope = LINKS[self.link].slope(eta, mu)
         if self.link != "cloglog":  # whose chain rule multiplies 0 by inf for large scores
             slope = _slope(LINKS[self.link].mean, eta, slope)
-        gain = weight * (slope / self._variance(eta, mu))
-        return gain * slope, (weight * self.of(y, eta, mu)).sum(), gain * (mu - y), gain * slope
+        gain = weight * (slope / self._variance(eta, mu, theta))
+        curvature, loss, by_score = (
+            np.where(weight > 0, own, 0)  # a row without weight may have a mean that is out of range
+            for own in (gain * slope, weight * self.of(y, eta, mu, theta), gain * (mu - y))
+        )
+        return curvature, loss.sum(), by_score, curvature
 
-    def of(self, y: Any, eta: Any, mu: Any) -> Any:
+    def bounds(self, inside: float) -> tuple[float, float]:
+        """Of the scores whose means are within the family's range, on the side of this score."""
+        if self.power == 0 and self.link not in ("inverse", "inverse_squared"):
+            return -np.inf, np.inf
+        highest = 1 if self.power is None or LINKS[self.link].complement else np.inf
+        with np.errstate(all="ignore"):
+            low, high = sorted(LINKS[self.link].score(np.array([0.0, highest])))
+        return (low, high) if inside > low else (-high, -low)
+
+    def of(self, y: Any, eta: Any, mu: Any, theta: Any = None) -> Any:
         """For each row. It is infinite where the mean is outside the family's range."""
         p = self.power
         if p == 0:
@@ -92,7 +108,9 @@ class Deviance(_Separable):
             rest = self._complement(eta, mu)
             half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(1 - y, (1 - y) / np.maximum(rest, _TINY))
             return np.where((mu >= 0) & (rest >= 0), half, np.inf)
-        if p == 1:
+        if theta is not None:
+            half = special.xlogy(y, y / mu) - (y + 1 / theta) * np.log1p(theta * (y - mu) / (1 + theta * mu))
+        elif p == 1:
             half = special.xlogy(y, y / mu) - y + mu
         elif p == 2:
             half = np.log(mu / y) + y / mu - 1
@@ -108,10 +126,21 @@ class Deviance(_Separable):
         complement = LINKS[self.link].complement
         return complement(eta) if complement else 1 - mu
 
-    def _variance(self, eta: Array, mu: Array) -> Any:
+    def _variance(self, eta: Array, mu: Array, theta: Any) -> Any:
         if self.power is None:
             return np.maximum(mu * self._complement(eta, mu), _TINY)
-        return mu**self.power
+        return mu**self.power if theta is None else mu + theta * mu**2
+
+
+@dataclass(frozen=True)
+class Outside(_Separable):
+    """Half the squared distance of each score from an interval."""
+
+    def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
+        weight, offset, low, high = data
+        beyond = (eta := scores + offset) - np.minimum(np.maximum(eta, low), high)
+        curvature = weight * (beyond != 0)
+        return curvature, (weight * beyond**2).sum() / 2, weight * beyond, curvature
 
 
 @dataclass(frozen=True)

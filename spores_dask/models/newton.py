@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from ..loops.checkpoints import Checkpoint, Saved
 from .engine import Engine
 
-_MOST_CG_STEPS, _MOST_HALVINGS = 250, 40
+MOST_CG_STEPS, _MOST_HALVINGS = 250, 40
 _SUFFICIENT = 1e-4  # of the decrease that the slope promises
 _ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
 _STALLED = "The fit stopped short of a minimum: no step lowers the loss. Try another link, or a larger penalty."
@@ -49,12 +49,12 @@ def hessian_product(X: Array, loss: Loss, state: Array, coef: Array, intercept: 
     return X.T @ curved, curved.sum(axis=0)
 
 
-class _Point(NamedTuple):
+class Point(NamedTuple):
     parameters: np.ndarray
     value: float
     gradient: np.ndarray
     state: Array
-    precondition: Callable[[np.ndarray], np.ndarray]
+    precondition: Callable[..., np.ndarray]
 
 
 class Newton:
@@ -80,54 +80,55 @@ class Newton:
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
         saved = checkpoint.read([start.shape]) if checkpoint else None
-        point = self._point(np.asarray(saved.state[0]) if saved else start)
+        point = self.point(np.asarray(saved.state[0]) if saved else start)
         if not np.isfinite(point.value):
             raise ValueError(
-                "The loss is not finite at the start: the link needs an intercept, or the offset is too large."
+                "The loss is not finite at the start: no coefficients keep all means within the family's range, or "
+                "the offset is too large."
             )
         if checkpoint and saved:
             checkpoint.check(saved, [[abs(point.value), point.value]])
-        notes = saved.notes if saved else {"losses": [], "first": [point.value, self._size(point)]}
+        notes = saved.notes if saved else {"losses": [], "first": [point.value, self.size(point)]}
 
         def saving() -> Iterator[tuple[float, bool]]:
             for value, converged in self._iterations(point, tol, *notes["first"]):
                 yield value, converged
                 if checkpoint and not (count := len(notes["losses"])) % checkpoint_every:
-                    checkpoint.write(Saved(count, [self.parameters], [[abs(value), value]], notes))
+                    checkpoint.write(Saved(count, [self.last.parameters], [[abs(value), value]], notes))
 
         return saving(), notes["losses"]
 
     def _iterations(
-        self, point: _Point, tol: float, first_value: float, first_size: float
+        self, point: Point, tol: float, first_value: float, first_size: float
     ) -> Iterator[tuple[float, bool]]:
         """Yields the objective, and whether it is predicted to fall by less than `tol` of itself."""
         stalled = False
         while True:
-            size, reach = self._size(point), 1.0
+            size, reach = self.size(point), 1.0
             if size > 0 and not stalled:
-                step = self._direction(point, min(0.1, np.sqrt(size / first_size)))
+                step = self.direction(point, min(0.1, np.sqrt(size / first_size)))
                 decrement = -np.vdot(point.gradient, step)
                 reach = max(1.0, decrement / size)  # how far the preconditioner underrates what is left
                 point, before = self._search_line(point, step, decrement), point
                 stalled = point is before
                 if stalled and decrement > max(tol, _ROUNDING) * max(abs(point.value), 1e-6 * first_value):
                     warnings.warn(_STALLED, ConvergenceWarning, stacklevel=5)
-            self.parameters = point.parameters
+            self.last = point
             yield (
                 point.value,
-                stalled or reach * self._size(point) <= tol * max(point.value, 1e-6 * first_value),
+                stalled or reach * self.size(point) <= tol * max(point.value, 1e-6 * first_value),
             )
 
     @staticmethod
-    def _size(point: _Point) -> float:
+    def size(point: Point) -> float:
         return float(np.vdot(point.gradient, point.precondition(point.gradient)))
 
-    def _point(self, parameters: np.ndarray) -> _Point:
+    def point(self, parameters: np.ndarray) -> Point:
         results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
         state, value, by_coef, by_intercept, *moments = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
-        return _Point(
+        return Point(
             parameters,
             value,
             self._stack(by_coef, by_intercept) + shrink,
@@ -141,9 +142,7 @@ class Newton:
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.concatenate([coef, [intercept * (self.intercept_penalty is not None)]])
 
-    def _preconditioner(
-        self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    def _preconditioner(self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Callable[..., np.ndarray]:
         with np.errstate(all="ignore"):
             total = np.maximum(total + (self.intercept_penalty or 0), 1e-300)
             means = sums / total * (self.intercept_penalty is not None)
@@ -151,21 +150,23 @@ class Newton:
             diagonal = np.where(spread > 1e-13 * squares, spread, squares) + self.penalty
             inverse = 1 / np.where(diagonal > 0, diagonal, np.inf)
 
-        def precondition(residual: np.ndarray) -> np.ndarray:
-            coef = (residual[:-1] - means * residual[-1]) * inverse
+        def precondition(residual: np.ndarray, free: Any = True) -> np.ndarray:
+            coef = (residual[:-1] - means * residual[-1]) * inverse * free
             return self.loss.constrain(self._stack(coef, residual[-1] / total - (means * coef).sum(axis=0)))
 
         return precondition
 
-    def _direction(self, point: _Point, accuracy: float) -> np.ndarray:
+    def product(self, point: Point, change: np.ndarray) -> np.ndarray:
+        """With the Hessian."""
+        own = self.engine.compute(hessian_product, self.X, self.loss, point.state, change[:-1], change[-1, ...])
+        return self._stack(*own) + self._shrink(change)
+
+    def direction(self, point: Point, accuracy: float) -> np.ndarray:
         step, residual = np.zeros_like(point.gradient), -point.gradient
         direction = point.precondition(residual)
         size = first = np.vdot(residual, direction)
-        for _ in range(min(_MOST_CG_STEPS, 2 * step.size)):
-            product = self.engine.compute(
-                hessian_product, self.X, self.loss, point.state, direction[:-1], direction[-1, ...]
-            )
-            curved = self._stack(*product) + self._shrink(direction)
+        for _ in range(min(MOST_CG_STEPS, 2 * step.size)):
+            curved = self.product(point, direction)
             if not (curvature := np.vdot(direction, curved)) > 0:
                 return step if step.any() else direction
             step, residual = step + size / curvature * direction, residual - size / curvature * curved
@@ -176,13 +177,13 @@ class Newton:
             direction = improved + size / previous * direction
         return step
 
-    def _search_line(self, point: _Point, step: np.ndarray, decrement: float) -> _Point:
+    def _search_line(self, point: Point, step: np.ndarray, decrement: float) -> Point:
         """The point itself if rounding leaves no way down."""
         for halvings in range(_MOST_HALVINGS):
             length = 0.5**halvings
             if length * decrement <= 1e-16 * abs(point.value):
                 break
-            trial = self._point(point.parameters + length * step)
+            trial = self.point(point.parameters + length * step)
             if trial.value <= point.value - _SUFFICIENT * length * decrement and np.isfinite(trial.gradient).all():
                 return trial
         return point

@@ -9,18 +9,28 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from .engine import drawn
 from .factors import FactorModel
-from .kept import Gathered
+from .kept import Gathered, Kept
+from .spectrum import leading, project
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
+Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
 
 
-def update_rows(X: Array, W: Array, H: Array) -> Array:
-    return W * ((X / (W @ H + EPS)) @ H.T) / (H.sum(axis=1) + EPS)
+def improved(factor: Array, ratios: Array, sums: Array, penalty: Penalty) -> Array:
+    """The minimum of the bound that gives the multiplicative update. With a penalty it is a quadratic's root."""
+    if penalty is None:
+        return factor * ratios / (sums + EPS)
+    linear = sums + penalty[0]
+    return 2 * factor * ratios / (linear + np.sqrt(linear**2 + 4 * penalty[1] * factor * ratios) + EPS)
 
 
-def update_both(X: Array, W: Array, H: Array) -> tuple[Array, Array]:
-    W = update_rows(X, W, H)
-    return W, H * (W.T @ (X / (W @ H + EPS))) / (W.sum(axis=0)[:, None] + EPS)
+def update_rows(X: Array, W: Array, H: Array, penalty: Penalty = None) -> Array:
+    return improved(W, (X / (W @ H + EPS)) @ H.T, H.sum(axis=1), penalty)
+
+
+def update_both(X: Array, W: Array, H: Array, on_W: Penalty = None, on_H: Penalty = None) -> tuple[Array, Array]:
+    W = update_rows(X, W, H, on_W)
+    return W, improved(H, W.T @ (X / (W @ H + EPS)), W.sum(axis=0)[:, None], on_H)
 
 
 def divergence(X: Array, W: Array, H: Array) -> Array:
@@ -29,9 +39,22 @@ def divergence(X: Array, W: Array, H: Array) -> Array:
     return WH.sum() - np.tensordot(X, da.log(WH + EPS), axes=2)
 
 
-def update(W: Array, H: Array, _: Array, X: Array, constant: float) -> tuple[Array, Array, Array]:
-    W, H = update_both(X, W, H)
-    return W, H, np.maximum(divergence(X, W, H) + constant, 0)
+def update(W: Array, H: Array, _: Array, X: Array, constant: float, *penalties: Penalty) -> tuple[Array, Array, Array]:
+    W, H = update_both(X, W, H, *penalties)
+    loss = np.maximum(divergence(X, W, H) + constant, 0)
+    for factor, penalty in zip((W, H), penalties, strict=False):
+        loss = loss if penalty is None else loss + penalty[0] * factor.sum() + penalty[1] / 2 * (factor**2).sum()
+    return W, H, loss
+
+
+def nndsvda(left: np.ndarray, right: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
+    """Boutsidis and Gallopoulos's start: of each term of `left @ right.T`, the larger of its non-negative halves."""
+    halves = [(np.maximum(sign * left, 0), np.maximum(sign * right, 0)) for sign in (1, -1)]
+    plus, minus = (np.linalg.norm(a, axis=0) * np.linalg.norm(b, axis=0) for a, b in halves)
+    chosen = (np.where(plus >= minus, a, b) for a, b in zip(*halves, strict=True))
+    W, H = (own * np.sqrt(np.maximum(plus, minus)) / (np.linalg.norm(own, axis=0) + EPS) for own in chosen)
+    W, H = (np.where(own > 1e-6 * np.sqrt(mean), own, mean) for own in (W, H))  # a zero would stay one for ever
+    return W, H.T
 
 
 def _totals(X: Array) -> tuple[Array, Array]:
@@ -43,6 +66,10 @@ class PNMF(FactorModel):
 
     Args:
         n_components: The rank.
+        init: "random", "nndsvda" for a start from the SVD, or the two first factors `(W, H)`.
+        alpha_W: The weight of W's penalty, which is multiplied by the number of columns, as in scikit-learn.
+        alpha_H: The same for `components_` and the rows, or "same".
+        l1_ratio: The share of the penalty that is on the sum. The rest is on half the squared norm.
         max_iter: The most iterations, each an update of both factors.
         tol: Stops when an iteration lowers the divergence by less than this share. 0 runs them all.
         optimize: False runs the same source on stock Dask.
@@ -55,12 +82,21 @@ class PNMF(FactorModel):
 
     _needed = ("row_factors_", "components_")
     _columns = "components_", 1
+    _excludes_seen = False
     components_ = Gathered()
+    # For a pickle that has none of them.
+    init: Any = "random"
+    alpha_H: Any = "same"
+    alpha_W = l1_ratio = 0.0
 
     def __init__(
         self,
         n_components: int = 10,
         *,
+        init: Any = "random",
+        alpha_W: float = 0.0,
+        alpha_H: float | str = "same",
+        l1_ratio: float = 0.0,
         max_iter: int = 200,
         tol: float = 1e-4,
         optimize: bool = True,
@@ -71,24 +107,25 @@ class PNMF(FactorModel):
         random_state: Any = None,
     ) -> None:
         self.n_components, self.max_iter, self.tol, self.optimize = n_components, max_iter, tol, optimize
+        self.init, self.alpha_W, self.alpha_H, self.l1_ratio = init, alpha_W, alpha_H, l1_ratio
         self.verbose, self.warm_start, self.random_state = verbose, warm_start, random_state
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
     def fit(self, X: Any, y: Any = None) -> "PNMF":
         self._check_loop()
         self._check("n_components", 1, whole=True)
+        self._check("alpha_W")
+        self._check("l1_ratio", most=1)
+        if self.alpha_H != "same":
+            self._check("alpha_H")
         X = self._matrix(X, reset=True, nonnegative=True)
-        (m, n), k, random = X.shape, self.n_components, check_random_state(self.random_state)
         total, entropy = self._engine(optimize=True).compute(_totals, X)
-        scale = np.sqrt(total / (m * n * k))
-        H = self._resumed("components_", (k, n))
-        W = self._resumed("row_factors_", (m, k)) if self._id_counts[0] == m else None
-        H = scale * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
-        W = scale * abs(drawn(random, "standard_normal", (m, k))) if W is None else W
+        start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
         states = self._engine(self.optimize).iterate(
-            update, (W, H, 0.0), X, float(entropy - total), **self._checkpoints
+            update, (*start, 0.0), X, constant, *self._penalties(X), **self._checkpoints
         )
-        self.row_factors_, self.components_ = self._factors(states, self._has_converged)
+        self.row_factors_, self.components_ = map(Kept, self._factors(states, self._has_converged))
+        self._keep_seen(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -102,7 +139,8 @@ class PNMF(FactorModel):
         # Each row stops on its own, so that its factors do not depend on the rows that come with it.
         moving = np.ones((len(W), 1), bool)
         for _ in range(max(self.max_iter, 200)):
-            W, before = np.where(moving, engine.compute(update_rows, X, W, self.components_), W), W
+            better = engine.compute(update_rows, X, W, self.components_, self._penalties(X)[0])
+            W, before = np.where(moving, better, W), W
             moving = np.abs(W - before).max(axis=1, keepdims=True) > self.tol * W.max(axis=1, keepdims=True)
             if not moving.any():
                 break
@@ -120,6 +158,40 @@ class PNMF(FactorModel):
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = True
         return tags
+
+    def _start(self, X: Array, mean: float) -> tuple[Any, Any]:
+        (m, n), k, random = X.shape, self.n_components, check_random_state(self.random_state)
+        H = self._resumed("components_", (k, n))
+        W = self._resumed("row_factors_", (m, k)) if self._id_counts[0] == m else None
+        if H is None and not isinstance(self.init, str):
+            return self._given((m, k), (k, n))
+        if H is None and self.init != "random":
+            self._check_choice("init", ("random", "nndsvda"))
+            if k > min(m, n):
+                raise ValueError(f"init='nndsvda' allows at most {min(m, n)} components for X of shape {X.shape}")
+            engine = self._engine(self.optimize)
+            right = leading(engine, X, k, np.zeros(n), np.ones(n), 1e-6, random)[1].T
+            return nndsvda(engine.compute(project, X, np.zeros(n), right), right, mean)
+        H = np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
+        return np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (m, k))) if W is None else W, H
+
+    def _given(self, *shapes: tuple[int, int]) -> tuple[Any, Any]:
+        if not isinstance(self.init, tuple | list) or tuple(map(np.shape, self.init)) != shapes:
+            raise ValueError(f"init must be 'random', 'nndsvda', or two factors of shapes {shapes[0]} and {shapes[1]}")
+        W, H = (own.astype(float) if isinstance(own, Array) else np.array(own, float) for own in self.init)
+        if not all(np.isfinite(own).all() and own.min() >= 0 and own.max() > 0 for own in (W, H)):
+            raise ValueError("The factors in init must be finite, not negative, and not all zero")
+        return W, H
+
+    def _penalties(self, X: Array) -> list[Penalty]:
+        weights = self.alpha_W * X.shape[1], (self.alpha_W if self.alpha_H == "same" else self.alpha_H) * X.shape[0]
+        return [(float(own * self.l1_ratio), float(own * (1 - self.l1_ratio))) if own else None for own in weights]
+
+    def _saved_parameters(self) -> dict[str, Any]:
+        return super()._saved_parameters() | ({} if isinstance(self.init, str) else {"init": "random"})
+
+    def _popularity(self) -> np.ndarray:
+        return self.row_factors_.sum(axis=0) @ self.components_ if self._seen is None else super()._popularity()
 
     def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
         """From a random start the loss first falls slowly, and then faster."""

@@ -10,9 +10,11 @@ from .als import ALS
 from .base import Model
 from .classifiers import L2SVM, MLR
 from .glm import GLM
+from .pca import PCA
 from .pnmf import PNMF
+from .recommender import Recommender
 
-_KINDS = {kind.__name__: kind for kind in (ALS, GLM, L2SVM, MLR, PNMF)}
+_KINDS = {kind.__name__: kind for kind in (ALS, GLM, L2SVM, MLR, PCA, PNMF, Recommender)}
 
 
 def save(model: Model, path: str | os.PathLike[str], overwrite: bool = False) -> None:

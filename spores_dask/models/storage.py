@@ -12,11 +12,10 @@ import numpy as np
 
 from ..io.archives import read_archive, write_archive
 from ..io.atomic import write_atomically
-from .kept import Kept
+from .kept import MAPPED_BYTES, Kept
 
 T = TypeVar("T")
 FORMAT, VERSION = "spores-dask model", 2
-MAPPED_BYTES = 2**28  # a larger array is read from the disk as it is used
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -31,7 +30,7 @@ def write(
     if texts := {key: arrays.pop(key).tolist() for key in list(arrays) if arrays[key].dtype.kind == "T"}:
         header["texts"] = texts
     with write_atomically(path, overwrite) as file:
-        write_archive(file, {"header": json.dumps(header, default=np.generic.item), **arrays})
+        write_archive(file, {"header": json.dumps(header, default=lambda own: own.tolist()), **arrays})
 
 
 def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], dict[str, np.ndarray]], T]) -> T:

@@ -5,6 +5,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.array.core import Array
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
@@ -15,10 +16,23 @@ from ..io.arrays import asarray
 from .engine import place
 
 
+def as_vector(values: Any) -> Any:
+    """A Dask series as a Dask array of numbers, or as pandas' series of anything else."""
+    if not hasattr(values, "to_dask_array"):
+        return values
+    plain = values.ndim == 1 and isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+    return values.to_dask_array(lengths=True) if plain else values.compute()
+
+
 def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> Any:
     if values is None:
         raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
-    if isinstance(values, Array) and values.ndim == 1 and values.dtype.kind in "biuf" and current_client():
+    if (
+        isinstance(values := as_vector(values), Array)
+        and values.ndim == 1
+        and values.dtype.kind in "biuf"
+        and current_client()
+    ):
         vector = place(densified(values))
         vector = vector.compute_chunk_sizes() if np.isnan(vector.shape[0]) else vector
     else:
@@ -69,3 +83,20 @@ def classes_and_labels(y: Any, weights: Any, X: Array, model: str) -> tuple[np.n
     if first == last:
         raise ValueError(f"{model} needs at least 2 classes, but y has only one class: {classes[int(first)]}")
     return classes, labels
+
+
+def by_class(weights: Any, class_weight: Any, classes: np.ndarray, labels: Any) -> Any:
+    """The rows' weights times their classes'. "balanced" gives each class the same total."""
+    if class_weight is None:
+        return weights
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        (totals,) = compute(np.bincount(labels.astype(np.intp), weights, minlength=len(classes)))
+        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+    elif isinstance(class_weight, dict):
+        factors = compute_class_weight(class_weight, classes=classes, y=classes)
+    else:
+        raise ValueError(f"class_weight must be None, 'balanced' or a dict, not {class_weight!r}")
+    if not np.isfinite(factors).all() or (factors < 0).any() or np.count_nonzero(factors) < 2:
+        raise ValueError("class_weight must be finite, not negative, and above 0 for at least two classes")
+    labels = labels.astype(np.intp)
+    return weights * (labels.map_blocks(factors.take, dtype=float) if isinstance(labels, Array) else factors[labels])

@@ -1,0 +1,93 @@
+"""A matrix's stored entries, zeros among them: their summary, new values for them, and a share to hold out."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+from dask.array.core import Array
+
+from ..api.enabled import suspended
+from ..io.arrays import as_sparse
+from ..runtime.chunks import coo, to_coo
+
+
+class Summary(NamedTuple):
+    size: int
+    low: float
+    high: float
+    mean: float
+    spread: float  # the standard deviation
+    typical: float  # the geometric mean of the positive values
+
+
+def summary_of(X: Array) -> Summary:
+    with suspended():
+        parts = dask.compute(*map(dask.delayed(_moments), X.to_delayed(optimize_graph=False).ravel()))
+    sizes, lows, highs, means, squares, positives, logs = np.array(parts).T
+    if not (size := int(sizes.sum())):
+        raise ValueError("There are no entries to fit")
+    mean = sizes @ means / size
+    spread = np.sqrt((squares.sum() + sizes @ (means - mean) ** 2) / size)
+    return Summary(
+        size, *map(float, (lows.min(), highs.max(), mean, spread, np.exp(logs.sum() / (positives.sum() or 1))))
+    )
+
+
+def _moments(chunk: Any) -> tuple[float, ...]:
+    values = to_coo(chunk).data.astype(float, copy=False)
+    mean, positive = values.sum() / max(1, len(values)), values[values > 0]
+    extremes = values.min(initial=np.inf), values.max(initial=-np.inf)
+    return len(values), *extremes, mean, np.square(values - mean).sum(), len(positive), np.log(positive).sum()
+
+
+def with_values(X: Array, function: Callable[[np.ndarray], np.ndarray]) -> Array:
+    return as_sparse(X.map_blocks(_with_values, function, dtype=float, meta=np.empty((0, 0))))
+
+
+def _with_values(chunk: Any, function: Callable[[np.ndarray], np.ndarray]) -> Any:
+    entries = to_coo(chunk)
+    return coo(entries.coords, function(entries.data), entries.shape)
+
+
+def lots(rows: np.ndarray, cols: np.ndarray, seed: int) -> np.ndarray:
+    """A number from 0 to 1 for each cell, which depends on nothing else. The mixing is SplitMix64's."""
+    state = np.full(len(rows), seed, np.uint64)
+    for positions in (rows, cols):
+        state += (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
+    return state / 2.0**64
+
+
+def held_out(rows: np.ndarray, cols: np.ndarray, share: float, seed: int, by_row: bool) -> np.ndarray:
+    """Which of some different cells to hold out: each by chance, or else that share of each row's but never all."""
+    if not by_row:
+        return lots(rows, cols, seed) < share
+    order = np.lexsort((lots(rows, cols, seed), rows))
+    owners, firsts, counts = np.unique(rows[order], return_index=True, return_counts=True)
+    quotas = np.minimum(np.floor(share * counts + lots(owners, owners, seed + 1)), counts - 1)
+    held = np.empty(len(rows), bool)
+    held[order] = np.arange(len(rows)) - np.repeat(firsts, counts) < np.repeat(quotas, counts)
+    return held
+
+
+def split_entries(X: Array, share: float, seed: int, by_row: bool = False) -> tuple[Array, Array]:
+    """Those that stay and those that are held out, as lazy matrices of X's shape. Chunks make no difference."""
+    X = X.rechunk({1: -1}) if by_row else X
+    starts = [list(itertools.accumulate(own, initial=0)) for own in X.chunks]
+    kept, held = (
+        as_sparse(
+            X.map_blocks(_part, starts, (share, seed, by_row), side, dtype=X.dtype, meta=np.empty((0, 0), X.dtype))
+        )
+        for side in (False, True)
+    )
+    return kept, held
+
+
+def _part(chunk: Any, starts: list[list[int]], how: tuple[float, int, bool], side: bool, block_id: Any = None) -> Any:
+    entries = to_coo(chunk)
+    rows, cols = (own.astype(np.int64) + at[n] for own, at, n in zip(entries.coords, starts, block_id, strict=True))
+    chosen = held_out(rows, cols, *how) == side
+    return coo(entries.coords.compress(chosen, axis=1), entries.data[chosen], entries.shape)

@@ -1,0 +1,171 @@
+"""How a recommender fits each kind of feedback: the values that ALS is given, the settings to try, and their score."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from dask.array.core import Array
+
+from ..exceptions import PoorFitWarning
+from ..io.arrays import as_rows
+from .als import ALS
+from .engine import place
+from .entries import Summary, split_entries, with_values
+from .kept import Rows
+from .measures import PLACES, hits, root_mean_square, rows_with_entries
+from .ranking import best_unseen
+from .spectrum import leading
+
+USUAL = {"alpha": 10.0, "bias_reg": 3.0, "popularity": 1.0}
+_VALIDATION = 0.2  # of the entries
+_FEWEST = 50  # held-out entries by which anything is chosen
+_MOST_USERS, _MOST_ENTRIES = 10_000, 10**6  # that a score is taken from
+_RUNGS = range(-2, 27)  # of reg: rung n is `2**(-n / 2)` of the value at which the factors vanish
+_USUAL_RUNG = {"implicit": 5, "explicit": 2}
+_GRIDS = {
+    "alpha": (0.15, 0.6, 2.5, 10.0, 40.0, 160.0),
+    "bias_reg": (0.01, 0.1, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 25.0, 100.0),
+}
+_POPULARITIES = (0.05, 1.0, 3.0)
+
+
+class Settings(NamedTuple):
+    reg: float
+    alpha: float
+    bias_reg: float
+    popularity: float  # the weight of an item's share of the users, in an implicit score
+
+
+def confidence(typical: float, values: np.ndarray) -> np.ndarray:
+    """1 for a typical count on any scale, and not much more for a huge one."""
+    return np.log2(1 + values / typical)
+
+
+def shift_of(summary: Summary) -> float:
+    """What makes every rating positive, since to ALS a zero is unobserved."""
+    return (summary.spread or 1.0) - summary.low
+
+
+def prepared(X: Array, feedback: str, summary: Summary) -> Array:
+    own = partial(confidence, summary.typical) if feedback == "implicit" else partial(np.add, shift_of(summary))
+    return place(with_values(X, own))
+
+
+def fitted(model: ALS, X: Array, settings: Settings) -> ALS:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PoorFitWarning)  # the factors may rightly vanish
+        return model.set_params(reg=settings.reg, alpha=settings.alpha, bias_reg=settings.bias_reg).fit(X)
+
+
+def _strength(alpha: float, values: np.ndarray) -> np.ndarray:
+    return (1 + alpha * values) * (values > 0)
+
+
+def vanishing_reg(model: ALS, X: Array, mean: float, alpha: float) -> float:
+    """The largest singular value of the loss's slope at zero factors, which no larger penalty lets grow."""
+    own = partial(_strength, alpha) if model.feedback == "implicit" else partial(np.add, -mean)
+    slope, n = place(with_values(X, own)), X.shape[1]
+    top = leading(model._engine(model.optimize), slope, 1, np.zeros(n), np.ones(n), 1e-3, np.random.RandomState(0))[0][
+        0
+    ]
+    return float(f"{top:.3g}") or 1.0  # rounded, so that the order of a sum decides nothing
+
+
+class Search:
+    """Chooses the settings that are not given, by fits to four fifths of the entries."""
+
+    def __init__(self, model: ALS, X: Array, summary: Summary, given: dict[str, float], seed: int) -> None:
+        self.model, self.whole, self.given, self.seed = model, X, given, seed
+        self.mean, self.implicit = summary.mean + shift_of(summary), model.feedback == "implicit"
+        self.share = min(_VALIDATION, _MOST_ENTRIES / summary.size)
+        self.trials: dict[tuple[int, float], tuple[float, Settings]] = {}
+        self.other = "alpha" if self.implicit else "bias_reg"  # the setting that is searched beside reg
+        self._vanishing = cache(lambda alpha: vanishing_reg(model, self.X, self.mean, alpha))
+
+    def best(self) -> Settings:
+        rung, usual = _USUAL_RUNG[self.model.feedback], USUAL | self.given
+        factored = bool(self.model.n_components)
+        rungs = _RUNGS if factored and "reg" not in self.given else range(rung, rung + 1)
+        grid = (
+            _GRIDS[self.other]
+            if self.other not in self.given and (factored or not self.implicit)
+            else (usual[self.other],)
+        )
+        value, popularity = usual[self.other], usual["popularity"]
+        if (len(rungs) > 1 or len(grid) > 1) and self._hold_out():
+            self._descend(rungs[4 * self.implicit + 2 :: 2] or rungs, value)
+            rung, value = self._climb(rungs, grid)
+            popularity = self.trials[rung, value][1].popularity
+        # A rating's noise is the same however many there are, but the weight of implicit entries adds up.
+        whole = partial(vanishing_reg, self.model, self.whole, self.mean)
+        return self._settings(rung, value, whole if self.implicit or not self.trials else self._vanishing)._replace(
+            popularity=popularity
+        )
+
+    def _hold_out(self) -> bool:
+        shown, held = split_entries(self.whole, self.share, self.seed)
+        self.X, self.held = place(shown), as_rows(held)
+        if self.held.nnz < _FEWEST:
+            return False
+        rows = rows_with_entries(self.held)
+        self.rows = np.sort(np.random.default_rng(self.seed).permutation(rows)[:_MOST_USERS])
+        if self.implicit:
+            self.seen = Rows.pattern_of(as_rows(self.X[self.rows]))
+            self.shares = counts_of(self.X) / self.X.shape[0]
+        return True
+
+    def _descend(self, rungs: range, value: float) -> None:
+        """Down from a penalty that is too large. The scores may be level for some rungs before they rise."""
+        for rung in rungs:
+            score = self._score(rung, value)
+            if score < (best := self.trials[self._leader()][0]) - 0.02 * abs(best):
+                break
+
+    def _climb(self, rungs: range, grid: tuple[float, ...]) -> tuple[int, float]:
+        leader = None
+        while leader != (leader := self._leader()):
+            rung, at = leader[0], grid.index(leader[1])
+            # With a larger alpha the best penalty is a smaller share of the vanishing one.
+            for by_rung, by_value in ((1, 0), (-1, 0), (self.implicit, 1), (-self.implicit, -1)):
+                own = rung + by_rung if rung + by_rung in rungs else rung
+                if 0 <= at + by_value < len(grid):
+                    self._score(own, grid[at + by_value])
+        return leader
+
+    def _leader(self) -> tuple[int, float]:
+        """Of scores that are equal but for rounding, the first."""
+        return max(self.trials, key=lambda own: float(f"{self.trials[own][0]:.5g}"))
+
+    def _settings(self, rung: int, value: float, vanishing: Callable[[float], float]) -> Settings:
+        own = USUAL | self.given | {self.other: value}
+        if "reg" not in own:
+            own["reg"] = vanishing(own["alpha"]) * 2 ** (-rung / 2) if self.model.n_components else 0.0
+        return Settings(**own)
+
+    def _score(self, rung: int, value: float) -> float:
+        if (rung, value) not in self.trials:
+            model = fitted(self.model, self.X, settings := self._settings(rung, value, self._vanishing))
+            if self.implicit:
+                self.trials[rung, value] = max(
+                    (self._ndcg(model, own), settings._replace(popularity=own)) for own in _POPULARITIES
+                )
+            else:
+                cells = self.held.tocoo()
+                self.trials[rung, value] = -root_mean_square(model.predict(*cells.coords) - cells.data), settings
+        return self.trials[rung, value][0]
+
+    def _ndcg(self, model: ALS, popularity: float) -> float:
+        U = np.c_[model._terms(self.rows, 0), np.full(len(self.rows), popularity)]
+        lists = best_unseen(model.optimize, self.seen, U, np.c_[model.col_factors_, self.shares], PLACES)[0]
+        return hits(lists, self.held[self.rows], PLACES).ndcg()
+
+
+def counts_of(X: Array) -> np.ndarray:
+    """Of each column's stored entries."""
+    return ALS._engine(optimize=True).compute(_column_sums, place(with_values(X, np.ones_like)))
+
+
+def _column_sums(X: Array) -> Array:
+    return X.sum(axis=0)

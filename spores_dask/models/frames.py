@@ -1,0 +1,127 @@
+"""A data frame as a linear model's matrix: a column for each number, and one of zeros and ones for each level."""
+
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import pyarrow as pa
+from dask.array.core import Array
+
+from ..io.arrays import as_chunk, as_sparse, asarray
+from ..io.features import Feature, design_matrix
+from ..io.ids import as_text
+
+
+class Frame:
+    """Of pandas or of Dask, as *parts* that are each a pandas frame."""
+
+    def __init__(self, frame: Any) -> None:
+        self.lazy = dask.is_dask_collection(frame)
+        self.top = frame._meta if self.lazy else frame
+        if not self.top.columns.is_unique:
+            raise ValueError(f"X has several columns named {self.top.columns[self.top.columns.duplicated()][0]!r}")
+        self.parts = frame.persist().to_delayed() if self.lazy else [frame]
+        self.heights = self._each(len)
+
+    def features(self, categorical: Collection[Any], counted: np.ndarray | None) -> list[Feature]:
+        """With the levels that occur in the rows that count."""
+        if unknown := [own for own in categorical if own not in self.top.columns]:
+            raise ValueError(f"categorical names {unknown[0]!r}, which is not one of X's columns")
+        names = [name for name, own in self.top.items() if name in categorical or not _is_number(name, own.dtype)]
+        masks = (
+            [None] * len(self.parts) if counted is None else np.split(counted, np.cumsum(self.heights[:-1], dtype=int))
+        )
+        found = self._each(_distinct, [names] * len(masks), masks) if names else []
+        levels = {name: _levels(self.top[name], [own[name] for own in found], name in categorical) for name in names}
+        return [Feature(name, levels.get(name)) for name in self.top.columns.tolist()]
+
+    def encoded(self, features: Sequence[Feature], fitting: bool) -> Array:
+        if not self.lazy:
+            return asarray(_encoded(self.parts[0], features, fitting))
+        width, sparse = sum(own.width for own in features), any(own.levels is not None for own in features)
+        blocks = [
+            da.from_delayed(
+                dask.delayed(_encoded)(part, features, fitting, sparse), (height, width), meta=np.empty((0, 0))
+            )
+            for part, height in zip(self.parts, self.heights, strict=True)
+            if height
+        ]
+        X = da.concatenate(blocks)
+        return as_sparse(X) if sparse else X
+
+    def _each(self, function: Any, *arguments: Sequence[Any]) -> Sequence[Any]:
+        own = dask.delayed(function) if self.lazy else function
+        results = list(map(own, self.parts, *arguments))
+        return dask.compute(*results) if self.lazy else results
+
+
+def as_frame(X: Any) -> Frame | None:
+    """None for what is no data frame."""
+    if "polars" in sys.modules and isinstance(X, sys.modules["polars"].DataFrame):
+        X = X.to_pandas()
+    return Frame(X) if hasattr(type(X), "select_dtypes") else None
+
+
+def _is_number(name: Any, dtype: Any) -> bool:
+    if dtype.kind in "mMc":
+        raise ValueError(f"The column {name!r} is {dtype}. Make a number of it, or name it in `categorical`.")
+    return dtype.kind in "biuf"
+
+
+def _distinct(part: Any, names: list[Any], counted: np.ndarray | None) -> dict[Any, Any]:
+    return {name: (part[name] if counted is None else part[name][counted]).dropna().drop_duplicates() for name in names}
+
+
+def _levels(declared: Any, parts: list[Any], named: bool) -> list[str] | None:
+    """In the order of a category's own levels, or else sorted. None if the column holds numbers after all."""
+    import pandas as pd
+
+    values = pd.concat([own.astype(object) for own in parts]).drop_duplicates()
+    if is_category := isinstance(declared.dtype, pd.CategoricalDtype):
+        orders = {tuple(own.cat.categories) for own in parts}
+        if len(orders) == 1:
+            return _texts(
+                pd.Series(orders.pop(), dtype=object, name=declared.name)[lambda own: own.isin(values)]
+            ).to_pylist()
+    if not (named or is_category) and pd.to_numeric(values, errors="coerce").notna().all():
+        texts = [own for own in values if isinstance(own, str)]
+        codes = len(texts) == len(values) and all(map(str.isdecimal, texts))
+        if texts:
+            warnings.warn(
+                f"The column {declared.name!r} is text that holds numbers. It is fitted as "
+                f"{'categories' if codes else 'numbers'}. To settle it, give it a numeric dtype or 'category'.",
+                stacklevel=1,
+            )
+        if not codes:
+            return None
+    _texts(values)  # which refuses what cannot be sorted
+    return _texts(values.sort_values()).to_pylist()
+
+
+def _texts(series: Any) -> Any:
+    if series.isna().any():
+        raise ValueError(f"The column {series.name!r} has missing values. Drop those rows, or give them a level.")
+    codes, distinct = series.factorize()
+    if len({isinstance(own, str) for own in distinct}) > 1:
+        raise ValueError(f"The column {series.name!r} mixes text with other values")
+    return as_text(pa.array(list(map(str, distinct)), pa.string())).take(codes)
+
+
+def _numbers(series: Any) -> np.ndarray:
+    try:
+        values = series.to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The column {series.name!r} has to hold numbers: {error}") from None
+    if not np.isfinite(values).all():
+        raise ValueError(f"Input X contains NaN or infinity, in the column {series.name!r}.")
+    return values
+
+
+def _encoded(part: Any, features: Sequence[Feature], fitting: bool, for_chunk: bool = False) -> Any:
+    columns = {own.column: (_numbers if own.levels is None else _texts)(part[own.column]) for own in features}
+    matrix = design_matrix(features, columns, quiet=fitting)
+    return as_chunk(matrix) if for_chunk else matrix

@@ -1,0 +1,107 @@
+"""Tables of users, items and values, and the way from a user's own ids to positions."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from dask.array.core import Array
+
+from ..io.arrays import as_rows, asarray
+from ..io.columns import choose
+from ..io.files import read_triplets
+from ..io.ids import checked
+from ..io.tables import frame_table, is_frame
+from ..io.triplets import Triplets
+from ..runtime.chunks import is_sparse
+
+
+def as_triplets(table: Any, columns: Any, duplicates: str) -> Triplets:
+    """Of a data frame, a file, `read_triplets`' result, or a sparse matrix, whose ids are its positions."""
+    if isinstance(table, Array) or is_sparse(table):
+        table = Triplets(table, *(np.arange(n) for n in table.shape[:2])) if table.ndim == 2 else None
+    if isinstance(table, tuple) and len(table) == 3 and hasattr(table[0], "shape"):
+        users, items = (checked(own, noun)[0] for own, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
+        if table[0].shape != (len(users), len(items)):
+            raise ValueError(f"A matrix of shape {table[0].shape} cannot have {len(users):,} and {len(items):,} ids")
+        return Triplets(asarray(table[0]), users, items)
+    if table is None or isinstance(table, np.ndarray):
+        raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
+    matrix, *ids = read_triplets(table, columns=columns, duplicates=duplicates)
+    if is_frame(table):  # a file cannot tell "7" from 7, but a frame can
+        layout = frame_table(table)
+        texts = [n in layout.texts for n in choose(layout, columns)[:2]]
+        ids = [own.astype(str) if text and own.dtype.kind == "i" else own for own, text in zip(ids, texts, strict=True)]
+    return Triplets(matrix, *ids)
+
+
+def as_list(ids: Any) -> np.ndarray:
+    """One id or several. NumPy would make text of the numbers in a list that also has text."""
+    if isinstance(ids, np.ndarray | pd.Series | pd.Index | Array):
+        return np.asarray(ids).reshape(-1)
+    return pd.Index(list(ids) if pd.api.types.is_list_like(ids) else [ids], tupleize_cols=False).to_numpy()
+
+
+class Names:
+    """The ids of one axis. 7 and "7" are the same id, as they are in a file."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self.ids, self._whole = ids, ids.dtype.kind in "iu"
+
+    def positions(self, wanted: np.ndarray) -> np.ndarray:
+        """-1 for an id that is not known."""
+        if self._whole and wanted.dtype.kind in "iuf":
+            return self._index.get_indexer(wanted)
+        return self._texts.get_indexer(pd.Index(_spelled(wanted), object))
+
+    def extended(self, more: np.ndarray) -> "Names":
+        new = more[self.positions(more) < 0]
+        if self._whole and all(own == str(int(own)) if own.lstrip("-").isdecimal() else False for own in _spelled(new)):
+            return Names(np.concatenate([self.ids, new.astype(np.int64)]))
+        return Names(checked(_spelled(self.ids) + _spelled(new), "The ids")[0])
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.ids)
+
+    @cached_property
+    def _texts(self) -> pd.Index:
+        return pd.Index(_spelled(self.ids), object)
+
+
+def _spelled(ids: np.ndarray) -> list[str]:
+    listed = pd.Index(ids).tolist() if ids.dtype.kind == "M" else ids.tolist()
+    return [str(int(own) if isinstance(own, float) and own.is_integer() else own) for own in listed]
+
+
+def entries_of(
+    given: Any, user: np.ndarray, columns: Any, duplicates: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The users, items and values of a table, or of one user's dict of items."""
+    if not isinstance(given, Mapping):
+        matrix, users, items = as_triplets(given, columns, duplicates)
+        cells = as_rows(matrix).tocoo()
+        return users[cells.row], items[cells.col], cells.data.astype(float)
+    if len(user) != 1:
+        raise ValueError("A dict of ratings is for one user. For several, give a table of users, items and values.")
+    return np.repeat(user, len(given)), as_list(given.keys()), np.array(list(given.values()), float)
+
+
+def merged(
+    old: scipy.sparse.csr_array,
+    rows: np.ndarray,
+    cols: np.ndarray,
+    values: np.ndarray,
+    shape: tuple[int, int],
+    add: bool,
+) -> scipy.sparse.csr_array:
+    """A new value is added to its cell's, or else replaces it. Zeros stay stored."""
+    cells = old.tocoo()
+    width = np.int64(shape[1])
+    stays = slice(None) if add else ~np.isin(cells.row * width + cells.col, rows * width + cols)
+    data, *coords = (
+        np.concatenate([a[stays], b]) for a, b in zip((cells.data, *cells.coords), (values, rows, cols), strict=True)
+    )
+    return scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr()

@@ -1,0 +1,77 @@
+"""What the linear models share: data frames as input, named coefficients, and rows without weight."""
+
+import json
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ..api.compute import compute
+from ..io.features import Feature
+from .base import Model
+from .engine import place
+from .frames import as_frame
+from .targets import as_vector, row_weights
+
+
+class LinearModel(Model):
+    coef_: np.ndarray
+    fit_intercept: bool
+    categorical: Any = None  # for a pickle that has none
+
+    @property
+    def feature_names_(self) -> list[str]:
+        """The name of each coefficient: a column's, or `column[level]`."""
+        check_is_fitted(self, "coef_")
+        if not (features := self._features):
+            return list(getattr(self, "feature_names_in_", [f"x{n}" for n in range(self.n_features_in_)]))
+        return [name for own in features for name in own.names]
+
+    @property
+    def _features(self) -> list[Feature]:
+        return [Feature(*own) for own in json.loads(getattr(self, "columns_", "[]"))]
+
+    def _with_references(self, features: list[Feature]) -> list[Feature]:
+        """Marks the categories whose first level gets no column."""
+        return features
+
+    def _weighted(self, X: Any, sample_weight: Any, reset: bool) -> tuple[Array, Any]:
+        """X, in which rows without weight are empty, since 0 times a huge placeholder need not be 0. And the weights."""
+        X = self._design(X, reset, sample_weight)
+        weights = row_weights(sample_weight, X)
+        if sample_weight is not None and compute(weights.min())[0] == 0:
+            X = place(X * (weights > 0)[:, None])
+        return X, weights
+
+    def _design(self, X: Any, reset: bool = False, sample_weight: Any = None) -> Array:
+        frame = as_frame(X)
+        if reset:
+            vars(self).pop("columns_", None)
+            named = [self.categorical] if isinstance(self.categorical, str | int) else self.categorical
+            if frame:
+                features = frame.features(
+                    [] if named is None else list(named), _counted(sample_weight, sum(frame.heights))
+                )
+                self.columns_ = json.dumps(self._with_references(features))
+            elif named is not None:
+                raise ValueError("categorical names columns, and so needs X to be a data frame")
+        features = self._features
+        if not frame and any(own.levels is not None for own in features):
+            raise ValueError(f"This model was fitted to a data frame with categories, and X is {type(X).__name__}")
+        if not frame or not (frame.lazy or any(own.levels is not None for own in features)):
+            return self._matrix(X, reset)
+        if not features:
+            features = [Feature(name, None) for name in frame.top.columns]
+        if lacking := [own.column for own in features if own.column not in frame.top.columns]:
+            raise ValueError(f"X lacks the columns {lacking}, which the fit had")
+        if not sum(frame.heights) or not sum(own.width for own in features):
+            raise ValueError("X needs rows, and a column that is a number or has several levels")
+        validate_data(self, frame.top[[own.column for own in features]], reset=reset, skip_check_array=True)
+        return self._checked(frame.encoded(features, reset), reset)
+
+
+def _counted(sample_weight: Any, height: int) -> np.ndarray | None:
+    """Which rows have weight. Weights that are wrong are refused later."""
+    weights = np.asarray(compute(as_vector(sample_weight))[0])
+    return weights > 0 if weights.shape == (height,) and weights.dtype.kind in "biuf" and weights.any() else None

@@ -1,0 +1,64 @@
+"""Chooses a GLM's penalty by cross-validation. A fold is a set of weights, so X is never copied."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.model_selection import KFold, check_cv
+
+from ..api.compute import compute
+from .regression import Regression, solved, total_loss
+
+_LENGTH = 40
+_PATIENCE = 6  # penalties in a row that are worse than the best, after which a path of our own ends
+_LOOSE = 1e-7  # the tolerance of a fold's fits
+
+
+class Path(NamedTuple):
+    alphas: np.ndarray  # from the largest
+    parameters: np.ndarray  # for each of them, on all rows
+    deviances: np.ndarray  # the mean on the held-out rows, for each of them and each fold
+
+    @property
+    def best(self) -> int:
+        return int(self.deviances.mean(axis=1).argmin())
+
+
+def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_ratio: float, cv: Any, tol: float) -> Path:
+    """Without `alphas`, from the smallest penalty that leaves no coefficient, downwards."""
+    own_path = alphas is None
+    if own_path:
+        slopes = problem.newton(0, 0).point(start).gradient[:-1]
+        top = (abs(slopes).max() or 1) / max(l1_ratio, 1e-3)
+        alphas = np.geomspace(top, top * (1e-5 if l1_ratio else 1e-8), _LENGTH)
+    alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv)
+    starts, parameters, deviances = [start] * len(folds), [start], []
+    for alpha in alphas.tolist():
+        starts = [
+            solved(problem.newton(alpha, l1_ratio, shown), own, max(tol, _LOOSE))
+            for own, (shown, _) in zip(starts, folds, strict=True)
+        ]
+        losses = [problem.run(total_loss, own, shares=held) for own, (_, held) in zip(starts, folds, strict=True)]
+        deviances.append(2 * np.nan_to_num(losses, nan=np.inf, posinf=np.inf))
+        parameters.append(solved(problem.newton(alpha, l1_ratio), parameters[-1], tol))
+        means = np.mean(deviances, axis=1)
+        if own_path and len(means) > _PATIENCE and means[-_PATIENCE:].min() > 1.01 * means.min():
+            break
+    return Path(alphas[: len(deviances)], np.array(parameters[1:]), np.array(deviances))
+
+
+def _folds(problem: Regression, cv: Any) -> list[list[Any]]:
+    """For each, the shares of the rows that it is fitted to, and of those that it is judged by."""
+    y, weights = compute(problem.y, problem.weights)
+    if isinstance(cv, numbers.Integral):
+        rows = np.flatnonzero(weights)
+        splits = [(rows[a], rows[b]) for a, b in KFold(cv, shuffle=True, random_state=0).split(rows)]
+    else:
+        splits = list(check_cv(cv).split(y[:, None], y))
+    folds: list[list[Any]] = []
+    for split in splits:
+        parts = [weights * np.bincount(np.arange(len(y))[own], minlength=len(y)) for own in split]
+        if not all(own.any() for own in parts):
+            raise ValueError("A fold of cv has no row with any weight")
+        folds.append([problem.engine.rows(own / own.sum(), problem.X) for own in parts])
+    return folds

@@ -1,0 +1,90 @@
+"""Principal component analysis."""
+
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
+
+from .base import Model
+from .spectrum import leading, project
+
+_ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
+
+
+def _moments(X: Array) -> tuple[Array, Array]:
+    return X.mean(axis=0), X.var(axis=0)
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+    """Principal components, with scikit-learn's attributes. X is centred and scaled in the algebra, and stays sparse.
+
+    Args:
+        n_components: How many.
+        center: False gives a truncated SVD.
+        scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
+        whiten: Gives each column of `transform`'s result a variance of 1.
+        tol: The relative accuracy that ARPACK is asked for.
+        optimize: False runs the same source on stock Dask.
+        random_state: Seeds the first vector.
+    """
+
+    _needed = ("components_", "mean_", "scale_", "explained_variance_")
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        center: bool = True,
+        *,
+        scale: bool = False,
+        whiten: bool = False,
+        tol: float = 1e-10,
+        optimize: bool = True,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components, self.center, self.scale, self.whiten = n_components, center, scale, whiten
+        self.tol, self.optimize, self.random_state = tol, optimize, random_state
+
+    def fit(self, X: Any, y: Any = None) -> "PCA":
+        self._check("n_components", 1, whole=True)
+        self._check("tol")
+        engine, k = self._engine(self.optimize), self.n_components
+        X = self._matrix(X, reset=True)
+        if k > min(X.shape) or X.shape[0] < 1 + self.center:
+            raise ValueError(f"n_components={k} is too many for {X.shape[0]} sample(s) with {X.shape[1]} feature(s)")
+        m, X = X.shape[0], engine.cut_as_tasks(X)
+        mean, variance = self._engine(optimize=True).compute(_moments, X)
+        if not np.isfinite(variance).all():
+            raise ValueError("A column's variance overflows: the data is too large in magnitude. Scale it down.")
+        varies = np.sqrt(variance) > _ROUNDING * abs(mean)
+        self.mean_, self.scale_ = mean * bool(self.center), np.where(varies & bool(self.scale), np.sqrt(variance), 1)
+        random = check_random_state(self.random_state)
+        self.singular_values_, self.components_, means = leading(
+            engine, X, k, self.mean_, self.scale_, self.tol, random
+        )
+        degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this
+        total = (variance / self.scale_**2).sum() * m / degrees
+        self.explained_variance_ = np.maximum(self.singular_values_**2 - m * means**2, 0) / degrees
+        self.explained_variance_ratio_ = self.explained_variance_ / (total or 1)
+        others = min(X.shape) - k
+        self.noise_variance_ = max(0.0, float(total - self.explained_variance_.sum())) / others if others else 0.0
+        self.n_components_, self.n_samples_ = k, m
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        directions = (self.components_ / self.scale_).T / self._spreads
+        return self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return (check_array(X) * self._spreads) @ self.components_ * self.scale_ + self.mean_
+
+    @property
+    def _spreads(self) -> Any:
+        return np.maximum(np.sqrt(self.explained_variance_), np.finfo(float).eps) if self.whiten else 1.0
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)

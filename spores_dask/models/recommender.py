@@ -1,0 +1,207 @@
+"""A recommender that works by the user's own ids, and chooses its own regularisation."""
+
+import sys
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from dask.array.core import Array
+from sklearn.utils.validation import check_is_fitted, check_random_state
+
+from ..cluster.connections import current_client
+from ..io.arrays import as_float64, as_rows, asarray, lazy_rows
+from ..io.triplets import Triplets
+from .als import ALS, warn_of_sums
+from .engine import place
+from .entries import Summary, summary_of
+from .feedback import Search, Settings, counts_of, fitted, prepared
+from .interactions import Names, as_triplets, merged
+from .kept import Rows, kept_of
+from .measures import PLACES, Hits, hits, root_mean_square, rows_with_entries
+from .serving import Serving
+
+_RATINGS = ("indptr", "indices", "data")
+
+
+class Recommender(Serving):
+    """Matrix factorization by alternating least squares. Users and items go by the ids that the table gives them.
+
+    Args:
+        feedback: "implicit" learns which items a user will have, and ranks them. Values add confidence, by their
+            logarithm. "explicit" predicts ratings on any scale, zero included, with a mean and biases.
+        n_components: The rank. With 0, only popularity or the biases are left.
+        reg: The weight of the squared factors in the loss. "auto" here and in the next two is chosen on a fifth of
+            the entries; `choice_` says what was chosen, and `trials_` lists all that was tried.
+        alpha: For implicit feedback, the confidence that a typical value adds.
+        bias_reg: For explicit feedback, the weight of the squared biases.
+        columns: A table's user, item and any value, where their names do not tell.
+        max_iter: The sweeps of each fit.
+        optimize: False runs the same source on stock Dask.
+        verbose: Prints what was chosen, and shows the progress of the last fit.
+        random_state: Seeds the first factors and the validation split.
+    """
+
+    _needed = (
+        *("user_ids_", "item_ids_", "user_factors_", "item_factors_", "user_biases_", "item_biases_", "item_counts_"),
+        *("mean_", "value_summary_", "reg_", "alpha_", "bias_reg_", "popularity_"),
+    )
+    popularity_: float
+
+    def __init__(
+        self,
+        feedback: str = "implicit",
+        n_components: int = 32,
+        *,
+        reg: float | str = "auto",
+        alpha: float | str = "auto",
+        bias_reg: float | str = "auto",
+        columns: Any = None,
+        max_iter: int = 15,
+        optimize: bool = True,
+        verbose: bool = False,
+        random_state: Any = 0,
+    ) -> None:
+        self.feedback, self.n_components, self.columns = feedback, n_components, columns
+        self.reg, self.alpha, self.bias_reg = reg, alpha, bias_reg
+        self.max_iter, self.optimize, self.verbose, self.random_state = max_iter, optimize, verbose, random_state
+
+    def fit(self, table: Any, y: Any = None) -> Self:
+        """`table` is a data frame or a file of users, items and perhaps values, `read_triplets`' result, or a sparse
+        matrix, whose ids are then its positions. A pandas frame's values may also come as `y`.
+
+        Repeated counts are added up, and repeated ratings averaged.
+        """
+        self._check_choice("feedback", ("implicit", "explicit"))
+        self._check("n_components", whole=True)
+        self._check("max_iter", 1, whole=True)
+        given = {name: own for name in ("reg", "alpha", "bias_reg") if (own := getattr(self, name)) != "auto"}
+        for name in given:
+            self._check(name)
+        triplets = self._triplets(table, y)
+        X, summary = self._entries(triplets.matrix)
+        if self.feedback == "explicit" and not summary.spread:
+            raise ValueError(
+                f"Every value is {summary.low:g}, so there are no ratings to learn. Use feedback='implicit'."
+            )
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        values = prepared(X, self.feedback, summary)
+        search = Search(self._als(seed), values, summary, {name: float(own) for name, own in given.items()}, seed)
+        settings = search.best()
+        choice = self._described(settings, search, given)
+        if self.verbose:
+            print(choice, file=sys.stderr)
+        self._learn(self._als(seed, self.verbose), triplets._replace(matrix=X), values, summary, settings)
+        fields = [(name, float) for name in (*Settings._fields, "score")]
+        self.choice_, self.trials_ = choice, np.array([(*own, score) for score, own in search.trials.values()], fields)
+        return self
+
+    def update(self, table: Any, y: Any = None) -> Self:
+        """Adds entries, which may have new users and items, and goes on from the present factors and settings.
+
+        A new count is added to its cell's, and a new rating replaces the old. They are joined on the client.
+        """
+        check_is_fitted(self, "item_ids_")
+        news = self._triplets(table, y)
+        cells = as_rows(self._entries(news.matrix)[0]).tocoo()
+        users, items = self._users.extended(news.row_ids), self._items.extended(news.col_ids)
+        rows, cols = users.positions(news.row_ids)[cells.row], items.positions(news.col_ids)[cells.col]
+        old = self._ratings.whole() if isinstance(self._ratings, Rows) else self._ratings
+        shape = len(users.ids), len(items.ids)
+        X, summary = self._entries(asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum")))
+        summary = summary._replace(typical=self._summary.typical)  # alpha was chosen for it
+        model, random = self._als(0, self.verbose).set_params(warm_start=True), np.random.default_rng(0)
+        for side, noun, count in zip(("row", "col"), ("user", "item"), shape, strict=True):
+            factors, biases = getattr(self, f"{noun}_factors_"), getattr(self, f"{noun}_biases_")
+            fresh = 0.01 * abs(factors).max(initial=0) * random.random((count - len(factors), factors.shape[1]))
+            setattr(model, f"{side}_factors_", np.vstack([factors, fresh]))
+            setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
+        model.n_features_in_ = shape[1]
+        settings = Settings(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
+        self._learn(model, Triplets(X, users.ids, items.ids), prepared(X, self.feedback, summary), summary, settings)
+        return self
+
+    def score(self, table: Any, y: Any = None) -> float:
+        """On held-out entries: NDCG@10 for implicit feedback, and minus the RMSE for explicit."""
+        test = self._triplets(table, y)
+        return self._hits(test, PLACES).ndcg() if self.feedback == "implicit" else -self._rmse(test)
+
+    def _rmse(self, test: Triplets) -> float:
+        rows_with_entries(held := as_rows(test.matrix))
+        cells = held.tocoo()
+        return root_mean_square(self.predict(test.row_ids[cells.row], test.col_ids[cells.col]) - cells.data)
+
+    def _hits(self, test: Triplets, places: int) -> Hits:
+        rows = rows_with_entries(held := as_rows(test.matrix))
+        users, found = test.row_ids[rows], self.recommend(test.row_ids[rows], places)
+        owners, ranks = Names(users).positions(found["user"].to_numpy()), found.groupby("user").cumcount().to_numpy()
+        lists = np.full((len(rows), ranks.max(initial=0) + 1), -1)
+        lists[owners, ranks] = Names(test.col_ids).positions(found["item"].to_numpy())
+        return hits(lists, held[rows], places)
+
+    def _triplets(self, table: Any, y: Any = None) -> Triplets:
+        if y is None:
+            return as_triplets(table, self.columns, self._duplicates)
+        if not isinstance(table, pd.DataFrame) or (self.columns is None and table.shape[1] != 2):
+            raise ValueError("With y, the table must be a pandas frame of only users and items. Or leave y out.")
+        ids = table if self.columns is None else table[list(self.columns[:2])]
+        columns = None if self.columns is None else [*ids.columns, "rating"]
+        return as_triplets(ids.assign(rating=np.asarray(y)), columns, self._duplicates)
+
+    def _entries(self, matrix: Array) -> tuple[Array, Summary]:
+        if self.feedback == "explicit":
+            warn_of_sums(matrix)
+        summary = summary_of(X := place(as_float64(matrix)))
+        self._check_values(summary.low, summary.high)
+        return X, summary
+
+    def _als(self, seed: int, verbose: bool = False) -> ALS:
+        model = ALS(self.n_components, self.feedback, penalty="plain", biases=self.feedback == "explicit", tol=0)
+        model._engine = self._engine
+        return model.set_params(max_iter=self.max_iter, optimize=self.optimize, verbose=verbose, random_state=seed)
+
+    def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Settings) -> None:
+        X, (m, n), counts = data.matrix, data.matrix.shape, counts_of(data.matrix)
+        learned: dict[str, Any] = {"row_factors_": np.empty((m, 0)), "col_factors_": np.empty((n, 0))}
+        if self.n_components or self.feedback == "explicit":
+            learned = vars(fitted(model, values, settings))
+        ratings = as_rows(X) if current_client() is None else Rows(n, *lazy_rows(X, with_values=True))
+        for name in self._CACHES:
+            vars(self).pop(name, None)
+        self._ratings, self.user_ids_, self.item_ids_ = ratings, data.row_ids, data.col_ids
+        self.user_factors_ = learned["row_factors_"]
+        self.item_factors_ = model.col_factors_ if self.n_components else np.empty((n, 0))
+        if self.feedback == "implicit":
+            self.mean_, self.user_biases_, self.item_biases_ = 0.0, np.zeros(m), settings.popularity * counts / m
+        else:
+            self.mean_, self.user_biases_, self.item_biases_ = summary.mean, learned["row_biases_"], model.col_biases_
+        self.item_counts_, self.value_summary_ = counts.astype(np.int64), np.array(summary)
+        self.reg_, self.alpha_, self.bias_reg_, self.popularity_ = settings
+        self.loss_history_ = learned.get("loss_history_", np.empty(0))
+        self.n_iter_ = len(self.loss_history_)
+
+    def _described(self, settings: Settings, search: Search, given: dict[str, Any]) -> str:
+        names = ["reg", search.other, *["popularity"] * search.implicit]
+        listed = ", ".join(f"{name}={getattr(settings, name):.3g}" for name in names)
+        if not search.trials:
+            cause = (
+                ""
+                if given.keys() >= {*names[:2]} or not self.n_components
+                else ": there are too few entries to choose by"
+            )
+            return f"Took {listed}{cause}."
+        best = max(score for score, _ in search.trials.values())
+        measure = f"NDCG@{PLACES}" if search.implicit else "RMSE"
+        return (
+            f"Chose {listed}, the best of {len(search.trials)} fits: {measure} {abs(best):.4g} on "
+            f"{search.held.nnz:,} held-out entries."
+        )
+
+    def _stored(self) -> dict[str, Any]:
+        return super()._stored() | {f"ratings_{name}": getattr(self._ratings, name) for name in _RATINGS}
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(arrays)
+        shape = len(self.user_ids_), len(self.item_ids_)
+        if shape != (kept_of(self, "user_factors_").shape[0], len(self.item_factors_)):
+            raise ValueError("its ids and its factors differ in number")
+        self._ratings = Rows.restored(shape, *(arrays[f"ratings_{name}"] for name in _RATINGS))

@@ -1,0 +1,238 @@
+"""What a fitted recommender answers, by the user's own ids."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.utils.validation import check_is_fitted
+
+from .als import biased_product
+from .base import Model
+from .entries import Summary
+from .feedback import confidence
+from .interactions import Names, as_list, entries_of, merged
+from .kept import Gathered, Rows, kept_of
+from .ranking import best_unseen, check_count, most_popular
+
+_BATCH = 2**16  # cells that are predicted at once
+_SHRINKAGE = 5  # users: an item with so few has half its similarity
+
+
+class Serving(Model):
+    """A score is `mean_` plus two biases plus the product of two factors. A user's *terms* are its factors and bias."""
+
+    user_factors_, user_biases_ = Gathered(), Gathered()
+    feedback: str
+    columns: Any
+    user_ids_: np.ndarray
+    item_ids_: np.ndarray
+    item_factors_: np.ndarray
+    item_biases_: np.ndarray
+    item_counts_: np.ndarray
+    value_summary_: np.ndarray
+    mean_: float
+    reg_: float
+    alpha_: float
+    bias_reg_: float
+    _ratings: Any  # SciPy's matrix, or `Rows`
+    _CACHES = ("_users", "_items", "_item_side", "_item_gram", "_directions")
+
+    def predict(self, users: Any, items: Any) -> np.ndarray:
+        """For each pair, the rating within the range of the fit's, or for implicit feedback a score to rank by.
+
+        One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
+        """
+        check_is_fitted(self, "item_ids_")
+        rows, cols = self._users.positions(as_list(users)), self._items.positions(as_list(items))
+        if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
+            raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
+        for noun, own in (("users", rows), ("items", cols)):
+            if len(own) > 10 and (own < 0).all():
+                warnings.warn(f"The model knows none of these {noun}. Are users and items swapped?", stacklevel=2)
+        rows, cols = np.broadcast_arrays(rows, cols)
+        parts = (slice(start, start + _BATCH) for start in range(0, max(1, len(rows)), _BATCH))
+        return self._within_range(np.concatenate([self._values(self._terms(rows[own]), cols[own]) for own in parts]))
+
+    def recommend(
+        self,
+        users: Any = None,
+        n: int = 10,
+        *,
+        ratings: Any = None,
+        allow: Any = None,
+        block: Any = None,
+        keep_seen: bool = False,
+    ) -> pd.DataFrame:
+        """Each user's `n` best items, as a frame of `user`, `item` and `score`, best first.
+
+        Args:
+            users: One id or several. By default those in `ratings`, or else all. A user without any known item gets
+                the most popular.
+            n: How many for each. A user gets fewer if fewer are left.
+            ratings: What the users have rated since the fit, or ever if they are new: a table, or for one user a
+                dict by item. The model stays as it is.
+            allow: Only these items may be recommended.
+            block: These may not.
+            keep_seen: Whether a user's own items may be recommended.
+        """
+        check_is_fitted(self, "item_ids_")
+        check_count(n)
+        wanted = as_list([] if users is None else users)
+        news = None if ratings is None else entries_of(ratings, wanted, self.columns, self._duplicates)
+        if users is None:
+            wanted = self.user_ids_ if news is None else pd.unique(news[0])
+        positions = self._users.positions(wanted)
+        terms, rated = self._terms(positions), self._rated(positions)
+        if news is not None:
+            rated, changed = self._with_news(rated, wanted, *news)
+            terms[changed] = self._solved(rated[changed])
+        offered, cold = self._offered(allow, block), np.flatnonzero(np.diff(rated.indptr) == 0)
+        seen = scipy.sparse.csr_array(rated.shape) if keep_seen else Rows.pattern_of(rated)
+        V, seen = self._item_side[offered], seen if isinstance(offered, slice) else seen[:, offered]
+        U = biased_product(terms, terms[:0], self.mean_)[0]
+        columns, scores = best_unseen(self.optimize, seen, U, V, n)
+        if len(cold):
+            popular = most_popular(seen[cold[:1]], self.item_counts_[offered], n)[0]
+            order = np.argsort(-(own := V[popular] @ U[cold[0]]), kind="stable")
+            columns[cold], scores[cold] = popular[order], own[order]
+        return self._listed("user", wanted, offered, columns, self._within_range(scores))
+
+    def similar_items(self, items: Any, n: int = 10, *, allow: Any = None, block: Any = None) -> pd.DataFrame:
+        """Each item's `n` nearest others, as a frame of `query`, `item` and `score`, best first.
+
+        The score is the cosine of their factors, times `count / (count + 5)` for the other's count of users, because
+        the factors of a rare item say little.
+        """
+        check_is_fitted(self, "item_ids_")
+        check_count(n)
+        positions, offered = self._items.positions(wanted := as_list(items)), self._offered(allow, block)
+        if (positions < 0).any():
+            raise ValueError(f"The model knows no item {wanted[positions < 0][:1].tolist()[0]!r}")
+        if not self._directions[positions].any(axis=1).all():
+            warnings.warn("Some of these items have no factors, so the popular ones are listed for them", stacklevel=2)
+        shape, trust = (len(wanted), len(self.item_ids_)), self.item_counts_ / (self.item_counts_ + _SHRINKAGE)
+        itself = scipy.sparse.csr_array((np.ones(len(wanted), bool), positions, np.arange(len(wanted) + 1)), shape)
+        U, V = (
+            np.c_[self._directions[positions], np.full(len(wanted), 1e-9)],
+            np.c_[self._directions, np.ones(shape[1])],
+        )
+        found = best_unseen(self.optimize, itself[:, offered], U, (V * trust[:, None])[offered], n)
+        return self._listed("query", wanted, offered, *found)
+
+    def _listed(
+        self, name: str, wanted: np.ndarray, offered: Any, columns: np.ndarray, scores: np.ndarray
+    ) -> pd.DataFrame:
+        filled = columns >= 0
+        askers, items = np.repeat(wanted, filled.sum(axis=1)), self.item_ids_[offered][columns[filled]]
+        askers, items = (own.astype(object) if own.dtype.kind == "T" else own for own in (askers, items))
+        return pd.DataFrame({name: askers, "item": items, "score": scores[filled]})
+
+    def _offered(self, allow: Any, block: Any) -> Any:
+        """What picks the items that may be listed."""
+        if allow is None and block is None:
+            return slice(None)
+        may = np.full(len(self.item_ids_), allow is None)
+        for name, ids in (("allow", allow), ("block", block)):
+            found = self._items.positions(as_list([] if ids is None else ids))
+            if len(found) and (found < 0).all():
+                warnings.warn(f"The model knows none of the items in `{name}`", stacklevel=3)
+            may[found[found >= 0]] = name == "allow"
+        return np.flatnonzero(may)
+
+    def _terms(self, positions: np.ndarray) -> np.ndarray:
+        terms = np.column_stack([kept_of(self, name).take(positions) for name in ("user_factors_", "user_biases_")])
+        return terms * (positions >= 0)[:, None]
+
+    def _values(self, terms: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        V = np.column_stack([self.item_factors_[cols], self.item_biases_[cols]]) * (cols >= 0)[:, None]
+        return np.einsum("ik,ik->i", *biased_product(terms, V, self.mean_))
+
+    def _within_range(self, scores: np.ndarray) -> np.ndarray:
+        return scores if self.feedback == "implicit" else scores.clip(self._summary.low, self._summary.high)
+
+    def _rated(self, positions: np.ndarray) -> scipy.sparse.csr_array:
+        known, counts = self._ratings[positions[positions >= 0]], np.zeros(len(positions) + 1, np.int64)
+        counts[1:][positions >= 0] = np.diff(known.indptr)
+        return scipy.sparse.csr_array((known.data, known.indices, counts.cumsum()), (len(positions), known.shape[1]))
+
+    def _with_news(
+        self,
+        rated: scipy.sparse.csr_array,
+        wanted: np.ndarray,
+        users: np.ndarray,
+        items: np.ndarray,
+        values: np.ndarray,
+    ) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+        """And which of its rows have changed."""
+        self._check_values(values.min(initial=0), values.max(initial=0))
+        if len(pd.unique(wanted)) < len(wanted):
+            raise ValueError("With ratings, each user may be named only once")
+        rows, cols = Names(wanted).positions(users), self._items.positions(items)
+        known = (rows >= 0) & (cols >= 0)
+        if len(values) and not known.any():
+            warnings.warn("No rating is by one of these users for an item that the model knows", stacklevel=3)
+        own = merged(rated, rows[known], cols[known], values[known], rated.shape, self._duplicates == "sum")
+        return own, np.unique(rows[known])
+
+    def _solved(self, rated: scipy.sparse.csr_array) -> np.ndarray:
+        """The exact terms of some users: one small system of equations for each."""
+        k = self.item_factors_.shape[1]
+        terms = np.zeros((rated.shape[0], k + 1))
+        for n in range(len(terms)):
+            items, values = (own[rated.indptr[n] : rated.indptr[n + 1]] for own in (rated.indices, rated.data))
+            V = self.item_factors_[items]
+            if self.feedback == "implicit":
+                extra = self.alpha_ * confidence(self._summary.typical, values)
+                system, sums = (
+                    self._item_gram + (V.T * extra) @ V + self.reg_ * np.eye(k),
+                    (1 + extra) * (values > 0) @ V,
+                )
+            else:
+                V, penalties = np.c_[V, np.ones(len(V))], np.diag([self.reg_] * k + [self.bias_reg_])
+                system, sums = V.T @ V + penalties, (values - self.mean_ - self.item_biases_[items]) @ V
+            terms[n, : len(sums)] = np.linalg.lstsq(system, sums)[0]
+        return terms
+
+    def _check_values(self, low: float, high: float) -> None:
+        if not np.isfinite([low, high]).all():
+            raise ValueError("The values contain NaN or infinity")
+        if self.feedback == "implicit" and low < 0:
+            raise ValueError(
+                f"Implicit feedback is counts, but one value is {low:g}. Ratings need feedback='explicit'."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: own for name, own in super().__getstate__().items() if name not in self._CACHES}
+
+    @property
+    def _duplicates(self) -> str:
+        return "sum" if self.feedback == "implicit" else "mean"
+
+    @property
+    def _summary(self) -> Summary:
+        return Summary(*self.value_summary_.tolist())
+
+    @cached_property
+    def _users(self) -> Names:
+        return Names(self.user_ids_)
+
+    @cached_property
+    def _items(self) -> Names:
+        return Names(self.item_ids_)
+
+    @cached_property
+    def _item_side(self) -> np.ndarray:
+        terms = np.c_[self.item_factors_, self.item_biases_]
+        return biased_product(terms[:0], terms, self.mean_)[1]
+
+    @cached_property
+    def _item_gram(self) -> np.ndarray:
+        return self.item_factors_.T @ self.item_factors_
+
+    @cached_property
+    def _directions(self) -> np.ndarray:
+        lengths = np.linalg.norm(self.item_factors_, axis=1, keepdims=True)
+        return self.item_factors_ / np.where(lengths > 1e-12 * lengths.max(), lengths, np.inf)
