@@ -2,7 +2,6 @@
 
 import argparse
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,63 +11,30 @@ from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.svmlight import read_svmlight_files
+from ..io.tables import is_frame
 from .matrices import ids_of, remember, summary
 from .observations import for_fitting
 from .options import add_overwrite, add_reading, add_scheduler, positive, reading
+from .parameters import KINDS, add_parameters, model_of
+from .ratings import read_ratings
 
-_RANK = ("--n-components", "--rank"), positive, "the rank (default: 10)"
-_SEED = ("--random-state", "--seed"), int, "seeds the first factors"
-_C = ("--C", "-C"), float, "the weight of the loss against the penalty (default: 1)"
-_MODELS: dict[str, tuple[str, list[tuple[tuple[str, ...], Any, str]]]] = {
-    "als": (
-        "factor ratings, by alternating least squares",
-        [
-            _RANK,
-            (("--feedback",), str, "explicit for ratings (the default), or implicit for counts"),
-            (("--alpha",), float, "the confidence that one count adds (default: 1)"),
-            (("--reg",), float, "the weight of the L2 penalty (default: 0.3)"),
-            (("--penalty",), str, "plain, weighted, or auto (the default)"),
-            _SEED,
-        ],
-    ),
-    "pnmf": ("factor counts into non-negative parts", [_RANK, _SEED]),
-    "glm": (
-        "a generalized linear model",
-        [
-            (
-                ("--family",),
-                str,
-                "gaussian (the default), binomial, poisson, gamma, inverse_gaussian or tweedie",
-            ),
-            (("--link",), str, "identity, log, sqrt, inverse, inverse_squared, logit, probit or cloglog"),
-            (("--alpha",), float, "the weight of the L2 penalty (default: 0)"),
-            (("--power",), float, "of the tweedie family (default: 1.5)"),
-        ],
-    ),
-    "l2svm": ("a linear support vector machine", [_C]),
-    "mlr": ("multinomial logistic regression", [_C]),
-}
-_LOOP = [
-    (("--max-iter",), positive, "the most iterations"),
-    (("--tol",), float, "the share of the loss at which to stop; 0 runs every iteration"),
-]
-_FACTORING = ("als", "pnmf")
-_DEPENDENT = ("alpha", "feedback", "implicit"), ("power", "family", "tweedie")
+_FACTORING = ("als", "pnmf", "pca", "recommender")
+_WITHOUT_LOOP = ("pca", "recommender")  # that could be resumed
+_SHOWN = 60  # rows of a GLM's summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_subparsers(dest="model", required=True, title="models")
-    for name, (purpose, own) in _MODELS.items():
+    for name, (_, purpose, _) in KINDS.items():
         command = models.add_parser(name, help=purpose, description=purpose)
         matrices = "triplets in CSV or Parquet, Matrix Market, .npz, svmlight, h5ad, zarr or Cell Ranger"
         formats = matrices if name in _FACTORING else "svmlight, or a CSV or Parquet table with --target"
         command.add_argument("file", help=f"{formats}; a file, a folder of parts, a glob in quotes, or a URL")
         command.add_argument("--out", required=True, metavar="PATH", help="where to save the model")
         add_overwrite(command)
-        for flags, kind, text in own + _LOOP:
-            command.add_argument(*flags, type=kind, help=text, default=argparse.SUPPRESS)
+        add_parameters(command, name)
         if name in _FACTORING:
-            add_reading(command, "a table's row id, column id and value")
+            add_reading(command, "a table's row id, column id and value", None if name == "recommender" else "sum")
         else:
             add_reading(command, "a table's features (default: all other columns)")
             table = command.add_argument_group("a table's columns", "by name, or by position from 0")
@@ -79,43 +45,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             table.add_argument("--categorical", nargs="+", metavar="NAME", help="numbers that are codes of categories")
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
-        command.add_argument(
-            "--checkpoint",
-            metavar="FOLDER",
-            default=argparse.SUPPRESS,
-            help="a fit that was cut off goes on from there",
-        )
-        command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
+        if name not in _WITHOUT_LOOP:
+            resuming = "a fit that was cut off goes on from there"
+            command.add_argument("--checkpoint", metavar="FOLDER", default=argparse.SUPPRESS, help=resuming)
+        command.set_defaults(plot=None)
+        if name != "pca":
+            command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
         command.add_argument("--quiet", dest="verbose", action="store_false", help="no progress bar")
         add_scheduler(command)
 
 
 def run(options: argparse.Namespace) -> None:
-    from .. import models
-
     check_outputs([options.out, options.plot], [options.file], options.overwrite)
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"{options.plot} has to end in .png, .svg or .pdf")
-    model = getattr(models, options.model.upper())()
-    model.set_params(**{key: value for key, value in vars(options).items() if key in model.get_params()})
-    for option, other, needed in _DEPENDENT:
-        if option in options and model.get_params().get(other, needed) != needed:
-            warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
+    model = model_of(options.model, options)
     with connected(options.scheduler):
-        data, source, notes, how = _read(options)
-        data["X"] = asarray(data["X"]).persist()
-        print(f"Read {options.file}: {how}.\n{summary(data['X'], options.duplicates)}", flush=True)
-        start = time.perf_counter()
-        model.fit(**data)
-        seconds = time.perf_counter() - start
-        score = f", score on this data {model.score(**data):.4f}" if "y" in data else ""
-        remember(model, notes)
-        model.set_source(**source).set_params(verbose=False).save(options.out, options.overwrite)
-    m, n = data["X"].shape
-    print(f"Fitted {type(model).__name__} to {m:,} x {n:,} in {model.n_iter_} iterations and {seconds:.1f} s.")
-    print(f"Loss {model.loss_history_[-1]:.6g}{score}. Saved to {options.out}.")
+        shape, seconds, findings = (_fit_recommender if options.model == "recommender" else _fit)(model, options)
+        if "verbose" in model.get_params():
+            model.set_params(verbose=False)
+        model.save(options.out, options.overwrite)
+    iterations = f"{model.n_iter_} iterations and " if hasattr(model, "n_iter_") else ""
+    print(f"Fitted {type(model).__name__} to {shape[0]:,} x {shape[1]:,} in {iterations}{seconds:.1f} s.")
+    print(f"{findings} Saved to {options.out}.")
     if options.plot:
         _plot(model, options.plot, options.overwrite)
+
+
+def _fit_recommender(model: Any, options: argparse.Namespace) -> tuple[tuple[int, int], float, str]:
+    data, how = read_ratings(options.file, options, model)
+    print(f"Read {options.file}: {how}.\n{summary(data.matrix)}", flush=True)
+    start = time.perf_counter()
+    model.set_params(columns=reading(options).columns).fit(data)
+    return (
+        data.matrix.shape,
+        time.perf_counter() - start,
+        f"Loss {model.loss_history_[-1]:.6g}." if model.verbose else model.choice_,
+    )
+
+
+def _fit(model: Any, options: argparse.Namespace) -> tuple[tuple[int, int], float, str]:
+    data, source, notes, how = _read(options)
+    if not is_frame(data["X"]):
+        data["X"] = asarray(data["X"]).persist()
+    size = f"{len(data['X']):,} rows." if is_frame(data["X"]) else summary(data["X"])
+    print(f"Read {options.file}: {how}.\n{size}", flush=True)
+    start = time.perf_counter()
+    model.fit(**data)
+    seconds = time.perf_counter() - start
+    remember(model, notes)
+    model.set_source(**source)
+    if options.model == "pca":
+        return data["X"].shape, seconds, f"It explains {model.explained_variance_ratio_.sum():.1%} of the variance."
+    if options.model == "glm" and is_frame(data["X"]):
+        print(model.summary().to_string(float_format="{:.4g}".format, max_rows=_SHOWN))
+    found = {"score on this data": f"{model.score(**data):.4f}"} if "y" in data else {}
+    for name, word in (("alpha", "cv"), ("theta", "auto")):
+        if getattr(options, name, None) == word and hasattr(model, f"{name}_"):
+            found[name] = f"{getattr(model, f'{name}_'):.4g}"
+    return (
+        data["X"].shape,
+        seconds,
+        ", ".join([f"Loss {model.loss_history_[-1]:.6g}", *map(" ".join, found.items())]) + ".",
+    )
 
 
 def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str]:
@@ -125,7 +117,10 @@ def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], 
         ids = dict(zip(("row_ids", "col_ids"), ids_of(loaded), strict=True))
         kind = "zarr without ids" if loaded.format == "zarr" and loaded.ids() is None else loaded.format
         source = {**ids, "id_columns": options.columns and options.columns[:2], "file_format": kind}
-        return {"X": loaded.matrix}, source, {}, loaded.how
+        if options.model == "pca":  # which keeps nothing of the rows
+            source["row_ids"] = None
+        notes = {"columns": reading(options).columns} if options.model == "pca" else {}
+        return {"X": loaded.matrix}, source, notes, loaded.how
     files, kind = find_parts(options.file, reading(options))
     if options.target:
         if options.n_features:

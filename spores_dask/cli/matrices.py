@@ -8,7 +8,7 @@ import numpy as np
 from dask.array.core import Array
 
 from ..io.files import Loaded
-from ..io.pieces import DUPLICATES, repeats_in
+from ..io.pieces import repeats_in
 
 _TREATED = {"sum": "added up", "mean": "averaged", "last": "the last is kept"}
 
@@ -21,10 +21,10 @@ def ids_of(loaded: Loaded) -> tuple[np.ndarray, np.ndarray]:
     return rows, cols
 
 
-def summary(X: Array, duplicates: str) -> str:
+def summary(X: Array) -> str:
     entries = sum(dask.compute(*map(dask.delayed(_entries), X.to_delayed(optimize_graph=False).ravel())))
-    repeats = repeats_in(X, *DUPLICATES)
-    repeated = f"{repeats:,} more repeated a cell ({_TREATED[duplicates]})" if repeats else "no cell is repeated"
+    repeats = [f"{n:,} more repeated a cell ({text})" for own, text in _TREATED.items() if (n := repeats_in(X, own))]
+    repeated = repeats[0] if repeats else "no cell is repeated"
     return f"{' x '.join(f'{n:,}' for n in X.shape)}, {entries:,} entries, {repeated}."
 
 
@@ -33,7 +33,7 @@ def _entries(chunk: Any) -> int:
 
 
 def remember(model: Any, notes: dict[str, Any]) -> None:
-    """Keeps with a model how a table's columns became its features."""
+    """Keeps with a model what it does not know of its table: the columns' roles, and their number."""
     if notes:
         model.table_ = json.dumps(notes)
 

@@ -23,7 +23,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
 
 
-def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
+def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: str | None = "sum") -> Any:
     """Returns the group of these flags."""
     group = parser.add_argument_group("reading", "needed only where a file can be read in two ways")
     group.add_argument("--columns", nargs="+", metavar="NAME", help=f"{columns_help}, by name or by position from 0")
@@ -34,7 +34,10 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table begins with names")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     group.add_argument("--encoding", help="such as shift_jis or cp1251")
-    group.add_argument("--duplicates", choices=DUPLICATES, default="sum", help="of the same cell (default: sum)")
+    usual = duplicates or "sum for implicit feedback, and mean for explicit"
+    group.add_argument(
+        "--duplicates", choices=DUPLICATES, default=duplicates, help=f"of the same cell (default: {usual})"
+    )
     return group
 
 

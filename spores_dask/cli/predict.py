@@ -15,6 +15,7 @@ from dask.array.core import Array
 from ..cluster.connections import connected
 from ..io.arrays import as_rows
 from ..io.atomic import check_outputs, write_atomically
+from ..io.features import Feature
 from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.sources import File
@@ -22,6 +23,7 @@ from ..io.svmlight import read_svmlight_files
 from .matrices import ids_of, remembered
 from .observations import for_predicting
 from .options import add_overwrite, add_reading, add_scheduler, columns, positive, reading
+from .ratings import answers
 
 Rows = Iterable[Sequence[Any]]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -37,16 +39,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
         nargs="?",
-        help="rows, in svmlight format or as the table of the fit; for als and pnmf, the cells to predict",
+        help="rows, in svmlight format or as the table of the fit; for als, pnmf and recommender, the cells to "
+        "predict; with --recommend, a recommender's new ratings",
     )
     parser.add_argument(
         "--recommend",
         "--top",
         type=positive,
         metavar="N",
-        help="als and pnmf: the N best columns for each row",
+        help="recommender, als and pnmf: the N best columns for each row",
     )
     parser.add_argument("--rows", "--users", nargs="+", metavar="ID", help="recommend for these rows only")
+    parser.add_argument("--similar", nargs="+", metavar="ID", help="recommender: list the items that are like these")
+    parser.add_argument("--allow", nargs="+", metavar="ID", help="recommender: list only these items")
+    parser.add_argument("--block", nargs="+", metavar="ID", help="recommender: never list these")
+    parser.add_argument(
+        "--keep-seen", dest="seen", action="store_true", default=None, help="also list a row's own columns"
+    )
+    parser.add_argument(
+        "--exclude-seen", dest="seen", action="store_false", default=None, help="the default, but for pnmf"
+    )
     parser.add_argument("--out", metavar="CSV", help="default: standard output")
     add_reading(parser, "a table's row id and column id (default: as in the fit)")
     add_overwrite(parser)
@@ -59,13 +71,29 @@ def run(options: argparse.Namespace) -> None:
     check_outputs([options.out], [options.model, options.file], options.overwrite)
     model, recommending = models.load(options.model), bool(options.recommend or options.rows)
     factored = isinstance(model, models.ALS | models.PNMF)
-    if recommending == bool(options.file):
+    by_ids = isinstance(model, models.Recommender)
+    if not by_ids and (options.similar or options.allow or options.block):
+        raise ValueError(
+            f"{options.model} holds {type(model).__name__}. --similar, --allow and --block need a recommender."
+        )
+    if options.similar and (options.file or options.rows):
+        raise ValueError("--similar takes neither a file nor --users")
+    if not (recommending or options.similar) and (options.allow or options.block or options.seen is not None):
+        raise ValueError("--allow, --block, --keep-seen and --exclude-seen are for --recommend N")
+    if recommending == bool(options.file) and not (by_ids and (recommending or options.similar)):
         raise ValueError("Give either a file to predict, or --recommend N")
-    if recommending and not factored:
-        raise ValueError(f"{options.model} holds {type(model).__name__}, and only ALS and PNMF can recommend")
+    if recommending and not (factored or by_ids):
+        raise ValueError(
+            f"{options.model} holds {type(model).__name__}, and only Recommender, ALS and PNMF can recommend"
+        )
     with connected(options.scheduler):
-        if recommending:
-            rows = _recommendations(model, options.rows, options.recommend or 10)
+        if by_ids:
+            options.duplicates = None if options.duplicates == "sum" else options.duplicates
+            rows = answers(model, options)
+        elif isinstance(model, models.PCA):
+            rows = _projections(model, options)
+        elif recommending:
+            rows = _recommendations(model, options.rows, options.recommend or 10, options.seen)
         elif factored:
             rows = _cells(model, options)
         else:
@@ -88,11 +116,11 @@ def _predictions(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     files, kind = find_parts(options.file, reading(options))
     if options.columns:
         raise ValueError("--columns is for als and pnmf. Other models take the features that they were fitted to.")
-    if notes := remembered(model):
-        data = for_predicting(options, notes)
-    elif kind in TABLES and hasattr(model, "feature_names_in_"):
-        data = for_predicting(options, {"features": [(name, None) for name in model.feature_names_in_]})
-        del model.feature_names_in_  # the columns were just chosen by them
+    features = model._features or [Feature(name, None) for name in getattr(model, "feature_names_in_", ())]
+    if (notes := remembered(model)) or (features and kind in TABLES):
+        data = for_predicting(options, features, notes)
+        if "offset" not in data and getattr(model, "has_offset_", False):
+            warnings.warn("The fit had an offset, which these predictions lack", stacklevel=1)
     elif kind in ("svmlight", "table"):
         data = {"X": _features(files, model.n_features_in_, model.get_source().zero_based, options.duplicates)}
     elif kind in TABLES:
@@ -106,6 +134,27 @@ def _predictions(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
         values["probability"] = model.predict_proba(**data).max(axis=1)
     yield list(values)
     yield from zip(*(column.tolist() for column in values.values()), strict=True)
+
+
+def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]:
+    how, source = reading(options), model.get_source()
+    files, kind = find_parts(options.file, how)
+    if kind in TABLES:
+        if source.col_ids is None:
+            raise ValueError(f"{options.model} has no ids for its columns, and so cannot place those of a table")
+        how = how._replace(col_ids=source.col_ids, columns=how.columns or remembered(model).get("columns"))
+    if kind == "svmlight":
+        zero_based = source.zero_based if source.file_format != "svmlight" else source.col_ids[0] == 0
+        X = _features(files, model.n_features_in_, zero_based, options.duplicates)
+        rows = np.arange(X.shape[0])
+    else:
+        loaded = load(options.file, "auto", how)
+        X, (rows, cols) = loaded.matrix, ids_of(loaded)
+        if loaded.ids() is not None and source.col_ids is not None and not np.array_equal(cols, source.col_ids):
+            raise ValueError(f"{options.file} does not have the columns of the fit, in their order")
+    values = model.transform(X)
+    yield "row", *model.get_feature_names_out()
+    yield from ((row, *own) for row, own in zip(rows.tolist(), values.tolist(), strict=True))
 
 
 def _features(files: list[File], known: int, zero_based: bool | None, duplicates: str) -> Array:
@@ -187,12 +236,14 @@ def _cells(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]:
     yield from zip(row_ids[rows].tolist(), col_ids[cols].tolist(), values.tolist(), strict=True)
 
 
-def _recommendations(model: Any, wanted: list[str] | None, count: int) -> Iterator[Sequence[Any]]:
+def _recommendations(
+    model: Any, wanted: list[str] | None, count: int, keep_seen: bool | None
+) -> Iterator[Sequence[Any]]:
     row_ids, col_ids = _ids(model)
     rows = np.arange(len(row_ids)) if wanted is None else _positions(row_ids, wanted)
     if wanted and (rows < 0).any():
         raise ValueError(f"The model knows no row with the id {wanted[rows.argmin()]!r}")
-    found = model.recommend(rows, count, return_scores=True)
+    found = model.recommend(rows, count, return_scores=True, exclude_seen=None if keep_seen is None else not keep_seen)
     yield "row", "rank", "column", "score"
     for row, cols, scores in zip(row_ids[rows].tolist(), *found, strict=True):
         best = zip(col_ids[cols[cols >= 0]].tolist(), scores.tolist(), strict=False)

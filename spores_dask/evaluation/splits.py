@@ -67,7 +67,7 @@ def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, see
     lazy = dask.is_dask_collection(frame)
     frame = frame.persist() if lazy else frame
     table = frame_table(frame)
-    wanted = [_time_column(table, time)] if by == "time" else choose(table, columns)[:2]
+    wanted = [time_column(table, time)] if by == "time" else choose(table, columns)[:2]
     parts = (
         [_picked(frame, wanted)]
         if not lazy
@@ -104,7 +104,7 @@ def _filtered(frame: Any, mask: np.ndarray) -> Any:
     return frame[mask] if isinstance(frame, pd.DataFrame) else frame.filter(mask)
 
 
-def _time_column(table: Table, time: Any) -> int:
+def time_column(table: Table, time: Any) -> int:
     if time is not None:
         return positions(table, [time])[0]
     found = [

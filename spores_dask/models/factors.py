@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from ..cluster.connections import current_client
@@ -116,7 +117,8 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _seen_rows(self) -> Any:
         """What gives the pattern of some rows, by indexing."""
         if self._seen is None:
-            raise AttributeError("This model does not know which cells it saw. Fit it again.")
+            check_is_fitted(self)
+            raise NotFittedError("This model was saved without the cells that it saw. Fit it again.")
         if isinstance(self._seen, Array):
             self._seen = Rows.pattern_of(as_rows(self._seen))
         return self._seen

@@ -37,7 +37,7 @@ class LinearModel(Model):
         return features
 
     def _weighted(self, X: Any, sample_weight: Any, reset: bool) -> tuple[Array, Any]:
-        """X, in which rows without weight are empty, since 0 times a huge placeholder need not be 0. And the weights."""
+        """X and the weights. Rows without weight become empty, since a huge placeholder in one could overflow."""
         X = self._design(X, reset, sample_weight)
         weights = row_weights(sample_weight, X)
         if sample_weight is not None and compute(weights.min())[0] == 0:

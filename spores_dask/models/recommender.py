@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
@@ -105,7 +106,7 @@ class Recommender(Serving):
         cells = as_rows(self._entries(news.matrix)[0]).tocoo()
         users, items = self._users.extended(news.row_ids), self._items.extended(news.col_ids)
         rows, cols = users.positions(news.row_ids)[cells.row], items.positions(news.col_ids)[cells.col]
-        old = self._ratings.whole() if isinstance(self._ratings, Rows) else self._ratings
+        old = self._all_ratings()
         shape = len(users.ids), len(items.ids)
         X, summary = self._entries(asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum")))
         summary = summary._replace(typical=self._summary.typical)  # alpha was chosen for it
@@ -124,6 +125,9 @@ class Recommender(Serving):
         """On held-out entries: NDCG@10 for implicit feedback, and minus the RMSE for explicit."""
         test = self._triplets(table, y)
         return self._hits(test, PLACES).ndcg() if self.feedback == "implicit" else -self._rmse(test)
+
+    def _all_ratings(self) -> scipy.sparse.csr_array:
+        return self._ratings.whole() if isinstance(self._ratings, Rows) else self._ratings
 
     def _rmse(self, test: Triplets) -> float:
         rows_with_entries(held := as_rows(test.matrix))
