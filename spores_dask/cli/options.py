@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ..io.files import Options
 from ..io.formats import FORMATS
@@ -23,8 +22,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
 
 
-def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
-    """Returns the group of these flags."""
+def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> None:
     group = parser.add_argument_group("reading", "needed only where a file can be read in two ways")
     group.add_argument("--columns", nargs="+", metavar="NAME", help=f"{columns_help}, by name or by position from 0")
     group.add_argument("--format", choices=FORMATS, help="csv is any delimited text")
@@ -35,7 +33,6 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str) -> Any:
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     group.add_argument("--encoding", help="such as shift_jis or cp1251")
     group.add_argument("--duplicates", choices=DUPLICATES, default="sum", help="of the same cell (default: sum)")
-    return group
 
 
 def reading(options: argparse.Namespace) -> Options:

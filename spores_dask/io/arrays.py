@@ -3,6 +3,7 @@
 import itertools
 import math
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -48,8 +49,13 @@ def as_rows(x: Array) -> scipy.sparse.csr_array:
     """Computes a matrix as one SciPy array. Stored zeros stay stored."""
     blocks = np.array(x.to_delayed(optimize_graph=False))
     values = iter(dask.compute(*blocks.ravel(), optimize_graph=False))
-    grid = [[as_csr(next(values)) for _ in row] for row in blocks]
-    return scipy.sparse.vstack([scipy.sparse.hstack(row, format="csr") for row in grid], format="csr")
+    return scipy.sparse.vstack([joined_row([next(values) for _ in row]) for row in blocks], format="csr")
+
+
+def joined_row(chunks: Sequence[Any]) -> scipy.sparse.csr_array:
+    """A row of chunks as one SciPy array, which may share the memory of a single chunk."""
+    blocks = list(map(as_csr, chunks))
+    return blocks[0] if len(blocks) == 1 else scipy.sparse.hstack(blocks, format="csr")
 
 
 def lazy_pattern(x: Array) -> tuple[Array, Array]:
@@ -65,11 +71,11 @@ def lazy_pattern(x: Array) -> tuple[Array, Array]:
 
 
 def _row_counts(row: list[Any]) -> np.ndarray:
-    return np.diff(scipy.sparse.hstack(list(map(as_csr, row)), format="csr").indptr).astype(np.int64)
+    return np.diff(joined_row(row).indptr).astype(np.int64)
 
 
 def _columns(row: list[Any]) -> np.ndarray:
-    rows = scipy.sparse.hstack(list(map(as_csr, row)), format="csr")
+    rows = joined_row(row)
     return rows.indices.astype(_index_dtype(rows.shape[1:]), copy=False)
 
 
@@ -98,9 +104,7 @@ def _as_sparse(x: Array) -> Array:
 
 
 def _transpose(chunk: Any) -> sparse.COO:
-    columns = as_csr(chunk).tocsc()
-    firsts = np.repeat(np.arange(chunk.shape[1], dtype=columns.indices.dtype), np.diff(columns.indptr))
-    return coo(np.stack([firsts, columns.indices]), columns.data, chunk.shape[::-1])
+    return as_chunk(as_csr(chunk).tocsc().T)
 
 
 def as_csr(chunk: Any) -> scipy.sparse.csr_array:

@@ -17,12 +17,16 @@ def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
     if target.exists() and not target.is_file():
         raise OSError(f"{path} is not a regular file")
-    if os.path.lexists(path) and not overwrite:
+    _check_place(path, target, os.path.lexists(path), overwrite)
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"{path} cannot be written: its folder is read-only")
+
+
+def _check_place(path: str | os.PathLike[str], target: Path, taken: bool, overwrite: bool) -> None:
+    if taken and not overwrite:
         raise FileExistsError(f"{path} exists already. Choose another name, or ask to overwrite it.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {Path(path).parent}")
-    if not os.access(target.parent, os.W_OK):
-        raise PermissionError(f"{path} cannot be written: its folder is read-only")
 
 
 def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], overwrite: bool) -> None:
@@ -37,9 +41,11 @@ def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], o
 
 def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
     """Is it a file in a folder, or a match of a glob, that is read?"""
+    if not os.path.exists(path):
+        return None
     roots = [own for given in filter(None, inputs) for own in (given, *glob.glob(given, recursive=True))]
     inside = any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)) for root in roots)
-    return "is read by this command" if inside and os.path.exists(path) else None
+    return "is read by this command" if inside else None
 
 
 @contextmanager
@@ -67,15 +73,12 @@ def write_folder_atomically(path: str | os.PathLike[str], overwrite: bool, marke
     target = Path(os.path.realpath(os.path.expanduser(path)))
 
     def check() -> None:
-        if target.exists() and not overwrite:
-            raise FileExistsError(f"{path} exists already. Choose another name, or ask to overwrite it.")
+        _check_place(path, target, target.exists(), overwrite)
         if target.exists() and not any((target / marker).exists() for marker in markers):
             raise FileExistsError(f"{path} is not a stored matrix, and is not replaced. Choose another name.")
 
     check()
     work = target.with_name(f".{uuid.uuid4().hex}.part")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"{path} cannot be written: there is no folder {Path(path).parent}")
     draft, old = work / "new", work / "old"
     work.mkdir()
     try:

@@ -20,7 +20,7 @@ from .svmlight import read_svmlight_files
 from .tables import Table, frame_table, is_frame, parquet_table
 from .triplets import Triplets, read_tables
 
-_PARSED = (*TABLES, "Matrix Market", "svmlight", "npz")
+_NUMBERED = ("Matrix Market", "svmlight", "npz")  # formats that have positions, and no ids
 _APPLIES_TO = {
     "delimiter": ("table",),
     "header": ("table",),
@@ -28,7 +28,7 @@ _APPLIES_TO = {
     "columns": TABLES,
     "row_ids": TABLES,
     "col_ids": TABLES,
-    "duplicates": _PARSED,
+    "duplicates": (*TABLES, *_NUMBERED),
 }
 
 
@@ -121,7 +121,7 @@ def read_triplets(
         columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options
     )
     files, kind = find_parts(path, options)
-    if kind in _PARSED[len(TABLES) :]:
+    if kind in _NUMBERED:
         raise ValueError(f"{path} is in {kind} format, and not a table of triplets. Use read_matrix, or give `format`.")
     loaded = _load(path, files, kind, chunks, options)
     return Triplets(loaded.matrix, *loaded.ids() or map(np.arange, loaded.matrix.shape))

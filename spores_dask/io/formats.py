@@ -20,7 +20,15 @@ FORMATS = {
 }
 TABLES = ("table", "Parquet", "data frame")
 _MAGIC = {b"PAR1": "Parquet", b"\x89HDF": "h5ad"}
-_SUFFIXES = {"mtx": "mtx", "mm": "mtx", "npz": "npz", "parquet": "parquet", "svm": "svmlight", "libsvm": "svmlight"}
+_SUFFIXES = {
+    "mtx": "mtx",
+    "mm": "mtx",
+    "npz": "npz",
+    "parquet": "parquet",
+    "svm": "svmlight",
+    "libsvm": "svmlight",
+    "svmlight": "svmlight",
+}
 _PAIR = rb"(?:^|\s+)\d+:[-+.\de]+"
 # A number and a pair; several numbers or none, and only pairs; or any label and several pairs.
 _SVMLIGHT = re.compile(
@@ -68,5 +76,5 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
             return file, "Matrix Market"
         if b":" in line and _SVMLIGHT.fullmatch(line.partition(b"#")[0].strip()):
             return file, "svmlight"
-    named = [(_SUFFIXES | {"svmlight": "svmlight"}).get(own) for own in file.name.lower().split(".")[1:][-2:]]
+    named = [_SUFFIXES.get(own) for own in file.name.lower().split(".")[1:][-2:]]
     return file, FORMATS[next(filter(None, named), "csv")]

@@ -8,9 +8,8 @@ from typing import Any
 
 import dask
 import numpy as np
-import scipy.sparse
 
-from .arrays import as_csr, asarray
+from .arrays import asarray, joined_row
 from .atomic import write_folder_atomically
 from .ids import checked
 from .pieces import LONGEST_AXIS, repeats_in
@@ -91,8 +90,7 @@ def _group(root: Any, name: str, kind: str, version: str, **attributes: Any) -> 
 def _stage(scratch: Path, n: int, shape: tuple[int, int], dtype: np.dtype, *chunks: Any) -> int:
     if not scratch.is_dir():
         raise OSError(f"A worker cannot see {scratch.parent}. write_matrix needs a file system that all share.")
-    blocks = [as_csr(own.astype(dtype) if own.dtype == np.float16 else own) for own in chunks]
-    rows = blocks[0] if len(blocks) == 1 else scipy.sparse.hstack(blocks, format="csr")
+    rows = joined_row([own.astype(dtype) if own.dtype == np.float16 else own for own in chunks])
     if rows.shape != shape or not np.can_cast(rows.dtype, dtype, "same_kind"):
         raise ValueError(f"A row of chunks is {rows.dtype} {rows.shape}, but its Dask array declares {dtype} {shape}")
     for name in ("data", "indices", "indptr"):
