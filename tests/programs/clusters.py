@@ -75,8 +75,13 @@ def package_first():
 
             np.testing.assert_allclose(sd.compute((X / X.max()).sum())[0], S.sum() / S.max())
             np.testing.assert_allclose(sd.compute((X + 1)[:350].sum())[0], S[:350].sum() + 350 * 300)
+            # A plan this small is one task, which the scheduler may give to the same worker every time.
+            for factor, name in enumerate("ab", start=2):
+                total = client.compute(sd.optimize((factor * X * X).sum())[0], workers=[name])
+                np.testing.assert_allclose(total.result(120), factor * (S * S).sum())
             for loaded in client.run(lambda: list(sys.modules)).values():
-                assert "spores_dask.runtime.jobs" in loaded and "spores_dask.plan.planner" not in loaded
+                assert "spores_dask.runtime.jobs" in loaded
+                assert "spores_dask.plan.planner" not in loaded
 
             # Its futures arrive without a client, and X is large enough to be held in place.
             plan, total, largest = client.submit(sum_of_squares_in_a_task, X).result(120)
