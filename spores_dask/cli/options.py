@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ..io.files import Options
 from ..io.formats import FORMATS
@@ -23,8 +22,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
 
 
-def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: str | None = "sum") -> Any:
-    """Returns the group of these flags."""
+def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: str | None = "sum") -> None:
     group = parser.add_argument_group("reading", "needed only where a file can be read in two ways")
     group.add_argument("--columns", nargs="+", metavar="NAME", help=f"{columns_help}, by name or by position from 0")
     group.add_argument("--format", choices=FORMATS, help="csv is any delimited text")
@@ -38,7 +36,6 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: 
     group.add_argument(
         "--duplicates", choices=DUPLICATES, default=duplicates, help=f"of the same cell (default: {usual})"
     )
-    return group
 
 
 def reading(options: argparse.Namespace) -> Options:
