@@ -257,6 +257,7 @@ def test_factor_models_predict_cells_and_recommend(kind, unknown):
 def test_many_recommendations_come_from_a_plan():
     rng, model = np.random.default_rng(0), models.ALS(3)
     model.row_factors_, model.col_factors_ = rng.normal(size=(12_000, 3)), rng.normal(size=(6000, 3))
+    model.mean_ = 0.0
     model._seen = scipy.sparse.vstack([np.arange(6000)[None] > 1, scipy.sparse.random(11_999, 6000, 1e-2) > 0]).tocsr()
     tasks = []
     with Callback(pretask=lambda key, *_: tasks.append(str(key))):

@@ -77,11 +77,7 @@ def _fit_recommender(model: Any, options: argparse.Namespace) -> tuple[tuple[int
     print(f"Read {options.file}: {how}.\n{summary(data.matrix)}", flush=True)
     start = time.perf_counter()
     model.set_params(columns=reading(options).columns).fit(data)
-    return (
-        data.matrix.shape,
-        time.perf_counter() - start,
-        f"Loss {model.loss_history_[-1]:.6g}." if model.verbose else model.choice_,
-    )
+    return data.matrix.shape, time.perf_counter() - start, model.choice_
 
 
 def _fit(model: Any, options: argparse.Namespace) -> tuple[tuple[int, int], float, str]:

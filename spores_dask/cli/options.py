@@ -32,7 +32,7 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: 
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table begins with names")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     group.add_argument("--encoding", help="such as shift_jis or cp1251")
-    usual = duplicates or "sum for implicit feedback, and mean for explicit"
+    usual = duplicates or "sum, but mean for a recommender of explicit feedback"
     group.add_argument(
         "--duplicates", choices=DUPLICATES, default=duplicates, help=f"of the same cell (default: {usual})"
     )

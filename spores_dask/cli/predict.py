@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--exclude-seen", dest="seen", action="store_false", default=None, help="the default, but for pnmf"
     )
     parser.add_argument("--out", metavar="CSV", help="default: standard output")
-    add_reading(parser, "a table's row id and column id (default: as in the fit)")
+    add_reading(parser, "a table's row id and column id (default: as in the fit)", duplicates=None)
     add_overwrite(parser)
     add_scheduler(parser)
 
@@ -72,6 +72,7 @@ def run(options: argparse.Namespace) -> None:
     model, recommending = models.load(options.model), bool(options.recommend or options.rows)
     factored = isinstance(model, models.ALS | models.PNMF)
     by_ids = isinstance(model, models.Recommender)
+    options.duplicates = options.duplicates or (None if by_ids else "sum")
     if not by_ids and (options.similar or options.allow or options.block):
         raise ValueError(
             f"{options.model} holds {type(model).__name__}. --similar, --allow and --block need a recommender."
@@ -88,7 +89,6 @@ def run(options: argparse.Namespace) -> None:
         )
     with connected(options.scheduler):
         if by_ids:
-            options.duplicates = None if options.duplicates == "sum" else options.duplicates
             rows = answers(model, options)
         elif isinstance(model, models.PCA):
             rows = _projections(model, options)

@@ -76,7 +76,7 @@ def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, see
     found = [pd.concat(own, ignore_index=True) for own in zip(*parts, strict=True)]
     if any(own.isna().any() for own in found):
         raise ValueError(f"Some lines lack {'a time' if by == 'time' else 'a user or an item'}")
-    held = _latest(found[0], share) if by == "time" else _drawn(*found, share, seed, by == "user")
+    held = _latest(found[0], share) if by == "time" else _drawn(found[0], found[1], share, seed, by == "user")
     if held.all() or not held.any():
         raise ValueError(
             f"This split of {len(held):,} lines by {by} leaves none to {'train on' if held.any() else 'hold out'}"

@@ -27,7 +27,7 @@ def weights_and_targets(X: Array, implicit: bool, alpha: Any) -> tuple[Array, Ar
 
 
 def errors(T: Array, U: Array, V: Array, base: Any) -> Array:
-    return T - U @ V.T if base is None else T - base - U @ V.T
+    return T - U @ V.T if base is None else T - (base + U @ V.T)
 
 
 def squared_error(X: Array, U: Array, V: Array, implicit: bool, alpha: Any, mean: Any = None) -> Array:
@@ -191,7 +191,7 @@ class ALS(FactorModel):
 
     def _keep_terms(self, terms: list[Any]) -> None:
         for side, own in zip(("row", "col"), terms, strict=True):
-            vars(self).pop(f"{side}_biases_", None)
+            self.__dict__.pop(f"{side}_biases_", None)
             if self.biases:
                 own, biases = own[:, :-1], own[:, -1]
                 setattr(self, f"{side}_biases_", Kept(biases))

@@ -12,6 +12,8 @@ from ..api.enabled import suspended
 from ..io.arrays import as_sparse
 from ..runtime.chunks import coo, to_coo
 
+INNER = 2**32  # is added to a model's seed: with the seed of the user's own split, nothing would be left to hold out
+
 
 class Summary(NamedTuple):
     size: int

@@ -15,7 +15,7 @@ from ..cluster.connections import current_client
 from ..io.arrays import as_rows, asarray, lazy_rows
 from .base import Model
 from .engine import value_of
-from .entries import split_entries
+from .entries import INNER, split_entries
 from .kept import Gathered, Rows, kept_of
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
 from .ranking import best_unseen, check_count, most_popular
@@ -69,7 +69,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         check_is_fitted(self)
         X = self._matrix(X, reset=False)
         if self._are_new(X) if new_rows is None else new_rows:
-            shown, X = split_entries(X, _HIDDEN, 0, by_row=True)
+            shown, X = split_entries(X, _HIDDEN, INNER, by_row=True)
             rows = rows_with_entries(held := as_rows(X))
             terms, seen = self._solved(shown)[rows], Rows.pattern_of(as_rows(shown)[rows])
         elif X.shape != self._shape:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array.core import Array
@@ -12,7 +12,7 @@ from ..exceptions import PoorFitWarning
 from ..io.arrays import as_rows
 from .als import ALS
 from .engine import place
-from .entries import Summary, split_entries, with_values
+from .entries import INNER, Summary, split_entries, with_values
 from .kept import Rows
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
 from .ranking import best_unseen
@@ -43,13 +43,13 @@ def confidence(typical: float, values: np.ndarray) -> np.ndarray:
     return np.log2(1 + values / typical)
 
 
-def shift_of(summary: Summary) -> float:
-    """What makes every rating positive, since to ALS a zero is unobserved."""
-    return (summary.spread or 1.0) - summary.low
+def standardized(summary: Summary, ratings: Any) -> Any:
+    """In standard deviations, so that no scale matters, and from 1 up, since to ALS a zero is unobserved."""
+    return (ratings - summary.low) / summary.spread + 1
 
 
 def prepared(X: Array, feedback: str, summary: Summary) -> Array:
-    own = partial(confidence, summary.typical) if feedback == "implicit" else partial(np.add, shift_of(summary))
+    own = partial(confidence, summary.typical) if feedback == "implicit" else partial(standardized, summary)
     return place(with_values(X, own))
 
 
@@ -67,9 +67,8 @@ def vanishing_reg(model: ALS, X: Array, mean: float, alpha: float) -> float:
     """The largest singular value of the loss's slope at zero factors, which no larger penalty lets grow."""
     own = partial(_strength, alpha) if model.feedback == "implicit" else partial(np.add, -mean)
     slope, n = place(with_values(X, own)), X.shape[1]
-    top = leading(model._engine(model.optimize), slope, 1, np.zeros(n), np.ones(n), 1e-3, np.random.RandomState(0))[0][
-        0
-    ]
+    engine, random = model._engine(model.optimize), np.random.RandomState(0)
+    (top,), *_ = leading(engine, slope, 1, np.zeros(n), np.ones(n), 1e-3, random)
     return float(f"{top:.3g}") or 1.0  # rounded, so that the order of a sum decides nothing
 
 
@@ -78,7 +77,8 @@ class Search:
 
     def __init__(self, model: ALS, X: Array, summary: Summary, given: dict[str, float], seed: int) -> None:
         self.model, self.whole, self.given, self.seed = model, X, given, seed
-        self.mean, self.implicit = summary.mean + shift_of(summary), model.feedback == "implicit"
+        self.implicit, self.spread = model.feedback == "implicit", summary.spread
+        self.mean = 0.0 if self.implicit else standardized(summary, summary.mean)
         self.share = min(_VALIDATION, _MOST_ENTRIES / summary.size)
         self.trials: dict[tuple[int, float], tuple[float, Settings]] = {}
         self.other = "alpha" if self.implicit else "bias_reg"  # the setting that is searched beside reg
@@ -105,7 +105,7 @@ class Search:
         )
 
     def _hold_out(self) -> bool:
-        shown, held = split_entries(self.whole, self.share, self.seed)
+        shown, held = split_entries(self.whole, self.share, self.seed + INNER)
         self.X, self.held = place(shown), as_rows(held)
         if self.held.nnz < _FEWEST:
             return False
@@ -153,7 +153,8 @@ class Search:
                 )
             else:
                 cells = self.held.tocoo()
-                self.trials[rung, value] = -root_mean_square(model.predict(*cells.coords) - cells.data), settings
+                error = self.spread * root_mean_square(model.predict(*cells.coords) - cells.data)
+                self.trials[rung, value] = -error, settings
         return self.trials[rung, value][0]
 
     def _ndcg(self, model: ALS, popularity: float) -> float:

@@ -115,7 +115,7 @@ class GLM(RegressorMixin, LinearModel):
         if self.theta != "auto":
             self._check("theta", strictly=True)
         for name in _OPTIONAL:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         problem = self._problem(X, y, sample_weight, offset, reset=True)
         coef = self._resumed("coef_", (problem.X.shape[1],))
         start = problem.start() if coef is None else np.append(coef, self.intercept_ * self.fit_intercept)
@@ -182,6 +182,7 @@ class GLM(RegressorMixin, LinearModel):
         penalty = getattr(self, "alpha_", self.alpha)
         if penalty and self.l1_ratio:
             raise ValueError("An L1 penalty leaves no standard errors. Fit the chosen features without it.")
+        errors: Any
         if X is not None:
             errors = self._errors(self._fitted_problem(X, y, sample_weight, offset), penalty, robust)[0]
         elif robust or (errors := getattr(self, "std_errors_", None)) is None:
@@ -225,6 +226,7 @@ class GLM(RegressorMixin, LinearModel):
         return ["intercept"] * bool(self.fit_intercept) + self.feature_names_
 
     def _keep_statistics(self, problem: Regression) -> None:
+        statistics: tuple[float, ...]
         if self.alpha_ or len(self.coef_) > _ERRORS_UP_TO:
             degrees = problem.count - np.count_nonzero(self._parameters)
             statistics = degrees, *fit_statistics(problem, self._parameters, degrees)

@@ -51,7 +51,7 @@ def unit_errors(problem: Regression, parameters: np.ndarray, penalty: float, rob
     H = matrix(False)
     H[range(first, len(H)), range(first, len(H))] += penalty
     basis = np.eye(len(H))  # of centred columns of unit length
-    basis[:first, first:] = -H[:first, first:] / H[:first, :first]
+    basis[:first, first:] = -H[:first, first:] / H[:first, :1]
     spreads = np.einsum("ij,ij->j", basis, H @ basis)
     varies = spreads > _SINGULAR * np.diag(H)
     basis /= np.sqrt(np.where(varies, spreads, np.where(np.diag(H) > 0, np.diag(H), 1)))

@@ -47,7 +47,7 @@ class LinearModel(Model):
     def _design(self, X: Any, reset: bool = False, sample_weight: Any = None) -> Array:
         frame = as_frame(X)
         if reset:
-            vars(self).pop("columns_", None)
+            self.__dict__.pop("columns_", None)
             named = [self.categorical] if isinstance(self.categorical, str | int) else self.categorical
             if frame:
                 features = frame.features(

@@ -140,7 +140,7 @@ class Newton:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
 
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
-        return np.concatenate([coef, [intercept * (self.intercept_penalty is not None)]])
+        return np.concatenate([coef, [np.zeros_like(intercept) if self.intercept_penalty is None else intercept]])
 
     def _preconditioner(self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Callable[..., np.ndarray]:
         with np.errstate(all="ignore"):

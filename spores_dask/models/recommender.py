@@ -1,6 +1,5 @@
 """A recommender that works by the user's own ids, and chooses its own regularisation."""
 
-import sys
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from .engine import place
 from .entries import Summary, summary_of
 from .feedback import Search, Settings, counts_of, fitted, prepared
 from .interactions import Names, as_triplets, merged
-from .kept import Rows, kept_of
+from .kept import Kept, Rows, kept_of
 from .measures import PLACES, Hits, hits, root_mean_square, rows_with_entries
 from .serving import Serving
 
@@ -31,14 +30,15 @@ class Recommender(Serving):
         feedback: "implicit" learns which items a user will have, and ranks them. Values add confidence, by their
             logarithm. "explicit" predicts ratings on any scale, zero included, with a mean and biases.
         n_components: The rank. With 0, only popularity or the biases are left.
-        reg: The weight of the squared factors in the loss. "auto" here and in the next two is chosen on a fifth of
-            the entries; `choice_` says what was chosen, and `trials_` lists all that was tried.
+        reg: The weight of the squared factors in the loss, in which ratings have a standard deviation of 1. "auto"
+            here and in the next two is chosen on a fifth of the entries; `choice_` says what was chosen, and
+            `trials_` lists all that was tried.
         alpha: For implicit feedback, the confidence that a typical value adds.
         bias_reg: For explicit feedback, the weight of the squared biases.
         columns: A table's user, item and any value, where their names do not tell.
         max_iter: The sweeps of each fit.
         optimize: False runs the same source on stock Dask.
-        verbose: Prints what was chosen, and shows the progress of the last fit.
+        verbose: Shows the progress of the last fit.
         random_state: Seeds the first factors and the validation split.
     """
 
@@ -89,8 +89,6 @@ class Recommender(Serving):
         search = Search(self._als(seed), values, summary, {name: float(own) for name, own in given.items()}, seed)
         settings = search.best()
         choice = self._described(settings, search, given)
-        if self.verbose:
-            print(choice, file=sys.stderr)
         self._learn(self._als(seed, self.verbose), triplets._replace(matrix=X), values, summary, settings)
         fields = [(name, float) for name in (*Settings._fields, "score")]
         self.choice_, self.trials_ = choice, np.array([(*own, score) for score, own in search.trials.values()], fields)
@@ -109,10 +107,11 @@ class Recommender(Serving):
         old = self._all_ratings()
         shape = len(users.ids), len(items.ids)
         X, summary = self._entries(asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum")))
-        summary = summary._replace(typical=self._summary.typical)  # alpha was chosen for it
+        summary = summary._replace(typical=self._summary.typical, spread=self._summary.spread)  # the settings' units
         model, random = self._als(0, self.verbose).set_params(warm_start=True), np.random.default_rng(0)
+        unit = self._unit(summary)
         for side, noun, count in zip(("row", "col"), ("user", "item"), shape, strict=True):
-            factors, biases = getattr(self, f"{noun}_factors_"), getattr(self, f"{noun}_biases_")
+            factors, biases = getattr(self, f"{noun}_factors_") / unit**0.5, getattr(self, f"{noun}_biases_") / unit
             fresh = 0.01 * abs(factors).max(initial=0) * random.random((count - len(factors), factors.shape[1]))
             setattr(model, f"{side}_factors_", np.vstack([factors, fresh]))
             setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
@@ -165,23 +164,30 @@ class Recommender(Serving):
 
     def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Settings) -> None:
         X, (m, n), counts = data.matrix, data.matrix.shape, counts_of(data.matrix)
-        learned: dict[str, Any] = {"row_factors_": np.empty((m, 0)), "col_factors_": np.empty((n, 0))}
-        if self.n_components or self.feedback == "explicit":
-            learned = vars(fitted(model, values, settings))
+        unit, implicit = self._unit(summary), self.feedback == "implicit"
+        learned: list[Any] = [np.empty((m, 0)), np.empty((n, 0)), np.zeros(m), settings.popularity * counts / m]
+        if self.n_components or not implicit:
+            fitted(model, values, settings)
+            learned[:2] = (kept_of(model, f"{side}_factors_").as_it_is() * unit**0.5 for side in ("row", "col"))
+        if not implicit:
+            learned[2:] = (kept_of(model, f"{side}_biases_").as_it_is() * unit for side in ("row", "col"))
         ratings = as_rows(X) if current_client() is None else Rows(n, *lazy_rows(X, with_values=True))
         for name in self._CACHES:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._ratings, self.user_ids_, self.item_ids_ = ratings, data.row_ids, data.col_ids
-        self.user_factors_ = learned["row_factors_"]
-        self.item_factors_ = model.col_factors_ if self.n_components else np.empty((n, 0))
-        if self.feedback == "implicit":
-            self.mean_, self.user_biases_, self.item_biases_ = 0.0, np.zeros(m), settings.popularity * counts / m
-        else:
-            self.mean_, self.user_biases_, self.item_biases_ = summary.mean, learned["row_biases_"], model.col_biases_
+        self.user_factors_, self.user_biases_ = (
+            Kept(place(own) if isinstance(own, Array) else own) for own in learned[::2]
+        )
+        self.item_factors_, self.item_biases_ = (Kept(own).whole() for own in learned[1::2])
+        self.mean_ = 0.0 if implicit else summary.mean
         self.item_counts_, self.value_summary_ = counts.astype(np.int64), np.array(summary)
         self.reg_, self.alpha_, self.bias_reg_, self.popularity_ = settings
-        self.loss_history_ = learned.get("loss_history_", np.empty(0))
+        self.loss_history_ = getattr(model, "loss_history_", np.empty(0))
         self.n_iter_ = len(self.loss_history_)
+
+    def _unit(self, summary: Summary) -> float:
+        """Of the values that ALS is given."""
+        return 1.0 if self.feedback == "implicit" else summary.spread
 
     def _described(self, settings: Settings, search: Search, given: dict[str, Any]) -> str:
         names = ["reg", search.other, *["popularity"] * search.implicit]

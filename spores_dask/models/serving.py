@@ -191,7 +191,8 @@ class Serving(Model):
                     (1 + extra) * (values > 0) @ V,
                 )
             else:
-                V, penalties = np.c_[V, np.ones(len(V))], np.diag([self.reg_] * k + [self.bias_reg_])
+                V = np.c_[V, np.ones(len(V))]
+                penalties = np.diag([self.reg_ * self._summary.spread] * k + [self.bias_reg_])
                 system, sums = V.T @ V + penalties, (values - self.mean_ - self.item_biases_[items]) @ V
             terms[n, : len(sums)] = np.linalg.lstsq(system, sums)[0]
         return terms

@@ -1,5 +1,6 @@
 """The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from .engine import Engine
 
 _WHOLE_BASIS = 128  # up to this many columns, all their products cost less than a search
+_SAME = 1e-7  # eigenvalues that differ by a smaller share count as one
 
 
 def project(X: Array, mean: Array, V: Array) -> Array:
@@ -38,9 +40,8 @@ def leading(
     if width <= max(_WHOLE_BASIS, 2 * count + 1):
         blocks = (np.eye(width, min(_WHOLE_BASIS, width - n), -n) for n in range(0, width, _WHOLE_BASIS))
         V = np.linalg.eigh(np.hstack(list(map(product, blocks))))[1][:, -count:]
-    elif product(start := random.uniform(-1, 1, width)).any():
-        operator = LinearOperator((width, width), product, dtype=float)
-        V = eigsh(operator, count, which="LA", v0=start, tol=tol, ncv=min(width, max(3 * count, 30)))[1]
+    elif product(random.uniform(-1, 1, width)).any():
+        V = _with_repeats(product, width, count, tol, random)
     else:
         V = np.eye(width, count)
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
@@ -48,3 +49,28 @@ def leading(
     values = np.sqrt(np.maximum(np.diag(gram), 0))
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
+
+
+def _with_repeats(
+    product: Callable[[Any], np.ndarray], width: int, count: int, tol: float, random: np.random.RandomState
+) -> np.ndarray:
+    """The leading eigenvectors. One search may find only one of a repeated value's, so others look beside those."""
+
+    def search(of: Callable[[Any], np.ndarray], wanted: int, tol: float) -> tuple[np.ndarray, np.ndarray]:
+        operator, start = LinearOperator((width, width), of, dtype=float), random.uniform(-1, 1, width)
+        return eigsh(operator, wanted, which="LA", v0=start, tol=tol, ncv=min(width, max(3 * wanted, 30)))
+
+    values, V = search(product, count, tol)
+    while len(above := values[values > (limit := values[0] * (1 + _SAME) + 1e-13 * values[-1])]):
+
+        def beside(v: np.ndarray, V: np.ndarray = V, shift: float = above[0]) -> np.ndarray:
+            """The shift keeps a relative tolerance within reach where nothing is left."""
+            w = product(v - V @ (V.T @ v))
+            return w - V @ (V.T @ w) + shift * v
+
+        if search(beside, 1, (1 - values[0] / above[0]) / 50)[0][0] - above[0] <= limit:
+            break
+        more, W = search(beside, 1, tol)
+        place = np.searchsorted(values[1:], more[0] - above[0])
+        values, V = np.insert(values[1:], place, more - above[0]), np.insert(V[:, 1:], place, W[:, 0], axis=1)
+    return V

@@ -1,0 +1,101 @@
+"""PCA, and what ALS and PNMF have beyond their plain objectives."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn import decomposition
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import spores_dask as sd
+from spores_dask import evaluation, models
+
+from .helpers import Ran, random_sparse, to_dask
+
+x = random_sparse((300, 150), 0.1) * np.linspace(1, 3, 150)
+x[:, 7], x[5] = 0, 0
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": True, "whiten": True}, {"optimize": False}])
+def test_pca_agrees_with_scikit_learn_on_the_dense_matrix(options, tmp_path):
+    models.PCA(4, **options).fit(to_dask(x, (100, 80))).save(tmp_path / "model")
+    model, theirs = models.load(tmp_path / "model"), decomposition.PCA(4, whiten="whiten" in options, svd_solver="full")
+    expected = make_pipeline(StandardScaler(with_std="scale" in options), theirs).fit(x)
+    for name in (
+        "singular_values_",
+        "components_",
+        "explained_variance_",
+        "explained_variance_ratio_",
+        "noise_variance_",
+    ):
+        np.testing.assert_allclose(getattr(model, name), getattr(theirs, name), rtol=1e-7, atol=1e-7)
+    with Ran() as ran:
+        projected = model.transform(scipy.sparse.csr_array(x))
+    assert any(name.startswith("sub") for name in ran.names) != model.optimize
+    np.testing.assert_allclose(projected, expected.transform(x), atol=1e-6)
+    np.testing.assert_allclose(model.inverse_transform(projected), expected.inverse_transform(projected), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "center"),
+    [
+        (x, False),
+        (x + 1e7 * (np.arange(150) == 3), True),
+        (np.kron(np.eye(5), x[:60, :30]), False),
+        (x[:3].repeat(2, 0), True),
+    ],
+    ids=["truncated SVD", "a far mean", "repeated values", "rank below the components"],
+)
+def test_singular_values_agree_with_a_dense_svd(matrix, center):
+    expected = np.linalg.svd(matrix - center * matrix.mean(axis=0), compute_uv=False)[:4]
+    model = models.PCA(4, center).fit(scipy.sparse.csr_array(matrix))
+    np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-6, atol=1e-6 * expected[0])
+
+
+def test_pnmf_starts_and_penalizes_as_scikit_learn_does():
+    counts = np.random.default_rng(0).poisson(np.kron(np.diag([4.0, 3, 2]), np.ones((20, 10))) + 0.2) * 1.0
+    options = {"init": "nndsvda", "max_iter": 300, "tol": 0, "alpha_W": 0.01, "l1_ratio": 0.5}
+    model = models.PNMF(3, **options).fit(scipy.sparse.csr_array(counts))
+    theirs = decomposition.NMF(3, solver="mu", beta_loss="kullback-leibler", **options)
+    np.testing.assert_allclose(model.row_factors_, theirs.fit_transform(counts), atol=5e-3)
+    assert (np.diff(model.loss_history_) <= 1e-9).all()
+    given = models.PNMF(3, **options | {"init": (model.row_factors_, model.components_), "max_iter": 1}).fit(counts)
+    np.testing.assert_allclose(given.loss_history_[0], model.loss_history_[-1], rtol=1e-6)
+    columns = model.recommend(np.arange(60), 3, exclude_seen=True)
+    assert not np.take_along_axis(counts, columns, 1).any() and counts[0, model.recommend(0, 3)].all()
+
+
+def test_biases_alone_are_ridge_regression():
+    model = models.ALS(0, biases=True, bias_reg=2, tol=0, max_iter=60).fit(scipy.sparse.csr_array(x))
+    rows, cols = x.nonzero()
+    design, mean = np.hstack([np.eye(300)[rows], np.eye(150)[cols]]), x[rows, cols].mean()
+    expected = np.linalg.solve(design.T @ design + 2 * np.eye(450), design.T @ (x[rows, cols] - mean))
+    np.testing.assert_allclose(np.r_[model.row_biases_, model.col_biases_], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"biases": True}, {"feedback": "implicit"}])
+def test_recommend_and_predict_agree_and_an_empty_row_gets_nothing_arbitrary(options):
+    model = models.ALS(3, max_iter=4, tol=0, random_state=0, **options).fit(scipy.sparse.csr_array(x))
+    columns, scores = model.recommend([0, 1, 5], 150, return_scores=True)
+    for row, own, score in zip([0, 1, 5], columns, scores, strict=True):
+        assert sorted(own[own >= 0]) == np.flatnonzero(x[row] == 0).tolist()
+        np.testing.assert_allclose(score[own >= 0], model.predict(row, own[own >= 0]), atol=1e-12)
+    merit = model.col_biases_ if "biases" in options else (x != 0).sum(axis=0)
+    np.testing.assert_allclose(merit[columns[2]], np.sort(merit)[::-1])
+
+
+def test_als_warns_when_the_mean_fits_better():
+    with pytest.warns(sd.PoorFitWarning, match="worse than their mean"):
+        models.ALS(3, max_iter=4, tol=0).fit(scipy.sparse.csr_array(x / 1000))
+
+
+def test_a_search_tunes_the_factor_models_by_their_score():
+    rng = np.random.default_rng(0)
+    full = rng.random((120, 3)) @ rng.random((3, 40)) * 3
+    X = scipy.sparse.csr_array(full * (rng.random(full.shape) < 0.6))
+    model = models.ALS(3, reg=0.01, max_iter=8, tol=0, random_state=0)
+    assert GridSearchCV(model, {"reg": [0.5, 0.01]}, cv=3).fit(X).best_params_ == {"reg": 0.01}
+    train, test = evaluation.split(X)
+    errors = (model.fit(train).row_factors_ @ model.col_factors_.T - full)[test.nonzero()]
+    np.testing.assert_allclose([-model.score(test), evaluation.rmse(model, test)], np.sqrt(np.mean(errors**2)))

@@ -1,0 +1,170 @@
+"""The recommender, and its evaluation."""
+
+import pickle
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import ndcg_score
+from sklearn.model_selection import GridSearchCV, KFold
+
+import spores_dask as sd
+from spores_dask import evaluation, models
+from spores_dask.cli.main import main
+from spores_dask.models import ranking
+
+from .helpers import Ran
+
+
+def tastes(users=240, items=60):
+    """Three groups of users, each of which mostly rates, and likes, its own third of the items."""
+    rng = np.random.default_rng(0)
+    own = np.arange(users)[:, None] % 3 == np.arange(items) % 3
+    user, item = np.nonzero(rng.random(own.shape) < np.where(own, 0.6, 0.08))
+    rating = 2.0 * own[user, item] - 1 + rng.normal(0, 0.3, items)[item] + rng.normal(0, 0.2, len(user))
+    table = pd.DataFrame({"user": 1000 + 7 * user, "item": [f"film {n}" for n in item], "rating": rating.round(1)})
+    return table.assign(timestamp=rng.permutation(len(table)))
+
+
+TABLE = tastes()
+TRAIN, TEST = evaluation.split(TABLE)
+PAIRS = ["user", "item"]
+
+
+def group(items):
+    return {int(own.split()[1]) % 3 for own in items}
+
+
+@pytest.fixture(scope="module")
+def implicit():
+    return models.Recommender(n_components=3, max_iter=6).fit(TRAIN[PAIRS])
+
+
+@pytest.fixture(scope="module")
+def explicit():
+    return models.Recommender("explicit", 3, max_iter=6).fit(TRAIN)
+
+
+def test_it_beats_the_baselines_and_says_what_it_chose(implicit, explicit):
+    ranks, errors = evaluation.compare(implicit, TRAIN[PAIRS], TEST[PAIRS]), evaluation.compare(explicit, TRAIN, TEST)
+    assert ranks["ndcg@10"]["model"] > 2 * ranks["ndcg@10"]["popularity"]
+    assert errors.rmse["model"] < 0.6 * errors.rmse["biases"]
+    assert f"reg={explicit.reg_:.3g}" in explicit.choice_ and explicit.reg_ in explicit.trials_["reg"]
+
+
+def test_ratings_may_be_on_any_scale_and_zero_is_one(explicit):
+    scaled = models.Recommender("explicit", 3, max_iter=6).fit(TRAIN.assign(rating=1000 * TRAIN.rating - 500))
+    assert (TRAIN.rating == 0.5).any() and scaled.item_counts_.sum() == len(TRAIN)
+    np.testing.assert_allclose(
+        (scaled.predict(TEST.user, TEST.item) + 500) / 1000, explicit.predict(TEST.user, TEST.item), atol=1e-6
+    )
+
+
+def test_metrics_agree_with_dense_ones(implicit, explicit):
+    users, items = np.unique(TEST.user), implicit.item_ids_.tolist()
+    held, seen = (pd.crosstab(own.user, own.item).reindex(index=users, columns=items) > 0 for own in (TEST, TRAIN))
+    scores = np.where(seen, -9, [implicit.predict(own, items) for own in users])
+    found = np.take_along_axis(held.to_numpy(), np.argsort(-scores)[:, :5], 1).sum(axis=1)
+    measures = evaluation.ndcg_at, evaluation.precision_at, evaluation.recall_at
+    np.testing.assert_allclose(
+        [own(implicit, TEST[PAIRS], 5) for own in measures],
+        [ndcg_score(held, scores, k=5), found.mean() / 5, (found / held.sum(axis=1)).mean()],
+    )
+    errors = explicit.predict(TEST.user, TEST.item) - TEST.rating
+    np.testing.assert_allclose(evaluation.rmse(explicit, TEST), np.sqrt((errors**2).mean()))
+
+
+def test_requests(implicit):
+    own = set(TRAIN.item[TRAIN.user == 1007])
+    found = implicit.recommend(1007, 4)
+    assert list(found) == ["user", "item", "score"] and group(found.item) == {1} and not own & set(found.item)
+    np.testing.assert_allclose(found.score, np.sort(implicit.predict(1007, found.item))[::-1])
+    assert own <= set(implicit.recommend("1007", 20, keep_seen=True).item) | {n for n in own if group([n]) != {1}}
+    assert implicit.recommend(1007, 3, block=found.item[:1]).item.tolist() == found.item[1:].tolist()
+    assert implicit.recommend(1007, allow=[found.item[3], *own]).item.tolist() == [found.item[3]]
+    counts = TRAIN.item.value_counts()
+    assert counts[implicit.recommend("nobody", 5).item].tolist() == counts[:5].tolist()
+    assert group(implicit.recommend("new", 5, ratings={"film 2": 1, "film 5": 1, "film 8": 1}).item) == {2}
+    similar = implicit.similar_items(["film 3"], 5)
+    assert group(similar.item) == {0} and set(similar["query"]) == {"film 3"} and "film 3" not in set(similar.item)
+
+
+def test_a_known_users_ratings_give_a_new_user_the_same_answers(explicit):
+    own = TRAIN[TRAIN.user == 1007]
+    new, known = explicit.recommend(n=60, ratings=own.assign(user=5)), explicit.recommend(1007, 60)
+    np.testing.assert_allclose(new.set_index("item").score[known.item], known.score, atol=0.05)
+
+
+def test_all_users_go_through_the_fused_top_k(implicit, monkeypatch):
+    expected = implicit.recommend(n=3)
+    monkeypatch.setattr(ranking, "_PLANNED_CELLS", 0)
+    with Ran() as ran:
+        pd.testing.assert_frame_equal(implicit.recommend(n=3), expected)
+    assert any(name.startswith("spores-") for name in ran.names) and not any("topk" in name for name in ran.names)
+
+
+def test_an_update_learns_new_users_and_items(implicit):
+    fans = TRAIN.user[(TRAIN.user - 1000) // 7 % 3 == 0].unique()
+    news = pd.DataFrame({"user": [*fans[:50], *[3] * 8], "item": ["new 0"] * 50 + [f"film {3 * n}" for n in range(8)]})
+    model = pickle.loads(pickle.dumps(implicit)).update(news)
+    assert "new 0" in set(model.recommend(fans[-1], 12).item) and group(model.recommend(3, 5).item) == {0}
+    assert model.item_counts_.sum() == len(TRAIN) + len(news) and model.reg_ == implicit.reg_
+
+
+def test_stock_dask_and_a_search(explicit):
+    given = {"reg": explicit.reg_, "bias_reg": explicit.bias_reg_, "max_iter": 2}
+    ours, stock = (models.Recommender("explicit", 3, optimize=own, **given).fit(TRAIN) for own in (True, False))
+    np.testing.assert_allclose(ours.predict(TEST.user, TEST.item), stock.predict(TEST.user, TEST.item), atol=1e-8)
+    search = GridSearchCV(ours, {"reg": [1e3, explicit.reg_]}, cv=KFold(2, shuffle=True, random_state=0))
+    assert search.fit(TRAIN).best_params_ == {"reg": explicit.reg_}
+
+
+def test_one_saved_model_serves_python_and_the_command_line(implicit, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    TRAIN[PAIRS].to_csv("train.csv", index=False), TEST[PAIRS].to_csv("test.csv", index=False)
+    assert main(["fit", "recommender", "train.csv", "--rank", "3", "--max-iter", "6", "--out", "fitted"]) == 0
+    assert implicit.choice_ in capsys.readouterr().out
+    pd.testing.assert_frame_equal(models.load("fitted").recommend(), implicit.recommend())
+    implicit.save("saved")
+    assert main(["predict", "saved", "--recommend", "2", "--users", "1007", "77", "--out", "found.csv"]) == 0
+    pd.testing.assert_frame_equal(pd.read_csv("found.csv"), implicit.recommend([1007, 77], 2))
+    assert main(["evaluate", "test.csv", "--model", "saved"]) == 0
+    assert f"{implicit.score(TEST[PAIRS]):.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("by", ["entry", "user", "time"])
+def test_a_split_is_a_partition_whatever_the_chunks(by):
+    train, test = evaluation.split(TABLE, 0.25, by)
+    pd.testing.assert_frame_equal(pd.concat([train, test]).sort_index(), TABLE)
+    assert abs(len(test) / len(TABLE) - 0.25) < 0.01
+    assert evaluation.split(dd.from_pandas(TABLE, 3), 0.25, by)[1].compute().index.equals(test.index)
+    if by == "time":
+        assert train.timestamp.max() < test.timestamp.min()
+        return
+    assert by == "entry" or (abs(test.user.value_counts() - TABLE.user.value_counts() / 4) < 1).all()
+    whole = sd.read_matrix(TABLE)
+    (train, test), again = evaluation.split(whole, 0.25, by), evaluation.split(whole.rechunk(25), 0.25, by)[1]
+    train, test, again, whole = (own.compute() for own in (train, test, again, whole))
+    assert train.nnz + test.nnz == whole.nnz and not (train + test != whole).any() and not (again != test).any()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda: models.Recommender().fit(TRAIN), "Ratings need feedback='explicit'"),
+        (lambda: models.Recommender("explicit").fit(TRAIN[PAIRS]), "no ratings to learn"),
+        (lambda: models.Recommender(reg="best").fit(TRAIN), "reg must be"),
+        (lambda: evaluation.split(TABLE[PAIRS], by="time"), "which of the columns"),
+        (lambda: evaluation.split(TABLE, 20), "between 0 and 1"),
+    ],
+)
+def test_a_mistake_is_named(mistake, cause):
+    with pytest.raises(ValueError, match=cause):
+        mistake()
+
+
+def test_movietweetings(shared_data):
+    train, test = evaluation.split(sd.read_matrix(shared_data / "movietweetings_100k.mtx.gz"))
+    errors = evaluation.compare(models.Recommender("explicit").fit(train), train, test).rmse
+    assert errors["model"] <= errors["biases"] < 1.6
