@@ -28,11 +28,12 @@ class ALS(models.ALS):
     [
         (ALS(2, max_iter=3), {}),
         (models.PNMF(2, max_iter=20), _UNCONVERGED),
+        (models.PCA(1), {}),
         (models.GLM(alpha=1e-3), _WEIGHTS),
         (models.L2SVM(), _WEIGHTS),
         (models.MLR(), _WEIGHTS),
     ],
-    ids=["ALS", "PNMF", "GLM", "L2SVM", "MLR"],
+    ids=["ALS", "PNMF", "PCA", "GLM", "L2SVM", "MLR"],
 )
 def test_scikit_learn_checks(model, exceptions):
     results = check_estimator(model, expected_failed_checks=exceptions, on_fail=None)

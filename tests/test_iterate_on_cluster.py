@@ -10,6 +10,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +53,23 @@ def test_states_are_those_of_numpy(name, client, monkeypatch):
     with as_if_large():
         plan = assert_as_in_numpy(name)
     assert any(stage.tasks > 1 for stage in plan.stages)
+
+
+def test_a_recommender_a_table_and_pca_give_the_answers_of_threads(client, tmp_path):
+    table = pd.DataFrame(dict(zip(("user", "item", "rating"), scipy.sparse.find(TALL[:4000]), strict=True)))
+    features = dd.from_pandas(table.assign(item=table.item % 3)[["user", "item"]], 2)
+
+    def answers():
+        models.Recommender("explicit", 2, reg=1, bias_reg=2, max_iter=2).fit(table).save(tmp_path / "model", True)
+        found = models.load(tmp_path / "model").recommend(table.user[:5], 3)
+        glm = models.GLM(categorical="item").fit(features, table.rating)
+        return np.r_[found.item, found.score, glm.summary().z, models.PCA(2).fit(TALL[:4000, :50]).singular_values_]
+
+    with get_task_stream() as stream:
+        found = answers()
+    assert any("spores-" in str(task["key"]) for task in stream.data)
+    with on_threads():
+        np.testing.assert_allclose(found, answers(), rtol=1e-6)
 
 
 @pytest.mark.parametrize("is_wide", [False, True])

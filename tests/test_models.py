@@ -6,6 +6,7 @@ from pathlib import Path
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import sparse
@@ -210,6 +211,15 @@ def test_saved_files_are_guarded(tmp_path):
 def test_a_model_of_format_version_1_opens():
     model = models.load(Path(__file__).parent / "formats" / "model-v1.npz")
     assert model.col_ids_[model.recommend(0, 1)].tolist() == ["Heat"] and model.n_components == 2
+
+
+def test_models_of_format_version_2_open():
+    recommender, glm = (
+        models.load(Path(__file__).parent / "formats" / f"{own}-v2.npz") for own in ("recommender", "glm")
+    )
+    assert recommender.recommend("ann", 1).item.tolist() == [30] and recommender.predict("bob", 30) > 4
+    assert glm.summary().index.tolist() == ["intercept", "area[south]"]
+    np.testing.assert_allclose(glm.predict(pd.DataFrame({"area": ["south", "north"]})), [4, 2], rtol=1e-4)
 
 
 def test_public_data(shared_data):
