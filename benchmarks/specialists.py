@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from spores_dask.bench.data import Operands
 from spores_dask.bench.peers import as_scipy, fit_peers, timed_fit
 from spores_dask.cluster.connections import connected
-from spores_dask.models import ALS, GLM, L2SVM, MLR, PNMF
+from spores_dask.models import ALS, GLM, L2SVM, MLR, PCA, PNMF
 
 from . import environment
 
@@ -49,6 +49,16 @@ def _glm(X: Any, y: np.ndarray, coef: np.ndarray, intercept: float) -> float:
     return (np.exp(scores) - y * scores).mean() + ALPHA / 2 * coef @ coef
 
 
+def _elastic_net(X: Any, y: np.ndarray, coef: np.ndarray, intercept: float) -> float:
+    scores = X @ coef + intercept
+    return (np.exp(scores) - y * scores).mean() + (abs(coef).sum() + coef @ coef / 2) / len(y)
+
+
+def _pca(X: Any, _: np.ndarray, V: np.ndarray) -> float:
+    """Minus the variance in the span of the axes."""
+    return -(X @ np.linalg.qr(V.astype(float))[0]).var(axis=0).sum()
+
+
 def _l2svm(X: Any, y: np.ndarray, coef: np.ndarray, _: Any) -> float:
     return (coef**2).sum() / 2 + (np.maximum(0, 1 - y * (X @ coef.ravel())) ** 2).sum()
 
@@ -65,6 +75,11 @@ CONTESTS: dict[str, Callable[[Operands], Contest]] = {
     "GLM": lambda d: Contest(GLM("poisson", alpha=ALPHA), (d.features, d.counts), _glm, 1e-5),
     "L2SVM": lambda d: Contest(L2SVM(fit_intercept=False), (d.features, 2 * d.labels(2) - 1), _l2svm, 1e-4),
     "MLR": lambda d: Contest(MLR(), (d.features, d.labels(CLASSES)), _mlr, 1e-4),
+    "PCA": lambda d: Contest(PCA(d.rank), (d.X,), _pca, 1e-6),
+    # A penalty that shrinks with the rows leaves some coefficients at zero, and some not, at every size.
+    "elastic net": lambda d: Contest(
+        GLM("poisson", alpha=2 / len(d.X), l1_ratio=0.5), (d.features, d.counts), _elastic_net, 1e-5
+    ),
 }
 
 
@@ -78,6 +93,11 @@ class AgainstSpecialists:
 
     def track_fastest_peer_over_ours(self, rows: Any, name: str) -> float:
         return _ratio(rows[name])
+
+    def track_seconds(self, rows: Any, name: str) -> float:
+        return rows[name].get("ours", math.nan)
+
+    track_seconds.unit = "seconds"  # type: ignore[attr-defined]
 
 
 def _rows(names: list[str]) -> dict[str, dict[str, float]]:
@@ -103,7 +123,7 @@ def _ratio(row: dict[str, float]) -> float:
 def main() -> None:
     rows = _rows(sys.argv[1:] or list(CONTESTS))
     for name, row in rows.items():
-        print(f"{name:6} ratio {_ratio(row):5.2f} ", *(f"{side} {seconds:.2f} s " for side, seconds in row.items()))
+        print(f"{name:11} ratio {_ratio(row):5.2f} ", *(f"{side} {seconds:.2f} s " for side, seconds in row.items()))
     print(f"fastest peer/ours: geometric mean {statistics.geometric_mean(map(_ratio, rows.values())):.2f}")
 
 

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from benchmarks import specialists
+from benchmarks import recommending, specialists
 from spores_dask.bench import benchmark, cases
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import SIZES, Operands, Size
@@ -18,6 +18,7 @@ from spores_dask.bench.results import compare, load_run, table, verdict
 from spores_dask.bench.runner import measure
 from spores_dask.bench.third_answer import third_answer
 from spores_dask.cli.main import main
+from spores_dask.models import serving
 from spores_dask.models.engine import Engine
 
 FORMATS = Path(__file__).parent / "formats"
@@ -79,6 +80,29 @@ def test_a_fit_that_steps_wrongly_is_named_though_it_reports_its_true_loss(opera
     assert measure(CASES["PNMF"], operands, 1)["wrong"] == [blamed]
 
 
+@pytest.mark.filterwarnings("error::spores_dask.exceptions.PoorFitWarning")
+@pytest.mark.parametrize("name", ["PCA", "Recommender"])
+def test_a_new_model_agrees_with_stock_dask_and_a_wrong_step_is_named(operands, monkeypatch, name):
+    def build(engine, step, X, arguments):
+        return right(engine, step, X if engine.optimize else 1.01 * X, arguments)
+
+    assert verdict(measure(CASES[name], operands, 1)) == "agree"
+    right = Engine._build
+    monkeypatch.setattr(Engine, "_build", build)
+    assert measure(CASES[name], operands, 1)["wrong"] == ["baseline"]
+
+
+def test_the_recommenders_series_fail_on_lists_that_are_not_the_best(operands, monkeypatch):
+    def worst(optimize, seen, U, V, n):
+        return right(optimize, seen, -U, V, n)
+
+    assert min(recommending.timed(operands).values()) > 0
+    right = serving.best_unseen
+    monkeypatch.setattr(serving, "best_unseen", worst)
+    with pytest.raises(AssertionError, match="not the best"):
+        recommending.timed(operands)
+
+
 @pytest.mark.parametrize("name", list(CASES))
 def test_every_benchmark_has_a_third_answer_that_needs_neither_side(operands, monkeypatch, name):
     expected = CASES[name].run(operands, True)
@@ -128,7 +152,7 @@ def test_a_row_of_format_version_1_that_differs_loses_its_speedup(tmp_path):
     assert "differed before" in compare(old, new)[0] and compare(new, old)[1]
 
 
-@pytest.mark.parametrize("name", ["PNMF", "GLM", "L2SVM", "MLR"])
+@pytest.mark.parametrize("name", ["PNMF", "GLM", "L2SVM", "MLR", "PCA"])
 def test_peers_are_timed_beside_a_fit_and_reach_its_objective(operands, name):
     model, data = CASES[name].fit(operands)
     assert fit_peers(model, *data)["sklearn"].seconds > 0

@@ -10,6 +10,8 @@ from dask.array.core import Array
 
 from ..api.compute import compute
 from ..api.enabled import suspended
+from ..exceptions import PoorFitWarning
+from ..io.arrays import asarray
 from .data import Operands
 
 EPS, REG = 1e-8, 0.1
@@ -97,31 +99,47 @@ def centred_power_step(d: Operands) -> Array:
     return C.T @ (C @ d.V)
 
 
-def losses(model: Any, data: tuple[Any, ...]) -> list[Any]:
-    """What is compared of a fit."""
+def outcome(model: Any, data: tuple[Any, ...]) -> list[Any]:
+    """What is compared of a fit: the loss after each iteration, or PCA's singular values."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
-        return [model.fit(*data).loss_history_]
+        for category in (RuntimeWarning, PoorFitWarning):  # a few iterations are not meant to fit well
+            warnings.simplefilter("ignore", category)
+        model.fit(*data)
+    return [model.singular_values_ if hasattr(model, "singular_values_") else model.loss_history_]
 
 
 def _fit(name: str, typical: Callable[[Operands], Array], steps: int, **parameters: Any) -> None:
     def fit(d: Operands) -> tuple[Any, tuple[Any, ...]]:
         from .. import models
 
-        model = getattr(models, name)(max_iter=d.iterations, tol=0, **parameters)
-        if name in ("ALS", "PNMF"):
-            return model.set_params(n_components=d.rank, random_state=0), (d.X,)
-        return model, (d.features, d.counts if name == "GLM" else d.labels(2 if name == "L2SVM" else 5))
+        model = getattr(models, name)(**parameters)
+        shared = {"n_components": min(d.rank, *d.X.shape), "max_iter": d.iterations, "random_state": 0}
+        model.set_params(**{key: value for key, value in shared.items() if key in model.get_params()})
+        if name in ("GLM", "L2SVM", "MLR"):
+            return model, (d.features, d.counts if name == "GLM" else d.labels(2 if name == "L2SVM" else 5))
+        return model, (asarray(d.X) if name == "Recommender" else d.X,)  # it refuses the third answer's NumPy array
 
     def run(d: Operands, optimize: bool) -> list[Any]:
         model, data = fit(d)
-        return losses(model.set_params(optimize=optimize), data)
+        return outcome(model.set_params(optimize=optimize), data)
 
     CASES[name] = Case(name, "fits", run, typical, steps * Operands.iterations, 1e-5, fit)
 
 
-_fit("ALS", als_masked_gradient, 9)
-_fit("PNMF", pnmf_update, 3)
-_fit("GLM", glm_hessian_product, 10, family="poisson", alpha=1e-4)
-_fit("L2SVM", glm_hessian_product, 10)
-_fit("MLR", mlr_hessian_product, 10)
+def _implicit_gradient(d: Operands) -> Array:
+    return ((1 + d.X) * (d.U @ d.V.T - (d.X > 0))) @ d.V + REG * d.U
+
+
+def _covariance_product(d: Operands) -> Array:
+    mean = d.v  # any vector costs the same
+    scores = d.X @ d.v - mean @ d.v
+    return d.X.T @ scores - mean * scores.sum()
+
+
+_fit("ALS", als_masked_gradient, 9, tol=0)
+_fit("PNMF", pnmf_update, 3, tol=0)
+_fit("GLM", glm_hessian_product, 10, tol=0, family="poisson", alpha=1e-4)
+_fit("L2SVM", glm_hessian_product, 10, tol=0)
+_fit("MLR", mlr_hessian_product, 10, tol=0)
+_fit("Recommender", _implicit_gradient, 9, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
+_fit("PCA", _covariance_product, 60)  # it runs until it converges

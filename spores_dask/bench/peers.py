@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+import scipy.stats
 from dask.array.core import Array
 
 from ..cluster.timing import seconds_of
 from ..io.arrays import as_rows
+from ..models.feedback import confidence
 
 
 class Fitted(NamedTuple):
     seconds: float
-    parts: tuple[Any, Any]  # the factors of the rows and of the columns, or the coefficients and the intercept
+    parts: tuple[
+        Any, Any
+    ]  # the factors of the rows and of the columns, the coefficients and intercept, or mean and axes
 
 
 def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
@@ -30,6 +34,8 @@ def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
 def fit_peers(ours: Any, X: Array, *y: Any, same_objective: bool = False) -> dict[str, Fitted]:
     """By the peer's name. Each runs as many iterations as ours, or else is set to reach our objective."""
     fitted, rows = {}, as_scipy(X)
+    if type(ours).__name__ == "Recommender":
+        rows.data = confidence(scipy.stats.gmean(rows.data[rows.data > 0]), rows.data)
     if ours.get_params().get("feedback") == "implicit":
         rows.data = 1 + ours.alpha * rows.data  # the peer takes confidences, and we counts
     for name, estimator, settings in _peers(ours, same_objective):
@@ -50,6 +56,10 @@ def timed_fit(model: Any, *data: Any) -> Fitted:
 
 def _fit(model: Any, *data: Any) -> tuple[Any, Any]:
     match type(model).__name__:
+        case "Recommender":
+            return model.fit(*data).user_factors_, model.item_factors_
+        case "PCA":
+            return model.fit(*data).mean_, model.components_.T
         case "AlternatingLeastSquares":
             model.fit(*data, show_progress=False)
             return model.user_factors, model.item_factors
@@ -70,7 +80,13 @@ def _peers(ours: Any, same_objective: bool) -> Iterator[tuple[str, str, dict[str
         return settings if same_objective else {}
 
     match type(ours).__name__:
-        case "ALS":
+        case "PCA":
+            shared = own("n_components", "random_state") | {"svd_solver": "arpack"}
+            yield "sklearn", "decomposition.PCA", shared | {"tol": ours.tol**0.5}  # ARPACK is given its square
+        case "GLM" if ours.l1_ratio:
+            shared = own("family", "alpha", "l1_ratio")
+            yield "glum", "GeneralizedLinearRegressor", shared
+        case "ALS" | "Recommender":
             sized = {"factors": ours.n_components, "iterations": ours.max_iter, "random_state": 0}
             yield (
                 "implicit",

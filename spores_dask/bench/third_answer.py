@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import dask
 import numpy as np
@@ -9,8 +10,9 @@ from dask.array.core import Array
 
 from ..api.checking import relative_error
 from ..io.arrays import as_rows
+from ..models.base import Model
 from ..runtime.chunks import to_numpy
-from .cases import Case, arrays_of, losses
+from .cases import Case, arrays_of, outcome
 from .data import Operands
 
 # Where a source makes a Dask array all the same, that runs here, and is not optimized.
@@ -36,15 +38,19 @@ def third_answer(case: Case, corner: Operands) -> list[np.ndarray]:
             with dask.config.set(_PLAIN):
                 return list(map(to_numpy, dask.compute(*arrays)))
     model, data = case.fit(dense)
-    in_numpy = type(type(model).__name__, (type(model),), {"_engine": _NumPyEngine})
-    with dask.config.set(_PLAIN):
-        return losses(in_numpy(**model.get_params()), data)
+    # For all models, since one may be built of others.
+    with dask.config.set(_PLAIN), mock.patch.object(Model, "_engine", _NumPyEngine):
+        return outcome(model, data)
 
 
 def _agree(values: list[Any], expected: list[np.ndarray], tolerance: float) -> Any:
     """NumPy's NaNs judge nobody: to the optimizer an absent entry is an exact zero, also over 0."""
     for value, own in zip(map(to_numpy, values), expected, strict=True):
         yield value.shape == own.shape and relative_error(np.where(np.isnan(own), own, value), own) <= tolerance
+
+
+def _dense(X: Any) -> np.ndarray:
+    return to_numpy(dask.compute(X)[0])
 
 
 class _Densified:
@@ -68,7 +74,7 @@ class _NumPyEngine:
         pass
 
     def compute(self, step: Any, X: Array, *arguments: Any) -> Any:
-        return step(np.asarray(X), *arguments)
+        return step(_dense(X), *arguments)
 
     def keep_first(self, step: Any, X: Array, *arguments: Any, count: int = 1) -> Any:
         return self.compute(step, X, *arguments)
@@ -77,11 +83,12 @@ class _NumPyEngine:
         return X
 
     def transposed(self, X: Array) -> np.ndarray:
-        return np.asarray(X).T
+        return _dense(X).T
 
     def iterate(self, step: Any, state: tuple[Any, ...], X: Array, *arguments: Any) -> Iterator[Any]:
+        dense = _dense(X)
         while True:
-            state = dask.compute(*step(*state, np.asarray(X), *arguments))
+            state = dask.compute(*step(*state, dense, *arguments))
             yield state
 
     def rows(self, values: np.ndarray, X: Array) -> np.ndarray:

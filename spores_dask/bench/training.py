@@ -15,7 +15,7 @@ from ..cluster.connections import connected, current_client
 from ..config import settings
 from ..cost.machine import current_machine
 from ..io.arrays import as_rows
-from .cases import CASES, losses
+from .cases import CASES, outcome
 from .data import Operands, Size
 from .meters import bytes_sent, metered
 
@@ -30,7 +30,7 @@ def measure_fit(name: str, operands: Operands) -> dict[str, Any]:
     fit = CASES[name].fit
     assert fit is not None
     model, data = fit(operands)
-    return _per_iteration(name, lambda count: losses(model.set_params(max_iter=count), data))
+    return _per_iteration(name, lambda count: outcome(model.set_params(max_iter=count), data))
 
 
 def measure_scaling(scaling: str, workers: int, size: Size) -> dict[str, Any]:
