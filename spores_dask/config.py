@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     cost: str = "partitions"
     check: bool = False
     task_memory: int | str | None = None
+    precision: str = "double"
 
 
 _CHOICES = {
@@ -36,6 +37,7 @@ _CHOICES = {
     "layout": ("auto", "rows", "columns", "grid"),
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
+    "precision": ("double", "input"),
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS

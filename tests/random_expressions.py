@@ -26,6 +26,7 @@ def listed(*groups):
 
 SIZES = (5, 5, 7, 7, 7, 3, 1)
 DTYPES = ("float64",) * 8 + ("float32", "int64", "int8", "bool")
+SINGLE_DTYPES = ("float32",) * 20 + ("float64", "int8", "bool")
 VALUES = ("plain", "plain", "plain", "offset", "full column", "full column", "empty rows", "wide")
 UNARY = """-a; a**2; a*a*a; a*0.5; a/4; a+1; 2-a; abs(a); np.square(a); np.tanh(a); np.exp(np.tanh(a)); np.log1p(abs(a))
 np.maximum(a,0.3); a>0.37; a<-0.21; np.where(a>0.37,a,0); np.clip(a,-1,2); a.astype('f8'); a.T; a.sum(); a.sum(0)
@@ -121,9 +122,9 @@ def evaluate(operation, module, operands):
         return eval(operation, {"np": module, **steps, **INDICES, **operands})
 
 
-def leaf(choose, rng, name, shape=None):
+def leaf(choose, rng, name, dtypes, shape=None):
     """With a shape, it is an operand of a model: a matrix that is all but empty, or a dense factor."""
-    dtype, kind = choose(DTYPES), choose(("coo", "coo", "coo", "numpy", "numpy", *FORMATS))
+    dtype, kind = choose(dtypes), choose(("coo", "coo", "coo", "numpy", "numpy", *FORMATS))
     densities = (0.15, 0.15, 0.4, 0)
     if shape is None:
         shape = tuple(choose(SIZES) for _ in range(choose((2, 2, 2, 2, 2, 1, 3))))
@@ -208,15 +209,15 @@ def applied(operation, operands, rng):
     return Value(array, value, [value] * REPLICAS if jumps else replicas, "", summed, lifted)
 
 
-def program(seed):
+def program(seed, dtypes=DTYPES):
     """The leaves, the steps as an operation and two positions, and all the values."""
     chooser, rng = random.Random(seed), np.random.default_rng(seed)
     count, steps = chooser.randint(2, 7), []
     if seed % 2:
-        values = [leaf(chooser.choice, rng, f"x{n}") for n in range(chooser.randint(2, 4))]
+        values = [leaf(chooser.choice, rng, f"x{n}", dtypes) for n in range(chooser.randint(2, 4))]
         menus = [listed(UNARY, REDUCTIONS, BINARY, BINARY)] * count
     else:
-        values = [leaf(chooser.choice, rng, f"x{n}", shape) for n, shape in enumerate(MODEL)]
+        values = [leaf(chooser.choice, rng, f"x{n}", dtypes, shape) for n, shape in enumerate(MODEL)]
         last = listed(NARROW if seed % 6 else REDUCTIONS)
         menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), last, *[listed(UNARY, BINARY)] * (count % 2)]
     if seed % 5 < 3:
@@ -236,12 +237,12 @@ def program(seed):
     return first, steps, values
 
 
-def check(seed, kernels="never"):
+def check(seed, kernels="never", precision="double"):
     """Raises if the program's last values are wrong. Returns how they were computed."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", sd.CancellationWarning)
-        first, steps, values = program(seed)
+        first, steps, values = program(seed, DTYPES if precision == "double" else SINGLE_DTYPES)
         chooser = random.Random(-seed)
         wanted, way = (
             values[-min(len(steps), chooser.choice((1, 1, 2, 3))) :],
@@ -256,7 +257,8 @@ def check(seed, kernels="never"):
             return tuple(arrays[-len(wanted) :])
 
         try:
-            with as_if_large(kernels, layout=layout, expand_gain=1, node_limit=400, strict=True, dense="always"):
+            options = {"layout": layout, "precision": precision, "expand_gain": 1, "node_limit": 400}
+            with as_if_large(kernels, strict=True, dense="always", **options):
                 if way == "function":
                     results = _traced(run, values[:first], wanted)
                 else:

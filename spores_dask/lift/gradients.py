@@ -42,7 +42,8 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
                 warnings.warn(message, OptimizerWarning, stacklevel=1)
             return e.const(0)
         adjoint = guarded(e, adjoint, e.stored(e.nodes[refs[1].node].operands[0])) if described.sparse else adjoint
-        return applied(e, adjoint).ref.relabel(described.axes)
+        gradient = e.cast(applied(e, adjoint).ref, layers.describe(loss).dtype, described.dtype)
+        return gradient.relabel(described.axes)
 
     return Reading((loss, variable), build, sums=True)
 

@@ -161,7 +161,7 @@ def _ranked(e: Selecting, x: Ref, tree: _Reduction, axis: int, top: Top) -> tupl
     """The best values along an axis, and their positions. Their places take the axis's label."""
     dtype = FLOAT if "float" in tree.source_dtype else "int64"
     if tree.source_dtype == "float32" and e.nodes[x.node].dtype == FLOAT:
-        x = e.function("cast", (x,), (FLOAT,), "float32")
+        x = e.function("cast", (x,), ("float32",), "float32")
     return e.ranked(top, [x], axis, tree.over[axis], dtype)
 
 

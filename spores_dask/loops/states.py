@@ -156,7 +156,7 @@ class States(Generator[State, None, None]):
                 traced = traced._replace(after=tuple(new.astype(old.dtype) for old, new in pairs))
                 traced = traced._replace(graph=traced.graph.merge(*(own.dask for own in traced.after), traced.graph))
             traced = with_constants_computed(traced)
-            stepper = Stepper(traced, self._start, self._machine())
+            stepper = Stepper(traced, self._start, self._machine(), settings())
             if not any(
                 filled := [is_sparse(meta_of(own)) and stepper.is_dense(n) for n, own in enumerate(self._start)]
             ):
@@ -198,7 +198,7 @@ class States(Generator[State, None, None]):
     def _settle(self, homes: Homes) -> None:
         """With fewer workers the tasks stay the same, and so does every digit."""
         if (machine := self._machine()).threads > self._stepper.machine.threads:
-            self._stepper = Stepper(self._traced, self._start, machine)
+            self._stepper = Stepper(self._traced, self._start, machine, self._stepper.settings)
         self._stepper.settle(homes)
         self._homes, state, reached = homes, self._state, self.iteration
         if not state:

@@ -16,7 +16,7 @@ from ..cluster.connections import current_client
 from ..cluster.placement import Homes, kept, of_layer
 from ..cluster.residency import held_copy
 from ..compat.dask_internals import declaration, make_array, meta_of, unchecked_array
-from ..config import settings
+from ..config import Settings
 from ..cost.machine import Machine
 from ..cost.operators import Rates
 from ..io.metas import empty_meta
@@ -42,9 +42,9 @@ _WORTH_TURNING = 0.1  # of a task's overhead: a quicker pass over a matrix gains
 class Stepper:
     """The arrays that it keeps have names of their own in the plan, and `_makers` says how each is made."""
 
-    def __init__(self, traced: Traced, state: Sequence[Array], machine: Machine) -> None:
+    def __init__(self, traced: Traced, state: Sequence[Array], machine: Machine, settings: Settings) -> None:
         self.machine, self.loop, self._traced = machine, Loop(frozenset(), ()), traced
-        self._settings = settings()._replace(dense="always")
+        self.settings = settings._replace(dense="always")
         self._state = {own.name: array for own, array in zip(traced.before, state, strict=True)}
         self._makers: dict[str, Callable[[], Array]] = {}
         self._constants: dict[str, Array] = {}
@@ -54,7 +54,7 @@ class Stepper:
         self._homes: Homes = ()
         self._largest = 0  # cells or entries of an input
         names = [own.name for own in traced.after]
-        self.rewriting = Rewriting(traced.graph, names, self._settings, machine, adapt=self._adapted)
+        self.rewriting = Rewriting(traced.graph, names, self.settings, machine, adapt=self._adapted)
         self._replay = self._replayed()
 
     def settle(self, homes: Homes) -> None:
@@ -186,7 +186,7 @@ class Stepper:
         return part
 
     def _rank(self, part: Lifted, more: float) -> tuple[float, float]:
-        lowered = solve(Problem(part.program, part.inputs, part.outputs, self.machine, self._settings, part.loop))
+        lowered = solve(Problem(part.program, part.inputs, part.outputs, self.machine, self.settings, part.loop))
         excess, seconds = lowered.schedule.rank(self.machine)
         seconds += _SLOW_LINKS * lowered.schedule.moved * self.machine.byte
         return excess, seconds + more + (lowered.once.seconds / ITERATIONS if lowered.once else 0)

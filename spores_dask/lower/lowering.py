@@ -13,6 +13,7 @@ from ..plan.extract.chosen import chosen_program
 from ..plan.planner import Planned, Problem, timed
 from .hoisting import hoist
 from .jobs import Template, write_jobs
+from .precision import narrowed
 from .schedule import Schedule, schedules
 from .stages import Pipeline, build_pipeline
 from .turning import turn
@@ -83,9 +84,10 @@ def lower(planned: Planned) -> Lowered:
     with timed(timings, "lowering"):
         # The paper's cost is the last word on the algebra.
         names = list(candidates)[-1:] if settings.cost == "nonzeros" else candidates
-        ways = sorted(
-            (way for name in names for way in _ways(name, build_pipeline(candidates[name]), problem)), key=rank
-        )
+        pipelines = {name: build_pipeline(candidates[name]) for name in names}
+        if settings.precision == "input":
+            pipelines = {name: narrowed(pipeline, outputs) for name, pipeline in pipelines.items()}
+        ways = sorted((way for name in names for way in _ways(name, pipelines[name], problem)), key=rank)
         chosen, (_, schedule, once) = candidates[ways[0].candidate], ways[0]
         how = settings.kernels, not machine.is_cluster
         if once is not None:
@@ -93,9 +95,10 @@ def lower(planned: Planned) -> Lowered:
             once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, *how)))
         templates = tuple(write_jobs(schedule, inputs, outputs, *how))
     outline = [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs
+    options = settings.kernels, settings.precision, machine.is_cluster
     return Lowered(
         templates,
-        hashlib.sha256(repr((problem[:3], settings.kernels, machine.is_cluster, outline)).encode()).hexdigest(),
+        hashlib.sha256(repr((problem[:3], options, outline)).encode()).hexdigest(),
         chosen_program(chosen),
         schedule,
         tuple(way.described for way in ways),

@@ -13,7 +13,7 @@ from ..plan.extract.patterns import Pattern, relabel
 from ..plan.extract.recipes import Recipe
 from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
-from .watches import bounding, clipped, doubting
+from .watches import Watch, bounding, clipped, doubting, doubting_single
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
 _SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
@@ -42,6 +42,7 @@ class Pipeline(NamedTuple):
     leaves: dict[int, int]  # the input of each buffer that is one
     scalars: dict[int, int]
     outputs: tuple[Ref, ...]
+    watches: dict[int, Watch]  # by the buffer of a multiplied-out sum
 
     def weight(self, buffer: int) -> float:
         """How much it matters that cuts follow this buffer's chunks."""
@@ -62,7 +63,8 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
                 last = writer.steps[-1]
                 writer.steps[-1] = last._replace(stage=last.stage._replace(split=(extraction.splits[goal],)))
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
-    return Pipeline(tuple(writer.steps), writer.buffers, writer.stored, writer.leaves, writer.scalars, results)
+    described = writer.buffers, writer.stored, writer.leaves, writer.scalars
+    return Pipeline(tuple(writer.steps), *described, results, writer.watches)
 
 
 class _Writer:
@@ -74,6 +76,7 @@ class _Writer:
         self.stored: dict[int, float] = {}
         self.leaves: dict[int, int] = {}
         self.scalars: dict[int, int] = {}
+        self.watches: dict[int, Watch] = {}
         self.absorbed = self._find_absorbed(roots)
 
     def _find_absorbed(self, roots: Sequence[Goal]) -> set[Goal]:
@@ -126,13 +129,13 @@ class _Writer:
         is_square = self.options.recipes.is_sum_of_squares(goal.value)
         total = self._add(terms._replace(stage=clipped(terms.stage)) if is_square else terms, FLOAT)
         bounds = self._bounds(terms.stage, goal)
+        self.watches[total.attr] = Watch(doubting_single(terms.stage, len(self.buffers), bounds), self._operands(goal))
         doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), "bool")
         loads = [doubts]
         if recipe is not None:
             sizes = (*shape, 2)
-            select = Stage(
-                len(self.buffers), (*labels, len(shape)), sizes, (doubts,), (), "select", cell_work=recipe.cell_work
-            )
+            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts, total), (), "select")
+            select = select._replace(cell_work=recipe.cell_work)
             loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
             exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
                 goal.value, recipe, loads[0], len(self.buffers)
@@ -140,6 +143,17 @@ class _Writer:
             loads.append(self._add(exact, FLOAT, sparse=True))
         settle = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "settle")
         return self._add(Step(settle, fine, 0), FLOAT).attr
+
+    def _operands(self, watched: Goal) -> frozenset[int]:
+        """The buffers that the sum reads as it was written, unless some stage computes their values again."""
+        recipes, pending, seen = self.options.recipes, [watched.value], set[int]()
+        while pending:
+            for value in {ref.node for ref in recipes.basis[pending.pop()].node.operands} - seen:
+                seen.add(value)
+                if value in recipes.basis and recipes.basis[value].node.is_large(recipes.least_large):
+                    pending.append(value)
+        makers = Counter(goal.value for goal, option in self.choice.items() if option.form)
+        return frozenset(n for goal, n in self.numbers.items() if goal.value in seen and makers[goal.value] <= 1)
 
     def _bounds(self, terms: Stage, watched: Goal) -> dict[int, int]:
         """Interchanged sums also cancel inside a term. So its dense sums of sums are taken again, on magnitudes."""

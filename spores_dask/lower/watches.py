@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir.functions import Call
 from ..ir.nodes import FLOAT
-from ..runtime.program import Labels, Op, Stage
+from ..runtime.program import SINGLE, Labels, Op, Stage
 
 # A cell below this share of its terms has kept fewer than nine digits, less what long sums round away.
 LOST_BELOW = 1e-7
 # A cell of a large result can also be that small by chance. Where it cannot be recomputed to find out, the
 # bound is lowered until a false alarm comes about once in 100,000 calls, but not past four digits.
 _FALSE_ALARMS, _SURELY_LOST = 1e-5, 1e-12
+_SINGLE_LOST_BELOW = 1e-4  # in float32, which leaves three digits
+
+
+class Watch(NamedTuple):
+    """What `precision` needs to know of a multiplied-out sum."""
+
+    single_doubts: Stage  # in the place of `doubting`'s, if the sum is float32
+    operands: frozenset[int]  # buffers that may be rounded, since every term then sees the same values
 
 
 def clipped(terms: Stage) -> Stage:
@@ -34,6 +42,26 @@ def doubting(terms: Stage, target: int, recomputable: bool, bounds: Mapping[int,
     if not recomputable:  # an inf or NaN among the terms most likely comes from the data
         ops.call("logical_and", doubt, ops.call("isfinite", least), given="bool")
     return terms._replace(target=target, ops=tuple(ops))
+
+
+def doubting_single(terms: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
+    """In float32 many cells are that small by chance. So this gives the size that each such cell should have had,
+    and 0 for the others, and `runtime.digits` compares that with the cell's neighbours."""
+    ops = _Ops()
+    magnitude = ops.magnitude(terms.ops, len(terms.ops) - 1, bounds)
+    least = ops.emit("mul", (magnitude, ops.emit("const", (), _SINGLE_LOST_BELOW)), ())
+    size = ops.call("absolute", ops.emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
+    zero = ops.emit("const", (), 0.0)
+    is_sound = ops.call("greater_equal", ops.emit("sub", (size, least)), zero)
+    ops.emit("map", (is_sound, zero, least), Call("where", ("bool", FLOAT, FLOAT)))
+    return terms._replace(target=target, ops=tuple(map(in_single, ops)))
+
+
+def in_single(op: Op) -> Op:
+    """With float32 wherever it has float64."""
+    if op.kind == "map":
+        op = op._replace(attr=op.attr._replace(dtypes=tuple(SINGLE if own == FLOAT else own for own in op.attr.dtypes)))
+    return op._replace(dtype=SINGLE) if op.dtype == FLOAT else op
 
 
 def bounding(stage: Stage, target: int, bounds: Mapping[int, int]) -> Stage:

@@ -9,35 +9,60 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..exceptions import CancellationWarning
 from .boxes import corner, extents
 from .entries import Entries, keys
-from .program import Box, Labels, Op, Stage
+from .program import SINGLE, Box, Labels, Op, Stage
 from .store import Store
 from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, evaluate
 
 AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about five seconds
 _SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
-_HARMLESS, _ROUNDING = 1e-7, 1e-13  # errors, as shares of a cell and of its written terms' magnitudes
-_CANCELS = 1e-4  # a cell below this share of its written terms' magnitudes is small for a reason of its own
+_NEIGHBOURS = 64  # cells of a line by which one of them is judged
+
+
+class _Shares(NamedTuple):
+    harmless: float  # an error, as a share of its cell
+    rounding: float  # an error, as a share of the written terms' magnitudes
+    cancels: float  # a cell below this share of those is small for a reason of its own
+
+
+_SHARES = {"float64": _Shares(1e-7, 1e-13, 1e-4), SINGLE: _Shares(1e-3, 1e-5, 1e-2)}
 
 
 def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
     """Each listed cell's value is the number of cells in doubt that it stands for."""
-    doubts, box = _read(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
-    if not doubts.any():
+    cells, box = _in_doubt(*(_read(stage, op, store, slab) for op in stage.ops)), stage.box_of(stage.labels, slab)
+    if not (count := len(cells)):
         return None
-    cells = _true_cells(doubts[..., None])
-    count = len(cells)
+    cells = np.pad(cells, ((0, 0), (0, 1)))
     if count * stage.cell_work > AFFORDABLE_WORK - store.work_spent:
         sampled = min(count, _SAMPLE, max(1, int(AFFORDABLE_WORK / 16 / stage.cell_work)))
         cells = cells[np.linspace(0, count - 1, sampled).astype(int)]
     store.work_spent += len(cells) * stage.cell_work
     return Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box)
+
+
+def _in_doubt(doubts: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """The cells, in order. In float32, one is cleared if its row and its column each have a cell of the size that it
+    should have had: its error is then as small beside those as a sound cell's own."""
+    flags = doubts if doubts.dtype == bool else doubts != 0
+    if not flags.any():
+        return np.empty((0, flags.ndim), np.int64)
+    cells = _true_cells(flags[..., None])[:, :-1]
+    if doubts.dtype == bool:
+        return cells
+    least, cleared = doubts[tuple(cells.T)], np.ones(len(cells), bool)
+    for axis, length in enumerate(total.shape):
+        lines = np.moveaxis(total, axis, -1)[..., :: math.ceil(length / _NEIGHBOURS)]
+        index = tuple(np.delete(cells, axis, axis=1).T)
+        is_few = len(cells) * length < total.size
+        cleared &= (np.abs(lines[index]).max(axis=-1) if is_few else np.abs(lines).max(axis=-1)[index]) >= least
+    return cells[~(cleared & np.isfinite(total[tuple(cells.T)]))]
 
 
 def _true_cells(flags: np.ndarray) -> np.ndarray:
@@ -72,30 +97,36 @@ def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     *others, values = stage.ops
     total = _read(stage, values, store, slab)
     if len(others) == 1:
-        if (doubts := _read(stage, others[0], store, slab)).any():
-            _warn(f"a value of {total[doubts].flat[0]:.3g} is far smaller than the terms that add up to it")
+        found = _in_doubt(doubts := _read(stage, others[0], store, slab), total)
+        if doubts.dtype != bool:  # an inf or NaN among the terms most likely comes from the data
+            found = found[np.isfinite(doubts[tuple(found.T)])]
+        if len(found):
+            _warn(f"a value of {total[tuple(found[0])]:.3g} is far smaller than the terms that add up to it", total)
         return total
     box = stage.box_of(others[0].labels, slab)
     if not any(len(piece.data) for piece in store.pieces(others[0].attr, box)):
         return total
     listed, exact = (store.entries(op.attr, box) for op in others)
     mended, cells, (right, magnitudes) = total[..., None].copy("K"), tuple(listed.coords), exact.data.reshape(-1, 2).T
-    fast = mended[cells]
-    close = (np.abs(fast - right) <= _HARMLESS * np.abs(right) + _ROUNDING * magnitudes) & np.isfinite(right)
+    fast, shares = mended[cells], _SHARES[total.dtype.name]
+    close = (np.abs(fast - right) <= shares.harmless * np.abs(right) + shares.rounding * magnitudes) & np.isfinite(
+        right
+    )
     # A sample speaks for the rest only if it cancels as written too. Otherwise it may be right by luck.
-    typical = (close & (np.abs(right) < _CANCELS * magnitudes)) | ~np.isfinite(right)
+    typical = (close & (np.abs(right) < shares.cancels * magnitudes)) | ~np.isfinite(right)
     if (lost := ~typical & (listed.data > 1)).any():
         worst = np.argmax(np.where(lost, np.abs(fast - right), -1))
-        _warn(f"a value of {right[worst]:.6g} came out as {fast[worst]:.6g}, and too many others are in doubt to check")
+        finding = f"a value of {right[worst]:.6g} came out as {fast[worst]:.6g}"
+        _warn(f"{finding}, and too many others are in doubt to check", total)
     mended[cells] = right
     return mended[..., 0]
 
 
-def _warn(finding: str) -> None:
+def _warn(finding: str, total: np.ndarray) -> None:
     message = (
         f"Cancellation: {finding}. A sum was multiplied out, and some of the result may have no correct digit. "
         "Computing it as written would take long: set spores.expand to false to do that."
-    )
+    ) + ' With spores.precision as "double", it has nine more digits to lose.' * (total.dtype == SINGLE)
     # On a worker, distributed's own `warn` also tells the client.
     getattr(sys.modules.get("distributed"), "warn", warnings.warn)(message, CancellationWarning, stacklevel=2)
 

@@ -11,6 +11,8 @@ Labels = tuple[int, ...]
 Range = tuple[int, int]
 Box = tuple[Range, ...]
 
+SINGLE = "float32"
+LONG_SUM = 1024  # the most terms that are added up in float32
 BATCH_LANES = 8  # a row's entries go through exp or log this many at a time
 
 

@@ -255,7 +255,7 @@ class _EntryBatches:
         view, index, _ = self._index(Labelled(out, self.stage.labels), batch)
         reducer: Any = named(self.stage.reducer)
         if index:
-            reducer.at(view, index, values)
+            reducer.at(view, index, values.astype(out.dtype, copy=False))
         else:
             reducer(view, reducer.reduce(values, 0, out.dtype), out=view)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir.functions import apply, named
 from ..ir.nodes import UnknownOperatorError
-from .program import Labels, Op
+from .program import LONG_SUM, SINGLE, Labels, Op
 
 Memory = Callable[[tuple[int, ...], str], np.ndarray]  # gives an array of this shape and dtype to fill
 ENTRY = -1  # the label of an axis that runs over stored entries
@@ -53,7 +53,7 @@ def evaluate(
             return Labelled(
                 np.asarray(function.reduce(value(at).values, axes, dtype)), tuple(filter(kept, value(at).labels))
             )
-        if op.kind == "mul" and op.dtype == dtype and at not in done:
+        if op.kind == "mul" and op.dtype in (dtype, SINGLE) and at not in done:
             left, right = map(value, op.args)
             if not all(map(kept, left.labels + right.labels)):
                 if keep and keep[0] not in left.labels:  # so that the product's rows run along that label
@@ -86,9 +86,11 @@ def _sum(array: Labelled, kept: Callable[[int], bool], dtype: str) -> Labelled:
     if not axes:
         return array
     labels = tuple(filter(kept, array.labels))
-    if array.values.ndim == 2 and len(axes) == 1 and array.values.dtype == dtype == "float64":
+    if dtype == SINGLE and math.prod(array.values.shape[axis] for axis in axes) > LONG_SUM:
+        dtype = "float64"
+    if array.values.ndim == 2 and len(axes) == 1 and array.values.dtype == dtype and "float" in dtype:
         # BLAS is several times faster than NumPy's reduction along or across short rows.
-        ones = np.ones(array.values.shape[axes[0]])
+        ones = np.ones(array.values.shape[axes[0]], dtype)
         return Labelled(array.values @ ones if axes[0] else ones @ array.values, labels)
     return Labelled(np.asarray(array.values.sum(axes, dtype)), labels)
 
@@ -106,12 +108,28 @@ def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: 
         return values.reshape([math.prod(size[label] for label in group) for group in groups])
 
     x, y = stacked(a, batch, rows, inner), stacked(b, batch, inner, columns)
-    out = memory((*x.shape[:2], y.shape[2]), op.dtype)
-    product = np.einsum("bik,bkj->bij", x, y, out=out) if batch and not rows + columns else np.matmul(x, y, out=out)
+    if op.dtype == SINGLE and x.shape[2] > LONG_SUM:
+        product = _long_product(x, y)
+    else:
+        out = memory((*x.shape[:2], y.shape[2]), op.dtype)
+        product = np.einsum("bik,bkj->bij", x, y, out=out) if batch and not rows + columns else np.matmul(x, y, out=out)
     if op.attr and np.isnan(product).any():
         product = _product_of_entries(x, y, op)
     labels = batch + rows + columns
     return Labelled(product.reshape([size[label] for label in labels]), labels)
+
+
+def _long_product(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`x @ y` in float32, for runs of the inner axis whose products are added up in float64."""
+    (batches, rows, inner), columns = x.shape, y.shape[2]
+    end, step = inner - inner % LONG_SUM, LONG_SUM * max(1, BATCH_ELEMENTS // (batches * rows * columns))
+    total = (x[:, :, end:] @ y[:, end:]).astype(np.float64)
+    for start in range(0, end, step):
+        runs = slice(start, min(end, start + step))
+        left = x[:, :, runs].reshape(batches, rows, -1, LONG_SUM).transpose(2, 0, 1, 3)
+        products = left @ y[:, runs].reshape(batches, -1, LONG_SUM, columns).transpose(1, 0, 2, 3)
+        total += products[0] if len(products) == 1 else products.sum(axis=0, dtype=np.float64)
+    return total
 
 
 def _product_of_entries(x: np.ndarray, y: np.ndarray, op: Op) -> np.ndarray:

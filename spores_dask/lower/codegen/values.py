@@ -12,13 +12,13 @@ import numpy as np
 
 from .scopes import Scope, innermost
 
-WIDEST = 8  # float64 in a 512-bit register; on a narrower processor LLVM splits them again
+WIDEST = 16  # float32 in a 512-bit register; LLVM splits them again for float64, or for a narrower processor
 _TYPES = {"bool": "i1", "float32": "float", "float64": "double", "pointer": "ptr"}
 
 
 def widths(lanes: int) -> list[int]:
     """Of the parts. A scalar has one part, of width 0."""
-    return [WIDEST] * (lanes // WIDEST) + [width for width in (4, 2, 1) if lanes & width] or [0]
+    return [WIDEST] * (lanes // WIDEST) + [width for width in (8, 4, 2, 1) if lanes & width] or [0]
 
 
 def type_of(dtype: str, width: int = 0) -> str:
