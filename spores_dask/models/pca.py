@@ -39,7 +39,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         *,
         scale: bool = False,
         whiten: bool = False,
-        tol: float = 1e-10,
+        tol: float = 1e-8,
         optimize: bool = True,
         random_state: Any = 0,
     ) -> None:

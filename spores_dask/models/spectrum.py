@@ -7,6 +7,7 @@ import numpy as np
 from dask.array.core import Array
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from ..runtime.threads import single_threaded_blas
 from .engine import Engine
 
 _WHOLE_BASIS = 128  # up to this many columns, all their products cost less than a search
@@ -41,7 +42,8 @@ def leading(
         blocks = (np.eye(width, min(_WHOLE_BASIS, width - n), -n) for n in range(0, width, _WHOLE_BASIS))
         V = np.linalg.eigh(np.hstack(list(map(product, blocks))))[1][:, -count:]
     elif product(random.uniform(-1, 1, width)).any():
-        V = _with_repeats(product, width, count, tol, random)
+        with single_threaded_blas():  # whose idle threads would spin beside the products
+            V = _with_repeats(product, width, count, tol, random)
     else:
         V = np.eye(width, count)
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
@@ -58,7 +60,7 @@ def _with_repeats(
 
     def search(of: Callable[[Any], np.ndarray], wanted: int, tol: float) -> tuple[np.ndarray, np.ndarray]:
         operator, start = LinearOperator((width, width), of, dtype=float), random.uniform(-1, 1, width)
-        return eigsh(operator, wanted, which="LA", v0=start, tol=tol, ncv=min(width, max(3 * wanted, 30)))
+        return eigsh(operator, wanted, which="LA", v0=start, tol=tol, ncv=min(width, 2 * wanted + 12))
 
     values, V = search(product, count, tol)
     while len(above := values[values > (limit := values[0] * (1 + _SAME) + 1e-13 * values[-1])]):
