@@ -1,7 +1,9 @@
 """Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import dask
@@ -41,6 +43,7 @@ _CHOICES = {
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
+_input_precision = ContextVar("input_precision", default=False)
 
 dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
 
@@ -50,7 +53,18 @@ def settings() -> Settings:
     given = {key.replace("-", "_"): value for key, value in dask.config.get("spores", {}).items()}
     for key, value in given.items():
         _check(key, value)
-    return Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
+    own = Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
+    return own._replace(precision="input") if _input_precision.get() else own
+
+
+@contextmanager
+def input_precision(wanted: bool) -> Iterator[None]:
+    """For this thread alone, whereas Dask's configuration is shared by all."""
+    token = _input_precision.set(wanted)
+    try:
+        yield
+    finally:
+        _input_precision.reset(token)
 
 
 def _check(key: str, value: Any) -> None:

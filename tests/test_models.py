@@ -2,6 +2,7 @@ import json
 import pickle
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -13,6 +14,7 @@ import sparse
 from dask.callbacks import Callback
 from scipy import optimize, special
 from sklearn import linear_model, svm
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -21,6 +23,7 @@ from sklearn.preprocessing import MaxAbsScaler
 import spores_dask as sd
 from spores_dask import models
 from spores_dask.loops.stepping import Stepper
+from spores_dask.lower import lowering
 from spores_dask.models.engine import Engine
 
 from .helpers import Ran, random_sparse, to_dask
@@ -277,3 +280,25 @@ def test_many_recommendations_come_from_a_plan():
     np.testing.assert_allclose(scores[:50], -np.sort(-expected)[:, :4])
     np.testing.assert_array_equal(columns[1:50], np.argsort(-expected)[1:, :4])
     assert columns[0, 2:].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "fitted", "dtype"),
+    [
+        (models.ALS(3, biases=True, max_iter=4, tol=0, random_state=0), None, "row_factors_", "f4"),
+        (models.PNMF(3, max_iter=4, tol=0, random_state=0), None, "components_", "f4"),
+        (models.Recommender("implicit", 3, reg=1, alpha=2, max_iter=3), None, "user_factors_", "f4"),
+        (models.PCA(3), None, "components_", "f4"),
+        (models.GLM("poisson", alpha=0.01), counts, "coef_", "f8"),
+        (models.MLR(tol=1e-10), classes, "coef_", "f8"),
+    ],
+    ids=lambda own: type(own).__name__ if hasattr(own, "fit") else "",
+)
+def test_float32_gives_the_fit_of_float64(model, y, fitted, dtype, tmp_path):
+    with mock.patch.object(lowering, "narrowed", wraps=lowering.narrowed) as narrowed:
+        clone(model).set_params(dtype=np.float32).fit(X, y).save(tmp_path / "model")
+    found, expected = (getattr(own, fitted) for own in (models.load(tmp_path / "model"), clone(model).fit(X, y)))
+    assert narrowed.called and found.dtype == dtype and not np.array_equal(found, expected)
+    np.testing.assert_allclose(found, expected, atol=2e-4 * abs(expected).max())
+    with pytest.raises(ValueError, match="dtype must be float32 or float64"):
+        clone(model).set_params(dtype="half").fit(X, y)

@@ -33,7 +33,8 @@ def _rank(default: int) -> Flag:
 
 _SEED = Flag("--random-state --seed", int, "seeds what is drawn")
 _MAX_ITER = Flag("--max-iter", positive, "the most iterations")
-_LOOP = [_MAX_ITER, Flag("--tol", float, "the share of the loss at which to stop; 0 runs every iteration")]
+_DTYPE = Flag("--dtype", str, "float64 (the default), or float32, which takes less memory and time")
+_LOOP = [_MAX_ITER, _DTYPE, Flag("--tol", float, "the share of the loss at which to stop; 0 runs every iteration")]
 _L1 = Flag("--l1-ratio", float, "the share of the penalty that is L1 (default: 0)")
 _CLASSIFYING = [
     Flag("--C -C", float, "the weight of the loss against the penalty (default: 1)"),
@@ -52,6 +53,7 @@ KINDS = {
             Flag("--bias-reg", float, "the weight of the biases' penalty (default: chosen)"),
             _SEED,
             _MAX_ITER,
+            _DTYPE,
         ],
     ),
     "als": Kind(
@@ -90,6 +92,7 @@ KINDS = {
             Flag("--no-center", False, "a truncated SVD", "center"),
             Flag("--scale", True, "divide each column by its standard deviation"),
             Flag("--whiten", True, "give each projection a variance of 1"),
+            _DTYPE,
         ],
     ),
     "glm": Kind(

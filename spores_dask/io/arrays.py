@@ -92,16 +92,16 @@ def transposed(x: Array) -> Array:
     return as_sparse(da.blockwise(_transpose, "ji", x, "ij", meta=np.empty((0, 0), x.dtype)))
 
 
-def as_float64(x: Array) -> Array:
-    """`x.astype(float)`, but stored zeros stay stored."""
-    if x.dtype == np.float64 or not is_sparse(meta_of(x)):
-        return x.astype(np.float64)
-    return as_sparse(x.map_blocks(_to_float64, meta=np.empty((0,) * x.ndim)))
+def as_float(x: Array, dtype: Any = np.float64) -> Array:
+    """`x.astype(dtype)`, but stored zeros stay stored."""
+    if x.dtype == dtype or not is_sparse(meta_of(x)):
+        return x.astype(dtype)
+    return as_sparse(x.map_blocks(_to_float, np.dtype(dtype), meta=np.empty((0,) * x.ndim, dtype)))
 
 
-def _to_float64(chunk: Any) -> sparse.COO:
+def _to_float(chunk: Any, kind: np.dtype) -> sparse.COO:
     entries = to_coo(chunk)
-    return coo(entries.coords, entries.data.astype(np.float64), entries.shape, float(entries.fill_value))
+    return coo(entries.coords, entries.data.astype(kind), entries.shape, kind.type(entries.fill_value))
 
 
 def as_sparse(x: Array) -> Array:

@@ -13,12 +13,11 @@ from ..api.enabled import suspended
 from ..compat.indexing import densified
 from ..exceptions import PoorFitWarning
 from ..io.pieces import repeats_in
-from .engine import drawn
+from .engine import drawn, tiny
 from .factors import FactorModel
 from .kept import Gathered, Kept, kept_of
 
 _CG_STEPS = 3
-_TINY = 1e-300
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
 
 
@@ -39,7 +38,7 @@ def facing(V: Array, mean: Any) -> tuple[Array, Any]:
     """What the other side's terms multiply, and what is added to that. With a mean, the last term is a bias."""
     if mean is None:
         return V, None
-    last = np.eye(V.shape[1])[-1]
+    last = np.eye(V.shape[1], dtype=V.dtype)[-1]
     return V * (1 - last) + last, mean + V @ last
 
 
@@ -50,10 +49,10 @@ def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, a
     size = (residual * residual).sum(axis=1, keepdims=True)
     for _ in range(_CG_STEPS):
         curved = (W * (direction @ V.T)) @ V + penalty * direction
-        step = size / da.maximum((direction * curved).sum(axis=1, keepdims=True), _TINY)
+        step = size / da.maximum((direction * curved).sum(axis=1, keepdims=True), tiny(U))
         U, residual = U + step * direction, residual - step * curved
         size, previous = (residual * residual).sum(axis=1, keepdims=True), size
-        direction = residual + size / da.maximum(previous, _TINY) * direction
+        direction = residual + size / da.maximum(previous, tiny(U)) * direction
     return U
 
 
@@ -65,6 +64,7 @@ def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any)
 
 
 def _counts(X: Array) -> tuple[Array, ...]:
+    X = X.astype(float)
     return (X != 0).sum(axis=1), (X != 0).sum(axis=0), (X != 0).sum(), X.sum(), abs(X).sum(), (X * X).sum()
 
 
@@ -85,6 +85,7 @@ class ALS(FactorModel):
         bias_reg: The weight of the squared biases in the loss.
         max_iter: The most sweeps, each over the rows and then the columns.
         tol: Stops when a sweep lowers the loss by less than this share. 0 runs every sweep.
+        dtype: With float32, X and the factors are stored and multiplied as such.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
@@ -110,6 +111,7 @@ class ALS(FactorModel):
         bias_reg: float = 3.0,
         max_iter: int = 50,
         tol: float = 1e-3,
+        dtype: Any = "float64",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
@@ -117,6 +119,7 @@ class ALS(FactorModel):
         checkpoint_every: int = 10,
         random_state: Any = None,
     ) -> None:
+        self.dtype = dtype
         self.n_components, self.feedback, self.alpha, self.reg, self.penalty = (
             n_components,
             feedback,
@@ -146,9 +149,9 @@ class ALS(FactorModel):
         observed, engine, counts = max(1, observed), self._engine(self.optimize), list(map(densified, counts))
         mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
-        penalties = list(map(self._penalty, counts))
+        penalties = [self._penalty(own).astype(X.dtype, copy=False) for own in counts]
         constants = X, engine.transposed(X), *penalties, *self._feedback(mean)
-        states = engine.iterate(sweep, (*self._start(counts, size), 0.0), *constants, **self._checkpoints)
+        states = engine.iterate(sweep, (*self._start(counts, size), X.dtype.type(0)), *constants, **self._checkpoints)
         terms = self._factors(states, lambda *losses: losses[-2] - losses[-1] <= self.tol * losses[-1])
         self._keep_terms(terms)
         self.mean_ = mean
@@ -162,7 +165,7 @@ class ALS(FactorModel):
 
     def transform(self, X: Any) -> np.ndarray:
         """The factors of new rows, given the fitted columns."""
-        return self._solved(X)[:, : self._n_features_out]
+        return self._solved(X)[:, : self._n_features_out].astype(self._dtype, copy=False)
 
     def predict(self, rows: Any, cols: Any) -> np.ndarray:
         """The fitted values of the cells. For explicit feedback, a row or column that had no
@@ -186,7 +189,7 @@ class ALS(FactorModel):
             elif self.biases:
                 biases = self._resumed(f"{side}_biases_", (len(own),))
                 start = np.concatenate([start, (np.zeros(len(own)) if biases is None else biases)[:, None]], axis=1)
-            terms.append(start * (own > 0)[:, None])
+            terms.append((start * (own > 0)[:, None]).astype(self._dtype, copy=False))
         return [own.rechunk({1: -1}) if isinstance(own, Array) else own for own in terms]
 
     def _keep_terms(self, terms: list[Any]) -> None:
@@ -212,7 +215,7 @@ class ALS(FactorModel):
         check_is_fitted(self)
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
         penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
-        V = self._terms(np.arange(X.shape[1]), 1)
+        V = self._terms(np.arange(X.shape[1]), 1).astype(float, copy=False)
         U = np.zeros((X.shape[0], V.shape[1]))
         for _ in range(_SOLVE_ROUNDS):
             U, before = engine.compute(improve_rows, X, U, V, penalty, *self._feedback(self.mean_)), U

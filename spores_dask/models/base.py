@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
-from ..io.arrays import as_float64, asarray
+from ..io.arrays import as_float, asarray
 from ..loops.checkpoints import Checkpoint
 from . import storage
 from .engine import Engine, place
@@ -40,6 +40,7 @@ class Model(BaseEstimator):
     optimize: bool
     verbose: bool
     warm_start = False
+    dtype: Any = "float64"  # for a pickle that has none
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_every: int = 10
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
@@ -82,6 +83,12 @@ class Model(BaseEstimator):
     def _id_counts(self) -> tuple[int, int]:
         return kept_of(self, "row_factors_").shape[0] if "row_factors_" in vars(self) else 0, self.n_features_in_
 
+    @property
+    def _dtype(self) -> np.dtype:
+        if self.dtype not in (np.float32, np.float64, "float32", "float64", "f4", "f8", float):
+            raise ValueError(f"dtype must be float32 or float64, not {self.dtype!r}")
+        return np.dtype(self.dtype)
+
     def _check_fitted(self) -> None:
         """Without reading the attributes, which would gather them."""
         check_is_fitted(self, [name for name in self._needed if name not in vars(self)])
@@ -91,7 +98,8 @@ class Model(BaseEstimator):
             self.__dict__.pop(f"{name}_", None)
 
     def _saved_parameters(self) -> dict[str, Any]:
-        return {name: value for name, value in self.get_params().items() if not name.startswith("checkpoint")}
+        own = self.get_params() | {"dtype": self._dtype.name}
+        return {name: value for name, value in own.items() if not name.startswith("checkpoint")}
 
     def _stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if _is_fitted_attribute(name)}
@@ -118,19 +126,18 @@ class Model(BaseEstimator):
             X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
-            X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64))
+            X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]))
         return self._checked(X, reset, nonnegative)
 
     def _checked(self, X: Array, reset: bool, nonnegative: bool = False) -> Array:
         name = type(self).__name__
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
-        X = place(as_float64(X))
+        X = place(as_float(X, self._dtype))
         nans, infinities, negatives = self._engine(optimize=True).compute(_faults, X)
         if nans or infinities:
-            raise ValueError(
-                f"Input X contains {'NaN' if nans else 'infinity'}, in {int(nans or infinities):,} entries."
-            )
+            kind = "NaN" if nans else f"infinity or a value too large for {X.dtype}"
+            raise ValueError(f"Input X contains {kind}, in {int(nans or infinities):,} entries.")
         if nonnegative and negatives:
             raise ValueError(
                 f"Negative values in data passed to {name}: {int(negatives):,} entries are below 0, but must be counts."

@@ -30,12 +30,14 @@ class _Classifier(ClassifierMixin, LinearModel):
         categorical: Any = None,
         max_iter: int = 100,
         tol: float = 1e-7,
+        dtype: Any = "float64",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
         checkpoint: Any = None,
         checkpoint_every: int = 10,
     ) -> None:
+        self.dtype = dtype
         self.C, self.fit_intercept, self.max_iter, self.tol = C, fit_intercept, max_iter, tol
         self.class_weight, self.categorical = class_weight, categorical
         self.optimize, self.verbose, self.warm_start = optimize, verbose, warm_start
@@ -96,6 +98,7 @@ class L2SVM(_Classifier):
         categorical: The columns of a data frame whose numbers are codes of categories.
         max_iter: The most Newton steps.
         tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
+        dtype: With float32, X is stored as such, and so multiplied in the search for each step.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the coefficients of the last fit.

@@ -24,7 +24,7 @@ from ..api.enabled import suspended
 from ..cluster.connections import current_client
 from ..cluster.placement import homes_of, is_data, kept, of_layer
 from ..cluster.residency import held_copy
-from ..config import settings
+from ..config import input_precision, settings
 from ..cost.machine import current_machine
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
@@ -46,13 +46,13 @@ class Engine:
 
     def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
-        with _quietly():
+        with _quietly(), _as_precise_as(X):
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
     def keep_first(self, step: Step, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
         """The step's first results stay where they were made. The others come back as NumPy arrays."""
-        with _quietly():
+        with _quietly(), _as_precise_as(X):
             results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
             return *results[:count], *self._gather(results[count:])
 
@@ -82,7 +82,8 @@ class Engine:
     def iterate(self, step: Step, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         """The states of `step(*state, X, *arguments)`."""
         if self.optimize:
-            return iterate(step, state, (X, *arguments), **checkpoints)
+            with _as_precise_as(X):
+                return iterate(step, state, (X, *arguments), **checkpoints)
         with _quietly():
             state = tuple(to_numpy(dask.compute(own)[0]) for own in state)
         return self._through_the_client(step, state, X, arguments)
@@ -110,6 +111,11 @@ def place(array: Array) -> Array:
         return api.persist(array)[0]
 
 
+def tiny(like: Any) -> float:
+    """A divisor that stands in for 0."""
+    return 1e-37 if like.dtype == np.float32 else 1e-300
+
+
 def value_of(number: Any) -> float:
     return float(api.compute(number)[0])
 
@@ -135,6 +141,10 @@ def _quietly() -> Iterator[None]:
     with suspended(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield
+
+
+def _as_precise_as(X: Array) -> Any:
+    return input_precision(X.dtype == np.float32)
 
 
 def _cut_like(X: Array, value: np.ndarray) -> Array:

@@ -53,6 +53,7 @@ class GLM(RegressorMixin, LinearModel):
         drop_first: Whether a category's first level is left to the intercept. "auto" does so if `alpha` is 0.
         max_iter: The most Newton steps.
         tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
+        dtype: With float32, X is stored as such, and so multiplied in the search for each step.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the coefficients of the last fit.
@@ -84,12 +85,14 @@ class GLM(RegressorMixin, LinearModel):
         drop_first: bool | str = "auto",
         max_iter: int = 100,
         tol: float = 1e-9,
+        dtype: Any = "float64",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
         checkpoint: Any = None,
         checkpoint_every: int = 10,
     ) -> None:
+        self.dtype = dtype
         self.family, self.link, self.alpha, self.fit_intercept, self.power = (
             family,
             link,

@@ -11,6 +11,7 @@ from scipy import special
 
 from ..derivatives.gradients import grad
 from ..tracing.trace import is_tracing
+from .engine import tiny
 
 _TINY = 1e-300
 
@@ -180,7 +181,7 @@ class Softmax:
 
     def curve(self, state: Array, change: Array) -> Array:
         Q = state * change
-        return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), _TINY))
+        return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), tiny(state)))
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
         return step - step.mean(axis=1, keepdims=True)

@@ -41,7 +41,7 @@ def scores(X: Array, coef: Any, intercept: Any) -> Array:
 def evaluate(X: Array, loss: Loss, coef: Array, intercept: Array, *data: Any) -> tuple[Array, ...]:
     state, value, slope, curvature = loss.terms(scores(X, coef, intercept), *data)
     moments = curvature.sum(axis=0), X.T @ curvature, (X * X).T @ curvature
-    return state, value, X.T @ slope, slope.sum(axis=0), *moments
+    return state.astype(X.dtype), value, X.T @ slope, slope.sum(axis=0), *moments
 
 
 def hessian_product(X: Array, loss: Loss, state: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
@@ -157,8 +157,9 @@ class Newton:
         return precondition
 
     def product(self, point: Point, change: np.ndarray) -> np.ndarray:
-        """With the Hessian."""
-        own = self.engine.compute(hessian_product, self.X, self.loss, point.state, change[:-1], change[-1, ...])
+        """With the Hessian, in X's precision. The gradient is float64, so that the minimum stays where it is."""
+        given = change.astype(self.X.dtype, copy=False)
+        own = self.engine.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
         return self._stack(*own) + self._shrink(change)
 
     def direction(self, point: Point, accuracy: float) -> np.ndarray:

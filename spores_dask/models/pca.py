@@ -14,7 +14,7 @@ _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a consta
 
 
 def _moments(X: Array) -> tuple[Array, Array]:
-    return X.mean(axis=0), X.var(axis=0)
+    return X.mean(axis=0, dtype=float), X.astype(float).var(axis=0)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -26,6 +26,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
         whiten: Gives each column of `transform`'s result a variance of 1.
         tol: The relative accuracy that ARPACK is asked for.
+        dtype: With float32, X and the components are stored as such. The products stay float64.
         optimize: False runs the same source on stock Dask.
         random_state: Seeds the first vector.
     """
@@ -40,9 +41,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         scale: bool = False,
         whiten: bool = False,
         tol: float = 1e-8,
+        dtype: Any = "float64",
         optimize: bool = True,
         random_state: Any = 0,
     ) -> None:
+        self.dtype = dtype
         self.n_components, self.center, self.scale, self.whiten = n_components, center, scale, whiten
         self.tol, self.optimize, self.random_state = tol, optimize, random_state
 
@@ -60,9 +63,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         varies = np.sqrt(variance) > _ROUNDING * abs(mean)
         self.mean_, self.scale_ = mean * bool(self.center), np.where(varies & bool(self.scale), np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
-        self.singular_values_, self.components_, means = leading(
-            engine, X, k, self.mean_, self.scale_, self.tol, random
-        )
+        self.singular_values_, components, means = leading(engine, X, k, self.mean_, self.scale_, self.tol, random)
+        self.components_ = components.astype(X.dtype, copy=False)
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this
         total = (variance / self.scale_**2).sum() * m / degrees
         self.explained_variance_ = np.maximum(self.singular_values_**2 - m * means**2, 0) / degrees
@@ -75,7 +77,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         directions = (self.components_ / self.scale_).T / self._spreads
-        return self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
+        projected = self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
+        return projected.astype(self._dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

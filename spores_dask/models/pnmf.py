@@ -13,30 +13,39 @@ from .kept import Gathered, Kept
 from .spectrum import leading, project
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
+_SINGLE_EPS, _SINGLE_LEAST = 1e-30, 1e-15  # in float32, where products of smaller factors would be denormal, and slow
 Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
+
+
+def eps(like: Array) -> float:
+    return _SINGLE_EPS if like.dtype == np.float32 else EPS
+
+
+def flushed(factor: Array) -> Array:
+    return factor * (factor > _SINGLE_LEAST) if factor.dtype == np.float32 else factor
 
 
 def improved(factor: Array, ratios: Array, sums: Array, penalty: Penalty) -> Array:
     """The minimum of the bound that gives the multiplicative update. With a penalty it is a quadratic's root."""
     if penalty is None:
-        return factor * ratios / (sums + EPS)
+        return flushed(factor * ratios / (sums + eps(factor)))
     linear = sums + penalty[0]
-    return 2 * factor * ratios / (linear + np.sqrt(linear**2 + 4 * penalty[1] * factor * ratios) + EPS)
+    return flushed(2 * factor * ratios / (linear + np.sqrt(linear**2 + 4 * penalty[1] * factor * ratios) + eps(factor)))
 
 
 def update_rows(X: Array, W: Array, H: Array, penalty: Penalty = None) -> Array:
-    return improved(W, (X / (W @ H + EPS)) @ H.T, H.sum(axis=1), penalty)
+    return improved(W, (X / (W @ H + eps(W))) @ H.T, H.sum(axis=1), penalty)
 
 
 def update_both(X: Array, W: Array, H: Array, on_W: Penalty = None, on_H: Penalty = None) -> tuple[Array, Array]:
     W = update_rows(X, W, H, on_W)
-    return W, improved(H, W.T @ (X / (W @ H + EPS)), W.sum(axis=0)[:, None], on_H)
+    return W, improved(H, W.T @ (X / (W @ H + eps(W))), W.sum(axis=0)[:, None], on_H)
 
 
 def divergence(X: Array, W: Array, H: Array) -> Array:
     """Without the terms of X alone. The dot product is `(X * log).sum()`, which stock Dask fails on."""
     WH = W @ H
-    return WH.sum() - np.tensordot(X, da.log(WH + EPS), axes=2)
+    return WH.sum() - np.tensordot(X, da.log(WH + eps(W)), axes=2)
 
 
 def update(W: Array, H: Array, _: Array, X: Array, constant: float, *penalties: Penalty) -> tuple[Array, Array, Array]:
@@ -58,6 +67,7 @@ def nndsvda(left: np.ndarray, right: np.ndarray, mean: float) -> tuple[np.ndarra
 
 
 def _totals(X: Array) -> tuple[Array, Array]:
+    X = X.astype(float)
     return X.sum(), (X * da.log(X + EPS)).sum()
 
 
@@ -72,6 +82,7 @@ class PNMF(FactorModel):
         l1_ratio: The share of the penalty that is on the sum. The rest is on half the squared norm.
         max_iter: The most iterations, each an update of both factors.
         tol: Stops when an iteration lowers the divergence by less than this share. 0 runs them all.
+        dtype: With float32, X and the factors are stored and multiplied as such.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
@@ -99,6 +110,7 @@ class PNMF(FactorModel):
         l1_ratio: float = 0.0,
         max_iter: int = 200,
         tol: float = 1e-4,
+        dtype: Any = "float64",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
@@ -106,6 +118,7 @@ class PNMF(FactorModel):
         checkpoint_every: int = 10,
         random_state: Any = None,
     ) -> None:
+        self.dtype = dtype
         self.n_components, self.max_iter, self.tol, self.optimize = n_components, max_iter, tol, optimize
         self.init, self.alpha_W, self.alpha_H, self.l1_ratio = init, alpha_W, alpha_H, l1_ratio
         self.verbose, self.warm_start, self.random_state = verbose, warm_start, random_state
@@ -121,8 +134,9 @@ class PNMF(FactorModel):
         X = self._matrix(X, reset=True, nonnegative=True)
         total, entropy = self._engine(optimize=True).compute(_totals, X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
+        state = *(own.astype(X.dtype, copy=False) for own in start), X.dtype.type(0)
         states = self._engine(self.optimize).iterate(
-            update, (*start, 0.0), X, constant, *self._penalties(X), **self._checkpoints
+            update, state, X, constant, *self._penalties(X), **self._checkpoints
         )
         self.row_factors_, self.components_ = map(Kept, self._factors(states, self._has_converged))
         self._keep_seen(X)
@@ -144,7 +158,7 @@ class PNMF(FactorModel):
             moving = np.abs(W - before).max(axis=1, keepdims=True) > self.tol * W.max(axis=1, keepdims=True)
             if not moving.any():
                 break
-        return W
+        return W.astype(X.dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -9,7 +9,7 @@ from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..cluster.connections import current_client
-from ..io.arrays import as_float64, as_rows, asarray, lazy_rows
+from ..io.arrays import as_float, as_rows, asarray, lazy_rows
 from ..io.triplets import Triplets
 from .als import ALS, warn_of_sums
 from .engine import place
@@ -37,6 +37,7 @@ class Recommender(Serving):
         bias_reg: For explicit feedback, the weight of the squared biases.
         columns: A table's user, item and any value, where their names do not tell.
         max_iter: The sweeps of each fit.
+        dtype: With float32, the factors are stored and multiplied as such.
         optimize: False runs the same source on stock Dask.
         verbose: Shows the progress of the last fit.
         random_state: Seeds the first factors and the validation split.
@@ -58,10 +59,12 @@ class Recommender(Serving):
         bias_reg: float | str = "auto",
         columns: Any = None,
         max_iter: int = 15,
+        dtype: Any = "float64",
         optimize: bool = True,
         verbose: bool = False,
         random_state: Any = 0,
     ) -> None:
+        self.dtype = dtype
         self.feedback, self.n_components, self.columns = feedback, n_components, columns
         self.reg, self.alpha, self.bias_reg = reg, alpha, bias_reg
         self.max_iter, self.optimize, self.verbose, self.random_state = max_iter, optimize, verbose, random_state
@@ -153,13 +156,13 @@ class Recommender(Serving):
     def _entries(self, matrix: Array) -> tuple[Array, Summary]:
         if self.feedback == "explicit":
             warn_of_sums(matrix)
-        summary = summary_of(X := place(as_float64(matrix)))
+        summary = summary_of(X := place(as_float(matrix)))
         self._check_values(summary.low, summary.high)
         return X, summary
 
     def _als(self, seed: int, verbose: bool = False) -> ALS:
         model = ALS(self.n_components, self.feedback, penalty="plain", biases=self.feedback == "explicit", tol=0)
-        model._engine = self._engine
+        model._engine, model.dtype = self._engine, self._dtype
         return model.set_params(max_iter=self.max_iter, optimize=self.optimize, verbose=verbose, random_state=seed)
 
     def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Settings) -> None:
