@@ -1,10 +1,11 @@
 """The choices of a run, which asv can only pass as environment variables."""
 
 import os
-import runpy
+from typing import Any
 
-from spores_dask.bench.cases import CASES
+from spores_dask.bench.cases import CASES, Case
 from spores_dask.bench.data import SIZES, Operands
+from spores_dask.bench.own import include
 
 SIZE_NAME = os.environ.get("SPORES_BENCH_SIZE", "quick")
 if SIZE_NAME not in SIZES:
@@ -16,11 +17,15 @@ DATA = os.environ.get("SPORES_BENCH_DATA")
 REPEATS = 3
 
 for path in filter(None, os.environ.get("SPORES_BENCH_INCLUDE", "").split(os.pathsep)):
-    runpy.run_path(path)
+    include(path)
 
 
 def operands(for_stock: bool = True) -> Operands:
     return Operands.read(DATA, RANK, for_stock) if DATA else Operands.generate(SIZE)
+
+
+def operands_of(case: Case) -> Any:
+    return case.source.operands() if case.source else operands()
 
 
 def names(*suites: str) -> list[str]:

@@ -23,7 +23,7 @@ class _Timed:
     def setup(self, name: str, side: str) -> None:
         with ExitStack() as stack:
             stack.enter_context(connected(environment.TARGET))
-            self.operands = environment.operands()
+            self.operands = environment.operands_of(CASES[name])
             if side == "baseline" and (obstacle := baseline_obstacle(CASES[name], self.operands)):
                 raise NotImplementedError(obstacle)  # which is how asv is told to skip
             CASES[name].run(self.operands, side == "optimized")
@@ -35,6 +35,8 @@ class _Timed:
 
     def time_run(self, name: str, side: str) -> None:
         CASES[name].run(self.operands, side == "optimized")
+
+    time_run.version = "51c4e4f3aeadb73cacf1254524e997ee8f1ea3ca9e140f220fce22600a77e88f"  # type: ignore[attr-defined]
 
 
 class Expressions(_Timed):
@@ -61,8 +63,11 @@ class Measures:
 
     def setup_cache(self) -> dict[str, Any]:
         with connected(environment.TARGET):
-            operands = environment.operands()
-            return {name: measure(case, operands, environment.REPEATS) for name, case in CASES.items()}
+            shared = environment.operands()
+            return {
+                name: measure(case, case.source.operands() if case.source else shared, environment.REPEATS)
+                for name, case in CASES.items()
+            }
 
     def setup(self, rows: dict[str, Any], name: str, *_: str) -> None:
         self.row = rows[name]

@@ -11,10 +11,11 @@ import pytest
 from benchmarks import recommending, specialists
 from spores_dask.bench import benchmark, cases
 from spores_dask.bench.cases import CASES
+from spores_dask.bench.comparison import compare
 from spores_dask.bench.data import SIZES, Operands, Size
 from spores_dask.bench.peers import fit_peers
 from spores_dask.bench.report import figures
-from spores_dask.bench.results import compare, load_run, table, verdict
+from spores_dask.bench.results import load_run, table, verdict
 from spores_dask.bench.runner import measure
 from spores_dask.bench.third_answer import third_answer
 from spores_dask.cli.main import main

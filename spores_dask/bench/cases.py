@@ -13,6 +13,7 @@ from ..api.enabled import suspended
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from .data import Operands
+from .own import Loader, Source
 
 EPS, REG = 1e-8, 0.1
 
@@ -20,11 +21,12 @@ EPS, REG = 1e-8, 0.1
 class Case(NamedTuple):
     name: str
     suite: str
-    run: Callable[[Operands, bool], list[Any]]  # gives the values to compare, with the optimizer on or off
-    expression: Callable[[Operands], Any]  # its own, or that of a fit's typical step
+    run: Callable[[Any, bool], list[Any]]  # gives the values to compare, with the optimizer on or off
+    expression: Callable[[Any], Any]  # its own, or that of a fit's typical step
     steps: int = 1  # about how many such expressions it computes
     tolerance: float = 1e-8
     fit: Callable[[Operands], tuple[Any, tuple[Any, ...]]] | None = None  # a fit's estimator, and its arguments
+    source: Source | None = None  # of its own operands, if it does not take the shared ones
 
 
 CASES: dict[str, Case] = {}
@@ -41,7 +43,31 @@ def benchmark(expression: Callable[[Operands], Any], suite: str = "custom") -> C
     return expression
 
 
-def arrays_of(expression: Callable[[Operands], Any], operands: Operands) -> tuple[Array, ...]:
+def benchmark_on(
+    operands: Loader, *, small: Loader | None = None, tolerance: float = 1e-8
+) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
+    """As `benchmark`, for a function that takes operands of its own.
+
+    Args:
+        operands: Returns them in a dict, whose keys become attributes. It is called where the benchmark runs, and is
+            not timed. Arrays become persisted Dask arrays, and other values stay as they are.
+        small: Returns small operands for the checks, if the first rows and columns of the others will not do.
+        tolerance: The largest difference between the sides, over the largest value.
+    """
+    if not callable(operands) or not (small is None or callable(small)):
+        raise TypeError("benchmark_on takes a function that returns the operands, so that they load only when needed")
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be at least 0 and less than 1, not {tolerance!r}")
+
+    def register(expression: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        name = benchmark(expression).__name__
+        CASES[name] = CASES[name]._replace(source=Source(operands, small), tolerance=tolerance)
+        return expression
+
+    return register
+
+
+def arrays_of(expression: Callable[[Any], Any], operands: Any) -> tuple[Array, ...]:
     result = expression(operands)
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 

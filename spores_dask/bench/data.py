@@ -11,11 +11,11 @@ from dask.array.core import Array, normalize_chunks
 
 from ..api.compute import persist
 from ..cluster.connections import current_client
-from ..compat.dask_internals import make_array
+from ..compat.dask_internals import make_array, meta_of
 from ..io.arrays import as_rows, asarray
 from ..io.files import read_matrix
 from ..io.metas import empty_meta
-from ..runtime.chunks import coo
+from ..runtime.chunks import coo, is_sparse
 
 _SKEW = 1.5  # a position is a uniform number to this power, so the first rows and columns are popular
 _STOCK_CHUNK = 4000  # stock Dask makes chunks dense, and these then take 128 MB
@@ -79,13 +79,18 @@ class Operands:
         return (2 * self.scores + np.random.default_rng(3).gumbel(size=self.scores.shape))[:, :classes].argmax(axis=1)
 
     def corner(self, most: int) -> "Operands":
-        """Operands around X's first rows and columns. They are halved along each axis that X is cut on, so
-        that they too span workers.
-        """
-        needed = (slice(np.searchsorted(np.cumsum(own), most) + 1) for own in self.X.chunks)
-        rows = as_rows(self.X.blocks[tuple(needed)])[:most, :most]
-        chunks = tuple(math.ceil(n / min(count, 2)) for n, count in zip(rows.shape, self.X.numblocks, strict=True))
-        return Operands(settled(asarray(rows, chunks))[0], self.rank)
+        return Operands(corner_of(self.X, most), self.rank)
+
+
+def corner_of(array: Array, most: int) -> Array:
+    """The first cells along each axis. They are halved where the array is cut, so that they too span workers."""
+    if not array.ndim:
+        return array
+    blocks = array.blocks[tuple(slice(np.searchsorted(np.cumsum(own), most) + 1) for own in array.chunks)]
+    first = (slice(most),) * array.ndim
+    cells = as_rows(blocks)[first] if array.ndim == 2 and is_sparse(meta_of(array)) else blocks[first].compute()
+    chunks = tuple(math.ceil(n / min(count, 2)) or 1 for n, count in zip(cells.shape, array.numblocks, strict=True))
+    return settled(asarray(cells, chunks))[0]
 
 
 def settled(*arrays: Array) -> tuple[Array, ...]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .results import HEADINGS, Run, table_rows, training_rows
+from .results import HEADINGS, STAGE_HEADINGS, STAGE_NOTE, Run, stage_rows, summary, table_rows, title, training_rows
 from .runner import SIDES
 
+_SIDE_NAMES = {"baseline": "stock Dask", "optimized": "optimized"}
 _STYLE = (
     "body{font:15px sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
     "td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}"
@@ -19,13 +20,11 @@ _STYLE = (
 
 
 def page(run: Run) -> str:
-    def cells(tag: str, row: tuple[str, ...]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     about = f"{run['data']} on {run['target']} ({run['threads']} threads), {run['date']}. {versions}."
     plans = (
-        f"<details><summary>{escape(row['name'])}</summary><pre>{escape(row['plan'])}</pre></details>"
+        f"<details{' open' * (row['suite'] not in ('expressions', 'fits'))}><summary>{escape(title(row))}</summary>"
+        f"{_table([STAGE_HEADINGS, *stage_rows(row)]) * bool(row['stages'])}<pre>{escape(row['plan'])}</pre></details>"
         for row in run["rows"]
         if "plan" in row
     )
@@ -34,16 +33,23 @@ def page(run: Run) -> str:
         "<title>spores-dask benchmarks</title>"
         f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
         f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
-        f"<table>{cells('th', HEADINGS)}{''.join(cells('td', row) for row in table_rows(run))}</table>"
-        f"<table>{''.join(cells('td' if n else 'th', row) for n, row in enumerate(training_rows(run)))}</table>"
-        f"{''.join(_image(title, figure) for title, figure in figures(run))}<h2>Plans</h2>{''.join(plans)}</html>"
+        f"{_table([HEADINGS, *table_rows(run)])}{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
+        f"{_table(training_rows(run))}{''.join(_image(*own) for own in figures(run))}"
+        f"<h2>Stages and plans</h2><p>{STAGE_NOTE} A fit's plan is that of a typical step.</p>{''.join(plans)}</html>"
     )
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    """The first row has the headings."""
+    tags = ("td" if n else "th" for n in range(len(rows)))
+    lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True))
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
 def figures(run: Run) -> Iterator[tuple[str, Figure]]:
     rows = [row for row in reversed(run["rows"]) if "failed" not in row]
     if compared := [row for row in rows if row["speedup"]]:
-        figure, axes = _bars(compared, "times faster than stock Dask")
+        figure, axes = _bars(compared, "times as fast as the same source on stock Dask")
         axes.bar_label(
             axes.barh(range(len(compared)), [row["speedup"] for row in compared], log=True),
             fmt="%.1fx",
@@ -56,7 +62,7 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
         figure, axes = _bars(rows, "peak memory of all workers, MiB")
         for side, shift, colour in zip(SIDES, (0.2, -0.2), ("grey", "C0"), strict=True):
             peaks = [row[side].get("peak_memory", 0) / 2**20 for row in rows]
-            axes.barh([n + shift for n in range(len(rows))], peaks, 0.4, label=side, color=colour)
+            axes.barh([n + shift for n in range(len(rows))], peaks, 0.4, label=_SIDE_NAMES[side], color=colour)
         figure.legend(loc="outside upper right", ncols=2)
         yield "Memory", figure
     if run["scaling"]:
@@ -76,8 +82,6 @@ def _bars(rows: list[dict[str, Any]], label: str) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def _image(title: str, figure: Figure) -> str:
+def _image(name: str, figure: Figure) -> str:
     figure.savefig(data := io.BytesIO(), format="png", dpi=110)
-    return (
-        f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'
-    )
+    return f'<h2>{name}</h2><img alt="{name}" src="data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}">'

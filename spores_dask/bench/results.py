@@ -1,19 +1,22 @@
-"""A run as versioned JSON, as a table, and beside another run."""
+"""A run as versioned JSON, and as tables."""
 
 import json
 import os
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dask.utils import format_bytes, format_time
 
 from ..io.atomic import write_atomically
+from .answers import distance
 from .runner import SIDES, median_seconds
 
-FORMAT, VERSION = "spores-dask benchmarks", 2
-NOISE = 0.25  # a change of less than this share is never a regression
-HEADINGS = ("benchmark", "unoptimized", "optimized", "spread", "speed-up", "memory", "tasks", "results")
+FORMAT, VERSION = "spores-dask benchmarks", 3
+HEADINGS = ("benchmark", "stock Dask", "optimized", "spread", "speed-up", "memory", "tasks", "results")
+STAGE_HEADINGS = ("stage", "measured", "predicted", "measured/predicted", "formula")
+STAGE_NOTE = "Times are summed over all threads, but for the last line. Stages on one line were timed as one."
 _BLAME = {
     ("baseline",): "stock Dask is wrong",
     ("optimized",): "the optimizer is wrong",
@@ -41,12 +44,19 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def _checked(run: Run) -> Run:
-    if missing := {"data", "target", "complete"} - run.keys():
+    if missing := {"data", "target", "complete", "versions"} - run.keys():
         raise KeyError(*missing)
     for row in run["rows"] if run["version"] == 1 else ():
         if "failed" not in row:  # version 1 had no third answer, and gave a row that differs a speed-up
             row |= {"wrong": None, "speedup": row["speedup"] if row["agrees"] else None}
-    table_rows(run)  # which reads every field of every row
+    for row in (row for row in run["rows"] if "failed" not in row):
+        if run["version"] < 3:
+            row |= {"operands": None, "outline": None, "answer": None, "tolerance": None, "stages": []}
+        if missing := {"suite", "operands", "outline", "answer", "tolerance", "stages"} - row.keys():
+            raise KeyError(*missing)
+        if row["answer"]:
+            distance(row["answer"], row["answer"])
+    table(run)  # this and `distance` read the other fields
     return run
 
 
@@ -76,7 +86,7 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
                 skipped or format_time(median_seconds(row["baseline"])),
                 format_time(median_seconds(row["optimized"])),
                 f"±{spread(row['optimized']):.0%}",
-                f"{row['speedup']:.1f}x" if row["speedup"] else "-",
+                times(row["speedup"]) if row["speedup"] else "-",
                 " > ".join(format_bytes(side["peak_memory"]) for side in ran),
                 " > ".join(str(side["tasks"]) for side in ran),
                 verdict(row) + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
@@ -94,49 +104,56 @@ def training_rows(run: Run) -> list[tuple[str, ...]]:
     return rows and [("training", "threads", "an iteration", "moved in it", "client's peak"), *rows]
 
 
+def stage_rows(row: dict[str, Any]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for stage in row.get("stages", ()):
+        seconds, predicted, (first, *others) = stage["seconds"], stage["predicted"], stage["formulas"] or [""]
+        shown = ("-" if own is None else format_time(own) for own in (seconds, predicted))
+        rows.append((stage["name"], *shown, f"{seconds / predicted:.1f}" if seconds and predicted else "-", first))
+        rows += [("", "", "", "", formula) for formula in others]
+    return rows
+
+
+def summary(run: Run) -> list[str]:
+    """A sentence for each baseline. Rows that differ count in none."""
+    rows, lines = [row for row in run["rows"] if row.get("agrees")], []
+    if speedups := [row["speedup"] for row in rows if row["speedup"]]:
+        skipped = len(rows) - len(speedups)
+        note = f" Stock Dask was skipped for {skipped} more." * bool(skipped)
+        lines.append(f"Speed-up over the same source on stock Dask: {spread_of(speedups)}.{note}")
+    if ratios := [min(row["peers"].values()) / median_seconds(row["optimized"]) for row in rows if row["peers"]]:
+        lines.append(f"Speed-up over each fit's fastest specialised library, on one machine: {spread_of(ratios)}.")
+    return lines
+
+
+def spread_of(ratios: Sequence[float]) -> str:
+    if len(ratios) == 1:
+        return times(ratios[0])
+    middle, mean = statistics.median(ratios), statistics.geometric_mean(ratios)
+    return (
+        f"median {times(middle)} of {len(ratios)}, from {times(min(ratios))} to {times(max(ratios))}, "
+        f"geometric mean {times(mean)}"
+    )
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio >= 1 else f"{ratio:.2g}x"
+
+
 def table(run: Run) -> str:
+    """With the stages of a user's own benchmarks."""
     tables = [HEADINGS, *table_rows(run)] * bool(run["rows"] or "training" not in run), training_rows(run)
-    text = "\n\n".join(_aligned(rows) for rows in tables if rows)
-    speedups = [row["speedup"] for row in run["rows"] if row.get("speedup")]
-    return text + (f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speedups):.1f}x" if speedups else "")
+    text = "\n".join(["\n\n".join(aligned(rows) for rows in tables if rows), *summary(run)])
+    staged = [row for row in run["rows"] if row["suite"] != "expressions" and row.get("stages")]
+    for row in staged:
+        text += f"\n\n{title(row)}\n{aligned([STAGE_HEADINGS, *stage_rows(row)])}"
+    return text + f"\n{STAGE_NOTE}" * bool(staged)
 
 
-def compare(old: Run, new: Run) -> tuple[str, bool]:
-    """A table, and whether anything broke or got slower beyond the noise: by a quarter, and in every repeat."""
-    if (old["data"], old["target"]) != (new["data"], new["target"]):
-        raise ValueError(
-            f"The runs differ: one is {old['data']} on {old['target']}, the other {new['data']} on {new['target']}"
-        )
-    before = {row["name"]: row for row in old["rows"] if "failed" not in row}
-    lines = [("benchmark", "before", "after", "ratio", "verdict")]
-    for row in (row for row in new["rows"] if row["name"] in before):
-        if not row.get("agrees"):
-            lines.append((row["name"], "", "", "", "REGRESSION: failed or wrong"))
-            continue
-        if not before[row["name"]]["agrees"]:
-            lines.append((row["name"], "", "", "", "differed before"))
-            continue
-        a, b = before[row["name"]]["optimized"], row["optimized"]
-        ratio = median_seconds(b) / median_seconds(a)
-        slower = ratio > 1 + NOISE and min(b["seconds"]) > max(a["seconds"])
-        faster = 1 / ratio > 1 + NOISE and max(b["seconds"]) < min(a["seconds"])
-        outcome = "REGRESSION" if slower else "faster" if faster else "within the noise"
-        lines.append(
-            (
-                row["name"],
-                format_time(median_seconds(a)),
-                format_time(median_seconds(b)),
-                f"{ratio:.2f}",
-                outcome,
-            )
-        )
-    if len(lines) == 1:
-        raise ValueError("The runs have no benchmark in common")
-    outcome = "not run" if new["complete"] else "REGRESSION: the run ended before it"
-    lines += [(name, "", "", "", outcome) for name in before if all(row["name"] != name for row in new["rows"])]
-    return _aligned(lines), any(line[-1].startswith("REGRESSION") for line in lines)
+def title(row: dict[str, Any]) -> str:
+    return f"{row['name']}, on {row['operands']}" if row["operands"] else row["name"]
 
 
-def _aligned(rows: list[Any]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in rows)

@@ -9,17 +9,17 @@ import numpy as np
 from dask.array.core import Array
 
 from ..api.checking import relative_error
+from ..compat.dask_internals import meta_of
 from ..io.arrays import as_rows
 from ..models.base import Model
-from ..runtime.chunks import to_numpy
+from ..runtime.chunks import is_sparse, to_numpy
 from .cases import Case, arrays_of, outcome
-from .data import Operands
 
 # Where a source makes a Dask array all the same, that runs here, and is not optimized.
 _PLAIN = {"scheduler": "sync", "spores.operator-limit": 0}
 
 
-def wrong_sides(case: Case, corner: Operands, answers: dict[str, list[Any]]) -> list[str] | None:
+def wrong_sides(case: Case, corner: Any, answers: dict[str, list[Any]]) -> list[str] | None:
     """The sides whose answers on the corner are not NumPy's. None if NumPy has no answer."""
     try:
         expected = third_answer(case, corner)
@@ -30,7 +30,7 @@ def wrong_sides(case: Case, corner: Operands, answers: dict[str, list[Any]]) -> 
     return [side for side, values in answers.items() if not all(_agree(values, expected, case.tolerance))]
 
 
-def third_answer(case: Case, corner: Operands) -> list[np.ndarray]:
+def third_answer(case: Case, corner: Any) -> list[np.ndarray]:
     dense: Any = _Densified(corner)
     if case.fit is None:
         with np.errstate(all="ignore"):
@@ -56,13 +56,13 @@ def _dense(X: Any) -> np.ndarray:
 class _Densified:
     """The operands, with a NumPy array for each Dask array."""
 
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: Any) -> None:
         self._operands = operands
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._operands, name)
         if isinstance(value, Array):
-            value = as_rows(value).toarray() if value.ndim == 2 else value.compute()
+            value = as_rows(value).toarray() if value.ndim == 2 and is_sparse(meta_of(value)) else _dense(value)
         setattr(self, name, value)
         return value
 

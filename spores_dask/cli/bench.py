@@ -4,9 +4,9 @@ import argparse
 import datetime
 import itertools
 import os
-import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from tqdm import tqdm
 
 from ..bench import scaling, training
 from ..bench.cases import CASES, Case
+from ..bench.comparison import compare
 from ..bench.data import SIZES, Operands
-from ..bench.results import Run, compare, load_run, save_run, table
+from ..bench.own import Source, include
+from ..bench.results import Run, load_run, save_run, table
 from ..bench.runner import BASELINE_SECONDS, measure
 from ..cluster.connections import connected
 from ..config import settings
@@ -72,13 +74,18 @@ def run(options: argparse.Namespace) -> int:
     cases, points, trains = _selected(options)
     now = datetime.datetime.now().replace(microsecond=0)
     prefix = (options.out or f"bench-{now:%Y%m%d-%H%M%S}").removesuffix(".json").removesuffix(".html")
-    check_outputs([prefix + ".json", prefix + ".html"], [options.data], options.overwrite)
+    check_outputs([prefix + ".json", prefix + ".html"], [options.data, *options.include], options.overwrite)
     with connected(options.scheduler):
-        operands = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
-        source, (m, n) = Path(options.data).name if options.data else options.size, operands.X.shape
+        data, shared = "own operands", None
+        if points or trains or not all(case.source for case in cases):
+            shared = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
+            data = (
+                f"{Path(options.data).name if options.data else options.size}, {' x '.join(map(str, shared.X.shape))}"
+            )
+        own = lru_cache(1)(Source.operands)  # benchmarks in a row may share theirs
         results: Run = {
             "date": now.isoformat(),
-            "data": f"{source}, {m} x {n}",
+            "data": data,
             "target": options.scheduler if options.scheduler in ("threads", "local") else "a cluster",
             "threads": current_machine(settings()).threads,
             "versions": {name: version(name) for name in ("spores-dask", "dask", "sparse", "numba", "numpy")},
@@ -90,14 +97,14 @@ def run(options: argparse.Namespace) -> int:
             with tqdm(total=len(cases) + len(points), file=sys.stderr) as bar:
                 for case in cases:
                     bar.set_description(case.name)
-                    results["rows"].append(_row(case, operands, options))
+                    results["rows"].append(_row(case, shared, own, options))
                     save_run(results, prefix + ".json")
                     bar.update()
                 for point in points:
                     bar.set_description(f"scaling in {point[0]}")
                     results["scaling"].append(scaling.measure_point(SIZES[options.size], *point, options.repeats))
                     bar.update()
-            for row in _training(operands, options) if trains else ():
+            for row in _training(shared, options) if shared and trains else ():
                 results.setdefault("training", []).append(row)
             results["complete"] = True
         finally:
@@ -111,10 +118,7 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
     if options.data:
         find_parts(options.data)
     for path in options.include:
-        try:
-            runpy.run_path(path)
-        except Exception as error:
-            raise ValueError(f"{path} failed: {type(error).__name__}: {error}") from None
+        include(path)
     known = dict.fromkeys([*CASES, *(case.suite for case in CASES.values()), "scaling"])
     names = options.names or (options.default.split(",") if options.default else [])
     if unknown := [name for name in names if name not in (*known, "training")]:
@@ -138,11 +142,15 @@ def _training(operands: Operands, options: argparse.Namespace) -> Iterator[dict[
             yield training.measure_scaling(kind, count, SIZES[options.size])
 
 
-def _row(case: Case, operands: Operands, options: argparse.Namespace) -> dict[str, object]:
+def _row(
+    case: Case, shared: Operands | None, own: Callable[[Source], object], options: argparse.Namespace
+) -> dict[str, object]:
     try:
+        operands = own(case.source) if case.source else shared
         return measure(case, operands, options.repeats, options.baseline_limit, options.peers)
     except Exception as error:  # one benchmark must not cost the others
-        return {"name": case.name, "suite": case.suite, "failed": f"{type(error).__name__}: {error}"}
+        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        return {"name": case.name, "suite": case.suite, "failed": " ".join(cause.split())}
 
 
 def _finish(results: Run, prefix: str) -> None:

@@ -12,10 +12,12 @@ from .matrices import rank_product
 from .program import Box, Job, Kernel, Pass, RankedProduct, Stage
 from .sharing import allocate
 from .stages import run_stage
+from .stopwatch import timed_job, timed_steps
 from .store import Store
 from .threads import single_threaded_blas
 
 
+@timed_job
 def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
     if job.allocate:
         return {buffer: allocate(job.buffers[buffer], order) for buffer, order in job.allocate}
@@ -47,7 +49,7 @@ def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store) -> None:
     stages = [stage for step in work.steps for stage in ([step] if isinstance(step, Stage) else step.stages)]
     for slab in slabs:
         spans = {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
-        for step in work.steps:
+        for step in timed_steps(work.steps):
             if isinstance(step, Kernel):
                 run_kernel(step, store, slab, spans)
             elif isinstance(step, RankedProduct):

@@ -1,0 +1,127 @@
+"""Where an optimized call spends its time: the stages of its plan, measured beside their prediction."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import dask
+from dask.array.core import Array
+from distributed import get_task_stream
+
+from ..api.compute import rewriting_of
+from ..cluster.connections import current_client
+from ..cluster.timing import let_cluster_forget
+from ..config import settings
+from ..cost.machine import current_machine
+from ..lift.facts import Guesses
+from ..report.plan import Plan
+from ..report.stages import StageSummary
+from ..runtime import stopwatch
+from .data import settled
+
+
+class _Call(NamedTuple):
+    seconds: float  # by the clock; the others are summed over all threads
+    laps: list[stopwatch.Lap]
+    spent: dict[str, float]  # on "compute" and on "transfer", by all of Dask's tasks
+
+
+def time_stages(arrays: Sequence[Array], plan: Plan, repeats: int) -> list[dict[str, Any]]:
+    """Rows of `name`, `formulas`, `seconds` and `predicted`, from the call that takes the median time.
+
+    The arrays are persisted, since that is the plan which `explain` shows: one that gathers them may cut them anew.
+    """
+    calls = [_call(arrays) for _ in range(1 + repeats)][1:]
+    call, threads = sorted(calls, key=lambda own: own.seconds)[len(calls) // 2], current_machine(settings()).threads
+    rows, listed = [], set[Hashable]()
+    for marks, stages in _together(_marks(arrays), plan.stages, call.laps):
+        laps = [lap.seconds for lap in call.laps if not marks.isdisjoint(lap.marks)]
+        row = _row(", ".join(s.name for s in stages), sum(laps) if laps else None, sum(s.seconds for s in stages))
+        rows.append(row | {"formulas": [f"{stage.formula}  ({stage.method})" for stage in stages]})
+        listed |= marks
+    if unlisted := [lap.seconds for lap in call.laps if lap.marks and listed.isdisjoint(lap.marks)]:
+        rows.append(_row("stages planned during the call", sum(unlisted)))
+    jobs, steps = (sum(lap.seconds for lap in call.laps if bool(lap.marks) == own) for own in (False, True))
+    if jobs:
+        rows.append(_row("reading chunks, joining results", jobs - steps))
+    if plan.left_to_dask:
+        rows.append(_row("left to Dask", max(0, call.spent["compute"] - jobs), plan.cost_left * threads or None))
+    if current_client() is not None:
+        rows.append(_row("transfers", call.spent["transfer"]))
+    return [*rows, _row("the whole call, by the clock", call.seconds, plan.cost_total)]
+
+
+def _row(name: str, seconds: float | None, predicted: float | None = None) -> dict[str, Any]:
+    return {"name": name, "formulas": [], "seconds": seconds, "predicted": predicted}
+
+
+def _marks(arrays: Sequence[Array]) -> list[Hashable]:
+    """In the order of `Plan.stages`."""
+    schedules = (part.lowered.schedule for part in rewriting_of(arrays, {}, facts=Guesses()).parts if part.lowered)
+    return [stopwatch.mark(stage) for own in schedules for group, _ in own.groups for stage in group.values()]
+
+
+def _together(
+    marks: list[Hashable], stages: list[StageSummary], laps: list[stopwatch.Lap]
+) -> Iterator[tuple[frozenset[Hashable], list[StageSummary]]]:
+    """Stages have one time if they share a kernel, or if they are the same work in two parts of the plan."""
+    fellows = {own: frozenset([own]) for own in marks}
+    for fused in {lap.marks for lap in laps}:
+        joined = frozenset[Hashable]().union(*(fellows.get(own, ()) for own in fused))
+        fellows |= dict.fromkeys(joined, joined)
+    for joined in dict.fromkeys(fellows.values()):
+        yield joined, [stage for own, stage in zip(marks, stages, strict=True) if own in joined]
+
+
+def _call(arrays: Sequence[Array]) -> _Call:
+    client = current_client()
+
+    def everywhere(function: Callable[[], Any]) -> list[Any]:
+        return list(client.run(function).values()) if client else [function()]
+
+    let_cluster_forget()
+    everywhere(stopwatch.start)
+    try:
+        with _on_workers(client) if client else _on_threads() as spent:
+            began = time.perf_counter()
+            settled(*arrays)
+            seconds = time.perf_counter() - began
+    finally:
+        laps = [lap for own in everywhere(stopwatch.stop) for lap in own]
+    return _Call(seconds, laps, spent)
+
+
+@contextmanager
+def _on_workers(client: Any) -> Iterator[dict[str, float]]:
+    spent: dict[str, float] = {}
+    with get_task_stream(client) as stream:
+        yield spent
+    spans = [span for task in stream.data for span in task["startstops"]]
+    for action in ("compute", "transfer"):
+        spent[action] = sum(span["stop"] - span["start"] for span in spans if span["action"] == action)
+
+
+@contextmanager
+def _on_threads() -> Iterator[dict[str, float]]:
+    spent: dict[str, float] = {}
+    with _TimingPool(current_machine(settings()).threads) as pool, dask.config.set(pool=pool):
+        yield spent
+    spent["compute"] = sum(pool.seconds)
+
+
+class _TimingPool(ThreadPoolExecutor):
+    """Dask's callbacks run in the scheduler's thread, and would count a task's wait for that."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.seconds: list[float] = []
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        def timed() -> Any:
+            began, result = time.perf_counter(), function(*arguments, **keywords)
+            self.seconds.append(time.perf_counter() - began)
+            return result
+
+        return super().submit(timed)
