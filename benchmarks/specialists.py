@@ -1,26 +1,31 @@
 """Whole fits beside specialised libraries, to the same objective. `python -m benchmarks.specialists` prints them.
 
-Each side's second fit is timed, on data in its own format. A peer that is not installed is left out.
+Each side's second fit is timed, on data in its own format. A peer has the settings with which it reaches our
+objective soonest. A peer that is not installed is left out.
 """
 
 import math
-import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
+from sklearn import decomposition
+from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
-from spores_dask.bench.data import Operands
-from spores_dask.bench.peers import as_scipy, fit_peers, timed_fit
+from spores_dask.bench.data import Operands, settled
+from spores_dask.bench.peers import Fitted, Parts, as_scipy, fit_peers, timed_fit
+from spores_dask.bench.results import spread_of
 from spores_dask.cluster.connections import connected
 from spores_dask.models import ALS, GLM, L2SVM, MLR, PCA, PNMF
 
 from . import environment
 
 SWEEPS, CONFIDENCE, REG, ALPHA, CLASSES = 10, 10.0, 0.1, 1e-5, 5
+NET_COLUMNS = 2000  # glum's solver for the elastic net holds a dense Hessian
+OURS, TUNED = "ours", "ours, tuned"  # with its defaults, and like the peers with the loosest tolerance that will do
 
 
 class Contest(NamedTuple):
@@ -56,7 +61,7 @@ def _elastic_net(X: Any, y: np.ndarray, coef: np.ndarray, intercept: float) -> f
 
 def _pca(X: Any, _: np.ndarray, V: np.ndarray) -> float:
     """Minus the variance in the span of the axes."""
-    return -(X @ np.linalg.qr(V.astype(float))[0]).var(axis=0).sum()
+    return -(X @ np.linalg.qr(V)[0]).var(axis=0).sum()
 
 
 def _l2svm(X: Any, y: np.ndarray, coef: np.ndarray, _: Any) -> float:
@@ -68,6 +73,12 @@ def _mlr(X: Any, y: np.ndarray, coef: np.ndarray, intercept: np.ndarray) -> floa
     return (coef**2).sum() / 2 + (logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]).sum()
 
 
+def _elastic_net_contest(d: Operands) -> Contest:
+    """A penalty that shrinks with the rows leaves some coefficients at zero, and some not, at every size."""
+    (X,) = settled(d.features[:, :NET_COLUMNS])
+    return Contest(GLM("poisson", alpha=2 / len(X), l1_ratio=0.5), (X, d.counts), _elastic_net, 1e-5)
+
+
 _SWEEPING: dict[str, Any] = {"max_iter": SWEEPS, "tol": 0, "random_state": 0}
 CONTESTS: dict[str, Callable[[Operands], Contest]] = {
     "ALS": lambda d: Contest(ALS(d.rank, "implicit", CONFIDENCE, REG, **_SWEEPING), (d.X,), _als, 1e-2),
@@ -76,10 +87,18 @@ CONTESTS: dict[str, Callable[[Operands], Contest]] = {
     "L2SVM": lambda d: Contest(L2SVM(fit_intercept=False), (d.features, 2 * d.labels(2) - 1), _l2svm, 1e-4),
     "MLR": lambda d: Contest(MLR(), (d.features, d.labels(CLASSES)), _mlr, 1e-4),
     "PCA": lambda d: Contest(PCA(d.rank), (d.X,), _pca, 1e-6),
-    # A penalty that shrinks with the rows leaves some coefficients at zero, and some not, at every size.
-    "elastic net": lambda d: Contest(
-        GLM("poisson", alpha=2 / len(d.X), l1_ratio=0.5), (d.features, d.counts), _elastic_net, 1e-5
-    ),
+    "elastic net": _elastic_net_contest,
+}
+
+
+PAIRS = {
+    f"{name}, {library}": (name, library)
+    for library, names in {
+        "implicit": ["ALS"],
+        "sklearn": ["PNMF", "GLM", "L2SVM", "MLR", "PCA"],
+        "glum": ["GLM", "elastic net"],
+    }.items()
+    for name in names
 }
 
 
@@ -94,37 +113,87 @@ class AgainstSpecialists:
     def track_fastest_peer_over_ours(self, rows: Any, name: str) -> float:
         return _ratio(rows[name])
 
-    def track_seconds(self, rows: Any, name: str) -> float:
-        return rows[name].get("ours", math.nan)
+    def track_fastest_peer_over_ours_tuned(self, rows: Any, name: str) -> float:
+        return _ratio(rows[name], TUNED)
 
-    track_seconds.unit = "seconds"  # type: ignore[attr-defined]
+    def track_peer_over_ours(self, rows: Any, pair: str) -> float:
+        name, library = PAIRS[pair]
+        return rows[name].get(library, math.nan) / rows[name].get(OURS, math.nan)
+
+    def track_seconds(self, rows: Any, name: str) -> float:
+        return rows[name].get(OURS, math.nan)
+
+    vars(track_peer_over_ours).update(params=(list(PAIRS),), param_names=("model and peer",))
+    vars(track_seconds).update(unit="seconds")
+
+
+class DefaultPCA:
+    """scikit-learn's PCA as it comes, which like ours converges to the last digits."""
+
+    unit = "times"
+
+    def track_sklearn_over_ours(self) -> float:
+        with connected(environment.TARGET):
+            return default_pca_ratio(environment.operands(for_stock=False))
+
+
+def default_pca_ratio(d: Operands) -> float:
+    rows = as_scipy(d.X)
+    ours, theirs = timed_fit(PCA(d.rank), d.X), timed_fit(decomposition.PCA(d.rank, random_state=0), rows)
+    if not math.isclose(_pca(rows, *ours.parts), _pca(rows, *theirs.parts), rel_tol=1e-8):
+        raise AssertionError("The two sets of components explain different variances")
+    return theirs.seconds / ours.seconds
 
 
 def _rows(names: list[str]) -> dict[str, dict[str, float]]:
-    with connected(environment.TARGET), threadpool_limits(1, user_api="blas"):
+    return {name: {side: fit.seconds for side, fit in fits.items()} for name, fits in _contests(names)}
+
+
+def _contests(names: list[str]) -> Iterator[tuple[str, dict[str, Fitted]]]:
+    with connected(environment.TARGET):
         operands = environment.operands(for_stock=False)
-        return {name: _seconds(CONTESTS[name](operands)) for name in names}
+        for name in names:
+            yield name, finishers(CONTESTS[name](operands))
 
 
-def _seconds(contest: Contest) -> dict[str, float]:
-    """Of the sides that reach the best objective."""
-    ours, (X, *y), objective, slack = contest
-    fits, rows = {"ours": timed_fit(ours, X, *y)} | fit_peers(ours, X, *y, same_objective=True), as_scipy(X)
-    values = {side: objective(rows, *y, *fit.parts) for side, fit in fits.items()}
-    best = min(values.values())
-    return {side: fit.seconds for side, fit in fits.items() if values[side] - best <= slack * abs(best)}
+def finishers(contest: Contest) -> dict[str, Fitted]:
+    """The sides that reach the best objective. A peer stops as soon as it reaches ours."""
+    model, (X, *y), objective, slack = contest
+    rows = as_scipy(X)
+
+    def value(parts: Parts) -> float:
+        return objective(rows, *y, *(np.asarray(part, float) for part in parts))
+
+    def reaches(parts: Parts) -> bool:
+        return value(parts) - goal <= slack * abs(goal)
+
+    with threadpool_limits(1, user_api="blas"):
+        ours = timed_fit(model, X, *y)
+        goal = value(ours.parts)
+        looser = (tol for tol in np.logspace(-1, -8, 8) if tol > model.tol > 0)
+        tried = (timed_fit(clone(model).set_params(tol=tol), X, *y)._replace(settings=f"tol={tol:g}") for tol in looser)
+        tuned = next((fit for fit in tried if reaches(fit.parts)), ours)
+    fits = {OURS: ours, TUNED: tuned} | fit_peers(model, X, *y, reaches=reaches)
+    best = min(value(fit.parts) for fit in fits.values())
+    return {side: fit for side, fit in fits.items() if goal - best <= slack * abs(best) or side not in (OURS, TUNED)}
 
 
-def _ratio(row: dict[str, float]) -> float:
-    peers = [seconds for side, seconds in row.items() if side != "ours"]
-    return min(peers, default=math.nan) / row.get("ours", math.nan)
+def _ratio(row: dict[str, float], ours: str = OURS) -> float:
+    peers = [seconds for side, seconds in row.items() if side not in (OURS, TUNED)]
+    return min(peers, default=math.nan) / row.get(ours, math.nan)
 
 
 def main() -> None:
-    rows = _rows(sys.argv[1:] or list(CONTESTS))
-    for name, row in rows.items():
-        print(f"{name:11} ratio {_ratio(row):5.2f} ", *(f"{side} {seconds:.2f} s " for side, seconds in row.items()))
-    print(f"fastest peer/ours: geometric mean {statistics.geometric_mean(map(_ratio, rows.values())):.2f}")
+    rows = []
+    for name, fits in _contests(sys.argv[1:] or list(CONTESTS)):
+        rows.append({side: fit.seconds for side, fit in fits.items()})
+        lines = (f"  {side:12}{fit.seconds:7.2f} s  {fit.settings}".rstrip() for side, fit in fits.items())
+        print(
+            f"{name}: ratio {_ratio(rows[-1]):.2f}, tuned {_ratio(rows[-1], TUNED):.2f}", *lines, sep="\n", flush=True
+        )
+    for ours in (OURS, TUNED):
+        if ratios := [ratio for row in rows if not math.isnan(ratio := _ratio(row, ours))]:
+            print(f"The fastest tuned library's time to the same objective, over {ours}: {spread_of(ratios)}")
 
 
 if __name__ == "__main__":

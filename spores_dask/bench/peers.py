@@ -1,27 +1,49 @@
-"""Our fits by other libraries, for `--peers` and for asv. A library that is not installed is left out."""
+"""Our fits by other libraries, for `--peers` and for asv. A library that is not installed is left out.
+
+Each peer is tried with every solver and precision that suits the data, and gets all cores.
+"""
 
 import copy
 import importlib.util
 import pkgutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import scipy.stats
 from dask.array.core import Array
+from threadpoolctl import threadpool_limits
 
 from ..cluster.timing import seconds_of
 from ..io.arrays import as_rows
 from ..models.feedback import confidence
 
+_BOTH, _DOUBLE = ("float64", "float32"), ("float64",)
+_TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
+_NARROW = 2000  # columns, up to which a solver that factors their dense products may win
+_LONG_FIT = 5.0  # seconds; a peer compiles nothing, so a first fit that is this long is as good as a second
+
+Parts = tuple[Any, Any]  # the factors of the rows and columns, coefficients and intercept, or a mean and axes
+
 
 class Fitted(NamedTuple):
     seconds: float
-    parts: tuple[
-        Any, Any
-    ]  # the factors of the rows and of the columns, the coefficients and intercept, or mean and axes
+    parts: Parts
+    settings: str = ""
+
+
+class Peer(NamedTuple):
+    estimator: str  # its full name, which begins with its library
+    settings: dict[str, Any]
+    dtypes: tuple[str, ...] = _BOTH
+    tolerance: str | None = None  # the setting that ends a fit, if no count of iterations does
+    tolerances: tuple[float, ...] = _TOLERANCES  # the loosest first
+
+    @property
+    def library(self) -> str:
+        return self.estimator.partition(".")[0]
 
 
 def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
@@ -31,30 +53,69 @@ def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
     return rows
 
 
-def fit_peers(ours: Any, X: Array, *y: Any, same_objective: bool = False) -> dict[str, Fitted]:
-    """By the peer's name. Each runs as many iterations as ours, or else is set to reach our objective."""
-    fitted, rows = {}, as_scipy(X)
+def fit_peers(ours: Any, X: Array, *y: Any, reaches: Callable[[Parts], bool] | None = None) -> dict[str, Fitted]:
+    """The fastest fit of each library.
+
+    With `reaches`, a fit counts only if it passes, and gets the loosest tolerance with which it does. Without, it
+    runs as many iterations as ours where their methods are the same, and otherwise until it converges.
+    """
+    rows = as_scipy(X)
     if type(ours).__name__ == "Recommender":
         rows.data = confidence(scipy.stats.gmean(rows.data[rows.data > 0]), rows.data)
     if ours.get_params().get("feedback") == "implicit":
         rows.data = 1 + ours.alpha * rows.data  # the peer takes confidences, and we counts
-    for name, estimator, settings in _peers(ours, same_objective):
-        if importlib.util.find_spec(name.split()[0]):
-            peer = pkgutil.resolve_name(f"{name.split()[0]}.{estimator}")
-            fitted[name] = timed_fit(peer(**settings), rows.tocsc() if name == "glum" else rows, *y)
-    return fitted
+    best: dict[str, tuple[Fitted, Peer, str]] = {}
+    for peer in _peers(ours, X.shape[1], converge=reaches is not None):
+        for dtype in peer.dtypes if importlib.util.find_spec(peer.library) else ():
+            for tried in _tightening(peer) if reaches else [peer]:
+                fitted = _timed_peer(tried, dtype, 1, rows, y)
+                if peer.library in best and fitted.seconds > best[peer.library][0].seconds:
+                    break
+                if reaches is None or reaches(fitted.parts):
+                    best[peer.library] = fitted, tried, dtype
+                    break
+    found = {}
+    for library, (fitted, peer, dtype) in best.items():
+        # implicit runs threads of its own, and its manual asks for one BLAS thread.
+        other = fitted if library == "implicit" else _timed_peer(peer, dtype, None, rows, y)
+        wins = other.seconds < fitted.seconds and (reaches is None or reaches(other.parts))
+        found[library] = other if wins else fitted
+    return found
 
 
-def timed_fit(model: Any, *data: Any) -> Fitted:
-    """The second fit of a new copy, since the first imports and compiles."""
+def timed_fit(model: Any, *data: Any, long: float = np.inf) -> Fitted:
+    """The second fit of a new copy, since the first imports and compiles. Or the first, if that is `long`."""
     parts = []
+
+    def once() -> float:
+        return seconds_of(lambda: parts.append(_fit(copy.deepcopy(model), *data)))
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        seconds = [seconds_of(lambda: parts.append(_fit(copy.deepcopy(model), *data))) for _ in range(2)]
-    return Fitted(seconds[1], parts[1])
+        seconds = first if (first := once()) > long else once()
+    return Fitted(seconds, parts[-1])
 
 
-def _fit(model: Any, *data: Any) -> tuple[Any, Any]:
+def _tightening(peer: Peer) -> list[Peer]:
+    if peer.tolerance is None:
+        return [peer]
+    return [peer._replace(settings=peer.settings | {peer.tolerance: own}) for own in peer.tolerances]
+
+
+def _timed_peer(peer: Peer, dtype: str, blas_threads: int | None, rows: Any, y: tuple[Any, ...]) -> Fitted:
+    estimator = pkgutil.resolve_name(peer.estimator)  # first, since a limit holds only for a BLAS that is loaded
+    settings = peer.settings | ({"dtype": dtype} if peer.library == "implicit" else {})
+    data = rows.astype("float32" if peer.library == "implicit" else dtype).asformat(
+        "csc" if peer.library == "glum" else "csr"
+    )
+    with threadpool_limits(blas_threads, user_api="blas"):
+        fitted = timed_fit(estimator(**settings), data, *y, long=_LONG_FIT)
+    chosen = [f"{key}={settings[key]}" for key in ("solver", "svd_solver", "dual", peer.tolerance) if key in settings]
+    threads = "one BLAS thread" if blas_threads else "all BLAS threads"
+    return fitted._replace(settings=", ".join([estimator.__name__, *chosen, dtype, threads]))
+
+
+def _fit(model: Any, *data: Any) -> Parts:
     match type(model).__name__:
         case "Recommender":
             return model.fit(*data).user_factors_, model.item_factors_
@@ -70,43 +131,41 @@ def _fit(model: Any, *data: Any) -> tuple[Any, Any]:
     return model.fit(*data).coef_, model.intercept_
 
 
-def _peers(ours: Any, same_objective: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each one's name, which begins with its library, its estimator in that library, and the settings."""
+def _peers(ours: Any, columns: int, converge: bool) -> Iterator[Peer]:
+    """The likeliest winner first, so that the others can be given up early."""
 
     def own(*names: str) -> dict[str, Any]:
         return {name: getattr(ours, name) for name in names}
 
-    def tight(**settings: Any) -> dict[str, Any]:
-        return settings if same_objective else {}
-
+    # Nothing checks a fit that need not converge, and in single precision a line search may give up early.
+    narrow, dtypes = columns <= _NARROW, _BOTH if converge else _DOUBLE
+    steps = {"max_iter": 1000 if converge else getattr(ours, "max_iter", None)}
     match type(ours).__name__:
-        case "PCA":
-            shared = own("n_components", "random_state") | {"svd_solver": "arpack"}
-            yield "sklearn", "decomposition.PCA", shared | {"tol": ours.tol**0.5}  # ARPACK is given its square
-        case "GLM" if ours.l1_ratio:
-            shared = own("family", "alpha", "l1_ratio")
-            yield "glum", "GeneralizedLinearRegressor", shared
         case "ALS" | "Recommender":
-            sized = {"factors": ours.n_components, "iterations": ours.max_iter, "random_state": 0}
-            yield (
-                "implicit",
-                "cpu.als.AlternatingLeastSquares",
-                sized | tight(regularization=ours.reg, dtype=np.float64),
-            )
-        case "PNMF":
+            sized = {"factors": ours.n_components, "iterations": ours.max_iter, "regularization": ours.reg}
+            yield Peer("implicit.cpu.als.AlternatingLeastSquares", sized | {"random_state": 0})
+        case "PNMF":  # no other solver has this loss
             method = {"beta_loss": "kullback-leibler", "solver": "mu", "init": "random"}
-            yield "sklearn", "decomposition.NMF", method | own("n_components", "max_iter", "tol", "random_state")
+            yield Peer("sklearn.decomposition.NMF", method | own("n_components", "max_iter", "tol", "random_state"))
+        case "PCA":
+            shared = own("n_components", "random_state")
+            searching = shared | {"svd_solver": "arpack", "tol": ours.tol**0.5}  # ARPACK is given its square
+            if ours.n_components < columns:
+                yield Peer("sklearn.decomposition.PCA", searching, dtypes, "tol", (1e-1, 1e-2, *_TOLERANCES))
+            if narrow:
+                yield Peer("sklearn.decomposition.PCA", shared | {"svd_solver": "covariance_eigh"}, dtypes)
         case "GLM":  # their steps are cheaper than Newton's, so they always run until they converge
-            yield "sklearn", "linear_model.PoissonRegressor", own("alpha") | tight(tol=1e-7, max_iter=999)
-            shared = own("family", "alpha") | {"l1_ratio": 0, "solver": "lbfgs"}
-            yield "glum", "GeneralizedLinearRegressor", shared | tight(gradient_tol=1e-7)
-        case "L2SVM":
-            shared = own("C", "fit_intercept", "max_iter") | tight(max_iter=1000)
-            yield "sklearn", "svm.LinearSVC", shared | {"dual": False}
-            if same_objective:
-                yield "sklearn dual", "svm.LinearSVC", shared | {"dual": True}
+            for solver in ["irls-cd"] if ours.l1_ratio else ["lbfgs", *["irls-ls"] * narrow]:
+                shared = own("family", "alpha", "l1_ratio") | {"solver": solver, "max_iter": 1000}
+                yield Peer("glum.GeneralizedLinearRegressor", shared, dtypes, "gradient_tol", (1e-2, *_TOLERANCES))
+            for solver in [] if ours.l1_ratio else ["lbfgs", *["newton-cholesky"] * narrow]:
+                shared = own("alpha") | {"solver": solver, "max_iter": 1000}
+                yield Peer("sklearn.linear_model.PoissonRegressor", shared, dtypes, "tol")
+        case "L2SVM":  # liblinear has double precision only
+            for dual in [True] * converge + [False]:
+                shared = own("C", "fit_intercept") | steps | {"dual": dual, "random_state": 0}
+                yield Peer("sklearn.svm.LinearSVC", shared, _DOUBLE, "tol", (1e-1, 1e-2, *_TOLERANCES))
         case "MLR":
-            shared = own("C", "max_iter") | tight(tol=1e-6, max_iter=999)
-            yield "sklearn", "linear_model.LogisticRegression", shared | {"solver": "newton-cg"}
-            if same_objective:
-                yield "sklearn lbfgs", "linear_model.LogisticRegression", shared | {"solver": "lbfgs"}
+            for solver in ["newton-cg", *["lbfgs", "sag"] * converge]:
+                shared = own("C") | steps | {"solver": solver, "random_state": 0}
+                yield Peer("sklearn.linear_model.LogisticRegression", shared, dtypes, "tol", (1e-2, *_TOLERANCES))

@@ -123,6 +123,8 @@ def summary(run: Run) -> list[str]:
         lines.append(f"Speed-up over the same source on stock Dask: {spread_of(speedups)}.{note}")
     if ratios := [min(row["peers"].values()) / median_seconds(row["optimized"]) for row in rows if row["peers"]]:
         lines.append(f"Speed-up over each fit's fastest specialised library, on one machine: {spread_of(ratios)}.")
+    for row in rows:
+        lines += [f"  {row['name']}: {name}'s {own}" for name, own in row.get("peer_settings", {}).items()]
     return lines
 
 

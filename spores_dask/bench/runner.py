@@ -84,10 +84,12 @@ def measure(
     if error > case.tolerance and wrong == []:
         wrong = _on_corner(case, operands, _LARGE_CORNER)[1]
     row["stages"] = [] if case.fit else time_stages(arrays, plan, repeats)
-    row["peers"] = {}
+    fits = {}
     if peers and case.fit:
         model, data = case.fit(operands)
-        row["peers"] = {name: fitted.seconds for name, fitted in fit_peers(model, *data).items()}
+        fits = fit_peers(model, *data)
+    row["peers"] = {library: fit.seconds for library, fit in fits.items()}
+    row["peer_settings"] = {library: fit.settings for library, fit in fits.items()}
     agrees = error <= case.tolerance and not wrong
     speedup = median_seconds(row["baseline"]) / median_seconds(row["optimized"]) if agrees and not obstacle else None
     return row | {"error": error, "wrong": wrong, "agrees": agrees, "speedup": speedup}
