@@ -20,8 +20,10 @@ def operands(m, n, entries):
     rng = np.random.default_rng(0)
 
     def scattered(*shape):
-        coords = np.unique([(size * rng.random(entries) ** 1.5).astype(int) for size in shape], axis=1)
-        return sp.coo_array((rng.integers(1, 6, coords.shape[1]) * 1.0, tuple(coords)), shape=shape)
+        drawn = [(size * rng.random(entries) ** 1.5).astype(int) for size in shape]
+        cells = np.sort(np.ravel_multi_index(drawn, shape))
+        cells = cells[np.diff(cells, prepend=-1) > 0]  # np.unique takes seconds
+        return sp.coo_array((rng.integers(1, 6, len(cells)) * 1.0, np.unravel_index(cells, shape)), shape=shape)
 
     def ragged(size):
         return tuple(np.diff(np.unique([0, size, *(size * np.array([0.07, 0.3, 0.34, 0.8])).astype(int)])).tolist())
