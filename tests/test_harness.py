@@ -1,26 +1,38 @@
-"""The harness's verdicts. Faults are planted in one side or both, and the third answer has to find them."""
+"""The harness: its verdicts on planted faults, its peers, a user's own benchmarks, and comparisons of runs."""
 
 import json
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
+from distributed import Client
 
+import spores_dask as sd
 from benchmarks import recommending, specialists
-from spores_dask.bench import benchmark, cases
+from spores_dask.bench import benchmark, benchmark_on, cases, peers, report
+from spores_dask.bench.answers import distance, error_between, fingerprint
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.comparison import compare
-from spores_dask.bench.data import SIZES, Operands, Size
+from spores_dask.bench.data import SIZES, Operands, Size, settled
 from spores_dask.bench.peers import fit_peers
-from spores_dask.bench.report import figures
-from spores_dask.bench.results import load_run, table, verdict
+from spores_dask.bench.report import figures, page
+from spores_dask.bench.results import load_run, summary, table, verdict
 from spores_dask.bench.runner import measure
-from spores_dask.bench.third_answer import third_answer
+from spores_dask.bench.stages import time_stages
+from spores_dask.bench.third_answer import third_answer, wrong_sides
+from spores_dask.cli import two_dasks
 from spores_dask.cli.main import main
+from spores_dask.cluster.connections import connected
 from spores_dask.models import serving
 from spores_dask.models.engine import Engine
+from spores_dask.runtime import jobs, stopwatch
+from spores_dask.runtime.chunks import coo
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -83,14 +95,15 @@ def test_a_fit_that_steps_wrongly_is_named_though_it_reports_its_true_loss(opera
 
 @pytest.mark.filterwarnings("error::spores_dask.exceptions.PoorFitWarning")
 @pytest.mark.parametrize("name", ["PCA", "Recommender"])
-def test_a_new_model_agrees_with_stock_dask_and_a_wrong_step_is_named(operands, monkeypatch, name):
+def test_a_model_agrees_with_numpy_on_both_sides_and_a_wrong_step_is_named(operands, monkeypatch, name):
     def build(engine, step, X, arguments):
         return right(engine, step, X if engine.optimize else 1.01 * X, arguments)
 
-    assert verdict(measure(CASES[name], operands, 1)) == "agree"
-    right = Engine._build
+    case, right = CASES[name], Engine._build
+    monkeypatch.setattr(operands, "iterations", 1)
+    answers = {side: case.run(operands, side == "optimized") for side in ("baseline", "optimized")}
     monkeypatch.setattr(Engine, "_build", build)
-    assert measure(CASES[name], operands, 1)["wrong"] == ["baseline"]
+    assert wrong_sides(case, operands, answers | {"faulty": case.run(operands, False)}) == ["faulty"]
 
 
 def test_the_recommenders_series_fail_on_lists_that_are_not_the_best(operands, monkeypatch):
@@ -157,4 +170,225 @@ def test_a_row_of_format_version_1_that_differs_loses_its_speedup(tmp_path):
 def test_peers_are_timed_beside_a_fit_and_reach_its_objective(operands, name):
     model, data = CASES[name].fit(operands)
     assert fit_peers(model, *data)["sklearn"].seconds > 0
-    assert {"ours", "sklearn"} <= specialists._seconds(specialists.CONTESTS[name](operands)).keys()
+    assert {"ours", "ours, tuned", "sklearn"} <= specialists.finishers(specialists.CONTESTS[name](operands)).keys()
+
+
+def test_a_peer_counts_with_its_fastest_settings_that_reach_the_objective(operands, monkeypatch):
+    def timed(peer, dtype, blas_threads, rows, y):
+        tried = peer.settings["solver"], peer.settings["tol"], dtype, blas_threads
+        seconds = (1 + (tried[0] != "lbfgs") + (dtype == "float64") + bool(blas_threads)) * -np.log10(tried[1])
+        return peers.Fitted(seconds, tried)
+
+    monkeypatch.setattr(peers, "_timed_peer", timed)
+    model, data = CASES["MLR"].fit(operands)
+    assert fit_peers(model, *data, reaches=lambda own: own[1] <= 1e-4)["sklearn"].parts == (
+        "lbfgs",
+        1e-4,
+        "float32",
+        None,
+    )
+    assert fit_peers(model, *data, reaches=lambda own: own[2] == "float64")["sklearn"].parts[:3] == (
+        "lbfgs",
+        1e-2,
+        "float64",
+    )
+    assert fit_peers(model, *data, reaches=lambda own: False) == {}
+
+
+def test_our_fit_does_not_count_if_it_stops_short_of_a_peers(operands):
+    contest = specialists.CONTESTS["L2SVM"](operands)
+    contest.ours.set_params(max_iter=1, tol=0)
+    assert list(specialists.finishers(contest)) == ["sklearn"]
+
+
+def test_the_summary_has_a_median_and_a_range_for_each_baseline():
+    run = load_run(FORMATS / "bench-v2.json")
+    row = run["rows"][0] | {"optimized": run["rows"][0]["optimized"] | {"seconds": [1.0]}}
+    run["rows"] = [row | {"speedup": own} for own in (0.5, 2, 1000, None)]
+    run["rows"][0]["peers"] = {"glum": 3.0, "sklearn": 7.0}
+    stock, libraries = summary(run)
+    assert "stock Dask: median 2.0x of 3, from 0.5x to 1000.0x, geometric mean 10.0x" in stock and "1 more" in stock
+    assert "fastest specialised library" in libraries and "3.0x" in libraries
+
+
+def own_row(expression, operands, limit=70, **options):
+    benchmark_on(lambda: operands, **options)(expression)
+    case = CASES[expression.__name__]
+    return measure(case, case.source.operands(), 1, limit)
+
+
+def test_own_operands_may_be_of_any_kind_and_are_checked_on_their_corner():
+    rng, shapes = np.random.default_rng(0), set()
+
+    def mine(d):
+        shapes.add((d.S.shape, d.T.shape))
+        return d.iterations * d.S.T @ d.T.sum(axis=2) + d.corner[:, None]
+
+    S = scipy.sparse.random_array((400, 60), density=0.1, rng=0)
+    row = own_row(mine, {"S": S, "T": rng.random((400, 2, 3), "f4"), "corner": da.ones(60), "iterations": 2})
+    assert verdict(row) == "agree" and shapes == {((400, 60), (400, 2, 3)), ((45, 45), (45, 2, 3))}
+    assert row["operands"] == "S 400 x 60 sparse float64, T 400 x 2 x 3 float32, corner 60 float64"
+
+
+def test_a_source_that_no_corner_suits_is_never_left_unchecked():
+    def picked(d):
+        return d.A[d.at].sum()
+
+    whole, small = ({"A": np.ones((n, 2)), "at": [0, n - 1]} for n in (2000, 9))
+    assert verdict(own_row(picked, whole)) == "agree, with no third answer"
+    assert verdict(own_row(picked, whole, 0, small=lambda: small)) == "agree on a corner"
+    with pytest.raises(ValueError, match="Nothing checks the result"):
+        own_row(picked, whole, 0)
+
+
+@pytest.mark.parametrize(
+    ("operands", "cause"),
+    [([np.ones(3)], "must return a dict"), ({"A": 3}, "at least one array"), ({"A": np.ones(3)}, "not computed")],
+)
+def test_a_mistake_in_a_benchmark_is_named(operands, cause):
+    with pytest.raises(TypeError, match=cause):
+        own_row(lambda d: d.A.compute(), operands)
+    with pytest.raises(TypeError, match="takes a function"):
+        benchmark_on(operands)
+
+
+def test_large_sparse_results_are_compared_without_their_zeros():
+    def huge(*cells):
+        return [coo(np.array([[5, 7, 9][: len(cells)]] * 2), np.array(cells), (10**6, 10**6))]
+
+    assert [error_between(huge(4.0, 2.0), huge(4.0, *own)) for own in ([2.0, 0.0], [2.0, 1.0])] == [0, 0.25]
+    same, moved = (
+        distance(fingerprint(huge(4.0, 2.0)), fingerprint(huge(*own))) for own in ([4.0, 2.0, 0.0], [2.0, 4.0])
+    )
+    assert same < 1e-12 and moved > 0.1
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_each_stage_is_given_the_time_that_was_spent_in_it(on_cluster, monkeypatch):
+    """The stopwatch's clock moves only within one stage, by a second for each slab."""
+
+    def run_stage(stage, *arguments):
+        if any(op.kind == "map" and op.attr.name == "tanh" for op in stage.ops):
+            slabs.append(stage)
+        return right(stage, *arguments)
+
+    right, slabs = jobs.run_stage, []
+    monkeypatch.setattr(jobs, "run_stage", run_stage)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: len(slabs)))
+    local = {"n_workers": 2, "threads_per_worker": 1, "processes": False, "dashboard_address": None}
+    with Client(**local, protocol="tcp", host="127.0.0.1") if on_cluster else connected("threads"):
+        (A,) = settled(da.ones((40, 30), chunks=(20, 30)))
+        array = da.tanh((A.T @ A).map_blocks(np.sort)).sum()
+        plan = sd.explain(array)
+        rows = {row["name"]: row for row in time_stages([array], plan, 1)}
+    assert len(plan.stages) > 1 and slabs
+    for stage in plan.stages:
+        expected = len(slabs) / 2 * ("tanh" in stage.formula)
+        assert (rows[stage.name]["seconds"], rows[stage.name]["predicted"]) == (expected, stage.seconds)
+    assert {"left to Dask", "the whole call, by the clock"} <= rows.keys() and ("transfers" in rows) == on_cluster
+    assert stopwatch.stop() == []
+
+
+def test_workers_in_other_processes_report_their_fused_stages(client):
+    (X,) = settled(sd.asarray(scipy.sparse.random_array((4000, 300), density=0.1, rng=0), (2000, 300)))
+    array = X.T @ da.tanh(X @ np.ones(300))
+    with dask.config.set({"spores.kernels": "always"}):
+        plan = sd.explain(array)
+        rows = [row for row in time_stages([array], plan, 1) if row["formulas"]]
+    assert all(row["seconds"] > 0 for row in rows) and len(rows) < len(plan.stages)
+    assert sum(row["predicted"] for row in rows) == pytest.approx(sum(stage.seconds for stage in plan.stages))
+
+
+@pytest.mark.parametrize(
+    ("change", "said", "regressed"),
+    [
+        (lambda row: None, "within the noise", False),
+        (lambda row: row["optimized"].update(seconds=[9, 10]), "REGRESSION: slower", True),
+        (lambda row: row["optimized"].update(seconds=[1e-9, 9, 10]), "within the noise", False),
+        (lambda row: row["baseline"].update(seconds=[90, 100]), "stock Dask is slower", False),
+        (lambda row: row.update(baseline={"skipped": "too slow"}), "> too slow", False),
+        (lambda row: row["outline"].append("left to Dask: why"), "+ left to Dask: why", False),
+        (lambda row: row.update(answer=fingerprint([np.ones(2)])), "shape changed", False),
+        (lambda row: row.update(operands="X 3 x 3 float64"), "other operands", False),
+        (lambda row: row.update(agrees=False, wrong=["baseline"]), "after: DIFFER: stock Dask is wrong", True),
+    ],
+)
+def test_a_comparison_says_what_changed(change, said, regressed):
+    old, new = (load_run(FORMATS / "bench-v3.json") for _ in range(2))
+    change(new["rows"][0])
+    text, found = compare(old, new)
+    assert said in text and found == regressed
+
+
+def test_every_format_version_opens_and_a_users_text_stays_text():
+    runs = [load_run(FORMATS / f"bench-v{n}.json") for n in (1, 2, 3)]
+    assert all(run["rows"][0]["name"] in page(run) for run in runs) and "the whole call" in table(runs[2])
+    runs[2]["rows"][0]["operands"] = runs[2]["rows"][0]["stages"][0]["formulas"][0] = "<script>"
+    assert page(runs[2]).count("&lt;script&gt;") == 2 and "<script>" not in page(runs[2])
+
+
+CHANGING = """
+import sys
+import numpy as np
+from beside import load
+from spores_dask.bench import benchmark_on
+
+IS_OLD = sys.prefix.endswith("old")
+
+@benchmark_on(load)
+def drifts(d):
+    return (d.A if IS_OLD else d.A * d.A).sum()
+
+@benchmark_on(load)
+def breaks(d):
+    return d.A.sum() if IS_OLD else d.B.sum()
+"""
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+
+
+def test_two_dasks_are_compared_on_a_users_file(offline, capsys, monkeypatch):
+    """pip finds the version that it is asked for among our packages, and so installs nothing."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("DASK_SPORES__DENSE", "always")
+    Path(name := "-my $(touch hacked); file.py").write_text(CHANGING)
+    Path("beside.py").write_text("import numpy\ndef load(): return {'A': numpy.full((9, 4), 2.0)}")
+    arguments = ["custom", f"--include={name}", "--repeats=1", "--out=run", "--dask", dask.__version__, sys.executable]
+    assert main(["bench", *arguments]) == 1
+    said = capsys.readouterr().out
+    assert re.search(r"drifts .*REGRESSION: another answer", said) and "the plan changed" in said
+    assert re.search(r"breaks .*REGRESSION: failed", said) and "after: AttributeError" in said
+    assert [verdict(row) for row in load_run("run-old.json")["rows"]] == ["agree"] * 2 and not Path("hacked").exists()
+
+
+@pytest.mark.parametrize(("again", "status"), [(9.0, 1), (1.0, 0)])
+def test_a_slower_time_counts_only_if_it_is_slower_again(offline, monkeypatch, again, status):
+    def run_in(choice, *_):
+        run = load_run(FORMATS / "bench-v3.json")
+        run["rows"][0]["optimized"]["seconds"] = [seconds[choice].pop(0)]
+        return run
+
+    seconds = {"1.0": [1.0, 1.1], "2.0": [8.0, again]}
+    monkeypatch.setattr(two_dasks, "python_for", lambda *_: sys.executable)
+    monkeypatch.setattr(two_dasks, "_run_in", run_in)
+    monkeypatch.setattr(report, "page", lambda run: "")
+    assert main(["bench", "--out=run", "--dask", "1.0", "2.0"]) == status
+    assert load_run("run-new.json")["rows"][0]["optimized"]["seconds"] == [8.0, again]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["2025.5.1", "2026.1.0; touch hacked"], "is neither a version of Dask"),
+        (["1999.1.1", "2025.5.1"], "pip cannot install Dask 1999.1.1"),
+        (["true", "2025.5.1"], "true is not a Python"),
+        (["2025.5.1", "2026.1.0", "--scheduler", "cluster.json"], "one version of Dask"),
+    ],
+)
+def test_a_bad_choice_of_dask_is_named(offline, capsys, arguments, cause):
+    assert main(["bench", "als_loss", "--dask", *arguments]) == 2
+    assert cause in capsys.readouterr().err and not list(Path().iterdir())

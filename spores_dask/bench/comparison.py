@@ -8,7 +8,7 @@ from dask.utils import format_time
 
 from .answers import distance
 from .results import Run, aligned, verdict
-from .runner import median_seconds
+from .runner import SIDES, median_seconds
 
 NOISE = 0.25  # a change of less than this share is never a regression
 _STEADY = "within the noise"
@@ -41,6 +41,17 @@ def compare(old: Run, new: Run, same_answers: bool = False) -> tuple[str, bool]:
     ]
     text = "\n".join([", ".join(versions) or "The versions are the same.", aligned(lines), *notes])
     return text, any(line[-1].startswith("REGRESSION") for line in lines)
+
+
+def changed_times(old: Run, new: Run) -> list[str]:
+    """The benchmarks that give the same answer as before, in another time on either side."""
+    before, names = {row["name"]: row for row in old["rows"] if row.get("agrees")}, []
+    for b in (row for row in new["rows"] if row.get("agrees") and row["name"] in before):
+        a = before[b["name"]]
+        timed = (side for side in SIDES if "seconds" in a[side] and "seconds" in b[side])
+        if not _answer_change(a, b) and any(_trend(a[side], b[side]) != _STEADY for side in timed):
+            names.append(b["name"])
+    return names
 
 
 def _judged(a: Row, b: Row, same_answers: bool) -> tuple[str, str, str, str]:
@@ -76,9 +87,9 @@ def _answer_change(a: Row, b: Row) -> float:
 
 
 def _notes(a: Row, b: Row) -> Iterator[str]:
-    for when, row in (("before", a), ("after", b)):
-        if not row.get("agrees"):
-            yield f"{when}: {row.get('failed') or verdict(row)}"
+    first, second = (None if row.get("agrees") else row.get("failed") or verdict(row) for row in (a, b))
+    faults = {"in both": first} if first == second else {"before": first, "after": second}
+    yield from (f"{when}: {fault}" for when, fault in faults.items() if fault)
     if "failed" in a or "failed" in b:
         return
     if a["operands"] != b["operands"]:

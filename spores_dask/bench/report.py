@@ -8,7 +8,19 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .results import HEADINGS, STAGE_HEADINGS, STAGE_NOTE, Run, stage_rows, summary, table_rows, title, training_rows
+from ..io.atomic import write_atomically
+from .results import (
+    HEADINGS,
+    STAGE_HEADINGS,
+    STAGE_NOTE,
+    Run,
+    save_run,
+    stage_rows,
+    summary,
+    table_rows,
+    title,
+    training_rows,
+)
 from .runner import SIDES
 
 _SIDE_NAMES = {"baseline": "stock Dask", "optimized": "optimized"}
@@ -17,6 +29,12 @@ _STYLE = (
     "td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}"
     "img{max-width:100%}"
 )
+
+
+def save_with_page(run: Run, prefix: str) -> None:
+    save_run(run, prefix + ".json")
+    with write_atomically(prefix + ".html", overwrite=True) as file:
+        file.write(page(run).encode())
 
 
 def page(run: Run) -> str:

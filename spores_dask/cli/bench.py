@@ -23,8 +23,9 @@ from ..bench.runner import BASELINE_SECONDS, measure
 from ..cluster.connections import connected
 from ..config import settings
 from ..cost.machine import current_machine
-from ..io.atomic import check_outputs, write_atomically
+from ..io.atomic import check_outputs
 from ..io.files import find_parts
+from . import two_dasks
 from .options import add_overwrite, add_scheduler, positive
 
 
@@ -57,7 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", metavar="PREFIX", help="writes PREFIX.json and PREFIX.html (default: bench- and the time)"
     )
     add_overwrite(parser)
-    parser.add_argument(
+    comparing = parser.add_mutually_exclusive_group()
+    comparing.add_argument(
+        "--dask",
+        nargs=2,
+        metavar=("OLD", "NEW"),
+        help="run with two versions of Dask, which pip installs for the run, or with two Pythons; say what changed",
+    )
+    comparing.add_argument(
         "--compare",
         nargs=2,
         metavar=("OLD", "NEW"),
@@ -68,12 +76,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.compare:
-        text, regressed = compare(*map(load_run, options.compare))
+        old, new = map(load_run, options.compare)
+        text, regressed = compare(old, new)
         print(text)
         return int(regressed)
     cases, points, trains = _selected(options)
     now = datetime.datetime.now().replace(microsecond=0)
     prefix = (options.out or f"bench-{now:%Y%m%d-%H%M%S}").removesuffix(".json").removesuffix(".html")
+    if options.dask:
+        return two_dasks.run(options, prefix)
     check_outputs([prefix + ".json", prefix + ".html"], [options.data, *options.include], options.overwrite)
     with connected(options.scheduler):
         data, shared = "own operands", None
@@ -88,7 +99,9 @@ def run(options: argparse.Namespace) -> int:
             "data": data,
             "target": options.scheduler if options.scheduler in ("threads", "local") else "a cluster",
             "threads": current_machine(settings()).threads,
-            "versions": {name: version(name) for name in ("spores-dask", "dask", "sparse", "numba", "numpy")},
+            "versions": {
+                name: version(name) for name in ("spores-dask", "dask", "distributed", "sparse", "numba", "numpy")
+            },
             "complete": False,
             "rows": [],
             "scaling": [],
@@ -154,10 +167,8 @@ def _row(
 
 
 def _finish(results: Run, prefix: str) -> None:
-    from ..bench.report import page
+    from ..bench.report import save_with_page
 
-    save_run(results, prefix + ".json")
-    with write_atomically(prefix + ".html", overwrite=True) as file:
-        file.write(page(results).encode())
+    save_with_page(results, prefix)
     print(f"{results['data']}, on {results['target']} with {results['threads']} threads\n{table(results)}")
     print(f"Saved {prefix}.json and {prefix}.html")
