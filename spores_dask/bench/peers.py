@@ -157,7 +157,8 @@ def _peers(ours: Any, columns: int, converge: bool) -> Iterator[Peer]:
         case "GLM":  # their steps are cheaper than Newton's, so they always run until they converge
             for solver in ["irls-cd"] if ours.l1_ratio else ["lbfgs", *["irls-ls"] * narrow]:
                 shared = own("family", "alpha", "l1_ratio") | {"solver": solver, "max_iter": 1000}
-                yield Peer("glum.GeneralizedLinearRegressor", shared, dtypes, "gradient_tol", (1e-2, *_TOLERANCES))
+                usable = dtypes if solver == "lbfgs" else _DOUBLE  # in float32 its inner loop stalls for minutes
+                yield Peer("glum.GeneralizedLinearRegressor", shared, usable, "gradient_tol", (1e-2, *_TOLERANCES))
             for solver in [] if ours.l1_ratio else ["lbfgs", *["newton-cholesky"] * narrow]:
                 shared = own("alpha") | {"solver": solver, "max_iter": 1000}
                 yield Peer("sklearn.linear_model.PoissonRegressor", shared, dtypes, "tol")
