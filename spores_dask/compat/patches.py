@@ -1,6 +1,7 @@
 """What importing the package changes in other libraries, besides `dask_hook`."""
 
 from .concatenation import allow_mixed_concatenation, allow_mixed_stacking
+from .empty_arrays import compile_for_entries_only
 from .fill_values import keep_fill_values
 from .indexing import allow_sparse_indexing, keep_assigned_layers
 from .large_graphs import allow_data_in_graphs
@@ -21,6 +22,8 @@ def apply_patches() -> None:
         allow_stacked_solves()
     with patching("sparse will compile its functions again in every process"):
         cache_sparse_functions()
+    with patching("sparse will compile its functions for empty arrays too"):
+        compile_for_entries_only()
     with patching("Dask will warn of large graphs when data comes from the client's memory"):
         allow_data_in_graphs()
     with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):
