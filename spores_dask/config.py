@@ -1,10 +1,15 @@
 """Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
 
 import os
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import dask
+from dask.utils import parse_bytes
+
+IMPORTED_AT = time.time()  # a source file that is newer may not be the code that runs
 
 
 class Settings(NamedTuple):
@@ -37,7 +42,7 @@ _CHOICES = {
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
 }
-_OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
+_OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
 
 dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
@@ -49,6 +54,17 @@ def settings() -> Settings:
     for key, value in given.items():
         _check(key, value)
     return Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
+
+
+def plan_cache_bytes() -> int:
+    return _bytes(dask.config.get("spores.plan-cache", _DEFAULTS["plan_cache"]))
+
+
+def _bytes(size: Any) -> int:
+    with suppress(AttributeError, ValueError, OverflowError):
+        if size is not True and (count := parse_bytes(size or 0)) >= 0:
+            return count
+    raise ValueError(f"spores.plan-cache must be a size such as '100 MB', or 0, not {size!r}")
 
 
 def _check(key: str, value: Any) -> None:
@@ -67,3 +83,5 @@ def _check(key: str, value: Any) -> None:
         raise ValueError(f"{name} must be a mapping such as calibrate() returns, not {value!r}")
     if key == "cache_dir" and not isinstance(value, str | os.PathLike | None):
         raise ValueError(f"{name} must be a path, not {value!r}")
+    if key == "plan_cache":
+        _bytes(value)

@@ -26,7 +26,9 @@ def strict(tmp_path_factory):
         tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else tmp_path_factory.getbasetemp()
     )
     cache = dask.config.get("spores.cache-dir", None) or str(run / "cache")
+    # So do the programs that tests start with their plans. Here, a test that looks at planning has to see it happen.
     with (
+        dask.config.set({"spores.plan-cache": 0}),
         dask.config.set({"spores.strict": True, "spores.dense": "always", "spores.cache-dir": cache}),
         mock.patch.dict(os.environ, DASK_SPORES__CACHE_DIR=cache),
     ):

@@ -59,7 +59,7 @@ def test_trouble_in_highs_leaves_the_greedy_plan(loss, monkeypatch, method, answ
 
 PROGRAM = """
 import multiprocessing, dask, dask.array as da, highspy, numpy as np, scipy.sparse, spores_dask as sd
-dask.config.set({"spores.strict": True, "spores.kernels": "never"})
+dask.config.set({"spores.strict": True, "spores.kernels": "never", "spores.plan-cache": 0})
 X = sd.asarray(scipy.sparse.random_array((20_000, 5000), density=1e-2, rng=0))
 
 def solve():

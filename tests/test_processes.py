@@ -33,8 +33,8 @@ def test_a_lost_private_name_gives_a_warning_and_stock_dask():
     run("lost_names.py")
 
 
-def test_first_use_from_threads_with_little_memory_and_ascii_output():
-    printed = run("first_use.py", PYTHONIOENCODING="ascii")
+def test_first_use_from_threads_with_little_memory_and_ascii_output(tmp_path):
+    printed = run("first_use.py", PYTHONIOENCODING="ascii", DASK_SPORES__CACHE_DIR=str(tmp_path))
     assert "sum_" in printed and r"\u03bb: 500" in printed
 
 

@@ -26,6 +26,7 @@ from ..lift.lifting import Lifted, Lifting, lift
 from ..lower.lowering import Lowered, lower
 from ..plan.planner import Problem, plan
 from .cliffs import cliffs
+from .plan_files import kept_or_made
 
 CACHED_PLANS = 256
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
@@ -36,7 +37,7 @@ _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock(), info=True)
 def solve(problem: Problem) -> Lowered:
-    return lower(plan(problem))
+    return kept_or_made(problem, lambda own: lower(plan(own)))
 
 
 class Rewriting:
