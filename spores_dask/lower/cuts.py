@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +71,14 @@ def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
     return frozenset(stage.target for stage in group.values() if stage.target in needed)
 
 
+def kept_by_each(pipeline: Pipeline, groups: Sequence[Group]) -> list[frozenset[int]]:
+    """`kept_buffers` of all the groups, in one pass."""
+    maker = {stage.target: n for n, group in enumerate(groups) for stage in group.values()}
+    loads = ((n, op.attr) for n, group in enumerate(groups) for stage in group.values() for op in stage.loads)
+    needed = {buffer for n, buffer in loads if maker.get(buffer) != n} | {ref.node for ref in pipeline.outputs}
+    return [frozenset(stage.target for stage in group.values() if stage.target in needed) for group in groups]
+
+
 class Cutter:
     """Prices the cuts of one group.
 
@@ -82,6 +90,7 @@ class Cutter:
         self,
         pipeline: Pipeline,
         group: Group,
+        kept: Collection[int],
         inputs: Sequence[Input],
         outputs: Sequence[Output],
         machine: Machine,
@@ -100,9 +109,9 @@ class Cutter:
         steps = [pipeline.steps[at] for at in group]
         self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
         self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
-        made, kept = {stage.target for stage in group.values()}, kept_buffers(pipeline, group)
-        self.traffic = {
-            _Traffic(b, pipeline.nbytes(b), _axes(stage, labels), self.leaves.get(b), b in made)
+        made = {stage.target for stage in group.values()}
+        self.traffic = {  # in order, so that sums over it round alike in every process
+            _Traffic(b, pipeline.nbytes(b), _axes(stage, labels), self.leaves.get(b), b in made): None
             for stage in group.values()
             for b, labels in accesses(stage)
             if b not in made or (b in kept and b == stage.target)
@@ -110,6 +119,16 @@ class Cutter:
         copying = {b: self._copying(stage, b, labels) for stage in group.values() for b, labels in accesses(stage)}
         outside = {item.buffer for item in self.traffic}
         self.dense_seconds += sum(pipeline.stored[b] * copying[b] for b in outside) * machine.element
+
+    @property
+    def likeness(self) -> Hashable:
+        """All that `best` depends on. It is equal for the repeated groups of a long program."""
+        guides = tuple((own.edges.tobytes(), own.filled.tobytes(), own.rigid) for own in self.guides)
+        traffic = tuple(
+            (*rest, self.pipeline.buffers[buffer], self.beside.get(buffer), buffer in self.at_hand)
+            for buffer, *rest in self.traffic
+        )
+        return guides, traffic, self.agreed, self.sparse_seconds, self.dense_seconds
 
     def best(self) -> Cut:
         """The fastest cut among those that fit in memory, or else the one that comes closest."""

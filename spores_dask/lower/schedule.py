@@ -1,13 +1,13 @@
 """Makes the physical choices for a pipeline, by predicted time: its layout, and what to recompute."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
 from ..ir.loops import Loop
-from .cuts import Cut, Cutter, kept_buffers
+from .cuts import Cut, Cutter, kept_by_each
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes
 from .stages import Pipeline
 from .unsharing import unshare
@@ -78,15 +78,19 @@ def _schedule(
             and (axis := loop.cut_axis(inputs[slot].shape, inputs[slot].sparse)) is not None
         ):
             beside[buffer] = axis
-    for group in group_steps(pipeline, layout):
-        cutter = Cutter(pipeline, group, inputs, outputs, machine, loop, beside, at_hand)
-        groups.append((group, cut := cutter.best()))
+    grouped, cuts = group_steps(pipeline, layout), dict[Hashable, Cut]()
+    kept_by = kept_by_each(pipeline, grouped)
+    for group, own in zip(grouped, kept_by, strict=True):
+        cutter = Cutter(pipeline, group, own, inputs, outputs, machine, loop, beside, at_hand)
+        if (likeness := cutter.likeness) not in cuts:
+            cuts[likeness] = cutter.best()
+        groups.append((group, cut := cuts[likeness]))
         at_hand = at_hand | {item.buffer for item in cutter.traffic} if cut.tasks == 1 else set()
         if cut.edges == (cutter.agreed,):
             axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
             beside |= {buffer: axis for buffer, axis in axes if axis is not None}
     results = {ref.node for ref in pipeline.outputs}
-    kept = [pipeline.nbytes(b) for group, _ in groups for b in kept_buffers(pipeline, group) - results]
+    kept = [pipeline.nbytes(b) for own in kept_by for b in own - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
     singles = sum(cut.tasks == 1 for _, cut in groups)
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)

@@ -16,11 +16,13 @@ from .extract.chosen import chosen_program
 from .extract.extractor import Extraction, extract
 from .extract.options import Options
 from .extract.partitions import for_partitions
+from .floor import floor_of
 from .search.budget import Budget
 from .search.explore import Search
 
 _ILP_RUNS, _ILP_LEAST = 10, 0.01  # the solver gets no more time than ten runs of the plan would take
 _SEARCH_ABOVE = 50e-6  # if no operator takes this long, there is nothing to gain
+_NEAR = 1.2  # times the floor: no search could make such a plan much faster
 _ANY_GAIN = 1.001  # more than rounding in the prices
 _SHARES = {"reorder": 0.35, "expand": 0.35, "improve": 0.3}  # of the budget, so that no phase starves another
 
@@ -61,23 +63,30 @@ def plan(problem: Problem) -> Planned:
             options = Options(forms, inputs, Rates(machine), loop)
             return extract(options, search.outputs, outputs, budgets["improve"], ceiling, by_nonzeros)
 
+    def is_near_floor(found: Extraction) -> bool:
+        """Each call also has a fixed cost. Among workers there is traffic to save, which these prices leave out."""
+        fixed = machine.call * machine.threads
+        return floor > 0 and machine.workers <= 1 and found.price + fixed <= _NEAR * (floor + fixed)
+
+    floor = floor_of(search.program, inputs, Rates(machine), loop) if settings.cost == "partitions" else 0.0
     best = cheapest(math.inf)
     assert best is not None
     candidates = {"as written": best}
     # Whether a result is sparse follows from what was written, not from what the search finds.
     outputs = tuple(o._replace(sparse=o.sparse or sparse) for o, sparse in zip(outputs, best.sparse, strict=True))
-    if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()):
+    if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()) and not is_near_floor(best):
         with timed(timings, "saturation"):
             explored = search.reorder(budgets["reorder"])
         widest = (explored and cheapest(best.price)) or best
         if widest.price * _ANY_GAIN < best.price:
             best = candidates["reordered"] = widest
         with timed(timings, "saturation"):
-            explored = settings.expand and search.expand(chosen_program(best), budgets["expand"])
+            may_win = best.price > settings.expand_gain * floor
+            explored = settings.expand and may_win and search.expand(chosen_program(best), budgets["expand"])
         if explored and (found := cheapest(best.price)) and found.price * settings.expand_gain < best.price:
             best = widest = candidates["expanded"] = found
         seconds = min(settings.ilp_time_limit, _ILP_RUNS * best.price, settings.time_budget)
-        if settings.extraction == "ilp" and seconds > _ILP_LEAST:
+        if settings.extraction == "ilp" and seconds > _ILP_LEAST and not is_near_floor(best):
             with timed(timings, "ilp"):
                 best = candidates[list(candidates)[-1]] = best.solved(seconds)
                 if machine.workers > 1 and settings.cost == "partitions":

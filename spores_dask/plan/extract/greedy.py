@@ -1,13 +1,14 @@
 """A first choice, cheapest goal first, and its improvement one switch at a time."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..search.budget import Budget
 from .options import Choice, Goal, Option
 
 _GOAL_SECONDS = 1.5e-6  # to order and price one goal of a trial
+_ROUNDING = 1e-9
 
 
 def greedy(options: dict[Goal, list[Option]]) -> Choice:
@@ -74,7 +75,7 @@ def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[G
     choice = dict(choice)
     used = in_order(choice, roots)
     assert used is not None
-    best, improved = price(used), True
+    best, uses, improved = price(used), _uses(used, roots), True
     while improved:
         improved = False
         for goal in list(used):
@@ -84,11 +85,32 @@ def improve(choice: Choice, options: dict[Goal, list[Option]], roots: Sequence[G
                 before = choice[goal]
                 if option == before or option.price >= best or not all(need in choice for need in option.needs):
                     continue
+                if _change(choice, uses, before, option, budget) >= -best * _ROUNDING:
+                    continue
                 choice[goal] = option
                 trial = in_order(choice, roots)
                 budget.spend(len(used) * _GOAL_SECONDS)
-                if trial is not None and (cost := price(trial)) < best * (1 - 1e-9):
-                    used, best, improved = trial, cost, True
+                if trial is not None and (cost := price(trial)) < best * (1 - _ROUNDING):
+                    used, best, uses, improved = trial, cost, _uses(trial, roots), True
                 else:
                     choice[goal] = before
     return used
+
+
+def _uses(used: Choice, roots: Sequence[Goal]) -> Counter[Goal]:
+    return Counter([*roots, *(need for option in used.values() for need in option.needs)])
+
+
+def _change(choice: Choice, uses: Counter[Goal], old: Option, new: Option, budget: Budget) -> float:
+    """In the plan's price, if a switch makes no cycle. Only the goals that come or go are visited, so a switch takes
+    no longer in a long program."""
+    change, counts = new.price - old.price, dict[Goal, int]()
+    for step, pending in ((1, list(new.needs)), (-1, list(old.needs))):
+        for goal in pending:
+            before = counts.get(goal, uses[goal])
+            counts[goal] = before + step
+            if not (before and counts[goal]):
+                change += step * choice[goal].price
+                pending += choice[goal].needs
+        budget.spend(len(pending) * _GOAL_SECONDS)
+    return change

@@ -1,5 +1,6 @@
 """The paper's integer program, on HiGHS: a binary for each goal and each option, and no cycles."""
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import connected_components
 
 from .greedy import in_order, price
 from .options import Choice, Goal, Option
@@ -38,17 +38,11 @@ def _prune(
     options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float
 ) -> dict[Goal, list[Option]]:
     """Drops each option that, with its dearest chain of needs, already costs more than the incumbent."""
-    floor = dict.fromkeys(options, np.inf)
+    floor = _floors(options)
 
     def least(option: Option) -> float:
         return option.price + max((floor.get(need, np.inf) for need in option.needs), default=0.0)
 
-    changed = True
-    while changed:
-        changed = False
-        for goal in reversed(options):
-            if (low := min(map(least, options[goal]), default=np.inf)) < floor[goal]:
-                floor[goal], changed = low, True
     kept: dict[Goal, list[Option]] = {}
     pending = list(roots)
     while pending:
@@ -58,6 +52,27 @@ def _prune(
                 kept[goal].append(incumbent[goal])
             pending += [need for option in kept[goal] for need in option.needs]
     return kept
+
+
+def _floors(options: dict[Goal, list[Option]]) -> dict[Goal, float]:
+    """The least that each goal's dearest chain can cost. Goals are settled cheapest first, so the need that an option
+    waits for last is its dearest."""
+    flat = [(goal, option) for goal, own in options.items() for option in own]
+    missing, users = [len(option.needs) for _, option in flat], defaultdict(list)
+    for at, (_, option) in enumerate(flat):
+        for need in option.needs:
+            users[need].append(at)
+    heap = sorted((option.price, at) for at, (_, option) in enumerate(flat) if not option.needs)
+    floor: dict[Goal, float] = {}
+    while heap:
+        low, at = heapq.heappop(heap)
+        if (goal := flat[at][0]) not in floor:
+            floor[goal] = low
+            for user in users[goal]:
+                missing[user] -= 1
+                if not missing[user]:
+                    heapq.heappush(heap, (low + flat[user][1].price, user))
+    return floor
 
 
 class _Model:
@@ -128,6 +143,8 @@ class _Model:
 
 
 def _components(count: int, edges: list[tuple[int, int]]) -> np.ndarray:
+    from scipy.sparse.csgraph import connected_components  # which loads scipy.linalg, in a tenth of a second
+
     ends = np.array(edges, int).reshape(-1, 2).T
     graph = scipy.sparse.csr_array((np.ones(len(edges)), tuple(ends)), shape=(count, count))
     return connected_components(graph, connection="strong")[1]

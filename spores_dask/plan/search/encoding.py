@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 from ...ir.functions import Call
 from ...ir.inputs import Input
@@ -20,6 +21,13 @@ def _rational(value: Fraction | int) -> str:
     return f'(bigrat (from-string "{value.numerator}") (from-string "{value.denominator}"))'
 
 
+class Encoded(NamedTuple):
+    """A region. Its text numbers the values as they occur, so it is the same for each repetition of an expression."""
+
+    text: str  # commands that put it into an e-graph
+    values: tuple[int, ...]  # by that number
+
+
 class Encoding:
     """Translates the regions of one program, whose nodes have the given values."""
 
@@ -29,29 +37,32 @@ class Encoding:
         self._indices: dict[tuple[int, int], int] = {}  # by size, and count among those of that size
         self._functions: dict[tuple[Call, str], int] = {(RECIPROCAL, FLOAT): 0}
         self._facts: dict[str, None] = {}
+        self._numbers: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}  # of the region's indices
         self._atoms: set[int] = set()
         self._width = LEAST_WIDTH
 
-    def encode(self, root: int, atoms: set[int]) -> str:
-        """Commands that put the region into an e-graph."""
-        self._facts, self._atoms, self._width = {}, atoms, LEAST_WIDTH
+    def encode(self, root: int, atoms: set[int]) -> Encoded:
+        self._facts, self._numbers, self._sizes, self._atoms, self._width = {}, {}, {}, atoms, LEAST_WIDTH
         taken = Counter[int]()
         self._operator(root, [self._fresh(size, taken) for size in self.nodes[root].shape], taken, MAP_DEPTH)
-        sizes = [f"(set (size {index}) {_rational(size)})" for (size, _), index in self._indices.items()]
-        return "\n".join([f"(set (width) {self._width})", *sizes, *self._facts])
+        sizes = [f"(set (size {index}) {_rational(size)})" for index, size in sorted(self._sizes.items())]
+        return Encoded("\n".join([f"(set (width) {self._width})", *sizes, *self._facts]), tuple(self._numbers))
 
     def _fresh(self, size: int, taken: Counter[int]) -> int:
         taken[size] += 1
-        return self._indices.setdefault((size, taken[size]), len(self._indices))
+        index = self._indices.setdefault((size, taken[size]), len(self._indices))
+        self._sizes[index] = size
+        return index
 
     def _relation(self, at: int, indices: Sequence[int]) -> str:
         value, listed = self.graph.find(self.values[at]).relabel(indices), "(Nil)"
         for index in reversed(value.labels):
             listed = f"(Cons {index} {listed})"
-        node = self.nodes[at]
+        node, number = self.nodes[at], self._numbers.setdefault(value.node, len(self._numbers))
         if node.op == "leaf" and self.inputs[node.attr].sparse and len(node.shape) > 1:
-            self._facts[f"(sparse-input {value.node})"] = None
-        return f"(Rel {value.node} {listed})"
+            self._facts[f"(sparse-input {number})"] = None
+        return f"(Rel {number} {listed})"
 
     def _term(self, at: int, indices: Sequence[int], taken: Counter[int], maps: int) -> str:
         node = self.nodes[at]
@@ -105,9 +116,9 @@ class Encoding:
         self._facts[f"(union {name} {term})"] = None
         return name
 
-    def decode(self, tables: Tables) -> None:
-        """Adds every term of the e-graph to the value graph."""
-        rows = list(self._rows(tables))
+    def decode(self, tables: Tables, values: Sequence[int]) -> None:
+        """Adds every term of a region's e-graph to the value graph."""
+        rows = list(self._rows(tables, values))
         users = defaultdict(list)
         missing = [len(set(children)) for _, children, _ in rows]
         for at, (_, children, _) in enumerate(rows):
@@ -127,18 +138,18 @@ class Encoding:
                 if not missing[user]:
                     ready.append(user)
 
-    def _rows(self, tables: Tables) -> Iterable[tuple[int, Sequence[int], Callable[..., Ref]]]:
+    def _rows(self, tables: Tables, values: Sequence[int]) -> Iterable[tuple[int, Sequence[int], Callable[..., Ref]]]:
         """Each term's class, its children's classes, and how to make its value from theirs."""
         graph, functions = self.graph, list(self._functions)
         sizes = [size for size, _ in self._indices]
         lists = {owner: pair for *pair, owner in tables["Cons"] + tables["Nil"]}
-        for value, rest, owner in tables["Rel"]:
+        for number, rest, owner in tables["Rel"]:
             indices = []
             while lists.get(rest):
                 index, rest = lists[rest]
                 indices.append(index)
             if rest in lists:
-                yield owner, (), partial(graph.distinct, Ref(value, tuple(indices)))
+                yield owner, (), partial(graph.distinct, Ref(values[number], tuple(indices)))
         for constant, owner in tables["Const"]:
             yield owner, (), partial(graph.const, constant)
         for i, j, owner in tables["Delta"]:

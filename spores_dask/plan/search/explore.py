@@ -65,7 +65,8 @@ class Search:
                 self._seed(rewritten.program, own, regions, expanding=True)
                 if rewritten is innermost:
                     self._saturate(rewritten.program, own, regions, "reorder-and-expand", budget)
-        self.graph.flatten_sums()
+        if found:
+            self.graph.flatten_sums()
         return found
 
     def _prepare(self, program: Program, values: dict[int, Ref]) -> tuple[Program, dict[int, Ref]]:

@@ -9,15 +9,18 @@ from .encoding import Encoding
 from .regions import Regions
 from .rules.equalities import declarations
 
+_RELATIONS = files(__package__).joinpath("relations.egg").read_text()
+
 
 def saturate(encoding: Encoding, regions: Regions, ruleset: str, settings: Settings, budget: Budget) -> None:
     """Adds what the ruleset finds to the encoding's value graph."""
     if not regions.roots or not budget.allows_more():
         return
     sampled = settings.matching == "sample"
+    encoded = [encoding.encode(root, regions.atoms) for root in regions.roots]
     found, budget.left = egraph.saturate(
-        files(__package__).joinpath("relations.egg").read_text() + declarations(sampled),
-        [encoding.encode(root, regions.atoms) for root in regions.roots],
+        _RELATIONS + declarations(sampled),
+        [region.text for region in encoded],
         ruleset,
         sampled,
         int(settings.iteration_limit),
@@ -25,5 +28,5 @@ def saturate(encoding: Encoding, regions: Regions, ruleset: str, settings: Setti
         budget.left,
     )
     budget.allows_more()
-    for tables in found:
-        encoding.decode(tables)
+    for tables, region in zip(found, encoded, strict=False):
+        encoding.decode(tables, region.values)
