@@ -1,12 +1,16 @@
 """Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import dask
+from dask.utils import parse_bytes
+
+IMPORTED_AT = time.time()  # a source file that is newer may not be the code that runs
 
 
 class Settings(NamedTuple):
@@ -41,7 +45,7 @@ _CHOICES = {
     "kernels": ("auto", "always", "never"),
     "precision": ("double", "input"),
 }
-_OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "machine": {}}
+_OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
 _input_precision = ContextVar("input_precision", default=False)
 
@@ -67,6 +71,17 @@ def input_precision(wanted: bool) -> Iterator[None]:
         _input_precision.reset(token)
 
 
+def plan_cache_bytes() -> int:
+    return _bytes(dask.config.get("spores.plan-cache", _DEFAULTS["plan_cache"]))
+
+
+def _bytes(size: Any) -> int:
+    with suppress(AttributeError, ValueError, OverflowError):
+        if size is not True and (count := parse_bytes(size or 0)) >= 0:
+            return count
+    raise ValueError(f"spores.plan-cache must be a size such as '100 MB', or 0, not {size!r}")
+
+
 def _check(key: str, value: Any) -> None:
     name = "spores." + key.replace("_", "-")
     if key not in _DEFAULTS:
@@ -83,3 +98,5 @@ def _check(key: str, value: Any) -> None:
         raise ValueError(f"{name} must be a mapping such as calibrate() returns, not {value!r}")
     if key == "cache_dir" and not isinstance(value, str | os.PathLike | None):
         raise ValueError(f"{name} must be a path, not {value!r}")
+    if key == "plan_cache":
+        _bytes(value)
