@@ -53,6 +53,15 @@ def test_singular_values_agree_with_a_dense_svd(matrix, center):
     np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-6, atol=1e-6 * expected[0])
 
 
+@pytest.mark.parametrize("width", [40, 150])
+def test_a_huge_column_drowns_no_component_and_a_redundant_one_adds_none(width):
+    matrix = np.c_[x[:, :width], np.linspace(1e9, 2e9, 300)]
+    expected = np.linalg.svd(matrix - matrix.mean(axis=0), compute_uv=False)[:3]
+    np.testing.assert_allclose(models.PCA(3).fit(matrix).singular_values_, expected, rtol=1e-6)
+    whitened = models.PCA(3, whiten=True).fit_transform(x[:, :2] @ np.random.default_rng(0).random((2, width)))
+    np.testing.assert_allclose(whitened.std(axis=0, ddof=1), [1, 1, 0])
+
+
 def test_pnmf_starts_and_penalizes_as_scikit_learn_does():
     counts = np.random.default_rng(0).poisson(np.kron(np.diag([4.0, 3, 2]), np.ones((20, 10))) + 0.2) * 1.0
     options = {"init": "nndsvda", "max_iter": 300, "tol": 0, "alpha_W": 0.01, "l1_ratio": 0.5}

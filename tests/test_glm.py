@@ -101,6 +101,26 @@ def test_the_elastic_net_agrees_with_scikit_learn(shape, l1_ratio):
         model.std_errors()
 
 
+def test_the_lasso_reaches_its_minimum_on_columns_of_any_scale_and_mean():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(40, 120)) * 10 ** rng.uniform(-2, 2, 120) + 5
+    y = x[:, :5].sum(axis=1) + rng.normal(size=40)
+    fits = models.GLM(alpha=1, l1_ratio=1).fit(x, y), linear_model.Lasso(tol=1e-10, max_iter=10**6).fit(x, y)
+    np.testing.assert_allclose(*(((own.predict(x) - y) ** 2).mean() / 2 + abs(own.coef_).sum() for own in fits), 1e-6)
+    x = rng.normal(size=(60, 2))
+    assert models.GLM(alpha="cv", l1_ratio=1, cv=2).fit(x * [1e6, 1], x.sum(axis=1)).coef_[1] > 0.9
+
+
+def test_rows_stay_paired_after_a_shuffle():
+    table = TABLE.assign(y=3 * TABLE.age)
+    merged = dd.from_pandas(table, 4).merge(dd.from_pandas(pd.DataFrame({"code": range(12), "z": 1}), 4), on="code")
+    for shuffled in (merged, merged.shuffle("band"), dd.from_pandas(table, 4).set_index("code")):
+        model = models.GLM().fit(shuffled[["age"]], shuffled.y)
+        np.testing.assert_allclose([*model.coef_, model.score(shuffled[["age"]], shuffled.y)], [3, 1])
+    with pytest.warns(UserWarning, match="another order"):
+        model.fit(table[["age"]], table.y[::-1])
+
+
 def test_cross_validation_agrees_with_scikit_learn():
     x = np.random.default_rng(2).normal(size=(90, 20))
     y, folds = x[:, :3].sum(axis=1) + np.random.default_rng(3).normal(size=90), KFold(3)
@@ -113,9 +133,9 @@ def test_cross_validation_agrees_with_scikit_learn():
 
 def test_rows_without_weight_have_no_say():
     junk = pd.DataFrame({"age": [1e200], "region": ["aaa"], "band": TABLE.band[:1], "code": [0]})
-    padded = pd.concat([junk, TABLE]), np.r_[-1, CLAIMS], np.r_[0, WEIGHTS]
+    padded = pd.concat([junk, TABLE]), np.r_[np.nan, CLAIMS], np.r_[0, WEIGHTS], np.r_[-np.inf, OFFSET]
     with_junk = models.GLM("poisson", categorical="code").fit(*padded)
-    without = models.GLM("poisson", categorical="code").fit(TABLE, CLAIMS, WEIGHTS)
+    without = models.GLM("poisson", categorical="code").fit(TABLE, CLAIMS, WEIGHTS, OFFSET)
     pd.testing.assert_frame_equal(with_junk.summary(), without.summary(), atol=1e-7)
 
 
@@ -137,6 +157,8 @@ def test_a_start_is_found_where_zero_coefficients_are_out_of_range():
     y = np.random.default_rng(5).poisson(x @ [2.0, 3.0])
     model = models.GLM("poisson", "identity", fit_intercept=False).fit(x, y)
     np.testing.assert_allclose(x.T @ (y / (x @ model.coef_) - 1), 0, atol=1e-2)
+    model = models.GLM("inverse_gaussian", "inverse_squared", fit_intercept=False).fit(x, y + 1)
+    np.testing.assert_allclose(x.T @ (y + 1 - model.predict(x)), 0, atol=0.1)
     with pytest.raises(ValueError, match="no coefficients keep all means"):
         models.GLM("poisson", "identity", fit_intercept=False).fit([[1.0], [-1.0]], [1, 2])
 
@@ -154,10 +176,10 @@ def test_offsets_pass_through_a_grid_search():
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "weights"),
-    [(models.MLR, linear_model.LogisticRegression, "balanced"), (models.L2SVM, svm.LinearSVC, {False: 1, True: 5})],
+    [(models.MLR, linear_model.LogisticRegression, "balanced"), (models.L2SVM, svm.LinearSVC, {0: 1, 1: 2, 2: 5})],
 )
 def test_class_weights_agree_with_scikit_learn(ours, theirs, weights, tmp_path):
-    x, y = DESIGN.to_numpy()[:, 2:], CLAIMS > 2
+    x, y = DESIGN.to_numpy()[:, 2:], np.minimum(CLAIMS, 2)
     ours(class_weight=weights).fit(x, y).save(tmp_path / "model")
     model, expected = models.load(tmp_path / "model"), theirs(class_weight=weights, tol=1e-10).fit(x, y)
     np.testing.assert_allclose(model.decision_function(x), expected.decision_function(x), atol=2e-3)

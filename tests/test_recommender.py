@@ -90,10 +90,15 @@ def test_requests(implicit):
     assert group(similar.item) == {0} and set(similar["query"]) == {"film 3"} and "film 3" not in set(similar.item)
 
 
-def test_a_known_users_ratings_give_a_new_user_the_same_answers(explicit):
-    own = TRAIN[TRAIN.user == 1007]
-    new, known = explicit.recommend(n=60, ratings=own.assign(user=5)), explicit.recommend(1007, 60)
-    np.testing.assert_allclose(new.set_index("item").score[known.item], known.score, atol=0.05)
+def test_a_new_users_ratings_are_fitted_by_ridge_regression(explicit):
+    V, base = np.c_[explicit.item_factors_, np.ones(60)], explicit.mean_ + explicit.item_biases_
+    ratings, penalties = (
+        np.array([1, -1, 0, 0.5]),
+        [explicit.reg_ * TRAIN.rating.std(ddof=0)] * 3 + [explicit.bias_reg_],
+    )
+    terms = np.linalg.solve(V[:4].T @ V[:4] + np.diag(penalties), V[:4].T @ (ratings - base[:4]))
+    found = explicit.recommend("new", 3, ratings=dict(zip(explicit.item_ids_[:4], ratings, strict=True)))
+    np.testing.assert_allclose(found.score, np.sort((base + V @ terms)[4:])[:-4:-1])
 
 
 def test_all_users_go_through_the_fused_top_k(implicit, monkeypatch):
@@ -116,8 +121,8 @@ def test_stock_dask_and_a_search(explicit):
     given = {"reg": explicit.reg_, "bias_reg": explicit.bias_reg_, "max_iter": 2}
     ours, stock = (models.Recommender("explicit", 3, optimize=own, **given).fit(TRAIN) for own in (True, False))
     np.testing.assert_allclose(ours.predict(TEST.user, TEST.item), stock.predict(TEST.user, TEST.item), atol=1e-8)
-    search = GridSearchCV(ours, {"reg": [1e3, explicit.reg_]}, cv=KFold(2, shuffle=True, random_state=0))
-    assert search.fit(TRAIN).best_params_ == {"reg": explicit.reg_}
+    search = GridSearchCV(ours.set_params(max_iter=6), {"reg": [1e3, 2]}, cv=KFold(2, shuffle=True, random_state=0))
+    assert search.fit(TRAIN).best_params_ == {"reg": 2}
 
 
 def test_one_saved_model_serves_python_and_the_command_line(implicit, tmp_path, monkeypatch, capsys):
@@ -153,7 +158,7 @@ def test_a_split_is_a_partition_whatever_the_chunks(by):
     ("mistake", "cause"),
     [
         (lambda: models.Recommender().fit(TRAIN), "Ratings need feedback='explicit'"),
-        (lambda: models.Recommender("explicit").fit(TRAIN[PAIRS]), "no ratings to learn"),
+        (lambda: models.Recommender("explicit").fit(TRAIN[PAIRS]), "no ratings"),
         (lambda: models.Recommender(reg="best").fit(TRAIN), "reg must be"),
         (lambda: evaluation.split(TABLE[PAIRS], by="time"), "which of the columns"),
         (lambda: evaluation.split(TABLE, 20), "between 0 and 1"),
@@ -162,6 +167,20 @@ def test_a_split_is_a_partition_whatever_the_chunks(by):
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises(ValueError, match=cause):
         mistake()
+
+
+def test_later_entries_have_to_line_up_with_the_fit(explicit):
+    for call in (explicit.update, explicit.score, lambda own: explicit.recommend(ratings=own)):
+        with pytest.raises(ValueError, match="no ratings"):
+            call(TEST[PAIRS])
+        with pytest.raises(ValueError, match="A matrix has positions"):
+            call(sd.read_matrix(TEST))
+    train, test = (own.iloc[:, :3].set_axis(list("abc"), axis=1) for own in (TRAIN, TEST))
+    model = models.Recommender("explicit", 0, bias_reg=1).fit(train)
+    assert model.score(test[list("bca")]) == model.score(test)
+    np.testing.assert_array_equal(model.predict(test[list("ba")]), model.predict(test.a, test.b))
+    with pytest.warns(UserWarning, match="listed, as text"):
+        model.fit(TRAIN.assign(user=TRAIN.user + 0.5))
 
 
 def test_movietweetings(shared_data):

@@ -90,4 +90,4 @@ def _by_time(options: argparse.Namespace, model: Any) -> list[Triplets]:
         {name: own if name == "value" else own.to_pandas() for name, own in zip(names, values.values(), strict=True)}
     )
     parts = split(frame, options.test_size, "time")
-    return [as_triplets(own, names[:-1], options.duplicates or model._duplicates) for own in parts]
+    return [as_triplets(own, names[:-1], options.duplicates or model._duplicates)[0] for own in parts]

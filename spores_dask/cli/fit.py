@@ -12,7 +12,7 @@ from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.svmlight import read_svmlight_files
 from ..io.tables import is_frame
-from .matrices import ids_of, remember, summary
+from .matrices import remember, summary
 from .observations import for_fitting
 from .options import add_overwrite, add_reading, add_scheduler, positive, reading
 from .parameters import KINDS, add_parameters, model_of
@@ -110,7 +110,7 @@ def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], 
     """The arguments of `fit` and of `set_source`, what else to remember, and how the file was understood."""
     if options.model in _FACTORING:
         loaded = load(options.file, "auto", reading(options))
-        ids = dict(zip(("row_ids", "col_ids"), ids_of(loaded), strict=True))
+        ids = dict(zip(("row_ids", "col_ids"), loaded.triplets()[1:], strict=True))
         kind = "zarr without ids" if loaded.format == "zarr" and loaded.ids() is None else loaded.format
         source = {**ids, "id_columns": options.columns and options.columns[:2], "file_format": kind}
         if options.model == "pca":  # which keeps nothing of the rows

@@ -4,21 +4,11 @@ import json
 from typing import Any
 
 import dask
-import numpy as np
 from dask.array.core import Array
 
-from ..io.files import Loaded
 from ..io.pieces import repeats_in
 
 _TREATED = {"sum": "added up", "mean": "averaged", "last": "the last is kept"}
-
-
-def ids_of(loaded: Loaded) -> tuple[np.ndarray, np.ndarray]:
-    """Where a format has none, the file's own numbers."""
-    rows, cols = loaded.ids() or (
-        first + np.arange(n) for first, n in zip(loaded.firsts, loaded.matrix.shape, strict=False)
-    )
-    return rows, cols
 
 
 def summary(X: Array) -> str:

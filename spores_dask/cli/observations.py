@@ -45,7 +45,11 @@ def for_fitting(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, 
             raise ValueError(f"The column {name!r} looks like an id, and not like a feature. Choose the `columns`.")
     arguments = {_ROLES[role]: values[column] for role, column in roles.items()}
     if not isinstance(y := arguments["y"], np.ndarray):
-        arguments["y"] = _truths(as_numpy(y)) if options.model == "glm" else as_numpy(y)
+        arguments["y"] = (
+            _truths(as_numpy(y), "A binomial target, unlike mlr's, is a share")
+            if options.model == "glm"
+            else as_numpy(y)
+        )
     listed = [f"{own!r}" + (f" ({levels[own]:,} levels)" if own in levels else "") for own in chosen]
     listed[_SHOWN:] = [f"and {len(listed) - _SHOWN:,} more"] * (len(listed) > _SHOWN)
     how = f"{first.how}; {', '.join(f'{role} {own!r}' for role, own in roles.items())}; features {', '.join(listed)}"
@@ -65,7 +69,9 @@ def for_predicting(options: argparse.Namespace, features: Sequence[Feature], not
         tables = _tables(options.file, how._replace(delimiter="\t"), named)  # a single column has none
     if not named and tables[0].width != (width := notes.get("width", len(features))):
         raise ValueError(f"{options.file} must have the {width} columns of the table that the model was fitted to")
-    values = read_columns(tables, kinds | ({} if offset is None else {offset: float}))
+    truths = [own for own, kind in kinds.items() if kind is float and kind_of(tables[0], own) is str]
+    values = read_columns(tables, kinds | dict.fromkeys(truths, str) | ({} if offset is None else {offset: float}))
+    values |= {own: _truths(as_numpy(values[own]), f"The column {own!r} has to hold numbers") for own in truths}
     return {"X": _frame({own: values[own] for own in kinds})} | ({} if offset is None else {"offset": values[offset]})
 
 
@@ -80,12 +86,10 @@ def _frame(columns: dict[Any, Any]) -> Any:
     )
 
 
-def _truths(words: np.ndarray) -> np.ndarray:
+def _truths(words: np.ndarray, usual: str) -> np.ndarray:
     distinct, places = np.unique(words, return_inverse=True)
     if odd := [own for own in distinct.tolist() if own.lower() not in _TRUTHS]:
-        raise ValueError(
-            f"A binomial target is a share, true or false, or yes or no, and not {odd[0]!r}. mlr takes any."
-        )
+        raise ValueError(f"{usual}, true or false, or yes or no, and not {odd[0]!r}")
     return np.array([_TRUTHS[own.lower()] for own in distinct.tolist()], float)[places]
 
 

@@ -20,7 +20,7 @@ from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.sources import File
 from ..io.svmlight import read_svmlight_files
-from .matrices import ids_of, remembered
+from .matrices import remembered
 from .observations import for_predicting
 from .options import add_overwrite, add_reading, add_scheduler, columns, positive, reading
 from .ratings import answers
@@ -149,7 +149,7 @@ def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
         rows = np.arange(X.shape[0])
     else:
         loaded = load(options.file, "auto", how)
-        X, (rows, cols) = loaded.matrix, ids_of(loaded)
+        X, (rows, cols) = loaded.matrix, loaded.triplets()[1:]
         if loaded.ids() is not None and source.col_ids is not None and not np.array_equal(cols, source.col_ids):
             raise ValueError(f"{options.file} does not have the columns of the fit, in their order")
     values = model.transform(X)
@@ -218,7 +218,7 @@ def _cells(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]:
     if fitted is not None and not how.columns and find_parts(path, how)[1] in TABLES:
         how = how._replace(columns=columns(fitted.tolist()))
     loaded = load(path, "auto", how)
-    X, (own_rows, own_cols) = loaded.matrix, ids_of(loaded)
+    X, (own_rows, own_cols) = loaded.matrix, loaded.triplets()[1:]
     if loaded.ids() is not None:
         row_at, col_at = _checked_positions(row_ids, own_rows, "row"), _checked_positions(col_ids, own_cols, "column")
         row_ids, col_ids = own_rows, own_cols

@@ -18,6 +18,7 @@ from .private import private
 
 _missing: list[str] = []
 dask_name = partial(private, missing=_missing)
+Alias: Any = getattr(dask.task_spec, "Alias", None) or dask_name("dask._task_spec:Alias")  # public from 2025.5
 
 # The functions by which layers are recognised.
 all_ = dask_name("dask.array.chunk:all")

@@ -11,10 +11,10 @@ import numpy as np
 from dask.array.core import Array
 from dask.core import flatten as all_keys
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, Task
+from dask.task_spec import Task
 
 from ..api.enabled import suspended
-from ..compat.dask_internals import check_back_end, declaration, make_array, meta_of, redeclare, snapshot
+from ..compat.dask_internals import Alias, check_back_end, declaration, make_array, meta_of, redeclare, snapshot
 from ..compat.indexing import assigning
 from ..exceptions import OptimizerWarning, TracingError
 from ..io.arrays import asarray

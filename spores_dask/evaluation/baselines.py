@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..models import Recommender
 from ..models.entries import summary_of, with_values
+from ..models.interactions import as_triplets
 from .metrics import hits_of, rmse
 
 _DAMPING = 5.0
@@ -19,7 +20,7 @@ def baselines(train: Any, columns: Any = None) -> dict[str, Recommender]:
     the item, each damped as if by five more ratings; it is there if the values differ.
     """
     biases = Recommender("explicit", 0, bias_reg=_DAMPING, columns=columns)
-    ratings = biases._triplets(train)
+    ratings = as_triplets(train, columns, "mean")[0]
     popularity = Recommender("implicit", 0, columns=columns).fit(
         ratings._replace(matrix=with_values(ratings.matrix, np.ones_like))
     )
@@ -28,7 +29,7 @@ def baselines(train: Any, columns: Any = None) -> dict[str, Recommender]:
 
 def compare(model: Any, train: Any, test: Any, k: int = 10) -> pd.DataFrame:
     """The metrics of a fitted model and of the baselines, a row for each. A model that only ranks has no RMSE."""
-    rows, columns = {}, getattr(model, "columns", None)
+    rows, columns = {}, model._columns_in(train) if isinstance(model, Recommender) else None
     for name, own in {"model": model, **baselines(train, columns)}.items():
         found = hits_of(own, test, k)
         error = np.nan if getattr(own, "feedback", None) == "implicit" else rmse(own, test)

@@ -53,6 +53,12 @@ class Loaded(NamedTuple):
     format: str
     how: str  # it was understood, for the user
     firsts: tuple[int, int] = (0, 0)  # without ids, the numbers by which the file knows its first row and column
+    has_values: bool = True  # or else each line of a table counts 1
+
+    def triplets(self) -> Triplets:
+        """Where a format has no ids, with the file's own numbers."""
+        numbers = (first + np.arange(n) for first, n in zip(self.firsts, self.matrix.shape, strict=False))
+        return Triplets(self.matrix, *self.ids() or numbers)
 
 
 def read_matrix(
@@ -149,8 +155,8 @@ def load(source: Any, chunks: Any, options: Options) -> Loaded:
 def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options) -> Loaded:
     if kind in TABLES:
         tables, ids = open_tables(source, files, kind, options), (options.row_ids, options.col_ids)
-        triplets, how = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)
-        return Loaded(triplets.matrix, lambda: triplets[1:], kind, how)
+        triplets, how, has_values = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)
+        return Loaded(triplets.matrix, lambda: triplets[1:], kind, how, has_values=has_values)
     if kind == "svmlight":
         X, _, zero_based = read_svmlight_files(files, None, chunks, "auto", options.duplicates)
         return Loaded(X, lambda: None, kind, f"svmlight, with indices from {int(not zero_based)}", (0, not zero_based))

@@ -25,8 +25,8 @@ class Triplets(NamedTuple):
 
 def read_tables(
     tables: list[Table], files: Sequence[File], chunks: Any, columns: Columns, duplicates: str, ids: tuple[Any, Any]
-) -> tuple[Triplets, str]:
-    """The triplets, and in words how the tables were understood."""
+) -> tuple[Triplets, str, bool]:
+    """The triplets, in words how the tables were understood, and whether they have values."""
     choices = _choices(tables, columns)
     parsers = [
         applied(partial(_piece, chosen), part)
@@ -41,7 +41,7 @@ def read_tables(
     labels = [repr(tables[0].names[n]) if tables[0].names else f"column {n}" for n in choices[0]]
     values = f"values from {labels[2]}" if labels[2:] else "each line counts 1"
     roles = f"rows from {labels[0]}, columns from {labels[1]}, {values}"
-    return Triplets(matrix, row_ids, col_ids), f"{tables[0].how}; {roles}"
+    return Triplets(matrix, row_ids, col_ids), f"{tables[0].how}; {roles}", len(labels) > 2
 
 
 def _numbered(given: tuple[Any, Any], facts: Sequence[Any]) -> tuple[Any, list[Shift]]:

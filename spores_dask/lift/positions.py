@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Alias, DataNode, TaskRef
+from dask.task_spec import DataNode, TaskRef
 
 from ..compat import dask_internals as internal
 from .indices import Positions, as_array
@@ -33,7 +33,7 @@ class Follower:
     def cells(self, task: Any) -> Cells:
         function, args = call_of(task)
         if function is None:
-            key = task.target if isinstance(task, Alias) else task.key if isinstance(task, TaskRef) else task
+            key = task.target if isinstance(task, internal.Alias) else task.key if isinstance(task, TaskRef) else task
             return self.cells(self.tasks[key]) if _is_key(key) and key in self.tasks else self.block(key)
         if function is internal.getitem and len(args) == 2:
             return indexed(self.cells(args[0]), self.data(args[1]))

@@ -7,7 +7,6 @@ from functools import partial
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias
 
 from ..api.rewriting import Rewriting, solve
 from ..bind.binding import Binding
@@ -15,7 +14,7 @@ from ..bind.derived import add_derived
 from ..cluster.connections import current_client
 from ..cluster.placement import Homes, kept, of_layer
 from ..cluster.residency import held_copy
-from ..compat.dask_internals import declaration, make_array, meta_of, unchecked_array
+from ..compat.dask_internals import Alias, declaration, make_array, meta_of, unchecked_array
 from ..config import settings
 from ..cost.machine import Machine
 from ..cost.operators import Rates

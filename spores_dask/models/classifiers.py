@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from .engine import Engine
+from .frames import in_step
 from .linear import LinearModel
 from .losses import Deviance, Softmax, SquaredHinge
 from .newton import Newton, scores
@@ -45,15 +46,17 @@ class _Classifier(ClassifierMixin, LinearModel):
         self._check_loop()
         self._check("C", strictly=True)
         engine = self._engine(self.optimize)
+        X, y, sample_weight = in_step(X, y, sample_weight)
         X, weights = self._weighted(X, sample_weight, reset=True)
         X = engine.cut_as_tasks(X)
         classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
-        weights = by_class(weights, self.class_weight, classes, labels)
+        weighted = engine.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
+        plain = None if self.class_weight is None or len(classes) == 2 else engine.rows(self.C * weights, X)
         count = 1 if len(classes) == 2 else len(classes)
         start = np.zeros((X.shape[1] + 1, count))
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
-        newton = self._newton(engine, X, engine.rows(labels, X), count, engine.rows(self.C * weights, X))
+        newton = self._newton(engine, X, engine.rows(labels, X), count, weighted, plain)
         self._iterate(*newton.resumed(start[:, 0] if count == 1 else start, self.tol, **self._checkpoints))
         parameters = newton.last.parameters.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
@@ -69,6 +72,10 @@ class _Classifier(ClassifierMixin, LinearModel):
         found = self.decision_function(X)
         return self.classes_[(found > 0).astype(int) if found.ndim == 1 else found.argmax(axis=1)]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows whose class is predicted."""
+        return super().score(*in_step(X, y, sample_weight))
+
     def _saved_parameters(self) -> dict[str, Any]:
         """JSON's keys are text, so a dict is saved as its pairs."""
         own = super()._saved_parameters()
@@ -80,14 +87,16 @@ class _Classifier(ClassifierMixin, LinearModel):
         super()._restore(arrays)
         self.class_weight = dict(self.class_weight) if isinstance(self.class_weight, list) else self.class_weight
 
-    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
+        """`plain` has the weights without the classes', if there are such and over two classes."""
         raise NotImplementedError
 
 
 class L2SVM(_Classifier):
     """Minimizes `C` times the squared hinge loss plus half the squared coefficients, as `LinearSVC` does.
 
-    As there, the intercept is penalized too, and each of several classes stands against the rest.
+    As there, the intercept is penalized too, and each of several classes stands against the rest, where its
+    `class_weight` counts for it alone.
 
     Args:
         C: The weight of the loss.
@@ -103,9 +112,11 @@ class L2SVM(_Classifier):
         checkpoint_every: The iterations from one checkpoint to the next.
     """
 
-    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
         classes = 1.0 if count == 1 else np.arange(count, dtype=float)
-        return Newton(engine, X, SquaredHinge(), (labels, classes, weights), 1.0, 1.0 if self.fit_intercept else None)
+        return Newton(
+            engine, X, SquaredHinge(), (labels, classes, weights, plain), 1.0, 1.0 if self.fit_intercept else None
+        )
 
 
 class MLR(_Classifier):
@@ -118,7 +129,7 @@ class MLR(_Classifier):
         found = self.decision_function(X)
         return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
 
-    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array) -> Newton:
+    def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
         intercept_penalty = 0.0 if self.fit_intercept else None
         if count == 1:
             return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty)

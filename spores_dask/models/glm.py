@@ -12,6 +12,7 @@ from ..api.compute import compute
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from ..io.features import Feature
+from .frames import in_step
 from .inference import fit_statistics, unit_errors
 from .linear import LinearModel
 from .losses import LINKS, Deviance
@@ -145,6 +146,7 @@ class GLM(RegressorMixin, LinearModel):
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The expected value for each row."""
         check_is_fitted(self, "coef_")
+        X, offset = in_step(X, offset)
         X = self._design(X)
         found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
         return LINKS[self._loss().link].mean(found + compute(per_row_or_constant(offset, "offset", X, 0.0))[0])
@@ -282,9 +284,10 @@ class GLM(RegressorMixin, LinearModel):
 
     def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:
         loss, engine = self._loss(), self._engine(self.optimize)
+        X, y, sample_weight, offset = in_step(X, y, sample_weight, offset)
         X, weights = self._weighted(X, sample_weight, reset)
         X = engine.cut_as_tasks(X)
-        rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0)
+        rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0, weights)
         theta = float(getattr(self, "theta_", 1.0 if self.theta == "auto" else self.theta))
         return Regression(
             engine, X, loss, rows, theta if self.family == "negative_binomial" else None, self.fit_intercept
@@ -303,7 +306,7 @@ class GLM(RegressorMixin, LinearModel):
         return Deviance(power, usual if self.link in ("auto", None) else str(self.link))
 
     def _targets(self, y: Any, X: Any, weights: Any) -> Any:
-        y, power = per_row(y, "y", X), self._loss().power
+        y, power = per_row(y, "y", X, weights=weights), self._loss().power
         if power is None:
             outside, allowed = (y < 0) | (y > 1), "between 0 and 1"
         else:

@@ -1,6 +1,6 @@
 """Tables of users, items and values, and the way from a user's own ids to positions."""
 
-from collections.abc import Mapping
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -9,32 +9,48 @@ import pandas as pd
 import scipy.sparse
 from dask.array.core import Array
 
-from ..io.arrays import as_rows, asarray
+from ..io.arrays import asarray
 from ..io.columns import choose
-from ..io.files import read_triplets
+from ..io.files import Options, load
 from ..io.ids import checked
 from ..io.tables import frame_table, is_frame
 from ..io.triplets import Triplets
 from ..runtime.chunks import is_sparse
 
 
-def as_triplets(table: Any, columns: Any, duplicates: str) -> Triplets:
-    """Of a data frame, a file, `read_triplets`' result, or a sparse matrix, whose ids are its positions."""
-    if isinstance(table, Array) or is_sparse(table):
+def is_matrix(table: Any) -> bool:
+    return isinstance(table, Array) or is_sparse(table)
+
+
+def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bool]:
+    """Of a data frame, a file, `read_triplets`' result, or a sparse matrix, whose ids are its positions. And whether
+    it has values."""
+    if is_matrix(table):
         table = Triplets(table, *(np.arange(n) for n in table.shape[:2])) if table.ndim == 2 else None
     if isinstance(table, tuple) and len(table) == 3 and hasattr(table[0], "shape"):
         users, items = (checked(own, noun)[0] for own, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
         if table[0].shape != (len(users), len(items)):
             raise ValueError(f"A matrix of shape {table[0].shape} cannot have {len(users):,} and {len(items):,} ids")
-        return Triplets(asarray(table[0]), users, items)
+        return Triplets(asarray(table[0]), users, items), True
     if table is None or isinstance(table, np.ndarray):
         raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
-    matrix, *ids = read_triplets(table, columns=columns, duplicates=duplicates)
+    loaded = load(table, "auto", Options(columns, duplicates=duplicates))
+    matrix, *ids = loaded.triplets()
     if is_frame(table):  # a file cannot tell "7" from 7, but a frame can
         layout = frame_table(table)
-        texts = [n in layout.texts for n in choose(layout, columns)[:2]]
-        ids = [own.astype(str) if text and own.dtype.kind == "i" else own for own, text in zip(ids, texts, strict=True)]
-    return Triplets(matrix, *ids)
+        for axis, n in enumerate(choose(layout, columns)[:2]):
+            if n in layout.texts and ids[axis].dtype.kind == "i":
+                ids[axis] = ids[axis].astype(str)
+            elif n not in layout.texts and ids[axis].dtype.kind != "i":
+                message = f"Ids such as {ids[axis][0]} are neither int64 nor text. They are kept, and listed, as text."
+                warnings.warn(message, stacklevel=1)
+    return Triplets(matrix, *ids), loaded.has_values
+
+
+def chosen_names(table: Any, columns: Any) -> list[str]:
+    """Of the columns that are read from a data frame that has names."""
+    layout = frame_table(table) if is_frame(table) else None
+    return [layout.names[n] for n in choose(layout, columns)] if layout and layout.names else []
 
 
 def as_list(ids: Any) -> np.ndarray:
@@ -62,6 +78,10 @@ class Names:
             return Names(np.concatenate([self.ids, new.astype(np.int64)]))
         return Names(checked(_spelled(self.ids) + _spelled(new), "The ids")[0])
 
+    @property
+    def are_positions(self) -> bool:
+        return self._whole and np.array_equal(self.ids, np.arange(len(self.ids)))
+
     @cached_property
     def _index(self) -> pd.Index:
         return pd.Index(self.ids)
@@ -73,20 +93,8 @@ class Names:
 
 def _spelled(ids: np.ndarray) -> list[str]:
     listed = pd.Index(ids).tolist() if ids.dtype.kind == "M" else ids.tolist()
+    listed = [own.decode() if isinstance(own, bytes) else own for own in listed] if ids.dtype.kind in "OS" else listed
     return [str(int(own) if isinstance(own, float) and own.is_integer() else own) for own in listed]
-
-
-def entries_of(
-    given: Any, user: np.ndarray, columns: Any, duplicates: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The users, items and values of a table, or of one user's dict of items."""
-    if not isinstance(given, Mapping):
-        matrix, users, items = as_triplets(given, columns, duplicates)
-        cells = as_rows(matrix).tocoo()
-        return users[cells.row], items[cells.col], cells.data.astype(float)
-    if len(user) != 1:
-        raise ValueError("A dict of ratings is for one user. For several, give a table of users, items and values.")
-    return np.repeat(user, len(given)), as_list(given.keys()), np.array(list(given.values()), float)
 
 
 def merged(

@@ -74,4 +74,8 @@ class LinearModel(Model):
 def _counted(sample_weight: Any, height: int) -> np.ndarray | None:
     """Which rows have weight. Weights that are wrong are refused later."""
     weights = np.asarray(compute(as_vector(sample_weight))[0])
-    return weights > 0 if weights.shape == (height,) and weights.dtype.kind in "biuf" and weights.any() else None
+    return (
+        weights > 0
+        if weights.shape == (height,) and weights.dtype.kind in "biuf" and weights.max(initial=0) > 0
+        else None
+    )

@@ -148,9 +148,11 @@ class SquaredHinge(_Separable):
     """With several columns of scores, each class stands against the rest."""
 
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
-        labels, classes, weight = data
+        labels, classes, weight, among_the_rest = data
         if scores.ndim == 2:
             labels, weight = labels[:, None], weight[:, None]
+        if among_the_rest is not None:
+            weight = np.where(labels == classes, weight, among_the_rest[:, None])
         sign = np.where(labels == classes, 1.0, -1.0)
 
         def loss(scores: Array) -> Array:

@@ -111,7 +111,9 @@ class Newton:
                 reach = max(1.0, decrement / size)  # how far the preconditioner underrates what is left
                 point, before = self._search_line(point, step, decrement), point
                 stalled = point is before
-                if stalled and decrement > max(tol, _ROUNDING) * max(abs(point.value), 1e-6 * first_value):
+                if stalled and (decrement if decrement > 0 else size) > max(tol, _ROUNDING) * max(
+                    abs(point.value), 1e-6 * first_value
+                ):
                     warnings.warn(_STALLED, ConvergenceWarning, stacklevel=5)
             self.last = point
             yield (

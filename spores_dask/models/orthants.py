@@ -53,6 +53,8 @@ class SparseNewton(Newton):
                 at, residual = at + length * direction, residual - length * curved
             improved = point.precondition(residual, free)
             size, previous = np.vdot(residual, improved), size
+            if np.array_equal(at, point.parameters):  # only coefficients at zero were dropped, which is no progress
+                first = size
             if size <= max(accuracy**2, 1e-12) * first:
                 break
             direction = improved if crossing.any() else improved + size / previous * direction

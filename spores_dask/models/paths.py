@@ -9,7 +9,7 @@ from sklearn.model_selection import KFold, check_cv
 from ..api.compute import compute
 from .regression import Regression, solved, total_loss
 
-_LENGTH = 40
+_PER_DECADE = 8
 _PATIENCE = 6  # penalties in a row that are worse than the best, after which a path of our own ends
 _LOOSE = 1e-7  # the tolerance of a fold's fits
 
@@ -28,9 +28,13 @@ def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_rati
     """Without `alphas`, from the smallest penalty that leaves no coefficient, downwards."""
     own_path = alphas is None
     if own_path:
-        slopes = problem.newton(0, 0).point(start).gradient[:-1]
-        top = (abs(slopes).max() or 1) / max(l1_ratio, 1e-3)
-        alphas = np.geomspace(top, top * (1e-5 if l1_ratio else 1e-8), _LENGTH)
+        point = problem.newton(0, 0).point(start)
+        top = (abs(point.gradient[:-1]).max() or 1) / max(l1_ratio, 1e-3)
+        # A column of small values needs a smaller penalty to enter.
+        inverses = point.precondition(np.append(np.ones(len(start) - 1), 0))[:-1]
+        apart = np.log10(inverses.max() / inverses[inverses > 0].min()) if inverses.any() else 0
+        decades = round(min(20, 4 + apart / 2 if l1_ratio else 7 + apart))
+        alphas = np.geomspace(top, top * 10.0**-decades, 1 + _PER_DECADE * decades)
     alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv)
     starts, parameters, deviances = [start] * len(folds), [start], []
     for alpha in alphas.tolist():

@@ -11,6 +11,7 @@ from .base import Model
 from .spectrum import leading, project
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
+_NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
 
 
 def _moments(X: Array) -> tuple[Array, Array]:
@@ -24,7 +25,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         n_components: How many.
         center: False gives a truncated SVD.
         scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
-        whiten: Gives each column of `transform`'s result a variance of 1.
+        whiten: Gives each column of `transform`'s result a variance of 1, unless it has none.
         tol: The relative accuracy that ARPACK is asked for.
         optimize: False runs the same source on stock Dask.
         random_state: Seeds the first vector.
@@ -63,6 +64,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self.singular_values_, self.components_, means = leading(
             engine, X, k, self.mean_, self.scale_, self.tol, random
         )
+        sizes = np.sqrt(m * (variance + (mean - self.mean_) ** 2)) / self.scale_
+        self.singular_values_[self.singular_values_ < _NOISE * abs(self.components_) @ sizes] = 0
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this
         total = (variance / self.scale_**2).sum() * m / degrees
         self.explained_variance_ = np.maximum(self.singular_values_**2 - m * means**2, 0) / degrees
@@ -74,7 +77,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        directions = (self.components_ / self.scale_).T / self._spreads
+        directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
         return self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
@@ -83,7 +86,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     @property
     def _spreads(self) -> Any:
-        return np.maximum(np.sqrt(self.explained_variance_), np.finfo(float).eps) if self.whiten else 1.0
+        return np.sqrt(self.explained_variance_) if self.whiten else 1.0
 
     @property
     def _n_features_out(self) -> int:

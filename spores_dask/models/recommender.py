@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
@@ -15,7 +14,7 @@ from .als import ALS, warn_of_sums
 from .engine import place
 from .entries import Summary, summary_of
 from .feedback import Search, Settings, counts_of, fitted, prepared
-from .interactions import Names, as_triplets, merged
+from .interactions import Names, chosen_names, merged
 from .kept import Kept, Rows, kept_of
 from .measures import PLACES, Hits, hits, root_mean_square, rows_with_entries
 from .serving import Serving
@@ -78,7 +77,7 @@ class Recommender(Serving):
         given = {name: own for name in ("reg", "alpha", "bias_reg") if (own := getattr(self, name)) != "auto"}
         for name in given:
             self._check(name)
-        triplets = self._triplets(table, y)
+        triplets = self._triplets(table, y, reset=True)
         X, summary = self._entries(triplets.matrix)
         if self.feedback == "explicit" and not summary.spread:
             raise ValueError(
@@ -90,6 +89,9 @@ class Recommender(Serving):
         settings = search.best()
         choice = self._described(settings, search, given)
         self._learn(self._als(seed, self.verbose), triplets._replace(matrix=X), values, summary, settings)
+        self.column_names_ = np.array(
+            chosen_names(table, self.columns if y is None or self.columns is None else self.columns[:2]), str
+        )
         fields = [(name, float) for name in (*Settings._fields, "score")]
         self.choice_, self.trials_ = choice, np.array([(*own, score) for score, own in search.trials.values()], fields)
         return self
@@ -140,15 +142,6 @@ class Recommender(Serving):
         lists = np.full((len(rows), ranks.max(initial=0) + 1), -1)
         lists[owners, ranks] = Names(test.col_ids).positions(found["item"].to_numpy())
         return hits(lists, held[rows], places)
-
-    def _triplets(self, table: Any, y: Any = None) -> Triplets:
-        if y is None:
-            return as_triplets(table, self.columns, self._duplicates)
-        if not isinstance(table, pd.DataFrame) or (self.columns is None and table.shape[1] != 2):
-            raise ValueError("With y, the table must be a pandas frame of only users and items. Or leave y out.")
-        ids = table if self.columns is None else table[list(self.columns[:2])]
-        columns = None if self.columns is None else [*ids.columns, "rating"]
-        return as_triplets(ids.assign(rating=np.asarray(y)), columns, self._duplicates)
 
     def _entries(self, matrix: Array) -> tuple[Array, Summary]:
         if self.feedback == "explicit":

@@ -73,7 +73,7 @@ class Regression:
             start[-1] = middle - mean_of(self.offset, self.weights)
         bounds = self.loss.bounds(middle)
         for margin in _MARGINS if np.isfinite(bounds).any() and np.isfinite(middle) else ():
-            if np.isfinite(self.run(total_loss, start)):
+            if np.isfinite([(point := self.newton(0, 0).point(start)).value, *point.gradient]).all():
                 break
             inner = (float(own if np.isinf(own) else own + margin * (middle - own)) for own in bounds)
             data = self.shares, self._offset, *inner

@@ -1,6 +1,7 @@
 """What a fitted recommender answers, by the user's own ids."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +10,16 @@ import pandas as pd
 import scipy.sparse
 from sklearn.utils.validation import check_is_fitted
 
+from ..io.arrays import as_rows
+from ..io.columns import choose
+from ..io.tables import column_of, frame_table, is_frame
+from ..io.triplets import Triplets
 from .als import biased_product
 from .base import Model
 from .entries import Summary
 from .feedback import confidence
-from .interactions import Names, as_list, entries_of, merged
+from .frames import check_order
+from .interactions import Names, as_list, as_triplets, is_matrix, merged
 from .kept import Gathered, Rows, kept_of
 from .ranking import best_unseen, check_count, most_popular
 
@@ -40,12 +46,18 @@ class Serving(Model):
     _ratings: Any  # SciPy's matrix, or `Rows`
     _CACHES = ("_users", "_items", "_item_side", "_item_gram", "_directions")
 
-    def predict(self, users: Any, items: Any) -> np.ndarray:
+    def predict(self, users: Any, items: Any = None) -> np.ndarray:
         """For each pair, the rating within the range of the fit's, or for implicit feedback a score to rank by.
 
         One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
+        A pandas frame of the pairs may stand for both.
         """
         check_is_fitted(self, "item_ids_")
+        if items is None:
+            if not isinstance(users, pd.DataFrame):
+                raise TypeError("predict takes users and items, or a pandas frame of both")
+            places = choose(frame_table(users), self._columns_in(users))[:2]
+            users, items = (column_of(users, n).to_pandas() for n in places)
         rows, cols = self._users.positions(as_list(users)), self._items.positions(as_list(items))
         if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
             raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
@@ -73,7 +85,7 @@ class Serving(Model):
                 the most popular.
             n: How many for each. A user gets fewer if fewer are left.
             ratings: What the users have rated since the fit, or ever if they are new: a table, or for one user a
-                dict by item. The model stays as it is.
+                dict by item or a list of items. The model stays as it is.
             allow: Only these items may be recommended.
             block: These may not.
             keep_seen: Whether a user's own items may be recommended.
@@ -81,7 +93,7 @@ class Serving(Model):
         check_is_fitted(self, "item_ids_")
         check_count(n)
         wanted = as_list([] if users is None else users)
-        news = None if ratings is None else entries_of(ratings, wanted, self.columns, self._duplicates)
+        news = None if ratings is None else self._news(ratings, wanted)
         if users is None:
             wanted = self.user_ids_ if news is None else pd.unique(news[0])
         positions = self._users.positions(wanted)
@@ -121,6 +133,45 @@ class Serving(Model):
         )
         found = best_unseen(self.optimize, itself[:, offered], U, (V * trust[:, None])[offered], n)
         return self._listed("query", wanted, offered, *found)
+
+    def _triplets(self, table: Any, y: Any = None, reset: bool = False) -> Triplets:
+        """Unless `reset`, of entries that have to line up with the fit's."""
+        columns = self.columns if reset else self._columns_in(table)
+        if y is not None:
+            if not isinstance(table, pd.DataFrame) or (self.columns is None and table.shape[1] != 2):
+                raise ValueError("With y, the table must be a pandas frame of only users and items. Or leave y out.")
+            check_order(table, y)
+            table = (table if columns is None else table[list(columns[:2])]).assign(rating=np.asarray(y))
+            columns = None if columns is None else list(table.columns)
+        if is_matrix(table) and not reset and not (self._users.are_positions and self._items.are_positions):
+            raise ValueError("A matrix has positions, and the model has ids. Give a table, or (matrix, users, items).")
+        triplets, has_values = as_triplets(table, columns, self._duplicates)
+        self._check_rated(has_values)
+        return triplets
+
+    def _columns_in(self, table: Any) -> Any:
+        """A data frame that has the fit's columns is read by their names, wherever they stand."""
+        known = list(map(str, getattr(self, "column_names_", ())))
+        names = (frame_table(table).names or ()) if is_frame(table) else ()
+        present = [own for own in known if own in names]
+        return present if known and (present == known or (present == known[:2] and len(names) == 2)) else self.columns
+
+    def _news(self, given: Any, user: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The users, items and values of a table, or of one user's items."""
+        if isinstance(given, list | set):
+            self._check_rated(False)
+            given = dict.fromkeys(given, 1)
+        if not isinstance(given, Mapping):
+            matrix, users, items = self._triplets(given)
+            cells = as_rows(matrix).tocoo()
+            return users[cells.row], items[cells.col], cells.data.astype(float)
+        if len(user) != 1:
+            raise ValueError("A dict or a list is for one user. For several, give a table of users, items and values.")
+        return np.repeat(user, len(given)), as_list(given.keys()), np.array(list(given.values()), float)
+
+    def _check_rated(self, has_values: bool) -> None:
+        if self.feedback == "explicit" and not has_values:
+            raise ValueError("These entries have no ratings, which explicit feedback needs")
 
     def _listed(
         self, name: str, wanted: np.ndarray, offered: Any, columns: np.ndarray, scores: np.ndarray

@@ -1,6 +1,7 @@
 """The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .engine import Engine
 
 _WHOLE_BASIS = 128  # up to this many columns, all their products cost less than a search
 _SAME = 1e-7  # eigenvalues that differ by a smaller share count as one
+_RESOLVED, _PASSES = 1e-9, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
 
 
 def project(X: Array, mean: Array, V: Array) -> Array:
@@ -38,14 +40,12 @@ def leading(
         own = scale if V.ndim == 1 else divisors
         return engine.compute(covariance_product, X, mean, V / own) / own
 
-    if width <= max(_WHOLE_BASIS, 2 * count + 1):
-        blocks = (np.eye(width, min(_WHOLE_BASIS, width - n), -n) for n in range(0, width, _WHOLE_BASIS))
-        V = np.linalg.eigh(np.hstack(list(map(product, blocks))))[1][:, -count:]
-    elif product(random.uniform(-1, 1, width)).any():
-        with single_threaded_blas():  # whose idle threads would spin beside the products
-            V = _with_repeats(product, width, count, tol, random)
-    else:
-        V = np.eye(width, count)
+    V = np.empty((width, 0))
+    for passes_left in reversed(range(_PASSES)):
+        values, W = _eigenvectors(partial(_beside, product, V), width, count - V.shape[1], tol, random)
+        sound = values >= (_RESOLVED * values[-1] if passes_left and values[-1] > 0 else -np.inf)
+        if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
+            break
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
     gram, sums = engine.compute(projected_gram, X, mean, V / divisors)
     values = np.sqrt(np.maximum(np.diag(gram), 0))
@@ -53,10 +53,30 @@ def leading(
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
 
 
+def _beside(product: Callable[[Any], np.ndarray], V: np.ndarray, v: np.ndarray, shift: float = 0) -> np.ndarray:
+    """The product within what is orthogonal to V. A shift keeps a relative tolerance in reach if nothing is left."""
+    w = product(v - V @ (V.T @ v))
+    return w - V @ (V.T @ w) + shift * v
+
+
+def _eigenvectors(
+    product: Callable[[Any], np.ndarray], width: int, count: int, tol: float, random: np.random.RandomState
+) -> tuple[np.ndarray, np.ndarray]:
+    """The largest values, in rising order, and their vectors."""
+    if width <= max(_WHOLE_BASIS, 2 * count + 1):
+        blocks = (np.eye(width, min(_WHOLE_BASIS, width - n), -n) for n in range(0, width, _WHOLE_BASIS))
+        values, V = np.linalg.eigh(np.hstack(list(map(product, blocks))))
+        return values[-count:], V[:, -count:]
+    if not product(random.uniform(-1, 1, width)).any():
+        return np.zeros(count), np.eye(width, count)
+    with single_threaded_blas():  # whose idle threads would spin beside the products
+        return _with_repeats(product, width, count, tol, random)
+
+
 def _with_repeats(
     product: Callable[[Any], np.ndarray], width: int, count: int, tol: float, random: np.random.RandomState
-) -> np.ndarray:
-    """The leading eigenvectors. One search may find only one of a repeated value's, so others look beside those."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """One search may find only one vector of a repeated value, so others look beside those."""
 
     def search(of: Callable[[Any], np.ndarray], wanted: int, tol: float) -> tuple[np.ndarray, np.ndarray]:
         operator, start = LinearOperator((width, width), of, dtype=float), random.uniform(-1, 1, width)
@@ -64,15 +84,10 @@ def _with_repeats(
 
     values, V = search(product, count, tol)
     while len(above := values[values > (limit := values[0] * (1 + _SAME) + 1e-13 * values[-1])]):
-
-        def beside(v: np.ndarray, V: np.ndarray = V, shift: float = above[0]) -> np.ndarray:
-            """The shift keeps a relative tolerance within reach where nothing is left."""
-            w = product(v - V @ (V.T @ v))
-            return w - V @ (V.T @ w) + shift * v
-
+        beside = partial(_beside, product, V, shift=above[0])
         if search(beside, 1, (1 - values[0] / above[0]) / 50)[0][0] - above[0] <= limit:
             break
         more, W = search(beside, 1, tol)
         place = np.searchsorted(values[1:], more[0] - above[0])
         values, V = np.insert(values[1:], place, more - above[0]), np.insert(V[:, 1:], place, W[:, 0], axis=1)
-    return V
+    return values, V

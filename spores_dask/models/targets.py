@@ -24,7 +24,8 @@ def as_vector(values: Any) -> Any:
     return values.to_dask_array(lengths=True) if plain else values.compute()
 
 
-def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> Any:
+def per_row(values: Any, name: str, X: Array, numeric: bool = True, weights: Any = None) -> Any:
+    """A row whose weight is 0 may have NaN or infinity, which becomes 0."""
     if values is None:
         raise ValueError(f"This estimator requires {name} to be passed, but the target {name} is None")
     if (
@@ -44,14 +45,16 @@ def per_row(values: Any, name: str, X: Array, numeric: bool = True) -> Any:
             f"Inconsistent numbers of samples: X has {X.shape[0]:,} rows, but {name} has length {len(vector):,}"
         )
     vector = vector.astype(np.float64) if numeric else vector
+    if weights is not None and not np.isfinite(vector).all():
+        vector = np.where(np.isfinite(vector) | (weights > 0), vector, 0)
     if vector.dtype.kind == "f" and not np.isfinite(vector).all():
         raise ValueError(f"Input {name} contains {'NaN' if np.isnan(vector).any() else 'infinity'}.")
     return place(asarray(vector, X.chunks[:1])) if numeric and current_client() else vector
 
 
-def per_row_or_constant(values: Any, name: str, X: Array, default: float) -> Any:
+def per_row_or_constant(values: Any, name: str, X: Array, default: float, weights: Any = None) -> Any:
     if not (values is None or np.isscalar(values)):
-        return per_row(values, name, X)
+        return per_row(values, name, X, weights=weights)
     if not np.isfinite(value := np.array(default if values is None else values, float)[()]):
         raise ValueError(f"Input {name} contains {'NaN' if np.isnan(value) else 'infinity'}.")
     return da.full(X.shape[0], value, chunks=X.chunks[:1]) if current_client() else np.full(X.shape[0], value)
