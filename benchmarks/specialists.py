@@ -171,7 +171,11 @@ def finishers(contest: Contest) -> dict[str, Fitted]:
         ours = timed_fit(model, X, *y)
         goal = value(ours.parts)
         looser = (tol for tol in np.logspace(-1, -8, 8) if tol > model.tol > 0)
-        tried = (timed_fit(clone(model).set_params(tol=tol), X, *y)._replace(settings=f"tol={tol:g}") for tol in looser)
+        options = ({"dtype": "float32", "tol": tol} for tol in (*looser, model.tol))
+        tried = (
+            timed_fit(clone(model).set_params(**own), X, *y)._replace(settings=f"float32, tol={own['tol']:g}")
+            for own in options
+        )
         tuned = next((fit for fit in tried if reaches(fit.parts)), ours)
     fits = {OURS: ours, TUNED: tuned} | fit_peers(model, X, *y, reaches=reaches)
     best = min(value(fit.parts) for fit in fits.values())

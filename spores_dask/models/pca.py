@@ -11,6 +11,7 @@ from .base import Model
 from .spectrum import leading, project
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
+_NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
 
 
 def _moments(X: Array) -> tuple[Array, Array]:
@@ -24,7 +25,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         n_components: How many.
         center: False gives a truncated SVD.
         scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
-        whiten: Gives each column of `transform`'s result a variance of 1.
+        whiten: Gives each column of `transform`'s result a variance of 1, unless it has none.
         tol: The relative accuracy that ARPACK is asked for.
         dtype: With float32, X and the components are stored as such. The products stay float64.
         optimize: False runs the same source on stock Dask.
@@ -63,7 +64,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         varies = np.sqrt(variance) > _ROUNDING * abs(mean)
         self.mean_, self.scale_ = mean * bool(self.center), np.where(varies & bool(self.scale), np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
-        self.singular_values_, components, means = leading(engine, X, k, self.mean_, self.scale_, self.tol, random)
+        values, components, means = leading(engine, X, k, self.mean_, self.scale_, self.tol, random)
+        sizes = np.sqrt(m * (variance + (mean - self.mean_) ** 2)) / self.scale_
+        self.singular_values_ = values * (values >= _NOISE * abs(components) @ sizes)
         self.components_ = components.astype(X.dtype, copy=False)
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this
         total = (variance / self.scale_**2).sum() * m / degrees
@@ -76,7 +79,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        directions = (self.components_ / self.scale_).T / self._spreads
+        directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
         projected = self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
         return projected.astype(self._dtype, copy=False)
 
@@ -86,7 +89,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     @property
     def _spreads(self) -> Any:
-        return np.maximum(np.sqrt(self.explained_variance_), np.finfo(float).eps) if self.whiten else 1.0
+        return np.sqrt(self.explained_variance_) if self.whiten else 1.0
 
     @property
     def _n_features_out(self) -> int:

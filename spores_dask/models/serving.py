@@ -9,11 +9,13 @@ import pandas as pd
 import scipy.sparse
 from sklearn.utils.validation import check_is_fitted
 
+from ..io.columns import choose
+from ..io.tables import column_of, frame_table
 from .als import biased_product
-from .base import Model
 from .entries import Summary
 from .feedback import confidence
-from .interactions import Names, as_list, entries_of, merged
+from .intake import Intake
+from .interactions import Names, as_list, merged
 from .kept import Gathered, Rows, kept_of
 from .ranking import best_unseen, check_count, most_popular
 
@@ -21,14 +23,10 @@ _BATCH = 2**16  # cells that are predicted at once
 _SHRINKAGE = 5  # users: an item with so few has half its similarity
 
 
-class Serving(Model):
+class Serving(Intake):
     """A score is `mean_` plus two biases plus the product of two factors. A user's *terms* are its factors and bias."""
 
     user_factors_, user_biases_ = Gathered(), Gathered()
-    feedback: str
-    columns: Any
-    user_ids_: np.ndarray
-    item_ids_: np.ndarray
     item_factors_: np.ndarray
     item_biases_: np.ndarray
     item_counts_: np.ndarray
@@ -40,12 +38,18 @@ class Serving(Model):
     _ratings: Any  # SciPy's matrix, or `Rows`
     _CACHES = ("_users", "_items", "_item_side", "_item_gram", "_directions")
 
-    def predict(self, users: Any, items: Any) -> np.ndarray:
+    def predict(self, users: Any, items: Any = None) -> np.ndarray:
         """For each pair, the rating within the range of the fit's, or for implicit feedback a score to rank by.
 
         One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
+        A pandas frame of the pairs may stand for both.
         """
         check_is_fitted(self, "item_ids_")
+        if items is None:
+            if not isinstance(users, pd.DataFrame):
+                raise TypeError("predict takes users and items, or a pandas frame of both")
+            places = choose(frame_table(users), self._columns_in(users))[:2]
+            users, items = (column_of(users, n).to_pandas() for n in places)
         rows, cols = self._users.positions(as_list(users)), self._items.positions(as_list(items))
         if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
             raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
@@ -73,7 +77,7 @@ class Serving(Model):
                 the most popular.
             n: How many for each. A user gets fewer if fewer are left.
             ratings: What the users have rated since the fit, or ever if they are new: a table, or for one user a
-                dict by item. The model stays as it is.
+                dict by item or a list of items. The model stays as it is.
             allow: Only these items may be recommended.
             block: These may not.
             keep_seen: Whether a user's own items may be recommended.
@@ -81,7 +85,7 @@ class Serving(Model):
         check_is_fitted(self, "item_ids_")
         check_count(n)
         wanted = as_list([] if users is None else users)
-        news = None if ratings is None else entries_of(ratings, wanted, self.columns, self._duplicates)
+        news = None if ratings is None else self._news(ratings, wanted)
         if users is None:
             wanted = self.user_ids_ if news is None else pd.unique(news[0])
         positions = self._users.positions(wanted)
@@ -197,32 +201,12 @@ class Serving(Model):
             terms[n, : len(sums)] = np.linalg.lstsq(system, sums)[0]
         return terms
 
-    def _check_values(self, low: float, high: float) -> None:
-        if not np.isfinite([low, high]).all():
-            raise ValueError("The values contain NaN or infinity")
-        if self.feedback == "implicit" and low < 0:
-            raise ValueError(
-                f"Implicit feedback is counts, but one value is {low:g}. Ratings need feedback='explicit'."
-            )
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: own for name, own in super().__getstate__().items() if name not in self._CACHES}
 
     @property
-    def _duplicates(self) -> str:
-        return "sum" if self.feedback == "implicit" else "mean"
-
-    @property
     def _summary(self) -> Summary:
         return Summary(*self.value_summary_.tolist())
-
-    @cached_property
-    def _users(self) -> Names:
-        return Names(self.user_ids_)
-
-    @cached_property
-    def _items(self) -> Names:
-        return Names(self.item_ids_)
 
     @cached_property
     def _item_side(self) -> np.ndarray:
