@@ -24,7 +24,8 @@ def solve(options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: C
     bound = price(incumbent)
     options = _prune(options, roots, incumbent, bound)
     count = sum(map(len, options.values()))
-    if count == len(options) or count > OPTION_LIMIT or seconds <= 0 or bound == 0:
+    one_round = (count + 2 * len(options)) * _ROUND_SECONDS
+    if count == len(options) or count > OPTION_LIMIT or seconds < one_round or bound == 0:
         return incumbent
     model = _Model(options, roots, incumbent, bound)
     # HiGHS keeps a pool for each thread that calls it, and refuses a later solve there with another size.
