@@ -25,7 +25,7 @@ from . import environment
 
 SWEEPS, CONFIDENCE, REG, ALPHA, CLASSES = 10, 10.0, 0.1, 1e-5, 5
 NET_COLUMNS = 2000  # glum's solver for the elastic net holds a dense Hessian
-OURS, TUNED = "ours", "ours, tuned"  # with its defaults, and like the peers with the loosest tolerance that will do
+OURS, TUNED = "ours", "ours, tuned"  # with its defaults, and like the peers in float32 with the loosest tolerance
 
 
 class Contest(NamedTuple):
