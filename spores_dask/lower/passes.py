@@ -9,7 +9,7 @@ from ..ir.inputs import Input
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
 from .codegen.arrays import gathered_row
-from .codegen.kernel import can_compile, row_label, write_kernel
+from .codegen.kernel import can_compile, can_stage, row_label, write_kernel
 from .cuts import kept_buffers
 from .groups import Group, accesses, split_axes
 from .stages import Pipeline
@@ -18,16 +18,18 @@ from .stages import Pipeline
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
 _LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
+_LEAST_COLUMN_ENTRIES = 32  # to repay clearing and adding a second array of the columns
 _SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
 _MOST_ROOM = 8  # times that
-_BY_PIECE_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
+_BLOCKED_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
+_BLOCK_ENTRIES = 2**15  # stay in the cache for the next sweep, where the columns' operands are soon gathered anew
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
 _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 
 
 def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernels: str) -> Pass:
-    blocked = _is_blocked(pipeline, group, inputs)
+    block_entries = _block_entries(pipeline, group, inputs)
     kept, waiting = kept_buffers(pipeline, group), dict(group)
     steps: list[Stage | Fused] = []
 
@@ -40,14 +42,21 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
             steps += map(waiting.pop, plain)
             continue
         run = {(at := ready()[0]): waiting.pop(at)}
-        while (at := next((n for n in ready() if _may_join(group[n], list(run.values()), pipeline, blocked)), -1)) >= 0:
+        while joining := [n for n in ready() if _may_join(group[n], list(run.values()), pipeline)]:
+            at = min(joining, key=lambda n: _starts_sweep(group[n], group[at]) and block_entries > 0)
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
         if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
-            kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed)
-            steps.append(kernel._replace(by_piece=blocked and bool(kernel.stages[0].drivers)))
+            staged = {
+                stage.target
+                for at, stage in run.items()
+                if _gains_by_staging(stage, pipeline.steps[at].entries, pipeline)
+            }
+            entries = block_entries if any(stage.drivers for stage in run.values()) else 0
+            kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed, entries > 0, staged)
+            steps.append(kernel._replace(block_entries=entries))
         else:
             steps += run.values()
     for stage in group.values():
@@ -69,30 +78,36 @@ def _ranked_product(ranking: Stage, group: Group, pipeline: Pipeline) -> RankedP
     return fused if same_dtype and 0 not in ranking.whole_labels and {*product.split} <= {fused.row_label} else None
 
 
-def _is_blocked(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> bool:
-    """Is it better to finish one chunk of columns before the next, than to finish one row before the next?
+def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> int:
+    """Those of a block of rows, or 0 if it is better to finish one row before the next than one chunk of columns.
 
-    The first keeps the gathered rows in the cache for the next matrix row, the second for the next stage.
+    A block keeps the gathered rows in the cache for the next matrix row, and a single row for the next stage.
     """
     driven = [stage for stage in group.values() if stage.drivers]
     gathers = Counter(
         b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
     )
-    if not gathers or max(gathers.values()) > _MOST_GATHERS:
-        return False
+    if not driven or max(gathers.values(), default=0) > _MOST_GATHERS or len(driven[0].driver_labels) != 2:
+        return 0
     slot = pipeline.leaves.get(driven[0].ops[driven[0].drivers[0]].attr)
     pieces = 1 if slot is None else len(inputs[slot].chunks[1])
-    return slot is not None and pieces > 1 and inputs[slot].stored > _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]
+    if slot is None or pieces < 2 or inputs[slot].stored <= _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]:
+        return 0
+    return inputs[slot].stored if gathers else _BLOCK_ENTRIES
 
 
-def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, blocked: bool) -> bool:
-    if blocked and bool(stage.drivers) != bool(run[0].drivers):
-        return False
+def _gains_by_staging(stage: Stage, entries: float, pipeline: Pipeline) -> bool:
+    return can_stage(stage, pipeline.buffers) and entries > _LEAST_COLUMN_ENTRIES * stage.sizes[stage.driver_labels[1]]
+
+
+def _starts_sweep(stage: Stage, last: Stage) -> bool:
+    return bool(stage.drivers) != bool(last.drivers)
+
+
+def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline) -> bool:
     if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
-    unfinished = {
-        member.target for member in run if pipeline.buffers[member.target].sparse or (blocked and member.drivers)
-    }
+    unfinished = {member.target for member in run if pipeline.buffers[member.target].sparse}
     patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
     return len(patterns) <= 1 and not any(op.attr in unfinished for op in stage.loads)
 
@@ -119,9 +134,9 @@ class Slabber:
                         across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
                         self.column_edges = list(itertools.accumulate(across[0])) if across else ()
         self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
-        by_piece = any(isinstance(step, Kernel) and step.by_piece for step in work.steps)
+        blocked = any(isinstance(step, Kernel) and step.block_entries > _BLOCK_ENTRIES for step in work.steps)
         # Of many steps, only the last few have their temporaries in use, and Python starts each in every slab.
-        self.room = _BY_PIECE_CELLS if by_piece else _SLAB_CELLS * min(max(1, len(work.steps) // 2), _MOST_ROOM)
+        self.room = _BLOCKED_CELLS if blocked else _SLAB_CELLS * min(max(1, len(work.steps) // 2), _MOST_ROOM)
 
     def slabs(self, box: Box) -> tuple[Box, ...]:
         if not box:
@@ -140,7 +155,8 @@ class Slabber:
         if isinstance(step, RankedProduct):
             return 0
         stages = step.stages if isinstance(step, Kernel) else (step,)
-        scratch = {slot.buffer for slot in step.slots if slot.role == "scratch"} if isinstance(step, Kernel) else set()
+        slots = step.slots if isinstance(step, Kernel) else ()
+        scratch = {slot.buffer for slot in slots if slot.role in ("scratch", "block")}
         cells = 0.0
         for stage in stages:
             box = math.prod(stage.sizes[label] for label in stage.split)

@@ -5,7 +5,6 @@ learns whether its users need float64. From the inputs up, an operation is narro
 float64 array goes into it. A long sum has float32 terms and a float64 total.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
@@ -13,7 +12,7 @@ from ..cost.operators import STAGE
 from ..ir.functions import Call
 from ..ir.inputs import Output
 from ..ir.nodes import FLOAT
-from ..runtime.program import LONG_SUM, SINGLE, Buffer, Labels, Op, Stage
+from ..runtime.program import SINGLE, Buffer, Op, Stage, is_long
 from .stages import Pipeline, Step
 from .watches import in_single
 
@@ -43,7 +42,7 @@ def narrowed(pipeline: Pipeline, outputs: Sequence[Output]) -> Pipeline:
         if target in single_doubts:
             stage, narrow = single_doubts[target], [True] * len(single_doubts[target].ops)
         stage = _retyped(stage, narrow, buffers)
-        is_short = narrow[-1] and not _is_long(stage, stage.reducer, stage.summed)
+        is_short = narrow[-1] and not is_long(stage, stage.reducer, stage.summed)
         if is_short or (stage.method == "settle" and stage.ops[-1].dtype == SINGLE):
             buffers[target] = buffers[target]._replace(dtype=SINGLE)
         steps.append(step._replace(stage=stage))
@@ -135,7 +134,7 @@ def _is_real(op: Op) -> bool:
 def _retyped(stage: Stage, narrow: Sequence[bool], buffers: Mapping[int, Buffer]) -> Stage:
     ops = []
     for op, narrows in zip(stage.ops, narrow, strict=True):
-        stays = (op.kind == "map" and not _is_real(op)) or (op.kind == "reduce" and _is_long(stage, *op.attr))
+        stays = (op.kind == "map" and not _is_real(op)) or (op.kind == "reduce" and is_long(stage, *op.attr))
         if op.kind == "load":
             ops.append(op._replace(dtype=buffers[op.attr].dtype))
         else:
@@ -147,11 +146,6 @@ def _retyped(stage: Stage, narrow: Sequence[bool], buffers: Mapping[int, Buffer]
 
 def _cast(ops: Sequence[Op], dtype: str) -> Op:
     return Op("map", (len(ops) - 1,), ops[-1].labels, dtype, Call("cast", (ops[-1].dtype,)))
-
-
-def _is_long(stage: Stage, reducer: str, labels: Labels) -> bool:
-    """Does the reduction need a float64 total? A product of few factors may overflow already."""
-    return reducer == "multiply" or math.prod(stage.sizes[label] for label in labels) > LONG_SUM
 
 
 def _with_rounded_results(pipeline: Pipeline, outputs: Sequence[Output]) -> Pipeline:

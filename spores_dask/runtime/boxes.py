@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from .program import Box, Range
@@ -16,16 +17,25 @@ def corner(box: Box) -> tuple[int, ...]:
 
 
 def overlap(a: Box, b: Box) -> Box | None:
-    for (low, high), (first, last) in zip(a, b, strict=True):
+    common = []
+    for axis, (low, high) in enumerate(a):
+        first, last = b[axis]
         if high <= first or last <= low:
             return None
-    return tuple([(max(low, first), min(high, last)) for (low, high), (first, last) in zip(a, b, strict=True)])
+        common.append((low if low > first else first, high if high < last else last))  # sooner than `max` and `min`
+    return tuple(common)
 
 
 def slices(box: Box, inside: Box | None = None) -> tuple[Any, ...]:
     """The index of a box, within an array that covers `inside`. The ellipsis keeps a 0-d array an array."""
     zeros = [0] * len(box) if inside is None else [low for low, _ in inside]
     return (*[slice(low - zero, high - zero) for (low, high), zero in zip(box, zeros, strict=True)], ...)
+
+
+@cache
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    """Of a permutation of axes."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def ranges(sizes: Sequence[int]) -> list[Range]:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 import sparse
 
-from .boxes import corner, extents
+from .boxes import corner, extents, inverse
 from .entries import Entries, canonical, keys
 from .memo import IdentityMemo
 from .program import Block, Box, Buffer, Chunk
@@ -77,6 +77,8 @@ def usable(chunk: Any, box: Box) -> Any:
 
 def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
+    if (ready := _as_it_is(chunk, block, buffer)) is not None:
+        return ready
     chunk = usable(chunk, block.box)
     if not (block.pattern_only or _fits(chunk, buffer.dtype)):
         raise TypeError(
@@ -89,6 +91,21 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
         entries = _from_sparse(chunk, block, buffer.dtype)
         return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
     return _from_dense(to_numpy(chunk), block.box, buffer)
+
+
+def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | None:
+    """The usual chunk needs no conversion. Every call reads every chunk, so that is worth knowing soon."""
+    box = block.box
+    kind: Any = sparse.COO if buffer.sparse else np.ndarray
+    if type(chunk) is not kind or block.fill or block.pattern_only or chunk.shape != extents(box):
+        return None
+    if not buffer.sparse:
+        return Tile(chunk, box) if chunk.dtype == buffer.dtype else None
+    coords, data = chunk.coords, chunk.data
+    if not box or chunk.fill_value != 0 or data.dtype != buffer.dtype or {type(coords), type(data)} != {np.ndarray}:
+        return None
+    is_ordered = _in_order.get([coords], lambda: _check_order(coords, chunk.shape), chunk.shape)
+    return Entries(coords, data, corner(box), box) if is_ordered else None
 
 
 def _fits(chunk: Any, dtype: str) -> bool:
@@ -165,7 +182,7 @@ def _write(value: np.ndarray | Entries, chunk: Chunk) -> Any:
         if chunk.sparse and not repeated:
             return _to_coo(value, chunk)
         value = densify(value)
-    values = value.transpose(np.argsort(chunk.axes)).astype(chunk.dtype, copy=False)
+    values = value.transpose(inverse(chunk.axes)).astype(chunk.dtype, copy=False)
     values = values.reshape([n if axis in chunk.axes else 1 for axis, n in enumerate(chunk.shape)])
     if repeated:
         values = np.broadcast_to(values, chunk.shape).copy()

@@ -1,83 +1,127 @@
 """Calls a compiled kernel on one slab.
 
 A kernel takes one table of words: the number of sparse pieces, the address of their rows' addresses, and one
-word for each of its slots. A piece's row holds the address of its row pointers, an address and an
-offset for each further axis, and an address for each piece slot. Kernels check nothing, so every
-array's dtype, layout and extent is settled here.
+word for each of its slots. A piece's row holds the words of its pattern, and an address for each piece slot.
+Kernels check nothing, so every array's dtype, layout and extent is settled here.
 """
 
 import math
+from array import array
 
 import numpy as np
 
-from .boxes import corner, extents
+from .boxes import extents
 from .compiler import compiled
-from .entries import Entries, merge
-from .memo import IdentityMemo
-from .program import BATCH_LANES, Box, Kernel, Op, Slot, Stage
-from .stages import aligned, driving_pieces, emit
+from .entries import Entries
+from .pieces import address_of, known_parts, pattern_words, pieces_of
+from .program import BATCH_BYTES, SINGLE, Box, Kernel, Op, Slot, Stage
+from .stages import aligned, emit
 from .store import Store
 
-# Below this many entries for each row of each piece, stepping through rows costs more than merging.
-MERGE_BELOW = 4
-
-# Only patterns are cached, never values: a chunk's data may be changed in place between calls.
-_compressed: IdentityMemo[tuple[np.ndarray, np.ndarray | None]] = IdentityMemo()
-_merged: IdentityMemo[tuple[np.ndarray, np.ndarray]] = IdentityMemo()
+_BLOCK_CELLS = 2**21  # in the scratch space of a block of rows
 
 
 def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -> None:
     """`spans` gives, for each target, the box that its tile covers."""
-    driven = next((stage for stage in kernel.stages if stage.drivers), None)
-    pieces = _pieces(driven, store, slab) if driven else []
-    call = _Call(kernel, store, slab, sum(len(piece.data) for piece in pieces))
-    words = [call.word(slot, spans) for slot in kernel.slots]
-    rows = [call.address(np.array(call.piece_row(driven, piece), np.int64)) for piece in pieces] if driven else []
-    function = compiled(kernel.source)
-    for batch in [[row] for row in rows] if kernel.by_piece else [rows]:
-        function(call.address(np.array([len(batch), call.address(np.array(batch, np.int64)), *words], np.int64)))
+    call = _Call(kernel, store, slab)
+    rows = [array("q", row) for row in call.piece_rows()]
+    pieces = array("q", [row.buffer_info()[0] for row in rows])
+    table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
+    compiled(kernel.source)(table.buffer_info()[0])
     for target, temporary in call.copies:
         target[...] = temporary
+    for target, subtotals in call.staged:
+        target += subtotals
     for stage, piece, values in call.emitted:
         store.tiles[stage.target].append(emit(stage, piece, values, slab))
 
 
 class _Call:
-    def __init__(self, kernel: Kernel, store: Store, slab: Box, entries: int) -> None:
-        self.kernel, self.store, self.slab, self.entries = kernel, store, slab, entries
-        self.alive: list[np.ndarray] = []
+    def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
+        self.kernel, self.store, self.slab = kernel, store, slab
+        self.entries = self.height = 0  # of the slab, and the rows of a block
+        self.alive: list[object] = []
         self.copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self.staged: list[tuple[np.ndarray, np.ndarray]] = []
         self.emitted: list[tuple[Stage, Entries, np.ndarray]] = []
 
-    def address(self, array: np.ndarray) -> int:
-        self.alive.append(array)
-        return array.__array_interface__["data"][0]
+    def address(self, values: np.ndarray) -> int:
+        self.alive.append(values)
+        return address_of(values)
+
+    def piece_rows(self) -> list[list[int]]:
+        """They come first, since some words depend on the number of entries."""
+        if (driven := next((stage for stage in self.kernel.stages if stage.drivers), None)) is None:
+            return []
+        box = driven.box_of(driven.driver_labels, self.slab)
+        if (rows := self._known_rows(driven, box)) is None:
+            self.alive.append(pieces := pieces_of(driven, self.store, self.slab))
+            self.entries = sum(len(piece.data) for piece in pieces)
+            rows = [pattern_words(piece, box, self.kernel.flat) + self._value_words(piece) for piece in pieces]
+        if self.kernel.block_entries:
+            self.height = self._block_height(box[0][1] - box[0][0])
+        return rows
 
     def word(self, slot: Slot, spans: dict[int, Box]) -> int:
-        stage = self.kernel.stages[slot.stage]
+        role, stage, store = slot.role, self.kernel.stages[slot.stage], self.store
         box = stage.box_of(slot.labels, self.slab)
-        if slot.role == "extent":
-            return extents(box)[0]
-        if slot.role == "read":
-            return self.address(self.store.contiguous(slot.buffer, box, slot.order))
-        if slot.role == "batch":
+        if role == "read":
+            return self.address(store.contiguous(slot.buffer, box, slot.order))
+        if role == "extent":
+            return box[0][1] - box[0][0]
+        if role == "height":
+            return self.height
+        if role == "batch":
             cells = math.prod(extents(stage.box_of(stage.driver_labels[1:], self.slab)))
-            return self.address(np.empty(min(cells, self.entries) + BATCH_LANES))
-        if slot.role == "scratch":
-            return self.address(np.empty(math.prod(extents(box)), self.store.buffers[slot.buffer].dtype))
+            return self.address(np.empty(min(cells, self.entries) + BATCH_BYTES))
+        if role in ("scratch", "block"):
+            cells = math.prod(extents(box)) * (self.height if role == "block" else 1)
+            return self.address(store.memory((role, slot.buffer), (cells,), store.buffers[slot.buffer].dtype))
         whole = stage.box_of(slot.labels, spans[slot.buffer])
-        target = self.store.target(slot.buffer, box, whole, slot.order, slot.role == "assign").transpose(slot.order)
+        target = store.target(slot.buffer, box, whole, slot.order, role == "assign").transpose(slot.order)
+        if role == "staged":
+            is_last = box != whole or all(
+                own[1] == last[1] for own, last in zip(self.slab, spans[slot.buffer], strict=True)
+            )
+            return self.address(self._subtotals(slot.buffer, target, is_last))
         if target.flags.c_contiguous:
             return self.address(target)
         self.copies.append((target, target.copy()))
         return self.address(self.copies[-1][1])
 
-    def piece_row(self, driven: Stage, piece: Entries) -> list[int]:
-        box = driven.box_of(driven.driver_labels, self.slab)
-        pointers, columns = _compress(piece, box[0])
-        row = [self.address(pointers[[0, -1]] if self.kernel.flat else pointers)]
-        for axis in range(1, len(box)):
-            row += self.address(columns[axis - 1]), piece.origin[axis] - box[axis][0]
+    def _subtotals(self, buffer: int, target: np.ndarray, is_last: bool) -> np.ndarray:
+        """They join the target after the last slab that adds to this region of it."""
+        if (subtotals := self.store.subtotals.pop(buffer, None)) is None:
+            subtotals = self.store.memory(("staged", buffer), target.shape, SINGLE, np.zeros)
+        if is_last:
+            self.staged.append((target, subtotals))
+        else:
+            self.store.subtotals[buffer] = subtotals
+        return subtotals
+
+    def _known_rows(self, driven: Stage, box: Box) -> list[list[int]] | None:
+        """If the kernel reads the tiles of one sparse buffer as they are, only their values' addresses are new."""
+        driver, slots, store = driven.ops[driven.drivers[0]], self.kernel.piece_slots, self.store
+        if len(driven.drivers) > 1 or len(driver.labels) != len(box) or driver.attr in store.partial:
+            return None
+        for slot in slots:
+            if (slot.role, slot.buffer, slot.labels) != (
+                "aligned",
+                driver.attr,
+                self.kernel.stages[slot.stage].driver_labels,
+            ):
+                return None
+        tiles, dtype, rows = store.tiles[driver.attr], store.buffers[driver.attr].dtype, []
+        if (parts := known_parts(tiles, box, self.kernel.flat)) is None:
+            return None
+        for tile, start, _, words in parts:
+            values = np.ascontiguousarray(tiles[tile].data, dtype)
+            rows.append([*words, self.address(values) + start * values.itemsize])
+        self.entries = sum([part.entries for part in parts])
+        return rows
+
+    def _value_words(self, piece: Entries) -> list[int]:
+        words = []
         for slot in self.kernel.piece_slots:
             stage, dtype = self.kernel.stages[slot.stage], self.store.buffers[slot.buffer].dtype
             if slot.role == "aligned":
@@ -86,35 +130,11 @@ class _Call:
             else:
                 values = np.zeros((len(piece.data), *extents(stage.box_of(slot.labels, self.slab))), dtype)
                 self.emitted.append((stage, piece, values))
-            row.append(self.address(values))
-        return row
+            words.append(self.address(values))
+        return words
 
-
-def _pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
-    pieces = [piece for piece in driving_pieces(stage, store, slab) if len(piece.data)]
-    box = stage.box_of(stage.driver_labels, slab)
-    if len(pieces) < 2 or sum(len(p.data) for p in pieces) >= MERGE_BELOW * len(pieces) * extents(box)[0]:
-        return pieces
-
-    def merge_patterns() -> tuple[np.ndarray, np.ndarray]:
-        ends = np.cumsum([len(piece.data) for piece in pieces])
-        numbered = [p._replace(data=np.arange(end - len(p.data), end)) for p, end in zip(pieces, ends, strict=True)]
-        merged = merge(numbered, box, "int64")
-        return merged.coords.astype(np.int32), merged.data.astype(np.min_scalar_type(ends[-1]))
-
-    owners = [piece.coords if piece.whole is None else piece.whole for piece in pieces]
-    coords, order = _merged.get(owners, merge_patterns, (box, *(piece[2:4] for piece in pieces)))
-    return [Entries(coords, np.concatenate([piece.data for piece in pieces]).take(order), corner(box), box)]
-
-
-def _compress(piece: Entries, rows: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of the slab's rows begins among the piece's entries, and their other coordinates."""
-    whole, count = piece.coords if piece.whole is None else piece.whole, len(piece.data)
-
-    def compress() -> tuple[np.ndarray, np.ndarray | None]:
-        bounds = np.arange(rows[0], rows[1] + 1) - piece.origin[0]
-        ready = whole.dtype == np.int32 and whole.strides[1] == whole.itemsize
-        return piece.coords[0].searchsorted(bounds), None if ready else piece.coords[1:].astype(np.int32, order="C")
-
-    pointers, columns = _compressed.get([whole], compress, (rows, piece.origin[0], piece.start, count))
-    return pointers, piece.coords[1:] if columns is None else columns
+    def _block_height(self, rows: int) -> int:
+        stages, blocks = self.kernel.stages, [slot for slot in self.kernel.slots if slot.role == "block"]
+        cells = sum([math.prod(extents(stages[slot.stage].box_of(slot.labels, self.slab))) for slot in blocks])
+        count = max(1, math.ceil(self.entries / self.kernel.block_entries), math.ceil(rows * cells / _BLOCK_CELLS))
+        return math.ceil(rows / count)

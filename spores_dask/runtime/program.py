@@ -5,6 +5,7 @@ the labels along which its work is divided. Each task has a box of those, and ru
 of the box that is small enough for its temporaries to stay in the cache.
 """
 
+import math
 from typing import Any, NamedTuple
 
 Labels = tuple[int, ...]
@@ -13,7 +14,7 @@ Box = tuple[Range, ...]
 
 SINGLE = "float32"
 LONG_SUM = 1024  # the most terms that are added up in float32
-BATCH_LANES = 8  # a row's entries go through exp or log this many at a time
+BATCH_BYTES = 64  # of a row's entries, which go through exp or log at once
 
 
 class Buffer(NamedTuple):
@@ -84,13 +85,18 @@ class Stage(NamedTuple):
         return tuple([box[split.index(label)] if label in split else (0, self.sizes[label]) for label in labels])
 
 
+def is_long(stage: Stage, reducer: str, labels: Labels) -> bool:
+    """Does the reduction need a float64 total? A product of few factors may overflow already."""
+    return reducer == "multiply" or math.prod(stage.sizes[label] for label in labels) > LONG_SUM
+
+
 class Slot(NamedTuple):
     """One word of a kernel's argument table, or one column of its table of sparse pieces.
 
     An array slot holds the address of `buffer[labels]` as `stage` sees it, with its axes in `order`.
     """
 
-    role: str  # extent, read, add, assign, scratch, batch; for pieces: aligned, emit
+    role: str  # extent, height, read, add, staged, assign, scratch, block, batch; for pieces: aligned, emit
     stage: int
     buffer: int
     labels: Labels
@@ -104,8 +110,8 @@ class Kernel(NamedTuple):
     stages: tuple[Stage, ...]
     slots: tuple[Slot, ...]
     piece_slots: tuple[Slot, ...]
-    by_piece: bool = False  # run on one piece after another, whose columns' operands fit in the cache
     flat: bool = False  # nothing depends on the row, so all of a piece's entries are run as one row
+    block_entries: int = 0  # that a block of rows should have, if the kernel takes such blocks
 
 
 class RankedProduct(NamedTuple):

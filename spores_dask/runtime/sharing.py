@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .boxes import slices
+from .boxes import inverse, slices
 from .memo import IdentityMemo
 from .program import Box, Buffer
 
@@ -29,7 +29,7 @@ def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     memory = _recycled(nbytes, shape, dtype) if _RECYCLED[0] <= nbytes <= _RECYCLED[1] else np.empty(shape, dtype)
     _allocated.get([memory], lambda: True)
-    return memory.transpose(np.argsort(order))
+    return memory.transpose(inverse(order))
 
 
 def _recycled(nbytes: int, shape: list[int], dtype: np.dtype) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..ir.functions import identity_of, named
 from ..ir.nodes import Top
-from .boxes import extents, overlap, slices
+from .boxes import extents, inverse, overlap, slices
 from .chunks import Tile
 from .entries import Entries, merge, within
 from .program import Box, Buffer
@@ -36,6 +36,7 @@ class Store:
         self.shared: dict[int, np.ndarray] = {}  # whole targets, of which this task fills a part
         self.tiles: dict[int, list[Any]] = defaultdict(list)
         self.derived: dict[tuple[int, int], Any] = {}  # other forms of a buffer, kept from slab to slab
+        self.subtotals: dict[int, np.ndarray] = {}  # of staged sums, which the next slab goes on with
         self.work_spent = 0.0  # on cells that lost their digits
         self._memory: dict[Hashable, np.ndarray] = {}
         self._cleared: set[tuple[int, Box]] = set()
@@ -43,11 +44,13 @@ class Store:
         self._gathered: dict[tuple[int, Box, tuple[int, ...]], np.ndarray] = {}
 
     def dense(self, buffer: int, box: Box) -> np.ndarray:
-        touching = [(tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None]
-        if len(touching) == 1 and touching[0][1] == box:
-            return touching[0][0].values[slices(box, touching[0][0].box)]
+        if len(tiles := self.tiles[buffer]) == 1 and tiles[0].box == box:
+            return tiles[0].values[...]
         if (known := self._gathered.get((buffer, box, ()))) is not None:
             return known
+        touching = [(tile, part) for tile in tiles if (part := overlap(tile.box, box)) is not None]
+        if len(touching) == 1 and touching[0][1] == box:
+            return touching[0][0].values[slices(box, touching[0][0].box)]
         adding, (shape, _, _, reducer) = buffer in self.partial, self.buffers[buffer]
         if adding and isinstance(reducer, Top):  # rankings are merged with all their places and parts
             lines = len(box) - 1 - (reducer.places > 1)
@@ -55,9 +58,10 @@ class Store:
                 return self.dense(buffer, ranked)[slices(box, ranked)]
         if not adding and (whole := rejoined((tile for tile, _ in touching), shape)) is not None:
             return whole[slices(box)]
-        values = self._fresh(buffer, extents(box), blank=not adding)
-        for tile, part in touching:
-            if adding:
+        copies_first = adding and bool(touching) and touching[0][1] == box
+        values = self._fresh(buffer, extents(box), blank=copies_first or not adding)
+        for n, (tile, part) in enumerate(touching):
+            if adding and (n or not copies_first):
                 self.reduce_into(buffer, values[slices(part, box)], tile.values[slices(part, tile.box)])
             else:
                 values[slices(part, box)] = tile.values[slices(part, tile.box)]
@@ -66,7 +70,7 @@ class Store:
     def contiguous(self, buffer: int, box: Box, order: tuple[int, ...]) -> np.ndarray:
         """The region with its axes in `order`, laid out in that order."""
         values = self.dense(buffer, box).transpose(order)
-        if values.flags.c_contiguous and values.flags.aligned:
+        if (flags := values.flags).c_contiguous and flags.aligned:
             return values
         if (known := self._gathered.get((buffer, box, order))) is not None:
             return known
@@ -92,7 +96,7 @@ class Store:
             self.tiles[buffer].append(Tile(self.shared[buffer][slices(whole)], whole))
         elif not self.tiles[buffer]:
             values = self._fresh(buffer, [extents(whole)[axis] for axis in order], assigned, again=True)
-            self.tiles[buffer].append(Tile(values.transpose(np.argsort(order)), whole))
+            self.tiles[buffer].append(Tile(values.transpose(inverse(order)), whole))
         tile = self.tiles[buffer][0]
         region = tile.values[slices(box, tile.box)]
         if buffer in self.shared and not assigned and (buffer, box) not in self._cleared:

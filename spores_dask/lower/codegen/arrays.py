@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
-from ...runtime.program import Buffer, Labels, Slot, Stage
+from ...ir.functions import identity_of
+from ...runtime.program import SINGLE, Buffer, Labels, Slot, Stage
 from .memory import Pointer
 from .scopes import Scope
-from .values import Position, Value, constant
+from .values import WIDEST, Position, Value, constant, strips
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
 _CACHED_CELLS = 2**16  # an array of this size stays in the second-level cache
@@ -27,7 +28,9 @@ class Arguments:
         self.piece_slots: list[Slot] = []
         self.written: dict[int, Array] = {}
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
-        self.gathered: dict[object, tuple[Pointer, int, int]] = {}  # with the driver's axis and the length of a row
+        self.gathered: dict[
+            object, tuple[Pointer, int, Value, int]
+        ] = {}  # with the driver's axis, a row's length and cells
         self._words: dict[object, Value] = {}
         self._piece_columns: dict[object, int] = {}
 
@@ -46,21 +49,37 @@ class Arguments:
         order = _memory_order(labels, positions)
         return Array(self._pointer(Slot("read", stage, buffer, labels, order)), order)
 
-    def write(self, stage: int, positions: Positions, row: int | None, role: str) -> Array:
-        """With `row`, the target is scratch space that holds one row, and lacks that label."""
+    def block_height(self) -> Value:
+        return self._word("block", Slot("height", 0, -1, ()))
+
+    def write(self, stage: int, positions: Positions, role: str) -> Array:
         target, labels = self.stages[stage].target, self.stages[stage].labels
         order = _memory_order(labels, positions)
-        if row is None:
-            slot = Slot(role, stage, target, labels, order)
-        else:
-            order = tuple(axis for axis in order if labels[axis] != row)
-            slot = Slot("scratch", stage, target, tuple(labels[axis] for axis in order))
-        self.written[target] = Array(self._pointer(slot), order, written=True)
-        return self.written[target]
+        return self._written(target, self._pointer(Slot(role, stage, target, labels, order)), order)
 
-    def batch(self, stage: int, identity: int) -> Pointer:
+    def scratch_row(self, stage: int, positions: Positions, row: int) -> Array:
+        """Room for one row of the target, without that label."""
+        target, labels = self.stages[stage].target, self.stages[stage].labels
+        order = tuple(axis for axis in _memory_order(labels, positions) if labels[axis] != row)
+        slot = Slot("scratch", stage, target, tuple(labels[axis] for axis in order))
+        return self._written(target, self._pointer(slot), order)
+
+    def scratch_block(self, stage: int, positions: Positions, first: Value, end: Value, clear: bool) -> Array:
+        """Room for those rows of the target. With `clear`, they start as the reducer's identity."""
+        own = self.stages[stage]
+        order = _memory_order(own.labels, positions)
+        across = tuple(own.labels[axis] for axis in order[1:])
+        pointer, length = self._pointer(Slot("block", stage, own.target, across)), self._cells(stage, across)
+        if clear:
+            cells = strips(first.scope, 0, (end - first) * length, WIDEST)
+            identity = constant(identity_of(own.reducer, pointer.dtype), pointer.dtype, self.root)
+            pointer.store(cells, cells.place.scope, identity)
+            cells.place.scope.close(first.scope)
+        return self._written(own.target, pointer.moved(-first * length), order)
+
+    def batch(self, stage: int, identity: int, dtype: str) -> Pointer:
         """Scratch space for one float at each entry of a row."""
-        return Pointer.at(self._word(("batch", identity), Slot("batch", stage, -1, ())), "float64")
+        return Pointer.at(self._word(("batch", identity), Slot("batch", stage, -1, ())), dtype)
 
     def offset(self, stage: int, labels: Labels, positions: Positions) -> Position:
         """Where an element lies in a contiguous array with these labels. Only the last may have lanes."""
@@ -86,10 +105,20 @@ class Arguments:
 
     def _pointer(self, slot: Slot) -> Pointer:
         key = (slot.role, slot.buffer, slot.order, self._split(slot.stage, slot.labels))
-        pointer = Pointer.at(self._word(key, slot), self.buffers[slot.buffer].dtype)
-        if slot.order and (row := gathered_row(self.stages[slot.stage], tuple(slot.labels[n] for n in slot.order))):
-            self.gathered[key] = pointer, *row
+        dtype = SINGLE if slot.role == "staged" else self.buffers[slot.buffer].dtype
+        pointer = Pointer.at(self._word(key, slot), dtype)
+        stage = self.stages[slot.stage]
+        if slot.order and (row := gathered_row(stage, slot.labels)):
+            across = tuple(label for label in slot.labels if label not in stage.driver_labels)
+            self.gathered[key] = pointer, row[0], self._cells(slot.stage, across), row[1]
         return pointer
+
+    def _cells(self, stage: int, labels: Labels) -> Value:
+        return math.prod((self.extent(stage, label) for label in labels), start=self.number(1))
+
+    def _written(self, target: int, pointer: Pointer, order: tuple[int, ...]) -> Array:
+        self.written[target] = Array(pointer, order, written=True)
+        return self.written[target]
 
     def _word(self, key: object, slot: Slot) -> Value:
         if key not in self._words:

@@ -13,7 +13,7 @@ from .memory import Pointer
 from .scopes import Scope, innermost
 from .values import Position, Value, Variable, across_lanes, constant, equal, loop, strips, where
 
-MOST_LANES = 256  # those that outgrow the registers go to the stack; still more take too long to compile
+MOST_LANES = 512  # those that outgrow the registers go to the stack; still more take too long to compile
 _STRIP = 16  # a longer label is taken this many places at a time: two vectors hide each other's latency
 _MOST_COSTLY_LANES = 32  # the series of exp and log are written out for every part
 _ARITHMETIC = {

@@ -1,25 +1,37 @@
 """Fuses stages into one loop over rows. Within a row, stages share one loop over the stored entries
-until one needs a result that this loop is still adding up."""
+until one needs a result that this loop is still adding up.
 
-from collections.abc import Callable, Collection
+A *blocked* kernel takes a block of rows at a time, in several *sweeps*. A sparse sweep finishes the block in one piece
+before it starts on the next, so that the operands of that piece's columns stay in the cache.
+
+A long float32 sum into columns may be *staged*: it is added up in float32, and a sample of the rows move the subtotals
+of their columns on to float64. So however many entries a column has, a subtotal holds about a hundred of them.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
 
 from ...ir.functions import code_of, identity_of
-from ...runtime.program import BATCH_LANES, Buffer, Kernel, Slot, Stage
+from ...ir.nodes import FLOAT
+from ...runtime.program import BATCH_BYTES, SINGLE, Buffer, Kernel, Slot, Stage, is_long
+from ..groups import accesses
 from .arrays import Arguments, Positions
 from .elementary import evaluated
-from .expressions import MOST_LANES, StageCode, combined, is_series
+from .entries import Entries, Piece
+from .expressions import StageCode, combined, is_series
 from .memory import Pointer
 from .scopes import Scope
-from .values import Position, Value, Variable, constant, loop, where
+from .values import Position, Value, Variable, constant, least, loop
 
-_AHEAD = 12  # entries: about the latency of the last-level cache
-_STREAM_AHEAD, _STREAM_RUN = 128, 32  # entries of a piece that are asked for at the start of each row
+_SMALL_MATRIX = 256  # rows and columns
+_SAMPLED_ROWS, _GOLDEN = 128, 2654435769  # one row in so many moves its subtotals; 2**32 over the golden ratio
 _MOST_OPS = 400  # a longer stage takes longer to compile than NumPy to run it
 
 
 def can_compile(stage: Stage) -> bool:
     # A row times a small matrix is as quick in a kernel as in BLAS, and does not break the loop over rows.
-    by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= MOST_LANES
+    by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= _SMALL_MATRIX
     small = (
         stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
     )
@@ -32,16 +44,28 @@ def can_compile(stage: Stage) -> bool:
     return all(op.kind != "map" or code_of(op.attr, op.dtype) for op in stage.ops)
 
 
+def can_stage(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    """A scalar is sooner widened."""
+    into_columns = [label in stage.labels for label in stage.driver_labels] == [False, True]
+    return into_columns and len(stage.labels) > 1 and _widens(stage, buffers) and not buffers[stage.target].sparse
+
+
 def row_label(stage: Stage) -> int:
     """The label of the outermost loop."""
     outer = (tuple(label for label in op.labels if label in stage.ops[-1].labels) for op in stage.loads)
     return (stage.driver_labels or stage.split or max(outer, key=len))[0]
 
 
-def write_kernel(stages: tuple[Stage, ...], buffers: dict[int, Buffer], needed_outside: Collection[int]) -> Kernel:
-    writer = _KernelWriter(stages, buffers)
-    for number, stage in enumerate(stages):
-        writer.add(number, private=stage.target not in needed_outside)
+def write_kernel(
+    stages: tuple[Stage, ...],
+    buffers: dict[int, Buffer],
+    needed_outside: Collection[int],
+    blocked: bool = False,
+    staged: Collection[int] = (),
+) -> Kernel:
+    writer = _KernelWriter(stages, buffers, blocked, staged)
+    for numbers in _sweeps(stages) if writer.blocked else [list(range(len(stages)))]:
+        writer.sweep(numbers, needed_outside)
     return writer.finish()
 
 
@@ -61,69 +85,77 @@ def _batched_ops(stage: Stage) -> list[int]:
     return [at for at in once if is_series(op := stage.ops[at]) and stage.driver_labels[-1] in op.labels]
 
 
-class _Entries:
-    """A loop over the row's entries, in one piece after another."""
+def _sweeps(stages: Sequence[Stage]) -> list[list[int]]:
+    """The stages, in runs that are all sparse or all dense. None reads a sum that its own sweep is adding up."""
+    sweeps: list[list[int]] = []
+    for number, stage in enumerate(stages):
+        before = [stages[n] for n in sweeps[-1]] if sweeps else []
+        waits = any(op.attr == other.target for other in before for op in stage.loads if other.drivers)
+        if not before or waits or bool(stage.drivers) != bool(before[0].drivers):
+            sweeps.append([])
+        sweeps[-1].append(number)
+    return sweeps
 
-    def __init__(self, writer: "_KernelWriter", batches: bool) -> None:
-        self.writer, arguments, row = writer, writer.arguments, writer.index
-        self.filled = Variable(row.scope, arguments.number(0), 0) if batches else None
-        table = Pointer.at(arguments.table.load(arguments.number(1)), "int64")
-        self.piece = loop(row.scope, 0, arguments.table.load(arguments.number(0)))
-        self.words = Pointer.at(table.load(self.piece), "int64")
-        self.starts = Pointer.at(self.word(0), "int64")
-        self.first, last = self.starts.load(row), self.starts.load(row + 1)
-        if self.filled is not None:
-            self.shift = self.filled.get(self.piece.scope) - self.first
-            self.filled.set(self.piece.scope, self.shift + last)
-        self.index = loop(self.piece.scope, self.first, last)
-        self.along = [self.stream(2 * axis - 1, "int32") for axis in range(1, writer.rank)]
-        self.columns = [self.column(axis, self.index) for axis in range(1, writer.rank)]
-        self.unfinished: set[int] = set()  # targets that it adds to
-        self.after: list[Callable[[], None]] = []
 
-    def word(self, column: int) -> Value:
-        return self.words.load(self.writer.arguments.number(column))
+def _reads_columns(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    """Does it gather or scatter?"""
+    dense = (labels for buffer, labels in accesses(stage) if not buffers[buffer].sparse)
+    return any(label in stage.driver_labels[1:] for labels in dense for label in labels)
 
-    def column(self, axis: int, entry: Value) -> Value:
-        return self.along[axis - 1].load(entry).to("int64") + self.word(2 * axis)
 
-    def stream(self, column: int, dtype: str) -> Pointer:
-        """An array with an element for each entry. The hardware loses track of several that are each read a
-        few entries at a time."""
-        pointer, scope = Pointer.at(self.word(column), dtype), self.piece.scope
-        if self.writer.is_first_loop and scope.known.setdefault(("stream", column), pointer) is pointer:
-            pointer.prefetch(self.first + _STREAM_AHEAD, scope, _STREAM_RUN)
-        return pointer
+def _widens(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    return (stage.ops[-1].dtype, buffers[stage.target].dtype, stage.reducer) == (SINGLE, FLOAT, "add")
 
-    def close(self) -> None:
-        """Asks early for the rows that later entries will gather. A second loop finds them in the cache."""
-        writer = self.writer
-        for key, (array, axis, length) in writer.arguments.gathered.items():
-            if key not in writer.prefetched:
-                writer.prefetched.add(key)
-                ahead, last = self.index + _AHEAD, self.starts.load(writer.rows) - 1
-                row = self.column(axis, where(ahead < last, ahead, last))
-                array.prefetch(row * length, self.index.scope, min(length, MOST_LANES))
-        self.index.scope.close(writer.index.scope)
-        for finish in self.after:
-            finish()
+
+def _sums_in_runs(stage: Stage, buffers: dict[int, Buffer]) -> bool:
+    """Does it add float32 terms along a row's entries, into a float64 total? A scalar is sooner widened."""
+    has_lanes = bool(stage.drivers) and bool(set(stage.labels) - set(stage.driver_labels))
+    return _widens(stage, buffers) and has_lanes and not set(stage.driver_labels[1:]) & set(stage.labels)
 
 
 class _KernelWriter:
-    def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer]) -> None:
-        self.stages, self.buffers, self.root = stages, buffers, Scope()
+    def __init__(
+        self, stages: tuple[Stage, ...], buffers: dict[int, Buffer], blocked: bool, staged: Collection[int]
+    ) -> None:
+        self.stages, self.buffers, self.staged, self.root = stages, buffers, staged, Scope()
         self.arguments = Arguments(stages, buffers, self.root)
         self.flat = all(_ignores_rows(stage, buffers) for stage in stages)
+        self.blocked = blocked and not self.flat
         self.rows = self.arguments.number(1) if self.flat else self.arguments.extent(0, row_label(stages[0]))
-        self.index = loop(self.root, 0, self.rows)
+        self.block, self.block_end = self.arguments.number(0), self.rows
+        if self.blocked:
+            height = self.arguments.block_height()
+            self.block = loop(self.root, 0, self.rows, height.code)
+            self.block_end = least(self.block + height, self.rows)
         self.rank = max(len(stage.driver_labels) for stage in stages)
-        self.entries: _Entries | None = None  # the open loop
-        self.is_first_loop = True
-        self.prefetched: set[object] = set()
+        self.entries: Entries | None = None  # the open loop
         self.after_rows: list[Callable[[], None]] = []
-        self.batches: dict[int, Pointer] = {}  # by an operation's identity
 
-    def add(self, number: int, private: bool) -> None:
+    def sweep(self, numbers: Sequence[int], needed_outside: Collection[int]) -> None:
+        """One loop over the block's rows."""
+        stages = [self.stages[number] for number in numbers]
+        self.piece = Piece(self.arguments, self.block.scope) if self.blocked and stages[0].drivers else None
+        self.index = loop(self.piece.scope if self.piece else self.block.scope, self.block, self.block_end)
+        self.in_runs, self.is_first_loop = any(_sums_in_runs(stage, self.buffers) for stage in stages), True
+        self.reads_columns = any(_reads_columns(stage, self.buffers) for stage in stages)
+        self.prefetched, self.batches = set[object](), dict[int, Pointer]()  # the latter by an operation's identity
+        self.arguments.gathered.clear()
+        later = {op.attr for stage in self.stages[numbers[-1] + 1 :] for op in stage.loads}
+        for number, stage in zip(numbers, stages, strict=True):
+            self._add(number, private=stage.target not in needed_outside, outlives_row=stage.target in later)
+        self._close_entries()
+        if moving := [number for number in numbers if self._is_staged(self.stages[number])]:
+            self._move_subtotals(moving)
+        self.index.scope.close(self.block.scope)
+
+    def finish(self) -> Kernel:
+        self.block.scope.close(self.root)
+        for finish in self.after_rows:
+            finish()
+        slots = tuple(self.arguments.slots), tuple(self.arguments.piece_slots)
+        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat)
+
+    def _add(self, number: int, private: bool, outlives_row: bool) -> None:
         stage = self.stages[number]
         if self.entries and any(op.attr in self.entries.unfinished for op in stage.loads):
             self._close_entries()
@@ -136,14 +168,15 @@ class _KernelWriter:
         inner = expressions.bind(own, last, positions, outer, lanes=not target.sparse)
         reduced = tuple(label for label in stage.summed if label not in positions)
 
-        def term() -> Value:
+        def term(dtype: str = target.dtype) -> Value:
             if reduced:
-                return expressions.total(last, stage.reducer, reduced, target.dtype, positions)
-            return expressions.value(last, positions).to(target.dtype)
+                summing = dtype if is_long(stage, stage.reducer, reduced) else stage.ops[last].dtype
+                return expressions.total(last, stage.reducer, reduced, summing, positions).to(dtype)
+            return expressions.value(last, positions).to(dtype)
 
         def plus(total: Value) -> Value:
             if reduced:
-                return combined(stage.reducer, total, term())
+                return combined(stage.reducer, total, term(total.dtype))
             return expressions.plus(total, last, stage.reducer, positions)
 
         if target.sparse:
@@ -152,80 +185,119 @@ class _KernelWriter:
         else:
             scatters = any(label in stage.driver_labels[1:] for label in stage.labels)
             in_register = inner is outer and not scatters and (bool(stage.drivers) or row not in stage.labels)
-            finished = row in stage.labels and (in_register or not stage.drivers)  # within one turn of the row loop
+            finished = row in stage.labels and not self.piece and (in_register or not stage.drivers)  # in one turn
             assigned = finished and (private or (not stage.drivers and set(stage.split) <= set(stage.labels)))
-            array = self.arguments.write(
-                number, positions, row if finished and private else None, "assign" if assigned else "add"
-            )
+            if private and finished and not outlives_row:
+                array = self.arguments.scratch_row(number, positions, row)
+            elif private and self.blocked and row in stage.labels:
+                array = self.arguments.scratch_block(number, positions, self.block, self.block_end, clear=not assigned)
+            elif self._is_staged(stage):
+                array = self.arguments.write(number, positions, "staged")
+            else:
+                array = self.arguments.write(number, positions, "assign" if assigned else "add")
             cell = self.arguments.offset(number, tuple(stage.labels[axis] for axis in array.axes), positions)
             if in_register:
-                home = self.index.scope if stage.drivers else self.root
-                total = Variable(
-                    home, constant(identity_of(stage.reducer, target.dtype), target.dtype, home), cell.lanes
-                )
-                total.set(inner, plus(total.get(inner)))
-
-                def finish() -> None:
-                    value = total.get(home)
-                    if not assigned:
-                        value = combined(stage.reducer, array.pointer.load(cell, home, changes=True), value)
-                    array.pointer.store(cell, home, value)
-
-                (self.entries.after if stage.drivers and self.entries else self.after_rows).append(finish)
+                self._accumulate(stage, array.pointer, cell, inner, plus, assigned)
             else:
-                array.pointer.store(
-                    cell, inner, term() if assigned else plus(array.pointer.load(cell, inner, changes=True))
-                )
+                value = term() if assigned else plus(array.pointer.load(cell, inner, changes=True))
+                array.pointer.store(cell, inner, value)
         inner.close(outer)
         if stage.drivers and self.entries:
             self.entries.unfinished.add(stage.target)
 
-    def finish(self) -> Kernel:
-        self._close_entries()
-        self.index.scope.close(self.root)
-        for finish in self.after_rows:
-            finish()
-        slots = tuple(self.arguments.slots), tuple(self.arguments.piece_slots)
-        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat)
+    def _is_staged(self, stage: Stage) -> bool:
+        return stage.target in self.staged and not self.flat
+
+    def _move_subtotals(self, numbers: Sequence[int]) -> None:
+        """The rows are sampled by a hash, which no period in the pattern can dodge."""
+        is_sampled = (self.index * _GOLDEN & 2**32 - 1) < 2**32 // _SAMPLED_ROWS
+        scope = loop(self.index.scope, 0, is_sampled.to("int64")).scope
+        row = Value(self.index.parts, self.index.dtype, scope)
+        entries = Entries(self.piece or Piece(self.arguments, scope), row, self.rank, in_runs=False, is_first=False)
+        entries.index.scope.keep_plain()
+        for number in numbers:
+            stage, body = self.stages[number], entries.index.scope
+            positions = dict(zip(stage.driver_labels, map(Position, (row, *entries.columns)), strict=True))
+            own = [label for label in stage.labels if label not in positions]
+            inner = StageCode(self.arguments, number, scope, self._at_entry).bind(
+                own, len(stage.ops) - 1, positions, body
+            )
+            (subtotals, axes, _), (totals, _, _) = (
+                self.arguments.write(number, positions, role) for role in ("staged", "add")
+            )
+            cell = self.arguments.offset(number, tuple(stage.labels[axis] for axis in axes), positions)
+            subtotal, total = (array.load(cell, inner, changes=True) for array in (subtotals, totals))
+            totals.store(cell, inner, total + subtotal.to(FLOAT))
+            subtotals.store(cell, inner, subtotal.like(0))
+            inner.close(body)
+        entries.close()
+        scope.close(self.index.scope)
+
+    def _accumulate(
+        self, stage: Stage, array: Pointer, cell: Position, body: Scope, plus: Callable[[Value], Value], assigned: bool
+    ) -> None:
+        """Reduces in registers, and writes to the array once the loop has ended."""
+        entries = self.entries if stage.drivers else None
+        home, dtype = self.index.scope if entries else self.root, array.dtype
+        total = running = Variable(home, constant(identity_of(stage.reducer, dtype), dtype, home), cell.lanes)
+        if entries and _sums_in_runs(stage, self.buffers):
+            run, running = entries.run, Variable(entries.run, constant(0, SINGLE, home), cell.lanes)
+            entries.after_run.append(lambda: total.set(run, total.get(run) + running.get(run).to(dtype)))
+        running.set(body, plus(running.get(body)))
+
+        def finish() -> None:
+            value = total.get(home)
+            if not assigned:
+                value = combined(stage.reducer, array.load(cell, home, changes=True), value)
+            array.store(cell, home, value)
+
+        (entries.after if entries else self.after_rows).append(finish)
 
     def _enter(self, stage: Stage) -> tuple[Positions, Scope]:
         """The positions that the stage is given, and the loop in which it runs."""
         positions = {row_label(stage): Position(self.index)}
         if not stage.drivers:
             return positions, self.index.scope
-        entries = self.entries = self.entries or _Entries(self, any(map(_batched_ops, self.stages)))
-        return positions | dict(
-            zip(stage.driver_labels[1:], map(Position, entries.columns), strict=False)
-        ), entries.index.scope
+        if self.entries is None:
+            piece = self.piece or Piece(self.arguments, self.index.scope)
+            self.entries = Entries(piece, self.index, self.rank, self.in_runs, self.is_first_loop)
+            if self.reads_columns:  # a vector's gather is no quicker, and few rows are long enough to unroll
+                self.entries.index.scope.keep_plain()
+        columns = zip(stage.driver_labels[1:], map(Position, self.entries.columns), strict=False)
+        return positions | dict(columns), self.entries.index.scope
 
     def _batch(self, expressions: StageCode, at: int) -> Callable[[], Value]:
         """Computes a costly function at each of the row's entries, a whole vector at a time."""
         op = expressions.ops[at]
         if (identity := expressions.identity(at)) not in self.batches:
-            batch = self.batches[identity] = self.arguments.batch(expressions.number, identity)
+            batch = self.batches[identity] = self.arguments.batch(expressions.number, identity, op.attr.dtypes[0])
             positions, body = self._enter(expressions.stage)
-            entries, row = self.entries, self.index.scope
-            assert entries is not None and entries.filled is not None
-            batch.store(
-                entries.index + entries.shift, body, expressions.value(op.args[0], positions).to(op.attr.dtypes[0])
-            )
+            assert self.entries is not None
+            (count, place), row = self.entries.counted(), self.index.scope
+            batch.store(place, body, expressions.value(op.args[0], positions))
             self._close_entries()
-            filled = entries.filled.get(row)
-            batch.store(Position(filled, BATCH_LANES), row, filled.like(1))  # stray subnormal numbers would be slow
-            run = Position(loop(row, 0, filled, BATCH_LANES), BATCH_LANES)
+            filled, lanes = count.get(row), BATCH_BYTES // np.dtype(batch.dtype).itemsize
+            batch.store(Position(filled, lanes), row, filled.like(1))  # stray subnormal numbers would be slow
+            run = Position(loop(row, 0, filled, lanes), lanes)
             batch.store(run, run.place.scope, evaluated(op.attr.function.code, batch.load(run)))
             run.place.scope.close(row)
 
         def at_entry() -> Value:
             assert self.entries is not None
-            return self.batches[identity].load(self.entries.index + self.entries.shift).to(op.dtype)
+            return self.batches[identity].load(self.entries.counted()[1]).to(op.dtype)
 
         return at_entry
 
     def _close_entries(self) -> None:
-        if self.entries is not None:
-            self.entries.close()
-            self.entries, self.is_first_loop = None, False
+        """A second loop over the row finds the gathered rows in the cache."""
+        if self.entries is None:
+            return
+        for key, gathered in self.arguments.gathered.items():
+            if key not in self.prefetched:
+                self.prefetched.add(key)
+                self.entries.prefetch(*gathered, self.rows)
+        self.entries.close()
+        self.entries, self.is_first_loop = None, False
 
     def _at_entry(self, slot: Slot) -> tuple[Pointer, Value]:
         assert self.entries is not None

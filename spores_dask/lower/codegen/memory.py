@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .scopes import Scope, innermost
-from .values import Position, Value, suffix_of, type_of, widths
+from .values import Position, Shifted, Value, suffix_of, type_of, widths
 
 _CACHE_LINE = 64
 
@@ -52,11 +52,17 @@ class Pointer(NamedTuple):
         for step in range(0, count, _CACHE_LINE // np.dtype(self.dtype).itemsize):
             scope.lines.append(f"call void @llvm.prefetch.p0(ptr {self._element(at, step)}, i32 0, i32 3, i32 1)")
 
+    def moved(self, elements: Value) -> "Pointer":
+        scope = innermost(self.address.scope, elements.scope)
+        return self._replace(address=Value([self._element(elements, 0)], "pointer", scope))
+
     @property
     def _stored(self) -> str:
         return "uint8" if self.dtype == "bool" else self.dtype
 
     def _element(self, index: Value, further: int) -> str:
+        if isinstance(index, Shifted):
+            return self.moved(index.shift)._element(index.index, further)
         scope, kind = innermost(self.address.scope, index.scope), type_of(self._stored)
         first = scope.once(f"getelementptr {kind}, ptr {self.address.code}, i64 {index.code}")
         return scope.once(f"getelementptr {kind}, ptr {first}, i64 {further}") if further else first

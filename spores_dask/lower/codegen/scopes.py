@@ -3,6 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
+_PLAIN = """!0 = !{!"llvm.loop.vectorize.width", i32 1}
+!1 = !{!"llvm.loop.interleave.count", i32 1}
+!2 = !{!"llvm.loop.unroll.disable"}"""
+
 
 class Scope:
     """A function's body, or a loop's. Its text joins its parent's when it closes, so what is hoisted out of it
@@ -42,7 +46,7 @@ class Scope:
         if declaration not in self.root.head:
             self.root.head.append(declaration)
 
-    def loop(self, start: str, stop: str, step: int = 1) -> tuple["Scope", str]:
+    def loop(self, start: str, stop: str, step: int | str = 1) -> tuple["Scope", str]:
         """The body of a loop within this block, and its counter."""
         body, counter, label = Scope(self), self.allocate("i64"), self.name()
         body.head = [
@@ -61,6 +65,13 @@ class Scope:
             f"{label}.end:",
         ]
         return body, f"%{label}"
+
+    def keep_plain(self) -> None:
+        """Forbids LLVM to vectorize or unroll this loop."""
+        number = 3 + next(self._numbers)
+        self.declare(_PLAIN)
+        self.declare(f"!{number} = distinct !{{!{number}, !0, !1, !2}}")
+        self.tail[-2] += f", !llvm.loop !{number}"
 
     def close(self, down_to: "Scope") -> None:
         scope = self

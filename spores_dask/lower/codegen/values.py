@@ -144,6 +144,27 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
 
+class Shifted(Value):
+    """An index plus a shift that changes less often. They stay apart, so that the shift can move into an address."""
+
+    def __init__(self, index: Value, shift: Value) -> None:
+        whole = index + shift
+        super().__init__(whole.parts, whole.dtype, whole.scope)
+        self.index, self.shift = index, shift
+
+    def __add__(self, other: Any) -> Value:
+        if isinstance(other, Shifted):
+            return Shifted(self.index + other.index, self.shift + other.shift)
+        if self.like(other).scope.depth < self.index.scope.depth:
+            return Shifted(self.index, self.shift + other)
+        return Shifted(self.index + other, self.shift)
+
+    def __mul__(self, other: Any) -> Value:
+        return Shifted(self.index * other, self.shift * other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
 def constant(number: Any, dtype: str, scope: Scope) -> Value:
     if "float" in dtype:
         text = "0x" + struct.pack(">d", np.dtype(dtype).type(number)).hex().upper()
@@ -174,6 +195,10 @@ def where(condition: Value, yes: Any, no: Any) -> Value:
         return f"select {type_of('bool', n)} {c}, {type_of(typed.dtype, n)} {a}, {type_of(typed.dtype, n)} {b}"
 
     return lanewise(select, typed.dtype, condition.to("bool"), typed.like(yes), typed.like(no))
+
+
+def least(a: Value, b: Any) -> Value:
+    return where(a < b, a, b)
 
 
 def builtin(name: str, first: Value, *others: Any) -> Value:
@@ -232,7 +257,7 @@ class Position(NamedTuple):
         return self.place.code, self.lanes
 
 
-def loop(scope: Scope, start: Any, stop: Value, step: int = 1) -> Value:
+def loop(scope: Scope, start: Any, stop: Value, step: int | str = 1) -> Value:
     """The counter of a new loop, whose body is the counter's scope."""
     body, counter = scope.loop(stop.like(start).code, stop.code, step)
     return Value([counter], "int64", body)

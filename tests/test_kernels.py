@@ -1,0 +1,80 @@
+"""Each shape that a kernel can take, against NumPy."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import spores_dask as sd
+from spores_dask.api.compute import rewriting_of
+from spores_dask.lower import passes
+from spores_dask.runtime import kernels as calls
+from spores_dask.runtime.program import Kernel
+
+from .helpers import as_if_large, assert_optimized, random_sparse, to_dask
+
+CHAINS = [
+    "X.T @ (w * (X @ v)) + 0.1 * v",
+    "X.T @ (U * (X @ V) - U * (U * (X @ V)).sum(axis=1, keepdims=True))",
+    "((X != 0) * (U @ V.T - X)) @ V + 0.1 * U",
+    "X.T @ (w / (1 + (X * np.log(U @ V.T + 1)).sum(axis=1)))",
+]
+
+
+def kernels_of(array):
+    (part,) = rewriting_of([array], {}).parts
+    steps = (step for template in part.lowered.templates for work, _ in template.job.passes for step in work.steps)
+    return [step for step in steps if isinstance(step, Kernel)]
+
+
+def written(text, rank, dtype="f8", chunks=(110, 40)):
+    """The expression on Dask arrays, and its value. Some rows are empty, and so is one chunk."""
+    rng, x = np.random.default_rng(0), random_sparse((200, 100), 0.4)
+    x[::7] = x[110:, 80:] = 0
+    values = {"U": rng.random((200, rank)), "V": rng.random((100, rank)), "w": rng.random(200), "v": rng.random(100)}
+    arrays = {name: to_dask(own.astype(dtype), {0: 70, -1: -1}, "numpy") for name, own in values.items()}
+    array = eval(text, {"np": da, "X": to_dask(x.astype(dtype), chunks), **arrays})
+    return array, eval(text, {"np": np, "X": x, **values})
+
+
+@pytest.mark.parametrize("text", CHAINS)
+def test_blocks_of_rows(text, monkeypatch):
+    monkeypatch.setattr(passes, "_BLOCK_ENTRIES", 500)
+    array, expected = written(text, 5)
+    with as_if_large("always", layout="rows"):
+        assert any(kernel.block_entries == 500 for kernel in kernels_of(array))
+        assert_optimized(array, expected)
+
+
+@pytest.mark.parametrize(("rank", "lanes"), [(300, "<4 x double>"), (530, "masked.load.v16f64")])
+def test_wide_factors_are_taken_in_vectors(rank, lanes, monkeypatch):
+    monkeypatch.setattr(calls, "_BLOCK_CELLS", 7 * rank)
+    x, rng = random_sparse((600, 560), 0.05), np.random.default_rng(0)
+    u, v = rng.random((600, rank)), rng.random((560, rank))
+    X, U, V = to_dask(x, (600, 280)), to_dask(u, -1, "numpy"), to_dask(v, -1, "numpy")
+    array = ((X != 0) * (U @ V.T - X)) @ V + U
+    with as_if_large("always", layout="rows"):
+        assert any(lanes in kernel.source for kernel in kernels_of(array) if kernel.block_entries)
+        assert_optimized(array, ((x != 0) * (u @ v.T - x)) @ v + u)
+
+
+@pytest.mark.parametrize(("layout", "chunks"), [("rows", (110, 40)), ("rows", (30, 100)), ("grid", (110, 40))])
+def test_float32_subtotals_of_columns_all_arrive(layout, chunks, monkeypatch):
+    monkeypatch.setattr("spores_dask.runtime.program.LONG_SUM", 150)
+    array, expected = written("X.T @ (U * w[:, None])", 19, "f4", chunks)
+    with as_if_large("always", layout=layout, precision="input"):
+        assert any(slot.role == "staged" for kernel in kernels_of(array) for slot in kernel.slots)
+        assert_optimized(array, expected, rtol=1e-5)
+
+
+def test_a_second_call_sees_values_that_were_changed_or_replaced():
+    x, v = random_sparse((60, 50), 0.5), np.arange(50.0)
+    X, product = to_dask(x, (30, 25)), sd.function(lambda X, v: X @ v)
+    chunks = list(X.dask.values())
+    with as_if_large("always"):
+        np.testing.assert_allclose(sd.compute(product(X, v))[0], x @ v)
+        for chunk in chunks:
+            chunk.data *= 2
+        np.testing.assert_allclose(sd.compute(product(X, v))[0], 2 * x @ v)
+        for chunk in chunks:
+            chunk.data = np.repeat(3 * chunk.data, 2)[::2]
+        np.testing.assert_allclose(sd.compute(product(X, v))[0], 6 * x @ v)
