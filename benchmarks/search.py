@@ -35,7 +35,7 @@ def programs() -> Iterator[tuple[str, Any]]:
         yield f"{feedback} ALS loss", als.squared_error(d.X, d.U, d.V, feedback == "implicit", 10.0)
     yield "PNMF step", pnmf.update_both(d.X, d.U, d.V.T)
     yield "PNMF divergence", pnmf.divergence(d.X, d.U, d.V.T)
-    yield "GLM point", newton.evaluate(d.X, losses.Deviance(1, "log"), d.v, d.v.mean(), d.w, 2 * d.w, 0.0)
+    yield "GLM point", newton.evaluate(d.X, losses.Deviance(1, "log"), d.v, d.v.mean(), d.w, 2 * d.w, 0.0, None)
     yield "MLR product", newton.hessian_product(d.X, losses.Softmax(), d.P, d.V, np.ones(d.rank))
 
 
