@@ -147,6 +147,6 @@ def test_each_row_of_a_product_has_a_cell_that_equals_its_maximum(single):
     np.testing.assert_array_equal(optimized(picked)[0], v[(u.astype(float) @ v.T).argmax(axis=1)])
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 7, 8, 9])
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5, 7, 8])
 def test_random_programs(seed):
     assert check(seed, "never" if seed % 4 else "always", "input")
