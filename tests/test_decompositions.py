@@ -42,14 +42,14 @@ def test_pca_agrees_with_scikit_learn_on_the_dense_matrix(options, tmp_path):
     [
         (x, False),
         (x + 1e7 * (np.arange(150) == 3), True),
-        (np.kron(np.eye(5), x[:60, :30]), False),
+        (np.kron(np.eye(6), x[:60, :30]), False),
         (x[:3].repeat(2, 0), True),
     ],
     ids=["truncated SVD", "a far mean", "repeated values", "rank below the components"],
 )
 def test_singular_values_agree_with_a_dense_svd(matrix, center):
-    expected = np.linalg.svd(matrix - center * matrix.mean(axis=0), compute_uv=False)[:4]
-    model = models.PCA(4, center).fit(scipy.sparse.csr_array(matrix))
+    expected = np.linalg.svd(matrix - center * matrix.mean(axis=0), compute_uv=False)[:6]
+    model = models.PCA(6, center).fit(scipy.sparse.csr_array(matrix))
     np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-6, atol=1e-6 * expected[0])
 
 

@@ -158,8 +158,8 @@ def _implicit_gradient(d: Operands) -> Array:
 
 def _covariance_product(d: Operands) -> Array:
     mean = d.v  # any vector costs the same
-    scores = d.X @ d.v - mean @ d.v
-    return d.X.T @ scores - mean * scores.sum()
+    scores = d.X @ d.V - mean @ d.V
+    return d.X.T @ scores - mean[:, None] * scores.sum(axis=0)
 
 
 _fit("ALS", als_masked_gradient, 9, tol=0)
@@ -168,4 +168,4 @@ _fit("GLM", glm_hessian_product, 10, tol=0, family="poisson", alpha=1e-4)
 _fit("L2SVM", glm_hessian_product, 10, tol=0)
 _fit("MLR", mlr_hessian_product, 10, tol=0)
 _fit("Recommender", _implicit_gradient, 9, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
-_fit("PCA", _covariance_product, 60)  # it runs until it converges
+_fit("PCA", _covariance_product, 20)  # it runs until it converges

@@ -106,7 +106,8 @@ class Newton:
         while True:
             size, reach = self.size(point), 1.0
             if size > 0 and not stalled:
-                step = self.direction(point, min(0.1, np.sqrt(size / first_size)))
+                enough = 0.1 * tol * max(point.value, 1e-6 * first_value)  # a smaller size ends the fit no sooner
+                step = self.direction(point, min(0.1, np.sqrt(max(size / first_size, enough / size))))
                 decrement = -np.vdot(point.gradient, step)
                 reach = max(1.0, decrement / size)  # how far the preconditioner underrates what is left
                 point, before = self._search_line(point, step, decrement), point

@@ -26,10 +26,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         center: False gives a truncated SVD.
         scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
         whiten: Gives each column of `transform`'s result a variance of 1, unless it has none.
-        tol: The relative accuracy that ARPACK is asked for.
+        tol: Stops when each component's residual is below this share of its variance.
         dtype: With float32, X and the components are stored as such. The products stay float64.
         optimize: False runs the same source on stock Dask.
-        random_state: Seeds the first vector.
+        random_state: Seeds the first vectors.
     """
 
     _needed = ("components_", "mean_", "scale_", "explained_variance_")
