@@ -138,6 +138,20 @@ def test_cells_that_lose_their_float32_digits_are_recomputed(single):
     np.testing.assert_allclose(optimized(product)[0], (x - values["m"].astype(float)).T @ u, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("weight", [None, np.linspace(1, 2, 32, dtype="f4")])
+def test_distances_within_far_clusters_keep_their_digits(weight):
+    rng = np.random.default_rng(0)
+    a = (rng.random((2000, 32)) + 1000 * rng.random((4, 32))[np.arange(2000) % 4]).astype("f4")
+
+    def distances(a):
+        squares = (a[:, None] - a[None, :500]) ** 2
+        return (squares if weight is None else weight * squares).sum(axis=2)
+
+    with dask.config.set({"spores.precision": "input"}):
+        assert sd.explain(lazy := distances(sd.asarray(a))).expanded
+        np.testing.assert_allclose(optimized(lazy)[0], distances(a), rtol=1e-4)
+
+
 def test_each_row_of_a_product_has_a_cell_that_equals_its_maximum(single):
     rng = np.random.default_rng(0)
     u, v = rng.random((90, 20)).astype("f4"), rng.random((80, 20)).astype("f4")

@@ -89,7 +89,8 @@ def _in_double(
     for stage, _, _ in reversed(pipeline.steps):
         if (total := totals.get(stage.target)) is not None:
             # A cell of a matrix can be judged by its row and its column. Elsewhere float32 has no digits to spare.
-            if total in wanted | terms or len(stage.labels) < 2 or sources[total][-1] != _Source.SINGLE:
+            is_judged = len(stage.labels) > 1 and not pipeline.watches[total].has_square
+            if total in wanted | terms or not is_judged or sources[total][-1] != _Source.SINGLE:
                 terms |= _terms(pipeline, stage.target, pipeline.watches[total].operands)
             found[stage.target] = [True] * len(stage.ops)
             continue

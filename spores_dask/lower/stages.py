@@ -129,7 +129,8 @@ class _Writer:
         is_square = self.options.recipes.is_sum_of_squares(goal.value)
         total = self._add(terms._replace(stage=clipped(terms.stage)) if is_square else terms, FLOAT)
         bounds = self._bounds(terms.stage, goal)
-        self.watches[total.attr] = Watch(doubting_single(terms.stage, len(self.buffers), bounds), self._operands(goal))
+        in_single = doubting_single(terms.stage, len(self.buffers), bounds)
+        self.watches[total.attr] = Watch(in_single, self._operands(goal), self.options.recipes.has_square(goal.value))
         doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), "bool")
         loads = [doubts]
         if recipe is not None:

@@ -21,6 +21,7 @@ class Watch(NamedTuple):
 
     single_doubts: Stage  # in the place of `doubting`'s, if the sum is float32
     operands: frozenset[int]  # buffers that may be rounded, since every term then sees the same values
+    has_square: bool  # its small cells are then no matter of chance, and may be the ones that count
 
 
 def clipped(terms: Stage) -> Stage:

@@ -49,7 +49,9 @@ def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, a
     size = (residual * residual).sum(axis=1, keepdims=True)
     for _ in range(_CG_STEPS):
         curved = (W * (direction @ V.T)) @ V + penalty * direction
-        step = size / da.maximum((direction * curved).sum(axis=1, keepdims=True), tiny(U))
+        # Without a penalty, what rounding leaves of a solved row's residual may meet no curvature.
+        curvature = (direction * curved).sum(axis=1, keepdims=True)
+        step = size * (curvature > 0) / da.maximum(curvature, tiny(U))
         U, residual = U + step * direction, residual - step * curved
         size, previous = (residual * residual).sum(axis=1, keepdims=True), size
         direction = residual + size / da.maximum(previous, tiny(U)) * direction

@@ -192,7 +192,9 @@ class Model(BaseEstimator):
             while len(history) < self.max_iter and not (converged and self.tol):
                 loss, converged = next(iterations)
                 if not np.isfinite(loss):
-                    raise ValueError(f"The loss became {loss}: the data is too large in magnitude. Scale it down.")
+                    raise ValueError(
+                        f"The loss became {loss}: the data is too large for {self._dtype}, or the penalty too small."
+                    )
                 history.append(float(loss))
                 bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
                 bar.update()

@@ -57,9 +57,9 @@ def _compile(source: str, machine: Any) -> bytes:
 
 
 def _load(path: Path | None) -> bytes | None:
-    """A file begins with its code's digest, so that a damaged one only costs a compilation."""
+    """A file begins with a digest of its name and code, so that a damaged one only costs a compilation."""
     with contextlib.suppress(OSError):
-        if path and (saved := path.read_bytes())[:32] == hashlib.sha256(saved[32:]).digest():
+        if path and (saved := path.read_bytes())[:32] == hashlib.sha256(path.name.encode() + saved[32:]).digest():
             return saved[32:]
     return None
 
@@ -68,5 +68,5 @@ def _save(path: Path | None, code: bytes) -> None:
     with contextlib.suppress(OSError):
         if path:
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-                draft.write(hashlib.sha256(code).digest() + code)
+                draft.write(hashlib.sha256(path.name.encode() + code).digest() + code)
             os.replace(draft.name, path)

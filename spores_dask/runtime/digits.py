@@ -48,7 +48,7 @@ def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
 
 
 def _in_doubt(doubts: np.ndarray, total: np.ndarray) -> np.ndarray:
-    """The cells, in order. In float32, one is cleared if its row and its column each have a cell of the size that it
+    """The cells, in order. In float32, one is cleared if half of its row and half of its column have the size that it
     should have had: its error is then as small beside those as a sound cell's own."""
     flags = doubts if doubts.dtype == bool else doubts != 0
     if not flags.any():
@@ -61,7 +61,8 @@ def _in_doubt(doubts: np.ndarray, total: np.ndarray) -> np.ndarray:
         lines = np.moveaxis(total, axis, -1)[..., :: math.ceil(length / _NEIGHBOURS)]
         index = tuple(np.delete(cells, axis, axis=1).T)
         is_few = len(cells) * length < total.size
-        cleared &= (np.abs(lines[index]).max(axis=-1) if is_few else np.abs(lines).max(axis=-1)[index]) >= least
+        middles = np.sort(np.abs(lines[index] if is_few else lines), axis=-1)[..., lines.shape[-1] // 2]
+        cleared &= (middles if is_few else middles[index]) >= least
     return cells[~(cleared & np.isfinite(total[tuple(cells.T)]))]
 
 

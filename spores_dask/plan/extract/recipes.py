@@ -34,6 +34,17 @@ class Recipes:
         body = self.basis.get(self.basis[value].node.operands[0].node)
         return body is not None and body.node.op == "mul" and len(set(body.node.operands)) == 1
 
+    def has_square(self, value: int) -> bool:
+        """Whether a factor of the sum's terms comes twice, as in a weighted distance."""
+        pending, seen = [self.basis[value].node.operands[0]], set[Ref]()
+        while pending:
+            if (ref := pending.pop()) in seen:
+                return True
+            seen.add(ref)
+            if (form := self.basis.get(ref.node)) and form.node.op == "mul":
+                pending += [below.relabel(ref.labels) for below in form.node.operands]
+        return False
+
     def of(self, value: int) -> Recipe | None:
         """None if even one cell would take too long, or would need all of an input in one place."""
         top = self.basis[value].node
