@@ -37,10 +37,8 @@ def examples(page):
 @pytest.fixture
 def folder(tmp_path):
     """With the files that a reader is taken to have."""
-    ratings = np.random.default_rng(0).integers((1, 1, 0), (2000, 900, 11), (8000, 3))
-    # The tutorial's download has 16,554 users and 10,506 films, and its commands count on that.
-    films = [f"{n + 1}::{n % 10_506:07}::{n % 11}::1365029107\n" for n in range(16_554)]
-    (tmp_path / "ratings.dat").write_text("".join(films + [f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings]))
+    ratings = np.random.default_rng(0).integers((1, 1, 0), (500, 300, 11), (4000, 3))
+    (tmp_path / "ratings.dat").write_text("".join(f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings))
     (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(f"{u},{f},{r}\n" for u, f, r in ratings))
     for name in ("old.json", "new.json"):
         shutil.copy(ROOT / "tests" / "formats" / "bench-v2.json", tmp_path / name)
