@@ -172,6 +172,8 @@ def test_workers_read_a_large_checkpoint(client, tmp_path, monkeypatch):
 
 def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypatch):
     monkeypatch.setattr(states, "SNAPSHOT_EVERY", 4)
+    # What earlier tests left to the garbage collector is made again too.
+    others = client.run_on_scheduler(lambda dask_scheduler: {key[0] for key in dask_scheduler.tasks})
     expected, loop, sizes = last(power_steps(TALL), 22)[0].compute(), power_steps(TALL), []
     for count in range(1, 23):
         (found,) = next(loop)
@@ -183,7 +185,7 @@ def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypat
             with get_task_stream() as stream:
                 assert found.sum().compute() > 0
             again = {task["key"][0] for task in stream.data if task["key"][0].startswith("spores-stages")}
-            assert 0 < len(again) <= 4, "each iteration has a name of its own"
+            assert 0 < len(again - others) <= 4, "each iteration has a name of its own"
             client.wait_for_workers(2, 60)
     assert min(sizes[9:13]) <= min(sizes[5:9])  # the peaks depend on when Dask frees a snapshot
     np.testing.assert_array_equal(found.compute(), expected)
