@@ -147,8 +147,9 @@ def test_distances_within_far_clusters_keep_their_digits(weight):
         squares = (a[:, None] - a[None, :500]) ** 2
         return (squares if weight is None else weight * squares).sum(axis=2)
 
+    lazy = distances(sd.asarray(a))
     with dask.config.set({"spores.precision": "input"}):
-        assert sd.explain(lazy := distances(sd.asarray(a))).expanded
+        assert sd.explain(lazy).expanded
         np.testing.assert_allclose(optimized(lazy)[0], distances(a), rtol=1e-4)
 
 
