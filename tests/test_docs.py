@@ -37,7 +37,7 @@ def examples(page):
 @pytest.fixture
 def folder(tmp_path):
     """With the files that a reader is taken to have."""
-    ratings = np.random.default_rng(0).integers((1, 1, 0), (500, 300, 11), (4000, 3))
+    ratings = np.random.default_rng(0).integers((1, 1, 0), (40, 30, 11), (200, 3))  # too few for a search
     (tmp_path / "ratings.dat").write_text("".join(f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings))
     (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(f"{u},{f},{r}\n" for u, f, r in ratings))
     for name in ("old.json", "new.json"):
