@@ -3,8 +3,8 @@
 import time
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import dask
@@ -17,6 +17,7 @@ from dask.task_spec import DataNode
 from distributed.worker import thread_state
 
 from ..compat.dask_internals import make_array, meta_of
+from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..compat.stranded import free_stranded_tasks
 from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
@@ -77,19 +78,40 @@ def computed(graph: HighLevelGraph, keys: Sequence[Any]) -> list[Any]:
     if (client := current_client()) is None:
         get = dask.base.get_scheduler(cls=Array)
         return list(get({key: task for layer in graph.layers.values() for key, task in layer.items()}, list(keys)))
-    with nullcontext() if "span" in dask.get_annotations() else dask.annotate(span=_SPAN):
+    span = nullcontext() if "span" in dask.get_annotations() else dask.annotate(span=_SPAN)
+    with span, allowing(bytes_on_purpose(graph)):
         futures = client.get(graph, list(keys), sync=False)
-    if is_in_task := bool(getattr(thread_state, "key", None)):
-        distributed.secede()  # the worker may have no other thread to run them
-    try:
-        distributed.wait(futures)
-    finally:
-        if is_in_task:
-            distributed.rejoin()
-    for future in futures:
-        if future.status == "error":
-            future.result()
+    wait_for(futures)
     return futures
+
+
+def wait_for(futures: Sequence[Any]) -> None:
+    """Waits until the futures have finished, and raises a task's error.
+
+    Each is awaited on its own client. `distributed.wait` would use the default one.
+    """
+    with _thread_given_up():
+        for future in reversed(futures):  # once the last has finished, few others are left to wait for
+            if future.status != "finished":
+                future.exception()
+    for future in futures:
+        if future.status in ("error", "cancelled"):
+            future.result()
+
+
+@contextmanager
+def _thread_given_up() -> Iterator[None]:
+    """A context in which a task does not count against its worker's threads, of which there may be no other."""
+    has_seceded = False
+    if getattr(thread_state, "key", None):
+        with suppress(KeyError):  # it has left the pool already, as under `worker_client`
+            distributed.secede()
+            has_seceded = True
+    try:
+        yield
+    finally:
+        if has_seceded:
+            distributed.rejoin()
 
 
 def kept(arrays: Sequence[Array]) -> list[Array]:
