@@ -35,7 +35,7 @@ def test_random_losses_agree_with_differences(seed):
 
 
 def test_every_row_of_the_table_has_the_derivative_that_differences_give():
-    own = ("where", "mask", "cast", "unless_empty", "round")
+    own = ("where", "mask", "cast", "unless_empty", "round", "absorbing", "unless_absorbed")
     for name, row in FUNCTIONS.items():
         for n, formula in enumerate(() if name in own else row.derivatives[: getattr(named(name), "nin", 2)]):
             count, start = getattr(named(name), "nin", 2), 1.2 if name in ("arccosh", "special.zeta") else 0.13

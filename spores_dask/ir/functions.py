@@ -28,6 +28,7 @@ class Function(NamedTuple):
     evaluate: Callable[..., Any] | None = None  # on NumPy arrays, if the name is our own
     identity: Callable[[float, float], float] | None = None  # of a reducer, from a dtype's least and greatest values
     derivatives: tuple[str, ...] = ()  # by each argument, times g. y is its value, and other names are functions.
+    exact_zeros: bool = False  # is a product with one of its zeros 0, also against inf and NaN?
 
     @property
     def rounds_as_numpy(self) -> bool:
@@ -74,6 +75,10 @@ def _unless_empty(extreme: np.ndarray, count: np.ndarray) -> np.ndarray:
     return extreme
 
 
+def _unless_absorbed(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.where((factor != 0) | np.isfinite(x), x, x.dtype.type(0))
+
+
 _UNLISTED = Function()
 # fmt: off
 FUNCTIONS = {
@@ -100,6 +105,11 @@ FUNCTIONS = {
     "unless_all_nan":  Function(evaluate=_unless_all_nan),
     "unless_empty":    Function(evaluate=_unless_empty),
     "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
+
+    # For gradients. The first changes no value. The second drops the inf and NaN of b where a is zero.
+    "absorbing":       Function("a", CHEAP / 4, evaluate=lambda x: x, exact_zeros=True),
+    "unless_absorbed": Function("where(not_equal(a, 0) | (builtin('fabs', b) < inf), b, 0)", CHEAP, absorbs=(1,),
+                                evaluate=_unless_absorbed),
 
     "equal":           _comparison("==", "equal(a, b)"),
     "not_equal":       _comparison("!=", "not_equal(a, b)"),
@@ -142,6 +152,7 @@ _DERIVATIVES = {
     "add": "g; g",  "subtract": "g; -g",  "multiply": "g * b; g * a",  "divide": "g / b; -g * y / b",
     "reciprocal": "-g * y * y",  "negative": "-g",  "square": "2 * g * a",  "sqrt": "g / y / 2",
     "cbrt": "g / y / y / 3",  "cast positive conjugate unless_empty": "g; 0",  "where mask": "0",
+    "absorbing": "unless_absorbed(a, g)",  "unless_absorbed": "0; unless_absorbed(a, g)",
     "power float_power": "g * b * power(a, b - not_equal(b, 0)); g * y * log(a + equal(a, 0))",
     "absolute fabs": "g * where(a >= 0, 1, -1)",
     "copysign": "g * where(a >= 0, 1, -1) * where(signbit(b), -1, 1); 0",
