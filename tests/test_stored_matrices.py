@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
+import zarr
 
 import spores_dask as sd
 
@@ -100,3 +102,121 @@ def test_a_cell_ranger_folder(tmp_path):
     (tmp_path / "features.tsv").write_text("".join(f"G{n}\tname\tGene Expression\n" for n in range(23)))
     (tmp_path / "barcodes.tsv").write_text("".join(f"AC-{n}\n" for n in range(9)))
     assert cells_of(tmp_path) == {(f"G{i}", f"AC-{j}"): VALUES[i, j] for i, j in np.argwhere(VALUES)}
+
+
+def read(path):
+    return dense(sd.read_matrix(path).compute())
+
+
+def stored_as(matrix):
+    return lambda root: anndata.io.write_elem(root, "X", matrix)
+
+
+SQUARE = scipy.sparse.csr_matrix(VALUES[:9])
+EDITS = {
+    "append": lambda root: anndata.io.sparse_dataset(root["X"]).append(SQUARE),
+    "as CSC": stored_as(SQUARE.tocsc()),
+    "as dense": stored_as(SQUARE.toarray()),
+    "as float32": stored_as(SQUARE.astype("float32")),
+    "wider": stored_as(scipy.sparse.csr_matrix((SQUARE.data, SQUARE.indices, SQUARE.indptr), (9, 12))),
+    "rows reversed": stored_as(SQUARE[::-1]),
+    "all zeros": stored_as(SQUARE * 0),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("writer", ["ours", "zarr", "h5ad"])
+def test_a_changed_matrix_is_read_as_it_now_is_or_refused(tmp_path, writer, edit):
+    path = tmp_path / "m"
+    if writer == "ours":
+        sd.write_matrix(SQUARE, path)
+    else:
+        getattr(anndata.AnnData(SQUARE), f"write_{writer}")(path)
+    earlier = sd.read_matrix(path)
+    root = h5py.File(path, "r+") if writer == "h5ad" else zarr.open_group(path, mode="r+", use_consolidated=False)
+    EDITS[edit](root)
+    expected = scipy.sparse.csr_array(anndata.io.read_elem(root["X"])).toarray()
+    if writer == "h5ad":
+        root.close()
+    np.testing.assert_array_equal(read(path), expected, strict=True)
+    if edit in ("rows reversed", "all zeros"):
+        np.testing.assert_array_equal(dense(earlier.compute()), expected)
+    else:
+        with pytest.raises(ValueError, match="changed since it was opened"):
+            earlier.compute()
+
+
+def test_changed_ids_are_read_as_they_now_are(tmp_path):
+    sd.write_matrix(SQUARE, path := tmp_path / "m", col_ids=range(10, 19))
+    root, names = zarr.open_group(path, mode="r+"), [f"0{n}" for n in range(9)]
+    for axis in ("obs", "var"):
+        anndata.io.write_elem(root, axis, pd.DataFrame(index=pd.Index(names, object, name="name")))
+    assert [ids.tolist() for ids in sd.read_triplets(path)[1:]] == [names, names]
+    EDITS["append"](root)
+    with pytest.raises(ValueError, match="9 and 9 ids for a matrix of shape"):
+        sd.read_triplets(path)
+
+
+def before_0_7(root):
+    notes = root["X"].attrs
+    notes["h5sparse_format"], notes["h5sparse_shape"] = "csr", notes["shape"]
+    for name in ("encoding-type", "encoding-version", "shape"):
+        del notes[name]
+    for axis, count in (("obs", 23), ("var", 9)):
+        del root[axis]
+        root[axis] = np.array([(f"{axis}{n}".encode(), n) for n in range(count)], [("index", "S6"), ("n", "i4")])
+
+
+def of_fixed_length(root):
+    root["X"].attrs["encoding-type"], root["obs"].attrs["_index"] = np.bytes_("csr_matrix"), np.bytes_("_index")
+
+
+def big_endian(root):
+    for name in ("data", "indices", "indptr"):
+        values = root["X"].pop(name)[:]
+        root["X"][name] = values.astype(values.dtype.newbyteorder(">"))
+
+
+def linked(root):
+    with h5py.File(other := f"{root.filename}.h5", "w") as file:
+        root.copy("X", file)
+    del root["X"]
+    root["X"] = h5py.ExternalLink(other, "X")
+
+
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
+@pytest.mark.parametrize("form", ["f2", ">f8", before_0_7, of_fixed_length, big_endian, linked])
+def test_every_h5ad_that_anndata_reads(tmp_path, form):
+    values = np.round(4 * VALUES)
+    data = anndata.AnnData(scipy.sparse.csr_matrix(values) if callable(form) else values.astype(form))
+    data.write_h5ad(path := tmp_path / "a.h5ad")
+    if callable(form):
+        with h5py.File(path, "r+") as root:
+            form(root)
+    X, cells, genes = sd.read_triplets(path)
+    np.testing.assert_array_equal(dense(X.compute()), values)
+    if form is not big_endian:  # which SciPy refuses
+        theirs = anndata.read_h5ad(path)
+        assert (cells.tolist(), genes.tolist()) == (list(theirs.obs_names), list(theirs.var_names))
+
+
+def test_an_h5ad_without_x_gives_its_only_layer(tmp_path):
+    cells = pd.DataFrame(index=pd.CategoricalIndex(list("abcdefghi")))
+    anndata.AnnData(obs=cells, layers={"counts": SQUARE}).write_h5ad(tmp_path / "one.h5ad")
+    np.testing.assert_array_equal(read(tmp_path / "one.h5ad"), SQUARE.toarray())
+    assert "".join(sd.read_triplets(tmp_path / "one.h5ad").row_ids) == "abcdefghi"
+    anndata.AnnData(layers={"a": SQUARE, "b": SQUARE}).write_h5ad(tmp_path / "two.h5ad")
+    with pytest.raises(ValueError, match="no X, and several other matrices: .'layers/a', 'layers/b'"):
+        sd.read_matrix(tmp_path / "two.h5ad")
+
+
+@pytest.mark.parametrize(("group", "genes"), [("matrix", "features/id"), ("GRCh38", "genes")])
+def test_cell_ranger_in_hdf5(tmp_path, group, genes):
+    counts = scipy.sparse.csc_array(VALUES)
+    with h5py.File(path := tmp_path / "counts.h5", "w") as file:
+        for name in ("data", "indices", "indptr", "shape"):
+            file[f"{group}/{name}"] = np.asarray(getattr(counts, name))
+        file[f"{group}/barcodes"] = np.array([f"AC-{n}" for n in range(9)], "S")
+        file[f"{group}/{genes}"] = np.array([f"G{n}" for n in range(23)], "S")
+    assert cells_of(path) == {(f"G{i}", f"AC-{j}"): VALUES[i, j] for i, j in np.argwhere(VALUES)}
+    assert sd.read_matrix(path, format="cellranger").shape == VALUES.shape

@@ -7,9 +7,10 @@ import math
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ import sparse
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from fsspec.implementations.zip import ZipFileSystem
 
 from ..compat.dask_internals import make_array
 from ..lift.statistics import CountedLayer
@@ -28,7 +30,7 @@ from .ids import as_numpy
 from .matrix_market import Header, check_count, parse, read_header
 from .metas import empty_meta
 from .pieces import LONGEST_AXIS, with_repeats
-from .sources import File
+from .sources import ZARR_MARKERS, File
 from .text import Span, blocks
 
 NOTES, VERSION = "spores-dask", 1  # the attribute that `write_matrix` adds to the layout, and the version in it
@@ -50,28 +52,36 @@ def _rechunked(X: Array, chunks: Any) -> Array:
     return X if is_auto(chunks) else X.rechunk(normalize(chunks, X.shape, X.dtype))
 
 
+class Layout(NamedTuple):
+    """What a stored matrix says of itself. Each task checks that it still does."""
+
+    place: str  # within the file
+    form: str  # "dense", "csr" or "csc"
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    entries: int
+    token: str | None  # of `write_matrix`
+
+
+class UnsupportedError(ValueError):
+    """The file is whole, but we cannot take it for the matrix that is wanted."""
+
+
 def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
     if len(files) > 1:
         raise ValueError(f"{files[0]} and {files[1]} are each a whole matrix. Open one at a time.")
-    file = files[0]
-    if (notes := _notes(file)) is not None:  # without zarr, which takes longer to import than all the rest
+    file, notes = files[0], _notes(files[0])
+    if notes and _is_as_written(file, notes):  # without zarr, which takes longer to import than all the rest
         sizes: Chunks = tuple(notes["rows"]), (notes["columns"],)
-        X = _lazy(partial(_slab, file, 0, notes["token"]), sizes, notes["dtype"], notes["entries"])
-        return _rechunked(with_repeats(X, notes["summed"], "sum"), chunks), partial(_written_ids, file, notes["ids"])
-    _needs("h5py" if not file.is_zarr else "zarr", file)
-    with _root(file) as root:
-        X = root["X"]
-        if hasattr(X, "dtype"):  # dense
-            shape, dtype, axis, ends = X.shape, X.dtype, None, X.shape[1] * np.arange(X.shape[0] + 1)
-        else:
-            axis = ["csr_matrix", "csc_matrix"].index(X.attrs["encoding-type"])
-            shape, dtype, ends = tuple(map(int, X.attrs["shape"])), X["data"].dtype, X["indptr"][:].astype(np.int64)
-        if max(shape) > LONGEST_AXIS or dtype.kind not in "biuf" or len(ends) != shape[axis or 0] + 1:
-            raise ValueError(f"X is {dtype} of shape {shape}, with {len(ends):,} pointers")
-        sizes = auto_chunks(shape[:: -1 if axis else 1], ends[1:])
-        counts = np.diff(ends[np.cumsum([0, *sizes[0]])]).tolist()
-    X = _lazy(partial(_slab, file, axis, int(ends[-1])), sizes[:: -1 if axis else 1], dtype, counts)
-    return _rechunked(X, chunks), partial(_annotated_ids, file)
+        counts, shape = notes["entries"], (sum(notes["rows"]), notes["columns"])
+        layout = Layout("X", "csr", shape, np.dtype(notes["dtype"]), sum(counts), notes["token"])
+    else:
+        with _root(file) as root:
+            layout = _layout(root, _place(root))
+            sizes, counts = _chunks(root, layout)
+    X = _lazy(partial(_slab, file, layout), sizes, layout.dtype, counts)
+    X = with_repeats(X, notes["summed"], "sum") if notes else X
+    return _rechunked(X, chunks), partial(_ids, file, layout, notes["ids"] if notes else ["text", "text"])
 
 
 def _needs(module: str, file: File) -> Any:
@@ -81,13 +91,30 @@ def _needs(module: str, file: File) -> Any:
         raise ImportError(f"Reading {file} needs anndata: install spores-dask with its extra [anndata]") from None
 
 
-def _notes(file: File) -> dict[str, Any] | None:
+@contextmanager
+def _folder(file: File) -> Iterator[tuple[Any, str]]:
+    """The file system of a zarr group, and its path there. A group that has a size is a zip archive."""
+    if not file.size:
+        yield file.fs, file.path
+        return
+    with file.open() as stream, closing(ZipFileSystem(stream)) as archive:
+        groups = [name.rpartition("/") for name in archive.zip.namelist()]
+        yield archive, min((folder for folder, _, name in groups if name in ZARR_MARKERS), key=len)
+
+
+def _json(file: File, name: str) -> dict[str, Any]:
+    """One of zarr 2's files of metadata, or nothing."""
     try:
-        notes = json.loads(file.fs.cat_file(f"{file.path}/.zattrs")).get(NOTES) if file.is_zarr else None
-    except FileNotFoundError:
-        return None
-    except ValueError as error:
+        with _folder(file) as (fs, path):
+            return json.loads(fs.cat_file(f"{path}/{name}"))
+    except (FileNotFoundError, KeyError):
+        return {}
+    except (ValueError, BadZipFile) as error:
         raise ValueError(f"{file} is damaged: {error}") from None
+
+
+def _notes(file: File) -> dict[str, Any] | None:
+    notes = _json(file, ".zattrs").get(NOTES) if file.is_zarr else None
     if notes and notes.get("version", 0) > VERSION:
         raise ValueError(
             f"{file} has format version {notes['version']}, which is newer than {VERSION}. Upgrade spores-dask."
@@ -97,69 +124,171 @@ def _notes(file: File) -> dict[str, Any] | None:
     return notes
 
 
+def _is_as_written(file: File, notes: dict[str, Any]) -> bool:
+    """Do the notes still describe X? Other tools change X and leave them."""
+    group, data = _json(file, "X/.zattrs"), _json(file, "X/data/.zarray")
+    found = group.get("encoding-type"), group.get("shape"), data.get("shape"), data.get("dtype")
+    shape = [sum(notes["rows"]), notes["columns"]]
+    return found == ("csr_matrix", shape, [sum(notes["entries"])], np.dtype(notes["dtype"]).str)
+
+
 @contextmanager
 def _root(file: File) -> Iterator[Any]:
     try:
         if file.is_zarr:
             import zarr
 
-            local = "file" in file.fs.protocol
-            yield zarr.open_group(file.path if local else file.fs.get_mapper(file.path), mode="r")
-        else:
-            import h5py
-
-            with file.open() as stream, h5py.File(stream) as root:
+            with _folder(file) as (fs, path):
+                # A change in place leaves consolidated metadata as it was.
+                store = path if "file" in fs.protocol else fs.get_mapper(path)
+                yield zarr.open_group(store, mode="r", use_consolidated=False)
+        elif "file" in file.fs.protocol and not file.member:  # HDF5 follows links to other files only from a path
+            with _needs("h5py", file).File(file.path) as root:
                 yield root
-    except (ValueError, LookupError, OSError, RuntimeError) as error:
-        raise ValueError(f"{file} is damaged, or has no matrix X in AnnData's layout: {error}") from None
+        else:
+            with file.open() as stream, _needs("h5py", file).File(stream) as root:
+                yield root
+    except UnsupportedError as error:
+        raise ValueError(f"{file} {error}") from None
+    except BlockingIOError:
+        raise ValueError(f"{file} is open for writing in another program. Close it there.") from None
+    except (ValueError, LookupError, OSError, RuntimeError, BadZipFile) as error:
+        raise ValueError(f"{file} is damaged or cannot be read: {error}") from None
 
 
-def _slab(file: File, axis: int | None, token: Any, *box: tuple[int, int]) -> sparse.COO:
-    """Whole rows, or whole columns if `axis` is 1. The token is what shows that the file is still the same."""
-    (low, high), (_, breadth) = box[:: -1 if axis else 1]
+def _place(root: Any) -> str:
+    """Where the matrix is: AnnData's X, or else the file's only one."""
+    if "X" in root:
+        return "X"
+    layers = [f"layers/{name}" for name in root["layers"]] if "layers" in root else []
+    raws = [name for name in ("raw/X", "raw.X") if name in root]
+    genomes = [name for name in root if _is_group(root[name]) and "barcodes" in root[name]]  # Cell Ranger's
+    if len(found := layers + raws + genomes) == 1:
+        return found[0]
+    if not found:
+        raise UnsupportedError(f"has no matrix in AnnData's layout or in Cell Ranger's. It holds {list(root)[:20]}.")
+    raise UnsupportedError(f"has no X, and several other matrices: {found}. Save one of them as the X of an h5ad file.")
+
+
+def _is_group(element: Any) -> bool:
+    return not hasattr(element, "dtype")
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _layout(root: Any, place: str) -> Layout:
+    X = root[place]
+    if not _is_group(X):
+        form, shape, values = "dense", X.shape, X
+    elif "barcodes" in X:
+        form, shape, values = "csc", X["shape"][:], X["data"]
+    else:
+        # The first names are those of anndata before 0.7.
+        form = _text(X.attrs.get("h5sparse_format", X.attrs.get("encoding-type"))).removesuffix("_matrix")
+        if form not in ("csr", "csc"):
+            raise UnsupportedError(f"has {place} encoded as {form}, which is not an array, CSR or CSC")
+        shape, values = X.attrs["h5sparse_shape" if "h5sparse_shape" in X.attrs else "shape"], X["data"]
+    shape, dtype = tuple(map(int, shape)), np.dtype(values.dtype)
+    if len(shape) != 2 or max(shape) > LONGEST_AXIS or dtype.kind not in "biuf":
+        raise UnsupportedError(
+            f"has {place} as {dtype} of shape {shape}, and not as a real matrix of at most {LONGEST_AXIS:,} a side"
+        )
+    dtype = dtype.newbyteorder("=")
+    dtype = np.dtype(np.float32 if dtype == np.float16 else dtype.name)  # SciPy has no float16
+    return Layout(place, form, shape, dtype, math.prod(values.shape), root.attrs.get(NOTES, {}).get("token"))
+
+
+def _chunks(root: Any, layout: Layout) -> tuple[Chunks, list[int]]:
+    """Whole rows, or whole columns of CSC, and the entries of each chunk."""
+    order = -1 if layout.form == "csc" else 1
+    length, breadth = layout.shape[::order]
+    ends = breadth * np.arange(length + 1) if layout.form == "dense" else root[layout.place]["indptr"][:]
+    if len(ends := ends.astype(np.int64)) != length + 1:
+        raise ValueError(f"{layout.place} has the shape {layout.shape}, but {len(ends):,} pointers")
+    sizes = auto_chunks((length, breadth), ends[1:])
+    return sizes[::order], np.diff(ends[np.cumsum([0, *sizes[0]])]).tolist()
+
+
+def _unchanged(root: Any, layout: Layout) -> Any:
+    """The matrix. Its values may be new, and are read as they are now."""
+    if layout.place not in root or _layout(root, layout.place) != layout:
+        raise UnsupportedError("has changed since it was opened. Open it again.")
+    return root[layout.place]
+
+
+def _slab(file: File, layout: Layout, *box: tuple[int, int]) -> sparse.COO:
+    """Whole rows, or whole columns of CSC."""
+    (low, high), (_, breadth) = box[:: -1 if layout.form == "csc" else 1]
     with _root(file) as root:
-        X = root["X"]
-        if axis is None:
-            return as_chunk(scipy.sparse.csr_array(X[low:high]))
-        if token != (root.attrs.get(NOTES, {}).get("token") if isinstance(token, str) else X["data"].shape[0]):
-            raise ValueError("it has changed since it was opened")
-        if (ends := X["indptr"][low : high + 1]).min() < 0:
-            raise ValueError("a part of X/indptr is missing")
-        data, indices = (X[own][int(ends[0]) : int(ends[-1])] for own in ("data", "indices"))
+        X = _unchanged(root, layout)
+        if layout.form == "dense":
+            return as_chunk(scipy.sparse.csr_array(X[low:high].astype(layout.dtype, copy=False)))
+        if (ends := X["indptr"][low : high + 1].astype(np.int64)).min() < 0:
+            raise ValueError(f"a part of {layout.place}/indptr is missing")
+        data, indices = (X[name][int(ends[0]) : int(ends[-1])] for name in ("data", "indices"))
+        data = data.astype(layout.dtype, copy=False)
         slab = scipy.sparse.csr_array((data, indices, ends - ends[0]), (high - low, breadth))
         slab.check_format(full_check=True)
-        if isinstance(token, str) and file.is_zarr:
+        if layout.token and X["indices"].fill_value == -1:  # as `write_matrix` alone leaves it
             _check_present(file, X["data"].chunks[0], int(ends[0]), int(ends[-1]))
-    return as_chunk(slab.T.tocsr() if axis else slab)
+    return as_chunk(slab.T.tocsr() if layout.form == "csc" else slab)
 
 
 def _check_present(file: File, step: int, low: int, high: int) -> None:
     """zarr reads a lost file as zeros. A lost file of `indices` reads as -1, which SciPy refuses."""
-    for n in range(low // step, math.ceil(high / step)) if high > low else ():
-        if not file.fs.exists(f"{file.path}/X/data/{n}"):
-            raise ValueError(f"X/data/{n} is missing")
+    with _folder(file) as (fs, path):
+        for n in range(low // step, math.ceil(high / step)) if high > low else ():
+            if not fs.exists(f"{path}/X/data/{n}"):
+                raise ValueError(f"X/data/{n} is missing")
 
 
-def _written_ids(file: File, kinds: list[str | None]) -> tuple[np.ndarray, np.ndarray] | None:
-    if not any(kinds):
-        return None
+def _ids(file: File, layout: Layout, kinds: list[str | None]) -> tuple[np.ndarray, np.ndarray] | None:
+    """`kinds` are those that were written. An axis that had no ids was given its positions."""
     with _root(file) as root:
-        texts = [pa.array(root[f"{axis}/_index"][:].tolist(), pa.large_string()) for axis in ("obs", "var")]
-    rows, cols = (
-        as_numpy(own if kind == "text" else own.cast("int64")) for own, kind in zip(texts, kinds, strict=True)
-    )
+        X = _unchanged(root, layout)
+        if _is_group(X) and "barcodes" in X:
+            names = [X["features/id" if "features" in X else "genes"][:], X["barcodes"][:]]
+        else:
+            frames = "obs", layout.place[:-1] + "var" if layout.place in ("raw/X", "raw.X") else "var"
+            names = [_index(file, root, frame, n) for frame, n in zip(frames, layout.shape, strict=True)]
+        if (counts := tuple(map(len, names))) != layout.shape:
+            raise UnsupportedError(
+                f"has {counts[0]:,} and {counts[1]:,} ids for a matrix of shape {layout.shape}. "
+                "Only read_matrix, which needs no ids, can open it."
+            )
+        rows, cols = map(_typed, names, kinds)
+    if not any(kinds) and all(np.array_equal(ids, np.arange(len(ids))) for ids in (rows, cols)):
+        return None
     return rows, cols
 
 
-def _annotated_ids(file: File) -> tuple[np.ndarray, np.ndarray]:
-    read = _needs("anndata.io", file).read_elem
-    with _root(file) as root:
-        rows, cols = (read(root[axis][root[axis].attrs["_index"]]) for axis in ("obs", "var"))
-    return as_numpy(pa.array(list(map(str, rows)), pa.string())), as_numpy(pa.array(list(map(str, cols)), pa.string()))
+def _index(file: File, root: Any, name: str, count: int) -> np.ndarray:
+    """The index of one of AnnData's frames. Without one, anndata numbers the axis."""
+    if name in root and not _is_group(root[name]):  # a record array, before anndata 0.7
+        records = root[name][:]
+        return records[records.dtype.names[0]]
+    if name not in root or "_index" not in root[name].attrs:
+        return np.arange(count)
+    index = root[name][_text(root[name].attrs["_index"])]
+    return np.asarray(_needs("anndata.io", file).read_elem(index)) if _is_group(index) else index[:]
+
+
+def _typed(names: np.ndarray, kind: str | None) -> np.ndarray:
+    """Ids that were written as integers become integers again, if they still are."""
+    texts = pa.array(list(map(_text, names.tolist())), pa.large_string())
+    if kind != "text":
+        with suppress(pa.ArrowInvalid):
+            if (numbers := texts.cast("int64")).cast(pa.large_string()).equals(texts):
+                return as_numpy(numbers)
+    return as_numpy(texts)
 
 
 def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
     """Features by barcodes, as the file has it. Its text cannot be entered midway, so one task parses all of it."""
+    if len(files) == 1 and files[0].name.endswith(".h5"):
+        return open_stored(files, chunks)
     wanted = r"matrix\.mtx", r"(features|genes)\.tsv", r"barcodes\.tsv"
     found = [[file for file in files if re.search(rf"{own}(\.\w+)?$", file.path)] for own in wanted]
     if any(len(own) != 1 for own in found):
@@ -182,6 +311,8 @@ def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
 
 
 def _whole(file: File, header: Header) -> scipy.sparse.csr_array:
+    if read_header(file) != header:
+        raise ValueError(f"{file} has changed since it was opened. Open it again.")
     piece = parse(Span(file, header.body), header)
     check_count(file, header, piece.facts)
     return scipy.sparse.coo_array((piece.values, (piece.rows, piece.cols)), header.shape).tocsr()
