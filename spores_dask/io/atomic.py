@@ -1,13 +1,22 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all.
+
+A write prepares its result in a hidden *draft* folder beside the target, and holds a lock in there. The system frees
+the lock when a process dies, which tells an abandoned draft from one that is being written.
+"""
 
 import glob
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import locket
+
+_DRAFT = re.compile(r"\.spores-[0-9a-f]{32}\.part")
 
 
 def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -53,18 +62,16 @@ def write_atomically(path: str | os.PathLike[str], overwrite: bool) -> Iterator[
     """A file that is replaced keeps its permissions, and the links to it."""
     check_writable(path, overwrite)
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
+    _clear_abandoned(target.parent)
+    with _draft_in(target.parent) as draft:
+        with (draft / "new").open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, draft / "new")
             yield file
             file.flush()
             os.fsync(file.fileno())
         check_writable(path, overwrite)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        (draft / "new").replace(target)
 
 
 @contextmanager
@@ -77,19 +84,46 @@ def write_folder_atomically(path: str | os.PathLike[str], overwrite: bool, marke
         if target.exists() and not any((target / marker).exists() for marker in markers):
             raise FileExistsError(f"{path} is not a stored matrix, and is not replaced. Choose another name.")
 
+    _clear_abandoned(target.parent)
     check()
-    work = target.with_name(f".{uuid.uuid4().hex}.part")
-    draft, old = work / "new", work / "old"
-    work.mkdir()
-    try:
-        draft.mkdir()
-        yield draft, work
+    with _draft_in(target.parent) as draft:
+        (draft / "new").mkdir()
+        yield draft / "new", draft
         check()
         if target.exists():
-            shutil.copymode(target, draft)
-            target.rename(old)
-        draft.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(work, ignore_errors=True)
+            shutil.copymode(target, draft / "new")
+            (draft / "old").mkdir()
+            target.rename(draft / "old" / target.name)
+        (draft / "new").rename(target)
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """A new draft, which is locked until it is removed."""
+    while True:
+        draft = folder / f".spores-{uuid.uuid4().hex}.part"
+        draft.mkdir()
+        with ExitStack() as stack:
+            with suppress(OSError):  # on a file system without locks, nobody can take the draft for abandoned either
+                stack.enter_context(locket.lock_file(str(draft / "lock")))
+            if not draft.exists():  # another write cleared it before it was locked
+                continue
+            stack.callback(_remove, draft)
+            yield draft
+            return
+
+
+def _clear_abandoned(folder: Path) -> None:
+    for draft in folder.glob(".spores-*.part"):
+        if _DRAFT.fullmatch(draft.name) and not draft.is_symlink():
+            with suppress(locket.LockError, OSError), locket.lock_file(str(draft / "lock"), timeout=0):
+                _remove(draft)
+
+
+def _remove(draft: Path) -> None:
+    """Removes a draft. A folder that it moved aside, and did not get to replace, is put back first."""
+    if (draft / "new").exists():
+        for old in draft.glob("old/*"):
+            if not (draft.parent / old.name).exists():
+                old.rename(draft.parent / old.name)
+    shutil.rmtree(draft, ignore_errors=True)

@@ -85,8 +85,6 @@ class Checkpoint:
         header = {"format": FORMAT, "version": VERSION, "id": uuid.uuid4().hex, "shapes": shapes}
         header |= {"iteration": saved.iteration, "witness": saved.witness, "notes": saved.notes}
         header |= {"settings": self.settings, "start": self.start}
-        for draft in self.path.parent.glob(".*.part"):  # of a process that died while it wrote
-            draft.unlink(missing_ok=True)
         with write_atomically(self.path, overwrite=True) as file:
             write_archive(file, {"header": json.dumps(header, default=_as_json), **arrays})
 

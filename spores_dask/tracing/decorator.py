@@ -45,6 +45,11 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Traced:
+    """The traces of one function.
+
+    The lock guards the caches alone. Tracing and planning may wait for a cluster, whose tasks may call the function.
+    """
+
     def __init__(self, f: Callable[..., Any]) -> None:
         self.f, self.lock = f, threading.RLock()
         self.traces: LRUCache[Hashable, Trace | None] = LRUCache(KEPT_TRACES)  # None if it runs as written
@@ -56,43 +61,48 @@ class _Traced:
         if any(map(is_worth_fusing, given)):
             return optimize(self.f(*args, **kwargs))[0]
         call = Call(self.f, args, kwargs, structure, given, list(map(prepared, given)))
-        with self.lock:
-            found, values = self._find(call)
-            if found is not None:
-                inputs = [bound(values[slot]) for slot in found.inputs.values()]
-                replay = _replay(found, tuple([own.statistics for own in inputs]))
+        found, values = self._find(call)
         if found is None:
             leaves, structure = flatten(self.f(*args, **kwargs), _is_in_memory)
             return optimize(unflatten(structure, list(map(asarray, leaves))))[0]
-        lazy = iter(replay.bind([(own.name, own.graph) for own in inputs]))
+        inputs = [bound(values[slot]) for slot in found.inputs.values()]
+        replay = self._replay(found, tuple([argument.statistics for argument in inputs]))
+        lazy = iter(replay.bind([(argument.name, argument.graph) for argument in inputs]))
         # Arrays in memory are copied, since the caller may change them.
         return unflatten(found.structure, [next(lazy) if isinstance(x, Array) else x.copy() for x in found.results])
 
     def _find(self, call: Call) -> tuple[Trace | None, Any]:
         """The trace that holds for the call, and the values of its slots."""
-        signature = call.signature(fixed := self.fixed.get(call.structure, frozenset()))
-        if (found := self.traces.get(signature)) is None and signature in self.traces:
-            return None, None
+        with self.lock:
+            fixed = self.fixed.get(call.structure, frozenset())
+            signature = call.signature(fixed)
+            if (found := self.traces.get(signature)) is None and signature in self.traces:
+                return None, None
         if found and found.still_holds() and (values := found.recording.repeat(call.leaves)) is not None:
             return found, values
-        if found := trace(call, fixed):
-            self.fixed[call.structure], signature = found.fixed, call.signature(found.fixed)
-        self.traces[signature] = found
+        found = trace(call, fixed)
+        with self.lock:
+            if found:
+                self.fixed[call.structure], signature = found.fixed, call.signature(found.fixed)
+            self.traces[signature] = found
         return found, found and found.recording.repeat(call.leaves)
+
+    def _replay(self, found: Trace, known: tuple[Input | None, ...]) -> Replay:
+        """The trace's plan for this kind of data, and the present settings and machine."""
+        key = known, (current := settings()), (machine := current_machine(current))
+        with self.lock:
+            replay = found.replays.get(key)
+        if replay is None:
+            outputs = [result for result in found.results if isinstance(result, Array)]
+            stats = {name: leaf for name, leaf in zip(found.inputs, known, strict=True) if leaf is not None}
+            always = current._replace(dense="always")
+            rewriting = Rewriting(found.graph, [array.name for array in outputs], always, machine, known=stats)
+            replay = Replay(rewriting, outputs, list(found.inputs))
+            with self.lock:
+                found.replays[key] = replay
+        return replay
 
 
 def _is_in_memory(value: Any) -> bool:
     is_numpy_or_sparse = isinstance(value, np.generic) or (is_array(value) and not isinstance(value, Array))
     return is_numpy_or_sparse and value.dtype.kind in "biufc"
-
-
-def _replay(found: Trace, known: tuple[Input | None, ...]) -> Replay:
-    """The trace's plan for this kind of data, and the present settings and machine."""
-    key = known, (current := settings()), (machine := current_machine(current))
-    if (replay := found.replays.get(key)) is None:
-        outputs = [result for result in found.results if isinstance(result, Array)]
-        stats = {name: leaf for name, leaf in zip(found.inputs, known, strict=True) if leaf is not None}
-        always = current._replace(dense="always")
-        rewriting = Rewriting(found.graph, [array.name for array in outputs], always, machine, known=stats)
-        replay = found.replays[key] = Replay(rewriting, outputs, list(found.inputs))
-    return replay
