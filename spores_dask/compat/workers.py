@@ -1,36 +1,33 @@
-"""The patch that prepares the workers of every cluster that this process connects to.
+"""The patch that prepares a cluster's workers for sparse chunks, when the cluster first deals with one.
 
-Preparing them at our first call would be too late: stock Dask may have moved or spilled a chunk by then.
-So each client registers a worker plugin as it connects, and the scheduler gives it to every later worker
-before that worker's first task.
+Preparing them at our first call would be too late: stock Dask may have moved or spilled a chunk by then. So a client
+registers a worker plugin before it first sends or fetches a sparse array or a task of ours. The scheduler gives the
+plugin to every later worker before that worker's first task. Other clusters, and connecting, stay as they are.
 """
 
 import asyncio
-import concurrent.futures
 import functools
 import inspect
-import warnings
+import re
+import weakref
+from contextlib import suppress
 from typing import Any
 
-from distributed import Client, WorkerPlugin
+from distributed import Client, Future, WorkerPlugin
+from sparse import SparseArray
 
-from ..exceptions import OptimizerWarning
 from . import fill_values
 
-# How long a thread waits for the plugin. The event loop may in turn be waiting for an import by that thread.
-_WAIT_SECONDS = 20
+# How a pickle names this package, a module of sparse, or sparse itself (after the length of that name).
+_OURS = re.compile(rb"spores_dask")
+_OURS_OR_SPARSE = re.compile(rb"sp(ores_dask|arse\.numba_backend|(?<=\x06sp)arse)")
 
 _SETUP = """
-import logging
 from distributed import WorkerPlugin
 
 class Plugin(WorkerPlugin):
     def setup(self, worker):
         keep_fill_values()
-        # A worker that closes cuts off its own heartbeat, and would log that with a traceback.
-        logging.getLogger("distributed.worker").addFilter(
-            lambda record: not (worker.status.name in ("closing", "closed") and "during heartbeat" in str(record.msg))
-        )
         if "spores_dask" not in sys.modules:  # where it is, another thread may still be importing it
             try:
                 import spores_dask  # for its other patches
@@ -38,9 +35,12 @@ class Plugin(WorkerPlugin):
                 pass  # our first task says so
 """
 
+# The key is a client's stream to its scheduler. After a lost connection, the scheduler may be a new one.
+_registrations: "weakref.WeakKeyDictionary[Any, asyncio.Future[str | None]]" = weakref.WeakKeyDictionary()
+
 
 class _Plugin(WorkerPlugin):
-    """Travels as text. A worker may lack this package, and bytecode could crash one with another Python."""
+    """The plugin travels as text. A worker may lack this package, and bytecode could crash one with another Python."""
 
     name = "spores-dask"
     idempotent = True
@@ -51,48 +51,105 @@ class _Plugin(WorkerPlugin):
 
 
 def prepare_every_cluster() -> None:
-    connect, clients = Client._ensure_connected, list(Client._instances)
+    send, persist = Client._send_to_scheduler_safe, Client.persist
 
-    @functools.wraps(connect)
-    async def connect_and_prepare(client: Any, *args: Any, **kwargs: Any) -> None:
-        await connect(client, *args, **kwargs)  # also after a lost connection, perhaps to a new scheduler
-        await _register(client)
+    @functools.wraps(send)
+    def prepare_and_send(client: Any, message: dict[str, Any]) -> None:
+        if _is_unprepared(client) and _names(message, _OURS_OR_SPARSE):
+            _prepare(client)
+        send(client, message)
 
-    Client._ensure_connected = connect_and_prepare
-    for client in clients:
-        prepare_workers(client)
+    @functools.wraps(persist)
+    def prepare_and_persist(client: Any, collections: Any, *args: Any, **kwargs: Any) -> Any:
+        # The graph need not name sparse, if the user's own module makes the chunks.
+        if _is_unprepared(client) and _holds_sparse(collections):
+            client.loop.add_callback(_prepare, client)
+        return persist(client, collections, *args, **kwargs)
+
+    Client._send_to_scheduler_safe, Client.persist = prepare_and_send, prepare_and_persist
+    Client._scatter, Client._gather = _preparing(Client._scatter), _preparing(Client._gather)
 
 
-def prepare_workers(client: Any) -> None:
-    """For a client that is connected already. One that is asynchronous cannot wait, so its messages do."""
-    if client.status != "running":
-        return
-    ready = asyncio.run_coroutine_threadsafe(_register(client), client.loop.asyncio_loop)
-    comm = client.scheduler_comm.comm
+def _preparing(transfer: Any) -> Any:
+    @functools.wraps(transfer)
+    async def prepare_and_transfer(client: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_unprepared(client) and _holds_sparse(values):
+            await asyncio.shield(_prepare(client))
+        return await transfer(client, values, *args, **kwargs)
+
+    return prepare_and_transfer
+
+
+def _names(message: dict[str, Any], packages: re.Pattern[bytes]) -> bool:
+    """Is the message a graph whose pickle names one of the packages?"""
+    return message["op"] == "update-graph" and bool(packages.search(message["expr_ser"].frames[0]))
+
+
+def _holds_sparse(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and any(_holds_sparse(item, depth - 1) for item in items)
+    if isinstance(value, Future):
+        return value.client is not None and isinstance(value.type, type) and issubclass(value.type, SparseArray)
+    if hasattr(type(value), "__dask_graph__"):
+        value = getattr(value, "_meta", None)
+    return isinstance(value, SparseArray)
+
+
+def _is_unprepared(client: Any) -> bool:
+    if client.status != "running" or client.scheduler_comm is None:
+        return False
+    registration = _registrations.get(client.scheduler_comm)
+    return registration is None or not registration.done()
+
+
+def _prepare(client: Any) -> "asyncio.Future[str | None]":
+    """Starts the registration, on the client's event loop. The client's later messages wait for its end."""
+    stream = client.scheduler_comm
+    if stream in _registrations:
+        return _registrations[stream]
+    registration = _registrations[stream] = asyncio.ensure_future(_register(client))
+    comm = stream.comm
     write = comm.write
 
-    async def write_when_ready(*args: Any, **kwargs: Any) -> Any:
-        await asyncio.wait([asyncio.wrap_future(ready)])
-        comm.write = write
-        return await write(*args, **kwargs)
+    async def write_when_ready(messages: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+        if refusal := await asyncio.shield(registration):
+            messages = _fail_our_graphs(client, messages, refusal)
+        else:
+            comm.write = write
+        return await write(messages, *args, **kwargs)
 
     comm.write = write_when_ready
-    if not client.asynchronous:
-        concurrent.futures.wait([ready], _WAIT_SECONDS)
+    return registration
 
 
-async def _register(client: Any) -> None:
-    if client.status != "running":
-        return
+async def _register(client: Any) -> str | None:
+    """Registers the plugin. Returns the cause if the cluster refuses it, and its workers need it."""
     try:
         try:
             await client.register_plugin(_Plugin())
         except OSError:  # If only a worker has died, the scheduler has the plugin, and confirms that at once.
             await client.register_plugin(_Plugin())
     except Exception as error:
-        warnings.warn(
-            f"The cluster did not take spores_dask's worker plugin ({error!r}). Unless its workers start with "
-            "`--preload spores_dask`, they lose the fill values of sparse chunks, and results can be wrong.",
-            OptimizerWarning,
-            stacklevel=1,
-        )
+        with suppress(Exception):
+            preloaded = await client.run(eval, "'spores_dask' in __import__('sys').modules", {})
+            if preloaded and all(preloaded.values()):
+                return None
+        return repr(error)
+    return None
+
+
+def _fail_our_graphs(client: Any, messages: list[dict[str, Any]], refusal: str) -> list[dict[str, Any]]:
+    """Returns the other messages. Work that is Dask's alone runs as it would without this package."""
+    error = RuntimeError(
+        f"The cluster did not take spores_dask's worker plugin ({refusal}), so it would lose the fill values of "
+        "sparse chunks. Start its workers with `--preload spores_dask`."
+    )
+    others = []
+    for message in messages:
+        if _names(message, _OURS):
+            for key in message["keys"] & client.futures.keys():
+                client.futures[key].set_error(error, None)
+        else:
+            others.append(message)
+    return others

@@ -6,10 +6,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import scipy.sparse
 import sparse
 
@@ -58,6 +61,12 @@ def package_first():
     with empty_cluster() as cluster, worker(cluster, "a"), Client(cluster) as client:
         with worker(cluster, "b", port):
             client.wait_for_workers(2, 120)
+
+            # A cluster that has seen no sparse array is as it would be without the import.
+            assert da.ones(10, chunks=2).persist().sum().compute() == 10
+            assert client.scatter([S])[0].result().nnz == S.nnz
+            assert "spores-dask" not in cluster.scheduler.worker_plugins
+            assert not any(client.run(lambda: "spores_dask" in sys.modules).values())
 
             # Stock Dask alone, before any call of ours.
             assert made_on(client, "a").result().fill_value == 7
@@ -140,6 +149,60 @@ def clients_first():
             cluster.wait_for_workers(1, 120)
             delay_plugins(cluster.scheduler)
         asyncio.run(run(client, made_on(client, "a"), two))
+
+
+def triggers():
+    """The scheduler is in this process, and the tasks need no worker."""
+    import spores_dask as sd
+
+    import dask.array as da  # isort: skip
+    import dask  # isort: skip
+    from distributed import Client
+
+    requests = []
+    answer = threading.Event()
+
+    async def when_workers_answer(comm=None, **message):
+        requests.append(message["name"])
+        await asyncio.to_thread(answer.wait, 120)
+        return {}
+
+    # As if a worker held the GIL: connecting and dense work do not wait for it.
+    with empty_cluster() as cluster:
+        cluster.scheduler.handlers["register_worker_plugin"] = when_workers_answer
+        with Client(cluster.scheduler_address, timeout=60) as client:
+            future = client.submit(abs, -1)
+            while future.key not in cluster.scheduler.tasks:
+                time.sleep(0.01)
+            assert not requests
+        answer.set()
+        hidden = da.from_delayed(dask.delayed(eval)("made by the user's module"), (2, 2), meta=FILLED)
+        for count, use in enumerate(
+            (
+                lambda client: client.persist(hidden),
+                lambda client: client.submit(lambda: sparse.eye(2)),
+                lambda client: client.submit(len, FILLED),
+                lambda client: client.compute(sd.optimize(sd.asarray(S).sum())[0]),
+            ),
+            start=1,
+        ):
+            with Client(cluster.scheduler_address) as client:
+                while cluster.scheduler.tasks:
+                    time.sleep(0.01)
+                kept = use(client)  # noqa: F841
+                while not cluster.scheduler.tasks:
+                    time.sleep(0.01)
+                assert requests == ["spores-dask"] * count
+
+    with empty_cluster() as cluster, worker(cluster, "a"), Client(cluster) as client:
+        client.wait_for_workers(1, 120)
+        del cluster.scheduler.handlers["register_worker_plugin"]
+        assert made_on(client, "a").result(120).shape == (2, 2)
+        with pytest.raises(RuntimeError, match="did not take"):
+            sd.compute((sd.asarray(S) + 1).sum())
+        client.run(exec, "import spores_dask", {})
+        with Client(cluster):
+            np.testing.assert_allclose(sd.compute((sd.asarray(S) + 1).sum())[0], S.sum() + 400 * 300)
 
 
 if __name__ == "__main__":

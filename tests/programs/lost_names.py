@@ -68,7 +68,7 @@ check_stock_dask_runs(
 # A patch that cannot be made says what is lost, and the optimizer still runs.
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    sd = imported_without("distributed.Client._ensure_connected", "numba.core.caching.NullCache")
+    sd = imported_without("distributed.Client._send_to_scheduler_safe", "numba.core.caching.NullCache")
 said = " ".join(str(warning.message) for warning in caught)
 assert "fill values" in said and "compile its functions again" in said, said
 X = sd.asarray(S)
