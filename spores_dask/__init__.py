@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .api.explanation import check as check
     from .api.explanation import equivalent as equivalent
     from .api.explanation import explain as explain
+    from .cluster.connections import connect as connect
     from .derivatives.gradients import grad as grad
     from .derivatives.gradients import value_and_grad as value_and_grad
     from .derivatives.minimizing import minimize as minimize
@@ -34,6 +35,7 @@ _MODULES = {
     "api.calibration": ("calibrate",),
     "api.compute": ("compute", "optimize", "persist"),
     "api.explanation": ("check", "equivalent", "explain"),
+    "cluster.connections": ("connect",),
     "derivatives.gradients": ("grad", "value_and_grad"),
     "derivatives.minimizing": ("minimize",),
     "io.arrays": ("asarray",),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from distributed import KilledWorker
 
 from ..version import VERSION
-from . import bench, evaluate, explain, fit, predict
+from . import bench, cluster, evaluate, explain, fit, predict
 from .options import as_flags
 
 MISTAKE, INTERRUPTED = 2, 130
@@ -24,11 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"spores-dask {VERSION}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (fit, predict, evaluate, explain, bench):
+    for command in (fit, predict, evaluate, explain, cluster, bench):
         name = command.__name__.rpartition(".")[2]
-        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(own)
-        own.set_defaults(run=command.run)
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Predictions are data, and are the same bytes as with --out. The rest is for the eye.

@@ -14,7 +14,7 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
         "--scheduler",
         default="threads",
         metavar="WHERE",
-        help="threads (the default), local for a cluster on this machine, a scheduler's address, or a scheduler file",
+        help="threads (the default), local for a cluster on this machine, a connection file, or a scheduler's address",
     )
 
 

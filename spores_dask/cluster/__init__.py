@@ -1,1 +1,1 @@
-"""Where work runs: connections, timing, and keeping inputs on their workers."""
+"""Where work runs: starting clusters, connecting to them, timing, and keeping inputs on their workers."""

@@ -1,7 +1,6 @@
 """Where work runs: threads, a cluster that we start and stop, or a user's, which is left running."""
 
-import json
-import logging
+import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,14 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
-from distributed import Client, LocalCluster, get_client
+from dask.utils import parse_timedelta
+from distributed import Client, get_client
+from distributed.comm.core import FatalCommClosedError
+
+from . import connection_files
+from .connection_files import Connection, last_path
+from .credentials import Authority, security_of
+from .servers import local_cluster
 
 CONNECT_SECONDS = 5
 
@@ -48,42 +54,52 @@ def call_on_each(client: Any, function: Callable[[Any], Any], futures: Sequence[
     return list(client.get(tasks | {future.key: future for future in futures}, list(tasks)))
 
 
+def connect(path: str | os.PathLike[str] | None = None) -> Client:
+    """Returns a `distributed.Client` for a cluster that `spores-dask cluster` keeps.
+
+    `path` is the cluster's connection file. Without it, the cluster is the last one that you started and that still
+    runs. Like any client, this one becomes Dask's default, and closing it leaves the cluster running.
+    """
+    seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    return _client(connection_files.read(Path(path).expanduser() if path is not None else last_path()), seconds)
+
+
 @contextmanager
 def connected(target: str, workers: int | None = None) -> Iterator[Any]:
-    """`target` is "threads", "local", a scheduler's address or a scheduler file. Yields the client, or None."""
+    """`target` is "threads", "local", a connection or scheduler file, or an address. Yields the client, or None."""
     if target == "threads":
         with dask.config.set(scheduler="threads", num_workers=workers):
             yield None
         return
     if target == "local":
-        options = {"threads_per_worker": 1, "host": "127.0.0.1", "silence_logs": logging.ERROR}
-        with (
-            LocalCluster(n_workers=workers or min(CPU_COUNT, 8), dashboard_address="127.0.0.1:0", **options) as cluster,
-            Client(cluster) as client,
-        ):
+        credentials = Authority().new_credentials()
+        with local_cluster(credentials, workers or min(CPU_COUNT, 8)) as cluster, Client(cluster) as client:
             yield client
         return
-    address = _address(target)
-    try:
-        client = Client(address, timeout=CONNECT_SECONDS)
-    except (OSError, ValueError) as error:
-        raise ConnectionError(
-            f"The scheduler at {address} does not answer within {CONNECT_SECONDS} s: {error}"
-        ) from None
-    except TypeError as error:  # how distributed reports missing certificates
-        raise ConnectionError(f"Cannot connect to {address}: {error}. See docs/clusters.md for TLS.") from None
-    with client:
+    if (path := Path(os.path.expanduser(target))).is_file():
+        connection = connection_files.read(path)
+    elif ":" in target:
+        connection = Connection(target)
+    else:
+        raise ValueError(f"{target!r} is neither threads, local, a scheduler's address nor a file that exists")
+    with _client(connection, CONNECT_SECONDS) as client:
         if not client.nthreads():
-            raise ConnectionError(f"The scheduler at {address} has no workers")
+            raise ConnectionError(f"The scheduler at {connection.address} has no workers")
         yield client
 
 
-def _address(target: str) -> str:
-    if not Path(target).is_file():
-        if ":" not in target:
-            raise ValueError(f"{target!r} is neither threads, local, a scheduler's address nor a scheduler file")
-        return target
+def _client(connection: Connection, seconds: float) -> Client:
+    address = connection.address
+    if connection.has_ended():
+        raise ConnectionError(f"The cluster at {address} has ended")
+    # For a cluster that is not ours, certificates come from Dask's configuration.
+    security = security_of(connection.credentials) if connection.launcher else None
+    advice = "A cluster from `spores-dask cluster` admits only clients that have its connection file."
     try:
-        return json.loads(Path(target).read_text())["address"]
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{target} is not a scheduler file") from None
+        return Client(address, security=security, timeout=seconds)
+    except FatalCommClosedError as error:
+        raise ConnectionError(f"TLS with the scheduler at {address} failed: {error}. {advice}") from None
+    except (OSError, ValueError) as error:
+        raise ConnectionError(f"The scheduler at {address} does not answer within {seconds} s: {error}") from None
+    except TypeError:  # how distributed reports missing certificates
+        raise ConnectionError(f"The scheduler at {address} needs a certificate. {advice}") from None
