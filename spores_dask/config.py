@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import dask
@@ -43,11 +44,11 @@ _CHOICES = {
     "layout": ("auto", "rows", "columns", "grid"),
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
-    "precision": ("double", "input"),
+    "precision": ("double", "input", "extended"),
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
-_input_precision = ContextVar("input_precision", default=False)
+_overrides: ContextVar[Mapping[str, Any]] = ContextVar("spores_overrides", default=MappingProxyType({}))
 
 dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
 
@@ -57,18 +58,21 @@ def settings() -> Settings:
     given = {key.replace("-", "_"): value for key, value in dask.config.get("spores", {}).items()}
     for key, value in given.items():
         _check(key, value)
-    own = Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
-    return own._replace(precision="input") if _input_precision.get() else own
+    return Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS} | dict(_overrides.get()))
 
 
 @contextmanager
-def input_precision(wanted: bool) -> Iterator[None]:
-    """For this thread alone, whereas Dask's configuration is shared by all."""
-    token = _input_precision.set(wanted)
+def overriding(**options: Any) -> Iterator[None]:
+    """Sets options for this thread alone, whereas Dask's configuration is shared by all."""
+    token = _overrides.set({**_overrides.get(), **options})
     try:
         yield
     finally:
-        _input_precision.reset(token)
+        _overrides.reset(token)
+
+
+def input_precision(wanted: bool) -> AbstractContextManager[None]:
+    return overriding(precision="input") if wanted else overriding()
 
 
 def plan_cache_bytes() -> int:

@@ -6,7 +6,15 @@ class OptimizerWarning(UserWarning):
 
 
 class CancellationWarning(UserWarning):
-    """Multiplying a difference out cost the result most of its digits, and recomputing it would take too long."""
+    """Multiplying a difference out cost a result its digits, and computing it again as written is taking long."""
+
+
+class AccuracyError(FloatingPointError):
+    """A plan cannot give the right result for these values. `remedy` has the options under which another plan can."""
+
+    def __init__(self, message: str, **remedy: object) -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 class TracingError(TypeError):

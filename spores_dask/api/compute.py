@@ -10,8 +10,9 @@ from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare
-from ..config import settings
+from ..config import overriding, settings
 from ..cost.machine import current_machine
+from ..exceptions import AccuracyError
 from ..io.metas import empty_meta
 from ..lift.facts import Facts
 from .checking import check_if_asked
@@ -34,19 +35,38 @@ def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
 def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
-    if not are_planned(collections):
-        collections = _optimized(collections, kwargs, True, Computed(partial(compute, **kwargs)))
-        if not are_planned(collections):
-            return repack(_in_order(dask.compute, collections, kwargs))
-    return repack(gather(collections, **kwargs))
+    return repack(_with_remedies(partial(_compute, collections, kwargs)))
 
 
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and persists. Returns a tuple, in order. Keywords are those of `dask.persist`."""
     collections, repack = _unpack(arrays, traverse)
-    return repack(
-        _in_order(dask.persist, _optimized(collections, kwargs, False, Computed(partial(compute, **kwargs))), kwargs)
-    )
+    return repack(_with_remedies(partial(_persist, collections, kwargs)))
+
+
+def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    if not are_planned(collections):
+        collections = _optimized(collections, options, True, Computed(partial(compute, **options)))
+        if not are_planned(collections):
+            return _in_order(dask.compute, collections, options)
+    return gather(collections, **options)
+
+
+def _persist(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    optimized = _optimized(collections, options, False, Computed(partial(compute, **options)))
+    return _in_order(dask.persist, optimized, options)
+
+
+def _with_remedies(run: Callable[[], list[Any]]) -> list[Any]:
+    """Plans and runs again, under other options, if a plan finds that it cannot be right for its values."""
+    try:
+        return run()
+    except AccuracyError as error:
+        if error.remedy.items() <= settings()._asdict().items():
+            raise
+        remedy = error.remedy
+    with overriding(**remedy):
+        return _with_remedies(run)
 
 
 def rewriting_of(

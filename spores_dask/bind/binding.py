@@ -17,6 +17,7 @@ from ..cost.machine import Machine
 from ..ir.inputs import Input
 from ..lower.jobs import Template
 from ..lower.lowering import Lowered
+from ..runtime.interruption import follow_local_schedulers
 from ..runtime.task import run_task
 
 _INLINE_CELLS = 2**17  # in all the tasks together
@@ -37,6 +38,8 @@ class Binding(NamedTuple):
 
     def add_to(self, graph: HighLevelGraph) -> None:
         """Adds one layer for each result, and one for all the jobs in between."""
+        if not self.machine.is_cluster:
+            follow_local_schedulers()
         inner = f"spores-stages-{self.token}"
         tasks: dict[str, dict[Any, Any]] = {name: {} for name in (inner, *self.results)}
         needs: dict[str, set[str]] = {name: set() for name in tasks}

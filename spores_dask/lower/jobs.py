@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..cluster.placement import Place
+from ..config import Settings
+from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
 from ..ir.nodes import Top
 from ..runtime.boxes import chunk_boxes, extents, overlap
@@ -39,9 +41,9 @@ class Template(NamedTuple):
 
 
 def write_jobs(
-    schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], kernels: str, shares_memory: bool
+    schedule: Schedule, inputs: Sequence[Input], outputs: Sequence[Output], settings: Settings, machine: Machine
 ) -> list[Template]:
-    writer = _JobWriter(schedule, inputs, kernels, shares_memory)
+    writer = _JobWriter(schedule, inputs, settings, machine)
     for level in _levels(schedule):
         writer.add_single([group for group, cut in level if cut.tasks == 1])
         for group, cut in level:
@@ -66,10 +68,11 @@ def _levels(schedule: Schedule) -> list[list[tuple[Group, Cut]]]:
 
 
 class _JobWriter:
-    def __init__(self, schedule: Schedule, inputs: Sequence[Input], kernels: str, shares_memory: bool) -> None:
-        self.shares_memory = shares_memory
+    def __init__(self, schedule: Schedule, inputs: Sequence[Input], settings: Settings, machine: Machine) -> None:
+        self.machine, self.shares_memory = machine, not machine.is_cluster
         self.allocated: dict[int, int] = {}  # the job that allocates each shared result
-        self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, kernels
+        self.pipeline, self.inputs, self.kernels = schedule.pipeline, inputs, settings.kernels
+        self.extended = settings.precision == "extended"
         self.templates: list[Template] = []
         self.made: dict[int, list[Region]] = defaultdict(list)  # by each job of stages
         self.picks: dict[tuple[int, tuple[Region, ...]], int] = {}
@@ -86,24 +89,25 @@ class _JobWriter:
             first = next(iter(group.values()))
             box = tuple((0, first.sizes[label]) for label in first.split)
             work = build_pass(self.pipeline, group, self.inputs, self.kernels)
-            passes.append((work, Slabber(work, group, self.pipeline, self.inputs).slabs(box)))
+            passes.append((work, Slabber(work, group, self.pipeline, self.inputs, self.machine).slabs(box)))
             reads += _reads(group, box)
         if groups:
             merged = {at: stage for group in groups for at, stage in group.items()}
-            self._add_stages(
-                merged, passes, reads, {stage.target: self._whole(stage.target) for stage in merged.values()}
-            )
+            made = {stage.target: self._whole(stage.target) for stage in merged.values()}
+            # An overflow in one of BLAS's own threads would go unseen.
+            is_monitored = any(stage.reordered and stage.method == "blas" for stage in merged.values())
+            self._add_stages(merged, passes, reads, made, is_monitored)
 
     def add_parallel(self, group: Group, cut: Cut) -> None:
         work = build_pass(self.pipeline, group, self.inputs, self.kernels)
-        slabber = Slabber(work, group, self.pipeline, self.inputs)
-        parallel = any(isinstance(step, Stage) for step in work.steps)
+        slabber = Slabber(work, group, self.pipeline, self.inputs, self.machine)
+        uses_blas = any(isinstance(step, Stage) for step in work.steps)
         if self.shares_memory:
             self._gather_whole_inputs(group, cut)
             self._allocate_results(group)
         for n, box in enumerate(cut.boxes):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
-            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, parallel, (n, cut.tasks))
+            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, uses_blas, (n, cut.tasks))
         together = defaultdict(list)
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
@@ -172,7 +176,7 @@ class _JobWriter:
         passes: list[tuple[Pass, tuple[Box, ...]]],
         reads: list[Region],
         made: dict[int, Box],
-        parallel: bool = False,
+        single_threaded: bool = False,
         place: Place | None = None,
     ) -> None:
         others = (op.attr for at, step in enumerate(self.pipeline.steps) if at not in stages for op in step.stage.loads)
@@ -182,7 +186,9 @@ class _JobWriter:
             self.made[len(self.templates)].append((buffer, made[buffer]))
             self.tiles[buffer][made[buffer]].append(len(self.templates))
         self.templates.append(
-            template._replace(job=template.job._replace(passes=tuple(passes), keep=keep, parallel=parallel))
+            template._replace(
+                job=template.job._replace(passes=tuple(passes), keep=keep, single_threaded=single_threaded)
+            )
         )
 
     def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int) -> None:
@@ -224,7 +230,9 @@ class _JobWriter:
             {n: pipeline.buffers[n] for n in used},
             tuple(tuple(sorted(own)) for own in takes.values()),
         )
-        job = Job(buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, ())
+        job = Job(
+            buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, (), extended=self.extended
+        )
         slots = tuple(pipeline.scalars[buffer] for buffer in scalars)
         return Template(job, kind, slots, tuple(blocks), tuple(takes), place=place)
 

@@ -89,11 +89,10 @@ def lower(planned: Planned) -> Lowered:
             pipelines = {name: narrowed(pipeline, outputs) for name, pipeline in pipelines.items()}
         ways = sorted((way for name in names for way in _ways(name, pipelines[name], problem)), key=rank)
         chosen, (_, schedule, once) = candidates[ways[0].candidate], ways[0]
-        how = settings.kernels, not machine.is_cluster
         if once is not None:
             inputs = once.inputs
-            once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, *how)))
-        templates = tuple(write_jobs(schedule, inputs, outputs, *how))
+            once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, settings, machine)))
+        templates = tuple(write_jobs(schedule, inputs, outputs, settings, machine))
     outline = [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs
     options = settings.kernels, settings.precision, machine.is_cluster
     return Lowered(

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ..cost.machine import Machine
 from ..ir.inputs import Input
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
@@ -25,6 +26,7 @@ _BLOCKED_CELLS = 2**21  # each slab gathers the columns' operands into the cache
 _BLOCK_ENTRIES = 2**15  # stay in the cache for the next sweep, where the columns' operands are soon gathered anew
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
+_SLAB_OPERATIONS = 2e8  # about a tenth of a second: between slabs a task looks whether it is still wanted
 _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 
 
@@ -120,7 +122,7 @@ def _pattern(stage: Stage) -> tuple[object, ...]:
 class Slabber:
     """Slabs end where the largest input's chunks do, so that reading one copies nothing."""
 
-    def __init__(self, work: Pass, group: Group, pipeline: Pipeline, inputs: Sequence[Input]) -> None:
+    def __init__(self, work: Pass, group: Group, pipeline: Pipeline, inputs: Sequence[Input], machine: Machine) -> None:
         self.edges: Sequence[int] = ()
         self.column_edges: Sequence[int] = ()
         largest = 0.0
@@ -134,6 +136,9 @@ class Slabber:
                         across = [leaf.chunks[n] for n in further if n is not None and not leaf.sparse]
                         self.column_edges = list(itertools.accumulate(across[0])) if across else ()
         self.cells = sum(self._temporary_cells(step, work, pipeline) for step in work.steps)
+        first = next(iter(group.values()))
+        operations = sum(pipeline.steps[at].seconds for at in group) / machine.element
+        self.operations = operations / math.prod(first.sizes[label] for label in first.split)  # for a cell of the box
         blocked = any(isinstance(step, Kernel) and step.block_entries > _BLOCK_ENTRIES for step in work.steps)
         # Of many steps, only the last few have their temporaries in use, and Python starts each in every slab.
         self.room = _BLOCKED_CELLS if blocked else _SLAB_CELLS * min(max(1, len(work.steps) // 2), _MOST_ROOM)
@@ -145,9 +150,12 @@ class Slabber:
         if len(box) > 1:
             widest = max(_LEAST_COLUMNS, self.room / self.cells / _GRID_ROWS) if self.cells else box[1][1]
             columns = [(pair,) for pair in _ranges(box[1], self.column_edges, int(widest))]
-        per_row = self.cells * max(math.prod(extents(own)) for own in columns)
-        rows = max(self.room / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row), 1) if per_row else box[0][1]
-        return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, int(rows)) for rest in columns)
+        width = max(math.prod(extents(own)) for own in columns)
+        per_row = self.cells * width
+        rows = max(self.room / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row)) if per_row else box[0][1]
+        if rows * width * self.operations > _SLAB_OPERATIONS:
+            rows = _SLAB_OPERATIONS / width / self.operations
+        return tuple((pair, *rest) for pair in _ranges(box[0], self.edges, max(1, int(rows))) for rest in columns)
 
     @staticmethod
     def _temporary_cells(step: Stage | Fused, work: Pass, pipeline: Pipeline) -> float:

@@ -131,12 +131,11 @@ class _Writer:
         bounds = self._bounds(terms.stage, goal)
         in_single = doubting_single(terms.stage, len(self.buffers), bounds)
         self.watches[total.attr] = Watch(in_single, self._operands(goal), self.options.recipes.has_square(goal.value))
-        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), "bool")
+        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), FLOAT)
         loads = [doubts]
         if recipe is not None:
             sizes = (*shape, 2)
             select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts, total), (), "select")
-            select = select._replace(cell_work=recipe.cell_work)
             loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
             exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
                 goal.value, recipe, loads[0], len(self.buffers)
@@ -214,6 +213,7 @@ class _StageWriter:
         self.writer, self.option, self.patterns = writer, option, writer.options.patterns
         self.sizes, self.seconds = list(sizes), option.seconds
         self.ops: list[Op] = []
+        self.reordered: tuple[int, ...] = ()
         self._written: dict[tuple[Goal, Labels], int] = {}
 
     def write(self, target: int, rank: int) -> Step:
@@ -236,6 +236,7 @@ class _StageWriter:
         method = "loop" if method in ("visit", "source") else method
         reducer = node.attr if node.op in ("fold", "top") else "add"
         stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, reducer)
+        stage = stage._replace(reordered=self.reordered)
         if method == "top" and len(args) > 1:
             return Step(stage, self.seconds, self.patterns.stored_in(node.operands[0].node))
         return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
@@ -248,13 +249,23 @@ class _StageWriter:
         for need, own in zip((pattern, *factors), (labels, *(ref.labels for ref in node.operands)), strict=True):
             self._emit("load", (), own, self.writer.buffers[self.writer.numbers[need]].dtype, self.writer.numbers[need])
         self._emit("mul", (1, 2), (0, 1, 2), node.dtype, ())
-        stage = Stage(target, labels, node.sizes, tuple(self.ops), (), "product")
+        stage = Stage(
+            target,
+            labels,
+            node.sizes,
+            tuple(self.ops),
+            (),
+            "product",
+            reordered=() if self.option.form.written else (3,),
+        )
         return Step(stage, self.seconds, self.patterns.entries(goal.pattern))
 
     def write_terms(self, goal: Goal, target: int) -> Step:
         labels = tuple(range(len(self.sizes)))
         self._finish(self._operand(goal, labels), FLOAT)
-        return Step(Stage(target, labels, tuple(self.sizes), tuple(self.ops)), self.seconds, 0)
+        return Step(
+            Stage(target, labels, tuple(self.sizes), tuple(self.ops), reordered=self.reordered), self.seconds, 0
+        )
 
     def write_recipe(self, value: int, recipe: Recipe, cells: Op, target: int) -> Step:
         """The sum as it was written, for the listed cells. It is cut as a light pass over its inputs would be."""
@@ -270,7 +281,9 @@ class _StageWriter:
         top = recipe.forms[value].node
         labels = (*cells.labels[:-1], *self._fresh(top.summed))
         self._finish(written(top.operands[0].relabel(labels)), FLOAT)
-        stage = Stage(target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute")
+        stage = Stage(
+            target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute", cell_work=recipe.cell_work
+        )
         largest = max(stage.loads, key=lambda op: self.writer.stored[op.attr]).attr
         stored = self.writer.stored[largest]
         return Step(stage, self.writer.options.rates.skip(stored), stored * self.writer.buffers[largest].sparse)
@@ -350,6 +363,8 @@ class _StageWriter:
             case "mul" | "dot" | "div":
                 factors = operands[:1] if node.op == "div" else operands
                 guards = tuple(n for n, ref in enumerate(factors) if dtype == FLOAT and self._may_be_absent(ref, form))
+                if dtype == FLOAT and not form.written:
+                    self.reordered += (len(self.ops),)
                 return self._emit("div" if node.op == "div" else "mul", args, labels, dtype, guards)
         raise UnknownOperatorError(node, "lowering")
 

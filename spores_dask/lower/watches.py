@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 from ..ir.functions import Call
 from ..ir.nodes import FLOAT
+from ..runtime.digits import LOST_BELOW, SINGLE_LOST_BELOW
 from ..runtime.program import SINGLE, Labels, Op, Stage
 
-# A cell below this share of its terms has kept fewer than nine digits, less what long sums round away.
-LOST_BELOW = 1e-7
-# A cell of a large result can also be that small by chance. Where it cannot be recomputed to find out, the
+# A cell of a large result can also be below LOST_BELOW by chance. Where it cannot be recomputed to find out, the
 # bound is lowered until a false alarm comes about once in 100,000 calls, but not past four digits.
 _FALSE_ALARMS, _SURELY_LOST = 1e-5, 1e-12
-_SINGLE_LOST_BELOW = 1e-4  # in float32, which leaves three digits
 
 
 class Watch(NamedTuple):
@@ -32,30 +30,26 @@ def clipped(terms: Stage) -> Stage:
 
 
 def doubting(terms: Stage, target: int, recomputable: bool, bounds: Mapping[int, int]) -> Stage:
-    """Is each cell of the sum of terms too small beside the sum of their magnitudes, or not finite?"""
-    ops = _Ops()
+    """The sum of the terms' magnitudes in each cell that is too small beside it, or not finite. The others have 0."""
     chance = min(LOST_BELOW, max(_SURELY_LOST, _FALSE_ALARMS / math.prod(terms.sizes)))
-    magnitude = ops.magnitude(terms.ops, len(terms.ops) - 1, bounds)
-    least = ops.emit("mul", (magnitude, ops.emit("const", (), LOST_BELOW if recomputable else chance)), ())
-    size = ops.call("absolute", ops.emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
-    margin = ops.emit("sub", (size, least))  # NaN if a term has overflowed
-    doubt = ops.call("logical_not", ops.call("greater_equal", margin, ops.emit("const", (), 0.0)), given="bool")
-    if not recomputable:  # an inf or NaN among the terms most likely comes from the data
-        ops.call("logical_and", doubt, ops.call("isfinite", least), given="bool")
-    return terms._replace(target=target, ops=tuple(ops))
+    return _doubting(terms, target, LOST_BELOW if recomputable else chance, bounds)
 
 
 def doubting_single(terms: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
-    """In float32 many cells are that small by chance. So this gives the size that each such cell should have had,
-    and 0 for the others, and `runtime.digits` compares that with the cell's neighbours."""
+    """In float32 many cells are too small by chance, so `runtime.digits` compares them with their neighbours."""
+    stage = _doubting(terms, target, SINGLE_LOST_BELOW, bounds)
+    return stage._replace(ops=tuple(map(in_single, stage.ops)))
+
+
+def _doubting(terms: Stage, target: int, share: float, bounds: Mapping[int, int]) -> Stage:
     ops = _Ops()
     magnitude = ops.magnitude(terms.ops, len(terms.ops) - 1, bounds)
-    least = ops.emit("mul", (magnitude, ops.emit("const", (), _SINGLE_LOST_BELOW)), ())
+    least = ops.emit("mul", (magnitude, ops.emit("const", (), share)), ())
     size = ops.call("absolute", ops.emit("load", (), terms.target, labels=terms.labels), dtype=FLOAT)
     zero = ops.emit("const", (), 0.0)
-    is_sound = ops.call("greater_equal", ops.emit("sub", (size, least)), zero)
-    ops.emit("map", (is_sound, zero, least), Call("where", ("bool", FLOAT, FLOAT)))
-    return terms._replace(target=target, ops=tuple(map(in_single, ops)))
+    is_sound = ops.call("greater_equal", ops.emit("sub", (size, least)), zero)  # not if a term is inf or NaN
+    ops.emit("map", (is_sound, zero, magnitude), Call("where", ("bool", FLOAT, FLOAT)))
+    return terms._replace(target=target, ops=tuple(ops), reordered=())
 
 
 def in_single(op: Op) -> Op:
@@ -69,7 +63,7 @@ def bounding(stage: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
     """The same sums of products, on magnitudes. `bounds` has the buffers of those that are already stored."""
     ops = _Ops()
     ops.magnitude(stage.ops, len(stage.ops) - 1, bounds)
-    return stage._replace(target=target, ops=tuple(ops))
+    return stage._replace(target=target, ops=tuple(ops), reordered=())
 
 
 class _Ops(list[Op]):

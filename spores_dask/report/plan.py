@@ -18,7 +18,7 @@ _SHOWN_ALTERNATIVES = 4
 _HOMES = {"memory": "in memory", "cluster": "on the cluster", "tasks": "beside its tasks", "lazy": "not computed yet"}
 _CANCELLATION = (
     "Sums were multiplied out, so their terms may cancel. Cells that lose their digits are computed again as "
-    "written, or give a CancellationWarning if that would take long. Set spores.expand to false to forbid this."
+    "written. Set spores.expand to false to forbid this."
 )
 
 

@@ -23,7 +23,7 @@ _METHODS = {
     "lapack": "LAPACK",
     "select": "lists the cells that lost their digits",
     "recompute": "as written, for the listed cells only",
-    "settle": "with lost digits mended, or a warning",
+    "settle": "with lost digits mended",
 }
 
 

@@ -3,60 +3,62 @@
 Three stages do it. "select" lists the cells in doubt, "recompute" evaluates them, and "settle" puts them in
 place. The two lists are sparse arrays with one more axis than the sum, of length 2. With no cell in doubt
 they are empty, and the stages do nothing.
+
+A cell may also be small because its written terms cancel, as a gradient's do at a minimum. Computing it as written
+would gain no digit. So a long recomputation *clears* a cell as soon as the terms that it has seen prove that.
 """
 
 import math
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from dask.utils import format_time
 
-from ..exceptions import CancellationWarning
+from ..exceptions import AccuracyError, CancellationWarning
 from .boxes import corner, extents
 from .entries import Entries, keys
+from .interruption import stop_if_unwanted
 from .program import SINGLE, Box, Labels, Op, Stage
 from .store import Store
 from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, evaluate
 
-AFFORDABLE_WORK = 4e9  # NumPy operations on single elements in one task: about five seconds
-_SAMPLE = 16  # cells that are recomputed, to judge the rest, if all of them are not affordable
+LOST_BELOW = 1e-7  # a cell below this share of its terms has kept fewer than nine digits
+SINGLE_LOST_BELOW = 1e-4  # in float32, which leaves three digits
+# The work of one task, in NumPy operations on single elements.
+_WORK_PER_SECOND = 8e8
+_QUICK_WORK = 2e8  # is done in full
+_LONG_WORK = 4e9  # comes with a warning
+_HOPELESS_WORK = 3e12  # is refused: it takes an hour
+# A cell is cleared if its written terms seem to reach the first share of the multiplied-out ones, and are proved
+# to reach the second.
+_LIKELY_SHARE, _PROVED_SHARE = 1e-3, 1e-6
+_FIRST_SLICE = 4  # positions along a summed label
 _NEIGHBOURS = 64  # cells of a line by which one of them is judged
 
 
-class _Shares(NamedTuple):
-    harmless: float  # an error, as a share of its cell
-    rounding: float  # an error, as a share of the written terms' magnitudes
-    cancels: float  # a cell below this share of those is small for a reason of its own
-
-
-_SHARES = {"float64": _Shares(1e-7, 1e-13, 1e-4), SINGLE: _Shares(1e-3, 1e-5, 1e-2)}
-
-
 def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
-    """Each listed cell's value is the number of cells in doubt that it stands for."""
-    cells, box = _in_doubt(*(_read(stage, op, store, slab) for op in stage.ops)), stage.box_of(stage.labels, slab)
-    if not (count := len(cells)):
+    """The cells in doubt, each with the magnitude of its terms. That is NaN for a cell whose inf or NaN is a term's."""
+    magnitudes, total = (_read(stage, op, store, slab) for op in stage.ops)
+    cells = _in_doubt(magnitudes, total)
+    if not len(cells):
         return None
-    cells = np.pad(cells, ((0, 0), (0, 1)))
-    if count * stage.cell_work > AFFORDABLE_WORK - store.work_spent:
-        sampled = min(count, _SAMPLE, max(1, int(AFFORDABLE_WORK / 16 / stage.cell_work)))
-        cells = cells[np.linspace(0, count - 1, sampled).astype(int)]
-    store.work_spent += len(cells) * stage.cell_work
-    return Entries(cells.T.copy(), np.full(len(cells), count / len(cells)), corner(box), box)
+    index, box = tuple(cells.T), stage.box_of(stage.labels, slab)
+    listed = np.where(np.isinf(total[index]), np.nan, magnitudes[index]).astype(float).reshape(-1)
+    return Entries(np.pad(cells, ((0, 0), (0, 1))).T.copy(), listed, corner(box), box)
 
 
-def _in_doubt(doubts: np.ndarray, total: np.ndarray) -> np.ndarray:
+def _in_doubt(magnitudes: np.ndarray, total: np.ndarray) -> np.ndarray:
     """The cells, in order. In float32, one is cleared if half of its row and half of its column have the size that it
     should have had: its error is then as small beside those as a sound cell's own."""
-    flags = doubts if doubts.dtype == bool else doubts != 0
-    if not flags.any():
-        return np.empty((0, flags.ndim), np.int64)
-    cells = _true_cells(flags[..., None])[:, :-1]
-    if doubts.dtype == bool:
+    if magnitudes.max() == 0:
+        return np.empty((0, magnitudes.ndim), np.int64)
+    cells = _true_cells((magnitudes != 0)[..., None])[:, :-1]
+    if magnitudes.dtype != SINGLE:
         return cells
-    least, cleared = doubts[tuple(cells.T)], np.ones(len(cells), bool)
+    least, cleared = SINGLE_LOST_BELOW * magnitudes[tuple(cells.T)], np.ones(len(cells), bool)
     for axis, length in enumerate(total.shape):
         lines = np.moveaxis(total, axis, -1)[..., :: math.ceil(length / _NEIGHBOURS)]
         index = tuple(np.delete(cells, axis, axis=1).T)
@@ -73,78 +75,119 @@ def _true_cells(flags: np.ndarray) -> np.ndarray:
     return np.stack(cells, axis=1)[np.lexsort(cells[::-1])]
 
 
-def recompute(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
-    """The slab's share of each listed cell, and of the magnitudes of its terms."""
+def recompute(stage: Stage, store: Store, slab: Box, task: Box) -> Entries | None:
+    """The slab's share of each listed cell, and 1 if that share was left unfinished."""
     box = stage.box_of(stage.labels, slab)
     if not any(len(piece.data) for piece in store.pieces(stage.ops[0].attr, box)):
         return None
-    cells, summed = store.entries(stage.ops[0].attr, box).coords, stage.summed
-    labels, whole = stage.labels[:-1], list(stage.box_of(tuple(range(len(stage.sizes))), slab))
-    positions = cells[:-1] + np.array(corner(box)[:-1], np.int64)[:, None]
-    totals = np.zeros((cells.shape[1], 2))
-    for ranges, step in _slices(stage, whole):
-        for start in range(0, len(totals), step):
-            batch = _Batch(stage, store, ranges, dict(zip(labels, positions[:, start : start + step], strict=True)))
-            terms = evaluate(stage.ops, (ENTRY, *summed), batch.load).spread((ENTRY, *summed))
-            terms = np.ascontiguousarray(terms, float).reshape(len(terms), -1)
-            totals[start : start + step] += np.stack([terms.sum(axis=1), np.abs(terms).sum(axis=1)], axis=1)
-    coords = cells.repeat(2, axis=1)
+    listed = store.entries(stage.ops[0].attr, box)
+    positions = listed.coords[:-1] + np.array(corner(box)[:-1], np.int64)[:, None]
+    whole = stage.box_of(tuple(range(len(stage.sizes))), slab)
+    slabs = math.prod(extents(task)) / math.prod(extents(slab))
+    task_work = stage.cell_work * _share(stage, whole) * slabs  # for each cell of this slab
+    count = len(listed.data)
+    is_quick = count * task_work <= _QUICK_WORK
+    totals, magnitudes, is_open, seen = np.zeros(count), np.zeros(count), np.ones(count, bool), 0.0
+    if count * task_work > _LONG_WORK and not _reads_inf(stage, store, slab):
+        is_open = ~np.isnan(listed.data)  # a NaN of the data spreads in any order of the terms
+    for ranges, batch_cells in _slices(stage, whole, is_quick):
+        if not is_quick:
+            is_cleared = magnitudes >= listed.data * max(_PROVED_SHARE, _LIKELY_SHARE * seen)
+            is_open &= np.isfinite(totals) & ~is_cleared
+        cells = np.flatnonzero(is_open)
+        if not len(cells):
+            break
+        for start in range(0, len(cells), batch_cells):
+            stop_if_unwanted()
+            batch = cells[start : start + batch_cells]
+            terms = _terms(stage, store, ranges, positions[:, batch])
+            totals[batch] += terms.sum(axis=1)
+            magnitudes[batch] += np.abs(terms).sum(axis=1)
+        seen += _share(stage, ranges)
+        _spend(store, len(cells) * stage.cell_work * _share(stage, ranges), len(cells) * task_work)
+    coords = listed.coords.repeat(2, axis=1)
     coords[-1, 1::2] = 1
-    return Entries(coords, totals.ravel(), corner(box), box)
+    return Entries(coords, np.stack([totals, ~is_open], axis=1).ravel(), corner(box), box)
 
 
 def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
-    """The sum, with its recomputed cells in place. Without a list of those, any doubt is a warning."""
+    """The sum, with its recomputed cells in place. Without a list of those, any doubt is an error."""
     *others, values = stage.ops
     total = _read(stage, values, store, slab)
     if len(others) == 1:
-        found = _in_doubt(doubts := _read(stage, others[0], store, slab), total)
-        if doubts.dtype != bool:  # an inf or NaN among the terms most likely comes from the data
-            found = found[np.isfinite(doubts[tuple(found.T)])]
-        if len(found):
-            _warn(f"a value of {total[tuple(found[0])]:.3g} is far smaller than the terms that add up to it", total)
+        magnitudes = _read(stage, others[0], store, slab)
+        for cell in map(tuple, _in_doubt(magnitudes, total)):
+            if np.isfinite(magnitudes[cell]):  # an inf or NaN among the terms comes from the data
+                raise AccuracyError(
+                    f"A sum was multiplied out, and a value of {total[cell]:.3g} lost its digits to cancellation. "
+                    "Set spores.expand to false to compute it as written.",
+                    expand=False,
+                )
         return total
     box = stage.box_of(others[0].labels, slab)
     if not any(len(piece.data) for piece in store.pieces(others[0].attr, box)):
         return total
-    listed, exact = (store.entries(op.attr, box) for op in others)
-    mended, cells, (right, magnitudes) = total[..., None].copy("K"), tuple(listed.coords), exact.data.reshape(-1, 2).T
-    fast, shares = mended[cells], _SHARES[total.dtype.name]
-    close = (np.abs(fast - right) <= shares.harmless * np.abs(right) + shares.rounding * magnitudes) & np.isfinite(
-        right
-    )
-    # A sample speaks for the rest only if it cancels as written too. Otherwise it may be right by luck.
-    typical = (close & (np.abs(right) < shares.cancels * magnitudes)) | ~np.isfinite(right)
-    if (lost := ~typical & (listed.data > 1)).any():
-        worst = np.argmax(np.where(lost, np.abs(fast - right), -1))
-        finding = f"a value of {right[worst]:.6g} came out as {fast[worst]:.6g}"
-        _warn(f"{finding}, and too many others are in doubt to check", total)
-    mended[cells] = right
+    listed, recomputed = (store.entries(op.attr, box) for op in others)
+    written, unfinished = recomputed.data.reshape(-1, 2).T
+    is_known = (unfinished == 0) | ~np.isfinite(written)
+    mended = total[..., None].copy("K")
+    mended[tuple(listed.coords[:, is_known])] = written[is_known]
     return mended[..., 0]
 
 
-def _warn(finding: str, total: np.ndarray) -> None:
-    message = (
-        f"Cancellation: {finding}. A sum was multiplied out, and some of the result may have no correct digit. "
-        "Computing it as written would take long: set spores.expand to false to do that."
-    ) + ' With spores.precision as "double", it has nine more digits to lose.' * (total.dtype == SINGLE)
+def _terms(stage: Stage, store: Store, ranges: Box, positions: np.ndarray) -> np.ndarray:
+    """The written terms within the ranges, in a row for each cell."""
+    labels = (ENTRY, *stage.summed)
+    batch = _Batch(stage, store, ranges, dict(zip(stage.labels[:-1], positions, strict=True)))
+    terms = evaluate(stage.ops, labels, batch.load).spread(labels)
+    return np.ascontiguousarray(terms, float).reshape(len(terms), -1)
+
+
+def _share(stage: Stage, ranges: Box) -> float:
+    """The part of a cell's terms that lies within the ranges."""
+    return math.prod(extents(ranges)[label] / stage.sizes[label] for label in stage.summed)
+
+
+def _reads_inf(stage: Stage, store: Store, slab: Box) -> bool:
+    return any(
+        np.isinf(values).any()
+        for op in stage.loads[1:]
+        for values in store.values(op.attr, stage.box_of(op.labels, slab))
+    )
+
+
+def _spend(store: Store, work: float, expected: float) -> None:
+    """Counts the task's work, and speaks up when that becomes long."""
+    was_long = store.work_spent > _LONG_WORK
+    store.work_spent += work
+    if was_long or store.work_spent <= _LONG_WORK:
+        return
+    finding = (
+        "A sum was multiplied out, and lost its digits to cancellation. Computing it again as written takes about "
+        f"{format_time(max(expected, store.work_spent) / _WORK_PER_SECOND)} in each task."
+    )
+    if expected > _HOPELESS_WORK:
+        raise AccuracyError(f"{finding} Set spores.expand to false to have the written sum planned and run.")
     # On a worker, distributed's own `warn` also tells the client.
-    getattr(sys.modules.get("distributed"), "warn", warnings.warn)(message, CancellationWarning, stacklevel=2)
+    getattr(sys.modules.get("distributed"), "warn", warnings.warn)(finding, CancellationWarning, stacklevel=2)
 
 
 def _read(stage: Stage, op: Op, store: Store, slab: Box) -> np.ndarray:
     return store.dense(op.attr, stage.box_of(op.labels, slab))
 
 
-def _slices(stage: Stage, whole: list[tuple[int, int]]) -> Iterator[tuple[Box, int]]:
-    """The ranges of all labels, in slices of the first summed one, and how many cells to take at once in each."""
+def _slices(stage: Stage, whole: Box, is_quick: bool) -> Iterator[tuple[Box, int]]:
+    """The ranges of all labels, in slices of one summed label, and how many cells to take at once in each. Unless the
+    work is quick, the slices begin short, since most cells are cleared by their first terms."""
     label = max(stage.summed, key=lambda n: (n in stage.split, stage.sizes[n]))
     rest = set(range(len(whole))) - {*stage.labels, label}
     widest = max(math.prod(whole[n][1] - whole[n][0] for n in op.labels if n in rest) for op in stage.ops)
-    (low, high), step = whole[label], max(1, BATCH_ELEMENTS // widest)
-    for start in range(low, high, step):
-        end = min(high, start + step)
-        yield (*whole[:label], (start, end), *whole[label + 1 :]), max(1, BATCH_ELEMENTS // widest // (end - start))
+    (start, high), longest = whole[label], max(1, BATCH_ELEMENTS // widest)
+    length = longest if is_quick else min(_FIRST_SLICE, longest)
+    while start < high:
+        end = min(high, start + length)
+        yield (*whole[:label], (start, end), *whole[label + 1 :]), max(1, longest // max(end - start, 16))
+        start, length = end, min(2 * length, longest)
 
 
 class _Batch:

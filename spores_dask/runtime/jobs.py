@@ -1,29 +1,49 @@
 """The body of every Dask task that we emit."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
+from ..exceptions import AccuracyError
 from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
+from .interruption import stop_if_unwanted
 from .kernels import run_kernel
 from .matrices import rank_product
-from .program import Box, Job, Kernel, Pass, RankedProduct, Stage
+from .overflow import History, OutOfRangeError, RangeMonitor, in_extended_precision
+from .program import Box, Job, Kernel, Pass, RankedProduct, stages_of
 from .sharing import allocate
 from .stages import run_stage
 from .stopwatch import timed_job, timed_steps
 from .store import Store
 from .threads import single_threaded_blas
 
+_HISTORY = -1  # its key in a job's result, beside those of the buffers
+
 
 @timed_job
 def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
     if job.allocate:
         return {buffer: allocate(job.buffers[buffer], order) for buffer, order in job.allocate}
-    store = Store(job.buffers, job.partial)
     # A list holds several chunks that are kept together on a worker.
     inputs = tuple(item for given in inputs for item in (given if type(given) is list else [given]))
+    histories = [result[_HISTORY] for result in inputs[len(job.blocks) :] if _HISTORY in result]
+    underflowed = any(history.underflowed for history in histories)
+    if not (job.extended or any(history.extended for history in histories)):
+        with suppress(OutOfRangeError):
+            return _run(job, scalars, inputs, History(underflowed))
+    try:
+        return _run(in_extended_precision(job), scalars, inputs, History(underflowed, extended=True))
+    except OutOfRangeError:
+        raise AccuracyError(
+            "A product of sparse matrices was reordered, and left the range of floats in that order. "
+            "Scale its factors nearer to 1."
+        ) from None
+
+
+def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: History) -> Any:
+    store, monitor = Store(job.buffers, job.partial), RangeMonitor(earlier)
     for buffer, value in zip(job.scalars, scalars, strict=True):
         store.tiles[buffer].append(Tile(np.asarray(value, job.buffers[buffer].dtype), ()))
     for block, chunk in zip(job.blocks, inputs, strict=False):
@@ -35,27 +55,36 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
             else:
                 store.tiles[buffer] += result[buffer]
     # Rewritten operations would warn about values that the expression as written never has.
-    with np.errstate(all="ignore"), single_threaded_blas() if job.parallel else nullcontext():
+    errors = np.errstate(all="ignore", over="call", under="call", call=monitor)
+    with errors, single_threaded_blas() if job.single_threaded else nullcontext():
         for work, slabs in job.passes:
-            _run_pass(work, slabs, store)
+            _run_pass(work, slabs, store, monitor)
         if job.chunk is not None:
             return write_chunk(store.region(job.chunk.buffer, job.chunk.box), job.chunk)
         combined = {buffer: [_as_tile(store.region(buffer, box), box)] for buffer, box in job.combine}
-    return {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
+    result: dict[int, Any] = {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
+    if monitor.underflowed or earlier.extended:
+        result[_HISTORY] = History(monitor.underflowed, earlier.extended)
+    return result
 
 
-def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store) -> None:
+def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMonitor) -> None:
     whole = tuple((first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True))
-    stages = [stage for step in work.steps for stage in ([step] if isinstance(step, Stage) else step.stages)]
+    stages = work.stages
     for slab in slabs:
+        stop_if_unwanted()
         spans = {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
         for step in timed_steps(work.steps):
+            if reordering := [stage for stage in stages_of(step) if stage.reordered]:
+                monitor.begin_step()
             if isinstance(step, Kernel):
                 run_kernel(step, store, slab, spans)
             elif isinstance(step, RankedProduct):
                 rank_product(step, store, slab, spans[step.stages[1].target])
             else:
                 run_stage(step, store, slab, spans[step.target])
+            if reordering:
+                monitor.end_step(reordering, store, slab)
         for buffer in spans.keys() - work.outputs:
             store.drop(buffer)
     store.end_pass()

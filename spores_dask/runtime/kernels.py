@@ -13,6 +13,7 @@ import numpy as np
 from .boxes import extents
 from .compiler import compiled
 from .entries import Entries
+from .overflow import report_flags
 from .pieces import address_of, known_parts, pattern_words, pieces_of
 from .program import BATCH_BYTES, SINGLE, Box, Kernel, Op, Slot, Stage
 from .stages import aligned, emit
@@ -28,6 +29,7 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
     pieces = array("q", [row.buffer_info()[0] for row in rows])
     table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
     compiled(kernel.source)(table.buffer_info()[0])
+    report_flags()
     for target, temporary in call.copies:
         target[...] = temporary
     for target, subtotals in call.staged:

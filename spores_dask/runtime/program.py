@@ -54,8 +54,9 @@ class Stage(NamedTuple):
     drivers: tuple[int, ...] = ()
     method: str = "loop"  # one of `stages.METHODS`, or loop, or blas: a loop that is a dense matrix product
     reducer: Any = "add"  # the name of a function with an identity, or a `Top`
-    cell_work: float = 0  # of a "select": the operations that recomputing one cell takes
+    cell_work: float = 0  # of a "recompute": the operations that one cell takes
     split: Labels = ()  # the labels that the pass's box restricts
+    reordered: tuple[int, ...] = ()  # the positions in `ops` of the products that the user did not write
 
     @property
     def driver_labels(self) -> Labels:
@@ -135,6 +136,14 @@ class Pass(NamedTuple):
     steps: tuple[Stage | Fused, ...]
     outputs: frozenset[int]
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for step in self.steps for stage in stages_of(step)]
+
+
+def stages_of(step: Stage | Fused) -> tuple[Stage, ...]:
+    return (step,) if isinstance(step, Stage) else step.stages
+
 
 class Block(NamedTuple):
     """Where a Dask chunk lies in its buffer, and which of the chunk's axes the buffer keeps."""
@@ -174,5 +183,6 @@ class Job(NamedTuple):
     keep: tuple[int, ...] = ()
     combine: tuple[tuple[int, Box], ...] = ()  # regions to return as one tile each
     chunk: Chunk | None = None
-    parallel: bool = False  # does it use BLAS while other jobs do?
+    single_threaded: bool = False  # must BLAS start no threads?
+    extended: bool = False  # is it to run in extended precision from the start?
     allocate: tuple[tuple[int, tuple[int, ...]], ...] = ()  # buffers for other jobs to fill, with their axis order

@@ -13,6 +13,7 @@ from ..ir.routines import run_routine
 from . import digits
 from .boxes import extents, overlap
 from .entries import Entries, canonical, look_up, merge, permute
+from .interruption import stop_if_unwanted
 from .matrices import is_matrix_product, multiply
 from .products import identity, sparse_product
 from .program import Box, Labels, Op, Range, Stage
@@ -108,7 +109,7 @@ def _top(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
 
 def _lapack(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
     loads, labels = [stage.ops[at] for at in stage.ops[-1].args], tuple(range(len(stage.sizes)))
-    operands = [_dense_operand(stage, op, store, slab).spread(labels) for op in loads]
+    operands = [_dense_operand(stage, op, store, slab).spread(labels).astype(op.dtype, copy=False) for op in loads]
     return run_routine(stage.ops[-1].attr, operands, [op.labels[0] for op in loads[2:]])[..., 0, 0]
 
 
@@ -217,6 +218,7 @@ def _run_on_entries(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         shape = (len(piece.data), *extents(stage.box_of(dense, slab)))
         emitted = np.empty(shape if out is None else 0, target.dtype)
         for start in range(0, len(piece.data), step):
+            stop_if_unwanted()
             batch = slice(start, start + step)
             values = batches.evaluate(batch, dense)
             if out is None:

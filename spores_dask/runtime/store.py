@@ -89,6 +89,12 @@ class Store:
     def region(self, buffer: int, box: Box) -> np.ndarray | Entries:
         return self.entries(buffer, box) if self.buffers[buffer].sparse else self.dense(buffer, box)
 
+    def values(self, buffer: int, box: Box) -> list[np.ndarray]:
+        """The stored values of a region, in no order."""
+        if self.buffers[buffer].sparse:
+            return [piece.data for piece in self.pieces(buffer, box)]
+        return [self.dense(buffer, box)]
+
     def target(self, buffer: int, box: Box, whole: Box, order: tuple[int, ...], assigned: bool = False) -> np.ndarray:
         """A region to reduce into, within a tile over `whole` that is laid out in `order`. It starts as the
         reducer's identity, unless the caller is going to assign all of it."""

@@ -1,4 +1,4 @@
-"""A stage's operations on whole NumPy arrays: BLAS products, small stages, and functions that numba lacks."""
+"""A stage's operations on whole NumPy arrays: BLAS products, small stages, and functions that kernels lack."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import numpy as np
 
 from ..ir.functions import apply, named
 from ..ir.nodes import UnknownOperatorError
+from .overflow import report_flags
 from .program import LONG_SUM, SINGLE, Labels, Op
 
 Memory = Callable[[tuple[int, ...], str], np.ndarray]  # gives an array of this shape and dtype to fill
@@ -113,6 +114,7 @@ def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: 
     else:
         out = memory((*x.shape[:2], y.shape[2]), op.dtype)
         product = np.einsum("bik,bkj->bij", x, y, out=out) if batch and not rows + columns else np.matmul(x, y, out=out)
+        report_flags()  # which `einsum` does not
     if op.attr and np.isnan(product).any():
         product = _product_of_entries(x, y, op)
     labels = batch + rows + columns

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ...cost.machine import Machine
 from ...ir.inputs import Input, least_large
 from ...ir.nodes import Node, Ref
-from ...runtime.digits import AFFORDABLE_WORK
 from ..search.values import Form, Origin
 
 _MOST_OPERATORS = 100
@@ -46,7 +45,7 @@ class Recipes:
         return False
 
     def of(self, value: int) -> Recipe | None:
-        """None if even one cell would take too long, or would need all of an input in one place."""
+        """None if a cell would need a long inner sum, or all of an input in one place."""
         top = self.basis[value].node
         sizes, rank = [*top.shape, *top.summed], len(top.shape)
         outer, forms, leaves, work = len(sizes), {value: self.basis[value]}, dict[int, None](), 0.0
@@ -60,7 +59,7 @@ class Recipes:
                 leaves[ref.node] = None
             else:
                 return None
-        fits = work <= AFFORDABLE_WORK and math.prod(sizes[outer:]) <= _LONGEST_INNER_SUM
+        fits = math.prod(sizes[outer:]) <= _LONGEST_INNER_SUM
         return Recipe(forms, tuple(leaves), work) if fits else None
 
     def _walk(self, start: Ref, sizes: list[int]) -> Iterator[tuple[Ref, float]]:
