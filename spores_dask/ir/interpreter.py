@@ -9,23 +9,23 @@ from .functions import apply, identity_of, named
 from .inputs import Input
 from .nodes import FLOAT, Node, Program, Ref, UnknownOperatorError
 from .routines import run_routine
-from .zeros import has_absent_cells
+from .zeros import has_absent_cells, has_exact_zeros
 
 
 def interpret(
     program: Program, inputs: Sequence[Input], leaves: Sequence[np.ndarray], scalars: Sequence[Any]
 ) -> list[np.ndarray]:
     """The outputs' values, with their nodes' own axes. An absent cell absorbs inf and NaN."""
-    values, sparse = dict[int, np.ndarray](), dict[int, bool]()
+    values, sparse, exact = dict[int, np.ndarray](), dict[int, bool](), dict[int, bool]()
     with np.errstate(all="ignore"):
         for at in program.needed:
             node = program.nodes[at]
             operands = [_spread(values[ref.node], ref, len(node.sizes)) for ref in node.operands]
             value = evaluate(node, operands, leaves, scalars)
             for n in node.attr.function.absorbs if node.op == "map" else (0, 1) * (node.op == "mul"):
-                if sparse[node.operands[n].node]:
+                if sparse[node.operands[n].node] or exact[node.operands[n].node]:
                     value = np.where(operands[n] == 0, value.dtype.type(0), value)
-            values[at] = value
+            values[at], exact[at] = value, has_exact_zeros(node, [exact[ref.node] for ref in node.operands])
             sparse[at] = not node.summed and has_absent_cells(node, [sparse[r.node] for r in node.operands], inputs)
     return [values[ref.node] for ref in program.outputs]
 

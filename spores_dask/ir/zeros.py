@@ -26,6 +26,16 @@ def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Inpu
     return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
 
 
+def has_exact_zeros(node: Node, operands: Sequence[bool]) -> bool:
+    """Whether every zero of the node absorbs inf and NaN, stored or not, given the same of its operands.
+
+    A gradient asks for that with the function `absorbing`.
+    """
+    if node.op == "map" and node.attr.function.exact_zeros:
+        return True
+    return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
+
+
 def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> float:
     """The paper's sparsity invariant: the share of the cells that may be non-zero, given that of its operands."""
     if node.op == "leaf":

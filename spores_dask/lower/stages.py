@@ -379,6 +379,8 @@ class _StageWriter:
 
     def _may_be_absent(self, ref: Ref, form: Form) -> bool:
         """May a zero of this factor be an absent entry, which stays zero against inf and NaN?"""
+        if ref.node in self.patterns.with_exact_zeros:
+            return True
         if not self.patterns.is_sparse(ref.node):
             return ref.node in (self.patterns.with_absent_cells if form.written else self.patterns.with_empty_sums)
         visited: Pattern = relabel(self.option.pattern, range(len(self.sizes)))

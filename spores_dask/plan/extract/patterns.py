@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...ir.inputs import Input
 from ...ir.nodes import Node, Ref
-from ...ir.zeros import density, has_absent_cells, zero_sets
+from ...ir.zeros import density, has_absent_cells, has_exact_zeros, zero_sets
 from ..search.values import Form
 
 # The stored entries of one sparse value, or of any of several that have the same labels.
@@ -36,6 +36,7 @@ class Patterns:
         self.with_absent_cells = self._spread_zeros(through_sums=False)
         # So may be the zeros of a row sum. Moving a factor out of the sum must not turn 0 into 0 * inf.
         self.with_empty_sums = self._spread_zeros(through_sums=True)
+        self.with_exact_zeros = self._spread_exact_zeros()
 
     def of(self, ref: Ref) -> list[Pattern]:
         """With the fewest entries first."""
@@ -136,6 +137,17 @@ class Patterns:
         rank = len(node.shape)
         kept = [p for p in self.of(node.operands[0]) if 2 <= sum(n < rank for n in labels_of(p)) < len(labels_of(p))]
         return min(node.size, self._cells(kept[0], node.shape)) if kept else None
+
+    def _spread_exact_zeros(self) -> set[int]:
+        """The values whose zeros all absorb inf and NaN, in some form."""
+        found, size = set[int](), -1
+        while len(found) > size:
+            size = len(found)
+            for value in self.forms.keys() - found:
+                nodes = (form.node for form in self.forms[value])
+                if any(has_exact_zeros(node, [ref.node in found for ref in node.operands]) for node in nodes):
+                    found.add(value)
+        return found
 
     def _spread_zeros(self, through_sums: bool) -> set[int]:
         """The values that have absent cells in some form."""
