@@ -23,5 +23,5 @@ def patching(loss: str) -> Iterator[None]:
     """Around a patch. If what it changes is gone, the library stays as it is, and a warning states the `loss`."""
     try:
         yield
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, ValueError) as error:  # the last, if a function has become a closure
         warnings.warn(f"{loss}: spores_dask needs a name that is gone ({error})", OptimizerWarning, stacklevel=3)

@@ -4,6 +4,8 @@ import atexit
 import tempfile
 import warnings
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dask
@@ -11,11 +13,16 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import Task
+from distributed import Future
 
 from ..api.enabled import suspended
 from ..cluster.connections import current_client
-from ..compat.closing import before_closing
-from ..io.archives import pieces, read_archive, write_archive
+from ..cluster.placement import of_layer
+from ..compat.closing import before_closing, result_in_time
+from ..compat.dask_internals import meta_of
+from ..io.archives import pieces
 
 MAPPED_BYTES = 2**28  # a larger array of a saved model is read from the disk as it is used
 GATHERED_BYTES = 2**26  # a smaller array comes to the client when the fit ends, and so outlives any cluster
@@ -59,29 +66,43 @@ class Kept:
     def _on_its_cluster(self) -> Any:
         if self._client.status != "running":
             raise RuntimeError("The model's arrays were still on a cluster that was lost. Fit it again, or load it.")
+        if not self._client.nthreads():
+            raise RuntimeError(
+                "The model's arrays were on a cluster whose workers have all gone. Add one, or fit again."
+            )
         return dask.config.set(scheduler=self._client)
 
     def _to_disk(self) -> None:
-        with tempfile.TemporaryFile() as file, self._on_its_cluster():
-            write_archive(file, {"values": self._array})
+        """Fetches a row of chunks at a time. It runs no task on the cluster, whose threads may all be taken."""
+        array = _fetching(self._array)
+        with tempfile.TemporaryFile() as file, suspended():
+            for n in range(array.numblocks[0]):
+                rows = np.ascontiguousarray(array.blocks[n].compute(scheduler="sync"), array.dtype)
+                file.write(rows.reshape(-1).view(np.uint8).data)
             file.flush()
-            self._array = read_archive(file, 0, checked=False)["values"]
+            self._array = np.asarray(np.memmap(file, array.dtype, "c", shape=self.shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self.whole(),)
 
 
-def _rescue(address: str) -> None:
+def _fetching(array: Array) -> Array:
+    """The same array for this process's threads: a task fetches each chunk that is on the cluster."""
+    tasks = dict(array.dask)
+    for key, value in list(tasks.items()):
+        if isinstance(value, Future):
+            tasks[key] = Task(key, partial(result_in_time, value, array.nbytes))
+    return of_layer(MaterializedLayer(tasks), array.name, array.chunks, meta_of(array))
+
+
+def _rescue(is_affected: Callable[[Any], bool]) -> None:
     for kept in list(_remote):
-        if (
-            isinstance(kept._array, Array)
-            and kept._client.status == "running"
-            and kept._client.scheduler.address == address
-        ):
+        if isinstance(kept._array, Array) and kept._client.status == "running" and is_affected(kept._client):
             try:
                 kept._to_disk()
             except Exception as error:  # the cluster still has to close
-                warnings.warn(f"A model's arrays are lost with their cluster: {error!r}", RuntimeWarning, stacklevel=3)
+                _remote.discard(kept)
+                warnings.warn(f"A model's arrays are lost with their cluster: {error!r}", RuntimeWarning, stacklevel=5)
 
 
 class Gathered:
