@@ -67,11 +67,6 @@ def test_what_is_no_list_of_triplets_is_refused(tmp_path, content, cause):
         sd.read_matrix(saved(tmp_path, content))
 
 
-def test_windows_1252_is_read_with_a_word(tmp_path):
-    with pytest.warns(UserWarning, match="Windows-1252.*`encoding`"):
-        assert cells_of(saved(tmp_path, "user,item,n\nann,Amélie,2\n".encode("cp1252"))) == {("ann", "Amélie"): 2}
-
-
 def test_an_argument_without_effect_is_refused(tmp_path):
     pd.DataFrame({"user": [1], "item": [2]}).to_parquet(tmp_path / "t")
     with pytest.raises(ValueError, match="`delimiter` does not apply"):
@@ -133,16 +128,20 @@ def test_three_columns_that_may_not_be_triplets_ask_for_columns(tmp_path, conten
         sd.read_triplets(saved(tmp_path, content))
 
 
-def test_an_id_that_one_part_has_as_a_float_is_one_id_or_brings_a_warning(tmp_path):
+def test_an_id_that_one_part_has_as_a_float_is_one_id_or_an_error(tmp_path):
     for name, user, item in (("a", 1, 10), ("b", 2, 10.0)):
         part = pd.DataFrame({"user": [user], "item": [item]})
         part.to_parquet(tmp_path / f"_{name}.parquet")
         part.to_csv(tmp_path / f"{name}.csv", index=False)
     assert cells_of(tmp_path / "*.parquet") == {(1, 10): 1, (2, 10): 1}
-    with pytest.warns(UserWarning, match="both '10' and '10.0'"):
+    with pytest.raises(ValueError, match=r"both '10' and '10\.0'.*`col_ids`"):
         sd.read_triplets(tmp_path / "*.csv")
+    assert cells_of(tmp_path / "*.csv", col_ids=[10]) == {(1, 10): 1, (2, 10): 1}
+    assert cells_of(tmp_path / "*.csv", col_ids=["10", "10.0"]) == {(1, "10"): 1, (2, "10.0"): 1}
 
 
-def test_a_position_that_is_another_column_s_name_brings_a_warning():
-    with pytest.warns(UserWarning, match="taken as a position"):
-        sd.read_triplets(pd.DataFrame([[1, 2, 3]], columns=[2, 0, 1]), columns=[2, 0, 1])
+def test_a_position_that_is_another_column_s_name_is_refused():
+    frame = pd.DataFrame([[1, 2, 3]], columns=[2, 0, 1])
+    with pytest.raises(ValueError, match="could be the position"):
+        sd.read_triplets(frame, columns=[2, 0, 1])
+    assert cells_of(frame, columns=["2", "0", "1"]) == cells_of(frame, columns=["'2'", "'0'", "'1'"]) == {(1, 2): 3}

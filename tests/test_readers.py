@@ -242,7 +242,7 @@ def test_svmlight_reads_the_same_in_any_order_and_however_it_was_saved(tmp_path_
     np.testing.assert_array_equal(y, np.arange(6))
 
 
-IDS = st.sampled_from(["0", "7", "8", "41", "-3", "2147483647", "2147483648", "007", "-0", "0x1F", "+7", "7.0", "ann"])
+IDS = st.sampled_from(["0", "7", "8", "41", "-3", "2147483647", "2147483648", "007", "-0", "0x1F", "+7", "77.0", "ann"])
 
 
 @settings(max_examples=80)

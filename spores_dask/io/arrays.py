@@ -21,6 +21,8 @@ from ..runtime.chunks import coo, is_sparse, to_coo
 from .chunking import Chunks, auto_chunks
 from .metas import empty_meta
 
+_repeats: dict[tuple[str, str], int] = {}  # by an array's name, which is all that `persist` keeps of it
+
 
 def asarray(x: Any, chunks: Any = "auto") -> Array:
     """SciPy, pydata/sparse or NumPy data, or a Dask array of any of them, as a Dask array.
@@ -39,10 +41,27 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
         return _on_purpose(da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False), x)
     if x.ndim == 2:
-        return _from_rows(as_csr(x), chunks)
+        rows = as_csr(x)
+        if not rows.has_canonical_format:
+            rows = rows.copy()
+            rows.sum_duplicates()
+        listed = x.nnz if getattr(x, "format", "") in ("coo", "csr", "csc") else rows.nnz
+        return with_repeats(_from_rows(rows, chunks), listed - rows.nnz, "sum")
     whole = to_coo(x)
     sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
     return _split(whole.coords, whole.data, whole.shape, sizes if is_auto(chunks) else chunks)
+
+
+def with_repeats(X: Array, count: int, duplicates: str) -> Array:
+    """Notes how many entries in the source of a new array repeated an earlier one's cell."""
+    if count:
+        _repeats[X.name, duplicates] = count
+    return X
+
+
+def repeats_in(X: Array, *treatments: str) -> int:
+    """The same count for the sources behind any array, where `duplicates` was one of the treatments."""
+    return sum(_repeats.get((name, treatment), 0) for name in X.dask.layers for treatment in treatments)
 
 
 def as_rows(x: Array) -> scipy.sparse.csr_array:
@@ -128,9 +147,6 @@ def as_chunk(rows: scipy.sparse.csr_array) -> sparse.COO:
 
 
 def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:
-    if not rows.has_canonical_format:
-        rows = rows.copy()
-        rows.sum_duplicates()
     sizes = normalize(auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype)
     blocks: dict[tuple[int, ...], sparse.COO] = {}
     for i, (top, bottom) in enumerate(ranges(sizes[0])):

@@ -1,14 +1,16 @@
 """Which columns of a table hold the row id, the column id and the value."""
 
+import math
 import numbers
 import re
-import warnings
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 from .tables import Table
 
 Columns = Sequence[str | int] | None
-NUMBER = re.compile(r"(?i)[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
+NUMBER = re.compile(r"(?i)[-+−]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 _ROLES = (
     r"(user|customer|row|source|doc|document|reviewer|visitor)(id)?|uid|i",
     r"(item|movie|film|product|col|column|target|word|term|book|song|track|artist)(id)?|isbn|iid|j",
@@ -18,6 +20,14 @@ _ENDS = r"(from|to|src|dst|node\d?|id\d)(node)?(id)?"  # of an edge. They show a
 _INDEX = r"|unnamed0|indexlevel\d|nulldaskindex"
 _SERIAL = r"id|index|level0|row(index|nr|number)"  # of the lines, in the first column
 _TIME = r"time(stamp)?|date"
+# Other names that ids have and measurements do not. They do not say which is the row.
+_KEY = (
+    r".*(id|ids|idx|index|key|code|number|node|vertex)|.*(user|item|customer|product|member|follow).*|[uijrc]|sku|asin|"
+    r"person|student|author|account|session|order|basket|cell|gene|feature|sample|page|tag|token|head|tail|n[or]"
+)
+_MEASURE = r"scores?|weights?"  # a value's usual names that a dense table's columns have as often
+_DENSE = "this looks like a dense table or like adjacency lists, which are not triplets"
+_SHOWN_NAMES = 20
 _FEW_ROWS = 20  # in fewer, triplets may look like anything
 _PERIOD = r"year|month|week|day|hour|dt|ds|ts|.*timestamp.*|.*date"
 # Seconds since 1970, from 1980 to 2039, in any unit down to nanoseconds; or a day as 20240131.
@@ -27,7 +37,7 @@ _LIST = re.compile(r"\d+([ ,;|]+\d+){2,}|\d{1,9}[ ,;|]+\d{1,2}|[\[(].*,.*[\])]|\
 
 def _plain(name: str) -> str:
     """Without case, punctuation, or a type as in `user_id:token`."""
-    return re.sub(r":\w+$|[\W_]", "", name.lower())
+    return re.sub(r":\w+$|[\W_]", "", name[:200].lower())
 
 
 def is_index(name: str) -> bool:
@@ -43,36 +53,61 @@ def is_row_name(name: str) -> bool:
     return len(name) > 1 and bool(re.fullmatch(_ROLES[0], _plain(name)))
 
 
+def is_count_name(name: str) -> bool:
+    return bool(re.fullmatch(r".*(count|plays|views|clicks|visits|frequency|quantity)s?|n|freq|qty", _plain(name)))
+
+
+def is_rating_name(name: str) -> bool:
+    return bool(re.fullmatch(r".*ratings?|stars|scores?", _plain(name)))
+
+
 def positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
-    """A name is matched exactly if it can be, and else without regard to case."""
-    found, names = [], table.names or []
-    for own in wanted:
-        if isinstance(own, numbers.Integral):
-            matches = [int(own)] if 0 <= own < table.width else []
-            if str(own) in names and (other := names.index(str(own))) != own:
-                warnings.warn(
-                    f"{table.name}: {own} is taken as a position from 0. The column named {own} is at {other}.",
-                    stacklevel=1,
-                )
+    """A number is a position if the table is that wide. A name is matched exactly if it can be, and else without regard
+    to case and quotes."""
+    names = table.names or []
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for n, name in enumerate(names):
+        exact.setdefault(name, []).append(n)
+        loose.setdefault(name.lower(), []).append(n)
+    found: dict[int, None] = {}
+    for column in wanted:
+        if isinstance(column, numbers.Integral) and 0 <= column < table.width:
+            matches = [int(column)]
         else:
-            matches = [n for n, name in enumerate(names) if name == own]
-            matches = matches or [n for n, name in enumerate(names) if name.lower() == str(own).lower()]
+            name = unicodedata.normalize("NFC", str(column))
+            matches = exact.get(str(column)) or exact.get(name) or loose.get(name.lower().strip("'\""), [])
         if len(matches) != 1 or matches[0] in found:
+            listed = str((names or [*range(table.width)])[:_SHOWN_NAMES]) + " ..." * (table.width > _SHOWN_NAMES)
+            escaped = ". To read these names, give the `encoding`." * ("\\x" in listed)
             raise ValueError(
-                f"{table.name}: {own!r} must name one of the `columns` {names or [*range(table.width)]}, and only once"
+                f"{table.name}: {column!r} must name one of the `columns` {listed}, and only once{escaped}"
             )
-        found += matches
+        found[matches[0]] = None
     return tuple(found)
+
+
+def asked_positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
+    """The positions of columns that the user gave. Raises for a number that is also another column's name."""
+    found, names = positions(table, wanted), table.names or []
+    for column, n in zip(wanted, found, strict=True):
+        if isinstance(column, numbers.Integral) and str(column) in names and names[n] != str(column):
+            raise ValueError(
+                f"{table.name}: {column} could be the position of the column {names[n]!r}, or the name of another. "
+                f"""Give the `columns` by name, with quotes around a number: "'{column}'"."""
+            )
+    return found
 
 
 def choose(table: Table, wanted: Columns) -> tuple[int, ...]:
     """Those that are asked for, or that have the usual names, or else the first three if nothing speaks against it."""
     if wanted is not None:
         if isinstance(wanted, str) or len(wanted) not in (2, 3):
-            raise ValueError(
-                f"{table.name}: columns must be two or three of {table.names or table.width}, not {wanted}"
-            )
-        return positions(table, wanted)
+            listed = table.names[:_SHOWN_NAMES] if table.names else table.width
+            raise ValueError(f"{table.name}: columns must be two or three of {listed}, not {wanted}")
+        return asked_positions(table, wanted)
+    if table.width < 2:
+        raise ValueError(f"{table.name} has one column, but triplets need a row id and a column id")
     plain = list(map(_plain, table.names)) if table.names else ["?"] * table.width
     plain = [name if name != "i" or "j" in plain else "?" for name in plain]  # beside u, it is the item
     named = [next((n for n, name in enumerate(plain) if re.fullmatch(role, name)), None) for role in _ROLES]
@@ -131,11 +166,45 @@ def _objection(
         indexed = any(distinct[n] for n in range(found[1]))  # a line for each row, and two columns of one scale
         tops = sorted(max(abs(_number(own)) for own in columns[n]) for n in found[1:] if numeric[n])
         labelled |= indexed and len(tops) == 2 and tops[1] <= 3 * tops[0] and not id_names(plain)
-    if not valued and (any(fractions) or ((wide or labelled) and all(numeric[n] for n in usable[1:]))):
-        return "this looks like a dense table or like adjacency lists, which are not triplets"
+    unkeyed = all(numeric[n] for n in found[1:]) and _may_be_measurements(
+        table, plain, found, numeric[found[0]], valued
+    )
+    if unkeyed or (any(fractions) and not (valued and id_names(plain))):
+        return _DENSE
+    if not valued and (wide or labelled) and all(numeric[n] for n in usable[1:]):
+        return _DENSE
     if any(2 * sum(bool(_LIST.fullmatch(own)) for own in columns[n]) > len(columns[n]) for n in found[:2]):
         return "an id looks like a list, as in adjacency lists or under a wrong `delimiter`"
     return ""
+
+
+def _may_be_measurements(table: Table, plain: list[str], found: tuple[int, ...], numeric: bool, valued: bool) -> bool:
+    """Could the numbers that would be the column ids be measurements? `numeric` is whether the row ids are numbers.
+
+    Names speak first. Where they say nothing, triplets show by listing a cell once where chance would repeat it.
+    """
+    cells = [(row[found[0]], row[found[1]]) for row in table.sample if len(row) > max(found[:2])]
+    names = [plain[n] for n in found]
+    is_key = [bool(re.fullmatch("|".join([*_ROLES[:2], _ENDS, _KEY]), name)) for name in names[:2]]
+    if is_key[1] or not cells:
+        return False
+    same_row, same_col, same_cell = map(_equal_pairs, (*zip(*cells, strict=True), cells))
+    many = len(cells) >= _FEW_ROWS
+    if all(name == "?" or name.isdecimal() for name in names):  # ids begin near 0, or spread widely
+        sizes = [[_number(text) for text in ids if text] for ids in zip(*cells, strict=True)] if numeric else []
+        return many and numeric and same_cell > 1 and all(min(ids) > 10 and max(ids) < 5 * min(ids) for ids in sizes)
+    if is_key[0] and (same_row or not many):
+        return False
+    if not same_cell and same_row * same_col >= 5 * math.comb(len(cells), 2) > 0:
+        return False
+    lettered = all(len(name) <= 2 for name in names[:2])
+    if len(found) < 3 or (valued and found[2] > found[1] and (lettered or not re.fullmatch(_MEASURE, names[2]))):
+        return many and same_cell > 0 and not (lettered and valued)
+    return many or (numeric and not lettered)
+
+
+def _equal_pairs(items: Sequence[object]) -> int:
+    return sum(math.comb(count, 2) for count in Counter(items).values())
 
 
 def _number(text: str) -> float:

@@ -1,6 +1,7 @@
 """Delimited text as a `Table`. Arrow splits regular lines, and Python's csv module the others."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from .dialect import Dialect, records, sniff
+from .columns import NUMBER, is_count_name
+from .dialect import Dialect, Record, Stated, check_comment, is_filled, records, sniff
 from .sources import File
-from .tables import Batch, Kinds, Table, with_partition
-from .text import Block, Span, blocks, encoding_of, head, shown, spans
+from .tables import MISSING_NUMBERS, Batch, Kinds, NumberError, Table, as_sample, with_partition
+from .text import Block, Span, blocks, head, is_western, later_blocks, shown, spans
 from .words import Words, split_columns
 
 _TEXT = pa.dictionary(pa.int32(), pa.binary())
-_ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a'  # needs a closer look than Arrow's
+_ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a|\x00'  # needs a closer look than Arrow's
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}([%s]\d{3})+([.,].*)?$"
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]")
+_SPACE = r"( |'|\xc2?\xa0|\xe2\x80\xaf)"  # between thousands, where it can mean nothing else
+_BLANK_LINE = re.compile(rb"^[\r\n]|\n[\r\n]|\r\r")
 _SCANNED_BYTES = 2**18  # so that the temporaries stay in the cache
 
 
@@ -28,46 +31,73 @@ class Layout(NamedTuple):
 
     dialect: Dialect
     kinds: Kinds
+    labels: dict[int, str]  # of the same columns, for messages
     whole_ids: bool  # are they integers in the first lines?
     decimal: str | None  # the mark that the user gave, or that the first lines show
     given: bool  # whether it was the user, so that the other mark is known to group thousands
+    gaps: bool  # whether a missing cell is a null, and not an error
+    advice: str  # for a value that is no number
 
 
-def text_tables(
-    files: Sequence[File], delimiter: str | None, header: bool | None, decimal: str | None
-) -> Iterator[Table]:
+def text_tables(files: Sequence[File], stated: Stated, gaps: bool = False) -> Iterator[Table]:
     first = None
     for top in map(head, files):
-        dialect = sniff(top, delimiter, header, first)
-        first, names, sample = first or dialect, list(map(_name, dialect.names or ())), [*dict(dialect.sample).values()]
+        dialect = sniff(top, stated, first)
+        first, sample = first or dialect, as_sample([row.fields for row in dialect.sample])
         if not sample:
+            if _rows_follow(top, dialect):
+                raise ValueError(f"{top.file} has too many comments or blank lines above its first row")
             continue
+        names = _names(top, dialect, gaps)
         if names and (any(names[dialect.width :]) or any(sample[0][len(names) :])):
             raise top.fault(dialect.sample[0].line, f"it has {len(sample[0])} fields, but the header has {len(names)}")
-        width = max(n + 1 for row in (names, *sample) for n, own in enumerate(row[: dialect.width]) if own)
+        width = max(n + 1 for row in (names, *sample) for n, field in enumerate(row[: dialect.width]) if field)
         how = f"delimiter {dialect.delimiter!r}, {'a' if names else 'no'} header"
-        parts = partial(_parts, top, dialect, decimal)
         names += [""] * (width - len(names)) if names else []
-        yield with_partition(Table(top.file.name, how, names[:width] or None, width, sample, parts), top.file)
+        parts = partial(_parts, top, dialect, names, stated.decimal, gaps)
+        yield with_partition(Table(top.file.name, how, names[:width] or None, width, sample, parts), top.file, gaps)
 
 
-def _name(text: str) -> str:
-    data = text.encode(errors="surrogateescape")
-    with suppress(UnicodeDecodeError):  # such a column can still be chosen by position
-        return text if text.isascii() else data.decode(encoding_of(data))
-    return shown(data)
+def _names(top: Block, dialect: Dialect, needed: bool) -> list[str]:
+    """The header as text. Unless it is needed, names in an unknown encoding are escaped: positions still serve."""
+    names = dialect.names or []
+    if not any(re.search("[\udc80-\udcff]", name) for name in names):
+        return [unicodedata.normalize("NFC", name) for name in names]
+    fields = dict.fromkeys(field for row in (names, *(row.fields for row in dialect.sample)) for field in row)
+    listed = [_as_bytes(field) for field in fields if not field.isascii()]
+    if is_western(listed):
+        return [_as_bytes(name).decode("cp1252") for name in names]
+    if needed:
+        raise _unknown_encoding(top, listed)
+    return [_as_bytes(name).decode(errors="backslashreplace") for name in names]
 
 
-def _parts(top: Block, dialect: Dialect, decimal: str | None, kinds: Kinds) -> list[Callable[[], Iterator[Batch]]]:
-    ids, values = (
-        [row[n] for _, row in dialect.sample for n in kinds if kinds[n] is kind and n < len(row)]
-        for kind in (str, float)
-    )
-    mark = decimal or _decimal_mark(pa.array(filter(str.isascii, values), pa.string()))
-    layout = Layout(dialect._replace(sample=[]), kinds, all(map(str.isdecimal, ids)), mark, bool(decimal))
-    body, quoted = top.offset_of(dialect.sample[0].line), any("\n" in "".join(row) for _, row in dialect.sample)
+def _as_bytes(field: str) -> bytes:
+    return field.encode(errors="surrogateescape")
+
+
+def _parts(
+    top: Block, dialect: Dialect, names: list[str], decimal: str | None, gaps: bool, kinds: Kinds
+) -> list[Callable[[], Iterator[Batch]]]:
+    rows = [row.fields for row in dialect.sample]
+    columns = {n: [row[n] for row in rows if n < len(row)] for n in kinds}
+    values = {n: [text for text in columns[n] if text not in MISSING_NUMBERS] for n in kinds if kinds[n] is float}
+    spelled = pa.array([text for texts in values.values() for text in texts if text.isascii()], pa.string())
+    mark = decimal or _decimal_mark(spelled)
+    # Three decimals in every line are a format, whereas thousands come among smaller numbers.
+    for n, texts in values.items():
+        if not mark and texts and all("." in text for text in texts) and not is_count_name("".join(names[n : n + 1])):
+            mark = "."
+    labels = {n: f"column {names[n]!r}" if any(names[n : n + 1]) else f"column {n}" for n in kinds}
+    whole_ids = all(text.isdecimal() for n in kinds if kinds[n] is str for text in columns[n])
+    advice = "If that column is not the value, give `columns`."
+    if not names and not all(NUMBER.fullmatch(text) for n in values for text in columns[n][:1]):
+        advice += " If this line has the columns' names, say that there is a `header`."
+    layout = Layout(dialect._replace(sample=[]), kinds, labels, whole_ids, mark, bool(decimal), gaps, advice)
+    body, quoted = top.offset_of(dialect.body), any("\n" in "".join(row) for row in rows)
     return [
-        partial(_batches, own, layout, quoted) for own in ([Span(top.file, body)] if quoted else spans(top.file, body))
+        partial(_batches, span, layout, quoted)
+        for span in ([Span(top.file, body)] if quoted else spans(top.file, body))
     ]
 
 
@@ -77,26 +107,31 @@ def _decimal_mark(texts: Any) -> str | None:
         count = compute.match_substring(texts, mark).true_count
         if count > compute.match_substring_regex(texts, _THOUSANDS % mark).true_count:
             return mark
-    return "." if count == len(texts) > 0 else None
+    return None
 
 
 def _batches(span: Span, layout: Layout, quoted: bool) -> Iterator[Batch]:
     for block in blocks(span, quoted=quoted):
-        columns, doubts = _regular(block, layout) or _irregular(block, layout), list[str]()
-        yield Batch(
-            {n: _as_text(block, own, doubts) if own.type == _TEXT else own for n, own in columns.items()}, doubts
-        )
+        columns = _regular(block, layout) or _irregular(block, layout)
+        columns |= _as_text(block, {n: column for n, column in columns.items() if column.type == _TEXT})
+        yield Batch(columns, partial(_place, Span(span.file, block.offset), len(block.data), layout))
+
+
+def _place(span: Span, size: int, layout: Layout, row: int) -> str:
+    """Where a block's row is. The block is read again, so that its batch need not keep it."""
+    block = next(blocks(span, size))
+    return block.place(_rows(block, layout)[row].line)
 
 
 def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     """None if any line needs a closer look."""
-    (delimiter, width, names, _), kinds, data = layout.dialect, layout.kinds, block.data
+    (delimiter, width, names), kinds, data = layout.dialect[:3], layout.kinds, block.data
     if len(delimiter.encode()) > 1:
         data, delimiter = data.replace(delimiter.encode(), b"\x1f"), "\x1f"
-    commented = 0 not in kinds and (b"#" in data or b"%" in data) and re.search(rb"(?:^|[\r\n])[#%][ %]", data)
-    if commented or (delimiter == " " and b"\t" in data):
+    commented = 0 not in kinds and (b"#" in data or b"%" in data) and re.search(rb"(?:^|[\r\n]) *[#%]", data)
+    if commented or (delimiter == " " and b"\t" in data) or (layout.gaps and width == 1 and _BLANK_LINE.search(data)):
         return None
-    unsettled = not layout.decimal and (delimiter == ";" or (delimiter != "," and b"," in data))
+    unsettled = not layout.decimal and delimiter != "," and (b"," in data or b"." in data)
     for id_type in [pa.int32(), _TEXT] if layout.whole_ids and not _has_padded_number(data) else [_TEXT]:
         types = {n: id_type if kinds[n] is str else _TEXT if unsettled else pa.float64() for n in sorted(kinds)}
         if found := split_columns(data, list(map(types.get, range(width))), delimiter, layout.decimal or "."):
@@ -111,7 +146,7 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     with suppress(ValueError):
         for n in (n for n in kinds if kinds[n] is float and unsettled):  # each spelling is judged once
             words = Words(block, columns[n].dictionary, np.zeros(len(columns[n].dictionary), int))
-            columns[n] = pa.array(_values(words, layout)).take(columns[n].indices)
+            columns[n] = pa.array(_values(words, n, layout)).take(columns[n].indices)
         if all(np.isfinite(np.from_dlpack(columns[n])).all() for n in kinds if kinds[n] is float):
             return columns
     return None
@@ -132,54 +167,118 @@ def _has_padded_number(data: bytes) -> bool:
     return b"-" in data and re.search(rb"-0(?!\.)", data) is not None
 
 
+def _rows(block: Block, layout: Layout) -> list[Record]:
+    """The lines that are rows. The others are comments, are blank, or repeat the header, as joined files do."""
+    dialect, rows = layout.dialect, []
+    repeated = dialect.names if dialect.width > 1 and not all(map(str.isdecimal, dialect.names or ())) else None
+    for record in records(block, dialect.delimiter, dialect.comments):
+        if record.marked:
+            check_comment(block, record, dialect, max(layout.kinds) + 1)
+        elif any(record.fields):
+            if record.fields != repeated:
+                rows.append(record)
+        elif layout.gaps and (len(record.fields) > 1 or dialect.width == 1):
+            rows.append(record._replace(fields=[""] * dialect.width) if record.fields else record)
+    # A spreadsheet leaves bare delimiters below its table, and an editor blank lines. `""` is written on purpose.
+    end = len(rows)
+    while end and not any(rows[end - 1].fields) and len(rows[end - 1].fields) != 1:
+        end -= 1
+    if end < len(rows) and not _rows_follow(block, dialect):
+        del rows[end:]
+    return [row if row.fields else row._replace(fields=[""]) for row in rows]
+
+
+def _rows_follow(block: Block, dialect: Dialect) -> bool:
+    return any(
+        any(map(is_filled, records(later, dialect.delimiter, dialect.comments))) for later in later_blocks(block)
+    )
+
+
 def _irregular(block: Block, layout: Layout) -> dict[int, Any]:
-    (delimiter, width, names, _), last = layout.dialect, max(layout.kinds)
-    # Files that were joined repeat their header.
-    rows = [own for own in records(block, delimiter) if own.fields != names or all(map(str.isdecimal, names))]
-    for line, row in rows:
-        if len(row) <= last or any(row[width:]):
-            raise block.fault(line, f"expected {width} fields, found {len(row)}: {shown(block.lines()[line])}")
-    columns, lines = {}, np.array([own.line for own in rows], int)
+    rows, width, last = _rows(block, layout), layout.dialect.width, max(layout.kinds)
+    for line, fields, _ in rows:
+        if len(fields) <= last or any(fields[width:]):
+            lacking = f", and so no {layout.labels[last]}" if len(fields) <= last else ""
+            raise block.fault(
+                line, f"expected {width} fields, found {len(fields)}{lacking}: {shown(block.lines()[line])}"
+            )
+    columns, lines = {}, np.array([row.line for row in rows], int)
     for n, kind in layout.kinds.items():
-        words = Words(block, pa.array([row[n].encode(errors="surrogateescape") for _, row in rows], pa.binary()), lines)
-        if kind is str:
-            words.refuse(compute.match_substring_regex(words.texts, "^$|\n"), "an id is empty or spans lines: {}")
-        columns[n] = words.texts.dictionary_encode() if kind is str else pa.array(_values(words, layout))
+        words = Words(block, pa.array([_as_bytes(row.fields[n]) for row in rows], pa.binary()), lines)
+        columns[n] = _ids(words, n, layout) if kind is str else _numbers(words, n, layout)
     return columns
 
 
-def _values(words: Words, layout: Layout) -> np.ndarray:
-    texts, decimal = compute.replace_substring(words.texts, "−", "-"), layout.decimal
+def _ids(words: Words, n: int, layout: Layout) -> Any:
+    empty, label = compute.equal(words.texts, b""), layout.labels[n]
+    words.refuse(compute.match_substring(words.texts, "\0"), f"{{}} in {label} has a NUL character")
+    if layout.gaps:
+        return compute.if_else(empty, None, words.texts).dictionary_encode()
+    words.refuse(empty, f"{label} is empty")
+    words.refuse(compute.match_substring(words.texts, "\n"), f"the id {{}} in {label} spans lines")
+    return words.texts.dictionary_encode()
+
+
+def _numbers(words: Words, n: int, layout: Layout) -> Any:
+    missing = np.asarray(compute.is_in(words.texts, pa.array(map(str.encode, MISSING_NUMBERS), pa.binary())), bool)
+    if not layout.gaps:
+        words.refuse(missing, f"the value {{}} in {layout.labels[n]} is missing. Fill it in, or delete the line.")
+    values = np.zeros(len(missing))
+    values[~missing] = _values(words.take(np.flatnonzero(~missing)), n, layout)
+    return pa.array(values, mask=missing if missing.any() else None)
+
+
+def _values(words: Words, n: int, layout: Layout) -> np.ndarray:
+    texts, decimal, label = compute.replace_substring(words.texts, "−", "-"), layout.decimal, layout.labels[n]
+    if (
+        spaced := compute.match_substring_regex(texts, rf"^[+-]?[1-9]\d{{0,2}}({_SPACE}\d{{3}})+([.,]\d*)?$")
+    ).true_count:
+        texts = compute.if_else(spaced, compute.replace_substring_regex(texts, _SPACE, ""), texts)
     if not layout.given and decimal != ",":
-        decimal = "," if (own := _decimal_mark(texts)) == "," else decimal or own
+        decimal = "," if (shows := _decimal_mark(texts)) == "," else decimal or shows
+    if not decimal and layout.dialect.delimiter == ",":  # which those who write thousands with points do not use
+        decimal = "."
     for mark, name in ((",", "comma"), (".", "point")):
-        if mark != (decimal or ("." if layout.dialect.delimiter != ";" else None)):
+        if mark != decimal:
             grouped = compute.match_substring_regex(texts, _THOUSANDS % mark)
             if not layout.given:
-                words.refuse(grouped, f"the {name} in {{}} could mark decimals or thousands. Give the `decimal` mark.")
+                doubt = f"the {name} in {{}} in {label} could mark decimals or thousands. Give the `decimal` mark."
+                words.refuse(grouped, doubt)
             texts = compute.if_else(grouped, compute.replace_substring(texts, mark, ""), texts)
-    cause = "the value {} is not a finite real number. If it is not meant as one, give `columns` or `header`."
-    values = words.numbers(False, cause, compute.replace_substring(texts, ",", ".").view(pa.string()))
-    words.refuse(~np.isfinite(values), cause)
+    if layout.gaps:
+        cause = f"the {label} has {{}}, which is not a finite number."
+    else:
+        cause = f"the value {{}} in {label} is not a finite real number. {layout.advice}"
+    try:
+        values = words.numbers(False, cause, compute.replace_substring(texts, ",", ".").view(pa.string()))
+        words.refuse(~np.isfinite(values), cause)
+    except ValueError as error:
+        raise NumberError(str(error), n) from None
     return values
 
 
-def _as_text(block: Block, column: Any, doubts: list[str]) -> Any:
-    """Only the distinct ids that are not ASCII need decoding. Those that Windows-1252 would garble are refused."""
-    ids = column.dictionary.view(pa.string())
-    if not block.file.encoding and (chosen := compute.invert(compute.string_is_ascii(ids))).true_count:
-        listed = column.dictionary.filter(chosen).to_pylist()
-        encoding = encoding_of(data := b"\n".join(listed))
-        texts = data.decode(encoding, "surrogateescape")
-        if not encoding.lower().startswith("utf-8") or re.search("[\udc80-\udcff]", texts):
-            odd = next(filter(_NOT_WESTERN.search, listed), None if encoding == "Windows-1252" else listed[0])
-            if odd:
-                line = len(block.data[: block.data.find(odd) + 1].splitlines()) - 1
-                raise block.fault(line, f"ids such as {shown(odd)} are not all UTF-8 or Western. Give the `encoding`.")
-            doubts.append(
-                f"{block.file} is not UTF-8, and is read as Windows-1252, with ids such as "
-                f"{texts.splitlines()[0][:60]!r}. If that is wrong, give its `encoding`."
-            )
-        ids = compute.replace_with_mask(ids, chosen, pa.array(texts.split("\n"), pa.string()))
-    ids = compute.utf8_trim_whitespace(ids, memory_pool=pa.system_memory_pool())
-    return pa.DictionaryArray.from_arrays(column.indices, ids, safe=False)
+def _as_text(block: Block, columns: dict[int, Any]) -> dict[int, Any]:
+    """Columns of bytes as text, with accents composed. Only distinct ids that are not ASCII need the work."""
+    ids = {n: column.dictionary.view(pa.string()) for n, column in columns.items()}
+    chosen = {n: compute.invert(compute.string_is_ascii(texts)) for n, texts in ids.items()}
+    listed = {n: columns[n].dictionary.filter(mask).to_pylist() for n, mask in chosen.items() if mask.true_count}
+    joined = [data for some in listed.values() for data in some]
+    encoding = "utf-8"
+    try:
+        pa.array(joined, pa.binary()).cast(pa.string())
+    except pa.ArrowInvalid:
+        if not is_western(joined):
+            raise _unknown_encoding(block, joined) from None
+        encoding = "cp1252"
+    for n, some in listed.items():
+        texts = unicodedata.normalize("NFC", b"\0".join(some).decode(encoding)).split("\0")
+        ids[n] = compute.replace_with_mask(ids[n], chosen[n], pa.array(texts, pa.string()))
+    trim = partial(compute.utf8_trim_whitespace, memory_pool=pa.system_memory_pool())
+    return {n: pa.DictionaryArray.from_arrays(columns[n].indices, trim(ids[n]), safe=False) for n in columns}
+
+
+def _unknown_encoding(block: Block, texts: list[bytes]) -> ValueError:
+    odd = next(data for data in texts if data.decode(errors="ignore").encode() != data)
+    line = len(block.data[: max(0, block.data.find(odd.partition(b'"')[0])) + 1].splitlines()) - 1
+    cause = f"{shown(odd)} is not UTF-8, and the text does not tell what it is. Give the `encoding`: Excel's is cp1252"
+    return block.fault(line, f"{cause} in Western Europe and America, cp1250 in Central Europe, or mac_roman on a Mac.")

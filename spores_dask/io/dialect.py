@@ -12,44 +12,90 @@ from statistics import mode
 from typing import NamedTuple
 
 from .columns import NUMBER, id_names, is_row_name
-from .text import HEAD_LINES, Block, shown
+from .tables import MOST_COLUMNS, check_width
+from .text import HEAD_LINES, Block, later_blocks, shown
 
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
-_SKIPPED = re.compile(r'# |% |%%|[ \t,;|:"#%]*$')  # comments and blank rows
+_MARKED = re.compile(r"# |% |%%|[#%]+$")
+_HINT = re.compile(rb'"?sep=([^"])"?[,;\t]*')  # Excel's, in the first line
 _MARKUP = re.compile(rb'\s*((\[\s*)?\{\s*"|<[!?h])')
 _BAD_VALUE = re.compile(r"(?i)|#?n/?a|nan|null|none|[?-]|\W?\d.*")
+_COUNT = re.compile(r"[0-9]{1,15}")
+_FEWEST_COUNTED = 3  # with fewer rows, a line may be their count by chance
+
+
+class Stated(NamedTuple):
+    """What the user has said of a table's text."""
+
+    delimiter: str | None = None
+    header: bool | None = None
+    decimal: str | None = None
+    comments: bool | None = None
 
 
 class Record(NamedTuple):
     line: int  # within its block, from 0
-    fields: list[str]
+    fields: list[str]  # none for a blank line
+    marked: bool = False  # whether it begins as a comment does
 
 
 class Dialect(NamedTuple):
     delimiter: str
     width: int  # the usual number of fields in a line
     names: list[str] | None
-    sample: list[Record]  # the first after the header
+    sample: list[Record]  # the first rows after the header
+    body: int  # the first line after the header
+    numeric: tuple[int, ...]  # the columns that have only numbers in the sample
+    comments: bool | None  # as the user has said
 
 
-def records(block: Block, delimiter: str) -> Iterator[Record]:
-    """Without spaces around fields. Bytes that are not UTF-8 are carried as they are."""
+def records(block: Block, delimiter: str, comments: bool | None) -> Iterator[Record]:
+    """Every line's fields, without spaces around them. Bytes that are not UTF-8 are carried as they are."""
     mark, end = delimiter if len(delimiter.encode()) == 1 else "\x1f", 0
-    lines = [own.decode(errors="surrogateescape").replace(delimiter, mark) for own in block.lines()]
-    lines = [own.replace("\t", " ").strip(" ") or " " for own in lines] if mark == " " else lines
+    lines = [line.decode(errors="surrogateescape").replace(delimiter, mark) for line in block.lines()]
+    lines = [line.replace("\t", " ").strip(" ") for line in lines] if mark == " " else lines
     for at, line in enumerate(lines):
-        if at < end or _SKIPPED.match(line.replace("\x1f", ",")):
+        if at < end:
             continue
-        if '"' in line:
-            fields, end = _quoted(block, lines, at, mark)
+        marked = comments is not False and bool(_MARKED.match(line))
+        if mark not in line and (len(line) > csv.field_size_limit() or not line.strip()):
+            fields = [line] if line.strip() else []
+        elif '"' in line:
+            fields, end = _quoted(block, lines, at, mark, at + 1 if marked else len(lines))
+        elif mark == " " and "  " in line:
+            fields = re.split(" +", line, maxsplit=MOST_COLUMNS)
         else:
-            fields = [own for own in line.split(mark) if own or mark != " "]
-        yield Record(at, [own.strip().replace(mark, delimiter) for own in fields])
+            fields = line.split(mark, MOST_COLUMNS)
+        yield Record(at, [field.strip().replace(mark, delimiter) for field in fields[: MOST_COLUMNS + 1]], marked)
 
 
-def _quoted(block: Block, lines: list[str], at: int, mark: str) -> tuple[list[str], int]:
+def is_filled(record: Record) -> bool:
+    """Is it neither a comment nor blank?"""
+    return not record.marked and any(record.fields)
+
+
+def check_comment(block: Block, record: Record, dialect: Dialect, needed: int) -> None:
+    """Raises if a marked line could also be a row, which needs that many fields."""
+    fields, width = record.fields, dialect.width
+    if dialect.delimiter == " ":  # which stands between any words
+        fits = needed <= len(fields) <= width and _fits_numbers(fields, dialect)
+    else:
+        fits = len(fields) >= max(needed, min(2, width)) and (not any(fields[width:]) or _has_number(fields[1:]))
+    if fits and dialect.comments is None:
+        raise block.fault(
+            record.line,
+            f"{shown(block.lines()[record.line])} could be a comment, or a row whose first column begins with "
+            f"{fields[0][0]!r}. Say with `comments` whether such lines are comments.",
+        )
+
+
+def _fits_numbers(fields: list[str], dialect: Dialect) -> bool:
+    return all(_BAD_VALUE.fullmatch(fields[n]) for n in dialect.numeric if 0 < n < len(fields))
+
+
+def _quoted(block: Block, lines: list[str], at: int, mark: str, limit: int) -> tuple[list[str], int]:
     """The fields, and the line after them. Only quotes that are closed as they should be may span lines."""
-    for stop, strict in ((len(lines), True), (at + 1, False)):
+    for stop, strict in ((limit, True), (at + 1, False)):
         rest = (lines[n] + "\n" for n in range(at, stop))
         reader = csv.reader(rest, delimiter=mark, skipinitialspace=True, strict=strict)
         try:
@@ -59,53 +105,174 @@ def _quoted(block: Block, lines: list[str], at: int, mark: str) -> tuple[list[st
     raise block.fault(at, cause)
 
 
-def sniff(top: Block, delimiter: str | None, header: bool | None, first: Dialect | None) -> Dialect:
+def sniff(top: Block, stated: Stated, first: Dialect | None) -> Dialect:
     """`first` is the dialect of the first part, if this is a later one."""
-    if b"\0" in top.data[:512] or _MARKUP.match(top.data):
-        raise ValueError(f"{top.file} is not a matrix in any known `format`")
-    delimiter, rows = _find_delimiter(top, [delimiter] if delimiter else list(_DELIMITERS))
-    width, title = _width(rows), Record(0, [])
-    while len(rows) > 1 and _is_title(rows[0].fields, rows[1].fields, width):
-        title = rows.pop(0)
-    names, rest = rows[0].fields, [own.fields for own in rows[1:] if len(own.fields) >= width]
-    quoted = all(top.lines()[own.line].startswith(b'"') for own in (title, rows[0]))
-    if (
-        len(title.fields) == width - 1 > 1
-        and quoted
-        and delimiter in " \t"
-        and header is not False
-        and _has_number(names)
-    ):
-        return Dialect(delimiter, width, ["", *title.fields], rows)  # R writes no name above the row names
-    seen = _is_header(rows[0], rest, delimiter)
+    if b"\0" in top.data[:512].partition(b"\n")[0] or top.data[:512].count(b"\0") > 32 or _MARKUP.match(top.data):
+        raise ValueError(f"{top.file} is not a matrix in any known `format`. Save it as CSV, or pass a data frame.")
+    if not stated.delimiter and (hint := _HINT.fullmatch(b"".join(top.lines()[:1]))):
+        stated = stated._replace(delimiter=hint[1].decode("latin-1"))
+    delimiter, rows = _find_delimiter(top, stated)
+    width = _width(rows)
+    check_width(top.file.name, width)
+    names, above, rows = _find_header(top, rows, delimiter, stated.header, first)
+    others = itertools.takewhile(
+        lambda record: not rows or record.line <= rows[0].line, records(top, delimiter, stated.comments)
+    )
+    leading = [record for record in others if record.line > above]
+    body = leading[0].line if leading else above + 1
+    numeric = tuple(n for n in range(width) if rows and all(_has_number(row.fields[n : n + 1]) for row in rows[:20]))
+    dialect = Dialect(delimiter, width, names, rows, body, numeric, stated.comments)
+    marked = [record for record in leading if record.marked]
+    if names:
+        for record in marked:
+            check_comment(top, record, dialect, width)
+        return dialect
+    # Above the first row, a comment often names the columns or gives their sizes.
+    if marked and stated.header is not False and id_names(named := _unmarked(marked[-1])) and len(named) == width:
+        return dialect._replace(names=named, body=marked[-1].line + 1)
+    for record in marked:
+        if 0 not in numeric and _fits_numbers(record.fields, dialect):
+            check_comment(top, record, dialect, width)
+    return dialect._replace(body=marked[-1].line + 1) if marked else dialect
+
+
+def _unmarked(record: Record) -> list[str]:
+    first = record.fields[0].lstrip("#% ")
+    return [first, *record.fields[1:]] if first else record.fields[1:]
+
+
+def _find_header(
+    top: Block, rows: list[Record], delimiter: str, header: bool | None, first: Dialect | None
+) -> tuple[list[str] | None, int, list[Record]]:
+    """The names, the last line that is no part of the rows (or -1), and the rows."""
+    width, at = _width(rows), 0
+    if counts := _count_lines(top, rows, delimiter, header):
+        return None, rows[counts - 1].line, rows[counts:]
+    while at + 1 < len(rows) and width > 1:
+        if header is not False and _has_row_names(top, rows[at:], delimiter, header):
+            return ["", *rows[at].fields], rows[at].line, rows[at + 1 :]
+        if not _is_title(rows[at].fields, rows[at + 1].fields, width):
+            break
+        at += 1
+    titles, rows = rows[:at], rows[at:]
+    names = rows[0].fields
+    seen = _is_header(rows[0], [row.fields for row in rows[1:] if len(row.fields) >= width], delimiter)
     if first and first.names:  # a later part repeats the header, has one of its own, or was cut off by `split`
         seen = header = sorted(first.names) == sorted(names) or bool(seen)
-    if header is not False and not seen and sum(map(bool, title.fields)) > 1 + (delimiter == " "):
-        raise _doubt(top, [title, *rows], f"expected {width} fields. To skip this line, say that there is no `header`.")
+    if not seen:
+        _check_titles(top, titles, rows, delimiter, header)
     if header is None and seen is None and first is None:
         raise _doubt(top, rows, "this line could be a header or data. Say which with `header`.")
-    headed = seen if header is None else header
-    return Dialect(delimiter, width, names, rows[1:]) if headed else Dialect(delimiter, width, None, rows)
+    if header and seen is False and not titles and _has_number(names):
+        above = [record for record in itertools.islice(records(top, delimiter, True), rows[0].line) if record.marked]
+        if above and len(named := _unmarked(above[-1])) == width and not _has_number(named):  # as NumPy writes it
+            return named, above[-1].line, rows
+    if seen if header is None else header:
+        return names, rows[0].line, rows[1:]
+    return None, titles[-1].line if titles else -1, rows
+
+
+def _check_titles(top: Block, titles: list[Record], rows: list[Record], delimiter: str, header: bool | None) -> None:
+    """Raises for a line above a table without a clear header that could be a row or the header, with fields missing."""
+    begins_with_numbers = all(_has_number(row.fields[:1]) for row in rows)
+    for title in titles:
+        filled, width = sum(map(bool, title.fields)), _width(rows)
+        found = f"expected {width} fields, found {filled}."
+        if header and filled > 1:
+            raise _doubt(top, [title, *rows], f"the header has {filled} names, but the rows have {width} fields.")
+        if begins_with_numbers and not _has_number(title.fields[:1]):
+            if header is not False and filled > 1 + (delimiter == " "):
+                raise _doubt(top, [title, *rows], f"{found} To skip this line, say that there is no `header`.")
+        elif len(title.fields) > 1 and not title.fields[0].startswith("sep=") and not header:
+            raise _doubt(top, [title, *rows], f"{found} If this line is no part of the table, delete it.")
+
+
+def _has_row_names(top: Block, rows: list[Record], delimiter: str, header: bool | None) -> bool:
+    """Is the first line a header as R writes it, with no name above the row names?"""
+    names, rest, width = rows[0].fields, [row.fields for row in rows[1:]], _width(rows)
+    if len(names) != width - 1 or not all(names) or any(len(row) != width for row in rest):
+        return False
+    labels, lines = [row[0] for row in rest], top.lines()
+    quoted = all(lines[row.line].startswith(b'"') for row in rows[:2])
+    numbered = labels == [str(n + 1) for n in range(len(labels))]
+    if len(set(labels)) < len(labels) or not (quoted or any(row[-1] for row in rest)):
+        return False
+    if _is_header(rows[1], rest[1:], delimiter) or (width < 3 and not (quoted and numbered)):
+        return False  # it is a title
+    if _has_number(names) and not quoted:
+        return False
+    if quoted or header or (numbered and width > 3):
+        return True
+    cause = f"this line has {width - 1} fields and the next has {width}. Say with `header` whether it names all columns"
+    raise _doubt(top, rows, f"{cause} but the row names in the first, as R writes it.")
+
+
+def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | None) -> int:
+    """How many of the first lines give the sizes of what follows, as above a bag of words or a list of edges."""
+    width = _width(rows)
+    whole = list(itertools.takewhile(lambda row: all(map(_COUNT.fullmatch, row.fields)), rows[:3]))
+    short = len(list(itertools.takewhile(lambda row: len(row.fields) < width, whole)))
+    if not whole or len(rows) <= max(1, short) or width > 4:
+        return 0
+    counts, entries = [int(field) for row in rows[: short or 1] for field in row.fields], rows[short or 1 :]
+    if short:
+        if _is_header(entries[0], [row.fields for row in entries[1:] if len(row.fields) >= width], delimiter):
+            return 0  # they are titles
+        if header or (len(counts) > 1 and _lines_after(top, rows[short - 1]) in counts):
+            return short
+        cause = f"expected {width} fields, found {len(rows[0].fields)}, which are not the sizes of what follows."
+        raise _doubt(top, rows, f"{cause} To skip the short lines at the top, say that there is a `header`.")
+    ids = [field for row in entries for field in row.fields[:2]]
+    if header is False or len(entries) < _FEWEST_COUNTED or not all(map(_COUNT.fullmatch, ids)):
+        return 0
+    highest = max(map(int, ids))
+    # One number could count the entries, and another the ids. Only then is the file read to its end.
+    possible = [
+        n for k, n in enumerate(counts) if n >= len(entries) and max([0, *counts[:k], *counts[k + 1 :]]) >= highest
+    ]
+    if not possible or _lines_after(top, rows[0]) not in possible:
+        return 0
+    if header:
+        return 1
+    raise _doubt(
+        top, rows, "this line could be the sizes of what follows, or an entry. Say with `header` whether to skip it."
+    )
+
+
+def _lines_after(top: Block, record: Record) -> int:
+    """The count of the file's later lines, without comments and blank lines."""
+    rest = top._replace(data=top.data[top.offset_of(record.line + 1) :])
+    return sum(
+        line.lstrip()[:1] not in b"#%" for block in itertools.chain([rest], later_blocks(top)) for line in block.lines()
+    )
 
 
 def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:
     lines = top.lines()
-    return top.fault(rows[0].line, cause + "".join(f"\n  {n + 1}: {shown(lines[n])}" for n, _ in rows[:3]))
+    return top.fault(rows[0].line, cause + "".join(f"\n  {row.line + 1}: {shown(lines[row.line])}" for row in rows[:3]))
 
 
 def _width(rows: list[Record]) -> int:
-    return mode(sorted((len(fields) for _, fields in rows[len(rows) // 3 :]), reverse=True))
+    return mode(sorted((len(row.fields) for row in rows[len(rows) // 3 :]), reverse=True))
 
 
 def _has_number(fields: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, fields))
 
 
-def _find_delimiter(top: Block, candidates: list[str]) -> tuple[str, list[Record]]:
-    readings = {own: list(itertools.islice(records(top, own), HEAD_LINES)) for own in candidates}
+def _find_delimiter(top: Block, stated: Stated) -> tuple[str, list[Record]]:
+    candidates = [stated.delimiter] if stated.delimiter else list(_DELIMITERS)
+    readings = {
+        mark: list(itertools.islice(filter(is_filled, records(top, mark, stated.comments)), HEAD_LINES))
+        for mark in candidates
+    }
     if not all(readings.values()):
+        if any(record.marked for record in records(top, candidates[0], stated.comments)):
+            raise ValueError(f"{top.file} is empty but for comments. If those are rows, say that it has no `comments`.")
         raise ValueError(f"{top.file} is empty")
-    fitting = {own for own, rows in readings.items() if _width(rows) > 1 or len(candidates) == 1}
+    fitting = {mark for mark, rows in readings.items() if _width(rows) > 1 or len(candidates) == 1}
+    if not fitting and stated.header:  # one column
+        return candidates[0], readings[candidates[0]]
     scores = {own: _evidence(own, readings[own], fitting - {own, " "}) for own in sorted(fitting)}
     best = [own for own, score in scores.items() if score == max(scores.values())]
     if len(best) != 1:
@@ -117,7 +284,7 @@ def _find_delimiter(top: Block, candidates: list[str]) -> tuple[str, list[Record
 def _evidence(delimiter: str, rows: list[Record], rivals: set[str]) -> tuple[int, ...]:
     """What speaks for a delimiter, weightiest first. Spaces are common within fields, and tabs are not."""
     width, is_tab = _width(rows), delimiter == "\t"
-    full = [fields for _, fields in rows if len(fields) >= width]
+    full = [row.fields for row in rows if len(row.fields) >= width]
     later = full[len(full) // 3 :]
     headed = id_names(full[0]) or (not _has_number(full[0]) and all(map(_has_number, later)))
     valued = sum(_has_number(fields[2:3]) for fields in later) > 0.9 * len(later)

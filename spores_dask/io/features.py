@@ -70,8 +70,6 @@ def read_columns(tables: list[Table], kinds: dict[Column, type]) -> dict[Column,
             places.append(place)
     parts = dask.compute(*tasks, scheduler="threads")
     batches = [(batch, place) for part, place in zip(parts, places, strict=True) for batch in part]
-    for doubt in [own for batch, _ in batches for own in batch.doubts][:1]:
-        warnings.warn(doubt, stacklevel=1)
     columns = {}
     for column, kind in kinds.items():
         arrays = [batch.columns[place[column]] for batch, place in batches]

@@ -10,6 +10,7 @@ from dask.array.core import Array
 
 from .columns import Columns
 from .delimited import text_tables
+from .dialect import Stated
 from .formats import TABLES, identify
 from .matrix_market import read_matrix_market
 from .npz import read_npz
@@ -21,10 +22,12 @@ from .tables import Table, frame_table, is_frame, parquet_table
 from .triplets import Triplets, read_tables
 
 _NUMBERED = ("Matrix Market", "svmlight", "npz")  # formats that have positions, and no ids
+_MOST_NUMBERS = 2**26  # that are listed as the ids of an axis, unless the files have more bytes
 _APPLIES_TO = {
     "delimiter": ("table",),
     "header": ("table",),
     "decimal": ("table",),
+    "comments": ("table",),
     "columns": TABLES,
     "row_ids": TABLES,
     "col_ids": TABLES,
@@ -41,10 +44,11 @@ class Options(NamedTuple):
     header: bool | None = None
     decimal: str | None = None
     encoding: str | None = None
-    duplicates: str = "sum"
+    duplicates: str | None = None
     row_ids: Any = None
     col_ids: Any = None
     storage_options: dict[str, Any] | None = None
+    comments: bool | None = None
 
 
 class Loaded(NamedTuple):
@@ -54,11 +58,19 @@ class Loaded(NamedTuple):
     how: str  # it was understood, for the user
     firsts: tuple[int, int] = (0, 0)  # without ids, the numbers by which the file knows its first row and column
     has_values: bool = True  # or else each line of a table counts 1
+    size: int = 0  # of the files, in bytes
 
     def triplets(self) -> Triplets:
         """Where a format has no ids, with the file's own numbers."""
-        numbers = (first + np.arange(n) for first, n in zip(self.firsts, self.matrix.shape, strict=False))
-        return Triplets(self.matrix, *self.ids() or numbers)
+        if ids := self.ids():
+            return Triplets(self.matrix, *ids)
+        if self.format in _NUMBERED and (longest := max(self.matrix.shape)) > max(_MOST_NUMBERS, self.size):
+            raise ValueError(
+                f"The matrix has {longest:,} rows or columns, nearly all of them empty, and that is too many to list "
+                f"as ids: the limit is {_MOST_NUMBERS:,}. Save its entries as a table of triplets."
+            )
+        rows, cols = (np.arange(first, first + n) for first, n in zip(self.firsts, self.matrix.shape, strict=True))
+        return Triplets(self.matrix, rows, cols)
 
 
 def read_matrix(
@@ -71,7 +83,8 @@ def read_matrix(
     header: bool | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    duplicates: str = "sum",
+    comments: bool | None = None,
+    duplicates: str | None = None,
     row_ids: Any = None,
     col_ids: Any = None,
     storage_options: dict[str, Any] | None = None,
@@ -84,7 +97,7 @@ def read_matrix(
     line and the cause.
     """
     options = Options(
-        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options
+        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options, comments
     )
     return load(path, chunks, options).matrix
 
@@ -99,13 +112,15 @@ def read_triplets(
     header: bool | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    duplicates: str = "sum",
+    comments: bool | None = None,
+    duplicates: str | None = None,
     row_ids: Any = None,
     col_ids: Any = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Triplets:
     """`(matrix, row_ids, col_ids)` from a table of a row id, a column id and a value, or a stored matrix with ids.
 
+    A format without ids gives the numbers by which the file knows its rows and columns.
     What can be read in two ways raises a ValueError that names the argument that settles it.
 
     Args:
@@ -118,19 +133,23 @@ def read_triplets(
         header: Whether each file begins with the columns' names.
         decimal: The decimal mark, "." or ",". The other may then group thousands.
         encoding: Python's name for it.
-        duplicates: What becomes of entries of the same cell: "sum", "mean", "last" or "error".
-        row_ids: Fixes the rows and their order. Entries with other ids are left out, with a warning.
+        comments: Whether lines that begin with "# ", "% " or "%%" are comments, even if they have a row's fields.
+        duplicates: What becomes of entries of the same cell: "sum", "mean", "last" or "error". By default they are
+            added up, but are an error if the header calls them ratings, stars or scores.
+        row_ids: Fixes the rows and their order. Entries with other ids are left out, and a warning counts them.
         col_ids: The same for the columns.
         storage_options: For fsspec, with a URL.
     """
     options = Options(
-        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options
+        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options, comments
     )
     files, kind = find_parts(path, options)
-    if kind in _NUMBERED:
-        raise ValueError(f"{path} is in {kind} format, and not a table of triplets. Use read_matrix, or give `format`.")
-    loaded = _load(path, files, kind, chunks, options)
-    return Triplets(loaded.matrix, *loaded.ids() or map(np.arange, loaded.matrix.shape))
+    if kind == "svmlight" and not format:
+        raise ValueError(
+            f"{path} looks like svmlight, and not a table of triplets. Use read_svmlight, or give `format` as "
+            '"svmlight" for its features alone, or as "csv" if it is a table.'
+        )
+    return _load(path, files, kind, chunks, options).triplets()
 
 
 def read_svmlight(
@@ -143,9 +162,13 @@ def read_svmlight(
     duplicates: str = "sum",
     storage_options: dict[str, Any] | None = None,
 ) -> tuple[Array, np.ndarray]:
-    """`(X, y)` from svmlight files. "auto" counts indices from 1 unless one is 0. See `read_triplets` for the rest."""
+    """`(X, y)` from svmlight files. `read_triplets` describes the last arguments.
+
+    With "auto", indices count as the file's comment says, and without such a comment from 1 unless one is 0.
+    """
     options = Options(format="svmlight", encoding=encoding, duplicates=duplicates, storage_options=storage_options)
-    return read_svmlight_files(find_parts(path, options)[0], n_features, chunks, zero_based, duplicates)[:2]
+    files = find_parts(path, options)[0]
+    return read_svmlight_files(files, n_features, chunks, zero_based, duplicates, follow_notes=zero_based == "auto")[:2]
 
 
 def load(source: Any, chunks: Any, options: Options) -> Loaded:
@@ -157,23 +180,26 @@ def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Optio
         tables, ids = open_tables(source, files, kind, options), (options.row_ids, options.col_ids)
         triplets, how, has_values = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)
         return Loaded(triplets.matrix, lambda: triplets[1:], kind, how, has_values=has_values)
+    duplicates, size = options.duplicates or "sum", sum(file.size for file in files)
     if kind == "svmlight":
-        X, _, zero_based = read_svmlight_files(files, None, chunks, "auto", options.duplicates)
-        return Loaded(X, lambda: None, kind, f"svmlight, with indices from {int(not zero_based)}", (0, not zero_based))
+        X, _, zero_based = read_svmlight_files(files, None, chunks, "auto", duplicates)
+        first = int(not zero_based)
+        return Loaded(X, lambda: None, kind, f"svmlight, with indices from {first}", (0, first), size=size)
     if kind == "Matrix Market":
-        return Loaded(read_matrix_market(files, chunks, options.duplicates), lambda: None, kind, kind, (1, 1))
+        return Loaded(read_matrix_market(files, chunks, duplicates), lambda: None, kind, kind, (1, 1), size=size)
     if kind == "npz":
-        return Loaded(read_npz(files, chunks, options.duplicates), lambda: None, kind, kind)
+        return Loaded(read_npz(files, chunks, duplicates), lambda: None, kind, kind, size=size)
     X, read_ids = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks)
     return Loaded(X, cache(read_ids), kind, kind)
 
 
-def open_tables(source: Any, files: list[File], kind: str, options: Options) -> list[Table]:
-    """Those that have rows."""
+def open_tables(source: Any, files: list[File], kind: str, options: Options, gaps: bool = False) -> list[Table]:
+    """The tables that have rows. With `gaps`, a missing cell is a null, and not an error."""
     if kind == "table":
-        tables = list(text_tables(files, options.delimiter, options.header, options.decimal))
+        stated = Stated(options.delimiter, options.header, options.decimal, options.comments)
+        tables = list(text_tables(files, stated, gaps))
     else:
-        tables = list(map(parquet_table, files)) if files else [frame_table(source)]
+        tables = [parquet_table(file, gaps) for file in files] or [frame_table(source, gaps)]
     if not any(table.sample for table in tables):
         raise ValueError(f"{files[0] if files else 'The data frame'} has no triplets, nor any other rows")
     return [table for table in tables if table.sample]
@@ -188,17 +214,18 @@ def find_parts(source: Any, options: Options = Options()) -> tuple[list[File], s
         files = [own._replace(encoding=options.encoding) for own in find_files(source, options.storage_options)]
         files, kind = identify(files, options.format)
     for name, kinds in _APPLIES_TO.items():
-        value, default = getattr(options, name), Options._field_defaults[name]
-        if kind not in kinds and value is not None and (default is None or value != default):
+        value = getattr(options, name)
+        if kind not in kinds and value is not None and not (name == "duplicates" and value == "sum"):
             raise ValueError(f"`{name}` does not apply to {files[0] if files else 'this'}, which is in {kind} format")
     return files, kind
 
 
 def _check(options: Options) -> None:
-    if options.duplicates not in DUPLICATES:
+    if options.duplicates not in (None, *DUPLICATES):
         raise ValueError(f"duplicates must be one of {', '.join(DUPLICATES)}, not {options.duplicates!r}")
-    if options.header is not None and not isinstance(options.header, bool):  # to pandas, 0 means that there is one
-        raise ValueError(f"header must be True, False or None, not {options.header!r}")
+    for name in ("header", "comments"):  # to pandas, header=0 means that there is one
+        if not isinstance(value := getattr(options, name), bool | None):
+            raise ValueError(f"{name} must be True, False or None, not {value!r}")
     if options.decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.', ',' or None, not {options.decimal!r}")
     delimiter = options.delimiter

@@ -4,7 +4,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 
-from .sources import File
+from .sources import ZARR_MARKERS, File
 from .text import head
 
 # What `format` takes, and what messages and saved models call it.
@@ -29,6 +29,7 @@ _SUFFIXES = {
     "libsvm": "svmlight",
     "svmlight": "svmlight",
 }
+_JUDGED_BYTES = 1000  # of a line
 _PAIR = rb"(?:^|\s+)\d+:[-+.\de]+"
 # A number and a pair; several numbers or none, and only pairs; or any label and several pairs.
 _SVMLIGHT = re.compile(
@@ -48,7 +49,8 @@ def identify(files: Sequence[File], given: str | None) -> tuple[list[File], str]
     kinds = {kind: file.name for file, kind in found}
     if len(kinds) > 1:
         raise ValueError(
-            f"The files must be parts of one matrix, but are {kinds}. Choose some with a glob, or give `format`."
+            f"The files must be parts of one matrix, but are {kinds}. Choose some with a glob, or give `format` if "
+            "they are all of one kind."
         )
     return [file for file, _ in found], found[0][1]
 
@@ -61,6 +63,8 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
         members = zipfile.ZipFile(stream).namelist() if magic == b"PK\x03\x04" and zipfile.is_zipfile(stream) else None
     if members is not None and not file.member:
         members = [name for name in members if not name.startswith("__MACOSX") and name[-1] != "/"]
+        if any(name.rpartition("/")[2] in ZARR_MARKERS for name in members):
+            return file._replace(is_zarr=True), "zarr"
         if any(name.endswith(".npy") for name in members):
             return file, "npz"
         if len(members) != 1:
@@ -71,9 +75,10 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
         return file, FORMATS[given] if given else _MAGIC[magic]
     if magic == b"PK\x03\x04":
         raise ValueError(f"{file} is damaged or cut short, or cannot be unpacked")
-    for line in [own for own in head(file).lines() if own.strip()][:50]:
+    for line in [line.strip() for line in head(file).lines() if line.strip()][:50]:
         if b"%matrixmarket" in line[:30].lower():
             return file, "Matrix Market"
+        line = line if len(line) < _JUDGED_BYTES else line[:_JUDGED_BYTES].rsplit(None, 1)[0]
         if b":" in line and _SVMLIGHT.fullmatch(line.partition(b"#")[0].strip()):
             return file, "svmlight"
     named = [_SUFFIXES.get(own) for own in file.name.lower().split(".")[1:][-2:]]

@@ -1,6 +1,7 @@
 """Numbers the ids of a table: first within each piece, and then across the pieces."""
 
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ def _occurring(encoded: Any) -> Any:
 
 def number(pieces: Sequence[Listed], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], str]:
     """The ids of an axis: those that are given, or else all in order. For each piece, where its positions go, as an
-    offset or a table. And a warning if some are left out, which go to -1."""
+    offset or a table. And, in words, which ids are not among those given. They go to -1."""
     runs = [own for own in pieces if isinstance(own, Run)]
     low, high = min((own.low for own in runs), default=0), max((own.low + len(own.occurs) for own in runs), default=0)
     if len(runs) == len(pieces) and high - low <= sum(len(own.occurs) for own in runs):
@@ -75,7 +76,7 @@ def _as_list(ids: Listed) -> list[Any]:
 
 
 def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, str]:
-    """The ids of the axis, the position of each item of the lists, and a warning if some have none."""
+    """The ids of the axis, the position of each item of the lists, and in words which have none."""
     if any(pa.types.is_floating(own.type) for own in lists) and not any(own.type == pa.string() for own in lists):
         with suppress(pa.ArrowException):  # pandas makes floats of the integers in a part that once lacked a value
             lists = [own.cast("int64") if pa.types.is_floating(own.type) else own for own in lists]
@@ -86,29 +87,41 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
     spelled = encoded[-1].dictionary
     distinct = spelled if whole else _integers_if_unchanged(spelled)
     if given is None:
+        _check_spellings(distinct, noun)
         order = np.from_dlpack(compute.sort_indices(distinct)).astype(np.intp)
         ids, positions = as_numpy(distinct.take(order)), np.empty_like(order)
         positions[order] = np.arange(len(order))
     else:
         ids, known = checked(given, noun)
-        found = (compute.index_in(as_text(own), known) for own in (spelled, distinct))
+        if ids.dtype.kind in "iu" and not pa.types.is_integer(distinct.type):
+            distinct = compute.replace_substring_regex(distinct, r"\.0$", "")
+        found = [compute.index_in(as_text(own), known) for own in (spelled, distinct)]
+        if found[0].null_count and compute.string_is_ascii(known).false_count:  # a file's accents are composed
+            composed = [unicodedata.normalize("NFC", text) for text in known.to_pylist()]
+            found.append(compute.index_in(as_text(spelled), pa.array(composed, known.type)))
         positions = compute.coalesce(*found).fill_null(-1).to_numpy()
     lacks = ""
     if len(unknown := np.flatnonzero(positions < 0)):
         example = str(distinct[unknown[0]].as_py())[:60]
-        message = f"{noun} lacks {len(unknown):,} of the table's {len(positions):,} ids, such as {example!r}"
+        lacks = f"{noun} lacks {len(unknown):,} of the table's {len(positions):,} ids, such as {example!r}"
         if len(unknown) == len(positions):
-            raise ValueError(message)
-        lacks = f"{message}. Their entries are left out."
-    elif not pa.types.is_integer(distinct.type) and (twin := _spelled_twice(distinct)):
-        lacks = f"The table has both {twin!r} and '{twin}.0' among its {noun}. They are kept as two ids."
+            raise ValueError(lacks)
     positions = np.append(positions, -1).astype(np.int32)
     return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), lacks
 
 
-def _spelled_twice(texts: Any) -> str | None:
-    stems = compute.utf8_slice_codeunits(texts.filter(compute.ends_with(texts, ".0")), 0, -2)
-    return next(iter(texts.filter(compute.is_in(texts, stems))[:1].to_pylist()), None) if len(stems) else None
+def _check_spellings(ids: Any, noun: str) -> None:
+    """Raises if all ids are whole numbers and one is there as both 7 and 7.0, as when one part was saved as floats."""
+    if pa.types.is_integer(ids.type):
+        return
+    stems = compute.utf8_slice_codeunits(ids.filter(compute.ends_with(ids, ".0")), 0, -2)
+    if not len(stems) or compute.match_substring_regex(ids, rf"^{_INTEGER}(\.0)?$").false_count:
+        return
+    for twin in ids.filter(compute.is_in(ids, stems))[:1].to_pylist():
+        raise ValueError(
+            f"The table has both {twin!r} and '{twin}.0' as ids, which could be one id or two. Write them alike, or "
+            f"list the ids in `{noun}`: as integers to join them, or as text to keep them apart."
+        )
 
 
 def checked(given: Any, noun: str) -> tuple[np.ndarray, Any]:

@@ -19,6 +19,8 @@ from ..compat.dask_internals import make_array
 from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from .arrays import is_auto, normalize, split_columns
+from .arrays import repeats_in as repeats_in
+from .arrays import with_repeats as with_repeats
 from .chunking import sampled_chunks
 from .metas import empty_meta
 from .sources import File
@@ -27,7 +29,6 @@ ON_WORKERS_ABOVE = 2**26  # bytes; one smaller file is read on the client, where
 LONGEST_AXIS = 2**31 - 1
 DUPLICATES = ("sum", "mean", "last", "error")
 _SAMPLED = 64  # one row number in this many entries goes to the client, to balance the chunks
-_repeats: dict[tuple[str, str], int] = {}  # by an array's name, which is all that `persist` keeps of it
 
 
 class Piece(NamedTuple):
@@ -57,18 +58,6 @@ def joined(pieces: Sequence[Piece], facts: Any) -> Piece:
         return pieces[0]._replace(facts=facts)
     rows, cols, values = map(np.concatenate, list(zip(*pieces, strict=True))[:3])
     return Piece(rows, cols, values, facts)
-
-
-def with_repeats(X: Array, count: int, duplicates: str) -> Array:
-    """Notes how many entries in the files of a new array repeated an earlier one's cell."""
-    if count:
-        _repeats[X.name, duplicates] = count
-    return X
-
-
-def repeats_in(X: Array, *treatments: str) -> int:
-    """The same count for the files behind any array, where `duplicates` was one of the treatments."""
-    return sum(_repeats.get((name, own), 0) for name in X.dask.layers for own in treatments)
 
 
 def is_for_workers(files: Sequence[File]) -> bool:
@@ -157,13 +146,14 @@ class Parsed:
         else:
             values = self._scheduler.get(graph, keys, sync=False)
             repeats = call_on_each(self._scheduler, tuple, values[len(indices) :])
+        self.used = sum(tally[2] for tally in repeats)  # of the entries in the files
         count, cell = sum(own[0] for own in repeats), next((own[1] for own in repeats if own[1]), None)
         if duplicates == "error" and cell:
             row_id, col_id = (str(own[n]) for own, n in zip(ids or map(range, shape), cell, strict=True))
             raise ValueError(
                 f"{self._name}: row {row_id[:60]!r} and column {col_id[:60]!r} have more than one entry ({count:,} "
                 "repeated in all). "
-                "`duplicates` may be 'sum', 'mean' or 'last'."
+                "Give `duplicates` as 'mean', 'last' or 'sum'."
             )
         meta, layer = empty_meta(2, dtype, True), dict(zip(keys, values[: len(indices)], strict=False))
         array = make_array(HighLevelGraph({name: layer}, {name: set()}), name, sizes, meta)
@@ -210,7 +200,8 @@ def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarra
 
 
 def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, duplicates: str, *parts: Any) -> Any:
-    """The chunks. After them come how many entries repeat a cell and, unless they are summed, one such cell."""
+    """The chunks. After them come how many entries repeat a cell, one such cell unless they are summed, and how many
+    entries there were."""
     rows, cols, values = zip(*parts, strict=True)
     coords, shape = np.empty((2, sum(map(len, rows))), np.int32), (bounds[1] - bounds[0], sum(widths))
     np.concatenate(rows, out=coords[0]), np.concatenate(cols, out=coords[1])
@@ -232,4 +223,4 @@ def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any,
         data = data[firsts + sizes - 1] if duplicates == "last" else np.add.reduceat(data, firsts, dtype=dtype)
         data = data / sizes if duplicates == "mean" else data
         cell = (coords[:, sizes.argmax()] + (bounds[0], 0)).tolist() if len(data) < count else None
-    return [*split_columns(coords, data, shape[0], widths), (count - len(data), cell)]
+    return [*split_columns(coords, data, shape[0], widths), (count - len(data), cell, count)]

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -17,7 +18,8 @@ import fsspec
 
 ZARR_MARKERS = (".zgroup", "zarr.json")
 # These keep replaced parts on disk, and only their logs say which parts count.
-_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/version-hint.text": "an Iceberg"}
+_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
+_ICEBERG_LOG = re.compile(r"/(version-hint\.text|[^/]*\.metadata\.json(\.gz)?)$")
 
 
 class File(NamedTuple):
@@ -81,11 +83,11 @@ def find_files(source: Any, storage_options: dict[str, Any] | None = None) -> li
         ]
     if not found:
         raise FileNotFoundError(f"{name}: there is no such file or folder")
-    if found != [path] or fs.isdir(path):
-        above = [re.sub(r"(/[^/]*=[^/]*)+$", "", own.rpartition("/")[0]) for own in found if "=" in own or own != path]
-        for folder in set(above):
-            _refuse_logged(fs, folder)
     files = [file for own in found for file in _below(fs, fs.info(own), root, name if found == [path] else None)]
+    if found != [path] or fs.isdir(path):
+        parts = [PurePosixPath(file.path) for file in files if file.path.endswith((".parquet", ".orc", ".avro"))]
+        for folder in sorted({folder for part in parts for folder in part.parents[:-1]}):
+            _refuse_logged(fs, str(folder))
     if not files:
         raise ValueError(f"{name} must hold the parts of one matrix, but holds no files")
     return sorted(files, key=lambda file: [int(s) if s.isdigit() else s for s in re.split(r"([0-9]+)", file.path)])
@@ -101,7 +103,6 @@ def _below(fs: Any, info: dict[str, Any], root: str, root_name: str | None) -> I
     elif any(fs.exists(f"{path}/{marker}") for marker in ZARR_MARKERS):
         yield File(fs, path, name, 0, is_zarr=True)
     else:
-        _refuse_logged(fs, path)
         for own in fs.ls(path, detail=True):
             if own["name"].rstrip("/") != path and not _is_hidden(own["name"][len(path) :]):
                 yield from _below(fs, own, root, root_name)
@@ -113,7 +114,8 @@ def _is_hidden(relative: str) -> bool:
 
 def _refuse_logged(fs: Any, folder: str) -> None:
     for log, kind in _LOGS.items():
-        if fs.exists(f"{folder}/{log}"):
+        path = f"{folder}/{log}"
+        if fs.isdir(path) and (log != "metadata" or any(map(_ICEBERG_LOG.search, fs.ls(path, detail=False)))):
             raise ValueError(
                 f"{folder} is {kind} table, whose folder may hold parts that were deleted or replaced. Load it with "
                 "its own library and pass the data frame, or pass a list of its current files."

@@ -1,6 +1,7 @@
 """Text files as blocks of whole lines. xopen unpacks them, and chardet names their encoding."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,8 +14,17 @@ from .sources import File
 
 BLOCK_BYTES = 2**22
 HEAD_LINES = 200  # from which a file's layout is worked out
-# Left to choose among all, chardet takes one short list of Western names in seven for Cyrillic or Chinese.
-_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "cp932", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+LONGEST_LINE = 2**25  # bytes
+_HEAD_BYTES = 2**20  # beyond these, a few lines have to do
+_FEWEST_HEAD_LINES = 4
+_MOST_HEAD_LINES = 50_000  # with comments and blank lines
+_LINE_END = re.compile(rb"[\r\n]")
+_NO_ROW = re.compile(rb'\s*[#%]( |%|$)|[\s,;|:"]*$')
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Windows-1252 and its likeliest rivals. Left to choose among all, chardet takes Western names for Greek or Thai.
+_NARROW = ("cp1252", "cp1250", "iso8859-2", "cp1251", "cp1257", "mac-roman", "cp850", "cp932", "gb18030", "cp949")
+_TURKISH = set("ðþýÐÞÝ")  # what Windows-1252 makes of its letters. chardet takes them for Icelandic.
+_MIXED = 0.6  # chardet scores one language at a time, so names from several reach only this share of a rival's score
 
 
 class Span(NamedTuple):
@@ -39,14 +49,32 @@ class Block(NamedTuple):
     def offset_of(self, line: int) -> int:
         return self.offset + sum(map(len, self.data.splitlines(keepends=True)[:line]))
 
+    def place(self, line: int) -> str:
+        """The file and the line's number in it. Earlier lines are counted only now, which keeps reading simple."""
+        earlier = sum(len(block.data.splitlines()) for block in blocks(Span(self.file, 0, self.offset)))
+        return f"{self.file}, line {earlier + line + 1}"
+
     def fault(self, line: int, cause: str) -> ValueError:
-        """Earlier lines are counted only now, which keeps reading in pieces simple."""
-        earlier = (own.data[: self.offset - own.offset] for own in blocks(Span(self.file, 0, self.offset)))
-        return ValueError(f"{self.file}, line {sum(len(own.splitlines()) for own in earlier) + line + 1}: {cause}")
+        return ValueError(f"{self.place(line)}: {cause}")
 
 
-def encoding_of(data: bytes) -> str:
-    return chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+def _likely_encodings(data: bytes, candidates: tuple[str, ...]) -> list[tuple[str, float]]:
+    """The candidates that chardet allows, with their scores, the best first."""
+    ranked = chardet.detect_all(data, ignore_threshold=True, include_encodings=candidates, compat_names=False)
+    return [(found["encoding"], found["confidence"]) for found in ranked if found["encoding"]]
+
+
+def is_western(texts: list[bytes]) -> bool:
+    """Does chardet read these texts, none of which is ASCII, as Windows-1252 does? Many encodings agree on `é`."""
+    data = b" ".join([b"", *texts, b""])
+    western = data.decode("cp1252", "replace")
+    if "\ufffd" in western or _TURKISH & set(western) or not data.decode(errors="ignore").isascii():  # partly UTF-8
+        return False
+    scores = {True: 0.0, False: 0.0}
+    for encoding, score in _likely_encodings(data, _NARROW):
+        agrees = data.decode(encoding, "replace") == western
+        scores[agrees] = max(scores[agrees], score)
+    return scores[True] > scores[False] * (_MIXED if len(texts) > 2 else 1)
 
 
 def shown(data: bytes) -> str:
@@ -60,8 +88,10 @@ def _opened(file: File) -> Iterator[tuple[Any, bool]]:
         with file.open() as raw, xopen(raw, "rb", threads=0) as unpacked:
             stream: Any = unpacked
             # Where a character may hide a delimiter or a line's end, as in UTF-16, lines can be cut only in UTF-8.
-            if file.encoding or b"\0" in stream.peek(512)[:512]:
-                encoding = file.encoding or encoding_of(stream.peek(512)[:512])
+            encoding, top = file.encoding, stream.peek(512)[:512]
+            if not encoding and b"\0" in top:
+                encoding = next((name for name, _ in _likely_encodings(top, ("utf-8", *_WIDE)) if name in _WIDE), None)
+            if encoding:
                 stream = io.BufferedReader(
                     pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8-sig")
                 )
@@ -79,39 +109,69 @@ def blocks(span: Span, size: int | None = None, quoted: bool = False) -> Iterato
     """With `quoted`, a block does not end within quotes."""
     size, offset = size or BLOCK_BYTES, span.start
     with _opened(span.file) as (stream, plain):
-        if plain and offset and span.stop:
-            offset = stream.seek(offset - 1) + len(stream.readline())
+        if plain and offset:
+            stream.seek(offset - 1)
+            offset += len(_rest_of_line(stream, stream.read(1)))
         else:
-            stream.read(offset)
+            for skipped in range(0, offset, BLOCK_BYTES):
+                stream.read(min(BLOCK_BYTES, offset - skipped))
         while data := stream.read(size if span.stop is None else max(0, min(size, span.stop - offset))):
-            data += b"" if data.endswith(b"\n") else stream.readline()
+            if len(rest := _rest_of_line(stream, data)) > LONGEST_LINE:
+                break
+            data += rest
             if quoted and data.count(b'"') % 2:
                 data += _through_quote(stream)
             yield Block(span.file, offset, data)
             offset += len(data)
+        else:
+            return
+    cause = f"the line is longer than the limit of {LONGEST_LINE // 2**20} MB"
+    raise Block(span.file, offset, data).fault(len(data.splitlines()) - 1, cause)
+
+
+def _rest_of_line(stream: Any, before: bytes) -> bytes:
+    """What completes the last line of `before`, or a little more than the longest line if it goes on."""
+    parts, size = [before], 0
+    while not parts[-1].endswith((b"\r", b"\n")) and size <= LONGEST_LINE and (ahead := stream.peek(2**16)):
+        end = _LINE_END.search(ahead)
+        parts.append(stream.read(end.end() if end else len(ahead)))
+        size += len(parts[-1])
+    if parts[-1].endswith(b"\r") and stream.peek(1).startswith(b"\n"):
+        parts.append(stream.read(1))
+    return b"".join(parts[1:])
 
 
 def _through_quote(stream: Any) -> bytes:
-    lines = [stream.readline()]
-    while lines[-1] and not lines[-1].count(b'"') % 2:
-        lines.append(stream.readline())
-    return b"".join(lines)
+    data = bytearray()
+    while len(data) <= LONGEST_LINE and (line := _rest_of_line(stream, b"")):
+        data += line
+        if line.count(b'"') % 2:
+            break
+    return bytes(data)
 
 
 def head(file: File) -> Block:
     """The file's beginning, well past its comments."""
-    parts, count = [], 0
+    parts, lines, rows = [], 0, 0
     for block in blocks(Span(file), 2**15):
         parts.append(block.data)
-        if (count := count + sum(line.lstrip()[:1] not in b"#%" for line in block.lines())) > HEAD_LINES:
+        lines += len(found := block.lines())
+        rows += sum(not _NO_ROW.match(line) for line in found)
+        size = block.offset + len(block.data)
+        enough = HEAD_LINES if size < _HEAD_BYTES else _FEWEST_HEAD_LINES
+        if rows > enough or lines > _MOST_HEAD_LINES or size > 2 * LONGEST_LINE:
             break
     return Block(file, 0, b"".join(parts))
 
 
+def later_blocks(block: Block) -> Iterator[Block]:
+    return blocks(Span(block.file, block.offset + len(block.data)))
+
+
 def spans(file: File, start: int) -> list[Span]:
-    """Parts that can be read independently. A compressed file is one part, and so is one whose lines end in CR."""
-    with _opened(file) as (stream, plain):
-        if not plain or file.size <= start + BLOCK_BYTES or stream.read(start).endswith(b"\r"):
+    """Parts that can be read independently. A compressed file is one part."""
+    with _opened(file) as (_, plain):
+        if not plain or file.size <= start + BLOCK_BYTES:
             return [Span(file, start)]
     step = max(2 * BLOCK_BYTES, file.size // 256)
     return [Span(file, low, low + step) for low in range(start, file.size, step)]

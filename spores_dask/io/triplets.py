@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.array.core import Array
 
-from .columns import Columns, choose, id_names
+from .columns import Columns, choose, id_names, is_rating_name
 from .ids import encode, number
 from .pieces import Parsed, Piece, Shift
 from .sources import File
@@ -24,7 +24,12 @@ class Triplets(NamedTuple):
 
 
 def read_tables(
-    tables: list[Table], files: Sequence[File], chunks: Any, columns: Columns, duplicates: str, ids: tuple[Any, Any]
+    tables: list[Table],
+    files: Sequence[File],
+    chunks: Any,
+    columns: Columns,
+    duplicates: str | None,
+    ids: tuple[Any, Any],
 ) -> tuple[Triplets, str, bool]:
     """The triplets, in words how the tables were understood, and whether they have values."""
     choices = _choices(tables, columns)
@@ -34,10 +39,13 @@ def read_tables(
         for part in table.parts(dict(zip(chosen, (str, str, float), strict=False)))
     ]
     parsed = Parsed(parsers, files, partial(_numbered, ids))
-    row_ids, col_ids, doubts = parsed.ids
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=4)
+    row_ids, col_ids, count, lacks = parsed.ids
+    names = tables[0].names
+    if duplicates is None:  # counts add up, but a 4 and a 5 make no 9
+        duplicates = "error" if names and any(is_rating_name(names[n]) for n in choices[0][2:]) else "sum"
     matrix = parsed.assemble((len(row_ids), len(col_ids)), chunks, (), duplicates, (row_ids, col_ids))
+    if lacks:
+        warnings.warn(f"{lacks}. {count - parsed.used:,} of the table's {count:,} entries are left out.", stacklevel=4)
     labels = [repr(tables[0].names[n]) if tables[0].names else f"column {n}" for n in choices[0]]
     values = f"values from {labels[2]}" if labels[2:] else "each line counts 1"
     roles = f"rows from {labels[0]}, columns from {labels[1]}, {values}"
@@ -45,11 +53,11 @@ def read_tables(
 
 
 def _numbered(given: tuple[Any, Any], facts: Sequence[Any]) -> tuple[Any, list[Shift]]:
-    """The ids of both axes with what to warn of, and where each piece's entries go."""
-    *lists, doubts = zip(*facts, strict=True)
+    """The ids of both axes, the count of entries and what the given ids lack; and where each piece's entries go."""
+    *lists, counts = zip(*facts, strict=True)
     (row_ids, col_ids), tables, lacks = zip(*map(number, lists, given, ("row_ids", "col_ids")), strict=True)
-    warned = [*[own for piece in doubts for own in piece][:1], *filter(None, lacks)]
-    return (row_ids, col_ids, warned), [Shift(rows, cols, any(lacks)) for rows, cols in zip(*tables, strict=True)]
+    summary = row_ids, col_ids, sum(counts), ", and ".join(filter(None, lacks))
+    return summary, [Shift(rows, cols, any(lacks)) for rows, cols in zip(*tables, strict=True)]
 
 
 def with_shared_header(tables: list[Table]) -> list[Table]:
@@ -86,10 +94,10 @@ def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
 
 
 def _piece(chosen: tuple[int, ...], batches: Iterable[Batch]) -> Piece:
-    """Its facts are the row ids and the column ids that its positions refer to, and the doubts."""
+    """Its facts are the row ids and the column ids that its positions refer to, and its count of entries."""
     batches = list(batches)
     # Each column is dropped once it is joined, which matters where one piece is the whole file.
     (rows, row_ids), (cols, col_ids) = (encode([own.columns.pop(n) for own in batches]) for n in chosen[:2])
     values = [np.from_dlpack(own.columns.pop(n)) for n in chosen[2:] for own in batches] or [np.ones(len(rows))]
-    facts = row_ids, col_ids, [doubt for own in batches for doubt in own.doubts][:1]
+    facts = row_ids, col_ids, len(rows)
     return Piece(rows, cols, values[0] if len(values) == 1 else np.concatenate(values), facts)
