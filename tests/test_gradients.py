@@ -60,7 +60,7 @@ def test_every_row_of_the_table_has_the_derivative_that_differences_give():
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
-        (lambda a: abs(a).sum(), [-1, 1, 1, 1]),
+        (lambda a: abs(a).sum(), [-1, 0, 1, 1]),
         (lambda a: da.maximum(a, 0).sum(), [0, 0.5, 1, 1]),
         (lambda a: da.clip(a, 0, 2).sum(), [0, 0.5, 0.5, 0.5]),
         (lambda a: a.max(), [0, 0, 0.5, 0.5]),

@@ -147,19 +147,20 @@ FUNCTIONS = {
     "special.xlog1py": Function("where(equal(a, 0) & equal(b, b), 0, a * library('log1p', b))", absorbs=(0,)),
 }
 
-# At kinks and ties they are JAX's. Those of `where` and `mask` are rules of `lift/derivatives.py`.
+# At a kink or a tie they are the mean of both sides, unless t is 1 or -1: then a counts as just above or below it.
+# Those of `where` and `mask` are rules of `lift/derivatives.py`.
+_ABOVE, _BELOW = "((1 - t) * (a > b) + (1 + t) * (a >= b)) / 2", "((1 + t) * (a < b) + (1 - t) * (a <= b)) / 2"
 _DERIVATIVES = {
     "add": "g; g",  "subtract": "g; -g",  "multiply": "g * b; g * a",  "divide": "g / b; -g * y / b",
     "reciprocal": "-g * y * y",  "negative": "-g",  "square": "2 * g * a",  "sqrt": "g / y / 2",
     "cbrt": "g / y / y / 3",  "cast positive conjugate unless_empty": "g; 0",  "where mask": "0",
     "absorbing": "unless_absorbed(a, g)",  "unless_absorbed": "0; unless_absorbed(a, g)",
     "power float_power": "g * b * power(a, b - not_equal(b, 0)); g * y * log(a + equal(a, 0))",
-    "absolute fabs": "g * where(a >= 0, 1, -1)",
-    "copysign": "g * where(a >= 0, 1, -1) * where(signbit(b), -1, 1); 0",
-    "maximum": "g * ((a > b) + (a >= b)) / 2; g * ((b > a) + (b >= a)) / 2",
-    "minimum": "g * ((a < b) + (a <= b)) / 2; g * ((b < a) + (b <= a)) / 2",
-    "fmax": "g * logical_or(a > b, isnan(b)); g * (1 - logical_or(a > b, isnan(b)))",
-    "fmin": "g * logical_or(a < b, isnan(b)); g * (1 - logical_or(a < b, isnan(b)))",
+    "absolute fabs": "g * (sign(a) + t * equal(a, 0))",
+    "copysign": "g * (sign(a) + t * equal(a, 0)) * where(signbit(b), -1, 1); 0",
+    "maximum": f"g * {_ABOVE}; g * {_BELOW}",  "minimum": f"g * {_BELOW}; g * {_ABOVE}",
+    "fmax": f"g * ({_ABOVE} + not_equal(b, b)); g * ({_BELOW} + not_equal(a, a))",
+    "fmin": f"g * ({_BELOW} + not_equal(b, b)); g * ({_ABOVE} + not_equal(a, a))",
     "sign ceil floor rint trunc round floor_divide": "0; 0",  "heaviside": "0; g * equal(a, 0)",
     "remainder": "g; -g * floor_divide(a, b)",  "fmod": "g; -g * rint((a - y) / b)",
     "exp": "g * y",  "exp2": "g * y * ln2",  "expm1": "g * exp(a)",  "special.exp10": "g * y * ln10",
@@ -171,7 +172,7 @@ _DERIVATIVES = {
     "arcsin": "g / sqrt((1 - a) * (1 + a))",  "arccos": "-g / sqrt((1 - a) * (1 + a))",  "arctan": "g / (1 + a * a)",
     "arcsinh": "g / hypot(a, 1)",  "arccosh": "g / sqrt((a - 1) * (a + 1))",  "arctanh": "g / ((1 - a) * (1 + a))",
     "arctan2": "g * b / (a * a + b * b); -g * a / (a * a + b * b)",
-    "hypot": "g * where(y > 0, a / y, 0.5); g * where(y > 0, b / y, 0.5)",
+    "hypot": "g * where(equal(y, 0), 0, a / y); g * where(equal(y, 0), 0, b / y)",
     "deg2rad radians": "g * (pi / 180)",  "rad2deg degrees": "g * (180 / pi)",
     "special.erf": "2 * g * exp(-a * a) / sqrt(pi)",  "special.erfc": "-2 * g * exp(-a * a) / sqrt(pi)",
     "special.erfinv": "g * exp(y * y) * sqrt(pi) / 2",
@@ -179,13 +180,24 @@ _DERIVATIVES = {
     "special.softplus": "g * expit(a)",  "special.log_expit": "g * expit(-a)",
     "special.ndtr": "g * exp(-a * a / 2) / sqrt(2 * pi)",  "special.ndtri": "g * exp(y * y / 2) * sqrt(2 * pi)",
     "special.log_ndtr": "g * exp(-a * a / 2 - y) / sqrt(2 * pi)",
-    "special.xlogy": "g * log(b); g * a / b",  "special.xlog1py": "g * log1p(b); g * a / (1 + b)",
-    "special.entr": "-g * (log(a) + 1)",  "special.rel_entr": "g * (log(a / b) + 1); -g * a / b",
-    "special.kl_div": "g * log(a / b); g * (1 - a / b)",
+    "special.xlogy": "g * log(b); g * absorbing(a) / b",  "special.xlog1py": "g * log1p(b); g * absorbing(a) / (1 + b)",
+    "special.entr": "-g * (log(a) + 1)",  "special.rel_entr": "g * (log(a / b) + 1); -g * absorbing(a) / b",
+    "special.kl_div": "g * log(a / b); g * (1 - absorbing(a) / b)",
     "special.huber": "g * maximum(absolute(b) - a, 0); g * minimum(maximum(b, -a), a)",
     "special.gammaln": "g * psi(a)",  "special.gamma": "g * y * psi(a)",
     "special.betaln": "g * (psi(a) - psi(a + b)); g * (psi(b) - psi(a + b))",
     "special.psi": "g * zeta(2, a)",  "special.zeta": "; -g * a * zeta(a + 1, b)",
+}
+# These can have a finite value where their slope by the first argument is not finite.
+STEEP = {
+    "sqrt", "cbrt", "power", "float_power", "arcsin", "arccos", "arccosh", "arctan2",
+    "special.entr", "special.rel_entr", "special.kl_div", "special.xlogy", "special.xlog1py",
+}
+# These have no finite value unless all their arguments are finite.
+FINITE_ONLY = {
+    "add", "subtract", "multiply", "negative", "positive", "conjugate", "cast", "square", "sqrt", "cbrt", "absolute",
+    "fabs", "hypot", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "arcsin", "arccos",
+    "arcsinh", "arccosh", "arctanh", "special.log1p", "special.logit", "special.gammaln",
 }
 # fmt: on
 for _names, _formulas in _DERIVATIVES.items():

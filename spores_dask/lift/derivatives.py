@@ -2,21 +2,26 @@
 
 A node's *adjoint* is the derivative of the loss by it, and has the node's own labels, or fewer. The adjoints are made
 in the builder that holds the loss, so equal parts of the loss and of all its gradients are one node.
+
+Where the loss is finite, a zero wins over inf and NaN in each product of the chain rule. Most products cannot meet
+that case, since inf or NaN in a factor would have reached the loss. Only in the others is a factor made `absorbing`.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
+from ..ir.functions import FINITE_ONLY, STEEP
 from ..ir.nodes import FLOAT, Node, Ref, UnknownOperatorError
 from ..ir.zeros import zero_sets
 from .formulas import Term, evaluated
 from .layers import MeaninglessError, depth_first
 from .pushdown import Selecting
+from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign
 
 _TRANSPOSED = {"solve": "solve", "solve_lower": "solve_upper", "solve_upper": "solve_lower"}
 
@@ -30,31 +35,40 @@ class Adjoint(NamedTuple):
 
     term: Term
     guard: Ref | None = None
+    hides: bool = False  # may the node be inf or NaN where the term is zero, although the loss is finite?
+    steep: bool = False  # may the term be inf or NaN, although the loss is finite?
 
 
-def adjoint_of(e: Selecting, loss: Ref, variable: str) -> Adjoint | None:
+class _Loss(NamedTuple):
+    nodes: Collection[int]
+    active: Collection[int]  # those that vary
+    sides: Mapping[int, int]  # of some nodes: 1 if the loss's own comparisons count 0 as positive, -1 if as negative
+
+
+def adjoint_of(e: Selecting, loss: Ref, variable: str, sides: Mapping[int, int]) -> Adjoint | None:
     """None if the loss does not vary with it."""
     below, active = sorted(_below(e, loss.node)), set[int]()
     for at in below:
         node = e.nodes[at]
         if "float" in node.dtype and (_is(node, variable) or any(ref.node in active for ref in node.operands)):
             active.add(at)
-    found, own = defaultdict(list, {loss.node: [Adjoint(Term(e, None))]}), list[Adjoint]()
+    whole = _Loss(set(below), active, sides)
+    found, of_variable = defaultdict(list, {loss.node: [Adjoint(Term(e, None))]}), list[Adjoint]()
     for at in sorted(active, reverse=True):
         if not found[at]:
             continue
         if _is(e.nodes[at], variable):
-            own += found[at]
+            of_variable += found[at]
             continue
-        step = _Step(e, at, _merged(e, found[at]), active.__contains__)
+        step = _Step(e, at, _merged(e, found[at]), whole)
         for ref, share in step.shares():
             if share.term.factor:
                 found[ref.node].append(step.to_operand(ref, share))
-    return _merged(e, own) if own else None
+    return _merged(e, of_variable) if of_variable else None
 
 
 def applied(e: Selecting, adjoint: Adjoint) -> Term:
-    term, guard = adjoint
+    term, guard = adjoint.term, adjoint.guard
     if guard is None:
         return term
     return Term(e, e.masked(term.rest, guard, FLOAT) if term.rest else guard, term.factor)
@@ -75,9 +89,24 @@ def _below(e: Selecting, top: int) -> list[int]:
 
 
 def _merged(e: Selecting, adjoints: list[Adjoint]) -> Adjoint:
-    if len({own.guard for own in adjoints}) == 1:
-        return Adjoint(reduce(add, (own.term for own in adjoints)), adjoints[0].guard)
-    return Adjoint(reduce(add, (applied(e, own) for own in adjoints)))
+    if len({adjoint.guard for adjoint in adjoints}) > 1:
+        adjoints = [_unguarded(e, adjoint) for adjoint in adjoints]
+    # One way on which any inf or NaN would reach the loss is enough to show that there is none.
+    is_exposed = any(not (adjoint.hides or _is_sparse(e, adjoint.term)) for adjoint in adjoints)
+    return Adjoint(
+        reduce(add, (adjoint.term for adjoint in adjoints)),
+        adjoints[0].guard,
+        hides=not is_exposed and any(adjoint.hides for adjoint in adjoints),
+        steep=any(adjoint.steep for adjoint in adjoints),
+    )
+
+
+def _unguarded(e: Selecting, adjoint: Adjoint) -> Adjoint:
+    return adjoint if adjoint.guard is None else adjoint._replace(term=applied(e, adjoint), guard=None, hides=True)
+
+
+def _is_sparse(e: Selecting, term: Term) -> bool:
+    return term.rest is not None and e.is_sparse(term.rest)
 
 
 def _pattern(e: Selecting, top: int) -> Ref:
@@ -99,69 +128,135 @@ def _pattern(e: Selecting, top: int) -> Ref:
 class _Step:
     """Hands one node's adjoint on to its operands. All labels are the node's."""
 
-    def __init__(self, e: Selecting, at: int, adjoint: Adjoint, is_active: Callable[[int], bool]) -> None:
-        self.e, self.node, self.is_active = e, e.nodes[at], is_active
+    def __init__(self, e: Selecting, at: int, adjoint: Adjoint, loss: _Loss) -> None:
+        self.e, self.node, self.loss = e, e.nodes[at], loss
         self.value = Ref(at, tuple(range(len(self.node.shape))))
         # An absent cell absorbs a pole in a product. In a sum of products, the search could take the pole out.
         if self.node.op == "sum" and e.is_sparse(self.value) and self._has_pole(adjoint.term):
             adjoint = guarded(e, adjoint, _pattern(e, at))
-        self.adjoint = adjoint if self.node.operator.elementwise else Adjoint(applied(e, adjoint))
+        self.adjoint = adjoint if self.node.operator.elementwise else _unguarded(e, adjoint)
 
     def shares(self) -> Iterator[tuple[Ref, Adjoint]]:
         """For each operand that varies: its part of the adjoint, not yet summed."""
-        node, g = self.node, self.adjoint.term
+        node = self.node
         if node.op == "mul" and node.operands[0] == node.operands[1]:
-            ref, inner = node.operands[0], self.e.nodes[node.operands[0].node]
-            if getattr(inner.attr, "name", "") in ("absolute", "fabs"):  # as a norm spells it
-                ref = inner.operands[0].relabel(ref.labels)
-            yield ref, self.adjoint._replace(term=2 * g * Term(self.e, ref))
+            yield self._of_square(node.operands[0])
             return
         for n, ref in enumerate(node.operands):
-            if self.is_active(ref.node):
-                share = self._share(n, g)
-                yield ref, share if isinstance(share, Adjoint) else self.adjoint._replace(term=share)
+            if ref.node in self.loss.active:
+                yield ref, self._share(n)
 
     def to_operand(self, ref: Ref, share: Adjoint) -> Adjoint:
         e, sizes = self.e, dict(enumerate(self.node.sizes))
         if len(ref.labels) > len(set(ref.labels)):
-            return Adjoint(self._on_diagonal(ref, share.term))
+            return share._replace(term=self._on_diagonal(ref, share.term), hides=True)
         is_cellwise = self.node.op not in ("lapack", "top")  # otherwise the rule has summed already
         over = {label: size for label, size in sizes.items() if label not in ref.labels and is_cellwise}
         if over:
-            share = Adjoint(applied(e, share).sum(over))
+            share = _unguarded(e, share)
+            # The sum of an empty line is a zero like any other.
+            share = share._replace(term=share.term.sum(over), hides=share.hides or _is_sparse(e, share.term))
         axes = {label: axis for axis, label in enumerate(ref.labels)}
-        return Adjoint(share.term.relabel(axes), share.guard and share.guard.relabel(axes))
+        return share._replace(term=share.term.relabel(axes), guard=share.guard and share.guard.relabel(axes))
 
-    def _share(self, n: int, g: Term) -> Term | Adjoint:
-        node = self.node
+    def _share(self, n: int) -> Adjoint:
+        node, adjoint = self.node, self.adjoint
         match node.op:
             case "add" | "sum" | "copy" | "variable":
-                return g
+                return adjoint
             case "scale":
-                return g * node.attr
+                return adjoint._replace(term=adjoint.term * node.attr)
             case "mul":
-                return g * Term(self.e, node.operands[1 - n])
+                return self._times(Term(self.e, node.operands[1 - n]))
             case "map":
-                return self._of_function(n, g)
+                return self._of_function(n)
+            case "fold" if node.attr == "multiply":
+                return self._times(self._product_of_others())
             case "fold":
-                return g * (self._product_of_others() if node.attr == "multiply" else self._share_of_extreme())
+                return self._times(self._share_of_extreme())._replace(hides=True)
             case "top":
-                return self._of_ranking(g)
+                return adjoint._replace(term=self._of_ranking(adjoint.term), hides=True)
+            case "lapack" if node.attr == "cholesky":
+                return adjoint._replace(term=self._of_cholesky(adjoint.term))
             case "lapack":
-                return self._of_cholesky(g) if node.attr == "cholesky" else self._of_solve(n, g)
+                return adjoint._replace(term=self._of_solve(n, adjoint.term))
         raise UnknownOperatorError(node, "reverse mode")
 
-    def _of_function(self, n: int, g: Term) -> Term | Adjoint:
-        e, name, operands = self.e, self.node.attr.name, self.node.operands
+    def _times(self, factor: Term) -> Adjoint:
+        g = self.adjoint.term
+        if self.adjoint.hides and not is_finite(self.e, factor):
+            g = absorbing_by_parts(g, self.loss.nodes)
+        if self.adjoint.steep and not (factor.rest and self._is_sparse_input(factor.rest)):
+            factor = absorbing_by_parts(factor, self.loss.nodes)
+        return self.adjoint._replace(term=g * factor)
+
+    def _is_sparse_input(self, ref: Ref) -> bool:
+        return self.e.nodes[ref.node].op == "leaf" and self.e.is_sparse(ref)
+
+    def _of_square(self, root: Ref) -> tuple[Ref, Adjoint]:
+        """The square of a norm or of an absolute value is smooth, although they are not."""
+        inner = self.e.nodes[root.node]
+        if name_of(inner) == "sqrt":
+            return inner.operands[0].relabel(root.labels), self.adjoint
+        if name_of(inner) in ("absolute", "fabs"):
+            root = inner.operands[0].relabel(root.labels)
+        return root, self._times(2 * Term(self.e, root))
+
+    def _of_function(self, n: int) -> Adjoint:
+        e, adjoint, name, operands = self.e, self.adjoint, self.node.attr.name, self.node.operands
         if name in ("where", "mask") and n:
             test = "logical_not" if n == 2 else "" if e.nodes[operands[0].node].dtype == "bool" else "cast"
-            return guarded(e, self.adjoint, e.function(test, operands[:1], ("bool",), "bool") if test else operands[0])
-        formulas = self.node.attr.function.derivatives
+            return guarded(e, adjoint, e.function(test, operands[:1], ("bool",), "bool") if test else operands[0])
+        hides = adjoint.hides or name not in FINITE_ONLY
+        if name in ("absorbing", "unless_absorbed"):
+            return adjoint._replace(term=self._derivative(n, adjoint.term), hides=hides)
+        g, slope, is_steep = adjoint.term, self._derivative(n, Term(e, None)), self._is_steep()
+        if (adjoint.hides or is_steep) and not is_finite(e, slope):
+            g = absorbing(g)
+        if adjoint.steep:
+            term = g * absorbing(slope)
+        elif name in ("absolute", "fabs") and slope.rest and slope.rest.node in self.loss.nodes and not self._side():
+            term = times_sign(g, slope.rest)
+        else:
+            term = self._derivative(n, g)  # in the formula's order, in which nothing underflows early
+        is_steep = is_steep and n == 0
+        if is_steep and self._is_norm():  # whose minimum is at 0, so that 0 is among its slopes there
+            rest = Term(e, operands[0]).call("not_equal", 0).call("where", Term(e, term.rest), 0)
+            term, is_steep = rest * term.factor, False
+        return Adjoint(term, adjoint.guard, hides, adjoint.steep or is_steep)
+
+    def _derivative(self, n: int, g: Term) -> Term:
+        e, formulas = self.e, self.node.attr.function.derivatives
         if n >= len(formulas) or not formulas[n]:
-            by = f" by its argument {n + 1}" * bool(formulas)
+            name, by = self.node.attr.name, f" by its argument {n + 1}" * bool(formulas)
             raise DerivativeError(f"Cannot differentiate `{name}`{by}: spores_dask does not know that derivative.")
-        terms = {letter: Term(e, ref) for letter, ref in zip("abc", operands, strict=False)}
-        return g * 0 + evaluated(formulas[n], g=g, y=Term(e, self.value), **terms)
+        terms = {letter: Term(e, ref) for letter, ref in zip("abc", self.node.operands, strict=False)}
+        return g * 0 + evaluated(formulas[n], g=g, y=Term(e, self.value), t=Term(e, None, self._side()), **terms)
+
+    def _side(self) -> int:
+        """Where the first operand counts at a tie with 0: on the side to which a comparison in the loss puts it."""
+        e, (a, *others) = self.e, self.node.operands
+        direction = 1
+        if others and self.node.attr.name != "copysign" and e.constant(others[0]) != 0:
+            if e.constant(a) != 0:
+                return 0
+            a, direction = others[0], -1
+        term = Term(e, a)
+        return (
+            self.loss.sides.get(term.rest.node, 0) * (direction if term.factor > 0 else -direction) if term.rest else 0
+        )
+
+    def _is_steep(self) -> bool:
+        """Whether the function can have a finite value and a slope that is not."""
+        if "power" in self.node.attr.name and (exponent := self.e.constant(self.node.operands[1])) is not None:
+            return 0 < exponent < 1
+        return self.node.attr.name in STEEP
+
+    def _is_norm(self) -> bool:
+        """Whether a steep function is a root of what is never negative."""
+        name, operands = self.node.attr.name, self.node.operands
+        is_root = name in ("sqrt", "cbrt") or ("power" in name and self.e.constant(operands[1]) is not None)
+        return is_root and is_never_negative(self.e, operands[0])
 
     def _share_of_extreme(self) -> Term:
         """Equal values share it equally."""
@@ -205,6 +300,8 @@ class _Step:
         e, node = self.e, self.node
         row, column, made = (ref.labels[0] for ref in node.operands[2:])
         by_side = self._solved(_TRANSPOSED[node.attr], _swapped(node.operands[0], row, column), g, made, row, column)
+        if self.adjoint.hides:  # a system that the loss leaves out may hold NaN
+            by_side = absorbing(g.call("absolute").sum({made: node.summed[0]}).call("unless_absorbed", by_side))
         by_side = Term(e, _swapped(by_side.ref, made, row))
         others = {
             own: size for own, size in enumerate(node.shape) if own != made and own not in node.operands[n].labels

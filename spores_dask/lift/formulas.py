@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.functions import FUNCTIONS
 from ..ir.nodes import FLOAT, RECIPROCAL, Ref
 from .pushdown import Selecting
 
-_TESTS = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "isnan", "signbit", "logical_or"}
+_TESTS = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "signbit"}
 _CONSTANTS = {"pi": math.pi, "ln2": math.log(2), "ln10": math.log(10)}
 _SIMPLE = 1024  # the largest denominator of a number that is kept exact
 
@@ -92,7 +93,7 @@ class Term:
 
 class _Names(dict[str, Any]):
     def __missing__(self, name: str) -> Callable[..., Term]:
-        return partial(self._call, name if hasattr(np, name) else f"special.{name}")
+        return partial(self._call, name if name in FUNCTIONS or hasattr(np, name) else f"special.{name}")
 
     def _call(self, name: str, first: Any, *others: Any) -> Term:
         return self["g"]._term(first).call(name, *others)

@@ -1,8 +1,12 @@
 """Reads the layers that `grad` adds, and finds those between them."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import numpy as np
 from dask.blockwise import Blockwise
 
 from ..compat.dask_internals import declaration
@@ -10,12 +14,17 @@ from ..exceptions import OptimizerWarning
 from ..ir.marks import GRADIENT, VARIABLE, has_variables, unplanned
 from ..ir.nodes import Ref
 from .derivatives import DerivativeError, adjoint_of, applied, guarded
-from .layers import Layers, Reading, depth_first
+from .elementwise import arguments, name_of_function
+from .formulas import Term
+from .layers import Layers, Reading, UnsupportedError, depth_first
 from .pushdown import Selecting
 from .roles import function_of, is_stock
 
 if TYPE_CHECKING:
     from .survey import Survey
+
+# Whether `x <comparison> 0` treats 0 as it does positive numbers, or negative ones.
+_SIDES = {"greater_equal": 1, "less": 1, "greater": -1, "less_equal": -1}
 
 
 def read_variable(layers: Layers, name: str) -> Reading | None:
@@ -31,10 +40,11 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
     if function is not unplanned:
         return None
     (loss, variable, called), described = args, layers.describe(name)
+    compared = _compared_with_zero(layers, loss, variable)
 
     def build(e: Selecting, refs: list[Ref]) -> Ref:
         e.ordered = False
-        if (adjoint := adjoint_of(e, refs[0], variable)) is None:
+        if (adjoint := adjoint_of(e, refs[0], variable, _sides(e, refs[2:], compared.values()))) is None:
             if called:
                 message = (
                     f"The gradient by {called} is zero: the loss does not read it, or only through steps that jump."
@@ -45,7 +55,38 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
         gradient = e.cast(applied(e, adjoint).ref, layers.describe(loss).dtype, described.dtype)
         return gradient.relabel(described.axes)
 
-    return Reading((loss, variable), build, sums=True)
+    return Reading((loss, variable, *compared), build, sums=True)
+
+
+def _compared_with_zero(layers: Layers, loss: str, variable: str) -> dict[str, set[int]]:
+    """The varying arrays that the loss compares with 0, each with the sides to which it puts a 0."""
+
+    def sources(name: str) -> list[str]:
+        return sorted(source for source in layers.dependencies.get(name, ()) if source in layers.layers)
+
+    found, varying = defaultdict(set), {variable}
+    for name in depth_first([loss], sources):
+        if not varying.intersection(sources(name)):
+            continue
+        varying.add(name)
+        layer = layers.layers[name]
+        if isinstance(layer, Blockwise) and (side := _SIDES.get(name_of_function(function_of(layer)) or "")):
+            with suppress(UnsupportedError):
+                first, second = arguments(layer)
+                for (array, indices), (number, _), direction in ((first, second, 1), (second, first, -1)):
+                    is_zero = issubclass(type(number), int | float | np.number) and number == 0
+                    if indices is not None and is_zero and not layers.describe(array).is_hidden:
+                        found[array].add(side * direction)
+    return found
+
+
+def _sides(e: Selecting, refs: list[Ref], sides: Iterable[set[int]]) -> dict[int, int]:
+    """By node. Comparisons that disagree give 0."""
+    found = defaultdict(set)
+    for ref, of_array in zip(refs, sides, strict=True):
+        if (term := Term(e, ref)).rest:
+            found[term.rest.node].update(side if term.factor > 0 else -side for side in of_array)
+    return {at: sum(of_node) for at, of_node in found.items()}
 
 
 def differentiated(survey: "Survey") -> set[str]:
