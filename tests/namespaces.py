@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+
+from .launching import SSHD, make_ssh_keys, until
 
 
 class UnavailableError(Exception):
@@ -29,17 +32,53 @@ class Hosts(ExitStack):
         return self
 
     def start(self, host, *command, **options):
-        home = self.folder / str(host)
-        home.mkdir(exist_ok=True)
-        environment = os.environ | dict.fromkeys(
-            ("TMPDIR", "XDG_CACHE_HOME", "HOME", "DASK_SPORES__CACHE_DIR"), str(home)
-        )
+        environment = os.environ | self._folders(host)
         process = subprocess.Popen(
-            ["ip", "netns", "exec", self.names[host], *command], env=environment, cwd=home, **options
+            ["ip", "netns", "exec", self.names[host], *map(str, command)],
+            env=environment,
+            cwd=environment["HOME"],
+            **options,
         )
         self.callback(process.wait)
         self.callback(process.kill)
         return process
+
+    def start_sshd(self, hosts, set_up="true", **environment):
+        """Starts OpenSSH's server on those hosts. Returns a client's configuration, which calls them host1 and so on.
+
+        `set_up` is a command that runs first on each, among mounts of that host alone.
+        """
+        if not SSHD.exists():
+            raise UnavailableError("OpenSSH's `sshd` is not installed")
+        key, config = make_ssh_keys(self.folder, {f"host{n}": (self.addresses[n], 22) for n in hosts})
+        for n in hosts:
+            variables = " ".join(f'"{name}={value}"' for name, value in (self._folders(n) | environment).items())
+            options = [f"ListenAddress={self.addresses[n]}", f"HostKey={key}", f"AuthorizedKeysFile={key}.pub"]
+            options += ["StrictModes=no", "PasswordAuthentication=no", "PidFile=none", f"SetEnv={variables}"]
+            script = f'mount -t tmpfs none /run && mkdir -m 755 /run/sshd && {set_up} && exec "$@"'
+            self.start(n, "sh", "-c", script, "sh", SSHD, "-D", "-f", os.devnull, *(f"-o{o}" for o in options))
+        until(lambda: all(self.listening(n) for n in hosts))
+        return config
+
+    def listening(self, host):
+        """The address and port of each TCP socket that listens on the host."""
+        table = subprocess.check_output(["ip", "netns", "exec", self.names[host], "ss", "-Hltn"], text=True)
+        return sorted(line.split()[3] for line in table.splitlines())
+
+    def pids(self, host):
+        return list(map(int, subprocess.check_output(["ip", "netns", "pids", self.names[host]]).split()))
+
+    def _folders(self, host):
+        home = self.folder / str(host)
+        home.mkdir(exist_ok=True)
+        names = "TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME", "HOME", "DASK_SPORES__CACHE_DIR"
+        return dict.fromkeys(names, str(home))
+
+    def _end_processes(self):
+        for host in range(len(self.names)):
+            for pid in self.pids(host):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
     def shape(self, delay_ms, megabits):
         """Slows what every host receives, as far as this kernel can. Returns whether there is a delay, and a limit."""
@@ -63,6 +102,7 @@ class Hosts(ExitStack):
         for name in (hub, *self.names):
             ip(f"netns add {name}")
             self.callback(ip, f"netns delete {name}")
+        self.callback(self._end_processes)
         ip(f"-n {hub} link add name hub up type bridge")
         for n, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
             ip(f"-n {hub} link add name port{n} up master hub type veth peer name eth0 netns {name}")

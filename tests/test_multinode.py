@@ -2,8 +2,11 @@ import json
 import subprocess
 import sys
 
+import dask
+import psutil
 import pytest
 
+from .launching import ROOT, until
 from .namespaces import Hosts, UnavailableError
 
 CLIENT = """
@@ -85,3 +88,48 @@ def test_a_fit_over_slow_links_survives_a_killed_worker_and_one_that_is_cut_off(
         pytest.skip(str(reason))
     print("traffic over the prediction:", ratio)
     assert same and left == 1 and 0.5 < ratio < 2
+
+
+OVER_SSH = """
+import spores_dask as sd
+with sd.connect() as client:
+    print(*sorted(worker["host"] for worker in client.scheduler_info()["workers"].values()))
+    print(client.submit(abs, -3).result())
+"""
+
+
+def test_a_cluster_over_openssh_listens_on_one_address_a_host_and_ends_when_it_is_cut_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    environment = {"PYTHONPATH": ROOT, "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir")}
+    pipes = {"stdout": subprocess.PIPE, "text": True}
+    try:
+        with Hosts(3, tmp_path) as hosts:
+            config = hosts.start_sshd([1, 2], DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP="11s", **environment)
+            command = "-m", "spores_dask", "cluster", "--ssh-config", config, "--hosts", "host1", "host2"
+            launcher = hosts.start(0, sys.executable, *command, **pipes)
+            assert f"tls://{hosts.addresses[1]}:8786, with 1 worker" in launcher.stdout.readline()
+            client = hosts.start(0, sys.executable, "-c", OVER_SSH, **pipes)
+            assert client.communicate(timeout=240)[0].split() == [hosts.addresses[2], "3"]
+
+            assert hosts.listening(0) == []
+            on_head = [socket for socket in hosts.listening(1) if not socket.startswith("127.0.0.1:")]
+            assert on_head == [f"{hosts.addresses[1]}:22", f"{hosts.addresses[1]}:8786"]
+            assert [socket.split(":")[0] for socket in hosts.listening(2)] == [hosts.addresses[2]] * 3
+            assert not [path for n in "12" for path in (tmp_path / n).rglob("*") if _holds_a_key(path)]
+
+            hosts.cut_off(0)
+            until(lambda: all(_is_sshd_or_gone(pid) for n in (1, 2) for pid in hosts.pids(n)))
+            assert not [path for n in "12" for path in (tmp_path / n).glob("spores-dask-*")]
+    except UnavailableError as reason:
+        pytest.skip(str(reason))
+
+
+def _holds_a_key(path):
+    return path.is_file() and b"PRIVATE KEY" in path.read_bytes()
+
+
+def _is_sshd_or_gone(pid):
+    try:
+        return psutil.Process(pid).name().startswith("sshd")
+    except psutil.NoSuchProcess:
+        return True

@@ -28,7 +28,7 @@ from distributed.comm import CommClosedError, connect, get_address_host
 
 from ..version import BUILD
 from .credentials import Credentials, new_key_pair, security_of
-from .servers import Scheduler, nanny_options
+from .servers import Scheduler, nanny_options, print_logs_from
 
 MARK = "spores-dask report: "  # A login script may print other lines.
 HOLD = "spores_hold"  # The scheduler runs for as long as the connection that sent this stays open.
@@ -123,10 +123,11 @@ class Session:
             lifeline = await connect(address, **security_of(credentials).get_connection_args("worker"))
         except OSError as error:
             raise OSError(f"It cannot reach the scheduler at {address}: {error.__cause__ or error}") from None
+        ip = get_address_host(lifeline.local_address)
         for _ in range(orders.workers):
             threads = orders.threads or max(1, CPU_COUNT // orders.workers)
-            options = nanny_options(get_address_host(lifeline.local_address), credentials, orders.workers, threads)
-            self._nannies.append(Nanny(address, silence_logs=logging.WARNING, **options))
+            options = nanny_options(ip, credentials, orders.workers, threads, logging.WARNING)
+            self._nannies.append(Nanny(address, **options))
         await asyncio.gather(*self._nannies)
         self._report(ready=True)
         with suppress(CommClosedError):
@@ -161,7 +162,7 @@ def site_credentials(authority: str, certificate: str, key: str) -> Credentials:
 
 
 def main() -> None:
-    logging.getLogger("distributed").setLevel(logging.WARNING)
+    print_logs_from(logging.WARNING)
     if parent := dask.config.get("temporary-directory", None):
         os.makedirs(parent, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="spores-dask-", dir=parent, ignore_cleanup_errors=True) as folder:

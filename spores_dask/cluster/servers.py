@@ -70,7 +70,8 @@ class Scheduler(distributed.Scheduler):
 class Worker(distributed.Worker):
     """A worker in a process of its own, under a nanny."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, silence_logs: int, **kwargs: Any) -> None:
+        print_logs_from(silence_logs)
         # A terminal signals all of its processes. The nanny's process hears that too, and stops this one in order.
         for name in ("SIGINT", "SIGHUP"):
             if hasattr(signal, name):
@@ -86,7 +87,15 @@ class Worker(distributed.Worker):
         return not ("during heartbeat" in str(record.msg) and self.status.name in ("closing", "closed"))
 
 
-def nanny_options(host: str, credentials: Credentials | None, workers: int, threads: int) -> dict[str, Any]:
+def print_logs_from(level: int) -> None:
+    """Sets the level for the rest of this process. Dask's `silence_logs` ends before a server has closed."""
+    for handler in logging.getLogger("distributed").handlers:
+        handler.setLevel(level)
+
+
+def nanny_options(
+    host: str, credentials: Credentials | None, workers: int, threads: int, log_level: int
+) -> dict[str, Any]:
     """The options of each `distributed.Nanny` on a machine that has `workers` of them."""
     return {
         "worker_class": Worker,
@@ -94,6 +103,7 @@ def nanny_options(host: str, credentials: Credentials | None, workers: int, thre
         "security": security_of(credentials),
         "nthreads": threads,
         "memory_limit": MEMORY_LIMIT // workers,
+        "silence_logs": log_level,
     }
 
 
@@ -108,7 +118,7 @@ def local_cluster(
 ) -> distributed.SpecCluster:
     """A cluster on loopback. It is Dask's `LocalCluster`, but that takes no other class of scheduler."""
     scheduler = {"host": LOOPBACK, "port": port, "credentials": credentials, "dashboard": dashboard}
-    options = nanny_options(LOOPBACK, credentials, workers, threads) | {"silence_logs": log_level}
+    options = nanny_options(LOOPBACK, credentials, workers, threads, log_level)
     nanny = {"cls": distributed.Nanny, "options": options}
     return distributed.SpecCluster(
         scheduler={"cls": Scheduler, "options": scheduler},
