@@ -58,8 +58,8 @@ class Operands:
         return cls(settled(make_array(X.dask, X.name, chunks, empty_meta(2, float, True)))[0], size.rank)
 
     @classmethod
-    def read(cls, path: Any, rank: int = 20, for_stock: bool = True) -> "Operands":
-        X = read_matrix(path).astype(float)
+    def read(cls, path: Any, rank: int = 20, for_stock: bool = True, **reading: Any) -> "Operands":
+        X = read_matrix(path, **reading).astype(float)
         return cls(settled(X.rechunk(_STOCK_CHUNK) if for_stock else X)[0], min(rank, *X.shape))
 
     @cached_property

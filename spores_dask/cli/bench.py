@@ -26,7 +26,7 @@ from ..cost.machine import current_machine
 from ..io.atomic import check_outputs
 from ..io.files import find_parts
 from . import two_dasks
-from .options import add_overwrite, add_scheduler, positive
+from .options import add_overwrite, add_reading, add_scheduler, positive, reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare two saved runs instead; exits with 1 on a regression",
     )
     add_scheduler(parser)
+    add_reading(parser, "of --data: the row, the column and the value")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -89,7 +90,10 @@ def run(options: argparse.Namespace) -> int:
     with connected(options.scheduler):
         data, shared = "own operands", None
         if points or trains or not all(case.source for case in cases):
-            shared = Operands.read(options.data) if options.data else Operands.generate(SIZES[options.size])
+            if options.data:
+                shared = Operands.read(options.data, **reading(options)._asdict())
+            else:
+                shared = Operands.generate(SIZES[options.size])
             data = (
                 f"{Path(options.data).name if options.data else options.size}, {' x '.join(map(str, shared.X.shape))}"
             )

@@ -15,7 +15,19 @@ from ..bench.runner import SIDES, median_seconds
 from ..io.atomic import check_outputs
 
 _AGES = ("old", "new")
-_PASSED_ON = ("size", "data", "repeats", "baseline_limit", "default", "scheduler")
+_PASSED_ON = (
+    "size",
+    "data",
+    "repeats",
+    "baseline_limit",
+    "default",
+    "scheduler",
+    "format",
+    "delimiter",
+    "decimal",
+    "encoding",
+    "duplicates",
+)
 
 
 def run(options: argparse.Namespace, prefix: str) -> int:
@@ -61,6 +73,10 @@ def _run_in(choice: str, python: str, prefix: str, names: list[str], options: ar
     flags = [f"--{name.replace('_', '-')}={own}" for name in _PASSED_ON if (own := getattr(options, name)) is not None]
     flags += [f"--include={path}" for path in options.include]
     flags += [f"--{name}" for name in ("peers", "overwrite") if getattr(options, name)]
+    if options.header is not None:
+        flags.append("--header" if options.header else "--no-header")
+    if options.columns:
+        flags += ["--columns", *options.columns]
     command = [python, "-P", "-m", "spores_dask", "bench", *flags, f"--out={prefix}.json", "--", *names]
     print(f"Running with {choice}", file=sys.stderr)
     began = datetime.datetime.now().replace(microsecond=0).isoformat()
