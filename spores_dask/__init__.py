@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .api.enabled import enabled
 from .api.enabled import install as _install_hook
 from .compat.patches import apply_patches as _apply_patches
-from .exceptions import CancellationWarning, OptimizerWarning, PoorFitWarning, TracingError
+from .exceptions import AccuracyError, CancellationWarning, OptimizerWarning, PoorFitWarning, TracingError
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -45,7 +45,15 @@ _MODULES = {
     "report.plan": ("Plan",),
     "tracing.decorator": ("function",),
 }
-__all__ = ["CancellationWarning", "OptimizerWarning", "PoorFitWarning", "TracingError", "__version__", "enabled"]
+__all__ = [
+    "AccuracyError",
+    "CancellationWarning",
+    "OptimizerWarning",
+    "PoorFitWarning",
+    "TracingError",
+    "__version__",
+    "enabled",
+]
 __all__ += [name for names in _MODULES.values() for name in names]
 
 # All that importing changes in other libraries. docs/pipelines.md says why.

@@ -96,8 +96,8 @@ def test_scipy_chunks_on_the_cluster_that_are_declared_dense(client):
 
 def test_a_worker_without_the_package_or_with_another_version_says_so(client):
     total = to_dask(random_sparse((9, 9)), 9).sum()
-    client.run(exec, "import spores_dask.version as v; v.VERSION = '0.0'", {})
-    with pytest.raises(RuntimeError, match=r"This worker has spores_dask 0\.0"):
+    client.run(exec, "import spores_dask.version as v; v.BUILD = v.VERSION + '+other'", {})
+    with pytest.raises(RuntimeError, match=r"This worker has spores_dask [\d.]+\+other"):
         sd.compute(total)
     client.run(
         exec,

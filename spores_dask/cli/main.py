@@ -9,20 +9,21 @@ from collections.abc import Sequence
 
 from distributed import KilledWorker
 
-from ..version import VERSION
+from ..exceptions import AccuracyError
+from ..version import BUILD
 from . import bench, cluster, evaluate, explain, fit, predict
 from .options import as_flags
 
 MISTAKE, INTERRUPTED = 2, 130
-# A worker with another version of this package raises a RuntimeError.
-_MISTAKES = ValueError, OSError, MemoryError, ImportError, RuntimeError, KilledWorker
+# A worker with other code than ours raises a RuntimeError.
+_MISTAKES = ValueError, OSError, MemoryError, ImportError, RuntimeError, KilledWorker, AccuracyError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="spores-dask", description="Sparse machine learning on Dask, at hand-fused speed."
     )
-    parser.add_argument("--version", action="version", version=f"spores-dask {VERSION}")
+    parser.add_argument("--version", action="version", version=f"spores-dask {BUILD}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in (fit, predict, evaluate, explain, cluster, bench):
         name = command.__name__.rpartition(".")[2]

@@ -1,6 +1,6 @@
 """The function that Dask calls for each of our tasks, in a form that any worker can unpickle.
 
-A worker that lacks this package, or has another version, must say so in the task's own error. It could
+A worker that lacks this package, or has other code, must say so in the task's own error. It could
 not if unpickling the task already failed. So across processes the function travels by value and the
 job as bytes.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..version import VERSION
+from ..version import BUILD
 from .jobs import run_job
 from .program import Job
 
@@ -38,18 +38,20 @@ def run(job: Packed | bytes, *arguments: Any) -> Any:
     return run_job(job.job if isinstance(job, Packed) else _unpack(job), *arguments)
 
 
-def _by_value(version: str, module: str, name: str) -> Callable[..., Any]:
+def _by_value(build: str, module: str, name: str) -> Callable[..., Any]:
     def spores_task(*arguments: Any, **keywords: Any) -> Any:
         import importlib
 
         try:
-            from spores_dask.version import VERSION as installed
+            version = importlib.import_module("spores_dask.version")
         except ImportError as error:
-            message = f"spores_dask is not installed on this worker ({error}). Install spores-dask {version} there."
+            message = f"spores_dask is not installed on this worker ({error}). Install spores-dask {build} there."
             raise RuntimeError(message) from None
-        if installed != version:
+        installed = getattr(version, "BUILD", version.VERSION)  # Before 0.3.0 there was no digest.
+        if installed != build:
             raise RuntimeError(
-                f"This worker has spores_dask {installed}, but the client has {version}. They must match."
+                f"This worker has spores_dask {installed}, but the client has {build}. They must run the same code. "
+                "Start the cluster again after a change; `spores-dask cluster --install` puts this build on its hosts."
             )
         return getattr(importlib.import_module(module), name)(*arguments, **keywords)
 
@@ -63,7 +65,7 @@ class Portable:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._pickled = cloudpickle.dumps(_by_value(VERSION, function.__module__, function.__name__))
+        self._pickled = cloudpickle.dumps(_by_value(BUILD, function.__module__, function.__name__))
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._function(*arguments, **keywords)
