@@ -717,7 +717,7 @@ def test_a_closure_and_an_import_are_noticed(monkeypatch):
         assert_same(f(v), v * scale + settings.shift)
 
 
-def test_generators_and_iterators_move_on_but_dasks_draws_are_frozen():
+def test_generators_and_iterators_move_on():
     def results(decorate):
         rng, batches = np.random.default_rng(0), iter(range(10))
         np.random.seed(0)
@@ -726,8 +726,6 @@ def test_generators_and_iterators_move_on_but_dasks_draws_are_frozen():
         return np.array(dask.compute([f(v, 2) for f in functions for _ in range(3)]))
 
     assert_same(results(sd.function), results(lambda f: f))
-    noisy = sd.function(lambda a: a + da.random.random(8))
-    assert_same(noisy(v), noisy(v))
 
 
 def test_threads_trace_at_once():

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import dask.array as da
+import scipy.sparse
 from dask.array.core import Array, elemwise
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -66,6 +67,11 @@ def has_dask_form(function: Any) -> bool:
     return module is not None and module is not function
 
 
+def dasks_generators() -> Any:
+    """What holds the state of functions such as `da.random.normal`."""
+    return getattr(da.random, "_cached_states", None)
+
+
 def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
     """Where the index is a Dask array, Dask answers one that is out of range with some other item."""
     layers = dict(graph.layers)
@@ -75,6 +81,16 @@ def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
         elif isinstance(layer, MaterializedLayer) and any(map(_gathers, layer.values())):  # an assignment's copies
             tasks = {key: _checked(task) if _gathers(task) else task for key, task in layer.items()}
             layers[name] = MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
+    return HighLevelGraph(layers, graph.dependencies)
+
+
+def with_sliceable_sources(graph: HighLevelGraph) -> HighLevelGraph:
+    """Dask slices a SciPy operand into chunks, which formats such as that of `scipy.sparse.eye` do not allow."""
+    layers = dict(graph.layers)
+    for name, layer in graph.layers.items():
+        source = layer.get(name) if name.startswith("original-") else None
+        if scipy.sparse.issparse(source) and source.ndim == 2 and source.format not in ("csr", "csc"):  # type: ignore[union-attr]
+            layers[name] = MaterializedLayer({name: source.tocsr()}, layer.annotations)  # type: ignore[union-attr]
     return HighLevelGraph(layers, graph.dependencies)
 
 

@@ -142,6 +142,11 @@ def plain_types(operation: Operation, result: Any) -> list[type] | None:
     return list(map(type, plain))
 
 
+def fails_everywhere(operation: Operation) -> bool:
+    """Do both NumPy and SciPy refuse it? For a `csr_matrix`, `*` takes other shapes than for an array."""
+    return trial(operation, as_dense=True) is None and trial(operation, as_dense=False) is None
+
+
 def trial(operation: Operation, as_dense: bool) -> list[Any] | None:
     """The results on samples, or None if it fails. Equal sizes stay equal, and others stay different."""
     sizes: dict[Any, int] = {0: 0, 1: 1}

@@ -29,9 +29,9 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
     shapes, chunks and dtypes of its arrays, the types of its numbers, and the values of its other arguments.
     It may not branch on the value of an array or a float. A number whose value it needs, as an axis or for
     `math.sqrt`, joins the signature. It runs again when a global, a closure or an attribute that it reads has
-    changed. Draws from `dask.array.random`, the clock and files are frozen. NumPy and SciPy arguments keep their
-    own meaning, unless `f` does to them what only Dask can. If it does what a trace cannot repeat, such as changing
-    an argument, it runs as written at every call.
+    changed, and at every call if it draws random numbers or reads the clock or a file. NumPy and SciPy arguments keep
+    their own meaning, unless `f` does to them what only Dask can. If it does what a trace cannot repeat, such as
+    changing an argument, it runs as written at every call.
     """
     if not callable(f):
         raise TypeError(f"function decorates a callable, but was given {type(f).__name__}")

@@ -33,6 +33,7 @@ from ..runtime.chunks import is_sparse
 from .agreement import (
     Operation,
     computes_in_double,
+    fails_everywhere,
     is_basic,
     is_listed,
     is_listed_index,
@@ -40,7 +41,6 @@ from .agreement import (
     kind_of,
     leaves,
     plain_types,
-    trial,
 )
 from .placeholders import placeholder
 from .recording import Recording
@@ -115,6 +115,13 @@ class Eager(ArrayLikeNumpy):
         if asks_for_user(sys._getframe(1)):
             self.recording.doubt = f"sets an array's `{name}`"
         super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        frame = sys._getframe(1)
+        is_shown = "print" in frame.f_code.co_names or frame.f_globals.get("__name__") == "logging"
+        if asks_for_user(frame) and not is_shown:
+            self.recording.difference = "makes text of an array"
+        return super().__repr__()
 
     def _trusted_type(self, question: str) -> type:
         self.recording.is_ambiguous |= self.recording.has_converted
@@ -233,7 +240,7 @@ def _apply(operation: Operation) -> Any:
     try:
         result = operation.run(lambda own: plain.get(id(own), own))
     except Exception:
-        if is_checked and not (is_listed(operation) and trial(operation, as_dense=True) is None):
+        if is_checked and not (is_listed(operation) and fails_everywhere(operation)):
             recording.difference = difference
         raise
     types: list[type] | None = [Array] * len(leaves(result))

@@ -20,6 +20,7 @@ from ..compat.dask_internals import become, snapshot
 from .reach import IMMUTABLE, Reach, is_table, variables_of
 from .trees import value_key
 
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _MISSING: Any = object()
 _SMALL_BYTES = 2**14  # below this, copying the bytes takes less time than calling a ufunc
 Watch = tuple[Callable[[], bool], Callable[[], Any]]  # is a place as it was, and how to put it back
@@ -68,10 +69,13 @@ def _watch_contents(value: Any) -> Watch | None:
     if isinstance(value, np.ndarray | bytearray | memoryview | array.array) and np.asarray(value).flags.writeable:
         before = (memory := np.asarray(value)).copy("K")
         return partial(_have_equal_bits, memory, before), partial(np.copyto, memory, before)
-    if isinstance(value, np.random.BitGenerator | np.random.RandomState) or type(value) is random.Random:
+    if isinstance(value, np.random.BitGenerator | np.random.RandomState) or _is_seeded_random(value):
         state, put = (getattr(value, name) for name in ("__getstate__", "__setstate__"))
         before = pickle.dumps(state())
         return lambda: pickle.dumps(state()) == before, partial(put, copy.deepcopy(state()))
+    if isinstance(value, np.random.SeedSequence):
+        before = value.state
+        return lambda: value.n_children_spawned == before["n_children_spawned"], partial(value.__init__, **before)  # type: ignore[misc]
     if is_table(value):
         before = tokenize(value)
         return lambda: tokenize(value) == before, lambda: None
@@ -81,6 +85,10 @@ def _watch_contents(value: Any) -> Watch | None:
         refill: Any = value.update if isinstance(value, dict | set) else value.extend
         return lambda: _are_same(_items(value), items), lambda: (value.clear(), refill(before))
     return None
+
+
+def _is_seeded_random(value: Any) -> bool:
+    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
 
 
 def _put(owner: Any, name: str, value: Any) -> None:

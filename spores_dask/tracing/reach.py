@@ -23,13 +23,13 @@ from .trees import attributes
 IMMUTABLE = NUMBERS | {type(None), bool, complex, str, bytes, np.bool_, np.ufunc, object, CodeType}
 # A *glance*, as `log.append(...)` or `table.shape`, tells nothing of what a list or an array holds.
 _GLANCES = {"append", "extend", "add", "shape", "ndim", "size", "dtype"}
-_OUR_STACK = {"spores_dask", "dask", "numpy", "scipy", "sparse"}
+OUR_STACK = {"spores_dask", "dask", "numpy", "scipy", "sparse"}
 # Their objects change all the time, and hold nothing that a result is made from.
-_SERVICES = {"logging", "threading", "asyncio", "concurrent", "multiprocessing", "unittest", "distributed", "tqdm"}
+SERVICES = {"logging", "threading", "asyncio", "concurrent", "multiprocessing", "unittest", "distributed", "tqdm"}
 # These names, and all packages but the plain ones, may read an attribute that own code does not mention.
 _REFLECTION = {"getattr", "hasattr", "vars", "type", "__dict__", "__class__", "__getattribute__", "asdict", "astuple"}
 _PLAIN = {"builtins", "types", "math", "functools", "itertools", "dataclasses", "reprlib", "time", "warnings"}
-_PLAIN |= _OUR_STACK | _SERVICES | {"argparse"}
+_PLAIN |= OUR_STACK | SERVICES | {"argparse"}
 _PLAIN_BASES = (
     "abc.",
     "typing.",
@@ -44,7 +44,10 @@ _IS_HEAP_TYPE = 1 << 9  # such a class claims to be a builtin if `exec` made it
 class Reach:
     """The objects that can be reached from `roots`, and the variables that lead to them."""
 
-    def __init__(self, roots: Iterable[Any], home: str, is_reflective: bool = False) -> None:
+    def __init__(
+        self, roots: Iterable[Any], home: str, is_reflective: bool = False, ignored: Iterable[Any] = ()
+    ) -> None:
+        self._ignored = set(map(id, ignored))
         self.home, self.is_reflective = home, is_reflective  # if so, every attribute counts as mentioned
         self.objects: dict[int, Any] = {}
         self.variables: dict[int, tuple[Any, set[str] | None]] = {}  # an owner and its names, or None for all
@@ -60,14 +63,16 @@ class Reach:
                 pending = [value for owner in self._owners for value in self._attributes(owner) if self._is_new(value)]
 
     def _is_new(self, value: Any) -> bool:
-        is_service = isinstance(value, io.IOBase) or package(type(value).__module__) in _SERVICES
-        return type(value) not in IMMUTABLE and id(value) not in self.objects and not is_service
+        is_service = isinstance(value, io.IOBase) or package(type(value).__module__) in SERVICES
+        return (
+            type(value) not in IMMUTABLE
+            and id(value) not in self.objects
+            and id(value) not in self._ignored
+            and not is_service
+        )
 
     def _is_own(self, value: Any) -> bool:
-        name = _module_of(value)
-        file = getattr(sys.modules.get(name), "__file__", None) or ""
-        is_installed = package(name) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
-        return package(name) not in _OUR_STACK and (package(name) == self.home or not is_installed)
+        return is_own_module(_module_of(value), self.home)
 
     def _held(self, value: Any) -> Iterable[Any]:
         is_own, classes = self._is_own(value), (value if isinstance(value, type) else type(value)).__mro__[:-1]
@@ -118,8 +123,11 @@ class Reach:
 
     def _attributes(self, owner: Any) -> list[Any]:
         held = variables_of(owner)
-        if isinstance(owner, ModuleType | type) and not self._is_own(owner):  # these are followed, but not watched
-            found = [held[name] for name in self.mentioned.keys() & held.keys()]
+        if isinstance(owner, ModuleType | type) and not self._is_own(owner):
+            names = self.mentioned.keys() & held.keys()
+            found = [held[name] for name in names]
+            if package(_module_of(owner)) not in _PLAIN:  # a library's settings
+                self._read(owner, {name: False for name in names if not callable(held[name])})
             # A module's function matters only if it is a method, as those of NumPy's global generator are.
             return [getattr(x, "__self__", 0) if callable(x) and type(owner) is ModuleType else x for x in found]
         if self.is_reflective:
@@ -164,17 +172,30 @@ def variables_of(owner: Any) -> Mapping[str, Any]:
     return owner if type(owner) is dict else vars(owner) if isinstance(owner, (type, ModuleType)) else attributes(owner)
 
 
+def is_own_module(name: str, home: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_installed = package(name) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+    return package(name) not in OUR_STACK and (package(name) == home or not is_installed)
+
+
+def reach_of(f: Any, others: Iterable[Any], ignored: Iterable[Any] = ()) -> Reach:
+    """What a function can read, given these objects too."""
+    return Reach([f, *others], package(getattr(getattr(f, "func", f), "__module__", None)), ignored=ignored)
+
+
 def is_table(value: Any) -> bool:
     """Those of pandas change their own caches when they are read."""
     return package(type(value).__module__) == "pandas" and hasattr(value, "to_numpy")
 
 
-def package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+def package(module: Any) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 def _module_of(value: Any) -> str:
     if isinstance(value, FunctionType | ModuleType):  # a decorator's wrapper has the `__module__` of what it wraps
         return (value.__globals__ if isinstance(value, FunctionType) else vars(value)).get("__name__", "")
     kind = value if isinstance(value, type) else type(value)
+    if not isinstance(kind.__module__, str):  # the class of Cython's functions has a descriptor there
+        return "builtins"
     return "" if kind.__module__ == "builtins" and kind.__flags__ & _IS_HEAP_TYPE else kind.__module__

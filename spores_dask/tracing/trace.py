@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -15,13 +14,15 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..api.enabled import suspended
 from ..compat.dask_internals import snapshot
-from ..compat.stand_ins import literals, with_checked_indices
+from ..compat.stand_ins import literals
 from ..exceptions import OptimizerWarning, TracingError
 from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array
-from .eager import STALE, eager
+from .checks import STALE_USE, guarded, is_stale
+from .eager import eager
+from .influences import Influences
 from .outside import Outside
 from .placeholders import placeholder, refuse, with_placeholders_apart
-from .reach import Reach, package
+from .reach import Reach, reach_of
 from .recording import MOST_CELLS, Recording
 from .scalars import Number, as_array, is_integer, without_numbers
 from .trees import Structure, fixed_parts, flatten, mapped, unflatten
@@ -33,7 +34,7 @@ _TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a stand-in cannot notice
 
 class Trace(NamedTuple):
     fixed: frozenset[int]  # the leaves whose values it holds for
-    outside: list[Outside] | None  # None if the function changed that itself
+    outside: list[Outside] | None  # None if the next run may differ whatever stays the same
     recording: Recording
     inputs: dict[str, int]  # the slot of each placeholder in the graph
     graph: HighLevelGraph
@@ -51,17 +52,18 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
     integers, as_arrays = {at for at in numbers if is_integer(type(call.leaves[at]))}, set[int]()
     in_memory = [leaf for leaf in call.given if is_array(leaf) and not isinstance(leaf, Array)]
     while True:
-        outside, recording = Outside(_reach(call)), Recording(len(call.leaves))
+        influences, recording = Influences(_reach(call)), Recording(len(call.leaves))
+        outside = influences.outside
         recording.has_converted = bool(outside.reach.names & _TO_DASK)
         # What a run takes from an iterator cannot be put back.
         if outside.has_iterator or _asks_type(call, outside.reach):
             fixed |= numbers
         try:
-            made = _run(call, fixed, as_arrays, outside, recording)
+            made = _run(call, fixed, as_arrays, influences, recording)
             if not recording.needed and not recording.objection():
                 return made
         except Exception as error:
-            outside.restore()
+            influences.restore()
             lacking = error.obj if isinstance(error, AttributeError) and hasattr(Array, error.name or "") else None
             if type(lacking) is Number and lacking.sources.keys() - as_arrays:
                 as_arrays.update(lacking.sources)  # as in `n.astype(float)`
@@ -75,14 +77,14 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
                 _check_as_written(doubt, recording, in_memory, outside)
                 return None
         else:
-            outside.restore()
+            influences.restore()
             if not recording.needed:
                 _check_as_written(recording.objection(), recording, in_memory, outside)
                 return None
         fixed |= recording.needed
 
 
-def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outside, recording: Recording) -> Trace:
+def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Influences, recording: Recording) -> Trace:
     stand_ins, slots = [], {}
     for at, (given, leaf) in enumerate(zip(call.given, call.leaves, strict=True)):
         if type(leaf) in NUMBERS:
@@ -97,24 +99,25 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
     args, kwargs = arguments = unflatten(call.structure, stand_ins)
     before, token = _contents(arguments), is_tracing.set(True)
     try:
-        with suspended():
+        with suspended(), influences.observing():
             results, structure = _results(call.f(*args, **kwargs))
         graphs = (result.dask for result in results if isinstance(result, Array))
-        graph = with_checked_indices(without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs))))
+        graph = guarded(without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs))))
     finally:
         is_tracing.reset(token)
         recording.is_open = False
     if recording.has_branched:  # and the function caught the error
         refuse()
     slots |= {array.name: slot for slot, array in recording.casts.values()}
-    reach, has_changed = outside.reach, outside.has_changed()
+    reach, watched = influences.reach, influences.watched()
+    has_changed = watched is None and influences.outside.has_changed()
     returned = Reach(fixed_parts(structure), reach.home, is_reflective=True)  # every call returns these very objects
     if _contents(arguments) != before or (has_changed and _shares_memory(reach, call.given)):
         recording.doubt = "changes an argument"
     elif _holds_stand_ins(returned, slots) or (has_changed and _holds_stand_ins(_reach(call), slots)):
         recording.doubt = "stores a traced value in an object, a global or a closure"
-    elif any(name.startswith(STALE) for name in graph.layers):
-        recording.doubt = "changes an array in place, and then uses another name for the same memory"
+    elif is_stale(graph):
+        recording.doubt = STALE_USE
     elif recording.assumes_numpy and recording.has_converted:
         recording.doubt = "changes an array in place that `asarray` may have made a Dask array"
     elif recording.is_ambiguous and recording.largest <= MOST_CELLS:
@@ -122,7 +125,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], outside: Outsid
     elif _asks_for_dask(call, reach):
         recording.difference = "tests an array's type in a way that no stand-in can answer"
     inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
-    watched = None if has_changed else [outside, Outside(returned)]
+    watched = watched and [*watched, Outside(returned)]
     return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES))
 
 
@@ -153,25 +156,27 @@ def _results(result: Any) -> tuple[list[Any], Structure]:
 
 
 def _reach(call: Call) -> Reach:
-    home = package(getattr(getattr(call.f, "func", call.f), "__module__", None))
-    return Reach([call.f, *fixed_parts(call.structure)], home)
+    return reach_of(call.f, fixed_parts(call.structure))
 
 
 def _asks_type(call: Call, reach: Reach) -> bool:
-    """Is a parameter that holds a number passed to `type`, which no stand-in can deceive?"""
-    with suppress(TypeError, ValueError):  # there is no signature, or the call itself will raise
-        given = inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments
-        return any(type(given.get(name)) in NUMBERS for name in reach.typed)
-    return False
+    """May a number be passed to `type`, which no stand-in can deceive?"""
+    given = _parameters(call)
+    return any(type(given[name]) in NUMBERS if name in given else name != "self" for name in reach.typed)
+
+
+def _parameters(call: Call) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments)
+    except (TypeError, ValueError):  # there is no signature, or the call itself will raise
+        return {}
 
 
 def _asks_for_dask(call: Call, reach: Reach) -> bool:
     """`type(x)` and `isinstance(x, da.Array)` never ask `x`."""
     if not any(is_array(leaf) and not isinstance(leaf, Array) for leaf in call.given):
         return False
-    given: dict[str, Any] = {}
-    with suppress(TypeError, ValueError):
-        given = inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments
+    given = _parameters(call)
     names_array = "isinstance" in reach.names and ("Array" in reach.names or id(Array) in reach.objects)
     is_typed = any(is_array(given[name]) if name in given else name != "self" for name in reach.typed)
     return names_array or is_typed or "is_dask_collection" in reach.names
