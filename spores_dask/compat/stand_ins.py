@@ -20,7 +20,7 @@ _WITHOUT_HOOKS = {inspect.unwrap(function).__code__: function.__name__ for funct
 # These hand on their caller's request. Dask's ufuncs call NumPy's.
 _LIBRARIES = ("numpy.", "scipy.", "abc.", "functools.", "collections.", "copy.", "toolz.", "tlz.", "cytoolz.")
 _STAND_INS = (f"{__name__}.", "spores_dask.tracing.eager.", "spores_dask.tracing.scalars.")
-_RELAYS = (*_LIBRARIES, *_STAND_INS, "dask.array.ufunc.")
+_RELAYS = (*_LIBRARIES, *_STAND_INS, "dask.array.ufunc.", "spores_dask.derivatives.operations.")
 
 
 class ArrayLikeNumpy(Array):

@@ -38,6 +38,14 @@ def checked(graph: HighLevelGraph, recording: Recording, subject: str) -> HighLe
     return guarded(graph)
 
 
+def changed_error(subject: str) -> TracingError:
+    return TracingError(
+        f"{subject} computes something else than when it was traced. It draws random numbers, or reads the clock, an "
+        "iterator, or a variable or argument that has changed. Draw beforehand and pass the array, or write the loop "
+        "yourself around `spores_dask.function`, which follows such changes."
+    )
+
+
 def is_stale(graph: HighLevelGraph) -> bool:
     return any(name.startswith(STALE) for name in graph.layers)
 

@@ -17,6 +17,7 @@ from ..cost.machine import current_machine
 from ..io.arrays import asarray
 from ..ir.inputs import Input
 from .arguments import Call, bound, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
+from .checks import changed_error
 from .replay import Replay
 from .trace import KEPT_TRACES, Trace, is_tracing, trace
 from .trees import flatten, unflatten
@@ -35,8 +36,18 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"function decorates a callable, but was given {type(f).__name__}")
-    traced = _Traced(f)
+    return _decorated(f, _Traced(f))
 
+
+def steady(f: Callable[..., Any], subject: str) -> Callable[..., Any]:
+    """As `function`, for a caller that needs `f` to stay one function of its arguments.
+
+    A call raises `TracingError`, which begins with `subject`, if `f` would now compute something else than before.
+    """
+    return _decorated(f, _Traced(f, subject))
+
+
+def _decorated(f: Callable[..., Any], traced: "_Traced") -> Callable[..., Any]:
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         return f(*args, **kwargs) if is_tracing.get() else traced.call(args, kwargs)
@@ -50,7 +61,8 @@ class _Traced:
     The lock guards the caches alone. Tracing and planning may wait for a cluster, whose tasks may call the function.
     """
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., Any], subject: str = "") -> None:
+        self.subject, self.fingerprints = subject, dict[Hashable, str]()  # for `steady`
         self.f, self.lock = f, threading.RLock()
         self.traces: LRUCache[Hashable, Trace | None] = LRUCache(KEPT_TRACES)  # None if it runs as written
         self.fixed: LRUCache[Hashable, frozenset[int]] = LRUCache(KEPT_TRACES)  # by the structure of the arguments
@@ -81,6 +93,10 @@ class _Traced:
         if found and found.still_holds() and (values := found.recording.repeat(call.leaves)) is not None:
             return found, values
         found = trace(call, fixed)
+        if found and self.subject:
+            now = found.fingerprint()
+            if self.fingerprints.setdefault(call.signature(found.fixed), now) != now:
+                raise changed_error(self.subject)
         with self.lock:
             if found:
                 self.fixed[call.structure], signature = found.fixed, call.signature(found.fixed)

@@ -143,7 +143,7 @@ class Eager(ArrayLikeNumpy):
             if function in (np.shape, np.size) and any(math.isnan(x.size) or is_unusual(x) for x in given):
                 self.recording.difference = f"uses `{name}` on a SciPy array, or where it depends on the values"
             return function(*mapped(_hollow, args), **options)
-        if not has_dask_form(function):
+        if not (has_dask_form(function) or (self.recording.is_derived and function is np.take_along_axis)):
             self.recording.difference = f"uses `{name}`, which Dask lacks"
             raise NotImplementedError(f"Dask has no `{name}`")
         if self.recording.is_derived and function is np.linalg.cholesky:  # Dask's gives the upper factor
@@ -224,6 +224,11 @@ def _share(*arrays: Eager) -> None:
 
 
 def _apply(operation: Operation) -> Any:
+    recording = next(own for own in operation.operands() if isinstance(own, Eager)).recording
+    return recording.around(operation, _applied) if recording.around else _applied(operation)
+
+
+def _applied(operation: Operation) -> Any:
     """Runs the operation on plain Dask arrays. The result is eager if all the arrays were."""
     name, operands = operation.name, operation.operands()
     sources = [own for own in operands if isinstance(own, Eager)]

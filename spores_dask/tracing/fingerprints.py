@@ -1,11 +1,12 @@
 """A digest of what a graph computes, which does not depend on the names that Dask and we draw at random."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from dask.array.core import Array
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
@@ -32,6 +33,11 @@ def fingerprint(graph: HighLevelGraph, results: Sequence[str], known: Mapping[st
         else:
             describer.digests[name] = digest(describer.layer(graph.layers[name]))
     return digest([describer.digests[name] for name in results])
+
+
+def layers_of(values: Iterable[Any]) -> dict[str, str]:
+    """The layers of the Dask arrays among the values, to be known by their names."""
+    return {name: name for value in values if isinstance(value, Array) for name in value.dask.layers}
 
 
 class _Describer:

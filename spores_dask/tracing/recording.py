@@ -28,6 +28,7 @@ class Recording:
     is_ambiguous: bool = False  # was NumPy's answer given after that, where Dask's may be another?
     assumes_numpy: bool = False  # was there a write that means something else for a Dask array?
     is_derived: bool = False  # is it for `grad`? A task of NumPy's would have no derivative.
+    around: Callable[..., Any] | None = None  # for `grad`: is given each operation, and the function that applies one
     largest: float = 0  # cells of a dense array that the plain function would build in memory
 
     def is_for_dask(self) -> bool:

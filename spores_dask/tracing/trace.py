@@ -19,6 +19,7 @@ from ..exceptions import OptimizerWarning, TracingError
 from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array
 from .checks import STALE_USE, guarded, is_stale
 from .eager import eager
+from .fingerprints import fingerprint, layers_of
 from .influences import Influences
 from .outside import Outside
 from .placeholders import placeholder, refuse, with_placeholders_apart
@@ -41,6 +42,11 @@ class Trace(NamedTuple):
     structure: Structure  # of the result
     results: list[Any]  # its leaves
     replays: LRUCache  # a plan for each kind of data and machine
+    foreign: dict[str, str]  # the layers of the Dask arrays that it found outside
+
+    def fingerprint(self) -> str:
+        names = [result.name for result in self.results if isinstance(result, Array)]
+        return fingerprint(self.graph, names, self.foreign | {name: f"slot {at}" for name, at in self.inputs.items()})
 
     def still_holds(self) -> bool:
         return self.outside is not None and not any(own.has_changed() for own in self.outside)
@@ -97,6 +103,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
                 recording.difference = f"is given a {kind.__name__}, which may differ from a NumPy array"
             slots[array.name] = at
     args, kwargs = arguments = unflatten(call.structure, stand_ins)
+    foreign = layers_of(influences.reach.objects.values())
     before, token = _contents(arguments), is_tracing.set(True)
     try:
         with suspended(), influences.observing():
@@ -126,7 +133,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
         recording.difference = "tests an array's type in a way that no stand-in can answer"
     inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
     watched = watched and [*watched, Outside(returned)]
-    return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES))
+    return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES), foreign)
 
 
 def _check_as_written(doubt: str, recording: Recording, in_memory: list[Any], outside: Outside) -> None:
