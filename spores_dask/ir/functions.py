@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..exceptions import AccuracyError
+
 ZeroSets = tuple[tuple[int, ...], ...]  # a value is zero wherever all the operands in one of these sets are
 
 # Costs, in arithmetic operations.
@@ -75,6 +77,16 @@ def _unless_empty(extreme: np.ndarray, count: np.ndarray) -> np.ndarray:
     return extreme
 
 
+def _unless_non_finite(count: np.ndarray) -> np.ndarray:
+    if count.any():
+        raise AccuracyError(
+            "The program looks for NaN, and an absent cell meets inf or NaN, or is divided by 0, where the plan "
+            "assumed that none does. Mend that factor first, as with nan_to_num, or set spores.speculate to false.",
+            speculate=False,
+        )
+    return count == 0
+
+
 def _unless_absorbed(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where((factor != 0) | np.isfinite(x), x, x.dtype.type(0))
 
@@ -104,6 +116,7 @@ FUNCTIONS = {
                                 evaluate=lambda pattern, x: np.where(pattern != 0, x, x.dtype.type(0))),
     "unless_all_nan":  Function(evaluate=_unless_all_nan),
     "unless_empty":    Function(evaluate=_unless_empty),
+    "unless_non_finite": Function(evaluate=_unless_non_finite),
     "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
 
     # For gradients. The first changes no value. The second drops the inf and NaN of b where a is zero.
