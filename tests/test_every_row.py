@@ -69,6 +69,12 @@ CLEAR = {
     "a high first edge": ("20\t41\n" + EDGES, RING | {(20, 41): 1}),
     "three decimals": ("user\titem\tvalue\n1\t7\t1.200\n2\t7\t3.000\n", {(1, 7): 1.2, (2, 7): 3}),
     "spaces in thousands": ("user;item;n\n1;7;1\xa0234,5\n", {(1, 7): 1234.5}),
+    "both marks": ("user;item;n\n1;7;1.234,5\n2;7;2.000\n", {(1, 7): 1234.5, (2, 7): 2000}),
+    "groups above the header": ("Details,,Values\nuser,item,n\n1,2,3\n", {(1, 2): 3}),
+    "NumPy's integers": ("1.000000000000000000e+01 0.000000000000000000e+00 5.0e-01\n", {(10, 0): 0.5}),
+    "R's 100000": ("user,item\n1e+05,1\n7,2\n", {(100_000, 1): 1, (7, 2): 1}),
+    "Namibia": ("user,item\nNA,1\nDE,2\n", {("NA", 1): 1, ("DE", 2): 1}),
+    "a user called total": ("user,item,n\na,1,2\nb,1,2\ntotal,1,1\n", {("a", 1): 2, ("b", 1): 2, ("total", 1): 1}),
     "Excel's hint": ("sep=;\nuser;item\na,b;c\n", {("a,b", "c"): 1}),
     "R unquoted": ("user item n\n1 5 6 4\n2 7 8 2\n", {(5, 6): 4, (7, 8): 2}),
     **{
@@ -93,6 +99,8 @@ def test_a_table_that_speaks_for_itself(tmp_path, content, cells):
         ("user,item,n\n1,2,3\n1,3,NA\n", {}, "line 3: the value 'NA' in column 'n' is missing"),
         ("user,item,n\n1,2,3\n1,3\n4,5,6\n", {}, "line 3: .*no column 'n'"),
         ("user,item,n\na,b,3\nc\0,d,3\n", {}, "line 3: .*column 'user' has a NUL"),
+        ("user,item,n\n1,2,3\nNA,3,4\n", {}, "line 3: the id 'NA' in column 'user' is missing"),
+        ("user,item,n\na,1,2\nb,2,3\nTotal,3,5\n,,\n", {}, "line 4: .*total of the rows above"),
         ("ann,,\nbob,x,1\ncy,x,2\n", {}, "line 1: expected 3 fields"),
         ("ann,x\nbob,x,1\ncy,x,2\n", {"header": False}, "line 1: expected 3 fields"),
         ("user,item,rating\n1,2,4\n1,2,5\n", {}, "more than one entry.*`duplicates`"),
@@ -122,7 +130,7 @@ def _with_gaps(path, kinds, **given):
 @pytest.mark.parametrize("block_bytes", [4, 2**20])
 def test_gaps_keep_their_rows_and_lines(tmp_path, monkeypatch, block_bytes):
     monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
-    path = saved(tmp_path, "town,age\n,\nAlby,NA\n\n# note\n,\n,3\n,\n,\n")
+    path = saved(tmp_path, "town,age\n,\nAlby,NA\n\n# note\n,\n,3\n\n")
     rows = [("line 2", None, None), ("line 3", "Alby", None), ("line 6", None, None), ("line 7", None, 3)]
     assert _with_gaps(path, {0: str, 1: float}, header=True) == rows
     rows = [("line 2", 1), ("line 3", None), ("line 4", 2), ("line 5", None)]

@@ -157,9 +157,7 @@ def _objection(
         return "one of the ids looks like a number of the lines"
     labelled = any(is_index(plain[n]) and not numeric[n] for n in range(table.width) if n not in usable)
     wide = len(usable) > 5 or (len(usable) > 3 and not any(stamps[n] for n in usable[3:]))
-    fractions = [
-        numeric[n] and any(re.search(r"[.,]\d*[1-9](?!\d*e)|e-", own) for own in columns[n]) for n in found[:2]
-    ]
+    fractions = [numeric[n] and any(_number(text) % 1 > 0 for text in columns[n]) for n in found[:2]]
     stems = [re.sub(r"\d+", "0", plain[n]) for n in found]
     labelled |= len(stems) > 2 and stems[0] != stems[1] == stems[2]  # as in gene,sample1,sample2
     if table.names and len(table.sample) >= _FEW_ROWS and found[2:] and not re.fullmatch(_ROLES[1], plain[found[1]]):

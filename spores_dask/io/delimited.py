@@ -23,6 +23,10 @@ _ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a|\x00'  # needs a closer look than Ar
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}([%s]\d{3})+([.,].*)?$"
 _SPACE = r"( |'|\xc2?\xa0|\xe2\x80\xaf)"  # between thousands, where it can mean nothing else
 _BLANK_LINE = re.compile(rb"^[\r\n]|\n[\r\n]|\r\r")
+_BOTH_MARKS = re.compile(r"[+-]?[1-9]\d{0,2}(?:([.,])\d{3})+(?!\1)([.,])\d+")
+_WHOLE = re.compile(r"[0-9]+(\.0)?")
+_NO_IDS = MISSING_NUMBERS | {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}  # in a column of numbered ids
+_TOTAL = re.compile(rb'(?i)[\s"]*((grand )?totals?|totaa?le?|sum|summe|somme|gesamt(ergebnis)?):?"?\s*([,;|\s]|::)')
 _SCANNED_BYTES = 2**18  # so that the temporaries stay in the cache
 
 
@@ -33,8 +37,9 @@ class Layout(NamedTuple):
     kinds: Kinds
     labels: dict[int, str]  # of the same columns, for messages
     whole_ids: bool  # are they integers in the first lines?
+    numbered: set[int]  # the columns of ids that have no words in the first lines
     decimal: str | None  # the mark that the user gave, or that the first lines show
-    given: bool  # whether it was the user, so that the other mark is known to group thousands
+    given: bool  # whether the other mark is known to group thousands
     gaps: bool  # whether a missing cell is a null, and not an error
     advice: str  # for a value that is no number
 
@@ -83,6 +88,8 @@ def _parts(
     columns = {n: [row[n] for row in rows if n < len(row)] for n in kinds}
     values = {n: [text for text in columns[n] if text not in MISSING_NUMBERS] for n in kinds if kinds[n] is float}
     spelled = pa.array([text for texts in values.values() for text in texts if text.isascii()], pa.string())
+    for both in filter(None, map(_BOTH_MARKS.fullmatch, spelled.to_pylist())):
+        decimal = decimal or both[2]
     mark = decimal or _decimal_mark(spelled)
     # Three decimals in every line are a format, whereas thousands come among smaller numbers.
     for n, texts in values.items():
@@ -90,10 +97,12 @@ def _parts(
             mark = "."
     labels = {n: f"column {names[n]!r}" if any(names[n : n + 1]) else f"column {n}" for n in kinds}
     whole_ids = all(text.isdecimal() for n in kinds if kinds[n] is str for text in columns[n])
+    ids = {n: set(columns[n]) - _NO_IDS for n in kinds if kinds[n] is str and not gaps}
+    numbered = {n for n, texts in ids.items() if texts and all(map(_WHOLE.fullmatch, texts))}
     advice = "If that column is not the value, give `columns`."
     if not names and not all(NUMBER.fullmatch(text) for n in values for text in columns[n][:1]):
         advice += " If this line has the columns' names, say that there is a `header`."
-    layout = Layout(dialect._replace(sample=[]), kinds, labels, whole_ids, mark, bool(decimal), gaps, advice)
+    layout = Layout(dialect._replace(sample=[]), kinds, labels, whole_ids, numbered, mark, bool(decimal), gaps, advice)
     body, quoted = top.offset_of(dialect.body), any("\n" in "".join(row) for row in rows)
     return [
         partial(_batches, span, layout, quoted)
@@ -113,8 +122,21 @@ def _decimal_mark(texts: Any) -> str | None:
 def _batches(span: Span, layout: Layout, quoted: bool) -> Iterator[Batch]:
     for block in blocks(span, quoted=quoted):
         columns = _regular(block, layout) or _irregular(block, layout)
+        _check_totals(block, columns, layout)
         columns |= _as_text(block, {n: column for n, column in columns.items() if column.type == _TEXT})
         yield Batch(columns, partial(_place, Span(span.file, block.offset), len(block.data), layout))
+
+
+def _check_totals(block: Block, columns: dict[int, Any], layout: Layout) -> None:
+    """Raises if the file's last row calls itself a total, and has a number that is as large as one."""
+    last = b"".join(block.data[-(2**12) :].rstrip(b",; \t\r\n").splitlines()[-1:])
+    if not _TOTAL.match(last):
+        return
+    numbers = [columns[n].fill_null(0).to_numpy() for n in columns if layout.kinds[n] is float]
+    summed = any(len(values) > 2 and abs(values[-1]) >= 0.999 * abs(values[:-1].sum()) > 0 for values in numbers)
+    if summed and not _rows_follow(block, layout.dialect):
+        cause = f"{shown(last)} looks like the total of the rows above. Delete it, or move it up if it is a row too."
+        raise block.fault(_rows(block, layout)[-1].line, cause)
 
 
 def _place(span: Span, size: int, layout: Layout, row: int) -> str:
@@ -141,6 +163,7 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     columns = dict(zip(types, found, strict=True))
     ids = {n: own.dictionary for n, own in columns.items() if kinds[n] is str and own.type == _TEXT}
     odd = any(compute.match_substring_regex(own, _ODD_ID).true_count for own in ids.values())
+    odd = odd or any(_among(ids[n], _NO_IDS).any() for n in layout.numbered & ids.keys())
     if odd or (names and len(ids) == len(kinds) and all(_lists(ids[n], names[n : n + 1]) for n in ids)):
         return None
     with suppress(ValueError):
@@ -150,6 +173,10 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
         if all(np.isfinite(np.from_dlpack(columns[n])).all() for n in kinds if kinds[n] is float):
             return columns
     return None
+
+
+def _among(texts: Any, words: frozenset[str]) -> np.ndarray:
+    return np.asarray(compute.is_in(texts, pa.array(map(str.encode, words), pa.binary())), bool)
 
 
 def _lists(ids: Any, names: list[str]) -> bool:
@@ -177,11 +204,10 @@ def _rows(block: Block, layout: Layout) -> list[Record]:
         elif any(record.fields):
             if record.fields != repeated:
                 rows.append(record)
-        elif layout.gaps and (len(record.fields) > 1 or dialect.width == 1):
+        elif layout.gaps and (record.fields or dialect.width == 1):
             rows.append(record._replace(fields=[""] * dialect.width) if record.fields else record)
-    # A spreadsheet leaves bare delimiters below its table, and an editor blank lines. `""` is written on purpose.
     end = len(rows)
-    while end and not any(rows[end - 1].fields) and len(rows[end - 1].fields) != 1:
+    while end and not rows[end - 1].fields:  # in one column a blank line is a gap, but not at the file's end
         end -= 1
     if end < len(rows) and not _rows_follow(block, dialect):
         del rows[end:]
@@ -215,12 +241,16 @@ def _ids(words: Words, n: int, layout: Layout) -> Any:
     if layout.gaps:
         return compute.if_else(empty, None, words.texts).dictionary_encode()
     words.refuse(empty, f"{label} is empty")
+    if n in layout.numbered:
+        words.refuse(
+            _among(words.texts, _NO_IDS), f"the id {{}} in {label} is missing. Fill it in, or delete the line."
+        )
     words.refuse(compute.match_substring(words.texts, "\n"), f"the id {{}} in {label} spans lines")
     return words.texts.dictionary_encode()
 
 
 def _numbers(words: Words, n: int, layout: Layout) -> Any:
-    missing = np.asarray(compute.is_in(words.texts, pa.array(map(str.encode, MISSING_NUMBERS), pa.binary())), bool)
+    missing = _among(words.texts, MISSING_NUMBERS)
     if not layout.gaps:
         words.refuse(missing, f"the value {{}} in {layout.labels[n]} is missing. Fill it in, or delete the line.")
     values = np.zeros(len(missing))
@@ -243,7 +273,8 @@ def _values(words: Words, n: int, layout: Layout) -> np.ndarray:
             grouped = compute.match_substring_regex(texts, _THOUSANDS % mark)
             if not layout.given:
                 doubt = f"the {name} in {{}} in {label} could mark decimals or thousands. Give the `decimal` mark."
-                words.refuse(grouped, doubt)
+                both = compute.match_substring(texts, "." if mark == "," else ",")
+                words.refuse(compute.and_not(grouped, both), doubt)
             texts = compute.if_else(grouped, compute.replace_substring(texts, mark, ""), texts)
     if layout.gaps:
         cause = f"the {label} has {{}}, which is not a finite number."

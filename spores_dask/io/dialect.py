@@ -151,7 +151,7 @@ def _find_header(
     while at + 1 < len(rows) and width > 1:
         if header is not False and _has_row_names(top, rows[at:], delimiter, header):
             return ["", *rows[at].fields], rows[at].line, rows[at + 1 :]
-        if not _is_title(rows[at].fields, rows[at + 1].fields, width):
+        if not (_is_title(rows[at].fields, rows[at + 1].fields, width) or _names_groups(rows[at:], width)):
             break
         at += 1
     titles, rows = rows[:at], rows[at:]
@@ -267,6 +267,8 @@ def _find_delimiter(top: Block, stated: Stated) -> tuple[str, list[Record]]:
         for mark in candidates
     }
     if not all(readings.values()):
+        if next(later_blocks(top), None):
+            raise ValueError(f"{top.file} has too many comments or blank lines above its first row")
         if any(record.marked for record in records(top, candidates[0], stated.comments)):
             raise ValueError(f"{top.file} is empty but for comments. If those are rows, say that it has no `comments`.")
         raise ValueError(f"{top.file} is empty")
@@ -297,6 +299,17 @@ def _is_title(fields: list[str], following: list[str], width: int) -> bool:
     misfits = any(fields[width:]) or len(fields) < width - (not following[-1])
     lone = sum(map(bool, fields)) < 1 + bool(fields[0])
     return (misfits or lone) and (above_header or not _has_number(fields))
+
+
+def _names_groups(rows: list[Record], width: int) -> bool:
+    """Is the first line a spreadsheet's row of merged cells above the header?"""
+    if len(rows) < 3:
+        return False
+    groups, names, data = (row.fields[:width] for row in rows[:3])
+    if len(names) < width or not all(names[1:]) or _has_number(groups + names) or id_names(groups):
+        return False
+    above_numbers = any(NUMBER.fullmatch(b) and not _BAD_VALUE.fullmatch(a) for a, b in zip(names, data, strict=False))
+    return above_numbers and (id_names(names) or not all(groups[1:]))
 
 
 def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | None:

@@ -201,7 +201,7 @@ def open_tables(source: Any, files: list[File], kind: str, options: Options, gap
     else:
         tables = [parquet_table(file, gaps) for file in files] or [frame_table(source, gaps)]
     if not any(table.sample for table in tables):
-        raise ValueError(f"{files[0] if files else 'The data frame'} has no triplets, nor any other rows")
+        raise ValueError(f"{files[0] if files else 'The data frame'} has no {'rows' if gaps else 'triplets'}")
     return [table for table in tables if table.sample]
 
 

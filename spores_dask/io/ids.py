@@ -11,6 +11,8 @@ import pyarrow as pa
 from pyarrow import compute
 
 _INTEGER = r"(0|-?[1-9][0-9]{0,17})"
+_EXPONENT = r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{1,2}"
+_ROUNDED = r"^-?[0-9](\.[0-9]{1,9})?E\+[1-9][0-9]$"  # by a spreadsheet
 _PADDING = 2**24  # characters; ids that would need more, and 8 times their own, are not padded to one width
 _SPREAD = 8  # integers that span no more than this many times their count need no hash table
 
@@ -161,6 +163,13 @@ def _integers_if_unchanged(texts: Any) -> Any:
         pattern = f"^{_INTEGER}{ending}$"
         if not any(compute.match_substring_regex(own, pattern).false_count for own in (texts[:1], texts)):
             return (compute.utf8_slice_codeunits(texts, 0, -2) if ending else texts).cast("int64")
+    pattern = f"^({_INTEGER}|{_EXPONENT})$"  # as NumPy saves them, and R its 100000
+    if any(compute.match_substring_regex(some, pattern).false_count for some in (texts[:1], texts)):
+        return texts
+    with suppress(pa.ArrowInvalid):
+        whole = texts.cast(pa.decimal128(38, 18)).cast("int64")
+        if len(whole.unique()) == len(texts) and not compute.match_substring_regex(texts, _ROUNDED).true_count:
+            return whole
     return texts
 
 
