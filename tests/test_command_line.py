@@ -95,7 +95,8 @@ def test_explain_parses_and_never_evaluates(run):
         ("fit als absent.csv --out m", "absent.csv: there is no such file"),
         ("fit glm ratings.csv --out m", "line 1"),
         ("fit als ratings.csv --out nowhere/m", "no folder nowhere"),
-        ("fit als ratings.csv --out m --reg -1", "reg must be"),
+        ("fit als ratings.csv --out m --reg -1", "--reg must be"),
+        ("fit glm ratings.csv --out m --power 1.2", "--power has no effect without --family tweedie"),
         ("predict ratings.csv --recommend 1", "not a saved model"),
         ("bench nothing", "There is no benchmark 'nothing'"),
         ("bench --compare ratings.csv ratings.csv", "not a benchmark run"),
@@ -192,12 +193,12 @@ def numbered(run):
 def test_a_model_without_ids_says_so_in_every_mode(run, numbered, kind):
     model = getattr(sd.models, kind)(2, max_iter=2, tol=0, random_state=0).fit(numbered.matrix)
     model.save("model")
-    said = "no ids for its rows and columns, so they are positions"
-    for mode in ("--recommend 1", "--rows 1", "cells.csv", "r.mtx", "r.npz", "r.svm", "cells.csv --out out.csv"):
-        assert said in run("predict", "model", *mode.split()), mode
-    assert said in run("predict", "model", "--rows", "3", status=2) and said in run(
-        "predict", "model", "r.csv", status=2
-    )
+    for mode in ("--recommend 1", "r.mtx", "r.npz", "r.svm"):
+        assert "no ids for its rows and columns, so they are positions" in run("predict", "model", *mode.split()), mode
+    said = "If you mean positions from 0, give --positions"
+    for mode in ("--rows 1", "cells.csv"):
+        assert said in run("predict", "model", *mode.split(), status=2)
+        assert "\n1," in run("predict", "model", *mode.split(), "--positions")
 
     with pytest.raises(ValueError, match="col_ids must be 3 different ids"):
         model.set_source(numbered.row_ids, [10, 10, 30])
@@ -209,7 +210,7 @@ def test_a_model_without_ids_says_so_in_every_mode(run, numbered, kind):
 
     assert model.set_params(warm_start=True).fit(numbered.matrix).get_source().col_ids.tolist() == [10, 20, 30]
     model.set_params(warm_start=False).fit(numbered.matrix[::-1]).save("refitted")
-    assert said in run("predict", "refitted", "--rows", "1")
+    assert said in run("predict", "refitted", "--rows", "1", status=2)
 
 
 @pytest.mark.parametrize(
@@ -230,16 +231,19 @@ def test_recommendations_are_in_the_training_files_terms_or_say_that_they_are_po
     assert "matched by position" not in run("predict", "model", file)
 
 
-def test_a_linear_model_says_when_it_guesses_how_features_are_numbered(run):
+def test_a_linear_model_never_guesses_how_features_are_numbered(run):
     model = sd.models.GLM(fit_intercept=False).fit(np.eye(3), [1.0, 2.0, 3.0])
     model.save("bare")
     model.set_source(zero_based=True).save("told")
-    for name, line, expected, warns in (
-        ("bare", "0 1:1", 1, True),
-        ("bare", "0 0:1", 1, False),
-        ("bare", "0 3:1", 3, False),
-        ("told", "0 1:1", 2, False),
+    for arguments, text, expected in (
+        ("bare", "0 0:1", 1),
+        ("bare", "0 3:1", 3),
+        ("bare", "# Column indices are one-based\n0 1:1", 1),
+        ("told", "0 1:1", 2),
+        ("bare --zero-based", "0 1:1", 2),
+        ("bare --no-zero-based", "0 1:1", 1),
     ):
-        Path("test.svm").write_text(line)
-        output = run("predict", name, "test.svm")
-        assert float(output.split()[1]) == pytest.approx(expected, abs=1e-3) and ("position" in output) == warns
+        Path("test.svm").write_text(text)
+        name, *flags = arguments.split()
+        assert float(run("predict", name, "test.svm", *flags).split()[1]) == pytest.approx(expected, abs=1e-3)
+    assert "--zero-based or --no-zero-based" in run("predict", "bare", "test.svm", status=2)

@@ -206,7 +206,7 @@ def test_an_h5ad_without_x_gives_its_only_layer(tmp_path):
     np.testing.assert_array_equal(read(tmp_path / "one.h5ad"), SQUARE.toarray())
     assert "".join(sd.read_triplets(tmp_path / "one.h5ad").row_ids) == "abcdefghi"
     anndata.AnnData(layers={"a": SQUARE, "b": SQUARE}).write_h5ad(tmp_path / "two.h5ad")
-    with pytest.raises(ValueError, match="no X, and several other matrices: .'layers/a', 'layers/b'"):
+    with pytest.raises(ValueError, match=r"no X, and several other matrices: \['layers/a', 'layers/b'"):
         sd.read_matrix(tmp_path / "two.h5ad")
 
 
@@ -220,3 +220,37 @@ def test_cell_ranger_in_hdf5(tmp_path, group, genes):
         file[f"{group}/{genes}"] = np.array([f"G{n}" for n in range(23)], "S")
     assert cells_of(path) == {(f"G{i}", f"AC-{j}"): VALUES[i, j] for i, j in np.argwhere(VALUES)}
     assert sd.read_matrix(path, format="cellranger").shape == VALUES.shape
+
+
+@pytest.mark.parametrize("inside", [".", "m.zarr"])
+@pytest.mark.parametrize("writer", ["ours", 2, 3])
+def test_zipped_zarr(tmp_path, writer, inside):
+    folder = tmp_path / "m.zarr"
+    if writer == "ours":
+        sd.write_matrix(VALUES, folder)
+    else:
+        root = zarr.open_group(folder, mode="w", zarr_format=writer)
+        anndata.io.write_elem(root, "/", anndata.AnnData(scipy.sparse.csr_matrix(VALUES)))
+    path = shutil.make_archive(str(folder), "zip", folder if inside == "." else tmp_path, inside)
+    X, rows, _ = sd.read_triplets(path)
+    np.testing.assert_array_equal(dense(X.compute()), VALUES)
+    assert list(map(int, rows)) == list(range(23))
+
+
+@pytest.mark.parametrize("form", [scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+def test_scanpy_works_on_what_we_read(tmp_path, form):
+    import scanpy as sc
+
+    def steps(counts):
+        data = anndata.AnnData(counts)
+        totals = sc.pp.calculate_qc_metrics(data, percent_top=None)[0]["total_counts"]
+        sc.pp.normalize_total(data, target_sum=100)
+        sc.pp.log1p(data)
+        sc.pp.pca(data, 2, svd_solver="covariance_eigh")
+        return np.c_[totals, abs(np.asarray(data.obsm["X_pca"]))]
+
+    counts = np.random.default_rng(0).poisson(1, (30, 8)).astype("float32")
+    anndata.AnnData(form(counts)).write_h5ad(tmp_path / "cells.h5ad")
+    np.testing.assert_allclose(steps(sd.read_matrix(tmp_path / "cells.h5ad", (10, -1))), steps(counts), atol=1e-4)
+    theirs = to_dask(counts, 10)
+    assert anndata.AnnData(theirs).X is theirs

@@ -6,9 +6,9 @@ from typing import Any
 from ..cluster.connections import connected
 from ..io.arrays import asarray
 from ..io.columns import choose
-from ..io.features import read_columns
 from ..io.files import find_parts, open_tables
 from ..io.formats import TABLES
+from ..io.observations import read_columns
 from ..io.triplets import Triplets
 from .matrices import summary
 from .options import add_reading, add_scheduler, columns, positive, reading
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time", metavar="NAME", help="the column of times, for --by time")
     parser.add_argument("-k", type=positive, default=10, help="the length of the lists (default: 10)")
     add_parameters(parser.add_argument_group("the recommender"), "recommender")
-    add_reading(parser, "a table's user, item and value", duplicates=None)
+    add_reading(parser, "a table's user, item and value", rated=True)
     add_scheduler(parser)
 
 
@@ -72,22 +72,24 @@ def _by_time(options: argparse.Namespace, model: Any) -> list[Triplets]:
     from ..evaluation.splits import split, time_column
     from ..models.interactions import as_triplets
 
-    how = reading(options)._replace(duplicates="sum")
+    how = reading(options)._replace(duplicates=None)
     files, kind = find_parts(options.file, how)
     if kind not in TABLES:
         raise ValueError(f"{options.file} is in {kind} format, which has no times")
-    tables = open_tables(options.file, files, kind, how)
+    tables = open_tables(options.file, files, kind, how, gaps=True)
     first = tables[0]
     places = [*choose(first, how.columns), time_column(first, options.time and columns([options.time])[0])]
     names = [*("user", "item", "value")[: len(places) - 1], "time"]
     keys = [first.names[n] if first.names else n for n in places]
     if len(set(keys)) < len(keys):
         raise ValueError("The time cannot also be an id or the value. Give --columns.")
-    values = read_columns(
-        tables, {key: float if name == "value" else str for key, name in zip(keys, names, strict=True)}
-    )
+    read = read_columns(tables, {key: float if name == "value" else str for key, name in zip(keys, names, strict=True)})
+    columns_read = read.take(read.complete("Each entry needs one.")).columns.values()
     frame = pd.DataFrame(
-        {name: own if name == "value" else own.to_pandas() for name, own in zip(names, values.values(), strict=True)}
+        {
+            name: values if name == "value" else values.to_pandas()
+            for name, values in zip(names, columns_read, strict=True)
+        }
     )
     parts = split(frame, options.test_size, "time")
     return [as_triplets(own, names[:-1], options.duplicates or model._duplicates)[0] for own in parts]

@@ -5,21 +5,24 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ..api.compute import persist
 from ..cluster.connections import connected
 from ..io.arrays import asarray
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import find_parts, load
+from ..io.files import find_parts
 from ..io.formats import TABLES
-from ..io.svmlight import read_svmlight_files
 from ..io.tables import is_frame
-from .matrices import remember, summary
+from .matrices import is_dense_table, read_labelled, remember, summary
 from .observations import for_fitting
-from .options import add_overwrite, add_reading, add_scheduler, positive, reading
+from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, positive, reading
 from .parameters import KINDS, add_parameters, model_of
-from .ratings import read_ratings
+from .ratings import read_entries, read_ratings
 
 _FACTORING = ("als", "pnmf", "pca", "recommender")
 _WITHOUT_LOOP = ("pca", "recommender")  # that could be resumed
+_FOR_TABLES = ("weights", "offset", "trials", "failures", "categorical", "numeric", "columns", "skip_incomplete")
 _SHOWN = 60  # rows of a GLM's summary
 
 
@@ -27,14 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_subparsers(dest="model", required=True, title="models")
     for name, (_, purpose, _) in KINDS.items():
         command = models.add_parser(name, help=purpose, description=purpose)
-        matrices = "triplets in CSV or Parquet, Matrix Market, .npz, svmlight, h5ad, zarr or Cell Ranger"
+        matrices = (
+            "triplets or a dense table in CSV or Parquet, Matrix Market, .npz, svmlight, h5ad, zarr or Cell Ranger"
+        )
         formats = matrices if name in _FACTORING else "svmlight, or a CSV or Parquet table with --target"
         command.add_argument("file", help=f"{formats}; a file, a folder of parts, a glob in quotes, or a URL")
         command.add_argument("--out", required=True, metavar="PATH", help="where to save the model")
         add_overwrite(command)
         add_parameters(command, name)
         if name in _FACTORING:
-            add_reading(command, "a table's row id, column id and value", None if name == "recommender" else "sum")
+            add_reading(command, "a table's row id, column id and value", rated=True)
         else:
             add_reading(command, "a table's features (default: all other columns)")
             table = command.add_argument_group("a table's columns", "by name, or by position from 0")
@@ -42,7 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             table.add_argument("--weights", metavar="NAME", help="each row's weight")
             if name == "glm":
                 table.add_argument("--offset", metavar="NAME", help="is added to the linear predictor, as it is")
-            table.add_argument("--categorical", nargs="+", metavar="NAME", help="numbers that are codes of categories")
+                counts = table.add_mutually_exclusive_group()
+                counts.add_argument(
+                    "--trials", metavar="NAME", help="binomial: the target counts successes out of these"
+                )
+                counts.add_argument(
+                    "--failures", metavar="NAME", help="binomial: the target counts successes beside these"
+                )
+            for flag, text in (("--categorical", "numbers that are codes"), ("--numeric", "codes that are quantities")):
+                table.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
+            gaps = command.add_argument_group("missing values", "an empty cell, or NA and the like")
+            gaps.add_argument("--skip-incomplete", action="store_true", help="leave their rows out, and count them")
+            gaps.add_argument("--keep-na", action="store_true", help="in a column of text, NA and the like are levels")
+            add_zero_based(command)
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")
         if name not in _WITHOUT_LOOP:
@@ -81,9 +98,9 @@ def _fit_recommender(model: Any, options: argparse.Namespace) -> tuple[tuple[int
 
 
 def _fit(model: Any, options: argparse.Namespace) -> tuple[tuple[int, int], float, str]:
-    data, source, notes, how = _read(options)
+    data, source, notes, how = _read(options, model)
     if not is_frame(data["X"]):
-        data["X"] = asarray(data["X"]).persist()
+        data["X"] = persist(asarray(data["X"]))[0]
     size = f"{len(data['X']):,} rows." if is_frame(data["X"]) else summary(data["X"])
     print(f"Read {options.file}: {how}.\n{size}", flush=True)
     start = time.perf_counter()
@@ -106,32 +123,41 @@ def _fit(model: Any, options: argparse.Namespace) -> tuple[tuple[int, int], floa
     )
 
 
-def _read(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str]:
+def _read(options: argparse.Namespace, model: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str]:
     """The arguments of `fit` and of `set_source`, what else to remember, and how the file was understood."""
     if options.model in _FACTORING:
-        loaded = load(options.file, "auto", reading(options))
-        ids = dict(zip(("row_ids", "col_ids"), loaded.triplets()[1:], strict=True))
+        if options.model == "pca" and is_dense_table(options):
+            options.format = "dense"
+        loaded = read_entries(options.file, options, model)
+        # AnnData's names need not differ, and those that repeat identify nothing.
+        axes = zip(("row_ids", "col_ids"), loaded.triplets()[1:], strict=True)
+        ids = {name: ids if len(np.unique(ids)) == len(ids) else None for name, ids in axes}
         kind = "zarr without ids" if loaded.format == "zarr" and loaded.ids() is None else loaded.format
-        source = {**ids, "id_columns": options.columns and options.columns[:2], "file_format": kind}
+        id_columns = options.columns[:2] if options.columns and options.format != "dense" else None
+        source = {**ids, "id_columns": id_columns, "file_format": kind}
         if options.model == "pca":  # which keeps nothing of the rows
             source["row_ids"] = None
         notes = {"columns": reading(options).columns} if options.model == "pca" else {}
         return {"X": loaded.matrix}, source, notes, loaded.how
     files, kind = find_parts(options.file, reading(options))
     if options.target:
-        if options.n_features:
-            raise ValueError("--n-features is for svmlight. Choose a table's features with --columns.")
-        data, notes, how = for_fitting(options)
+        if options.n_features or options.zero_based is not None:
+            raise ValueError(
+                "--n-features and --zero-based are for svmlight. Choose a table's features with --columns."
+            )
+        data, notes, how = for_fitting(options, model)
         return data, {"file_format": kind}, notes, how
     needs = f"{options.model} needs an svmlight file, or a table with --target."
     if kind not in ("svmlight", "table"):
         raise ValueError(f"{options.file} is in {kind} format, which has no labels. {needs}")
-    if any(getattr(options, name, None) for name in ("weights", "offset", "categorical", "columns")):
-        raise ValueError("--weights, --offset, --categorical and --columns are for a table with --target")
+    if flags := [name for name in _FOR_TABLES if getattr(options, name, None)]:
+        raise ValueError(f"--{flags[0].replace('_', '-')} is for a table with --target")
     try:
-        X, y, zero_based = read_svmlight_files(files, options.n_features, "auto", "auto", options.duplicates)
+        X, y, zero_based = read_labelled(files, options.n_features, None, options)
     except ValueError as error:
         raise ValueError(f"{error}\n{needs}") if kind in TABLES else error from None
+    if options.model != "glm" and abs(y).max(initial=0) >= 2**53:
+        raise ValueError(f"{options.file} has labels too long for svmlight's floats to keep apart. Use a table.")
     return {"X": X, "y": y}, {"zero_based": zero_based}, {}, f"svmlight, with indices from {int(not zero_based)}"
 
 

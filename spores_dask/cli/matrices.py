@@ -1,14 +1,41 @@
 """A matrix to factor or to predict, with what its file calls the rows and columns."""
 
+import argparse
 import json
 from typing import Any
 
 import dask
+import numpy as np
 from dask.array.core import Array
 
+from ..io.files import find_parts, open_tables
+from ..io.formats import TABLES
+from ..io.observations import is_surely_dense
 from ..io.pieces import repeats_in
+from ..io.sources import File
+from ..io.svmlight import read_svmlight_files
+from .options import reading
 
 _TREATED = {"sum": "added up", "mean": "averaged", "last": "the last is kept"}
+
+
+def is_dense_table(options: argparse.Namespace) -> bool:
+    """Is the file a table that cannot be triplets?"""
+    files, kind = find_parts(options.file, how := reading(options))
+    if kind not in TABLES or options.format or options.duplicates:
+        return False
+    if options.columns:
+        return len(options.columns) > 3
+    return is_surely_dense(open_tables(options.file, files[:1], kind, how, gaps=True)[0])
+
+
+def read_labelled(
+    files: list[File], width: int | None, fitted: bool | None, options: argparse.Namespace
+) -> tuple[Array, np.ndarray, bool]:
+    """X, y and the base of svmlight files. The flag says where indices start, or else the file, or else the fit."""
+    zero_based = fitted if options.zero_based is None else options.zero_based
+    base = "auto" if zero_based is None else zero_based
+    return read_svmlight_files(files, width, "auto", base, options.duplicates, options.zero_based is None)
 
 
 def summary(X: Array) -> str:

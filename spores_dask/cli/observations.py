@@ -1,101 +1,220 @@
 """A table with a target column, as the linear models are fitted to it and predict from it."""
 
 import argparse
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..io.features import Feature, kind_of, name_of, other_columns, read_columns
+from ..io.columns import positions
+from ..io.features import Column, Feature, composed, level_positions
 from ..io.files import Options, find_parts, open_tables
-from ..io.ids import as_numpy
+from ..io.observations import (
+    MISSING_WORDS,
+    Observations,
+    holds_numbers,
+    names_of,
+    other_columns,
+    read_columns,
+    spellings,
+    without_words,
+)
 from ..io.tables import Table
+from . import targets
 from .options import columns, reading
 
-_ROLES = {"target": "y", "weights": "sample_weight", "offset": "offset"}  # a flag, and the argument of `fit`
+_ROLES = ("target", "trials", "failures", "weights", "offset")  # the flags that name a column
 _FEW_LEVELS = 20  # more than this, and nearly one for each row, make a column an id
-_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_MOST_FEATURES = 10_000  # of a table. Each costs a data frame about a millisecond.
+_PADDED = re.compile(r"0\d+")
+_CATEGORIES = "Mend the cell, or if the column holds categories, give --categorical {}."
 _SHOWN = 20  # features that are printed
+OFFSET_ADVICE = "Name the column of offsets with --offset NAME, or ask for the rate with --no-offset."
+LEAVE_EMPTY = "To leave the predictions of such rows empty, give --skip-incomplete."
 
 
-def for_fitting(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], str]:
+def for_fitting(options: argparse.Namespace, model: Any) -> tuple[dict[str, Any], dict[str, Any], str]:
     """The arguments of `fit`, what the model has to remember, and how the table was understood."""
-    given = {role: columns([name])[0] for role in _ROLES if (name := getattr(options, role, None))}
-    tables = _tables(options.file, reading(options), isinstance(given["target"], str))
+    tables, is_text = tables_of(options.file, reading(options), not options.target.isdecimal())
     first = tables[0]
-    roles = {role: name_of(first, column) for role, column in given.items()}
-    others = other_columns(first, list(roles.values()))
-    chosen = list(dict.fromkeys(name_of(first, own) for own in columns(options.columns or []))) or others
-    categories = {name_of(first, own) for own in columns(options.categorical or [])}
-    if not chosen or {*chosen} & {*roles.values()} or categories - {*chosen}:
-        raise ValueError(f"{first.name}: the features must be some of {others}, and --categorical some of the features")
-    kinds = {own: str if own in categories else kind_of(first, own) for own in chosen} | dict.fromkeys(
-        roles.values(), float
-    )
-    if options.model != "glm" or getattr(options, "family", None) == "binomial":
-        kinds[roles["target"]] = kind_of(first, roles["target"])
-    try:
-        values = read_columns(tables, kinds)
-    except ValueError as error:
-        raise ValueError(f"{error}\nA column of codes that are not all numbers needs --categorical.") from None
-    X = _frame({own: values[own] for own in chosen})
-    levels = {name: len(own.cat.categories) for name, own in X.items() if kinds[name] is str}
+    if first.width > _MOST_FEATURES and not options.columns:
+        raise ValueError(
+            f"{first.name} has {first.width:,} columns, and the limit is {_MOST_FEATURES:,}. Choose some with "
+            "--columns, or save the table in svmlight format."
+        )
+    roles = {role: _named(first, [name])[0] for role in _ROLES if (name := getattr(options, role, None))}
+    if len({*roles.values()}) < len(roles):
+        raise ValueError(f"{' and '.join(f'--{role}' for role in roles)} must each name another column")
+    chosen = _named(first, options.columns) or other_columns(first, list(roles.values()))
+    if not chosen or {*chosen} & {*roles.values()}:
+        raise ValueError(f"{first.name} needs some features besides {list(roles.values())}")
+    categories, numbers = _named(first, options.categorical), _named(first, options.numeric)
+    target, is_binomial = roles["target"], getattr(model, "family", None) == "binomial"
+    is_counts = "trials" in roles or "failures" in roles
+    if is_counts and not is_binomial:
+        raise ValueError("--trials and --failures are for --family binomial")
+    may_be_text = options.model != "glm" or (is_binomial and not is_counts)
+    if {*categories} - {*chosen, *[target] * may_be_text} or {*numbers} - ({*chosen} - {*categories}):
+        raise ValueError("--categorical and --numeric must name features, and not the same ones")
+
+    kinds = _kinds(first, chosen, categories, numbers) | dict.fromkeys(roles.values(), float)
+    if may_be_text and (options.model != "glm" or target in categories or not _holds_numbers(first, target)):
+        kinds[target] = str
+    whole = read_columns(tables, kinds, {name: _CATEGORIES.format(name) for name in [*chosen, *[target] * may_be_text]})
+    words = MISSING_WORDS if is_text and not options.keep_na else ()
+    read = _complete(whole, {column: words for column in kinds if kinds[column] is str}, options)
+
+    X = _frame(read, chosen)
+    levels = {name: len(X[name].cat.categories) for name in chosen if kinds[name] is str}
     for name, count in levels.items():
         if not (options.columns or name in categories) and count > max(_FEW_LEVELS, 0.9 * len(X)):
-            raise ValueError(f"The column {name!r} looks like an id, and not like a feature. Choose the `columns`.")
-    arguments = {_ROLES[role]: values[column] for role, column in roles.items()}
-    if not isinstance(y := arguments["y"], np.ndarray):
-        arguments["y"] = (
-            _truths(as_numpy(y), "A binomial target, unlike mlr's, is a share")
-            if options.model == "glm"
-            else as_numpy(y)
-        )
-    listed = [f"{own!r}" + (f" ({levels[own]:,} levels)" if own in levels else "") for own in chosen]
+            raise ValueError(
+                f"The column {name!r} has {count:,} different texts, such as {X[name][0][:60]!r}, as an id or a date "
+                f"has. Choose the features with --columns, or give --categorical {name}."
+            )
+    y, meaning = _target(read, roles, model, target in categories)
+    arguments = {"X": X, "y": y}
+    if "weights" in roles:
+        arguments["sample_weight"] = weights = read.columns[roles["weights"]]
+        read.refuse(weights < 0, roles["weights"], "has {}, but a weight cannot be negative.")
+    if "offset" in roles:
+        arguments["offset"] = read.columns[roles["offset"]]
+
+    listed = [f"{name!r}" + (f" ({levels[name]:,} levels)" if name in levels else "") for name in chosen]
     listed[_SHOWN:] = [f"and {len(listed) - _SHOWN:,} more"] * (len(listed) > _SHOWN)
-    how = f"{first.how}; {', '.join(f'{role} {own!r}' for role, own in roles.items())}; features {', '.join(listed)}"
-    return {"X": X, **arguments}, {"offset": roles.get("offset"), "width": first.width}, how
+    named = ", ".join(f"{role} {name!r}{meaning * (role == 'target')}" for role, name in roles.items())
+    how = f"{first.how}; {named}; features {', '.join(listed)}"
+    if left_out := whole.height - read.height:
+        how += f".\nLeft out {left_out:,} of {whole.height:,} rows, which have missing values"
+    return arguments, {"offset": roles.get("offset"), "width": first.width}, how
 
 
-def for_predicting(options: argparse.Namespace, features: Sequence[Feature], notes: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `predict`."""
-    offset, named = notes.get("offset"), isinstance(features[0].column, str)
-    kinds = {own.column: float if own.levels is None else str for own in features}
-    how = reading(options)
-    try:
-        tables = _tables(options.file, how, named)
-    except ValueError as error:
-        if len(kinds) > 1 or how.delimiter or "cannot find the delimiter" not in str(error):
-            raise
-        tables = _tables(options.file, how._replace(delimiter="\t"), named)  # a single column has none
-    if not named and tables[0].width != (width := notes.get("width", len(features))):
+def _named(table: Table, given: Sequence[str] | None) -> list[Column]:
+    """The columns that a flag names. A number is a position, unless a column has it as its name."""
+    header, names = table.names or [], dict.fromkeys(unicodedata.normalize("NFC", name) for name in given or ())
+    wanted = [name if name in header else columns([name])[0] for name in names]
+    known = {*range(table.width), *map(str.lower, header)}
+    if lacking := [name for name in wanted if (name.lower() if isinstance(name, str) else name) not in known]:
+        listed = f"{header[:_SHOWN]}{' and more' * (len(header) > _SHOWN)}" if header else f"0 to {table.width - 1}"
+        raise ValueError(f"{table.name} has no column {lacking[0]!r}. It has {listed}.")
+    return names_of(table, wanted)
+
+
+def _holds_numbers(table: Table, column: Column) -> bool:
+    return holds_numbers(table, positions(table, [column])[0])
+
+
+def _kinds(table: Table, chosen: list[Column], categories: list[Column], numbers: list[Column]) -> dict[Column, type]:
+    """For each feature, float or str. One whose numbers could be codes needs a flag."""
+    kinds: dict[Column, type] = {}
+    for column, n in zip(chosen, positions(table, chosen), strict=True):
+        kinds[column] = float if column in numbers or (column not in categories and holds_numbers(table, n)) else str
+        if kinds[column] is float and column not in numbers:
+            texts = spellings(table, n)
+            if doubtful := sorted(texts if n in table.texts else filter(_PADDED.fullmatch, texts)):
+                raise ValueError(
+                    f"{table.name}: the column {column!r} has text such as {doubtful[0]!r}, which could be a code or a "
+                    f"quantity. Give --categorical {column} or --numeric {column}."
+                )
+    return kinds
+
+
+def _with_gaps(read: Observations, words: dict[Column, Sequence[str]]) -> Observations:
+    """Makes missing values of some words in each column."""
+    gaps = {column: without_words(read.columns[column], missing) for column, missing in words.items()}
+    return read._replace(columns=read.columns | gaps)
+
+
+def _complete(whole: Observations, words: dict[Column, Sequence[str]], options: argparse.Namespace) -> Observations:
+    """The rows that a fit uses."""
+    read, advice = _with_gaps(whole, words), "To leave such rows out, give --skip-incomplete."
+    if any(read.columns[column].null_count > whole.columns[column].null_count for column in words):
+        advice += " If NA and the like are levels, give --keep-na."
+    if not (complete := read.complete(None if options.skip_incomplete else advice)).any():
+        emptiest = max(read.columns, key=lambda column: read.missing(column).sum())
+        raise ValueError(f"No row of {options.file} is complete. The column {emptiest!r} lacks the most values.")
+    return read.take(complete)
+
+
+def _target(read: Observations, roles: dict[str, Column], model: Any, as_spelled: bool) -> tuple[np.ndarray, str]:
+    """The y of the fit, and in words what was made of the column."""
+    column = roles["target"]
+    if not hasattr(model, "family"):
+        y = targets.labels(read, column, as_spelled)
+        return y, f" ({len(np.unique(y)):,} classes)"
+    if not isinstance(read.columns[column], np.ndarray):
+        y, success = targets.outcomes(read, column)
+        return y, f" (the chance of {success!r})"
+    if "trials" in roles or "failures" in roles:
+        return targets.counts(read, roles), ""
+    targets.check_range(read, roles, model)
+    return read.columns[column], ""
+
+
+def for_predicting(
+    options: argparse.Namespace, model: Any, features: Sequence[Feature], notes: dict[str, Any]
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The arguments of `predict`, and which of the table's rows they have."""
+    named = isinstance(features[0].column, str)
+    tables, is_text = tables_of(options.file, reading(options), named, len(features) == 1)
+    first, names = tables[0], [feature.column for feature in features]
+    if not named and first.width != (width := notes.get("width", len(features))):
         raise ValueError(f"{options.file} must have the {width} columns of the table that the model was fitted to")
-    truths = [own for own, kind in kinds.items() if kind is float and kind_of(tables[0], own) is str]
-    values = read_columns(tables, kinds | dict.fromkeys(truths, str) | ({} if offset is None else {offset: float}))
-    values |= {own: _truths(as_numpy(values[own]), f"The column {own!r} has to hold numbers") for own in truths}
-    return {"X": _frame({own: values[own] for own in kinds})} | ({} if offset is None else {"offset": values[offset]})
+    header = {name.lower() for name in first.names or ()}
+    if named and (lacking := [name for name in names if str(name).lower() not in header]):
+        raise ValueError(f"{options.file} lacks the columns {lacking[:_SHOWN]}, which the fit had")
+    offset = None if options.no_offset else options.offset or notes.get("offset")
+    if isinstance(offset, str) and offset.lower() not in header:
+        raise ValueError(f"{options.file} has no column {offset!r} for the offset. {OFFSET_ADVICE}")
+
+    places = dict(zip(names, positions(first, names), strict=True))
+    truths = [name for name, levels, _ in features if levels is None and targets.are_truths(first, places[name])]
+    kinds = {name: float if levels is None and name not in truths else str for name, levels, _ in features}
+    read = read_columns(tables, kinds | ({} if offset is None else {offset: float}))
+    words: dict[Column, Sequence[str]] = {
+        name: [word for word in MISSING_WORDS if is_text and word not in (levels or ())]
+        for name, levels, _ in features
+        if kinds[name] is str
+    }
+    read = _with_gaps(read, words)
+    usable = read.complete(None if options.skip_incomplete else LEAVE_EMPTY)
+    for name, levels, _ in () if model._is_penalized else features:
+        if levels is not None:
+            known = level_positions(levels, read.columns[name].fill_null("")) >= 0
+            if not options.skip_incomplete:
+                read.refuse(usable & ~known, name, f"has {{}}, which the fit did not see. {LEAVE_EMPTY}")
+            usable &= known
+    if not usable.any():
+        raise ValueError(f"Each row of {options.file} has a missing value, or a level that the fit did not see")
+    read = read.take(usable)
+    read = read._replace(columns=read.columns | {name: targets.truths(read, name) for name in truths})
+    X = _frame(read, names).set_axis(np.flatnonzero(usable))
+    return {"X": X} | ({} if offset is None else {"offset": read.columns[offset]}), usable
 
 
-def _frame(columns: dict[Any, Any]) -> Any:
+def _frame(read: Observations, names: Sequence[Column]) -> Any:
     import pandas as pd
 
-    return pd.DataFrame(
-        {
-            name: own if isinstance(own, np.ndarray) else own.to_pandas().astype("category")
-            for name, own in columns.items()
-        }
-    )
+    def series(values: Any) -> Any:
+        if isinstance(values, np.ndarray):
+            return values
+        encoded = values.dictionary_encode()
+        return pd.Categorical(list(map(composed, encoded.dictionary.to_pylist()))).take(encoded.indices.to_numpy())
+
+    return pd.DataFrame({name: series(read.columns[name]) for name in names})
 
 
-def _truths(words: np.ndarray, usual: str) -> np.ndarray:
-    distinct, places = np.unique(words, return_inverse=True)
-    if odd := [own for own in distinct.tolist() if own.lower() not in _TRUTHS]:
-        raise ValueError(f"{usual}, true or false, or yes or no, and not {odd[0]!r}")
-    return np.array([_TRUTHS[own.lower()] for own in distinct.tolist()], float)[places]
-
-
-def _tables(path: str, options: Options, named: bool) -> list[Table]:
+def tables_of(path: str, options: Options, named: bool = False, narrow: bool = False) -> tuple[list[Table], bool]:
+    """The tables, opened with gaps, and whether they are text. A narrow one may have one column, and no delimiter."""
     files, kind = find_parts(path, options)
     if kind not in ("table", "Parquet"):
         raise ValueError(f"{path} is in {kind} format, and not a table with named columns")
-    header = True if named and options.header is None and len(files) == 1 else options.header
-    return open_tables(path, files, kind, options._replace(header=header))
+    options = options._replace(header=True if named and options.header is None and len(files) == 1 else options.header)
+    try:
+        return open_tables(path, files, kind, options, gaps=True), kind == "table"
+    except ValueError as error:
+        if not narrow or options.delimiter or "cannot find the delimiter" not in str(error):
+            raise
+    return open_tables(path, files, kind, options._replace(delimiter="\t"), gaps=True), True

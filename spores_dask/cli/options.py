@@ -8,6 +8,22 @@ from ..io.files import Options
 from ..io.formats import FORMATS
 from ..io.pieces import DUPLICATES
 
+_FLAGS = {"sample_weight": "weights", "alpha_W": "alpha-w", "alpha_H": "alpha-h"}  # where the names differ
+_JOINED = "max_iter|n_components|n_features|l1_ratio|bias_reg|zero_based|test_size|random_state|" + "|".join(_FLAGS)
+_TUNED = "alpha|reg|tol|power|theta|family|link|feedback|penalty|init|dtype|biases|categorical"
+_ARGUMENTS = f"{_JOINED}|{_TUNED}|columns|format|delimiter|header|comments|decimal|encoding|duplicates|time|overwrite"
+_VALUE = r"""'[^']*'|"[^"]*"|\w+(?:\.\d+)?"""
+_AFTER_A_VERB = r"(?<=[Rr]aise\ )|(?<=[Ll]ower\ )|(?<=[Gg]ive\ )|(?<=_iter\ or\ )"
+_ADVICE = re.compile(
+    rf"""(?<![\w/.=-])(?:
+        '[^'\n]*'  # a user's text
+        | `(?P<given>{_ARGUMENTS})`(?:\ as\ (?P<choice>'[^']*'|"[^"]*"|True|False))?
+        | `?(?P<set>{_ARGUMENTS})=(?P<value>{_VALUE})(?![\w/]|\.\w)`?
+        | (?P<named>{_JOINED}|(?:{_TUNED})(?=\ must\ )|(?:{_AFTER_A_VERB})(?:{_TUNED}))(?![\w/:]|\.\w)
+    )""",
+    re.VERBOSE,
+)
+
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -22,7 +38,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", "--force", action="store_true", help="replace files that exist")
 
 
-def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: str | None = "sum") -> None:
+def add_reading(parser: argparse.ArgumentParser, columns_help: str, rated: bool = False) -> None:
     group = parser.add_argument_group("reading", "needed only where a file can be read in two ways")
     group.add_argument("--columns", nargs="+", metavar="NAME", help=f"{columns_help}, by name or by position from 0")
     group.add_argument("--format", choices=FORMATS, help="csv is any delimited text")
@@ -32,9 +48,16 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str, duplicates: 
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table begins with names")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
     group.add_argument("--encoding", help="such as shift_jis or cp1251")
-    usual = duplicates or "sum, but mean for a recommender of explicit feedback"
     group.add_argument(
-        "--duplicates", choices=DUPLICATES, default=duplicates, help=f"of the same cell (default: {usual})"
+        "--comments", action=argparse.BooleanOptionalAction, help="whether lines such as '# 1' are comments"
+    )
+    usual = "sum, but ratings are " + ("averaged for explicit feedback" if rated else "refused")
+    group.add_argument("--duplicates", choices=DUPLICATES, help=f"of the same cell (default: {usual})")
+
+
+def add_zero_based(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--zero-based", action=argparse.BooleanOptionalAction, help="whether svmlight's indices count from 0"
     )
 
 
@@ -44,9 +67,26 @@ def reading(options: argparse.Namespace) -> Options:
 
 
 def as_flags(message: str) -> str:
-    """The readers' messages name Python's arguments."""
-    flags = re.sub(r"`(columns|format|delimiter|decimal|encoding|duplicates)`", r"--\1", message)
-    return flags.replace("`header`", "--header or --no-header")
+    """The message with flags in place of Python's arguments. Users' text in it stays as it is."""
+    message = re.sub(r"say that (?:there is|it has) (a|no) `(header|comments)`", _as_switch, message)
+    return _ADVICE.sub(_as_flag, message)
+
+
+def _as_switch(match: re.Match[str]) -> str:
+    return f"give --{'no-' * (match[1] == 'no')}{match[2]}"
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    name = match["given"] or match["set"] or match["named"]
+    if not name:
+        return match[0]
+    value = (match["choice"] or match["value"] or "").strip("'\"")
+    flag = _FLAGS.get(name, name.replace("_", "-"))
+    if value in ("True", "False"):
+        return f"--{'no-' * (value == 'False')}{flag}"
+    if not value and name in ("header", "comments", "zero_based"):
+        return f"--{flag} or --no-{flag}"
+    return f"--{flag} {value}".strip()
 
 
 def columns(names: Sequence[str]) -> list[str | int]:

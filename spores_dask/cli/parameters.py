@@ -1,7 +1,6 @@
 """The flags that set a model's parameters. One that is not given leaves the model's own default."""
 
 import argparse
-import warnings
 from typing import Any, NamedTuple
 
 from .options import positive
@@ -132,5 +131,5 @@ def model_of(kind: str, options: argparse.Namespace) -> Any:
     model.set_params(**{key: value for key, value in vars(options).items() if key in known})
     for option, other, needed in _DEPENDENT:
         if option in options and model.get_params().get(other, needed) != needed:
-            warnings.warn(f"--{option} has no effect without --{other} {needed}", stacklevel=1)
+            raise ValueError(f"--{option} has no effect without --{other} {needed}")
     return model

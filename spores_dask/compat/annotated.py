@@ -2,10 +2,9 @@
 
 import importlib
 import math
-import re
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -16,11 +15,19 @@ from dask.array.core import Array
 from .dask_internals import meta_of
 from .private import patching
 
-_READ = re.compile(r"read-[0-9a-f]{32}")  # the name of a reader's layer
+_read: set[str] = set()  # the names of the readers' arrays
 _CALLERS = "anndata._core.anndata", "anndata._core.aligned_mapping"  # of `coerce_array`, for X and for the layers
 
 
-def give_anndata_csr_chunks() -> None:
+def fit_for_anndata(X: Array) -> Array:
+    """Returns a reader's array, after noting that an AnnData may change the chunks of it and of what is made from it."""
+    _read.add(X.name)
+    _install()
+    return X
+
+
+@cache
+def _install() -> None:
     """Patches anndata now, or else when it is imported, which takes a second."""
     if "anndata" in sys.modules:
         _patch()
@@ -62,7 +69,7 @@ def _is_ours(value: Any) -> bool:
     """Is it a sparse matrix that comes from one of our readers? Any other array stays as it is."""
     if not (isinstance(value, Array) and value.ndim == 2 and isinstance(meta_of(value), sparse.COO)):
         return False
-    return any(_READ.fullmatch(str(name)) for name in value.dask.layers)
+    return not _read.isdisjoint(value.dask.layers)
 
 
 def _in_csr_chunks(X: Array) -> Array:

@@ -1,22 +1,14 @@
-"""From a table with a row for each observation to the features and the target of a linear model."""
+"""From columns of numbers and of levels to the matrix of a linear model."""
 
 import re
-import warnings
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import dask
 import numpy as np
-import pyarrow as pa
 import scipy.sparse
 
-from .columns import is_index, positions
-from .ids import as_text
-from .tables import Table
-from .triplets import with_shared_header
-
 Column = str | int  # by name or by position
-_QUANTITY = re.compile(r"(?i)[$€£¥]? ?[-+−]?(?!0\d)[.,]?\d[\d.,'\s]*(e[-+]?\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?")
 
 
 class Feature(NamedTuple):
@@ -33,76 +25,42 @@ class Feature(NamedTuple):
         return (
             [str(self.column)]
             if self.levels is None
-            else [f"{self.column}[{own}]" for own in self.levels[self.skipped :]]
+            else [f"{self.column}[{level}]" for level in self.levels[self.skipped :]]
         )
 
 
-def name_of(table: Table, column: Column) -> Column:
-    """As the table spells it."""
-    (n,) = positions(table, [column])
-    return table.names[n] if table.names else n
+def composed(text: str) -> str:
+    """One spelling for texts that print alike: a letter and its accent are one character, and a space may break."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
-def other_columns(table: Table, taken: Sequence[Column]) -> list[Column]:
-    """All but those, and but a data frame's index."""
-    left = {*positions(table, taken), *table.indexed}
-    return [
-        name_of(table, n)
-        for n in range(table.width)
-        if n not in left and not (table.names and is_index(table.names[n]))
+def level_positions(levels: Sequence[str], texts: Any) -> np.ndarray:
+    """The position of each of Arrow's texts among the levels, or -1."""
+    exact, alike = ({spelled(level): n for n, level in enumerate(levels)} for spelled in (str, _meaning))
+    encoded = texts.dictionary_encode()
+    places = [
+        exact.get(text, exact.get(composed(text), alike.get(_meaning(text), -1)))
+        for text in encoded.dictionary.to_pylist()
     ]
-
-
-def kind_of(table: Table, column: Column) -> type:
-    """A column that begins with quantities has to hold plain numbers, so that `NA` or `5 kg` makes it no category."""
-    (n,) = positions(table, [column])
-    texts = {row[n] for row in table.sample if n < len(row)} - {"", "None", "nan", "NaN", "NA", "N/A", "null", "?"}
-    return float if 2 * sum(bool(_QUANTITY.fullmatch(own)) for own in texts) >= len(texts) else str
-
-
-def read_columns(tables: list[Table], kinds: dict[Column, type]) -> dict[Column, Any]:
-    """Whole columns, on the client: NumPy's numbers, or Arrow's text."""
-    tasks, places = [], []
-    for table in with_shared_header(tables):
-        place = dict(zip(kinds, positions(table, list(kinds)), strict=True))
-        for part in table.parts({place[column]: kind for column, kind in kinds.items()}):
-            tasks.append(dask.delayed(lambda part=part: list(part()))())
-            places.append(place)
-    parts = dask.compute(*tasks, scheduler="threads")
-    batches = [(batch, place) for part, place in zip(parts, places, strict=True) for batch in part]
-    columns = {}
-    for column, kind in kinds.items():
-        arrays = [batch.columns[place[column]] for batch, place in batches]
-        columns[column] = np.concatenate(arrays) if kind is float else pa.concat_arrays(list(map(as_text, arrays)))
-    return columns
-
-
-def design_matrix(features: Sequence[Feature], columns: dict[Column, Any], quiet: bool = False) -> Any:
-    """A column for each number, and one of zeros and ones for each level."""
-    if all(own.levels is None for own in features):
-        return np.column_stack([columns[own.column] for own in features])
-    return scipy.sparse.hstack([_block(own, columns[own.column], quiet) for own in features], format="csr")
+    return np.array(places, int)[encoded.indices.to_numpy()]
 
 
 def _meaning(level: str) -> str:
     """Programs spell the same level as 1 or 1.0, and as True, TRUE or 1."""
-    return {"true": "1", "false": "0"}.get(level.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", level)
+    return {"true": "1", "false": "0"}.get(level.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", composed(level))
 
 
-def _block(feature: Feature, values: Any, quiet: bool) -> scipy.sparse.csr_array:
+def design_matrix(features: Sequence[Feature], columns: Sequence[np.ndarray]) -> Any:
+    """A column for each number, and one of zeros and ones for each level. A category comes as `level_positions`."""
+    if all(feature.levels is None for feature in features):
+        return np.column_stack(columns)
+    return scipy.sparse.hstack(list(map(_block, features, columns)), format="csr")
+
+
+def _block(feature: Feature, values: np.ndarray) -> scipy.sparse.csr_array:
     if feature.levels is None:
         return scipy.sparse.csr_array(values[:, None])
-    known = {spelled(own): n for spelled in (_meaning, str) for n, own in enumerate(feature.levels)}
-    encoded = values.dictionary_encode()
-    places = [known.get(own, known.get(_meaning(own), -1)) for own in encoded.dictionary.to_pylist()]
-    found = np.array(places, int)[encoded.indices.to_numpy()]
-    if len(unknown := np.flatnonzero(found < 0)) and not quiet:
-        warnings.warn(
-            f"{len(unknown):,} rows have a {feature.column!r} that the fit did not see, such as "
-            f"{values[unknown[0]].as_py()!r}. It adds nothing to their predictions.",
-            stacklevel=1,
-        )
-    rows = np.flatnonzero(found >= feature.skipped)
+    rows = np.flatnonzero(values >= feature.skipped)
     return scipy.sparse.csr_array(
-        (np.ones(len(rows)), (rows, found[rows] - feature.skipped)), (len(found), feature.width)
+        (np.ones(len(rows)), (rows, values[rows] - feature.skipped)), (len(values), feature.width)
     )

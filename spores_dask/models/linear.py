@@ -44,31 +44,43 @@ class LinearModel(Model):
             X = place(X * (weights > 0)[:, None])
         return X, weights
 
+    @property
+    def _is_penalized(self) -> bool:
+        """Only a GLM can be fitted without a penalty."""
+        return bool(getattr(self, "alpha_", True))
+
     def _design(self, X: Any, reset: bool = False, sample_weight: Any = None) -> Array:
         frame = as_frame(X)
+        counted = _counted(sample_weight, sum(frame.heights)) if frame else None
         if reset:
             self.__dict__.pop("columns_", None)
             named = [self.categorical] if isinstance(self.categorical, str | int) else self.categorical
             if frame:
-                features = frame.features(
-                    [] if named is None else list(named), _counted(sample_weight, sum(frame.heights))
-                )
+                features = frame.features([] if named is None else list(named), counted)
                 self.columns_ = json.dumps(self._with_references(features))
             elif named is not None:
                 raise ValueError("categorical names columns, and so needs X to be a data frame")
         features = self._features
-        if not frame and any(own.levels is not None for own in features):
-            raise ValueError(f"This model was fitted to a data frame with categories, and X is {type(X).__name__}")
-        if not frame or not (frame.lazy or any(own.levels is not None for own in features)):
+        has_levels = any(feature.levels is not None for feature in features)
+        if not frame:
+            if has_levels:
+                raise ValueError(f"This model was fitted to a data frame with categories, and X is {type(X).__name__}")
             return self._matrix(X, reset)
-        if not features:
-            features = [Feature(name, None) for name in frame.top.columns]
-        if lacking := [own.column for own in features if own.column not in frame.top.columns]:
+        if not (features or reset):
+            features = [Feature(name, None) for name in getattr(self, "feature_names_in_", frame.top.columns)]
+        names = [feature.column for feature in features]
+        lacking = [name for name in names if name not in frame.top.columns]
+        is_plain = not (frame.lazy or has_levels)
+        if is_plain and lacking and not hasattr(self, "feature_names_in_"):  # the fit's columns were only numbered
+            return self._matrix(X, reset)
+        if lacking:
             raise ValueError(f"X lacks the columns {lacking}, which the fit had")
-        if not sum(frame.heights) or not sum(own.width for own in features):
+        if is_plain and not frame.top[names].isna().any(axis=None):
+            return self._matrix(frame.top[names], reset)
+        if not sum(frame.heights) or not sum(feature.width for feature in features):
             raise ValueError("X needs rows, and a column that is a number or has several levels")
-        validate_data(self, frame.top[[own.column for own in features]], reset=reset, skip_check_array=True)
-        return self._checked(frame.encoded(features, reset), reset)
+        validate_data(self, frame.top[names], reset=reset, skip_check_array=True)
+        return self._checked(frame.encoded(features, counted, self._is_penalized), reset)
 
 
 def _counted(sample_weight: Any, height: int) -> np.ndarray | None:
