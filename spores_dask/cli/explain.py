@@ -46,7 +46,10 @@ def run(options: argparse.Namespace) -> None:
         if (case := _WORKLOADS.get(options.what.lower())) is not None:
             if len(options.inputs) > 1:
                 raise ValueError("A workload takes one file")
-            operands = Operands.read(options.inputs[0]) if options.inputs else Operands.generate(SIZES[options.size])
+            if options.inputs:
+                operands = Operands.read(options.inputs[0], **reading(options)._asdict())
+            else:
+                operands = Operands.generate(SIZES[options.size])
             plan = explain(*arrays_of(case.expression, operands), names=vars(operands))
         elif options.what.isidentifier() and not options.inputs:
             raise ValueError(f"{options.what!r} is not a workload. There are: {', '.join(_WORKLOADS)}")

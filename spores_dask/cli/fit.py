@@ -23,6 +23,7 @@ from .ratings import read_entries, read_ratings
 _FACTORING = ("als", "pnmf", "pca", "recommender")
 _WITHOUT_LOOP = ("pca", "recommender")  # that could be resumed
 _FOR_TABLES = ("weights", "offset", "trials", "failures", "categorical", "numeric", "columns", "skip_incomplete")
+_MOST_FEATURES = 2**24  # of an svmlight file, unless it has more bytes
 _SHOWN = 60  # rows of a GLM's summary
 
 
@@ -156,6 +157,11 @@ def _read(options: argparse.Namespace, model: Any) -> tuple[dict[str, Any], dict
         X, y, zero_based = read_labelled(files, options.n_features, None, options)
     except ValueError as error:
         raise ValueError(f"{error}\n{needs}") if kind in TABLES else error from None
+    if not options.n_features and X.shape[1] > max(_MOST_FEATURES, sum(file.size for file in files)):
+        raise ValueError(
+            f"{options.file} has indices up to {X.shape[1]:,}, nearly all unused, and each needs a coefficient. "
+            f"The limit is {_MOST_FEATURES:,}, unless --n-features asks for more. Number the features without gaps."
+        )
     if options.model != "glm" and abs(y).max(initial=0) >= 2**53:
         raise ValueError(f"{options.file} has labels too long for svmlight's floats to keep apart. Use a table.")
     return {"X": X, "y": y}, {"zero_based": zero_based}, {}, f"svmlight, with indices from {int(not zero_based)}"

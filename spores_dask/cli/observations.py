@@ -92,9 +92,12 @@ def for_fitting(options: argparse.Namespace, model: Any) -> tuple[dict[str, Any]
 
 
 def _named(table: Table, given: Sequence[str] | None) -> list[Column]:
-    """The columns that a flag names. A number is a position, unless a column has it as its name."""
-    header, names = table.names or [], dict.fromkeys(unicodedata.normalize("NFC", name) for name in given or ())
-    wanted = [name if name in header else columns([name])[0] for name in names]
+    """The columns that a flag names. A number beyond the last position can only be a name."""
+    header = table.names or []
+    wanted = [
+        str(name) if isinstance(name, int) and name >= table.width and str(name) in header else name
+        for name in columns([unicodedata.normalize("NFC", name) for name in dict.fromkeys(given or ())])
+    ]
     known = {*range(table.width), *map(str.lower, header)}
     if lacking := [name for name in wanted if (name.lower() if isinstance(name, str) else name) not in known]:
         listed = f"{header[:_SHOWN]}{' and more' * (len(header) > _SHOWN)}" if header else f"0 to {table.width - 1}"
@@ -158,7 +161,7 @@ def for_predicting(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The arguments of `predict`, and which of the table's rows they have."""
     named = isinstance(features[0].column, str)
-    tables, is_text = tables_of(options.file, reading(options), named, len(features) == 1)
+    tables, is_text = tables_of(options.file, reading(options), named)
     first, names = tables[0], [feature.column for feature in features]
     if not named and first.width != (width := notes.get("width", len(features))):
         raise ValueError(f"{options.file} must have the {width} columns of the table that the model was fitted to")
@@ -206,15 +209,11 @@ def _frame(read: Observations, names: Sequence[Column]) -> Any:
     return pd.DataFrame({name: series(read.columns[name]) for name in names})
 
 
-def tables_of(path: str, options: Options, named: bool = False, narrow: bool = False) -> tuple[list[Table], bool]:
-    """The tables, opened with gaps, and whether they are text. A narrow one may have one column, and no delimiter."""
+def tables_of(path: str, options: Options, named: bool = False) -> tuple[list[Table], bool]:
+    """The tables, opened with gaps, and whether they are text."""
     files, kind = find_parts(path, options)
     if kind not in ("table", "Parquet"):
         raise ValueError(f"{path} is in {kind} format, and not a table with named columns")
-    options = options._replace(header=True if named and options.header is None and len(files) == 1 else options.header)
-    try:
-        return open_tables(path, files, kind, options, gaps=True), kind == "table"
-    except ValueError as error:
-        if not narrow or options.delimiter or "cannot find the delimiter" not in str(error):
-            raise
-    return open_tables(path, files, kind, options._replace(delimiter="\t"), gaps=True), True
+    if named and kind == "table" and options.header is None and len(files) == 1:
+        options = options._replace(header=True)
+    return open_tables(path, files, kind, options, gaps=True), kind == "table"

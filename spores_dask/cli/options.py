@@ -69,6 +69,7 @@ def reading(options: argparse.Namespace) -> Options:
 def as_flags(message: str) -> str:
     """The message with flags in place of Python's arguments. Users' text in it stays as it is."""
     message = re.sub(r"say that (?:there is|it has) (a|no) `(header|comments)`", _as_switch, message)
+    message = message.replace("Give the `columns` by name", "Give the columns by name")  # which any flag may name
     return _ADVICE.sub(_as_flag, message)
 
 
@@ -90,8 +91,8 @@ def _as_flag(match: re.Match[str]) -> str:
 
 
 def columns(names: Sequence[str]) -> list[str | int]:
-    """Numbers are positions."""
-    return [int(name) if name.isdecimal() else name for name in names]
+    """Numbers are positions, unless they are in quotes."""
+    return [int(name) if name.isdecimal() else re.sub(r"^'(\d+)'$", r"\1", name) for name in names]
 
 
 def positive(text: str) -> int:

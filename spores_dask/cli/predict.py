@@ -149,7 +149,7 @@ def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     how, source = reading(options), model.get_source()
     files, kind = find_parts(options.file, how)
     names = source.col_ids if source.file_format == "dense table" else getattr(model, "feature_names_in_", None)
-    if names is not None and kind in (*TABLES, "dense table"):
+    if names is not None and kind in TABLES:
         how = how._replace(format="dense", columns=names.tolist())
     elif kind in TABLES:
         if source.col_ids is None:

@@ -18,10 +18,13 @@ def read_entries(path: str, options: argparse.Namespace, model: Any) -> Loaded:
     kind = find_parts(path, how)[1]
     if kind in TABLES:
         how = how._replace(columns=how.columns or getattr(model, "columns", None))
-    if kind in _WITH_REPEATS and not how.duplicates:
-        is_explicit = getattr(model, "feedback", None) == "explicit"
+    is_explicit, is_dense = getattr(model, "feedback", None) == "explicit", how.format == "dense"
+    if kind in _WITH_REPEATS and not (how.duplicates or is_dense):
         how = how._replace(duplicates="mean" if is_explicit else getattr(model, "_duplicates", None))
-    return load(path, "auto", how)
+    loaded = load(path, "auto", how)
+    if is_explicit and is_dense and not loaded.matrix.all().compute():
+        raise ValueError(f"A 0 in {path} could be a rating or the lack of one. Save the ratings as triplets.")
+    return loaded
 
 
 def read_ratings(path: str, options: argparse.Namespace, model: Any) -> tuple[Triplets, str]:

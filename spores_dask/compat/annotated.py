@@ -1,10 +1,9 @@
 """An AnnData holds a matrix from our readers in SciPy's CSR chunks, because anndata and scanpy take no COO chunks."""
 
-import importlib
 import math
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -14,13 +13,13 @@ from dask.array.core import Array
 
 from .dask_internals import meta_of
 from .private import patching
+from .wrapping import wrap_in_place
 
 _read: set[str] = set()  # the names of the readers' arrays
-_CALLERS = "anndata._core.anndata", "anndata._core.aligned_mapping"  # of `coerce_array`, for X and for the layers
 
 
 def fit_for_anndata(X: Array) -> Array:
-    """Returns a reader's array, after noting that an AnnData may change the chunks of it and of what is made from it."""
+    """Returns a reader's array, and notes that an AnnData may hold it, or one made from it, in other chunks."""
     _read.add(X.name)
     _install()
     return X
@@ -52,17 +51,13 @@ class _PatchOnImport:
 
 def _patch() -> None:
     with patching("scanpy will not take the matrices that spores_dask reads"):
-        for name in _CALLERS:
-            module: Any = importlib.import_module(name)
-            module.coerce_array = _converting(module.coerce_array)
+        from anndata._core.storage import coerce_array  # which X and each layer pass
+
+        wrap_in_place(coerce_array, _coerce_array)
 
 
-def _converting(coerce: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(coerce)
-    def coerce_array(value: Any, **options: Any) -> Any:
-        return coerce(_in_csr_chunks(value) if _is_ours(value) else value, **options)
-
-    return coerce_array
+def _coerce_array(stock: Callable[..., Any], value: Any, **options: Any) -> Any:
+    return stock(_in_csr_chunks(value) if _is_ours(value) else value, **options)
 
 
 def _is_ours(value: Any) -> bool:

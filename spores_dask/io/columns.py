@@ -211,4 +211,7 @@ def _number(text: str) -> float:
 
 def _doubt(table: Table, cause: str) -> ValueError:
     rows = "".join(f"\n  {str(row[:12])[:200]}" for row in [*filter(None, [table.names]), *table.sample[:3]])
-    return ValueError(f"{table.name}: {cause}. Give the row id, the column id and any value as `columns`.{rows}")
+    advice = (
+        'Give the row id, the column id and any value as `columns`, or give `format` as "dense" for a table of numbers'
+    )
+    return ValueError(f"{table.name}: {cause}. {advice}.{rows}")

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.array.core import Array
 
+from ..compat.annotated import fit_for_anndata
 from .columns import Columns
 from .delimited import text_tables
 from .dialect import Stated
-from .formats import TABLES, identify
+from .formats import FORMATS, TABLES, identify
 from .matrix_market import read_matrix_market
 from .npz import read_npz
+from .observations import read_dense
 from .pieces import DUPLICATES
 from .sources import File, find_files
 from .stored import open_cell_ranger, open_stored
@@ -99,7 +101,7 @@ def read_matrix(
     options = Options(
         columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options, comments
     )
-    return load(path, chunks, options).matrix
+    return fit_for_anndata(load(path, chunks, options).matrix)
 
 
 def read_triplets(
@@ -128,7 +130,8 @@ def read_triplets(
             Polars, Dask or Arrow. Text may be compressed.
         chunks: As for `asarray`.
         columns: The two ids and, unless each line counts 1, the value: by name, or by position from 0.
-        format: "csv" for any delimited text, "parquet", "mtx", "svmlight", "npz", "h5ad", "zarr" or "cellranger".
+        format: "csv" for any delimited text, "parquet", "mtx", "svmlight", "npz", "h5ad", "zarr", "cellranger",
+            or "dense" for a table of numbers.
         delimiter: What stands between fields. A space stands for any run of spaces and tabs.
         header: Whether each file begins with the columns' names.
         decimal: The decimal mark, "." or ",". The other may then group thousands.
@@ -149,7 +152,8 @@ def read_triplets(
             f"{path} looks like svmlight, and not a table of triplets. Use read_svmlight, or give `format` as "
             '"svmlight" for its features alone, or as "csv" if it is a table.'
         )
-    return _load(path, files, kind, chunks, options).triplets()
+    triplets = _load(path, files, kind, chunks, options).triplets()
+    return triplets._replace(matrix=fit_for_anndata(triplets.matrix))
 
 
 def read_svmlight(
@@ -176,6 +180,11 @@ def load(source: Any, chunks: Any, options: Options) -> Loaded:
 
 
 def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options) -> Loaded:
+    if kind in TABLES and options.format == "dense":
+        if any(value is not None for value in (options.duplicates, options.row_ids, options.col_ids)):
+            raise ValueError("A dense table takes no `duplicates`, and no ids but its own")
+        dense, how = read_dense(open_tables(source, files, kind, options, gaps=True), options.columns, chunks)
+        return Loaded(dense.matrix, lambda: dense[1:], FORMATS["dense"], how)
     if kind in TABLES:
         tables, ids = open_tables(source, files, kind, options), (options.row_ids, options.col_ids)
         triplets, how, has_values = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)

@@ -17,6 +17,7 @@ FORMATS = {
     "h5ad": "h5ad",
     "zarr": "zarr",
     "cellranger": "Cell Ranger",
+    "dense": "dense table",
 }
 TABLES = ("table", "Parquet", "data frame")
 _MAGIC = {b"PAR1": "Parquet", b"\x89HDF": "h5ad"}
@@ -71,6 +72,8 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
             advice = "Save the workbook as CSV" if "xl/workbook.xml" in members else "Name one as zip://NAME::ARCHIVE"
             raise ValueError(f"{file} is a zip archive of {len(members)} files. {advice}.")
         return _identify(file._replace(member=members[0]), given)
+    if given == "dense":
+        return file, "Parquet" if magic == b"PAR1" else "table"
     if given or magic in _MAGIC:
         return file, FORMATS[given] if given else _MAGIC[magic]
     if magic == b"PK\x03\x04":

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from .arrays import asarray
-from .columns import choose, id_names, is_index, positions
+from .columns import asked_positions, choose, id_names, is_index, positions
 from .features import Column
 from .ids import as_numpy, as_text
 from .tables import MISSING_NUMBERS, Batch, NumberError, Table
@@ -66,8 +66,8 @@ class Observations(NamedTuple):
 
 
 def names_of(table: Table, columns: Sequence[Column]) -> list[Column]:
-    """The columns as the table spells them."""
-    return [table.names[n] if table.names else n for n in positions(table, columns)]
+    """The columns that the user gave, as the table spells them."""
+    return [table.names[n] if table.names else n for n in asked_positions(table, columns)]
 
 
 def index_columns(table: Table) -> list[int]:
@@ -171,9 +171,11 @@ def read_dense(tables: list[Table], columns: Sequence[Column] | None, chunks: An
     if label in positions(first, chosen):
         labels = []
     kinds: dict[Column, type] = dict.fromkeys(chosen, float) | dict.fromkeys(labels, str)
-    read = read_columns(tables, kinds, dict.fromkeys(chosen, "Name the columns that hold numbers in `columns`."))
-    read = read.take(read.complete("A dense table has a number in each cell."))
+    whole = read_columns(tables, kinds, dict.fromkeys(chosen, "Name the columns that hold numbers in `columns`."))
+    read = whole.take(whole.complete("A dense table has a number in each cell."))
     matrix = asarray(np.column_stack([read.columns[column] for column in chosen]), chunks)
     row_ids = as_numpy(read.columns[labels[0]]) if labels else np.arange(read.height)
-    named = f", which {names_of(first, labels)[0] or 'the first column'!r} names" if labels else ""
-    return Triplets(matrix, row_ids, np.array(chosen)), f"{first.how}; a dense table, with a row for each line{named}"
+    how = f"{first.how}; a dense table" + (f", whose rows are named by column {label}" if labels else "")
+    if read.height < whole.height:
+        how += f", without the {whole.height - read.height:,} empty rows at its end"
+    return Triplets(matrix, row_ids, np.array(chosen)), how

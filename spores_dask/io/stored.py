@@ -21,7 +21,6 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from fsspec.implementations.zip import ZipFileSystem
 
-from ..compat.annotated import fit_for_anndata
 from ..compat.dask_internals import make_array
 from ..lift.statistics import CountedLayer
 from ..runtime.boxes import ranges
@@ -46,7 +45,7 @@ def _lazy(read: Callable[..., Any], sizes: Chunks, dtype: Any, entries: Sequence
     for (i, rows), (j, cols) in itertools.product(*(enumerate(ranges(own)) for own in sizes)):
         tasks[name, i, j] = Task((name, i, j), read, rows, cols, *shared)
     graph = HighLevelGraph({name: CountedLayer(tasks, entries)}, {name: set()})
-    return fit_for_anndata(make_array(graph, name, sizes, empty_meta(2, np.dtype(dtype), True)))
+    return make_array(graph, name, sizes, empty_meta(2, np.dtype(dtype), True))
 
 
 def _rechunked(X: Array, chunks: Any) -> Array:
