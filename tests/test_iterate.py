@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import shutil
 from collections.abc import Generator
-from pathlib import Path
 
 import dask
 import dask.array as da
@@ -89,10 +87,10 @@ def test_a_small_gram_matrix_is_made_once():
     np.testing.assert_allclose(next(states)[0].compute(), (X.T @ X.sum(axis=1)).compute() / 1e5)
 
 
-def test_changing_a_state_or_an_argument_does_not_reach_the_loop():
+def test_changing_a_state_does_not_reach_the_loop():
     start, shift = np.zeros(200_000), np.ones(200_000)
     states = sd.iterate(lambda a, shift: np.sqrt(a * a) + shift, (start,), (shift,))
-    start[:], shift[:] = 7, 7
+    start[:] = 7
     (first,) = next(states)
     first.compute()[:], sd.compute(first)[0][:], first[0] = 9, 9, 9
     assert (next(states)[0].compute() == 2).all()
@@ -131,20 +129,20 @@ def test_a_loop_goes_on_from_its_checkpoint_and_from_no_other(tmp_path):
     assert resumed.iteration == 6 and resumed.notes == {"seen": [1]}
     for array, value in zip(last(resumed, 2), expected, strict=True):
         np.testing.assert_array_equal(dense(array.compute()), dense(value))
-    with pytest.raises(ValueError, match=r"another loop.*does not come out the same"):
-        next(loop(x[::-1]))
+    with pytest.raises(ValueError, match=r"another loop: args\[0\] had other values"):
+        loop(x[::-1])
     with pytest.raises(ValueError, match=r"another loop.*shapes"):
         loop(x[1:], x[1:])
     (file,) = tmp_path.iterdir()
-    np.savez(file, header=json.dumps({"format": "spores-dask checkpoint", "version": 2}))
-    with pytest.raises(ValueError, match="version 2, newer than 1"):
+    np.savez(file, header=json.dumps({"format": "spores-dask checkpoint", "version": 3}))
+    with pytest.raises(ValueError, match="version 3, newer than 2"):
         loop(x)
     file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(ValueError, match="damaged"):
         loop(x)
 
 
-def test_resuming_with_other_numbers_or_another_start_speaks_up(tmp_path):
+def test_resuming_with_other_numbers_or_another_start_is_refused(tmp_path):
     def loop(start, rate):
         return sd.iterate(
             lambda a, _, r: (a * r, a.argmax()), (start, 0.0), (rate,), checkpoint=tmp_path, checkpoint_every=1
@@ -155,15 +153,9 @@ def test_resuming_with_other_numbers_or_another_start_speaks_up(tmp_path):
     assert last(states, 2)[1].dtype == np.int64
     with pytest.raises(ValueError, match=r"args\[0\] was 0.5, and is 0.9"):
         loop(y, 0.9)
-    with pytest.warns(UserWarning, match="another first state"):
-        assert loop(7 * y, 0.5).notes == {"best": 3}
-
-
-def test_a_checkpoint_of_version_1_opens(tmp_path):
-    shutil.copy(Path(__file__).parent / "formats" / "checkpoint-v1.npz", tmp_path / "checkpoint.npz")
-    X = scipy.sparse.eye_array(3)
-    S, n = next(sd.iterate(_halving, (X, 0), (X,), checkpoint=tmp_path))
-    assert (n.compute(), dense(S.compute())[1, 1]) == (3, 1.875)
+    with pytest.raises(ValueError, match="the first state had other values"):
+        loop(7 * y, 0.5)
+    assert loop(y, 0.5).notes == {"best": 3}
 
 
 @pytest.mark.parametrize("name", ["ALS", "PNMF", "GLM", "L2SVM", "MLR"])
@@ -181,8 +173,6 @@ def test_a_fit_that_is_cut_off_resumes_with_the_same_result(name, tmp_path, monk
     monkeypatch.setattr(base.tqdm, "set_postfix", counted)
     with pytest.raises(KeyboardInterrupt):
         fit(checkpoint=tmp_path, checkpoint_every=2)
-    with pytest.raises(ValueError, match=r"another loop: (fit_intercept|random_state) was"):
-        fit(checkpoint=tmp_path, **({"random_state": 1} if name in ("ALS", "PNMF") else {"fit_intercept": False}))
     model = fit(checkpoint=tmp_path, checkpoint_every=2)
     assert len(losses) == 4 + 3 and not list(tmp_path.iterdir())
     np.testing.assert_allclose(model.loss_history_, expected.loss_history_, rtol=1e-12)

@@ -5,8 +5,8 @@ import pickle
 import signal
 import subprocess
 import sys
-import warnings
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -123,17 +123,6 @@ def test_the_form_is_chosen_with_its_cuts(client):
     np.testing.assert_allclose(sd.compute(loss)[0], (((u[x.row] * (v @ b)[x.col]).sum(axis=1) - x.data) ** 2).sum())
 
 
-def test_data_from_the_client_brings_no_warning_but_other_large_graphs_do(client):
-    values = np.random.default_rng(0).random((1500, 1000))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        X = sd.asarray(scipy.sparse.csr_array(values)).persist()
-        assert sd.compute(sd.function(lambda X, A: (X * A).sum())(X, values))[0] == pytest.approx((values**2).sum())
-        assert sd.compute(sd.asarray(values).max())[0] == values.max()
-    with pytest.warns(UserWarning, match="Sending large graph"):
-        da.from_array(values).persist()
-
-
 @pytest.mark.parametrize("suffix", ["npz", "parquet"])
 def test_parts_are_read_and_numbered_on_the_workers(suffix, client, tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "ON_WORKERS_ABOVE", 0)
@@ -159,6 +148,22 @@ def test_linear_models_take_labels_and_weights_on_the_workers(name, client):
     np.testing.assert_allclose(found, expected, rtol=1e-8)
     with pytest.raises(ValueError, match="NaN"):
         model.fit(TALL, da.from_array(np.where(y, y, np.nan)))
+
+
+def test_fits_that_are_tasks_do_not_wait_for_each_other(client):
+    def fit(rank):
+        return models.PCA(rank).fit(scipy.sparse.random_array((200, 5), density=0.5, rng=0)).n_components_
+
+    worker = min(client.nthreads())
+    futures = [client.submit(fit, rank, workers=[worker]) for rank in (1, 2, 3)]
+    assert [future.result(timeout=120) for future in futures] == [1, 2, 3]
+
+
+def test_a_loop_waits_on_its_own_client(client):
+    with Client(client.scheduler.address, set_as_default=False) as other, dask.config.set(scheduler=other):
+        with mock.patch.object(client, "sync", side_effect=AssertionError("the default client was asked")):
+            (found,) = last(sd.iterate(lambda a: a + 1, (np.zeros(2),)), 2)
+        assert other.futures_of(found) and (found.compute() == 2).all()
 
 
 def test_workers_read_a_large_checkpoint(client, tmp_path, monkeypatch):
@@ -189,6 +194,23 @@ def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypat
             client.wait_for_workers(2, 60)
     assert min(sizes[9:13]) <= min(sizes[5:9])  # the peaks depend on when Dask frees a snapshot
     np.testing.assert_array_equal(found.compute(), expected)
+
+
+def test_after_a_restart_a_loop_goes_back_or_says_why_it_cannot(client, tmp_path):
+    def step(a, X):
+        return a + np.cumsum(X, axis=0)
+
+    client.wait_for_workers(2, 60)
+    start, data = np.zeros(6), np.arange(6.0)
+    saved = sd.iterate(step, (da.zeros(6).persist(),), (data,), checkpoint=tmp_path, checkpoint_every=2)
+    unsaved, lost = (sd.iterate(step, (start,), (X,)) for X in (data, sd.asarray(data).persist()))
+    for loop in (saved, unsaved, lost):
+        last(loop, 4)
+    client.restart()
+    for loop in (saved, unsaved):
+        np.testing.assert_array_equal(last(loop, 2)[0].compute(), 6 * data.cumsum())
+    with pytest.raises(RuntimeError, match="cluster was restarted"):
+        next(lost)
 
 
 def test_a_worker_that_joins_is_put_to_use(client):

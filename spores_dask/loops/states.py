@@ -3,14 +3,17 @@
 import numbers
 import os
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, NoReturn
 
 import numpy as np
 from dask.array.core import Array
+from dask.highlevelgraph import MaterializedLayer
+from distributed import futures_of
 
 from ..cluster.connections import any_client, current_client
-from ..cluster.placement import Homes, homes_of, kept, recount
-from ..compat.dask_internals import check_back_end, meta_of
+from ..cluster.placement import Homes, homes_of, is_data, kept, of_layer, recount
+from ..compat.dask_internals import check_back_end, declaration, meta_of
 from ..compat.dask_internals import snapshot as copy_of
 from ..compat.indexing import densified
 from ..config import settings
@@ -20,12 +23,13 @@ from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
 from ..runtime.keeping import LostStateError
 from ..runtime.memo import IdentityMemo
-from ..tracing.arguments import is_array
-from ..tracing.trees import mapped
-from .checkpoints import Checkpoint, Saved, witness
+from ..tracing.fingerprints import digest, fingerprint
+from .checkpoints import Checkpoint, FitCheckpoint, Saved, is_same, witness
+from .contents import contents_of
 from .snapshots import snapshot
 from .stepping import Stepper
-from .tracing import Traced, as_state, sized, trace, varying, with_constants_computed
+from .steps import Step
+from .tracing import Traced, as_state, varying, with_constants_computed
 
 State = tuple[Array, ...]
 SNAPSHOT_EVERY = 25  # iterations. Each moves the state once, and a lost worker costs no more iterations than these.
@@ -43,13 +47,14 @@ def iterate(
 ) -> "States":
     """A generator of the successive states `step(*state, *args)`, without end.
 
-    `step` is traced and planned once, on Dask arrays. What does not depend on the state is computed once. Each state is
-    a tuple of Dask arrays that are held where the next step needs them.
+    `step` is traced and planned once. What does not depend on the state is computed once. Each state is a tuple of Dask
+    arrays that are held where the next step needs them. They have the plain loop's values, or `TracingError` is
+    raised, as it is if the step draws random numbers, or if something that it reads changes.
 
     Args:
         step: Returns the next state, with the same shapes.
         state: The first one: a tuple of arrays and numbers.
-        args: Further arguments, which stay the same. Arrays among them are given as Dask arrays.
+        args: Further arguments, which stay the same.
         checkpoint: A folder. The loop goes on from the state that is saved there, and saves its own.
         checkpoint_every: The iterations from one checkpoint to the next.
     """
@@ -66,11 +71,10 @@ def iterate(
     if any_client() is not current_client():
         raise RuntimeError("iterate waits for each state, so it cannot run on an asynchronous client")
     start = tuple(as_state(value, at) for at, value in enumerate(state))
-    given = mapped(lambda own: sized(asarray(own)) if is_array(own) else own, tuple(args))
     file: Any = checkpoint  # the models bring one that knows their parameters
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
-        file = Checkpoint(checkpoint, {f"args[{at}]": own for at, own in enumerate(args)}, witness(start))
-    return States(step, start, given, file, checkpoint_every)
+        file = Checkpoint(checkpoint, {f"args[{at}]": own for at, own in enumerate(args)})
+    return States(Step(step, state, args), start, file, checkpoint_every)
 
 
 def _narrows(old: np.dtype, new: np.dtype) -> bool:
@@ -85,27 +89,26 @@ class States(Generator[State, None, None]):
         notes: A dict of JSON values, which is saved with each checkpoint and restored from it.
     """
 
-    def __init__(
-        self, step: Callable[..., Any], start: State, args: Any, checkpoint: Checkpoint | None, every: int
-    ) -> None:
-        self._step, self._args, self._checkpoint, self._every = step, args, checkpoint, every
+    def __init__(self, step: Step, start: State, checkpoint: Checkpoint | None, every: int) -> None:
+        self._step, self._checkpoint, self._every = step, checkpoint, every
         self._start, self._client, self.iteration, self.notes = start, current_client(), 0, dict[str, Any]()
-        self._resumed = checkpoint.read([own.shape for own in start]) if checkpoint else None
-        if self._resumed:
-            self.iteration, self.notes = self._resumed.iteration, self._resumed.notes
-            self._start = tuple(map(asarray, self._resumed.state))
-        self._first = self.iteration
+        self._written: Traced  # the trace before its constants were computed
         self._traced, self._stepper = self._planned()
         self._state: State = ()
         self._twins: State = ()
         self._homes: Homes | None = None  # until the loop has settled
         self._is_closed = False
+        self._resumed: Saved | None = None  # until the iteration after it has been compared
+        if checkpoint:
+            self._resume(checkpoint)
 
     def explain(self) -> Plan:
         """The plan of one iteration."""
-        code = getattr(self._step, "__code__", None)
+        code = getattr(self._step.f, "__code__", None)
         pairs = zip(
-            code.co_varnames[: code.co_argcount] if code else (), (*self._traced.before, *self._args), strict=False
+            code.co_varnames[: code.co_argcount] if code else (),
+            (*self._traced.before, *self._step.arguments()),
+            strict=False,
         )
         names = {array.name: name for name, array in pairs if isinstance(array, Array)}
         olds = zip(self._traced.before, self._traced.after, strict=True)
@@ -120,6 +123,7 @@ class States(Generator[State, None, None]):
             raise TypeError("The states of iterate take no value. Start another loop from the changed state.")
         if current_client() is not self._client:
             raise RuntimeError("The default client has changed since iterate was called, and its states are elsewhere")
+        self._step.check()
         state = self._surviving_losses()
         if self._checkpoint and self._resumed:
             self._checkpoint.check(self._resumed, witness(state))
@@ -144,7 +148,7 @@ class States(Generator[State, None, None]):
     def _planned(self) -> tuple[Traced, Stepper]:
         """A state that the step promotes, from integers to floats or from sparse to dense, starts so."""
         for _ in range(_MOST_RETRACES + 2 * len(self._start)):
-            traced = trace(self._step, self._start, self._args)
+            traced = self._step.trace(self._start)
             pairs = list(zip(self._start, traced.after, strict=True))
             if narrowed := [at for at, (old, new) in enumerate(pairs) if _narrows(old.dtype, new.dtype)]:
                 self._narrow(traced, narrowed[0])
@@ -155,7 +159,7 @@ class States(Generator[State, None, None]):
                     continue
                 traced = traced._replace(after=tuple(new.astype(old.dtype) for old, new in pairs))
                 traced = traced._replace(graph=traced.graph.merge(*(own.dask for own in traced.after), traced.graph))
-            traced = with_constants_computed(traced)
+            self._written, traced = traced, with_constants_computed(traced)
             stepper = Stepper(traced, self._start, self._machine(), settings())
             if not any(
                 filled := [is_sparse(meta_of(own)) and stepper.is_dense(n) for n, own in enumerate(self._start)]
@@ -173,6 +177,47 @@ class States(Generator[State, None, None]):
             raise TypeError(f"The step turns item {at} of the state from {old.dtype} into {new}. Start it as {new}.")
         self._start = (*self._start[:at], old.astype(new), *self._start[at + 1 :])
 
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        if not isinstance(checkpoint, FitCheckpoint):
+            checkpoint.contents, checkpoint.step = self._identity()
+        if not (saved := checkpoint.read([array.shape for array in self._start])):
+            return
+        self._state, self.iteration, self.notes = self._restored(saved), saved.iteration, saved.notes
+        if saved.is_certain:
+            self._resumed = saved._replace(state=[])
+            return
+        # An older format or another release of Dask may be why. Only the way from the start can tell.
+        checkpoint.check(saved, witness(self._advanced()))
+        expected, state = witness(self._state), self._stepper.placed(self._start)
+        self._state = self._snapshot(self._repeated(state, 0))
+        if not is_same(expected, witness(self._state)):
+            raise checkpoint.foreign(f"{saved.iteration} iterations of this one lead to another state")
+
+    def _identity(self) -> tuple[dict[str, str], str]:
+        """Digests of the first state and of the data among the arguments, and one of the step with all it reads."""
+        graph, on_cluster = self._traced.graph, self._client is not None
+        data = []
+        for name, layer in graph.layers.items():
+            if (facts := declaration(layer)) and is_data(graph, name, on_cluster):
+                meta = np.empty((0,) * len(facts["shape"]), facts["dtype"])
+                if meta.dtype.kind in "biufc" and not np.isnan(facts["shape"]).any():
+                    data.append(of_layer(MaterializedLayer(layer.mapping), name, facts["chunks"], meta))
+        known = dict(zip((array.name for array in data), contents_of(data), strict=True))
+        contents = {"the first state": digest(contents_of(self._start))}
+        for at, value in enumerate(self._step.arguments()):
+            if isinstance(value, Array) and value.name in known:
+                contents[f"args[{at}]"] = known[value.name]
+        results = [array.name for array in self._traced.after]
+        return contents, fingerprint(graph, results, known | self._traced.state_names())
+
+    def _restored(self, saved: Saved) -> State:
+        """The saved state, as dense and with the dtypes that the step was planned for."""
+        state = []
+        for array, like in zip(map(asarray, saved.state), self._start, strict=True):
+            fills = is_sparse(meta_of(array)) and not is_sparse(meta_of(like))
+            state.append((densified(array) if fills else array).astype(like.dtype, copy=False))
+        return tuple(state)
+
     def _machine(self) -> Machine:
         return current_machine(settings())
 
@@ -185,7 +230,26 @@ class States(Generator[State, None, None]):
                 error.__traceback__ = None  # the client keeps the error, and through it would keep every array
                 recount(self._client)
                 self._homes, self._state = None, ()
+            except CancelledError:
+                if self._client is None or self._client.status != "running":
+                    raise
+                self._after_restart()
         return self._advanced()
+
+    def _after_restart(self) -> None:
+        """Makes again what the cluster held. The data that the user had persisted cannot be."""
+        recount(self._client)
+        self._homes, self._state, self._twins = None, (), ()
+        is_saved = self._checkpoint is not None and self._checkpoint.is_as_left()
+        needed = [*self._written.after, *(() if is_saved else self._start)]
+        if any(future.cancelled() for future in futures_of(needed)):
+            advice = "run it again: it goes on from its checkpoint" if is_saved else "run it again from the start"
+            raise RuntimeError(
+                "The loop cannot go on: the cluster was restarted, or its work was cancelled, and the persisted "
+                f"arrays that the loop reads are gone. Load them again, and {advice}."
+            ) from None
+        self._traced = with_constants_computed(self._written)
+        self._stepper = Stepper(self._traced, self._start, self._machine(), self._stepper.settings)
 
     def _advanced(self) -> State:
         homes = homes_of(self._client)
@@ -202,17 +266,18 @@ class States(Generator[State, None, None]):
         self._stepper.settle(homes)
         self._homes, state, reached = homes, self._state, self.iteration
         if not state:
-            state, reached = self._start, self._first
-            if (
-                self._checkpoint
-                and self.iteration > reached
-                and (saved := self._checkpoint.read([own.shape for own in state]))
-            ):
-                state, reached = tuple(map(asarray, saved.state)), saved.iteration
-        state = self._stepper.placed(state)
+            state, reached = self._start, 0
+            shapes = [array.shape for array in state]
+            if self._checkpoint and self._checkpoint.is_as_left() and (saved := self._checkpoint.read(shapes)):
+                state, reached = self._restored(saved), saved.iteration
+        state = self._repeated(self._stepper.placed(state), reached)
+        self._state = self._snapshot(state) if self.iteration else state
+
+    def _repeated(self, state: State, reached: int) -> State:
+        """The present state, from that of the iteration `reached`."""
         for count in range(reached, self.iteration):
             state = self._stepper.advance(state if (count + 1) % SNAPSHOT_EVERY else self._snapshot(state))
-        self._state = self._snapshot(state) if self.iteration else state
+        return state
 
     def _snapshot(self, state: State) -> State:
         if not self._homes:

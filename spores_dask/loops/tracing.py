@@ -1,6 +1,6 @@
-"""Runs a loop's step once on stand-ins, and computes what it reads that does not depend on them."""
+"""The graph of a loop's step, and the computing of what it reads that does not depend on the state."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,26 +10,26 @@ from dask.task_spec import DataNode
 from distributed import Future
 
 from ..api.compute import optimize
-from ..api.enabled import suspended
 from ..api.rewriting import Rewriting
 from ..cluster.connections import current_client
 from ..cluster.placement import computed, is_data
-from ..compat.dask_internals import declaration, redeclare, snapshot
-from ..compat.stand_ins import with_checked_indices
+from ..compat.dask_internals import declaration, snapshot
 from ..config import settings
 from ..cost.machine import current_machine
 from ..io.arrays import asarray
 from ..lift.layers import depth_first
 from ..lift.survey import Survey
 from ..tracing.arguments import is_array
-from ..tracing.placeholders import placeholder, with_placeholders_apart
-from ..tracing.trace import is_tracing
 
 
 class Traced(NamedTuple):
     graph: HighLevelGraph
     before: tuple[Array, ...]  # the stand-ins
     after: tuple[Array, ...]
+
+    def state_names(self) -> dict[str, str]:
+        """What a fingerprint calls the stand-ins."""
+        return {array.name: f"state {at} {array.dtype} {array.shape}" for at, array in enumerate(self.before)}
 
 
 def as_state(value: Any, at: int) -> Array:
@@ -40,25 +40,6 @@ def as_state(value: Any, at: int) -> Array:
 
 def sized(array: Array) -> Array:
     return snapshot(array).compute_chunk_sizes() if np.isnan(array.shape).any() else array
-
-
-def trace(step: Callable[..., Any], state: Sequence[Array], args: Sequence[Any]) -> Traced:
-    before, token = tuple(map(placeholder, state)), is_tracing.set(True)
-    try:
-        with suspended():
-            made = step(*map(snapshot, before), *(snapshot(own) if isinstance(own, Array) else own for own in args))
-    finally:
-        is_tracing.reset(token)
-    made = made if isinstance(made, tuple | list) else (made,)
-    if len(made) != len(state):
-        raise ValueError(f"The step has to return the next state, of {len(state)} arrays, but returned {len(made)}")
-    after = tuple(snapshot(own) if isinstance(own, Array) else as_state(own, at) for at, own in enumerate(made))
-    for at, (old, new) in enumerate(zip(state, after, strict=True)):
-        if old.shape != new.shape:
-            raise ValueError(f"The step turns item {at} of the state from shape {old.shape} into {new.shape}")
-        redeclare(new)
-    graph = HighLevelGraph.merge(*(own.dask for own in (*after, *before)))
-    return Traced(with_checked_indices(with_placeholders_apart(graph)), before, after)
 
 
 def varying(graph: HighLevelGraph, names: Collection[str]) -> set[str]:

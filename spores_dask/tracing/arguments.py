@@ -52,6 +52,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (Array, np.ndarray)) or is_sparse(value)
 
 
+def is_in_memory(value: Any) -> bool:
+    return is_array(value) and not isinstance(value, Array)
+
+
 def is_argument(value: Any) -> bool:
     return type(value) in NUMBERS or is_array(value)
 

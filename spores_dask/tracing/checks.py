@@ -31,11 +31,15 @@ _COPIED_BYTES = 2**20  # a larger block is first offered read-only, since a copy
 def checked(graph: HighLevelGraph, recording: Recording, subject: str) -> HighLevelGraph:
     """The guarded graph, for a caller that cannot run the function as written. `subject` begins the error."""
     if objection := STALE_USE if is_stale(graph) else recording.objection():
-        raise TracingError(
-            f"{subject} {objection}, which a trace cannot repeat. Write that step in another way. If Dask's meaning "
-            "is the one that you want, pass the arrays through `spores_dask.asarray` before the call."
-        )
+        raise objection_error(subject, objection)
     return guarded(graph)
+
+
+def objection_error(subject: str, objection: str) -> TracingError:
+    return TracingError(
+        f"{subject} {objection}, which a trace cannot repeat. Write that step in another way. If Dask's meaning "
+        "is the one that you want, pass the arrays through `spores_dask.asarray` before the call."
+    )
 
 
 def changed_error(subject: str) -> TracingError:

@@ -16,7 +16,7 @@ from ..config import settings
 from ..cost.machine import current_machine
 from ..io.arrays import asarray
 from ..ir.inputs import Input
-from .arguments import Call, bound, holds_arguments, is_argument, is_array, is_worth_fusing, prepared
+from .arguments import Call, bound, holds_arguments, is_argument, is_in_memory, is_worth_fusing, prepared
 from .checks import changed_error
 from .replay import Replay
 from .trace import KEPT_TRACES, Trace, is_tracing, trace
@@ -75,7 +75,7 @@ class _Traced:
         call = Call(self.f, args, kwargs, structure, given, list(map(prepared, given)))
         found, values = self._find(call)
         if found is None:
-            leaves, structure = flatten(self.f(*args, **kwargs), _is_in_memory)
+            leaves, structure = flatten(self.f(*args, **kwargs), _is_numeric_data)
             return optimize(unflatten(structure, list(map(asarray, leaves))))[0]
         inputs = [bound(values[slot]) for slot in found.inputs.values()]
         replay = self._replay(found, tuple([argument.statistics for argument in inputs]))
@@ -119,6 +119,6 @@ class _Traced:
         return replay
 
 
-def _is_in_memory(value: Any) -> bool:
-    is_numpy_or_sparse = isinstance(value, np.generic) or (is_array(value) and not isinstance(value, Array))
+def _is_numeric_data(value: Any) -> bool:
+    is_numpy_or_sparse = isinstance(value, np.generic) or is_in_memory(value)
     return is_numpy_or_sparse and value.dtype.kind in "biufc"

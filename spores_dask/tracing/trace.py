@@ -16,7 +16,7 @@ from ..api.enabled import suspended
 from ..compat.dask_internals import snapshot
 from ..compat.stand_ins import literals
 from ..exceptions import OptimizerWarning, TracingError
-from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array
+from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array, is_in_memory
 from .checks import STALE_USE, guarded, is_stale
 from .eager import eager
 from .fingerprints import fingerprint, layers_of
@@ -30,7 +30,9 @@ from .trees import Structure, fixed_parts, flatten, mapped, unflatten
 
 is_tracing = ContextVar("spores_tracing", default=False)
 KEPT_TRACES = 32  # for each function, and as many plans for each trace
-_TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a stand-in cannot notice
+TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a stand-in cannot notice
+AMBIGUOUS = "counts on NumPy's ways with an array that `asarray` may have made a Dask array"
+TYPE_TEST = "tests an array's type in a way that no stand-in can answer"
 
 
 class Trace(NamedTuple):
@@ -56,11 +58,11 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
     """Runs the function until the numbers whose values it needs are known. None if it has to run at each call."""
     numbers = {at for at, leaf in enumerate(call.leaves) if type(leaf) in NUMBERS}
     integers, as_arrays = {at for at in numbers if is_integer(type(call.leaves[at]))}, set[int]()
-    in_memory = [leaf for leaf in call.given if is_array(leaf) and not isinstance(leaf, Array)]
+    in_memory = list(filter(is_in_memory, call.given))
     while True:
         influences, recording = Influences(_reach(call)), Recording(len(call.leaves))
         outside = influences.outside
-        recording.has_converted = bool(outside.reach.names & _TO_DASK)
+        recording.has_converted = bool(outside.reach.names & TO_DASK)
         # What a run takes from an iterator cannot be put back.
         if outside.has_iterator or _asks_type(call, outside.reach):
             fixed |= numbers
@@ -128,9 +130,9 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
     elif recording.assumes_numpy and recording.has_converted:
         recording.doubt = "changes an array in place that `asarray` may have made a Dask array"
     elif recording.is_ambiguous and recording.largest <= MOST_CELLS:
-        recording.difference = "counts on NumPy's ways with an array that `asarray` may have made a Dask array"
-    elif _asks_for_dask(call, reach):
-        recording.difference = "tests an array's type in a way that no stand-in can answer"
+        recording.difference = AMBIGUOUS
+    elif any(map(is_in_memory, call.given)) and asks_for_dask(reach, _parameters(call)):
+        recording.difference = TYPE_TEST
     inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
     watched = watched and [*watched, Outside(returned)]
     return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES), foreign)
@@ -179,11 +181,8 @@ def _parameters(call: Call) -> dict[str, Any]:
         return {}
 
 
-def _asks_for_dask(call: Call, reach: Reach) -> bool:
-    """`type(x)` and `isinstance(x, da.Array)` never ask `x`."""
-    if not any(is_array(leaf) and not isinstance(leaf, Array) for leaf in call.given):
-        return False
-    given = _parameters(call)
+def asks_for_dask(reach: Reach, given: dict[str, Any]) -> bool:
+    """May the code use `type(x)` or `isinstance(x, da.Array)`, which never ask `x`? `given` has its parameters."""
     names_array = "isinstance" in reach.names and ("Array" in reach.names or id(Array) in reach.objects)
     is_typed = any(is_array(given[name]) if name in given else name != "self" for name in reach.typed)
     return names_array or is_typed or "is_dask_collection" in reach.names
