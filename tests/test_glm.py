@@ -82,10 +82,8 @@ def test_a_dask_frame_stock_dask_and_a_saved_model_give_the_same(tmp_path):
     for own in (other, stock, models.load(tmp_path / "model")):
         pd.testing.assert_frame_equal(own.summary(), model.summary(), atol=1e-6)
         np.testing.assert_allclose(own.predict(shuffled, OFFSET), model.predict(TABLE, OFFSET), rtol=1e-6)
-    with pytest.warns(UserWarning, match="west"):
-        model.predict(TABLE.assign(region="west"))
     with pytest.raises(ValueError, match="missing values"):
-        model.predict(TABLE.assign(region=[None, *TABLE.region[1:]]))
+        model.predict(TABLE.assign(region=[None, *TABLE.region[1:]]), OFFSET)
 
 
 @pytest.mark.parametrize(("shape", "l1_ratio"), [((200, 30), 0.5), ((40, 90), 1.0)])

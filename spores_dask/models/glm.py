@@ -20,6 +20,7 @@ from .newton import scores
 from .paths import cross_validated
 from .regression import Regression, solved, total_loss
 from .targets import mean_of, per_row, per_row_or_constant
+from .whitening import Hessian
 
 _ERRORS_UP_TO = 500  # coefficients, for which a fit without a penalty finds the standard errors unasked
 _OPTIONAL = ("alphas_", "coef_path_", "cv_deviance_", "std_errors_", "theta_")
@@ -136,7 +137,7 @@ class GLM(RegressorMixin, LinearModel):
         self.alpha_, self.has_offset_ = alpha, offset is not None
         if problem.theta:
             self.theta_ = problem.theta
-        self._keep_statistics(problem)
+        self._keep_statistics(problem, newton.last_hessian)
         if not alpha and (rows := problem.separated_rows(newton, self.loss_history_[0], self.tol)):
             warnings.warn(
                 f"The features separate some rows from the others, so that {rows:,} or more are fitted as exactly 0 or "
@@ -230,18 +231,20 @@ class GLM(RegressorMixin, LinearModel):
     def _names(self) -> list[str]:
         return ["intercept"] * bool(self.fit_intercept) + self.feature_names_
 
-    def _keep_statistics(self, problem: Regression) -> None:
+    def _keep_statistics(self, problem: Regression, hessian: Hessian | None) -> None:
         statistics: tuple[float, ...]
         if self.alpha_ or len(self.coef_) > _ERRORS_UP_TO:
             degrees = problem.count - np.count_nonzero(self._parameters)
             statistics = degrees, *fit_statistics(problem, self._parameters, degrees)
         else:
-            self.std_errors_, statistics = self._errors(problem, 0.0, False)
+            self.std_errors_, statistics = self._errors(problem, 0.0, False, hessian)
         self.df_resid_, self.deviance_, self.pearson_chi2_, self.dispersion_ = statistics
 
-    def _errors(self, problem: Regression, penalty: float, robust: bool) -> tuple[np.ndarray, tuple[float, ...]]:
+    def _errors(
+        self, problem: Regression, penalty: float, robust: bool, hessian: Hessian | None = None
+    ) -> tuple[np.ndarray, tuple[float, ...]]:
         """With the residual degrees of freedom, and `fit_statistics`."""
-        errors, rank = unit_errors(problem, self._parameters, penalty, robust)
+        errors, rank = unit_errors(problem, self._parameters, penalty, robust, hessian)
         statistics = fit_statistics(problem, self._parameters, degrees := problem.count - rank)
         factor = (problem.count / degrees if degrees > 0 else np.nan) if robust else statistics[-1]
         return errors * np.sqrt(factor), (degrees, *statistics)

@@ -63,6 +63,9 @@ class _Separable:
     def curve(self, state: Array, change: Array) -> Array:
         return state * change
 
+    def diagonal(self, state: Array) -> Array:
+        return state
+
     def constrain(self, step: np.ndarray) -> np.ndarray:
         return step
 
@@ -184,6 +187,9 @@ class Softmax:
     def curve(self, state: Array, change: Array) -> Array:
         Q = state * change
         return Q - state * (Q.sum(axis=1, keepdims=True) / da.maximum(state.sum(axis=1, keepdims=True), tiny(state)))
+
+    def diagonal(self, state: Array) -> Array:
+        return state * (1 - state / da.maximum(state.sum(axis=1, keepdims=True), tiny(state)))
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
         return step - step.mean(axis=1, keepdims=True)

@@ -1,11 +1,16 @@
 """Newton's method with conjugate gradients, for any loss of the scores `X @ coef + intercept`.
 
-The columns are centred and scaled in the preconditioner only, so X stays as it is. Parameters are one
+The columns are centred, scaled and whitened in the preconditioner only, so X stays as it is. Parameters are one
 array: the coefficients, with the intercept as a last row.
+
+A small gradient does not show that little is left to gain, since it hardly points where nearly parallel columns
+differ. So a fit ends only once a penalty bounds what is left, or else once Newton's step has been solved in full.
 """
 
+import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,11 +19,27 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ..loops.checkpoints import Checkpoint, Saved
 from .engine import Engine
+from .preconditioners import Block, Preconditioner
+from .whitening import OVERFLOW, Hessian, columns_of
 
-MOST_CG_STEPS, _MOST_HALVINGS = 250, 40
+MOST_CG_STEPS, _MOST_FULL_CG_STEPS, _MOST_HALVINGS = 250, 1000, 40
 _SUFFICIENT = 1e-4  # of the decrease that the slope promises
 _ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
-_STALLED = "The fit stopped short of a minimum: no step lowers the loss. Try another link, or a larger penalty."
+_FINEST = 1e-12  # of the objective: a smaller `tol` is sought, but not proved
+SLACK = 1e3  # a bound on what is left may be so many times `tol`, which is for its estimate
+_WITHIN_REACH = 1e-5  # of `tol`: down to this size, going on to meet a penalty's bound is cheaper than a full solve
+_LEAST_CURVATURE = 1e-14  # of a direction, by the scaled diagonal, that a full solve is sure to find
+_NARROW, _MOST_CELLS = 1000, 2**22  # columns that are whitened all at once, and cells of all blocks
+_SLOW = 20  # iterations, after which narrow columns are whitened
+_MOST_FAILURES = 3  # full solves in a row that run out of steps
+_STALLED = (
+    "The fit stopped short of a minimum: no step lowers the loss. Centre or combine columns that are nearly parallel, "
+    "or try another link or a larger penalty."
+)
+_UNSOLVED = (
+    "The fit may have stopped short of a minimum: too many columns are nearly dependent to tell what is left to gain. "
+    "Centre or combine them, or give a larger penalty."
+)
 
 
 class Loss(Protocol):
@@ -29,6 +50,9 @@ class Loss(Protocol):
 
     def curve(self, state: Array, change: Array) -> Array:
         """The Hessian by the scores, times a change of the scores."""
+
+    def diagonal(self, state: Array) -> Array:
+        """The diagonal of that Hessian."""
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
         """The step without its part in directions that do not change the loss."""
@@ -49,12 +73,24 @@ def hessian_product(X: Array, loss: Loss, state: Array, coef: Array, intercept: 
     return X.T @ curved, curved.sum(axis=0)
 
 
+def curvatures(X: Array, loss: Loss, state: Array, chosen: Array) -> tuple[Array]:
+    """Each row's curvature for the column of scores where `chosen` is 1."""
+    return (loss.diagonal(state.astype(float)) @ chosen,)
+
+
 class Point(NamedTuple):
     parameters: np.ndarray
     value: float
     gradient: np.ndarray
     state: Array
-    precondition: Callable[..., np.ndarray]
+    preconditioner: Preconditioner
+    smooth_gradient: np.ndarray  # without an L1 penalty's part
+    signs: Any = 1  # that an L1 penalty holds the coefficients to. Those with 0 stay at zero.
+
+
+class Step(NamedTuple):
+    change: np.ndarray
+    solved: bool  # to the accuracy that was asked for
 
 
 class Newton:
@@ -62,6 +98,8 @@ class Newton:
 
     `intercept_penalty` is that weight for the intercept, or None to hold the intercept at 0.
     """
+
+    l1 = 0.0
 
     def __init__(
         self,
@@ -74,6 +112,10 @@ class Newton:
     ) -> None:
         self.engine, self.X, self.loss, self.data = engine, X, loss, data
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
+        self.proves = True  # or else the fit ends on a small gradient alone
+        self.was_misled = False  # whether a small gradient hid much to gain
+        self._precision = X.dtype  # of the products with the Hessian
+        self._whitened, self._whitened_X = np.empty(0, int), X  # the columns that the preconditioner solves exactly
 
     def resumed(
         self, start: np.ndarray, tol: float, checkpoint: Checkpoint | None = None, checkpoint_every: int = 1
@@ -101,43 +143,141 @@ class Newton:
     def _iterations(
         self, point: Point, tol: float, first_value: float, first_size: float
     ) -> Iterator[tuple[float, bool]]:
-        """Yields the objective, and whether it is predicted to fall by less than `tol` of itself."""
-        stalled = False
-        while True:
-            size, reach = self.size(point), 1.0
-            if size > 0 and not stalled:
-                enough = 0.1 * tol * max(point.value, 1e-6 * first_value)  # a smaller size ends the fit no sooner
-                step = self.direction(point, min(0.1, np.sqrt(max(size / first_size, enough / size))))
-                decrement = -np.vdot(point.gradient, step)
-                reach = max(1.0, decrement / size)  # how far the preconditioner underrates what is left
-                point, before = self._search_line(point, step, decrement), point
-                stalled = point is before
-                if stalled and (decrement if decrement > 0 else size) > max(tol, _ROUNDING) * max(
-                    abs(point.value), 1e-6 * first_value
-                ):
-                    warnings.warn(_STALLED, ConvergenceWarning, stacklevel=5)
-            self.last = point
-            yield (
-                point.value,
-                stalled or reach * self.size(point) <= tol * max(point.value, 1e-6 * first_value),
-            )
+        """Yields the objective, and whether the fit has ended. Sizes and decrements are twice a predicted gain."""
+
+        def scale(point: Point) -> float:
+            return max(point.value, 1e-6 * first_value)
+
+        step, final, failures = None, False, 0
+        for count in itertools.count(1):
+            size = self.size(point)
+            if step is None:
+                enough = 0.1 * self._target(point, tol, scale(point))  # a smaller size ends the fit no sooner
+                accuracy = np.sqrt(max(size / (first_size or 1), enough / (size or 1), 1e-12))
+                step = self.direction(point, min(0.1, accuracy))
+            decrement = -np.vdot(point.gradient, step.change)
+            point, before = self._search_line(point, step.change, decrement), point
+            stalled = point is before
+            if stalled and final:
+                break
+            if (not step.solved or count >= _SLOW) and self._is_narrow(point, struggling=not step.solved):
+                self._whiten(np.arange(self.X.shape[1]))
+            self.last = point = self._with_blocks(point)
+            reach = max(1.0, decrement / (size or 1))  # how far the preconditioner underrates what is left
+            size, step, final = self.size(point), None, False
+            if stalled or (reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))):
+                goal = max(tol, _FINEST) * scale(point)
+                if not self.proves or self._excess(point, goal) <= 1:
+                    left, solved = 0.0, True
+                    break
+                point, step, left, solved = self._solve_in_full(point, goal)
+                self.last = point
+                if left <= 2 * goal and solved:
+                    break
+                self.was_misled |= left > SLACK * goal
+                final = not self._widen(point, step)  # no better step can be had from here
+                failures = 0 if solved else failures + 1
+                if (final and left <= 2 * goal) or failures == _MOST_FAILURES:
+                    break
+            yield point.value, False
+        if not solved:
+            warnings.warn(_UNSOLVED, ConvergenceWarning, stacklevel=6)
+        elif left > 2 * max(tol, _ROUNDING) * scale(point):
+            warnings.warn(_STALLED, ConvergenceWarning, stacklevel=6)
+        yield from itertools.repeat((point.value, True))
+
+    def _target(self, point: Point, tol: float, scale: float) -> float:
+        """The size at which to try to end the fit: one that also meets the penalty's bound, if that is near."""
+        excess = self._excess(point, max(tol, _FINEST) * scale) if self.proves else 0
+        needed = self.size(point) / excess if excess else np.inf
+        return min(tol * scale, needed) if needed >= _WITHIN_REACH * tol * scale else tol * scale
+
+    def _excess(self, point: Point, goal: float) -> float:
+        """By what factor the size has to fall before the penalty proves that little is left to gain.
+
+        In every direction, the curvature is at least the penalty.
+        """
+        if not (self.penalty and goal):
+            return np.inf
+        return np.square(point.preconditioner.centred(point.gradient)).sum() / (2 * self.penalty * SLACK * goal)
+
+    def _solve_in_full(self, point: Point, goal: float) -> tuple[Point, Step, float, bool]:
+        """The point with a better preconditioner, a step, Newton's decrement, and whether that was found in full."""
+        self._precision = np.dtype(float)
+        if self._is_narrow(point):
+            self._whiten(np.arange(self.X.shape[1]))
+        point = self._with_blocks(point)
+        if len(self._whitened) == self.X.shape[1]:  # the size is exact, but for the classes' bearing on each other
+            return self._full_step(point, goal if point.parameters.ndim == 1 else 1e-4 * goal)
+        if point.preconditioner.overflows:
+            raise ValueError(OVERFLOW)
+        return self._full_step(point, _LEAST_CURVATURE * SLACK * goal)
+
+    def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
+        step = self._conjugate_gradients(point, enough, _MOST_FULL_CG_STEPS)
+        return point, step, abs(np.vdot(point.gradient, step.change)), step.solved
+
+    def _is_narrow(self, point: Point, struggling: bool = False) -> bool:
+        """Whether to whiten all columns. An L1 penalty changes a block within a step, and so affords fewer."""
+        width = self.X.shape[1]
+        return width <= self._most_whitened(point) and (width <= _NARROW or (struggling and not self.l1))
 
     @staticmethod
-    def size(point: Point) -> float:
-        return float(np.vdot(point.gradient, point.precondition(point.gradient)))
+    def _most_whitened(point: Point) -> int:
+        return math.isqrt(_MOST_CELLS // point.parameters[-1].size)
+
+    def _widen(self, point: Point, step: Step) -> bool:
+        """Whitens the columns whose parts of the step cancel each other, and says whether any of them is new."""
+        known, width = len(self._whitened), self.X.shape[1]
+        inverse = point.preconditioner.inverse
+        parts = (step.change[:-1] ** 2 / np.where(inverse > 0, inverse, np.inf)).reshape(width, -1).max(axis=1)
+        parts[self._whitened] = np.inf
+        largest = np.argsort(-parts)[: self._most_whitened(point)]
+        if step.solved:
+            largest = largest[parts[largest] > 10 * abs(np.vdot(point.gradient, step.change))]
+        self._whiten(np.sort(largest))
+        return len(self._whitened) > known
+
+    def _whiten(self, columns: np.ndarray) -> None:
+        if len(columns) > len(self._whitened):
+            self._whitened, self._precision = columns, np.dtype(float)
+            self._whitened_X = self.X if len(columns) == self.X.shape[1] else columns_of(self.X, columns)
+
+    def _with_blocks(self, point: Point) -> Point:
+        """The point, with a preconditioner that is exact among the whitened columns."""
+        if len(self._whitened) == len(point.preconditioner.columns):
+            return point
+        weights = [point.state]
+        if point.parameters.ndim == 2:
+            weights = [
+                self.engine.keep_first(curvatures, self.X, self.loss, point.state, chosen.copy())[0]
+                for chosen in np.eye(point.parameters.shape[1])
+            ]
+        penalties = np.append(np.full(len(self._whitened), self.penalty), self.intercept_penalty or 0)
+        blocks = [Block(Hessian(self.engine, self._whitened_X, each, penalties), bool(self.l1)) for each in weights]
+        return point._replace(preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
+
+    @property
+    def last_hessian(self) -> Hessian | None:
+        """The whole Hessian at the last point, if the fit had to find it. Only for one column of scores."""
+        preconditioner = self.last.preconditioner
+        return preconditioner.blocks[0].hessian if len(preconditioner.columns) == self.X.shape[1] else None
+
+    def size(self, point: Point) -> float:
+        return float(np.vdot(point.gradient, self.precondition(point, point.gradient)))
+
+    def precondition(self, point: Point, residual: np.ndarray, free: Any = None) -> np.ndarray:
+        free = point.signs != 0 if free is None else free
+        return self.loss.constrain(point.preconditioner.solve(self.loss.constrain(residual), free))
 
     def point(self, parameters: np.ndarray) -> Point:
         results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
-        state, value, by_coef, by_intercept, *moments = results
+        state, value, by_coef, by_intercept, total, sums, squares = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
-        return Point(
-            parameters,
-            value,
-            self._stack(by_coef, by_intercept) + shrink,
-            state,
-            self._preconditioner(*moments),
-        )
+        gradient = self._stack(by_coef, by_intercept) + shrink
+        preconditioner = Preconditioner.of_moments(total, sums, squares, self.penalty, self.intercept_penalty)
+        return Point(parameters, value, gradient, state, preconditioner, gradient)
 
     def _shrink(self, parameters: np.ndarray) -> np.ndarray:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
@@ -145,41 +285,33 @@ class Newton:
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.concatenate([coef, [np.zeros_like(intercept) if self.intercept_penalty is None else intercept]])
 
-    def _preconditioner(self, total: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> Callable[..., np.ndarray]:
-        with np.errstate(all="ignore"):
-            total = np.maximum(total + (self.intercept_penalty or 0), 1e-300)
-            means = sums / total * (self.intercept_penalty is not None)
-            spread = squares - means * sums
-            diagonal = np.where(spread > 1e-13 * squares, spread, squares) + self.penalty
-            inverse = 1 / np.where(diagonal > 0, diagonal, np.inf)
-
-        def precondition(residual: np.ndarray, free: Any = True) -> np.ndarray:
-            coef = (residual[:-1] - means * residual[-1]) * inverse * free
-            return self.loss.constrain(self._stack(coef, residual[-1] / total - (means * coef).sum(axis=0)))
-
-        return precondition
-
     def product(self, point: Point, change: np.ndarray) -> np.ndarray:
-        """With the Hessian, in X's precision. The gradient is float64, so that the minimum stays where it is."""
-        given = change.astype(self.X.dtype, copy=False)
-        own = self.engine.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
-        return self._stack(*own) + self._shrink(change)
+        """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
+        The gradient is float64, so that the minimum stays where it is."""
+        given = change.astype(self._precision, copy=False)
+        parts = self.engine.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
+        return self._stack(*parts) + self._shrink(change)
 
-    def direction(self, point: Point, accuracy: float) -> np.ndarray:
+    def direction(self, point: Point, accuracy: float) -> Step:
+        most_steps = min(MOST_CG_STEPS, 2 * point.gradient.size)
+        return self._conjugate_gradients(point, accuracy**2 * self.size(point), most_steps)
+
+    def _conjugate_gradients(self, point: Point, enough: float, most_steps: int) -> Step:
+        """Newton's step, up to a residual whose size is `enough`."""
         step, residual = np.zeros_like(point.gradient), -point.gradient
-        direction = point.precondition(residual)
-        size = first = np.vdot(residual, direction)
-        for _ in range(min(MOST_CG_STEPS, 2 * step.size)):
+        direction = self.precondition(point, residual)
+        size = np.vdot(residual, direction)
+        for _ in range(most_steps):
+            if size <= enough:
+                break
             curved = self.product(point, direction)
             if not (curvature := np.vdot(direction, curved)) > 0:
-                return step if step.any() else direction
+                return Step(step if step.any() else direction, solved=False)
             step, residual = step + size / curvature * direction, residual - size / curvature * curved
-            improved = point.precondition(residual)
+            improved = self.precondition(point, residual)
             size, previous = np.vdot(residual, improved), size
-            if size <= max(accuracy**2, 1e-12) * first:
-                break
             direction = improved + size / previous * direction
-        return step
+        return Step(step, size <= enough)
 
     def _search_line(self, point: Point, step: np.ndarray, decrement: float) -> Point:
         """The point itself if rounding leaves no way down."""

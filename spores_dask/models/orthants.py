@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .newton import MOST_CG_STEPS, Newton, Point
+from .newton import MOST_CG_STEPS, SLACK, Newton, Point, Step
 
 _PROJECTIONS = (1, 1 / 4, 1 / 16)  # of a step that crosses zero, each tried with those coefficients held there
 
@@ -18,24 +18,52 @@ class SparseNewton(Newton):
 
     def point(self, parameters: np.ndarray) -> Point:
         smooth = super().point(parameters)
-        coef, slope = parameters[:-1], smooth.gradient[:-1]
-        signs = np.where(coef != 0, np.sign(coef), -np.sign(slope) * (abs(slope) > self.l1))
-        return smooth._replace(
-            value=smooth.value + self.l1 * abs(coef).sum(),
-            gradient=np.append((slope + self.l1 * signs) * (signs != 0), smooth.gradient[-1]),
-            precondition=lambda residual, free=signs != 0: smooth.precondition(residual, free),
-        )
+        point = smooth._replace(value=smooth.value + self.l1 * abs(parameters[:-1]).sum())
+        return self._with_signs(point, smooth.gradient[:-1])
 
-    def direction(self, point: Point, accuracy: float) -> np.ndarray:
+    def _with_signs(self, point: Point, slope: np.ndarray) -> Point:
+        """The point, in the orthant into which this slope of the smooth part leads."""
+        coef, smooth = point.parameters[:-1], point.smooth_gradient
+        signs = np.where(coef != 0, np.sign(coef), -np.sign(slope) * (abs(slope) > self.l1))
+        gradient = np.append((smooth[:-1] + self.l1 * signs) * (signs != 0), smooth[-1])
+        return point._replace(gradient=gradient, signs=signs)
+
+    def _excess(self, point: Point, goal: float) -> float:
+        """The same by the duality gap, where the rows' slopes are shrunk until no coefficient's is above `l1`."""
+        if not goal:
+            return np.inf
+        coef, slope = point.parameters[:-1], point.preconditioner.centred(point.smooth_gradient)
+        beyond = np.maximum(abs(slope) - self.l1, 0)
+        pulls = np.where(coef != 0, abs(slope + self.l1 * np.sign(coef)), beyond)
+        shrinkage = beyond.max() / (self.l1 + beyond.max())
+        linear = pulls @ abs(coef) + shrinkage * abs(slope @ coef)
+        by_gap = max((linear / (SLACK * goal)) ** 2, (beyond.max() / self.l1) ** 2 * point.value / (SLACK * goal))
+        return min(by_gap, super()._excess(point._replace(gradient=np.append(pulls, 0)), goal))
+
+    def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
+        """A coefficient leaves zero by the slope that it has once the others are at their best. Before that, the slope
+        of a column that is nearly parallel to them is mostly theirs."""
+        held = self._with_signs(point, np.zeros(len(point.signs)))
+        _, step, left, solved = super()._full_step(held, enough)
+        point = self._with_signs(point, (point.smooth_gradient + self.product(point, step.change))[:-1])
+        if (point.signs != held.signs).any():
+            _, step, left, solved = super()._full_step(point, enough)
+        if (point.signs * (point.parameters + step.change)[:-1] < 0).any():
+            size = max(self.size(point), enough)
+            step = self.direction(point, np.sqrt(enough / size))
+        return point, step, left, solved
+
+    def direction(self, point: Point, accuracy: float) -> Step:
         """Conjugate gradients, which start afresh without the coefficients that reach zero."""
         at, residual = point.parameters.copy(), -point.gradient
-        signs = np.append(np.sign(np.where(at != 0, at, residual))[:-1], 0)
-        free = signs[:-1] != 0
-        direction = point.precondition(residual, free)
+        signs, free = np.append(point.signs, 0), point.signs != 0
+        direction = self.precondition(point, residual, free)
         size = first = np.vdot(residual, direction)
         for _ in range(MOST_CG_STEPS):
+            if size <= accuracy**2 * first:
+                break
             curved = self.product(point, direction)
-            length = size / max(np.vdot(direction, curved), 1e-12 * size)
+            length = size / max(np.vdot(direction, curved), 1e-30 * size)
             crossing = signs * (at + length * direction) < 0
             if crossing.any():
                 limits = np.where(crossing, -at / np.where(crossing, direction, 1), np.inf)
@@ -51,11 +79,11 @@ class SparseNewton(Newton):
                 free &= ~(crossing & (at == 0))[:-1]
             else:
                 at, residual = at + length * direction, residual - length * curved
-            improved = point.precondition(residual, free)
+            improved = self.precondition(point, residual, free)
             size, previous = np.vdot(residual, improved), size
             if np.array_equal(at, point.parameters):  # only coefficients at zero were dropped, which is no progress
                 first = size
-            if size <= max(accuracy**2, 1e-12) * first:
-                break
+            elif crossing.any() and point.preconditioner.blocks:  # the first size was for a step far beyond zero
+                first = min(first, size)
             direction = improved if crossing.any() else improved + size / previous * direction
-        return at - point.parameters
+        return Step(at - point.parameters, size <= accuracy**2 * first)

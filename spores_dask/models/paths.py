@@ -31,20 +31,22 @@ def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_rati
         point = problem.newton(0, 0).point(start)
         top = (abs(point.gradient[:-1]).max() or 1) / max(l1_ratio, 1e-3)
         # A column of small values needs a smaller penalty to enter.
-        inverses = point.precondition(np.append(np.ones(len(start) - 1), 0))[:-1]
+        inverses = point.preconditioner.inverse
         apart = np.log10(inverses.max() / inverses[inverses > 0].min()) if inverses.any() else 0
         decades = round(min(20, 4 + apart / 2 if l1_ratio else 7 + apart))
         alphas = np.geomspace(top, top * 10.0**-decades, 1 + _PER_DECADE * decades)
     alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv)
     starts, parameters, deviances = [start] * len(folds), [start], []
+    misleading = False
     for alpha in alphas.tolist():
-        starts = [
-            solved(problem.newton(alpha, l1_ratio, shown), own, max(tol, _LOOSE))
-            for own, (shown, _) in zip(starts, folds, strict=True)
-        ]
+        parameters.append(solved(whole := problem.newton(alpha, l1_ratio), parameters[-1], tol))
+        misleading |= whole.was_misled
+        for n, (shown, _) in enumerate(folds):
+            fold = problem.newton(alpha, l1_ratio, shown)
+            fold.proves = misleading  # a fold's columns lie at about the angles of all rows' columns
+            starts[n] = solved(fold, starts[n], max(tol, _LOOSE))
         losses = [problem.run(total_loss, own, shares=held) for own, (_, held) in zip(starts, folds, strict=True)]
         deviances.append(2 * np.nan_to_num(losses, nan=np.inf, posinf=np.inf))
-        parameters.append(solved(problem.newton(alpha, l1_ratio), parameters[-1], tol))
         means = np.mean(deviances, axis=1)
         if own_path and len(means) > _PATIENCE and means[-_PATIENCE:].min() > 1.01 * means.min():
             break

@@ -1,11 +1,13 @@
 """A GLM's data beside X, and what is solved on them before and after the fit proper."""
 
 import itertools
+import warnings
 from typing import Any
 
 import numpy as np
 from dask.array.core import Array
 from scipy import optimize, special
+from sklearn.exceptions import ConvergenceWarning
 
 from ..api.compute import compute
 from .engine import Engine
@@ -77,9 +79,9 @@ class Regression:
                 break
             inner = (float(own if np.isinf(own) else own + margin * (middle - own)) for own in bounds)
             data = self.shares, self._offset, *inner
-            start = solved(
-                Newton(self.engine, self.X, Outside(), data, 0.0, 0.0 if self.intercept else None), start, 1e-9
-            )
+            search = Newton(self.engine, self.X, Outside(), data, 0.0, 0.0 if self.intercept else None)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # any start in range will do
+                start = solved(search, start, 1e-9)
         return start
 
     def estimate_theta(self, start: np.ndarray, alpha: float, l1_ratio: float, tol: float) -> np.ndarray:
@@ -106,6 +108,10 @@ class Regression:
             self.theta, before = float(np.exp(found.x)), self.theta or 0
             if abs(self.theta - before) <= 1e-5 * before + 1e-6:
                 break
+        else:
+            warnings.warn(
+                f"theta did not settle in {_MOST_STEPS} fits. Give a number.", ConvergenceWarning, stacklevel=2
+            )
         return start
 
     def separated_rows(self, newton: Newton, first_loss: float, tol: float) -> int:
@@ -116,7 +122,7 @@ class Regression:
         )
         if not (unbounded and 0 < newton.size(point) <= max(1e-6, 10 * tol) * max(point.value, 1e-6 * first_loss)):
             return 0
-        step = newton.direction(point, 1e-2)
+        step = newton.direction(point, 1e-2).change
         return int(self.run(escaping, point.parameters, step[:-1], step[-1, ...]))
 
 
@@ -124,4 +130,7 @@ def solved(newton: Newton, start: np.ndarray, tol: float) -> np.ndarray:
     for _, converged in itertools.islice(newton.resumed(start, tol)[0], _MOST_STEPS):
         if converged:
             break
+    else:
+        message = f"A fit that chooses alpha or theta, or that gives a score, did not converge in {_MOST_STEPS} steps."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return newton.last.parameters
