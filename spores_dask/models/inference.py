@@ -37,7 +37,10 @@ def unit_errors(
     problem: Regression, parameters: np.ndarray, penalty: float, robust: bool, expected: Hessian | None = None
 ) -> tuple[np.ndarray, int]:
     """The standard errors for a dispersion of 1, or the sandwich's, with the intercept's first and NaN for what the
-    data does not determine. And the number of parameters that it does determine. `expected` is the information, if it is known."""
+    data does not determine. And the number of parameters that it does determine.
+
+    `expected` is the information, if it is known.
+    """
     if len(parameters) > MOST_COEFFICIENTS + 1:
         raise ValueError(
             f"Standard errors are limited to {MOST_COEFFICIENTS:,} coefficients, not {len(parameters) - 1:,}"
