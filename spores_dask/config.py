@@ -19,6 +19,7 @@ class Settings(NamedTuple):
 
     strict: bool = False
     expand: bool = True
+    speculate: bool = True
     expand_gain: float = 3.0
     seeds: bool = True
     matching: str = "all"

@@ -10,6 +10,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..cluster.connections import any_client
 from ..compat.dask_internals import declaration, unchecked_array
+from ..config import settings
 from ..ir.inputs import Chunks
 from ..lift.facts import Facts
 from ..lift.layers import Layers
@@ -35,6 +36,12 @@ class Computed(Facts):
         return {
             name: _chunks(np.reshape(own, (*layers.grid(name), -1))) for name, own in zip(names, shapes, strict=True)
         }
+
+    def fill_value(self, layers: Layers, name: str) -> Any:
+        if settings().speculate or not _can_wait():
+            return None
+        first = _array(layers, name).to_delayed(optimize_graph=False).flat[0]
+        return self._compute(dask.delayed(getattr)(first, "fill_value", 0))[0]
 
 
 def _can_wait() -> bool:

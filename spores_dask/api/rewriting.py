@@ -4,7 +4,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from cachetools import LRUCache, cached
 from dask.highlevelgraph import HighLevelGraph
@@ -32,12 +32,20 @@ CACHED_PLANS = 256
 # All-dense work stays Dask's unless it is long enough to plan for, and predicted to get clearly faster.
 _DENSE_SECONDS, _DENSE_GAIN = 5e-3, 1.3
 _COSTLY_SECONDS = 1.0  # a plan that was cut short, and is still quicker than this, is not worth a warning
+# A program speculates if its strict products and its exact plan are this large, and the other plan is so much faster.
+_SPECULATE_CELLS, _SPECULATE_OPERATIONS, _SPECULATE_GAIN = 2**25, 3e8, 3
 _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock(), info=True)
 def solve(problem: Problem) -> Lowered:
     return kept_or_made(problem, lambda own: lower(plan(own)))
+
+
+@cached(LRUCache(CACHED_PLANS), lock=threading.Lock())
+def _price(problem: Problem) -> float:
+    """The seconds of the best plan on one thread. A hopeless plan would take long to lower."""
+    return min(candidate.price for candidate in plan(problem).candidates.values())
 
 
 class Rewriting:
@@ -64,8 +72,8 @@ class Rewriting:
         try:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
-            kept = names if keep_names else ()
-            self.lifting = adapt(lift(graph, names, kept, known or {}, facts, settings.dense == "auto"))
+            kept, steps_aside = names if keep_names else (), settings.dense == "auto"
+            self.lifting = adapt(self._lifted(partial(lift, graph, names, kept, known or {}, facts, steps_aside)))
             self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
             self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))
@@ -133,13 +141,29 @@ class Rewriting:
                 )
         return found
 
-    def _solve(self, lifted: Lifted) -> Part:
-        program, inputs, dense = lifted.program, lifted.inputs, not any(leaf.sparse for leaf in lifted.stock[1])
+    def _lifted(self, lift_graph: Callable[..., Lifting]) -> Lifting:
+        """Speculates where NumPy's NaN would take long to follow, and a plan that only checks for it is far faster."""
+        exact = lift_graph()
+        if not self.settings.speculate or sum(part.strict_cells for part in exact.parts) < _SPECULATE_CELLS:
+            return exact
+        if (seconds := self._seconds(exact)) < _SPECULATE_OPERATIONS * self.machine.element:
+            return exact
+        speculative = lift_graph(speculates=True)
+        return speculative if _SPECULATE_GAIN * self._seconds(speculative) < seconds else exact
+
+    def _seconds(self, lifting: Lifting) -> float:
+        return sum(_price(self._problem(lifted)) for lifted in lifting.parts)
+
+    def _problem(self, lifted: Lifted) -> Problem:
+        dense = not any(leaf.sparse for leaf in lifted.stock[1])
         outputs = tuple([self._as_wanted(output, dense) for output in lifted.outputs])
+        return Problem(lifted.program, lifted.inputs, outputs, self.machine, self.settings, lifted.loop)
+
+    def _solve(self, lifted: Lifted) -> Part:
+        problem, dense = self._problem(lifted), not any(leaf.sparse for leaf in lifted.stock[1])
         # Dask's own gather answers an index that is out of range with some other item.
         gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
         optional = dense and self.settings.dense == "auto" and not (gathers or lifted.has_gradient)
-        problem = Problem(program, inputs, outputs, self.machine, self.settings, lifted.loop)
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")
         try:

@@ -9,7 +9,7 @@ from .functions import apply, identity_of, named
 from .inputs import Input
 from .nodes import FLOAT, Node, Program, Ref, UnknownOperatorError
 from .routines import run_routine
-from .zeros import has_absent_cells, has_exact_zeros
+from .zeros import absorbing_operands, has_absent_cells, has_exact_zeros
 
 
 def interpret(
@@ -22,7 +22,7 @@ def interpret(
             node = program.nodes[at]
             operands = [_spread(values[ref.node], ref, len(node.sizes)) for ref in node.operands]
             value = evaluate(node, operands, leaves, scalars)
-            for n in node.attr.function.absorbs if node.op == "map" else (0, 1) * (node.op == "mul"):
+            for n in absorbing_operands(node):
                 if sparse[node.operands[n].node] or exact[node.operands[n].node]:
                     value = np.where(operands[n] == 0, value.dtype.type(0), value)
             values[at], exact[at] = value, has_exact_zeros(node, [exact[ref.node] for ref in node.operands])

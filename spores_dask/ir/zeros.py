@@ -19,6 +19,12 @@ def zero_sets(node: Node) -> ZeroSets:
     return node.attr.zero_sets if node.op == "map" else node.operator.zero_sets
 
 
+def absorbing_operands(node: Node) -> list[int]:
+    """The operands whose absent cells make the node zero, also against inf and NaN."""
+    candidates = node.attr.function.absorbs if node.op == "map" else (0, 1) if node.op == "mul" else ()
+    return [n for n in candidates if (n,) in zero_sets(node)]
+
+
 def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Input]) -> bool:
     """Given the same of its operands."""
     if node.op in ("leaf", "eye", "one_hot"):

@@ -19,7 +19,7 @@ from ..runtime.chunks import SPARSE_TYPES
 from .elementwise import arguments
 from .layers import Layers, UnsupportedError, is_sparse_type
 from .reductions import is_ranking
-from .roles import call_of, first_task, function_of, operands, role_of
+from .roles import call_of, first_task, function_of, is_stock, operands, role_of
 from .structure import constant_of
 
 DENSE, COO = "numpy.ndarray", "sparse.COO"
@@ -45,11 +45,24 @@ def stock_chunk_type(layers: Layers, name: str) -> str:
             pending += unknown
         elif (last := pending.pop()) not in known:
             known[last] = _made(layers.layers[last], {source: known[source] for source in sources})
+            if not sources and (whole := sliced_array(layers, last)) is not None:
+                known[last] = known[last]._replace(values=np.full(1, getattr(whole, "fill_value", 0), whole.dtype))
     return known[name].chunk_type
 
 
 def stock_fill_value(layers: Layers, name: str) -> Any:
     return layers.made[name].values[0] if is_sparse_type(stock_chunk_type(layers, name)) else 0
+
+
+def sliced_array(layers: Layers, name: str) -> Any:
+    """The sparse array that `from_array` was given, if the layer's chunks are slices of one."""
+    layer = layers.layers.get(name)
+    if not isinstance(layer, Blockwise) or not is_stock(function_of(layer)):
+        return None
+    inline = [value for value, indices in layer.indices if indices is None]
+    named = [getattr(layers.layers.get(source), "mapping", {}).get(source) for source in layers.dependencies[name]]
+    values = (value.value if isinstance(value, DataNode) else value for value in (*named, *inline))
+    return next((value for value in values if isinstance(value, SPARSE_TYPES)), None)
 
 
 def _is_array(layers: Layers, name: str) -> bool:

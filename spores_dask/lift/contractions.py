@@ -8,6 +8,7 @@ from ..compat import dask_internals as internal
 from ..ir.nodes import FLOAT, Ref
 from .elementwise import arguments
 from .layers import Layers, Reading, UnsupportedError, arithmetic_dtype
+from .nans import strict_product
 from .pushdown import Selecting
 from .structure import is_diagonal
 
@@ -86,7 +87,9 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
         for n, factor in enumerate(factors[1:], 2):
             later = {label for ref in factors[n:] for label in ref.labels}
             finished = {label: sizes[label] for label in pending if label not in later}
-            if expressions.ordered and not sums and dtype == FLOAT:
+            if strict := strict_product(expressions, "multiply", (result, factor), declared):
+                result = expressions.sum(strict, finished, dtype)
+            elif expressions.ordered and not sums and dtype == FLOAT:
                 result = expressions.function("multiply", (result, factor), (declared,) * 2, declared)
             else:
                 result = expressions.sum(expressions.mul(result, factor, dtype), finished, dtype)

@@ -13,6 +13,7 @@ from ..ir.functions import FUNCTIONS, Call
 from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
 from .layers import DTYPES, Layers, Line, Reading, UnsupportedError, arithmetic_dtype
+from .nans import nan_as_zero, relaxed, strict_product
 
 POWER_LIMIT = 8  # a higher integer power is an opaque map
 _UFUNCS = {
@@ -40,6 +41,7 @@ _UFUNCS = {
     sqrt: np.sqrt,
 }
 _OTHERS = {np.where: "where", np.clip: "clip", np.round: "round", np.around: "round", astype: "cast"}
+_OTHERS[np.nan_to_num] = "nan_to_num"
 _KEYWORDS = {"round": {"decimals"}, "cast": {"astype_dtype", "copy", "casting"}}
 _MIRRORED = {"equal": "equal", "not_equal": "not_equal", "less": "greater", "less_equal": "greater_equal"}
 _COMPARISONS = _MIRRORED | {mirrored: label for label, mirrored in _MIRRORED.items()}
@@ -137,6 +139,8 @@ def _resolve(label: str, function: Any, values: list[Any], keywords: dict[str, A
             dtypes = [*values, np.dtype(keywords["astype_dtype"])]
         elif label == "round":
             dtypes = [values[0], np.dtype("int64"), np.round(np.zeros(1, values[0])).dtype]
+        elif label == "nan_to_num":
+            dtypes = [values[0]] * (len(values) + 1)
         elif label == "where":
             dtypes = [np.dtype(bool), *[np.result_type(values[1], values[2])] * 3]
         elif label == "clip":
@@ -168,6 +172,8 @@ def _ring(expressions: Expressions, result: str) -> str | None:
 
 
 def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list[str], result: str) -> Ref:
+    if label == "nan_to_num":
+        return _nan_to_num(expressions, result, *values)
     ring = _ring(expressions, result)
     if expressions.ordered and label == "power" and isinstance(values[0], Ref) and result.startswith("float"):
         # As NumPy computes these powers.
@@ -201,7 +207,25 @@ def _without_nan(e: Expressions, values: list[Any], result: str) -> Ref | None:
     node = e.nodes[test.node]
     if getattr(node.attr, "name", "") != "isnan" or node.operands[0].relabel(test.labels) != x:
         return None
-    return e.function("where", (test, e.const(0), x), ("bool", FLOAT, FLOAT), FLOAT)
+    return nan_as_zero(e, x)
+
+
+def _nan_to_num(
+    e: Expressions, dtype: str, x: Ref, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Ref:
+    if "float" not in dtype:
+        return x
+
+    def replaced(x: Ref, test: Ref, value: Any) -> Ref:
+        value = value if isinstance(value, Ref) else e.scalar(value, dtype)
+        return e.function("where", (test, value, x), ("bool", dtype, dtype), dtype)
+
+    x = relaxed(e, x) if nan == 0 else x
+    result, largest = replaced(x, e.function("isnan", (x,), (dtype,), "bool"), nan), np.finfo(dtype).max
+    for infinity, given in ((np.inf, posinf), (-np.inf, neginf)):
+        is_hit = e.function("equal", (x, e.scalar(infinity, dtype)), (dtype, dtype), "bool")
+        result = replaced(result, is_hit, np.sign(infinity) * largest if given is None else given)
+    return result
 
 
 def _beside_extreme(e: Expressions, label: str, refs: list[Ref]) -> Ref | None:
@@ -223,6 +247,8 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
     ring = _ring(expressions, result)
     if label in _COMPARISONS and (made := _beside_extreme(expressions, label, refs)):
         return made
+    if strict := strict_product(expressions, label, refs, result):
+        return strict
     match label:
         case "add" if ring:
             return expressions.add(refs[0], refs[1], ring)

@@ -28,6 +28,8 @@ class Expressions(Builder):
         super().__init__()
         self.rational = rational
         self.ordered = False  # does elementwise arithmetic keep its written order and rounding just now?
+        self.looks_for_nan = False  # does a step above look for the NaN of what is built just now? See `nans`.
+        self.strict_calls: dict[Call, bool] = {}  # each with whether it keeps its written order
         self.inputs: list[Input] = []
         self.scalars: list[Any] = []
         self._numbers: dict[float, Ref] = {}
@@ -159,12 +161,16 @@ class Expressions(Builder):
             self._numbers[value] = self.scalar(value, FLOAT)
         return self._numbers[value]
 
-    def function(self, name: str, operands: Sequence[Ref], dtypes: Sequence[str], dtype: str) -> Ref:
+    def function(
+        self, name: str, operands: Sequence[Ref], dtypes: Sequence[str], dtype: str, absorbs: bool = True
+    ) -> Ref:
         call = Call(name, tuple(dtypes))
         if self.rational:
             return self.map(call, operands, dtype)
         node = Node("map", tuple(operands), (), attr=call, dtype=dtype)
-        call = call._replace(zero_sets=self._zero_sets(node), exact=self.ordered and not call.function.rounds_as_numpy)
+        call = call._replace(
+            zero_sets=self._zero_sets(node, absorbs), exact=self.ordered and not call.function.rounds_as_numpy
+        )
         value, sources = self._background(node._replace(attr=call))
         if sources and value is not None:
             call = call._replace(background="zero" if value == 0 else "finite" if np.isfinite(value) else "pole")
@@ -185,22 +191,22 @@ class Expressions(Builder):
             return zeros.Background(None)
         parts = [self._backgrounds[ref.node].relabel(ref.labels) for ref in node.operands]
         truth = bool(parts[0].value) if parts and parts[0].value is not None else None
-        return zeros.background(node, parts, 0, self._number, truth)
+        return zeros.background(node, parts, 0, self.number_of, truth)
 
-    def _number(self, node: Node, values: list[Any]) -> Any:
+    def number_of(self, node: Node, values: list[Any]) -> Any:
         if None not in values:
             with np.errstate(all="ignore"), suppress(ValueError):  # which is the run's to raise
                 return evaluate(node, list(map(np.asarray, values)), (), self.scalars).item()
         return None
 
-    def _zero_sets(self, node: Node) -> ZeroSets:
+    def _zero_sets(self, node: Node, absorbs: bool) -> ZeroSets:
         parts = [self._backgrounds[ref.node] for ref in node.operands]
         constants = [None if part.sources else part.value for part in parts]
         arrays = tuple(n for n, value in enumerate(constants) if value is None)
         sets: list[tuple[int, ...]] = (
-            [(0, 2), (1, 2)] if node.attr.name == "where" else [(n,) for n in node.attr.function.absorbs]
+            [(0, 2), (1, 2)] if node.attr.name == "where" else [(n,) for n in node.attr.function.absorbs if absorbs]
         )
-        if self._number(node, [value or 0 for value in constants]) == 0:
+        if self.number_of(node, [value or 0 for value in constants]) == 0:
             sets.append(arrays)
         # A constant zero need not be listed, and a set with any other constant is never met.
         possible = (tuple(n for n in own if n in arrays) for own in sets if not any(constants[n] for n in own))

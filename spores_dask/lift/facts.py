@@ -1,6 +1,7 @@
 """What planning may need to know of an array that is not computed yet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
@@ -30,6 +31,10 @@ class Facts:
     def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
         """Of those arrays whose chunk sizes can be had."""
         return {}
+
+    def fill_value(self, layers: Layers, name: str) -> Any:
+        """The fill value of a lazy sparse array's first chunk, or None if it is to be assumed."""
+        return None
 
 
 class Guesses(Facts):

@@ -152,7 +152,7 @@ class Layers:
         if not (notes := declaration(self.layers.get(name))):
             raise UnsupportedError("it does not work on Dask arrays")
         chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
-        return ranked_as(self.layers[name], chunks, notes["dtype"], notes["chunk_type"])
+        return ranked_as(self.layers, self.dependencies, name, chunks)
 
     def check_blocks(self, name: str) -> None:
         if math.prod(map(len, self.describe(name).chunks)) > BLOCK_LIMIT:

@@ -17,6 +17,7 @@ from .exposure import expose
 from .facts import Facts
 from .layers import depth_first, is_sparse_type
 from .leftovers import Leftover, Size, leftovers, size_of
+from .nans import cells_of_strict_products, looked_at, relaxed, speculating
 from .pushdown import Selecting
 from .statistics import statistics
 from .survey import Survey
@@ -42,6 +43,7 @@ class Lifted(NamedTuple):
     stock: tuple[Program, tuple[Input, ...]]  # all that stock Dask computes, which is more if it is selected from
     has_gradient: bool = False  # then stock Dask cannot run it
     loop: Loop | None = None
+    strict_cells: int = 0  # of its products that keep NumPy's NaN at absent cells
 
 
 class Lifting(NamedTuple):
@@ -59,14 +61,16 @@ def lift(
     known: Mapping[str, Input],
     facts: Facts | None = None,
     steps_aside: bool = False,
+    speculates: bool = False,
 ) -> Lifting:
-    """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves."""
+    """The arrays in `kept` keep their keys. `known` overrides the statistics of some leaves. `nans` says what it
+    is to speculate."""
     survey = Survey(graph, names, facts, steps_aside)
     while True:
         fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
         parts, reused = list[Lifted](), set[str]()
         for roots in survey.phases():
-            parts.append(lift_roots(survey, roots, fixed, reused, known))
+            parts.append(lift_roots(survey, roots, fixed, reused, known, speculates=speculates))
             reused.update(name for name in roots if name in fixed and _is_thin(survey, name))
             reused -= survey.differentiated
         filled = {
@@ -89,6 +93,7 @@ def lift_roots(
     reused: Collection[str] = (),
     known: Mapping[str, Input] | None = None,
     rational: bool = False,
+    speculates: bool = False,
 ) -> Lifted:
     """One program. The arrays in `reused` exist anyway, and are read as leaves."""
     readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
@@ -105,10 +110,11 @@ def lift_roots(
         return [use(own, own in compared if reading.picks else user[1] and not reading.sums) for own in reading.inputs]
 
     # An array that is compared has the same digits for whoever else reads it whole.
-    compared = survey.compared()
+    compared, strict = survey.compared(), set() if rational else looked_at(survey)
     tops = [use(name, name in compared) for name in roots]
     for own in depth_first(tops, inputs):
         name, expressions.ordered = own
+        expressions.looks_for_nan = name in strict
         if name in readings:
             refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
         else:
@@ -119,17 +125,25 @@ def lift_roots(
     results, exposed = dict[str, tuple[Ref, Any]](), dict[str, Derived]()
     for name, top in zip(roots, tops, strict=True):
         output: Any = None if rational else _output(survey, name, name in fixed)
+        if name in strict and output.sparse is None and len(refs[top].labels) > 1:
+            output = output._replace(sparse=expressions.is_sparse(relaxed(expressions, refs[top])) or None)
         if survey.is_hidden(name):
             exposed[name], nominal = expose(expressions, name, refs[top], output)
             results, fixed = results | nominal, {*fixed, *nominal}
         else:
             results[name] = refs[top], output
+    written = [ref for ref, _ in results.values()]
+    strict_cells = cells_of_strict_products(expressions, written)
+    if strict_cells and speculates:
+        checked = zip(results.items(), speculating(expressions, written), strict=True)
+        results = {name: (ref, output) for (name, (_, output)), ref in checked}
     whole = expressions.program([*(ref for ref, _ in results.values()), *expressions.skipped])
     if is_marked := any(node.op == "variable" for node in whole.nodes):
         whole = whole.without_variables()
     program, stock = whole._replace(outputs=whole.outputs[: len(results)]), (whole, tuple(expressions.inputs))
     everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
-    program, slots, scalars = program.pruned() if (expressions.skipped or is_marked) and not rational else everything
+    has_unused = expressions.skipped or is_marked or expressions.strict_calls
+    program, slots, scalars = program.pruned() if has_unused and not rational else everything
     leaves = [expressions.leaves[slot] for slot in slots]
     needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))
     return Lifted(
@@ -145,6 +159,7 @@ def lift_roots(
         {name: expressions.derived[name] for name in needed if name in expressions.derived} | exposed,
         stock,
         any(name.startswith(GRADIENT) for name, _ in refs if name in readings),
+        strict_cells=strict_cells,
     )
 
 
@@ -155,7 +170,7 @@ def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> 
         return Input(chunks, described.axes, len(described.shape), described.dtype, None, "lazy")
     survey.check_blocks(name)
     # The chunks differ if they were changed after the array's layer was made.
-    return known if known and known.chunks == chunks else statistics(survey, name)
+    return known if known and known.chunks == chunks else statistics(survey, name, survey.facts)
 
 
 def _output(survey: Survey, name: str, fixed: bool) -> Output:

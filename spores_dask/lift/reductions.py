@@ -14,6 +14,7 @@ from ..ir.functions import FUNCTIONS
 from ..ir.nodes import FLOAT, RECIPROCAL, Ref, Top
 from .contractions import product_of_blocks
 from .layers import Layers, MeaninglessError, Reading, UnsupportedError, arithmetic_dtype
+from .nans import nan_as_zero
 from .pushdown import Kept, Selecting
 from .roles import call_of, first_task
 
@@ -41,6 +42,8 @@ class _Reduction(NamedTuple):
 def _without_nan(e: Selecting, x: Ref, tree: _Reduction, instead: int = 0) -> Ref:
     if not tree.skips_nan:
         return x
+    if not instead:
+        return nan_as_zero(e, x)
     return e.function(
         "where", (e.function("isnan", (x,), (FLOAT,), "bool"), e.const(instead), x), ("bool", FLOAT, FLOAT), FLOAT
     )
@@ -169,7 +172,7 @@ def _best(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
     ((axis, size),), k = tree.over.items(), tree.keywords["k"]
     if size == 1:
         return x if tree.first is internal.topk else e.const(0)
-    values, positions = _ranked(e, x, tree, axis, Top(abs(k), largest=k > 0, nan_wins=k > 0))
+    values, positions = _ranked(e, x, tree, axis, Top(min(abs(k), size), largest=k > 0, nan_wins=k > 0))
     return values if tree.first is internal.topk else positions
 
 
@@ -254,7 +257,7 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     shape, given = whole.shape, whole.dtype
     _check(tree, keywords, given, described.dtype)
     kept = [axis for axis in range(len(shape)) if axis not in axes or len(described.shape) == len(shape)]
-    places = abs(keywords.get("k") or 1)
+    places = min([abs(keywords.get("k") or 1), *(shape[axis] for axis in axes)])
     if whole.flat and tree.build is not _best and not described.axes:
         axes, kept = whole.axes, []
     elif whole.flat or described.shape != tuple(places if axis in axes else shape[axis] for axis in kept):
@@ -264,8 +267,8 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
         filtered and last.func is internal.nanarg_agg
     ):
         raise UnsupportedError("it counts positions among those that a mask leaves")
-    if places > min([MOST_PLACES, *(shape[axis] for axis in axes)]):
-        raise UnsupportedError(f"it takes more than {MOST_PLACES} values, or more than there are")
+    if places > MOST_PLACES:
+        raise UnsupportedError(f"it takes more than {MOST_PLACES} values")
     inner, over = Reading((source,), lambda _, refs: refs[0], hides=True), {axis: shape[axis] for axis in axes}
     if first.func in (np.sum, internal.chunk_sum) and isinstance(layers.layers[source], Blockwise):
         product = product_of_blocks(layers, source)

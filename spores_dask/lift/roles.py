@@ -17,6 +17,7 @@ Role = Literal["elementwise", "transpose", "product", "reduction"]
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor invert lshift rshift"
 _ELEMENTWISE = *operator.attrgetter(*_OPERATORS.split())(operator), abs, np.where, np.clip, np.round, np.around
+_ELEMENTWISE += (np.nan_to_num,)
 _ROLES: dict[int, Role] = {
     **dict.fromkeys(map(id, (*_ELEMENTWISE, internal.astype, internal.sqrt)), "elementwise"),
     **dict.fromkeys(map(id, (np.transpose, np.swapaxes)), "transpose"),

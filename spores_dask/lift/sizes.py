@@ -65,15 +65,25 @@ def _doubtful(name: str, layer: Any) -> Iterator[Axis]:
             yield from ((name, axis) for axis in keywords.get("axis", ()))
 
 
-def ranked_as(layer: Any, chunks: tuple[Any, ...], dtype: Any, chunk_type: str) -> tuple[tuple[Any, ...], Any, str]:
-    """The last layer of `topk` and `argtopk` declares one place. The latter's also declares the dtype of the values,
-    and the tuples that its earlier steps pass on."""
+def ranked_as(
+    layers: Mapping[str, Any], dependencies: Mapping[str, Any], name: str, chunks: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], Any, str]:
+    """An array's chunks, dtype and type of chunk. The last layer of `topk` and `argtopk` declares one place, and has
+    as many as were asked for, or as there are values. The latter's also declares the dtype of the values, and the
+    tuples that its earlier steps pass on."""
+    layer, notes = layers[name], declaration(layers[name])
     step: Any = last_step(call_of(first_task(layer))[0]) if not isinstance(layer, Blockwise) else None
     if getattr(step, "func", None) not in (topk_aggregate, argtopk_aggregate):
-        return chunks, dtype, chunk_type
-    (axis,), places = step.keywords["axis"], (abs(step.keywords["k"]),)
-    chunks = (*chunks[:axis], places, *chunks[axis + 1 :])
-    return (chunks, dtype, chunk_type) if step.func is topk_aggregate else (chunks, np.dtype(np.intp), "numpy.ndarray")
+        return chunks, notes["dtype"], notes["chunk_type"]
+    while not isinstance(layers[name], Blockwise) and len(dependencies[name]) == 1:
+        (name,) = dependencies[name]
+    (axis,), places = step.keywords["axis"], abs(step.keywords["k"])
+    if ranked := declaration(layers[name]):
+        places = min(places, ranked["shape"][axis])  # which keeps `places` if the length is NaN
+    chunks = (*chunks[:axis], (places,), *chunks[axis + 1 :])
+    if step.func is topk_aggregate:
+        return chunks, notes["dtype"], notes["chunk_type"]
+    return chunks, np.dtype(np.intp), "numpy.ndarray"
 
 
 def _axes_by_index(layer: Blockwise) -> dict[Any, list[Axis]]:

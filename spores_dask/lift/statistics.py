@@ -14,7 +14,8 @@ from ..cluster.connections import call_on_each, client_of
 from ..ir.inputs import Input, rounded
 from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
-from .chunk_types import stock_chunk_type, stock_fill_value
+from .chunk_types import sliced_array, stock_chunk_type, stock_fill_value
+from .facts import Facts
 from .layers import Described, Layers, UnsupportedError, is_sparse_type
 
 # What a lazy sparse array is taken to hold, if nothing that it is made from says better.
@@ -33,7 +34,7 @@ class CountedLayer(MaterializedLayer):
         self.entries = tuple(entries)
 
 
-def statistics(layers: Layers, name: str) -> Input:
+def statistics(layers: Layers, name: str, facts: Facts | None = None) -> Input:
     described = layers.describe(name)
     if (known := _measure(layers, name)) is not None:
         return known
@@ -42,7 +43,8 @@ def statistics(layers: Layers, name: str) -> Input:
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
     counts = [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) if density is None else density * n for n in sizes]
-    return _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name))
+    fill = facts.fill_value(layers, name) if facts else None
+    return _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name) if fill is None else fill)
 
 
 def _joins_sparse(layers: Layers, name: str) -> bool:
@@ -109,13 +111,10 @@ def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
 
 def _inherited_density(layers: Layers, name: str) -> float | None:
     """That of the nearest sparse array in memory that the leaf is made from."""
-    nearby = sorted(layers.dependencies[name])
+    nearby = [name]
     for ancestor in itertools.islice(nearby, _ANCESTORS):
         nearby += [n for n in sorted(layers.dependencies.get(ancestor, ())) if n not in nearby]
-        layer = layers.layers.get(ancestor)
-        whole = layer.mapping.get(ancestor) if isinstance(layer, MaterializedLayer) else None
-        whole = whole.value if isinstance(whole, DataNode) else whole
-        if whole is not None and is_sparse(whole):  # what `from_array` was given
+        if (whole := sliced_array(layers, ancestor)) is not None:
             return _surveyor()(whole)[0] / max(1, math.prod(whole.shape))
         try:
             known = _measure(layers, ancestor)

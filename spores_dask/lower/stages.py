@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..ir.functions import Call, identity_of
 from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
+from ..ir.zeros import absorbing_operands
 from ..plan.extract.extractor import Extraction
 from ..plan.extract.options import Choice, Goal, Option, Options
 from ..plan.extract.patterns import Pattern, relabel
@@ -351,7 +352,7 @@ class _StageWriter:
                 return self._scale(node, args[0], labels)
             case "map":
                 value = self._emit("map", args, labels, dtype, node.attr)
-                for n in node.attr.function.absorbs if node.attr.function.symbol and "float" in dtype else ():
+                for n in absorbing_operands(node) if node.attr.function.symbol and "float" in dtype else ():
                     if self._may_be_absent(operands[n], form):
                         value = self._emit("map", (args[n], value), labels, dtype, mask(dtype))
                 return value

@@ -1,11 +1,13 @@
 """Between users' chunks, of any supported type, and the runtime's own tiles."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import sparse
 
+from ..exceptions import AccuracyError
 from .boxes import corner, extents, inverse
 from .entries import Entries, canonical, keys
 from .memo import IdentityMemo
@@ -20,6 +22,7 @@ class Tile(NamedTuple):
 
 
 SPARSE_TYPES = sparse.SparseArray, scipy.sparse.sparray, scipy.sparse.spmatrix
+_MOST_DENSIFIED = 2**27  # cells of a chunk whose fill value the plan did not foresee
 _in_order: IdentityMemo[bool] = IdentityMemo()
 
 
@@ -90,7 +93,7 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     if buffer.sparse and is_sparse(chunk) and getattr(chunk, "fill_value", 0) == 0 and chunk.ndim:
         entries = _from_sparse(chunk, block, buffer.dtype)
         return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
-    return _from_dense(to_numpy(chunk), block.box, buffer)
+    return _from_dense(_densified(chunk, 0) if buffer.sparse else to_numpy(chunk), block.box, buffer)
 
 
 def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | None:
@@ -122,10 +125,21 @@ def _from_filled(chunk: Any, block: Block, fill: bytes, dtype: str) -> Entries:
     if is_sparse(chunk) and np.array_equal(getattr(chunk, "fill_value", 0), expected, equal_nan=True):
         entries = _from_sparse(chunk, block, dtype)
     else:
-        values = np.asarray(to_numpy(chunk), dtype).reshape(extents(block.box))
+        values = np.asarray(_densified(chunk, expected), dtype).reshape(extents(block.box))
         stored = values != expected
         entries = Entries(np.argwhere(stored).T.copy(), values[stored], corner(block.box), block.box)
     return entries._replace(data=np.ones(len(entries.data), bool)) if block.pattern_only else entries
+
+
+def _densified(chunk: Any, expected_fill: Any) -> np.ndarray:
+    if is_sparse(chunk) and math.prod(chunk.shape) > _MOST_DENSIFIED:
+        raise AccuracyError(
+            f"A sparse chunk of shape {chunk.shape} has the fill value {getattr(chunk, 'fill_value', 0)}, where the "
+            f"plan expected {expected_fill}, and is too large to make dense. Give all of its array's chunks one fill "
+            "value, and persist that array first or set spores.speculate to false.",
+            speculate=False,
+        )
+    return to_numpy(chunk)
 
 
 def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:

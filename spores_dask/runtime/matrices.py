@@ -11,7 +11,7 @@ from .entries import Entries
 from .memo import IdentityMemo
 from .program import Box, Labels, Op, RankedProduct, Stage
 from .store import Store
-from .top import rank_lines
+from .top import insert, rank_lines
 
 
 class Rows(NamedTuple):
@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 
 
 _SCATTERED_CELLS = 2**21  # adding anywhere into a result of this size is quicker than transposing an operand
+_SCANNED_SHARE = 16  # cells that are scanned and cleared in the time that one is ranked by itself
 _patterns: IdentityMemo[Rows] = IdentityMemo()  # whose data say where each entry lies among the pieces'
 
 
@@ -72,7 +73,7 @@ def rank_product(step: RankedProduct, store: Store, slab: Box, whole: Box) -> No
     left, right = _rows(product, a, down, store, slab), _rows(product, b, inner, store, slab)
     box, dtype = ranking.box_of(ranking.labels, slab), store.buffers[ranking.target].dtype
     best = np.zeros((extents(box)[0], top.places, 2), dtype)
-    _rank_rows(left, right, np.empty((1, product.sizes[across]), dtype), best, top.largest, top.nan_wins)
+    _rank_rows(left, right, np.zeros((1, product.sizes[across]), dtype), best, top.largest, top.nan_wins)
     store.put(ranking.target, box, ranking.box_of(ranking.labels, whole), best.reshape(extents(box)), finished=True)
 
 
@@ -147,10 +148,29 @@ def _add_outer_products(left: Rows, right: Rows, out: np.ndarray) -> None:
 
 @jit
 def _rank_rows(left: Rows, right: Rows, row: np.ndarray, best: np.ndarray, largest: bool, nan_wins: bool) -> None:
+    """`row` begins as zeros. A row with few products is ranked by the cells that they reach, and the first others."""
+    width, places = row.shape[1], best.shape[1]
+    reached_in, reached = np.full(width, -1), np.empty(width, np.int64)
     for i in range(len(best)):
-        row[:] = 0
+        products = 0
+        for at in range(left.starts[i], left.starts[i + 1]):
+            products += right.starts[left.columns[at] + 1] - right.starts[left.columns[at]]
         _scatter(Rows(left.starts[i:], left.columns, left.data), right, row)
-        rank_lines(row, 0, best[i : i + 1], largest, nan_wins)
+        if products * _SCANNED_SHARE > width:
+            rank_lines(row, 0, best[i : i + 1], largest, nan_wins)
+            row[:] = 0
+            continue
+        count = 0
+        for at in range(left.starts[i], left.starts[i + 1]):
+            for j in right.columns[right.starts[left.columns[at]] : right.starts[left.columns[at] + 1]]:
+                if reached_in[j] != i:
+                    reached_in[j], reached[count], count = i, j, count + 1
+        for j in reached[:count]:
+            insert(best[i], row[0, j], j, largest, nan_wins)
+            row[0, j] = 0
+        for j in range(min(width, count + places)):
+            if reached_in[j] != i:
+                insert(best[i], row[0, j], j, largest, nan_wins)
 
 
 @jit

@@ -51,7 +51,7 @@ def merged(a: np.ndarray, b: np.ndarray, top: Top) -> np.ndarray:
 
 
 @jit
-def _insert(places: np.ndarray, value: float, position: int, largest: bool, nan_wins: bool) -> None:
+def insert(places: np.ndarray, value: float, position: int, largest: bool, nan_wins: bool) -> None:
     at = len(places)
     while at > 0:
         other, taken = places[at - 1, 0], places[at - 1, 1]
@@ -76,7 +76,7 @@ def rank_lines(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool
     for n in range(len(lines)):
         line, places = lines[n], ranking[n]
         for at in range(min(len(line), len(places))):
-            _insert(places, line[at], first + at, largest, nan_wins)
+            insert(places, line[at], first + at, largest, nan_wins)
         start, last = np.uint64(len(places)), places[-1, 0]
         while start < length:
             end, beaten = min(start + run, length), 0
@@ -88,7 +88,7 @@ def rank_lines(lines: np.ndarray, first: int, ranking: np.ndarray, largest: bool
                     beaten += line[start + np.uint64(at)] >= last
             while beaten < _RUN and start < end:
                 if not (line[start] <= last if largest else line[start] >= last):
-                    _insert(places, line[start], first + np.int64(start), largest, nan_wins)
+                    insert(places, line[start], first + np.int64(start), largest, nan_wins)
                     last = places[-1, 0]
                 start += np.uint64(1)
             start = end
@@ -112,10 +112,10 @@ def _rank_sparse(
         places, wanted = ranking[n], ranking.shape[1]
         for at in range(starts[n], starts[n + 1]):
             stored_in[positions[at]] = n
-            _insert(places, values[at], first + positions[at], largest, nan_wins)
+            insert(places, values[at], first + positions[at], largest, nan_wins)
         for position in order:
             if stored_in[position] != n:
-                _insert(places, backgrounds[position if by_position else n], first + position, largest, nan_wins)
+                insert(places, backgrounds[position if by_position else n], first + position, largest, nan_wins)
                 wanted -= 1
                 if not wanted:
                     break
@@ -126,4 +126,4 @@ def _merge(ranking: np.ndarray, other: np.ndarray, largest: bool, nan_wins: bool
     for n in range(len(ranking)):
         for at in range(other.shape[1]):
             if other[n, at, 1]:
-                _insert(ranking[n], other[n, at, 0], int(other[n, at, 1]) - 1, largest, nan_wins)
+                insert(ranking[n], other[n, at, 0], int(other[n, at, 1]) - 1, largest, nan_wins)
