@@ -143,6 +143,6 @@ def test_a_rewrite_applies_and_keeps_the_value(name):
 def test_private_names_of_other_libraries_are_imported_in_one_folder():
     for path in Path(sd.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "compat" else ():
-            if isinstance(node, ast.ImportFrom) and not node.level:
+            if isinstance(node, ast.ImportFrom) and not node.level and node.module != "__future__":
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
                 assert not any(name.startswith("_") for name in names), f"{path.name}: {ast.unparse(node)}"
