@@ -5,13 +5,21 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import dask.base
-import distributed.client
 from dask.array.core import Array
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
-from .dask_internals import ExprSequence, HLGExpr, check_back_end, collections_to_expr, redeclare, why_unsupported
+from .dask_internals import (
+    ExprSequence,
+    HLGExpr,
+    check_back_end,
+    collections_to_expr,
+    redeclare,
+    warn_of_expression_arrays,
+    why_unsupported,
+)
+from .private import patching
+from .wrapping import wrap_in_place
 
 # Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys
 # and the layers that it replaced.
@@ -26,17 +34,18 @@ def install_hook(is_on: Callable[[Iterable[Any]], bool], rewrite: Rewrite) -> No
             check_back_end()
         return
 
-    @functools.wraps(collections_to_expr)
-    def optimizing(collections: Any, optimize_graph: bool = True, **options: Any) -> Any:
-        expr = collections_to_expr(collections, optimize_graph, **options)
+    def optimizing(stock: Any, collections: Any, optimize_graph: bool = True, **options: Any) -> Any:
+        expr = stock(collections, optimize_graph, **options)
         if not (optimize_graph and isinstance(expr, ExprSequence) and is_on(collections)):
             return expr
+        warn_of_expression_arrays(collections)
         for collection in collections:
             if isinstance(collection, Array):
                 redeclare(collection)
         return ExprSequence(*_in_runs(_rewritten(list(expr.operands), rewrite)))
 
-    dask.base.collections_to_expr = distributed.client.collections_to_expr = optimizing
+    with patching("`enabled()` will optimize nothing"):
+        wrap_in_place(collections_to_expr, optimizing)
 
 
 def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any]:

@@ -1,12 +1,15 @@
 """The private and undocumented names of Dask's that we use. If one is gone, every graph stays Dask's."""
 
 import copy
+import sys
 import warnings
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
+import sparse
 from dask.array.core import Array
 from dask.core import keys_in_tasks
 from dask.highlevelgraph import HighLevelGraph
@@ -15,6 +18,7 @@ from dask.utils import typename
 
 from ..exceptions import OptimizerWarning
 from .private import private
+from .sparse_cache import load_sparse_code
 
 _missing: list[str] = []
 dask_name = partial(private, missing=_missing)
@@ -98,6 +102,18 @@ def check_back_end() -> None:
         warnings.warn(message, OptimizerWarning, stacklevel=2)
 
 
+def warn_of_expression_arrays(collections: Iterable[Any]) -> None:
+    """Warns of arrays of the `dask-array` package, also inside xarray's. They have no layers that we could read."""
+    if "dask_array" not in sys.modules:
+        return
+    for collection in collections:
+        inside = collection.__dask_exprs__() if hasattr(type(collection), "__dask_exprs__") else None
+        if any(type(part).__module__.partition(".")[0] == "dask_array" for part in (collection, *(inside or ()))):
+            message = "Arrays of the dask-array package are not optimized, and run as written. Use dask.array's."
+            warnings.warn(message, OptimizerWarning, stacklevel=2)
+            return
+
+
 def meta_of(array: Array) -> Any:
     return array._meta
 
@@ -106,6 +122,8 @@ def make_array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], 
     """An array whose meta is taken as it is. Dask would slice it, which makes sparse compile for seconds."""
     array = Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), meta.dtype))
     array._meta = meta
+    if isinstance(meta, sparse.SparseArray):
+        load_sparse_code()
     redeclare(array)
     return array
 

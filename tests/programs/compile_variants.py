@@ -1,4 +1,4 @@
-"""Compiles a kernel, and one of sparse's functions for two index types. Prints how often the latter was cached."""
+"""Compiles a kernel, and one of sparse's functions for two index types. Prints how many of the latter were loaded."""
 
 import dask
 import numpy as np
@@ -7,9 +7,11 @@ from sparse.numba_backend._coo.core import _calc_counts_invidx
 
 import spores_dask as sd
 
+X = sd.asarray(sparse.eye(5))
+loaded = len(_calc_counts_invidx.overloads)
 for dtype in (np.int32, np.int64):
     starts, counts = _calc_counts_invidx(np.array([0, 0, 1, 1, 2], dtype))
     assert (starts.tolist(), counts.tolist()) == ([0, 2, 4], [2, 2, 1])
 with dask.config.set({"spores.kernels": "always"}):
-    assert sd.compute(sd.asarray(sparse.eye(5)).sum())[0] == 5
-print(sum(_calc_counts_invidx.stats.cache_hits.values()))
+    assert sd.compute(X.sum())[0] == 5
+print(loaded)

@@ -68,8 +68,8 @@ check_stock_dask_runs(
 # A patch that cannot be made says what is lost, and the optimizer still runs.
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    sd = imported_without("distributed.Client._send_to_scheduler_safe", "numba.core.caching.NullCache")
+    sd = imported_without("distributed.Client._send_to_scheduler_safe", "dask.array.linalg.inv")
 said = " ".join(str(warning.message) for warning in caught)
-assert "fill values" in said and "compile its functions again" in said, said
+assert "fill values" in said and "cannot solve stacks" in said, said
 X = sd.asarray(S)
 assert sd.explain(X.sum()).tasks and np.isclose(sd.compute(X.sum())[0], S.sum())
