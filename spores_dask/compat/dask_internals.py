@@ -22,7 +22,7 @@ from .sparse_cache import load_sparse_code
 
 _missing: list[str] = []
 dask_name = partial(private, missing=_missing)
-Alias: Any = getattr(dask.task_spec, "Alias", None) or dask_name("dask._task_spec:Alias")  # public from 2025.5
+Alias: Any = dask.task_spec.Alias
 
 # The functions by which layers are recognised.
 all_ = dask_name("dask.array.chunk:all")
