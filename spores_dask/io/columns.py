@@ -155,7 +155,7 @@ def _objection(
     distinct = [len({*own}) == len(own) > 2 for own in columns]
     if not valued and found[2:] and any(distinct[n] and re.fullmatch(_SERIAL, plain[n]) for n in found[:2]):
         return "one of the ids looks like a number of the lines"
-    labelled = any(is_index(plain[n]) and not numeric[n] for n in range(table.width) if n not in usable)
+    labelled = any(is_index(plain[n]) and not numeric[n] for n in set(range(table.width)) - set(usable))
     wide = len(usable) > 5 or (len(usable) > 3 and not any(stamps[n] for n in usable[3:]))
     fractions = [numeric[n] and any(_number(text) % 1 > 0 for text in columns[n]) for n in found[:2]]
     stems = [re.sub(r"\d+", "0", plain[n]) for n in found]

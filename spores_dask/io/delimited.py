@@ -150,7 +150,7 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     (delimiter, width, names), kinds, data = layout.dialect[:3], layout.kinds, block.data
     if len(delimiter.encode()) > 1:
         data, delimiter = data.replace(delimiter.encode(), b"\x1f"), "\x1f"
-    commented = 0 not in kinds and (b"#" in data or b"%" in data) and re.search(rb"(?:^|[\r\n]) *[#%]", data)
+    commented = 0 not in kinds and (b"#" in data or b"%" in data) and re.search(rb"(?:^|[\r\n]) *[#%]+[\s%]", data)
     if commented or (delimiter == " " and b"\t" in data) or (layout.gaps and width == 1 and _BLANK_LINE.search(data)):
         return None
     unsettled = not layout.decimal and delimiter != "," and (b"," in data or b"." in data)

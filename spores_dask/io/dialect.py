@@ -212,7 +212,7 @@ def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | 
     width = _width(rows)
     whole = list(itertools.takewhile(lambda row: all(map(_COUNT.fullmatch, row.fields)), rows[:3]))
     short = len(list(itertools.takewhile(lambda row: len(row.fields) < width, whole)))
-    if not whole or len(rows) <= max(1, short) or width > 4:
+    if not whole or len(rows) <= max(1, short) or (width > 3 and not short):
         return 0
     counts, entries = [int(field) for row in rows[: short or 1] for field in row.fields], rows[short or 1 :]
     if short:
@@ -222,14 +222,19 @@ def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | 
             return short
         cause = f"expected {width} fields, found {len(rows[0].fields)}, which are not the sizes of what follows."
         raise _doubt(top, rows, f"{cause} To skip the short lines at the top, say that there is a `header`.")
-    ids = [field for row in entries for field in row.fields[:2]]
-    if header is False or len(entries) < _FEWEST_COUNTED or not all(map(_COUNT.fullmatch, ids)):
+    ids = [field for row in entries for field in [*row.fields, ""][:2]]
+    if header is False or width < 2 or len(entries) < _FEWEST_COUNTED or not all(map(_COUNT.fullmatch, ids)):
         return 0
-    highest = max(map(int, ids))
-    # One number could count the entries, and another the ids. Only then is the file read to its end.
-    possible = [
-        n for k, n in enumerate(counts) if n >= len(entries) and max([0, *counts[:k], *counts[k + 1 :]]) >= highest
-    ]
+    # Only if the other numbers bound the ids is the file read to its end, to count its entries.
+    last_row, last_col = (max(map(int, ids[axis::2])) for axis in (0, 1))
+    possible = []
+    if counts[0] >= max(last_row, last_col):  # the nodes and the edges of a graph
+        possible += counts[1:2]
+    if len(counts) == 2 and counts[1] >= max(last_row, last_col):
+        possible += counts[:1]
+    if len(counts) == 3 and counts[0] >= last_row and counts[1] >= last_col:
+        possible += counts[2:]
+    possible = [count for count in possible if count >= len(entries)]
     if not possible or _lines_after(top, rows[0]) not in possible:
         return 0
     if header:
@@ -242,9 +247,13 @@ def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | 
 def _lines_after(top: Block, record: Record) -> int:
     """The count of the file's later lines, without comments and blank lines."""
     rest = top._replace(data=top.data[top.offset_of(record.line + 1) :])
-    return sum(
-        line.lstrip()[:1] not in b"#%" for block in itertools.chain([rest], later_blocks(top)) for line in block.lines()
-    )
+    count = 0
+    for block in itertools.chain([rest], later_blocks(top)):
+        if block.data.startswith(b"\n") or any(mark in block.data for mark in (b"#", b"%", b"\r", b"\n\n")):
+            count += sum(line.lstrip()[:1] not in b"#%" for line in block.lines())
+        else:
+            count += block.data.rstrip().count(b"\n") + 1
+    return count
 
 
 def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:

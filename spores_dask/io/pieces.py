@@ -208,14 +208,14 @@ def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any,
     coords[0] -= bounds[0]
     data, count, cell = np.concatenate(values, dtype=dtype), coords.shape[1], None
     ordered = (coords[0, 1:] > coords[0, :-1]) | ((coords[0, 1:] == coords[0, :-1]) & (coords[1, 1:] > coords[1, :-1]))
-    if ordered.all():
-        pass
-    elif duplicates == "sum" and shape[0] <= 10 * count:  # a counting sort needs memory for every row
-        by_rows = scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr()
+    by_rows, is_ordered = None, ordered.all()
+    if not is_ordered and duplicates in ("sum", "error") and shape[0] <= 10 * count:  # memory is needed for every row
+        by_rows = scipy.sparse.coo_array((data, tuple(coords)), shape).tocsr()  # a counting sort, which adds up repeats
+    if by_rows is not None and (duplicates == "sum" or by_rows.nnz == count):
         data, coords = by_rows.data, coords if by_rows.nnz == count else coords[:, : by_rows.nnz].copy()
         coords[0] = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(by_rows.indptr))
         coords[1] = by_rows.indices
-    else:
+    elif not is_ordered:
         cells = coords[0].astype(np.int64) * shape[1] + coords[1]
         order = np.argsort(cells, kind="stable")  # which keeps the file's order within a cell
         firsts = np.flatnonzero(np.diff(cells[order], prepend=-1))
