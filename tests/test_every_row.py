@@ -35,6 +35,8 @@ DOUBTS = {
     "between spaces": ("doc word n\na 1 2\n# 3 4\n", 3, {"comments": False}, {("a", 1): 2, ("#", 3): 4}),
     "sizes of a graph": ("20\t40\n" + EDGES, 1, {"header": True}, RING),
     "an edge after all": ("20\t40\n" + EDGES, 1, {"header": False}, RING | {(20, 40): 1}),
+    "a shape": ("20\t20\n" + EDGES, 1, {"header": True}, RING),
+    "sizes above names": ("3 3\na b\na c\nb c\n", 1, {"header": True}, {("a", "b"): 1, ("a", "c"): 1, ("b", "c"): 1}),
     "sizes of a matrix": ("3 9 4\n" + WORDS, 1, {"header": True}, COUNTED),
     "sizes that do not fit": ("3\n9\n77\n" + WORDS, 1, {"header": True}, COUNTED),
     "row names": ("user,item,n\nr1,5,6,4\nr2,7,8,2\n", 1, {"header": True}, {(5, 6): 4, (7, 8): 2}),

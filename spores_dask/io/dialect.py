@@ -218,30 +218,36 @@ def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | 
     if short:
         if _is_header(entries[0], [row.fields for row in entries[1:] if len(row.fields) >= width], delimiter):
             return 0  # they are titles
-        if header or (len(counts) > 1 and _lines_after(top, rows[short - 1]) in counts):
+        if header or _lines_after(top, rows[short - 1]) in counts:
             return short
-        cause = f"expected {width} fields, found {len(rows[0].fields)}, which are not the sizes of what follows."
+        cause = f"expected {width} fields, found {len(rows[0].fields)}, and no count of the lines that follow."
         raise _doubt(top, rows, f"{cause} To skip the short lines at the top, say that there is a `header`.")
-    ids = [field for row in entries for field in [*row.fields, ""][:2]]
-    if header is False or width < 2 or len(entries) < _FEWEST_COUNTED or not all(map(_COUNT.fullmatch, ids)):
-        return 0
-    # Only if the other numbers bound the ids is the file read to its end, to count its entries.
-    last_row, last_col = (max(map(int, ids[axis::2])) for axis in (0, 1))
-    possible = []
-    if counts[0] >= max(last_row, last_col):  # the nodes and the edges of a graph
-        possible += counts[1:2]
-    if len(counts) == 2 and counts[1] >= max(last_row, last_col):
-        possible += counts[:1]
-    if len(counts) == 3 and counts[0] >= last_row and counts[1] >= last_col:
-        possible += counts[2:]
-    possible = [count for count in possible if count >= len(entries)]
-    if not possible or _lines_after(top, rows[0]) not in possible:
+    if header is False or width < 2 or len(entries) < _FEWEST_COUNTED or not _are_sizes(top, rows[0], entries):
         return 0
     if header:
         return 1
     raise _doubt(
         top, rows, "this line could be the sizes of what follows, or an entry. Say with `header` whether to skip it."
     )
+
+
+def _are_sizes(top: Block, first: Record, entries: list[Record]) -> bool:
+    """Do the numbers in the first line bound the ids, and count the entries? Only if they bound them is the file read
+    to its end."""
+    sizes = list(map(int, first.fields))
+    ids = [[field for row in entries for field in row.fields[axis : axis + 1]] for axis in (0, 1)]
+    last_row, last_col = (max(map(int, filter(_COUNT.fullmatch, fields)), default=-1) for fields in ids)
+    last = max(last_row, last_col)
+    if last >= 0 and sizes in ([last_row + 1, last_col + 1], [last + 1, last + 1]):  # the shape alone
+        return True
+    counts = []
+    if sizes[0] >= last:  # nodes and edges, which may be listed in both directions
+        counts += [sizes[1], 2 * sizes[1]]
+    if len(sizes) == 2 and sizes[1] >= last:
+        counts.append(sizes[0])
+    if len(sizes) == 3 and sizes[0] >= last_row and sizes[1] >= last_col:
+        counts.append(sizes[2])
+    return max(counts, default=0) >= len(entries) and _lines_after(top, first) in counts
 
 
 def _lines_after(top: Block, record: Record) -> int:
