@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 from sklearn.datasets import dump_svmlight_file
 
 import spores_dask as sd
 from spores_dask.io import text
+from spores_dask.io.arrays import repeats_in
 from spores_dask.io.files import Options, find_parts, open_tables
 from spores_dask.io.tables import MOST_COLUMNS, NumberError
 
@@ -111,6 +113,13 @@ def test_a_table_that_speaks_for_itself(tmp_path, content, cells):
 def test_a_row_that_cannot_be_used_is_named(tmp_path, content, options, message):
     with pytest.raises(ValueError, match=message):
         sd.read_triplets(saved(tmp_path, content), **options)
+
+
+def test_asarray_notes_the_cells_that_it_adds_up():
+    entries = scipy.sparse.coo_array(([4.0, 5, 0], ([0, 0, 1], [1, 1, 0])))
+    X = sd.asarray(entries)
+    assert (repeats_in(X, "sum"), X.compute().data.tolist()) == (1, [9, 0])
+    assert not repeats_in(sd.asarray(entries.tocsr()), "sum")
 
 
 def test_entries_that_given_ids_leave_out_are_counted(tmp_path):

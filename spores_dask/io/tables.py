@@ -65,7 +65,7 @@ def check_width(name: str, width: int) -> None:
     if width > MOST_COLUMNS:
         raise ValueError(
             f"{name} has more than the limit of {MOST_COLUMNS:,} columns. Save so wide a matrix as triplets, as "
-            "Matrix Market or as a sparse .npz."
+            "Matrix Market or as a sparse .npz, or with its target as svmlight."
         )
 
 
