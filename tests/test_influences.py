@@ -266,6 +266,7 @@ def test_numpy_and_scipy_keep_their_meaning_in_a_loop(step, state, args):
         (lambda S: np.take(S, [0, 5, 7, 9]) + S, (GRAM,), ()),
         (lambda S: np.linalg.cholesky(sd.asarray(S)), (GRAM,), ()),
         (lambda a: a + isinstance(a, da.Array), (v,), ()),
+        (lambda a, b: a * b, (v,), (v.view(type("Metres", (np.ndarray,), {})),)),
         (lambda S: S * S, (A,), ()),
         (lambda S: S * S, (A.todense(),), ()),
         (lambda a, b: a + operator.imul(b, 2), (v,), (v,)),

@@ -23,7 +23,7 @@ from ..tracing.outside import Outside
 from ..tracing.placeholders import placeholder, with_placeholders_apart
 from ..tracing.reach import Reach, reach_of
 from ..tracing.recording import Recording
-from ..tracing.trace import AMBIGUOUS, TO_DASK, TYPE_TEST, asks_for_dask, is_tracing
+from ..tracing.trace import AMBIGUOUS, TO_DASK, TYPE_TEST, asks_for_dask, is_tracing, note_subclass
 from ..tracing.trees import mapped
 from .contents import contents_of
 from .tracing import Traced, as_state, sized, varying
@@ -44,9 +44,8 @@ class Step:
         self._kinds = [Array if isinstance(item, Array) else _kind(item) for item in state]  # in the plain loop
         self._in_memory = list(filter(is_in_memory, leaves(tuple(args))))
         self._copies = {id(value): asarray(value) for value in self._in_memory}
-        self._sized = {
-            value.name: sized(asarray(value)) for value in leaves(tuple(args)) if isinstance(value, Array)
-        }  # by the name that each had
+        lazy = [value for value in leaves(tuple(args)) if isinstance(value, Array)]
+        self._sized = {array.name: snapshot(sized(asarray(array))) for array in lazy}  # by the name that each had
         self._arrays = Outside(Reach(self._in_memory, ""))
         self._influences: Influences | None = None  # of the last run
         self._watched: list[Outside] = []
@@ -111,7 +110,10 @@ class Step:
         outer = layers_of([*reach.objects.values(), *self._copies.values(), *self._sized.values()])
 
         def stand_in(array: Array, kind: type) -> Array:
-            return snapshot(array) if kind is Array or influences.is_ours else eager(array, recording, kind)
+            if kind is Array or influences.is_ours:
+                return snapshot(array)
+            note_subclass(kind, recording)
+            return eager(array, recording, kind)
 
         def argument(value: Any) -> Any:
             if not is_array(value):

@@ -101,8 +101,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
         else:
             array, kind = placeholder(leaf), np.ndarray if type(given) in (Unchanging, np.memmap) else type(given)
             stand_ins.append(array if isinstance(given, Array) else eager(array, recording, kind))
-            if isinstance(given, np.ndarray) and kind not in (np.ndarray, np.matrix, np.ma.MaskedArray):
-                recording.difference = f"is given a {kind.__name__}, which may differ from a NumPy array"
+            note_subclass(kind, recording)
             slots[array.name] = at
     args, kwargs = arguments = unflatten(call.structure, stand_ins)
     foreign = layers_of(influences.reach.objects.values())
@@ -136,6 +135,12 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
     inputs = {name: slot for name, slot in slots.items() if name in graph.layers}
     watched = watched and [*watched, Outside(returned)]
     return Trace(fixed, watched, recording, inputs, graph, structure, results, LRUCache(KEPT_TRACES), foreign)
+
+
+def note_subclass(kind: type, recording: Recording) -> None:
+    """A subclass of NumPy's array that we do not know may give any operation another meaning."""
+    if issubclass(kind, np.ndarray) and kind not in (np.ndarray, np.matrix, np.ma.MaskedArray):
+        recording.difference = f"is given a {kind.__name__}, which may differ from a NumPy array"
 
 
 def _check_as_written(doubt: str, recording: Recording, in_memory: list[Any], outside: Outside) -> None:
