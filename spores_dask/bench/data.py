@@ -8,9 +8,11 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.array.core import Array, normalize_chunks
+from distributed import futures_of
 
 from ..api.compute import persist
 from ..cluster.connections import current_client
+from ..cluster.placement import wait_for
 from ..compat.dask_internals import make_array, meta_of
 from ..io.arrays import as_rows, asarray
 from ..io.files import read_matrix
@@ -97,9 +99,7 @@ def settled(*arrays: Array) -> tuple[Array, ...]:
     """Persisted, and finished."""
     arrays = persist(*arrays)
     if current_client() is not None:
-        import distributed
-
-        distributed.wait(arrays)
+        wait_for(futures_of(arrays))
     return arrays
 
 

@@ -15,7 +15,7 @@ _SHOWN_LINES = 3  # of another program's errors
 
 def check_choice(choice: str) -> None:
     if not _VERSION.fullmatch(choice) and shutil.which(choice) is None:
-        raise ValueError(f"{choice!r} is neither a version of Dask, such as 2025.5.1, nor a Python that can be run")
+        raise ValueError(f"{choice!r} is neither a version of Dask, such as 2026.3.0, nor a Python that can be run")
 
 
 def python_for(choice: str, folder: Path) -> str:

@@ -17,6 +17,7 @@ from distributed import Client, Future, WorkerPlugin
 from sparse import SparseArray
 
 from . import fill_values
+from .wrapping import wrap_in_place
 
 # How a pickle names this package, a module of sparse, or sparse itself (after the length of that name).
 _OURS = re.compile(rb"spores_dask")
@@ -51,7 +52,7 @@ class _Plugin(WorkerPlugin):
 
 
 def prepare_every_cluster() -> None:
-    send, persist = Client._send_to_scheduler_safe, Client.persist
+    send = Client._send_to_scheduler_safe
 
     @functools.wraps(send)
     def prepare_and_send(client: Any, message: dict[str, Any]) -> None:
@@ -59,15 +60,16 @@ def prepare_every_cluster() -> None:
             _prepare(client)
         send(client, message)
 
-    @functools.wraps(persist)
-    def prepare_and_persist(client: Any, collections: Any, *args: Any, **kwargs: Any) -> Any:
-        # The graph need not name sparse, if the user's own module makes the chunks.
-        if _is_unprepared(client) and _holds_sparse(collections):
-            client.loop.add_callback(_prepare, client)
-        return persist(client, collections, *args, **kwargs)
-
-    Client._send_to_scheduler_safe, Client.persist = prepare_and_send, prepare_and_persist
+    Client._send_to_scheduler_safe = prepare_and_send
     Client._scatter, Client._gather = _preparing(Client._scatter), _preparing(Client._gather)
+    wrap_in_place(Client.persist, _prepare_and_persist)
+
+
+def _prepare_and_persist(persist: Any, client: Any, collections: Any, *args: Any, **kwargs: Any) -> Any:
+    """A graph need not name sparse, if the user's own module makes the chunks."""
+    if _is_unprepared(client) and _holds_sparse(collections):
+        client.loop.add_callback(_prepare, client)
+    return persist(client, collections, *args, **kwargs)
 
 
 def _preparing(transfer: Any) -> Any:
