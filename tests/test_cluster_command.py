@@ -22,10 +22,11 @@ import psutil
 import pytest
 from distributed import Client, Security
 from distributed.comm import connect
+from distributed.versions import error_message
 
 import spores_dask as sd
 from spores_dask.cli.main import main
-from spores_dask.cluster import connection_files, installing, launcher
+from spores_dask.cluster import connection_files, connections, installing, launcher
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.credentials import Authority, security_of
 from spores_dask.cluster.ssh import Login
@@ -312,6 +313,21 @@ def test_install_gives_a_plain_python_this_build_and_the_pinned_wheels_once(tmp_
 def test_the_scheduler_listens_where_the_workers_can_reach_it(head, seen_by_worker, expected):
     hosts = SimpleNamespace(greeting={"address": head}), SimpleNamespace(greeting={"launcher": seen_by_worker})
     assert launcher._scheduler_ip(hosts[0], hosts[1:]) == expected
+
+
+@pytest.mark.parametrize(
+    ("theirs", "is_ignored"),
+    [
+        ({"python": "3.11.2.final.0"}, True),
+        ({"python": "3.12.7.final.0"}, False),
+        ({"python": "3.11.2", "dask": "2"}, False),
+    ],
+)
+def test_only_another_release_of_the_same_python_brings_no_warning(theirs, is_ignored):
+    ours = {"packages": {"python": "3.11.7.final.0", "dask": "1"}}
+    hosts = {"packages": ours["packages"] | theirs}
+    warning = error_message(hosts, {"worker": hosts}, ours)["warning"]
+    assert warning and bool(re.match(connections._SAME_PYTHON, warning)) == is_ignored
 
 
 def test_a_client_reaches_a_host_behind_nat_as_ssh_does():

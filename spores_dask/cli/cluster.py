@@ -70,6 +70,7 @@ async def _keep(request: Request, path: Path) -> None:
         with connection_files.published(path, cluster.address, cluster.credentials):
             print(_announcement(request, cluster, path), flush=True)
             await cluster.wait()
+            log("The scheduler has shut down, and the cluster with it.")
 
 
 def _cancel_on_signals() -> None:

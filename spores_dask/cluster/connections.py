@@ -2,6 +2,7 @@
 
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ from .credentials import Authority, security_of
 from .servers import local_cluster
 
 CONNECT_SECONDS = 5
+# Dask's table of mismatched versions, if its one row has releases of one Python, which work together.
+_SAME_PYTHON = r"Mismatched versions found\n\n.*\n.*\n.*\n\| python +\| (3\.\d+\.)\S+ +(\| \1\S+ +){2}\|\n\+"
 
 
 def current_client(scheduler: Any = None) -> Any:
@@ -96,7 +99,9 @@ def _client(connection: Connection, seconds: float) -> Client:
     security = security_of(connection.credentials) if connection.launcher else None
     advice = "A cluster from `spores-dask cluster` admits only clients that have its connection file."
     try:
-        return Client(address, security=security, timeout=seconds)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _SAME_PYTHON)
+            return Client(address, security=security, timeout=seconds)
     except FatalCommClosedError as error:
         raise ConnectionError(f"TLS with the scheduler at {address} failed: {error}. {advice}") from None
     except (OSError, ValueError) as error:

@@ -157,10 +157,11 @@ async def over_ssh(request: Request) -> AsyncIterator[Running]:
     head, *others = hosts = [Host(*pair) for pair in zip(logins, interpreters, strict=True)]
 
     def orders(host: Host, scheduler_address: str | None) -> Orders:
+        tls = None
         if isinstance(request.tls, Authority):
             tls = [request.tls.certificate, request.tls.certify(host.greeting["key"])]
-        else:
-            tls = list(request.tls) if request.tls else None
+        elif request.tls:
+            tls = list(request.tls)
         return Orders(counts[host.login.host] * (request.workers or 1), request.threads, tls, scheduler_address)
 
     async def join(host: Host) -> None:
