@@ -115,7 +115,7 @@ def test_rows_stay_paired_after_a_shuffle():
     for shuffled in (merged, merged.shuffle("band"), dd.from_pandas(table, 4).set_index("code")):
         model = models.GLM().fit(shuffled[["age"]], shuffled.y)
         np.testing.assert_allclose([*model.coef_, model.score(shuffled[["age"]], shuffled.y)], [3, 1])
-    with pytest.warns(UserWarning, match="another order"):
+    with pytest.raises(ValueError, match="another order"):
         model.fit(table[["age"]], table.y[::-1])
 
 
@@ -168,7 +168,7 @@ def test_offsets_pass_through_a_grid_search():
     first = models.GLM("poisson", alpha=0.01).fit(TABLE[300:], CLAIMS[300:], offset=OFFSET[300:])
     expected = first.score(TABLE[:300], CLAIMS[:300], offset=OFFSET[:300])
     np.testing.assert_allclose(search.cv_results_["split0_test_score"], expected)
-    with pytest.warns(UserWarning, match="had an offset"):
+    with pytest.raises(ValueError, match="had an offset"):
         first.score(TABLE, CLAIMS)
 
 

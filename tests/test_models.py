@@ -261,7 +261,7 @@ def test_factor_models_predict_cells_and_recommend(kind, unknown):
     model = kind(3, max_iter=3, tol=0, random_state=0).fit(X)
     fitted = model.row_factors_ @ model.col_factors_.T
     np.testing.assert_allclose(model.predict_cells([1, -1, 1], [2, 2, -1]), [fitted[1, 2], unknown, unknown])
-    allowed = np.where(x[1] != 0, -np.inf, fitted[1]) if kind is models.ALS else fitted[1]
+    allowed = np.where(x[1] != 0, -np.inf, fitted[1])
     assert model.recommend(1, 3).tolist() == np.argsort(-allowed)[:3].tolist()
     with pytest.raises(ValueError, match="row -2 is out of range"):
         model.predict_cells([-2], [0])

@@ -111,15 +111,6 @@ def test_a_repeated_cell_can_be_an_error(tmp_path):
         sd.read_triplets(saved(tmp_path, REPEATED), duplicates="error")
 
 
-def test_summed_ratings_bring_a_warning_as_explicit_feedback(tmp_path, recwarn):
-    summed, last = (sd.read_triplets(saved(tmp_path, REPEATED), duplicates=how).matrix for how in ("sum", "last"))
-    sd.models.ALS(1, "implicit", max_iter=1, tol=0).fit(summed)
-    sd.models.ALS(1, max_iter=1, tol=0).fit(last)
-    assert not [own for own in recwarn if "repeated" in str(own.message)]
-    with pytest.warns(UserWarning, match="1 ratings repeated a cell"):
-        sd.models.ALS(1, max_iter=1, tol=0).fit(summed.persist())
-
-
 def test_given_ids_line_a_test_file_up_with_its_training_file(tmp_path):
     _, users, items = sd.read_triplets(FRAME)
     X, rows, cols = sd.read_triplets(saved(tmp_path, "user,item,rating\ncy,82,1\n"), row_ids=users, col_ids=items[::-1])

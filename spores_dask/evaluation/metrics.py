@@ -15,6 +15,7 @@ from ..io.tables import is_frame
 from ..models import ALS, PNMF, Recommender
 from ..models.measures import Hits, hits, root_mean_square, rows_with_entries
 from ..models.ranking import check_count
+from ..models.ratings import without_sums
 
 
 def rmse(model: Any, test: Any) -> float:
@@ -62,6 +63,8 @@ def _cells(model: Any, test: Any) -> scipy.sparse.csr_array:
             raise ValueError(
                 "The held-out entries have other ids than the fit. Read them with `row_ids` and `col_ids`."
             )
+    if model._predicts_ratings:
+        test = without_sums(test)
     if (X := asarray(test)).shape != model._shape:
         raise ValueError(f"The held-out entries must be a matrix of the fit's shape {model._shape}, not {X.shape}")
     rows_with_entries(held := as_rows(X))

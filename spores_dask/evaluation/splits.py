@@ -8,6 +8,7 @@ from typing import Any
 import dask
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_random_state
 
@@ -16,6 +17,7 @@ from ..io.columns import NUMBER, choose, positions
 from ..io.tables import Table, column_of, frame_table, is_frame
 from ..io.triplets import Triplets
 from ..models.entries import held_out, lots, split_entries
+from ..models.ratings import repeated_entries
 
 _WAYS = ("entry", "user", "time")
 
@@ -59,7 +61,19 @@ def split(
     if (X := asarray(data)).ndim != 2:
         raise ValueError(f"split needs a matrix, not an array of shape {X.shape}")
     train, test = split_entries(X, share, seed, by == "user")
-    return (train, test) if isinstance(data, Array) else (as_rows(train), as_rows(test))
+    if isinstance(data, Array):
+        return train, test
+    if (entries := repeated_entries(data)) is None:
+        return as_rows(train), as_rows(test)
+    # Repeats stay as they are, since only the model knows whether to add them up.
+    rows, cols = as_rows(test).tocoo().coords
+    width = np.int64(X.shape[1])
+    held = np.isin(entries.row * width + entries.col, rows * width + cols)
+    train, test = (
+        scipy.sparse.coo_array((entries.data[side], (entries.row[side], entries.col[side])), X.shape)
+        for side in (~held, held)
+    )
+    return train, test
 
 
 def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, seed: int) -> tuple[Any, Any]:

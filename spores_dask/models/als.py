@@ -12,10 +12,11 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from ..api.enabled import suspended
 from ..compat.indexing import densified
 from ..exceptions import PoorFitWarning
-from ..io.pieces import repeats_in
+from .base import all_or_nothing
 from .engine import drawn, tiny
 from .factors import FactorModel
 from .kept import Gathered, Kept, kept_of
+from .ratings import with_zeros_observed, without_sums
 
 _CG_STEPS = 3
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
@@ -75,8 +76,8 @@ class ALS(FactorModel):
 
     Args:
         n_components: The rank.
-        feedback: "explicit" minimizes the squared error on the observed cells. A zero, stored or not,
-            is unobserved: shift a scale on which 0 is a rating. "implicit" fits `x > 0` on all cells,
+        feedback: "explicit" minimizes the squared error on the observed cells. Those are a sparse matrix's stored
+            entries, zeros included, or a dense one's that are not zero. "implicit" fits `x > 0` on all cells,
             each with confidence `1 + alpha * x`.
         alpha: The confidence that one count adds, for implicit feedback.
         reg: The weight of the factors' squared norms in the loss.
@@ -97,7 +98,6 @@ class ALS(FactorModel):
     """
 
     _needed = ("row_factors_", "col_factors_", "mean_")
-    _excludes_seen = True
     col_factors_, row_biases_, col_biases_ = Gathered(), Gathered(), Gathered()
     biases, bias_reg = False, 3.0  # for a pickle that has neither
 
@@ -134,6 +134,7 @@ class ALS(FactorModel):
         self.warm_start, self.random_state = warm_start, random_state
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> "ALS":
         self._check_loop()
         self._check("n_components", int(not self.biases), whole=True)
@@ -144,8 +145,6 @@ class ALS(FactorModel):
         self._check_choice("penalty", ("auto", "plain", "weighted"))
         if self.biases and self._implicit:
             raise ValueError("biases are for explicit feedback")
-        if not self._implicit:
-            warn_of_sums(X)
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
         *counts, observed, total, magnitude, squares = self._engine(optimize=True).keep_first(_counts, X, count=2)
         observed, engine, counts = max(1, observed), self._engine(self.optimize), list(map(densified, counts))
@@ -162,6 +161,7 @@ class ALS(FactorModel):
             self._compare_with_mean(terms, penalties, observed, variance)
         return self
 
+    @all_or_nothing
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         return self.fit(X).transform(X)
 
@@ -178,6 +178,16 @@ class ALS(FactorModel):
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = self._implicit
         return tags
+
+    def _matrix(self, X: Any, reset: bool, nonnegative: bool = False) -> Array:
+        if self._implicit:
+            return super()._matrix(X, reset, nonnegative)
+        return with_zeros_observed(super()._matrix(without_sums(X), reset, nonnegative))
+
+    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
+        super()._restore(arrays)
+        if self._seen is None:
+            raise ValueError("it lacks the cells that it saw")
 
     def _start(self, counts: list[Any], size: float) -> list[Any]:
         """Factors whose product is of about that size."""
@@ -210,7 +220,7 @@ class ALS(FactorModel):
                 f"ALS fits its training data worse than their mean does: the RMSE is {np.sqrt(error):.3g} against "
                 f"{np.sqrt(variance):.3g}. Lower reg, give biases=True, or use Recommender, which chooses its own.",
                 PoorFitWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _solved(self, X: Any) -> np.ndarray:
@@ -256,15 +266,6 @@ class ALS(FactorModel):
         penalty = float(self.reg) * (np.maximum(counts, 1) if weighted else np.ones_like(counts, float))[:, None]
         last = np.arange(self.n_components + 1) == self.n_components
         return penalty * ~last + float(self.bias_reg) * last if self.biases else penalty
-
-
-def warn_of_sums(X: Any) -> None:
-    if isinstance(X, Array) and (repeats := repeats_in(X, "sum")):
-        warnings.warn(
-            f"{repeats:,} ratings repeated a cell and were added up, so that a 4 and a 5 are fitted as a 9. Read "
-            "them with `duplicates` as 'mean' or 'last', or fit counts as implicit feedback.",
-            stacklevel=3,
-        )
 
 
 def biased_product(U: np.ndarray, V: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:

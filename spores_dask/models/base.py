@@ -1,10 +1,11 @@
 """What the estimators share: checks of data and parameters, and the loop over iterations."""
 
+import functools
 import numbers
 import os
 import warnings
-from collections.abc import Collection, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Self, TypeVar, cast
 
 import dask.array as da
 import numpy as np
@@ -24,6 +25,23 @@ from .kept import kept_of
 from .source import Source
 
 _FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start"}
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def all_or_nothing(method: Method) -> Method:
+    """Makes a method that raises leave its model as it was. The method must change no attribute in place."""
+
+    @functools.wraps(method)
+    def guarded(model: Any, *arguments: Any, **options: Any) -> Any:
+        before = dict(vars(model))
+        try:
+            return method(model, *arguments, **options)
+        except BaseException:
+            vars(model).clear()
+            vars(model).update(before)
+            raise
+
+    return cast(Method, guarded)
 
 
 def _faults(X: Array) -> tuple[Array, ...]:
@@ -204,7 +222,7 @@ class Model(BaseEstimator):
             self._checkpoints["checkpoint"].remove()
         if self.tol and not converged:
             message = f"{type(self).__name__} did not converge in {self.max_iter} iterations. Raise max_iter or tol."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
     def _resumed(self, attribute: str, shape: tuple[int, ...]) -> Any:
         """What the last fit left, under `warm_start`, or else None."""

@@ -8,11 +8,12 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from .base import all_or_nothing
 from .engine import Engine
-from .frames import in_step
 from .linear import LinearModel
 from .losses import Deviance, Softmax, SquaredHinge
 from .newton import Newton, scores
+from .pairing import in_step
 from .targets import by_class, classes_and_labels, per_row
 
 
@@ -44,6 +45,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         self.optimize, self.verbose, self.warm_start = optimize, verbose, warm_start
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_loop()
         self._check("C", strictly=True)

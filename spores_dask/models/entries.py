@@ -44,8 +44,8 @@ def _moments(chunk: Any) -> tuple[float, ...]:
     return len(values), *extremes, mean, np.square(values - mean).sum(), len(positive), np.log(positive).sum()
 
 
-def with_values(X: Array, function: Callable[[np.ndarray], np.ndarray]) -> Array:
-    return as_sparse(X.map_blocks(_with_values, function, dtype=float, meta=np.empty((0, 0))))
+def with_values(X: Array, function: Callable[[np.ndarray], np.ndarray], dtype: Any = float) -> Array:
+    return as_sparse(X.map_blocks(_with_values, function, dtype=dtype, meta=np.empty((0, 0), dtype)))
 
 
 def _with_values(chunk: Any, function: Callable[[np.ndarray], np.ndarray]) -> Any:

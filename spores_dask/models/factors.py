@@ -1,6 +1,5 @@
 """What ALS and PNMF share: a factored matrix predicts its cells, and the best unseen columns of its rows."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +12,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..cluster.connections import current_client
 from ..io.arrays import as_rows, asarray, lazy_rows
+from ..io.columns import id_names
 from .base import Model
 from .engine import value_of
 from .entries import INNER, split_entries
 from .kept import Gathered, Rows, kept_of
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
+from .pairing import check_order
 from .ranking import best_unseen, check_count, most_popular
 
 _HIDDEN = 0.2  # of each new row's entries, for its score
+_LIST_WIDTH = 5  # the most columns of a frame that may be a list of entries, and not a matrix
 
 
 class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -28,7 +30,6 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     row_factors_ = Gathered()
     _columns = "col_factors_", 0  # the attribute with the columns' factors, and its axis of columns
-    _excludes_seen: bool  # by default
     _predicts_ratings = False
     _seen: Any = None  # the training matrix, or its pattern. PNMF in format version 1 has none.
 
@@ -49,12 +50,12 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """For each row, its `n` best columns, best first. A row without entries gets the most popular.
 
         `exclude_seen` leaves out the columns in which the row has an entry, and -1 fills up where there are fewer.
-        By default ALS does so, and PNMF does not.
+        It does so unless it is False.
         """
         check_is_fitted(self)
         rows = _check_positions(rows, self._shape[0], "row")
         check_count(n)
-        flat, excluding = rows.ravel(), self._excludes_seen if exclude_seen is None else exclude_seen
+        flat, excluding = rows.ravel(), exclude_seen is None or exclude_seen
         seen = self._seen_rows[flat] if excluding else scipy.sparse.csr_array((len(flat), self._shape[1]))
         columns, scores = (a.reshape(*rows.shape, a.shape[1]) for a in self._best(self._terms(flat, 0), seen, n))
         return (columns, scores) if return_scores else columns
@@ -95,18 +96,30 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _solved(self, X: Any) -> np.ndarray:
         """The terms of new rows."""
-        return self.transform(X)
+        raise NotImplementedError
+
+    def _matrix(self, X: Any, reset: bool, nonnegative: bool = False) -> Array:
+        names = [str(name) for name in getattr(X, "columns", ())]
+        if len(names) <= _LIST_WIDTH and id_names(names):
+            raise ValueError(
+                f"{type(self).__name__} takes a matrix, and the columns {names} are those of a list of entries. Give "
+                "`read_triplets(X).matrix`, or use Recommender. If X is the matrix itself, give `np.asarray(X)`."
+            )
+        return super()._matrix(X, reset, nonnegative)
 
     def _are_new(self, X: Array) -> bool:
         if X.shape != self._shape or self._seen is None:
             return True
-        own = Rows.pattern_of(as_rows(X))
-        if own.multiply(self.seen_).nnz in (0, own.nnz, self.seen_.nnz):
+        cells = Rows.pattern_of(as_rows(X))
+        if (shared := cells.multiply(self.seen_).nnz) in (0, cells.nnz, self.seen_.nnz):
             return False
-        warnings.warn(
-            "X has as many rows as the fit had, and some of its cells. It is scored as new rows. Give `new_rows`.",
-            stacklevel=3,
-        )
+        by_chance = cells[np.random.default_rng(0).permutation(X.shape[0])].multiply(self.seen_).nnz
+        if abs(shared - by_chance) > by_chance / 2 + 5 * np.sqrt(shared + by_chance):
+            raise ValueError(
+                f"X has as many rows as the fit had, and {shared:,} of its cells, where new rows would have about "
+                f"{by_chance:,}. Give new_rows=False if these are the fitted rows, and else new_rows=True. In a "
+                "search, use three folds or more."
+            )
         return True
 
     def _keep_seen(self, X: Array) -> None:
@@ -118,7 +131,9 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """What gives the pattern of some rows, by indexing."""
         if self._seen is None:
             check_is_fitted(self)
-            raise NotFittedError("This model was saved without the cells that it saw. Fit it again.")
+            raise NotFittedError(
+                "This model was saved without the cells that it saw. Fit it again, or give exclude_seen=False."
+            )
         if isinstance(self._seen, Array):
             self._seen = Rows.pattern_of(as_rows(self._seen))
         return self._seen
@@ -130,7 +145,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _restore(self, arrays: dict[str, np.ndarray]) -> None:
         super()._restore(arrays)
-        if self._excludes_seen or "seen_indptr" in arrays:
+        if "seen_indptr" in arrays:
             self._seen = Rows.restored(self._shape, arrays["seen_indptr"], arrays["seen_indices"])
 
     def _terms(self, positions: np.ndarray, side: int) -> np.ndarray:
@@ -159,6 +174,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _cells(self, rows: Any, cols: Any, least: int) -> np.ndarray:
         check_is_fitted(self)
+        check_order(rows, cols)
         rows = _check_positions(rows, self._shape[0], "row", least)
         cols = _check_positions(cols, self._shape[1], "column", least)
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):

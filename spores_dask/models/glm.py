@@ -12,18 +12,20 @@ from ..api.compute import compute
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from ..io.features import Feature
-from .frames import in_step
+from .base import all_or_nothing
+from .binomial import as_numbers, count_columns, shares_and_trials, two_words
 from .inference import fit_statistics, unit_errors
 from .linear import LinearModel
 from .losses import LINKS, Deviance
 from .newton import scores
+from .pairing import in_step
 from .paths import cross_validated
 from .regression import Regression, solved, total_loss
-from .targets import mean_of, per_row, per_row_or_constant
+from .targets import as_vector, mean_of, per_row, per_row_or_constant
 from .whitening import Hessian
 
 _ERRORS_UP_TO = 500  # coefficients, for which a fit without a penalty finds the standard errors unasked
-_OPTIONAL = ("alphas_", "coef_path_", "cv_deviance_", "std_errors_", "theta_")
+_OPTIONAL = ("alphas_", "coef_path_", "cv_deviance_", "std_errors_", "theta_", "classes_")
 POWERS = {
     "gaussian": 0,
     "binomial": None,
@@ -50,7 +52,7 @@ class GLM(RegressorMixin, LinearModel):
         power: The tweedie family's variance is the mean to this power: 0 or less, or 1 or more.
         l1_ratio: The share of the penalty that is on the absolute coefficients. The rest is on half their squares.
         theta: The negative binomial's variance is `mean + theta * mean**2`. "auto" estimates it.
-        cv: The number of folds, which are shuffled, or one of scikit-learn's splitters.
+        cv: The number of folds, which are shuffled, or one of scikit-learn's splitters. `fit` takes their `groups`.
         categorical: The columns of a data frame whose numbers are codes of categories.
         drop_first: Whether a category's first level is left to the intercept. "auto" does so if `alpha` is 0.
         max_iter: The most Newton steps.
@@ -66,6 +68,7 @@ class GLM(RegressorMixin, LinearModel):
     intercept_: float
 
     _needed = ("coef_", "intercept_")
+    __metadata_request__fit = {"groups": False}  # noqa: RUF012 (a search's `groups` are for its own splitter)
     # For a pickle that has none of them.
     l1_ratio = 0.0
     theta: Any = 1.0
@@ -113,19 +116,28 @@ class GLM(RegressorMixin, LinearModel):
         self.categorical, self.drop_first = categorical, drop_first
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> "GLM":
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, groups: Any = None) -> "GLM":
+        """Fits the model. For the binomial family, y may also be two columns that count the successes and the failures,
+        or two words, of which the later in `classes_` is the success.
+
+        `offset` is added to each row's linear predictor. Rows with the same label in `groups` stay in one fold of `cv`.
+        """
         self._check_loop()
         self._check("l1_ratio", most=1)
         alphas, l1_ratio = self._alphas(), float(self.l1_ratio)
+        if groups is not None and alphas is not None and not alphas.ndim:
+            raise ValueError("`groups` is for cross-validation. Leave it out, or give alpha='cv'.")
         if self.theta != "auto":
             self._check("theta", strictly=True)
         for name in _OPTIONAL:
             self.__dict__.pop(name, None)
+        X, y, sample_weight, offset, groups = in_step(X, y, sample_weight, offset, groups)
         problem = self._problem(X, y, sample_weight, offset, reset=True)
         coef = self._resumed("coef_", (problem.X.shape[1],))
         start = problem.start() if coef is None else np.append(coef, self.intercept_ * self.fit_intercept)
         if alphas is None or alphas.ndim:
-            path = cross_validated(problem, start, alphas, l1_ratio, self.cv, self.tol)
+            path = cross_validated(problem, start, alphas, l1_ratio, self.cv, groups, self.tol)
             self.alphas_, self.coef_path_, self.cv_deviance_ = path.alphas, path.parameters[:, :-1], path.deviances
             alphas, start = path.alphas[path.best], path.parameters[path.best]
         alpha = float(alphas)
@@ -134,7 +146,7 @@ class GLM(RegressorMixin, LinearModel):
         newton = problem.newton(alpha, l1_ratio)
         self._iterate(*newton.resumed(start, self.tol, **self._checkpoints))
         self.coef_, self.intercept_ = newton.last.parameters[:-1], float(newton.last.parameters[-1])
-        self.alpha_, self.has_offset_ = alpha, offset is not None
+        self.alpha_, self.has_offset_ = alpha, not (offset is None or (np.isscalar(offset) and offset == 0))
         if problem.theta:
             self.theta_ = problem.theta
         self._keep_statistics(problem, newton.last_hessian)
@@ -143,13 +155,14 @@ class GLM(RegressorMixin, LinearModel):
                 f"The features separate some rows from the others, so that {rows:,} or more are fitted as exactly 0 or "
                 "1. Some coefficients then have no finite best value. Give alpha above 0, or merge rare levels.",
                 PoorFitWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
         return self
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The expected value for each row."""
+        """The expected value for each row. A fit with an offset needs one here, where 0 gives the rate."""
         check_is_fitted(self, "coef_")
+        self._check_offset(offset)
         X, offset = in_step(X, offset)
         X = self._design(X)
         found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
@@ -278,21 +291,26 @@ class GLM(RegressorMixin, LinearModel):
             raise ValueError(f"alpha must be a number, 0 or more, a list of such, or 'cv', not {self.alpha!r}")
         return alphas
 
+    def _check_offset(self, offset: Any) -> None:
+        if offset is None and getattr(self, "has_offset_", False):
+            raise ValueError(
+                "The fit had an offset, and this call has none. Give `offset`, or offset=0 for the rate. For "
+                "scikit-learn's search tools, call sklearn.set_config(enable_metadata_routing=True), and on the model "
+                "set_fit_request(offset=True) and set_score_request(offset=True)."
+            )
+
     def _fitted_problem(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Regression:
         check_is_fitted(self, "coef_")
-        if offset is None and getattr(self, "has_offset_", False):
-            warnings.warn(
-                "The fit had an offset, and this call has none. Give it, or offset=0. In scikit-learn's search tools, "
-                "turn on metadata routing, and call set_fit_request(offset=True) and set_score_request(offset=True).",
-                stacklevel=3,
-            )
+        self._check_offset(offset)
+        X, y, sample_weight, offset = in_step(X, y, sample_weight, offset)
         return self._problem(X, y, sample_weight, offset, reset=False)
 
     def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:
         loss, engine = self._loss(), self._engine(self.optimize)
-        X, y, sample_weight, offset = in_step(X, y, sample_weight, offset)
         X, weights = self._weighted(X, sample_weight, reset)
         X = engine.cut_as_tasks(X)
+        if loss.power is None:
+            y, weights = self._binomial_targets(y, X, weights, reset)
         rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0, weights)
         theta = float(getattr(self, "theta_", 1.0 if self.theta == "auto" else self.theta))
         return Regression(
@@ -310,6 +328,18 @@ class GLM(RegressorMixin, LinearModel):
                 raise ValueError(f"No tweedie distribution has a power between 0 and 1, as {power} is")
         usual = "logit" if power is None else "identity" if power <= 0 else "log"
         return Deviance(power, usual if self.link in ("auto", None) else str(self.link))
+
+    def _binomial_targets(self, y: Any, X: Any, weights: Any, reset: bool) -> tuple[Any, Any]:
+        """Each row's share of successes, and its weight times its trials."""
+        if columns := count_columns(y):
+            shares, trials = shares_and_trials(*(per_row(column, "y", X, weights=weights) for column in columns))
+            if not (weights := weights * trials).any():
+                raise ValueError("y counts no successes and no failures")
+            return shares, weights
+        y = as_vector(y)
+        if reset and (words := two_words(y, weights)) is not None:
+            self.classes_ = words
+        return as_numbers(y, getattr(self, "classes_", None), weights), weights
 
     def _targets(self, y: Any, X: Any, weights: Any) -> Any:
         y, power = per_row(y, "y", X, weights=weights), self._loss().power

@@ -11,8 +11,8 @@ from ..io.arrays import as_rows
 from ..io.tables import frame_table, is_frame
 from ..io.triplets import Triplets
 from .base import Model
-from .frames import check_order
 from .interactions import Names, as_list, as_triplets, is_matrix
+from .pairing import check_order
 
 
 class Intake(Model):

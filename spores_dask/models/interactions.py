@@ -1,9 +1,11 @@
 """Tables of users, items and values, and the way from a user's own ids to positions."""
 
+import unicodedata
 import warnings
 from functools import cached_property
 from typing import Any
 
+import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -13,9 +15,10 @@ from ..io.arrays import asarray
 from ..io.columns import choose
 from ..io.files import Options, load
 from ..io.ids import checked
-from ..io.tables import frame_table, is_frame
+from ..io.tables import column_of, frame_table, is_frame
 from ..io.triplets import Triplets
 from ..runtime.chunks import is_sparse
+from .ratings import without_sums
 
 
 def is_matrix(table: Any) -> bool:
@@ -31,11 +34,13 @@ def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bo
         users, items = (checked(own, noun)[0] for own, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
         if table[0].shape != (len(users), len(items)):
             raise ValueError(f"A matrix of shape {table[0].shape} cannot have {len(users):,} and {len(items):,} ids")
-        return Triplets(asarray(table[0]), users, items), True
+        return Triplets(asarray(table[0] if duplicates == "sum" else without_sums(table[0])), users, items), True
     if table is None or isinstance(table, np.ndarray):
         raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
     loaded = load(table, "auto", Options(columns, duplicates=duplicates))
     matrix, *ids = loaded.triplets()
+    if duplicates != "sum":
+        matrix = without_sums(matrix)  # a stored matrix may have been written with its sums
     if is_frame(table):  # a file cannot tell "7" from 7, but a frame can
         layout = frame_table(table)
         for axis, n in enumerate(choose(layout, columns)[:2]):
@@ -55,6 +60,10 @@ def chosen_names(table: Any, columns: Any) -> list[str]:
 
 def as_list(ids: Any) -> np.ndarray:
     """One id or several. NumPy would make text of the numbers in a list that also has text."""
+    if is_frame(ids):
+        if len(ids.columns) != 1:
+            raise TypeError(f"Ids are one column, and this data frame has {len(ids.columns)}. Give the column of ids.")
+        ids = column_of(dask.compute(ids)[0], 0).to_pandas()
     if isinstance(ids, np.ndarray | pd.Series | pd.Index | Array):
         return np.asarray(ids).reshape(-1)
     return pd.Index(list(ids) if pd.api.types.is_list_like(ids) else [ids], tupleize_cols=False).to_numpy()
@@ -70,7 +79,7 @@ class Names:
         """-1 for an id that is not known."""
         if self._whole and wanted.dtype.kind in "iuf":
             return self._index.get_indexer(wanted)
-        return self._texts.get_indexer(pd.Index(_spelled(wanted), object))
+        return self._texts.get_indexer(_composed(wanted) if self._composes else pd.Index(_spelled(wanted), object))
 
     def extended(self, more: np.ndarray) -> "Names":
         new = more[self.positions(more) < 0]
@@ -88,13 +97,22 @@ class Names:
 
     @cached_property
     def _texts(self) -> pd.Index:
-        return pd.Index(_spelled(self.ids), object)
+        return _composed(self.ids) if self._composes else pd.Index(_spelled(self.ids), object)
+
+    @cached_property
+    def _composes(self) -> bool:
+        """Whether Unicode's two forms of a text are one id. A saved model may have learned them as two."""
+        return _composed(self.ids).is_unique
 
 
 def _spelled(ids: np.ndarray) -> list[str]:
     listed = pd.Index(ids).tolist() if ids.dtype.kind == "M" else ids.tolist()
     listed = [own.decode() if isinstance(own, bytes) else own for own in listed] if ids.dtype.kind in "OS" else listed
     return [str(int(own) if isinstance(own, float) and own.is_integer() else own) for own in listed]
+
+
+def _composed(ids: np.ndarray) -> pd.Index:
+    return pd.Index([unicodedata.normalize("NFC", text) for text in _spelled(ids)], object)
 
 
 def merged(

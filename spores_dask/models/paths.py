@@ -1,13 +1,15 @@
 """Chooses a GLM's penalty by cross-validation. A fold is a set of weights, so X is never copied."""
 
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.model_selection import KFold, check_cv
+from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from ..api.compute import compute
 from .regression import Regression, solved, total_loss
+from .targets import per_row
 
 _PER_DECADE = 8
 _PATIENCE = 6  # penalties in a row that are worse than the best, after which a path of our own ends
@@ -24,7 +26,9 @@ class Path(NamedTuple):
         return int(self.deviances.mean(axis=1).argmin())
 
 
-def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_ratio: float, cv: Any, tol: float) -> Path:
+def cross_validated(
+    problem: Regression, start: np.ndarray, alphas: Any, l1_ratio: float, cv: Any, groups: Any, tol: float
+) -> Path:
     """Without `alphas`, from the smallest penalty that leaves no coefficient, downwards."""
     own_path = alphas is None
     if own_path:
@@ -35,7 +39,7 @@ def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_rati
         apart = np.log10(inverses.max() / inverses[inverses > 0].min()) if inverses.any() else 0
         decades = round(min(20, 4 + apart / 2 if l1_ratio else 7 + apart))
         alphas = np.geomspace(top, top * 10.0**-decades, 1 + _PER_DECADE * decades)
-    alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv)
+    alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv, groups)
     starts, parameters, deviances = [start] * len(folds), [start], []
     misleading = False
     for alpha in alphas.tolist():
@@ -53,14 +57,27 @@ def cross_validated(problem: Regression, start: np.ndarray, alphas: Any, l1_rati
     return Path(alphas[: len(deviances)], np.array(parameters[1:]), np.array(deviances))
 
 
-def _folds(problem: Regression, cv: Any) -> list[list[Any]]:
+def _folds(problem: Regression, cv: Any, groups: Any) -> list[list[Any]]:
     """For each, the shares of the rows that it is fitted to, and of those that it is judged by."""
     y, weights = compute(problem.y, problem.weights)
+    if groups is not None:
+        (groups,) = compute(per_row(groups, "groups", problem.X, numeric=False))
     if isinstance(cv, numbers.Integral):
         rows = np.flatnonzero(weights)
-        splits = [(rows[a], rows[b]) for a, b in KFold(cv, shuffle=True, random_state=0).split(rows)]
-    else:
+        if groups is None:
+            parts = KFold(cv, shuffle=True, random_state=0).split(rows)
+        else:
+            parts = GroupKFold(cv).split(rows, groups=groups[rows])
+        splits = [(rows[a], rows[b]) for a, b in parts]
+    elif groups is None:
         splits = list(check_cv(cv).split(y[:, None], y))
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The groups parameter is ignored")
+            try:
+                splits = list(check_cv(cv).split(y[:, None], y, groups))
+            except UserWarning as error:
+                raise ValueError(f"{error}. Give a splitter such as GroupKFold, or a number of folds.") from None
     folds: list[list[Any]] = []
     for split in splits:
         parts = [weights * np.bincount(np.arange(len(y))[own], minlength=len(y)) for own in split]

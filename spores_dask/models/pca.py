@@ -7,7 +7,7 @@ from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
-from .base import Model
+from .base import Model, all_or_nothing
 from .spectrum import leading, project
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
@@ -50,6 +50,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self.n_components, self.center, self.scale, self.whiten = n_components, center, scale, whiten
         self.tol, self.optimize, self.random_state = tol, optimize, random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> "PCA":
         self._check("n_components", 1, whole=True)
         self._check("tol")

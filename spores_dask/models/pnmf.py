@@ -7,6 +7,7 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
+from .base import all_or_nothing
 from .engine import drawn
 from .factors import FactorModel
 from .kept import Gathered, Kept
@@ -93,7 +94,6 @@ class PNMF(FactorModel):
 
     _needed = ("row_factors_", "components_")
     _columns = "components_", 1
-    _excludes_seen = False
     components_ = Gathered()
     # For a pickle that has none of them.
     init: Any = "random"
@@ -124,6 +124,7 @@ class PNMF(FactorModel):
         self.verbose, self.warm_start, self.random_state = verbose, warm_start, random_state
         self.checkpoint, self.checkpoint_every = checkpoint, checkpoint_every
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> "PNMF":
         self._check_loop()
         self._check("n_components", 1, whole=True)
@@ -147,6 +148,9 @@ class PNMF(FactorModel):
 
     def transform(self, X: Any) -> np.ndarray:
         """The factors of new rows, given the fitted components."""
+        return self._solved(X)
+
+    def _solved(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X, engine = self._matrix(X, reset=False, nonnegative=True), self._engine(self.optimize)
         W = np.ones((X.shape[0], len(self.components_)))

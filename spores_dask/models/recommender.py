@@ -10,7 +10,8 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from ..cluster.connections import current_client
 from ..io.arrays import as_float, as_rows, asarray, lazy_rows
 from ..io.triplets import Triplets
-from .als import ALS, warn_of_sums
+from .als import ALS
+from .base import all_or_nothing
 from .engine import place
 from .entries import Summary, summary_of
 from .feedback import Search, Settings, counts_of, fitted, prepared
@@ -68,6 +69,7 @@ class Recommender(Serving):
         self.reg, self.alpha, self.bias_reg = reg, alpha, bias_reg
         self.max_iter, self.optimize, self.verbose, self.random_state = max_iter, optimize, verbose, random_state
 
+    @all_or_nothing
     def fit(self, table: Any, y: Any = None) -> Self:
         """`table` is a data frame or a file of users, items and perhaps values, `read_triplets`' result, or a sparse
         matrix, whose ids are then its positions. A pandas frame's values may also come as `y`.
@@ -99,6 +101,7 @@ class Recommender(Serving):
         self.choice_, self.trials_ = choice, np.array([(*own, score) for score, own in search.trials.values()], fields)
         return self
 
+    @all_or_nothing
     def update(self, table: Any, y: Any = None) -> Self:
         """Adds entries, which may have new users and items, and goes on from the present factors and settings.
 
@@ -147,8 +150,6 @@ class Recommender(Serving):
         return hits(lists, held[rows], places)
 
     def _entries(self, matrix: Array) -> tuple[Array, Summary]:
-        if self.feedback == "explicit":
-            warn_of_sums(matrix)
         summary = summary_of(X := place(as_float(matrix)))
         self._check_values(summary.low, summary.high)
         return X, summary

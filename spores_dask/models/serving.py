@@ -17,6 +17,7 @@ from .feedback import confidence
 from .intake import Intake
 from .interactions import Names, as_list, merged
 from .kept import Gathered, Rows, kept_of
+from .pairing import check_order
 from .ranking import best_unseen, check_count, most_popular
 
 _BATCH = 2**16  # cells that are predicted at once
@@ -50,12 +51,16 @@ class Serving(Intake):
                 raise TypeError("predict takes users and items, or a pandas frame of both")
             places = choose(frame_table(users), self._columns_in(users))[:2]
             users, items = (column_of(users, n).to_pandas() for n in places)
-        rows, cols = self._users.positions(as_list(users)), self._items.positions(as_list(items))
+        check_order(users, items)
+        users, items = as_list(users), as_list(items)
+        rows, cols = self._users.positions(users), self._items.positions(items)
         if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
             raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
+        if (rows < 0).all() and (cols < 0).all() and self._are_swapped(users, items):
+            raise ValueError("The model knows these users only as items, and these items only as users. Swap them.")
         for noun, own in (("users", rows), ("items", cols)):
             if len(own) > 10 and (own < 0).all():
-                warnings.warn(f"The model knows none of these {noun}. Are users and items swapped?", stacklevel=2)
+                warnings.warn(f"The model knows none of these {noun}, and predicts them as new.", stacklevel=2)
         rows, cols = np.broadcast_arrays(rows, cols)
         parts = (slice(start, start + _BATCH) for start in range(0, max(1, len(rows)), _BATCH))
         return self._within_range(np.concatenate([self._values(self._terms(rows[own]), cols[own]) for own in parts]))
@@ -115,8 +120,11 @@ class Serving(Intake):
         positions, offered = self._items.positions(wanted := as_list(items)), self._offered(allow, block)
         if (positions < 0).any():
             raise ValueError(f"The model knows no item {wanted[positions < 0][:1].tolist()[0]!r}")
-        if not self._directions[positions].any(axis=1).all():
-            warnings.warn("Some of these items have no factors, so the popular ones are listed for them", stacklevel=2)
+        if (without := ~self._directions[positions].any(axis=1)).any():
+            raise ValueError(
+                f"The item {wanted[without][:1].tolist()[0]!r} has no factors, so nothing is similar to it. Its "
+                "entries say nothing, or the model's `reg` is too large or its `n_components` is 0."
+            )
         shape, trust = (len(wanted), len(self.item_ids_)), self.item_counts_ / (self.item_counts_ + _SHRINKAGE)
         itself = scipy.sparse.csr_array((np.ones(len(wanted), bool), positions, np.arange(len(wanted) + 1)), shape)
         U, V = (
@@ -125,6 +133,9 @@ class Serving(Intake):
         )
         found = best_unseen(self.optimize, itself[:, offered], U, (V * trust[:, None])[offered], n)
         return self._listed("query", wanted, offered, *found)
+
+    def _are_swapped(self, users: np.ndarray, items: np.ndarray) -> bool:
+        return bool((self._items.positions(users) >= 0).any() and (self._users.positions(items) >= 0).any())
 
     def _listed(
         self, name: str, wanted: np.ndarray, offered: Any, columns: np.ndarray, scores: np.ndarray
@@ -176,8 +187,12 @@ class Serving(Intake):
             raise ValueError("With ratings, each user may be named only once")
         rows, cols = Names(wanted).positions(users), self._items.positions(items)
         known = (rows >= 0) & (cols >= 0)
-        if len(values) and not known.any():
-            warnings.warn("No rating is by one of these users for an item that the model knows", stacklevel=3)
+        if len(values) and (rows < 0).all():
+            warnings.warn("None of the ratings is by one of these users", stacklevel=3)
+        if unknown := np.count_nonzero((rows >= 0) & (cols < 0)):
+            warnings.warn(
+                f"{unknown:,} ratings are of items that the model does not know, and say nothing", stacklevel=3
+            )
         own = merged(rated, rows[known], cols[known], values[known], rated.shape, self._duplicates == "sum")
         return own, np.unique(rows[known])
 
