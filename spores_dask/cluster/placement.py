@@ -18,6 +18,7 @@ from distributed.worker import thread_state
 
 from ..compat.dask_internals import make_array, meta_of
 from ..compat.large_graphs import allowing, bytes_on_purpose
+from ..compat.patches import check_clusters_keep_fill_values
 from ..compat.stranded import free_stranded_tasks
 from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
@@ -31,7 +32,8 @@ _workers: "weakref.WeakKeyDictionary[Any, tuple[float, dict[str, dict[str, Any]]
 
 
 def workers_of(client: Any) -> dict[str, dict[str, Any]]:
-    """The scheduler's facts about each."""
+    """The scheduler's facts about each worker. Every plan for a cluster begins here."""
+    check_clusters_keep_fill_values()
     asked, workers = _workers.get(client, (0.0, {}))
     if not workers or time.monotonic() - asked > _RECOUNT_AFTER:
         workers = _ask(client)

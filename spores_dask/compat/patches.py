@@ -6,9 +6,11 @@ No patch changes a value that they give without it, unless that value is wrong. 
 from .concatenation import allow_mixed_concatenation, allow_mixed_stacking
 from .fill_values import keep_fill_values
 from .indexing import allow_sparse_indexing
-from .private import patching
+from .private import losses, patching
 from .stacked_solves import allow_stacked_solves
 from .workers import prepare_every_cluster
+
+_FILL_VALUES_LOST = "Clusters lose the fill values of sparse chunks, so spores_dask cannot run on one"
 
 
 def apply_patches() -> None:
@@ -19,6 +21,11 @@ def apply_patches() -> None:
         allow_sparse_indexing()
     with patching("Dask cannot solve stacks of systems"):
         allow_stacked_solves()
-    with patching("Clusters may lose the fill values of sparse chunks, and give wrong results"):
+    with patching(_FILL_VALUES_LOST):
         keep_fill_values()
         prepare_every_cluster()
+
+
+def check_clusters_keep_fill_values() -> None:
+    if _FILL_VALUES_LOST in losses:
+        raise RuntimeError(f"{_FILL_VALUES_LOST}. Use a newer spores-dask, or an older distributed.")

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..exceptions import OptimizerWarning
 
+losses: set[str] = set()  # of the patches that could not be made
+
 
 def private(path: str, missing: list[str]) -> Any:
     """The object at "module:attribute". If it is gone, the path joins `missing`, and the result equals nothing."""
@@ -24,4 +26,5 @@ def patching(loss: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError, ValueError) as error:  # the last, if a function has become a closure
+        losses.add(loss)
         warnings.warn(f"{loss}: spores_dask needs a name that is gone ({error})", OptimizerWarning, stacklevel=3)

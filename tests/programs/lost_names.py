@@ -5,7 +5,7 @@ import sys
 import warnings
 
 import dask.array as da
-import distributed  # noqa: F401
+import distributed
 import numpy as np
 import scipy.sparse
 
@@ -73,3 +73,9 @@ said = " ".join(str(warning.message) for warning in caught)
 assert "fill values" in said and "cannot solve stacks" in said, said
 X = sd.asarray(S)
 assert sd.explain(X.sum()).tasks and np.isclose(sd.compute(X.sum())[0], S.sum())
+
+# Without the patch of fill values, a cluster is refused.
+with distributed.Client(
+    n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0"
+):
+    np.testing.assert_raises_regex(RuntimeError, "lose the fill values", sd.compute, (X + 1).sum())
