@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -185,6 +186,17 @@ def test_a_fit_that_raises_at_its_end_leaves_no_trace():
     with pytest.raises(ConvergenceWarning):
         model.fit(X, CLAIMS)
     assert vars(model) == model.get_params()
+
+
+def test_parallel_fits_share_a_folder_of_checkpoints(tmp_path):
+    def scores(**options):
+        model = models.ALS(2, "implicit", max_iter=4, tol=0, random_state=0, **options)
+        search = GridSearchCV(model, {"reg": [0.01, 1]}, cv=2, n_jobs=2, refit=False, error_score="raise")
+        with joblib.parallel_backend("threading"):
+            return search.fit(COUNTS).cv_results_["mean_test_score"]
+
+    np.testing.assert_allclose(scores(checkpoint=str(tmp_path), checkpoint_every=1), scores())
+    assert not list(tmp_path.iterdir())
 
 
 def test_binomial_counts_agree_with_statsmodels():

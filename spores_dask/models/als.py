@@ -152,8 +152,7 @@ class ALS(FactorModel):
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
         penalties = [self._penalty(own).astype(X.dtype, copy=False) for own in counts]
         constants = X, engine.transposed(X), *penalties, *self._feedback(mean)
-        states = engine.iterate(sweep, (*self._start(counts, size), X.dtype.type(0)), *constants, **self._checkpoints)
-        terms = self._factors(states, lambda *losses: losses[-2] - losses[-1] <= self.tol * losses[-1])
+        terms = self._factors(sweep, self._start(counts, size), constants, self._has_converged)
         self._keep_terms(terms)
         self.mean_ = mean
         self._keep_seen(X)
@@ -203,6 +202,9 @@ class ALS(FactorModel):
                 start = np.concatenate([start, (np.zeros(len(own)) if biases is None else biases)[:, None]], axis=1)
             terms.append((start * (own > 0)[:, None]).astype(self._dtype, copy=False))
         return [own.rechunk({1: -1}) if isinstance(own, Array) else own for own in terms]
+
+    def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
+        return before - loss <= self.tol * loss
 
     def _keep_terms(self, terms: list[Any]) -> None:
         for side, own in zip(("row", "col"), terms, strict=True):

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..loops.checkpoints import Checkpoint
+from ..loops.checkpoints import Checkpoint, FitCheckpoint
 from . import storage
 from .engine import Engine, place
 from .kept import kept_of
@@ -187,15 +187,16 @@ class Model(BaseEstimator):
         if self.checkpoint is not None and not self.optimize:
             raise ValueError("A checkpoint needs optimize=True")
 
-    @property
-    def _checkpoints(self) -> dict[str, Any]:
+    def _checkpoint_of(self, *data: Any) -> Checkpoint | None:
+        """The file of a fit to this data, which includes any start that the user or an earlier fit gave."""
         if self.checkpoint is None:
-            return {}
+            return None
         settings = {name: value for name, value in self._saved_parameters().items() if name not in _FREE_ON_RESUMING}
-        file = Checkpoint(self.checkpoint, {"the model": type(self).__name__, **settings})
-        return {"checkpoint": file, "checkpoint_every": self.checkpoint_every}
+        return FitCheckpoint(self.checkpoint, {"the model": type(self).__name__, **settings}, data)
 
-    def _iterate(self, iterations: Iterator[tuple[float, bool]], history: list[float]) -> None:
+    def _iterate(
+        self, iterations: Iterator[tuple[float, bool]], history: list[float], checkpoint: Checkpoint | None
+    ) -> None:
         """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached.
 
         `history` has the losses up to the checkpoint, if the fit goes on from one.
@@ -218,8 +219,8 @@ class Model(BaseEstimator):
                 bar.update()
             bar.total = len(history)
         self.loss_history_, self.n_iter_ = np.array(history), len(history)
-        if self.checkpoint is not None:
-            self._checkpoints["checkpoint"].remove()
+        if checkpoint:
+            checkpoint.remove()
         if self.tol and not converged:
             message = f"{type(self).__name__} did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -61,7 +61,8 @@ class _Classifier(ClassifierMixin, LinearModel):
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
         newton = self._newton(engine, X, engine.rows(labels, X), count, weighted, plain)
-        self._iterate(*newton.resumed(start[:, 0] if count == 1 else start, self.tol, **self._checkpoints))
+        start, checkpoint = start[:, 0] if count == 1 else start, self._checkpoint_of(X, *newton.data, coef)
+        self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
         parameters = newton.last.parameters.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
         return self

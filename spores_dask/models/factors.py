@@ -1,6 +1,6 @@
 """What ALS and PNMF share: a factored matrix predicts its cells, and the best unseen columns of its rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..cluster.connections import current_client
 from ..io.arrays import as_rows, asarray, lazy_rows
 from ..io.columns import id_names
 from .base import Model
-from .engine import value_of
+from .engine import Step, value_of
 from .entries import INNER, split_entries
 from .kept import Gathered, Rows, kept_of
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
@@ -181,16 +181,29 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
         return self._values(self._terms(rows, 0), self._terms(cols, 1))[()]
 
-    def _factors(self, states: Iterator[tuple[Any, ...]], has_converged: Callable[..., bool]) -> list[Any]:
-        """Runs a loop whose state is two factors and their loss. `has_converged` is given the last three losses."""
+    def _factors(
+        self, step: Step, start: Sequence[Any], constants: Sequence[Any], has_converged: Callable[..., bool]
+    ) -> list[Any]:
+        """Runs a loop whose state is two factors and their loss, and whose first constant is X.
+
+        `has_converged` is given the last three losses.
+        """
+        X = constants[0]
+        checkpoint = self._checkpoint_of(X, *start) if self._start_is_given else self._checkpoint_of(X)
+        saving = {"checkpoint": checkpoint, "checkpoint_every": self.checkpoint_every} if checkpoint else {}
+        states = self._engine(self.optimize).iterate(step, (*start, X.dtype.type(0)), *constants, **saving)
         history, last = getattr(states, "notes", {}).setdefault("losses", []), list[Any]()
 
         def losses() -> Iterator[tuple[float, bool]]:
             for *last[:], loss in states:
                 yield (value := value_of(loss)), has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
 
-        self._iterate(losses(), history)
+        self._iterate(losses(), history, checkpoint)
         return last
+
+    @property
+    def _start_is_given(self) -> bool:
+        return self.warm_start and "row_factors_" in vars(self)
 
     @property
     def _shape(self) -> tuple[int, int]:

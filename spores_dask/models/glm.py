@@ -144,7 +144,8 @@ class GLM(RegressorMixin, LinearModel):
         if problem.theta and self.theta == "auto":
             start = problem.estimate_theta(start, alpha, l1_ratio, self.tol)
         newton = problem.newton(alpha, l1_ratio)
-        self._iterate(*newton.resumed(start, self.tol, **self._checkpoints))
+        checkpoint = self._checkpoint_of(newton.X, *newton.data, coef)
+        self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
         self.coef_, self.intercept_ = newton.last.parameters[:-1], float(newton.last.parameters[-1])
         self.alpha_, self.has_offset_ = alpha, not (offset is None or (np.isscalar(offset) and offset == 0))
         if problem.theta:

@@ -135,11 +135,8 @@ class PNMF(FactorModel):
         X = self._matrix(X, reset=True, nonnegative=True)
         total, entropy = self._engine(optimize=True).compute(_totals, X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
-        state = *(own.astype(X.dtype, copy=False) for own in start), X.dtype.type(0)
-        states = self._engine(self.optimize).iterate(
-            update, state, X, constant, *self._penalties(X), **self._checkpoints
-        )
-        self.row_factors_, self.components_ = map(Kept, self._factors(states, self._has_converged))
+        first, constants = [factor.astype(X.dtype, copy=False) for factor in start], (X, constant, *self._penalties(X))
+        self.row_factors_, self.components_ = map(Kept, self._factors(update, first, constants, self._has_converged))
         self._keep_seen(X)
         return self
 
@@ -192,6 +189,10 @@ class PNMF(FactorModel):
             return nndsvda(engine.compute(project, X, np.zeros(n), right), right, mean)
         H = np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
         return np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (m, k))) if W is None else W, H
+
+    @property
+    def _start_is_given(self) -> bool:
+        return super()._start_is_given or not isinstance(self.init, str)
 
     def _given(self, *shapes: tuple[int, int]) -> tuple[Any, Any]:
         if not isinstance(self.init, tuple | list) or tuple(map(np.shape, self.init)) != shapes:
