@@ -65,8 +65,9 @@ def _pairs(options: argparse.Namespace, tables: list[Table], wanted: Sequence[An
         read = read_columns([table], dict.fromkeys(names, str))
         read.complete(None if options.skip_incomplete else LEAVE_EMPTY)
         parts.append(list(read.columns.values()))
-    rows, cols = (pa.concat_arrays(texts).dictionary_encode() for texts in zip(*parts, strict=True))
-    return Cells(*(Axis(as_numpy(ids.dictionary), ids.indices.fill_null(-1).to_numpy()) for ids in (rows, cols)), True)
+    encoded = (pa.concat_arrays(texts).dictionary_encode() for texts in zip(*parts, strict=True))
+    rows, cols = (Axis(as_numpy(ids.dictionary), ids.indices.fill_null(-1).to_numpy()) for ids in encoded)
+    return Cells(rows, cols, has_ids=True)
 
 
 def _id_columns(table: Table, wanted: Sequence[Any] | None) -> Sequence[int]:
