@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from pathlib import Path
 
@@ -59,6 +60,20 @@ def test_an_incomplete_row_is_refused_or_counted(run, line, column):
     np.testing.assert_allclose(models.load("m").coef_, least_squares(CABINS)[:2], rtol=1e-5)
 
 
+def test_predict_writes_a_line_for_each_row(run):
+    write("age,storey,visits", *CABINS)
+    run(FIT)
+    write("note,storey,age", "a,upper,30", "b,NA,30", ",,", "c,cellar,30", "d,lower,50", ",,", name="new.csv")
+    assert "line 3: the column 'storey' has a missing value" in run("predict m new.csv", 2)
+    found = [value for (value,) in rows_of(run("predict m new.csv --skip-incomplete"))]
+    assert [bool(value) for value in found] == [True, False, False, False, True, False]
+    np.testing.assert_allclose(
+        [float(found[0]), float(found[4])], [[30, 1, 1], [50, 0, 1]] @ least_squares(CABINS), 1e-5
+    )
+    write("storey,age", "upper,30", "cellar,30", name="new.csv")
+    assert "line 3: the column 'storey' has 'cellar', which the fit did not see" in run("predict m new.csv", 2)
+
+
 def test_a_blank_line_in_a_single_column_is_a_missing_value(run):
     write("age,storey,visits", *CABINS)
     run(f"{FIT} --columns age")
@@ -107,6 +122,21 @@ def test_numbers_that_could_be_codes_need_a_flag(run):
     assert "(3 levels)" in run("fit glm t.csv --target y --categorical zip")
     assert "line 3: the column 'y' has '1.0'" in run("fit mlr t.csv --target y --numeric zip", 2)
     assert "(3 classes)" in run("fit mlr t.csv --target y --numeric zip --categorical y")
+
+
+def test_a_binomial_target_of_counts_or_of_two_words(run):
+    write("x,sick,well,all", "0,10,30,40", "1,30,10,40")
+    fit = "fit glm t.csv --family binomial --target sick --columns x"
+    assert re.search("line 2: the column 'sick' has 10.*--trials NAME or --failures NAME", run(fit, 2))
+    for flag in ("--trials all", "--failures well"):
+        run(f"{fit} {flag}")
+        np.testing.assert_allclose(models.load("m").coef_, [np.log(9)], rtol=1e-4)
+    assert "line 3: the column 'sick' has 30, which is more than" in run(f"{fit} --trials well", 2)
+    write("x,sick", *["0,ill"] * 3, "0,well", "1,ill", *["1,well"] * 3)
+    assert "the chance of 'well'" in run(fit)
+    np.testing.assert_allclose(models.load("m").coef_, [np.log(9)], rtol=1e-4)
+    write("x,sick", "0,ill", "1,well", "1,wel")
+    assert "line 4: the column 'sick' has 'wel'" in run(fit, 2)
 
 
 def test_predict_needs_the_offset_or_gives_the_rate(run):
@@ -158,6 +188,17 @@ def test_pairs_are_predicted_in_their_order(run, kind):
     assert [bool(row[2]) for row in rows_of(run("predict m t.csv --skip-incomplete"))] == [True, False, True]
     write("%%MatrixMarket matrix coordinate pattern general", "8 5 3", "6 3", "2 2", "6 3", name="t.mtx")
     assert len(found := rows_of(run("predict m t.mtx"))) == 3 and found[0] == found[2] != found[1]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.mtx"])
+def test_als_fits_repeated_ratings_as_their_mean_and_keeps_zeros(run, name):
+    cells = [(user, item, 0 if item < 3 else 4) for user in range(1, 7) for item in range(1, 5)]
+    lines = [" ".join(map(str, cell)) for cell in cells] * 2
+    top = ["user item value"] if name == "t.csv" else ["%%MatrixMarket matrix coordinate real general", "6 4 48"]
+    write(*top, *lines, name=name)
+    assert "24 more repeated a cell (averaged)" in run(f"fit als {name} --rank 2 --reg 1e-3")
+    np.testing.assert_allclose(np.array(rows_of(run(f"predict m {name}")), float), cells * 2, atol=0.05)
+    assert "--duplicates" in run(f"fit als {name} --duplicates sum", 2)
 
 
 @pytest.mark.parametrize(("scale", "flag"), [(0.001, ""), (1, "--format dense")])
@@ -218,6 +259,17 @@ def test_a_frames_columns_are_found_by_name():
         model.predict(table[["age", "cost"]])
     with pytest.raises(ValueError, match=r"'age' .* index 3"):
         model.predict(table.assign(age=table.age.mask(table.index == 3)))
+
+
+def test_a_new_level_has_a_coefficient_only_under_a_penalty():
+    table, y, new = pd.DataFrame({"town": list("aabbc")}), [1, 1, 3, 3, 9], pd.DataFrame({"town": ["c"]})
+    weights = [1, 1, 1, 1, 0]
+    model = models.GLM().fit(table, y, weights)
+    assert model.score(table, y, weights) == pytest.approx(1)
+    with pytest.raises(ValueError, match="did not see, 'c'"):
+        model.predict(new)
+    with pytest.warns(UserWarning, match="coefficient 0"):
+        np.testing.assert_allclose(models.GLM(alpha=1).fit(table, y, weights).predict(new), [2])
 
 
 def test_text_that_holds_numbers_is_codes_or_is_refused():

@@ -8,10 +8,10 @@ import dask
 import numpy as np
 from dask.array.core import Array
 
+from ..io.arrays import repeats_in
 from ..io.files import find_parts, open_tables
 from ..io.formats import TABLES
 from ..io.observations import is_surely_dense
-from ..io.pieces import repeats_in
 from ..io.sources import File
 from ..io.svmlight import read_svmlight_files
 from .options import reading

@@ -9,10 +9,10 @@ from typing import Any
 import dask
 import numpy as np
 
-from .arrays import asarray, joined_row
+from .arrays import asarray, joined_row, repeats_in
 from .atomic import write_folder_atomically
 from .ids import checked
-from .pieces import LONGEST_AXIS, repeats_in
+from .pieces import LONGEST_AXIS
 from .sources import ZARR_MARKERS
 from .stored import NOTES, VERSION
 from .triplets import Triplets

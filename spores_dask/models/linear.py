@@ -80,7 +80,7 @@ class LinearModel(Model):
         if not sum(frame.heights) or not sum(feature.width for feature in features):
             raise ValueError("X needs rows, and a column that is a number or has several levels")
         validate_data(self, frame.top[names], reset=reset, skip_check_array=True)
-        return self._checked(frame.encoded(features, counted, penalized=True), reset)
+        return self._checked(frame.encoded(features, counted, self._is_penalized), reset)
 
 
 def _counted(sample_weight: Any, height: int) -> np.ndarray | None:
