@@ -233,6 +233,8 @@ def test_pca_of_a_matrix_whose_names_repeat(run):
         ("Ratings need feedback='explicit'.", "Ratings need --feedback explicit."),
         ('Give `format` as "dense".', "Give --format dense."),
         ("To skip it, say that there is no `header`.", "To skip it, give --no-header."),
+        ("Give `duplicates` as 'mean', 'last' or 'sum'.", "Give --duplicates mean, last or sum."),
+        ("Fit it again, or give exclude_seen=False.", "Fit it again, or give --keep-seen."),
         ("l1_ratio must be at most 1", "--l1-ratio must be at most 1"),
         ("runs/alpha=1/max_iter.csv, line 2: the column 'max_iter' has 'reg=1'", None),
     ],

@@ -8,16 +8,22 @@ from ..io.files import Options
 from ..io.formats import FORMATS
 from ..io.pieces import DUPLICATES
 
+_PHRASES = {
+    "Give the `columns` by name": "Give the columns by name",  # to whichever flag named them
+    "give exclude_seen=False": "give --keep-seen",
+    "or use Recommender": "or use `spores-dask fit recommender`",
+}
 _FLAGS = {"sample_weight": "weights", "alpha_W": "alpha-w", "alpha_H": "alpha-h"}  # where the names differ
 _JOINED = "max_iter|n_components|n_features|l1_ratio|bias_reg|zero_based|test_size|random_state|" + "|".join(_FLAGS)
 _TUNED = "alpha|reg|tol|power|theta|family|link|feedback|penalty|init|dtype|biases|categorical"
 _ARGUMENTS = f"{_JOINED}|{_TUNED}|columns|format|delimiter|header|comments|decimal|encoding|duplicates|time|overwrite"
 _VALUE = r"""'[^']*'|"[^"]*"|\w+(?:\.\d+)?"""
+_CHOICE = r"""['"]\w+['"]"""
 _AFTER_A_VERB = r"(?<=[Rr]aise\ )|(?<=[Ll]ower\ )|(?<=[Gg]ive\ )|(?<=_iter\ or\ )"
 _ADVICE = re.compile(
     rf"""(?<![\w/.=-])(?:
         '[^'\n]*'  # a user's text
-        | `(?P<given>{_ARGUMENTS})`(?:\ as\ (?P<choice>'[^']*'|"[^"]*"|True|False))?
+        | `(?P<given>{_ARGUMENTS})`(?:\ as\ (?P<choice>{_CHOICE}(?:(?:,|\ or)\ {_CHOICE})*|True|False))?
         | `?(?P<set>{_ARGUMENTS})=(?P<value>{_VALUE})(?![\w/]|\.\w)`?
         | (?P<named>{_JOINED}|(?:{_TUNED})(?=\ must\ )|(?:{_AFTER_A_VERB})(?:{_TUNED}))(?![\w/:]|\.\w)
     )""",
@@ -69,7 +75,8 @@ def reading(options: argparse.Namespace) -> Options:
 def as_flags(message: str) -> str:
     """The message with flags in place of Python's arguments. Users' text in it stays as it is."""
     message = re.sub(r"say that (?:there is|it has) (a|no) `(header|comments)`", _as_switch, message)
-    message = message.replace("Give the `columns` by name", "Give the columns by name")  # which any flag may name
+    for phrase, replacement in _PHRASES.items():
+        message = message.replace(phrase, replacement)
     return _ADVICE.sub(_as_flag, message)
 
 
@@ -81,7 +88,7 @@ def _as_flag(match: re.Match[str]) -> str:
     name = match["given"] or match["set"] or match["named"]
     if not name:
         return match[0]
-    value = (match["choice"] or match["value"] or "").strip("'\"")
+    value = re.sub("['\"]", "", match["choice"] or match["value"] or "")
     flag = _FLAGS.get(name, name.replace("_", "-"))
     if value in ("True", "False"):
         return f"--{'no-' * (value == 'False')}{flag}"

@@ -18,9 +18,7 @@ from ..cluster.connections import call_on_each, current_client
 from ..compat.dask_internals import make_array
 from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
-from .arrays import is_auto, normalize, split_columns
-from .arrays import repeats_in as repeats_in
-from .arrays import with_repeats as with_repeats
+from .arrays import is_auto, normalize, split_columns, with_repeats
 from .chunking import sampled_chunks
 from .metas import empty_meta
 from .sources import File

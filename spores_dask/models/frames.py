@@ -15,6 +15,7 @@ from dask.array.core import Array
 from ..io.arrays import as_chunk, as_sparse, asarray
 from ..io.features import Feature, composed, design_matrix, level_positions
 from ..io.ids import as_text
+from .pairing import in_step
 
 _CODE = re.compile(r"0\d+|\d{16,}")  # which no float would give back as it is spelled
 
@@ -71,32 +72,6 @@ def as_frame(X: Any) -> Frame | None:
     if "polars" in sys.modules and isinstance(X, sys.modules["polars"].DataFrame):
         X = X.to_pandas()
     return Frame(X) if hasattr(type(X), "select_dtypes") else None
-
-
-def in_step(X: Any, *vectors: Any) -> list[Any]:
-    """With Dask's frames and series computed so that their rows still match. Its default shuffle on one machine, which
-    a merge or a sort uses, gives them in another order each time."""
-    own = [X, *vectors]
-    if lazy := [n for n, value in enumerate(own) if hasattr(type(value), "to_dask_array")]:
-        with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-            for n, value in zip(lazy, dask.persist(*(own[n] for n in lazy)), strict=True):
-                own[n] = value
-    for vector in own[1:]:
-        check_order(own[0], vector)
-    return own
-
-
-def check_order(X: Any, vector: Any) -> None:
-    """Rows are paired by position, as in scikit-learn."""
-    pair = X, vector
-    if all(hasattr(type(own), "loc") for own in pair) and not all(map(dask.is_dask_collection, pair)):
-        first, second = dask.compute(*(own.index for own in pair))
-        if len(first) == len(second) and not first.equals(second) and first.isin(second).all():
-            warnings.warn(
-                "X and a series beside it have the same index in another order. Their rows are paired by position. "
-                "If the index pairs them, sort both by it.",
-                stacklevel=1,
-            )
 
 
 def _is_number(name: Any, dtype: Any) -> bool:
