@@ -14,7 +14,7 @@ import sparse
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 
-from ..compat.dask_internals import make_array, meta_of, redeclare
+from ..compat.dask_internals import make_array, meta_of, redeclare, warn_of_expression_arrays
 from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from ..runtime.chunks import coo, is_sparse, to_coo
@@ -34,6 +34,7 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if isinstance(x, Array):
         return _from_dask(x, chunks)
     if not is_sparse(x):
+        warn_of_expression_arrays([x])
         values = np.asarray(x)
         if values.dtype.kind not in "biufc":
             raise TypeError(f"asarray needs numbers, but {type(x).__name__} gave dtype {values.dtype}")
