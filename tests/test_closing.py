@@ -139,5 +139,6 @@ def test_only_our_own_calls_send_data_without_dasks_warning(connect):
     with warnings.catch_warnings(action="error"):
         assert sd.compute(sd.asarray(values).max())[0] == values.max()
         placement.kept([sd.asarray(values)])
+        sd.persist(sd.asarray(values))
     with pytest.warns(UserWarning, match="Sending large graph"):
         sd.asarray(values).persist()

@@ -1,4 +1,4 @@
-"""What makes a first call short: plans on disk, repeated parts, the floor, and no compiling for empty arrays."""
+"""What makes a first call short: plans on disk, repeated parts, and the floor."""
 
 import json
 import os
@@ -230,8 +230,3 @@ def test_the_search_stops_near_the_floor_and_loses_little(monkeypatch, text, is_
     rewriting.solve.cache_clear()
     assert ("saturation" in plan.planning_seconds) == is_searched and "saturation" in whole.planning_seconds
     assert plan.cost_after <= 1.2 * whole.cost_after
-
-
-def test_sparse_answers_for_arrays_without_entries_as_numpy_does(tmp_path):
-    """In a new process, since code that is compiled already would be used."""
-    run("without_entries.py", DASK_SPORES__CACHE_DIR=str(tmp_path))

@@ -83,5 +83,7 @@ def expression_array(monkeypatch):
 def test_arrays_of_the_dask_array_package_bring_a_warning_only_where_we_are_asked(expression_array):
     with sd.enabled(), pytest.warns(sd.OptimizerWarning, match="dask-array package are not optimized"):
         assert expression_array.compute() == 7
+    with pytest.warns(sd.OptimizerWarning, match="dask-array package are not optimized"):
+        assert sd.compute(to_dask(x, 3).sum(), {"other": expression_array}) == (x.sum(), {"other": 7})
     with warnings.catch_warnings(action="error"):
         assert expression_array.compute() == 7

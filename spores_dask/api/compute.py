@@ -9,7 +9,8 @@ from dask.array.core import Array
 from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
-from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare
+from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare, warn_of_expression_arrays
+from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..config import overriding, settings
 from ..cost.machine import current_machine
 from ..exceptions import AccuracyError
@@ -91,6 +92,7 @@ def _optimized(
     collections: Sequence[Any], options: dict[str, Any], gathered: bool, facts: Facts | None = None
 ) -> list[Any]:
     check_back_end()
+    warn_of_expression_arrays(collections)
     arrays = [collection for collection in collections if isinstance(collection, Array)]
     if not arrays or not options.get("optimize_graph", True):
         return list(collections)
@@ -118,6 +120,7 @@ def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str
     """Dask returns mixed collections grouped by kind, so they are handed to it grouped already."""
     kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
     order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
-    with suspended():
+    nbytes = sum(bytes_on_purpose(collection.dask) for collection in collections if isinstance(collection, Array))
+    with suspended(), allowing(nbytes):
         results = dict(zip(order, run(*(collections[at] for at in order), traverse=False, **options), strict=True))
     return [results[at] for at in range(len(collections))]
