@@ -1,4 +1,6 @@
-"""Where the expression as written is accurate, ours is too, or it says that it is not."""
+"""Where the expression as written is accurate, ours is too, or it raises."""
+
+import warnings
 
 import dask
 import dask.array as da
@@ -7,6 +9,8 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
+from spores_dask.plan.extract.recipes import Recipes
+from spores_dask.runtime import digits
 
 from .helpers import as_if_large, optimized, random_sparse, to_dask
 
@@ -97,28 +101,60 @@ def test_dense_distances_far_from_the_origin(kernels):
         assert compare("((A[:, None] - B) ** 2).sum(axis=2)", {"A": a, "B": a[:40]}, 50, rtol=1e-12).expanded
 
 
-def test_what_would_take_too_long_to_recompute_gives_a_warning():
+@pytest.fixture
+def as_if_long(monkeypatch):
+    """Any recomputing of small arrays counts as long."""
+    monkeypatch.setattr(digits, "_QUICK_WORK", 0)
+    monkeypatch.setattr(digits, "_LONG_WORK", 1000)
+    with as_if_large(expand_gain=1), warnings.catch_warnings(action="ignore", category=sd.CancellationWarning):
+        yield
+
+
+def nearly_exact_fit():
     rng = np.random.default_rng(0)
-    u, v = (1e6 * rng.random((n, 1)) * (np.arange(n) % 1000 == 0)[:, None] for n in (200_000, 100_000))
-    X = sd.asarray(scipy.sparse.csr_array(u) @ scipy.sparse.csr_array(v.T))
-    with pytest.warns(sd.CancellationWarning, match="spores.expand"):
-        assert (
-            0 <= sd.compute(((X - da.from_array(u) @ da.from_array(v).T) ** 2).sum())[0] < 1e-13 * (u.T @ u) * (v.T @ v)
-        )
-    # A few rows are mended at any size, and many are not.
-    (rows,) = sd.compute(((X - da.from_array(u) @ da.from_array(v).T) ** 2).sum(axis=1))
-    assert not rows.any()
-    times = scipy.sparse.hstack([1.7e9 + rng.random((200_000, 1)), scipy.sparse.csr_array((200_000, 99_999))]).tocsr()
-    with pytest.warns(sd.CancellationWarning, match="came out as"):
-        sd.compute(((sd.asarray(times)[:, None] - times[[0, 1]].toarray()) ** 2).sum(axis=2))
+    u, v = (1e3 * rng.random((n, 2)) * (np.arange(n) % 10 == 0)[:, None] for n in (200, 150))
+    return {"X": u @ v.T * (1 + 1e-9 * rng.random((200, 150))), "U": u, "V": v}
 
 
-def test_a_sample_that_is_right_by_luck_does_not_clear_the_rest():
-    v = np.eye(100_000, 1)
-    X, u = sd.asarray(scipy.sparse.csr_array(np.full((200_000, 1), 2.0**30)) @ scipy.sparse.csr_array(v.T)), 2.0**30
-    u = u + 3 * (np.arange(200_000) == 12_345)[:, None]
-    with pytest.warns(sd.CancellationWarning, match="in doubt"):
-        sd.compute(((X - da.from_array(u) @ v.T) ** 2).sum(axis=1))
+@pytest.mark.parametrize("summed", [".sum()", ".sum(axis=0)", ".sum(axis=1)"])
+def test_long_recomputing_is_announced_and_finished(summed, as_if_long):
+    with pytest.warns(sd.CancellationWarning, match="takes about"):
+        assert compare("((X - U @ V.T) ** 2)" + summed, nearly_exact_fit(), rtol=1e-5).expanded
+
+
+def test_hopeless_recomputing_is_refused(as_if_long, monkeypatch):
+    monkeypatch.setattr(digits, "_HOPELESS_WORK", 1000)
+    with pytest.raises(sd.AccuracyError, match=r"spores\.expand"):
+        compare("((X - U @ V.T) ** 2).sum()", nearly_exact_fit())
+
+
+def test_rows_that_cancel_as_written_do_not_clear_one_that_lost_its_digits(as_if_long):
+    x, v = random_sparse((200, 150), 0.02), np.random.default_rng(0).random((150, 2)) * (np.arange(150) < 9)[:, None]
+    u = np.linalg.solve(v.T @ v, (x @ v).T).T
+    u[77], v[:9] = 2.0**60, np.round(8 * v[:9]) / 8
+    x[77] = u[77] @ v.T
+    x[77, 20], v[20] = 3, [1, -1]
+    u[:77] = np.linalg.solve(v.T @ v, (x[:77] @ v).T).T
+    assert compare("(U @ V.T - X) @ V", {"X": x, "U": u, "V": v}).expanded
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_inf_and_nan_in_the_data_come_out_as_written(value, as_if_long):
+    rng = np.random.default_rng(0)
+    values = {"X": random_sparse((200, 150), 0.01), "U": rng.random((200, 2)), "V": rng.random((150, 2))}
+    values["X"][190, 140] = value
+    assert compare("((X - U @ V.T) ** 2).sum()", values).expanded
+
+
+def test_a_sum_that_cannot_be_recomputed_is_planned_again_or_refused(monkeypatch):
+    monkeypatch.setattr(Recipes, "of", lambda *_: None)
+    values = nearly_exact_fit()
+    X, U, V = (to_dask(value, 61, "coo" if name == "X" else "numpy") for name, value in values.items())
+    loss, expected = ((X - U @ V.T) ** 2).sum(), ((values["X"] - values["U"] @ values["V"].T) ** 2).sum()
+    with as_if_large():
+        with pytest.raises(sd.AccuracyError, match="lost its digits"):
+            optimized(loss)
+        assert sd.compute(loss)[0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_term_that_overflows_is_computed_as_written():

@@ -265,3 +265,33 @@ def test_a_condition_on_a_centred_array_is_not_taken_for_its_pattern(axis):
     x = random_sparse(SHAPE, 0.05)
     with as_if_large():
         np.testing.assert_allclose(*optimized(total(da, to_dask(x, CHUNKS))), total(np, x))
+
+
+@pytest.mark.parametrize("k", [1, -1, 4, -4])
+@pytest.mark.parametrize("text", ["A @ A.T", "abs(A @ A.T) - np.eye(300)"])
+def test_a_ranking_of_a_very_sparse_product(text, k):
+    a = random_sparse((300, 400), 0.004) * np.where(np.arange(400) % 2, 1, -1) * np.arange(1, 301)[:, None]
+    a[7] = 1  # a row that reaches most cells
+    scores = eval(text, {"np": np, "A": a})
+    best = np.argsort(-np.sign(k) * scores, axis=1, kind="stable")[:, : abs(k)]
+    with as_if_large():
+        array = eval(text, {"np": da, "A": to_dask(a, (100, 400))})
+        values, positions = optimized(array.topk(k, axis=1), array.argtopk(k, axis=1))
+    np.testing.assert_array_equal(positions, best)
+    np.testing.assert_array_equal(values, np.take_along_axis(scores, best, 1))
+
+
+@pytest.mark.parametrize("text", ["(T @ T.T).max(axis=1)", "abs(T @ T.T - da.eye(200_000)).argmax(axis=1)"])
+def test_the_extremes_of_a_large_sparse_product_are_among_its_entries(text):
+    T = sd.asarray(scipy.sparse.random_array((200_000, 100_000), density=1e-5, rng=0))
+    assert all(
+        np.prod(stage.shape) * stage.density < 1e8 for stage in sd.explain(eval(text, {"da": da, "T": T})).stages
+    )
+
+
+def test_a_ranking_with_more_places_than_values_has_them_all():
+    a, b = random_sparse((40, 30), 0.5), random_sparse((3, 30), 0.5, seed=1)
+    scores = to_dask(a, 20) @ to_dask(b, (2, 20)).T
+    values, positions = sd.compute(scores.topk(10, axis=1), scores.argtopk(10, axis=1))
+    np.testing.assert_array_equal(positions, np.argsort(-a @ b.T, axis=1, kind="stable"))
+    np.testing.assert_array_equal(values, -np.sort(-a @ b.T, axis=1))

@@ -4,6 +4,7 @@ A cell is *absent* if a sparse input stores nothing there, or if it is zero beca
 exact, also against inf and NaN. All else follows from each operator's zero sets.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .inputs import Input
 from .nodes import Node, Program, Ref
 
 SPARSE_BELOW = 0.5  # visiting entries costs about twice what visiting dense cells does
+SKEW = 3.0  # real matrices have heavy rows, so their products take more work than uniform ones
 
 
 def zero_sets(node: Node) -> ZeroSets:
@@ -48,6 +50,8 @@ def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> f
         return min(1.0, inputs[node.attr].stored / node.size)
     if node.op in ("eye", "one_hot"):
         return 1 / (math.prod(node.own.values()) if node.operands else node.shape[0])
+    if node.op == "mul" and all(set(a.labels) - set(b.labels) for a, b in itertools.permutations(node.operands)):
+        return min(*operands, SKEW * math.prod(operands))  # entries meet by chance, and not cell by cell
     return min([1.0, *(sum(operands[n] for n in zeros) * math.prod(node.summed) for zeros in zero_sets(node))])
 
 

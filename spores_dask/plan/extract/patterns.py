@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from ...ir.inputs import Input
 from ...ir.nodes import Node, Ref
-from ...ir.zeros import density, has_absent_cells, has_exact_zeros, zero_sets
+from ...ir.zeros import SKEW, density, has_absent_cells, has_exact_zeros, zero_sets
 from ..search.values import Form
 
 # The stored entries of one sparse value, or of any of several that have the same labels.
 Pattern = tuple[Ref, ...]
 _KEPT = 4  # patterns for each value
 _ROUNDS = 50  # estimates around a cycle of forms may fall for ever
-_SKEW = 3.0  # real matrices have heavy rows, so their products take more work than uniform ones
 
 
 def relabel(pattern: Pattern, labels: Mapping[int, int] | Sequence[int]) -> Pattern:
@@ -64,7 +63,7 @@ class Patterns:
         shared = math.prod(n for label, n in zip(a.labels, self._shape(a.node), strict=True) if label in b.labels)
         stored = self.stored_in(a.node), self.stored_in(b.node)
         diagonal = any(n <= shared for n in stored)
-        return stored[0] * stored[1] / shared * (1 if diagonal else _SKEW)
+        return stored[0] * stored[1] / shared * (1 if diagonal else SKEW)
 
     def is_product(self, node: Node) -> bool:
         """Does it multiply two sparse values that each have a label of their own?"""

@@ -71,6 +71,9 @@ class Rewriter(Builder):
             self._backgrounds[ref.node] = self._background(ref.node)
         return self._backgrounds[ref.node].relabel(ref.labels)
 
+    def is_sparse(self, ref: Ref) -> bool:
+        return self._sparse[ref.node]
+
     def has_background(self, ref: Ref) -> bool:
         value, sources = self.background(ref)
         return bool(sources) and value != self.zero

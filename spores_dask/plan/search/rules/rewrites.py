@@ -25,7 +25,7 @@ def _mask_vanishing(program: Rewriter, node: Node) -> Ref | None:
     if program.at not in program.old.vanishing:
         return None
     value = program.like(node, node.operands)
-    if not program.has_background(value):
+    if not program.background(value).sources or program.is_sparse(value):
         return None
     return program.map(mask(node.dtype), (program.pattern(program.background(value)), value), node.dtype)
 
