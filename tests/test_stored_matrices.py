@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import anndata
@@ -254,3 +256,12 @@ def test_scanpy_works_on_what_we_read(tmp_path, form):
     np.testing.assert_allclose(steps(sd.read_matrix(tmp_path / "cells.h5ad", (10, -1))), steps(counts), atol=1e-4)
     theirs = to_dask(counts, 10)
     assert anndata.AnnData(theirs).X is theirs
+
+
+def test_anndata_may_be_imported_after_the_reading(tmp_path):
+    scipy.sparse.save_npz(path := tmp_path / "m.npz", scipy.sparse.csr_array(VALUES))
+    program = (
+        "import sys, spores_dask as sd; X = sd.read_matrix(sys.argv[1]); assert 'anndata' not in sys.modules; "
+        "import anndata; print(type(anndata.AnnData(X.T).X.compute()).__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True).strip() == "csr_matrix"
