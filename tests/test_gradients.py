@@ -86,13 +86,11 @@ def test_the_largest_of_sampled_products_is_found_whatever_their_rounding(rank, 
     assert_optimized(((-P).min(axis, keepdims=True) < -P).sum(1), (~hits).sum(1))
 
 
-def test_arguments_in_memory_keep_their_meaning_or_it_warns():
+def test_arguments_in_memory_keep_their_meaning():
     def loss(a):
         return np.linalg.solve(np.linalg.cholesky(a.T @ a), np.take(a, [0, 1, 5])).sum()
 
     assert sd.value_and_grad(loss)(u)[0].compute() == pytest.approx(loss(u))
-    with pytest.warns(sd.OptimizerWarning, match="uses `mul`.*Dask's meaning"):
-        sd.grad(lambda w, X: (X * w).sum())(np.ones(20), scipy.sparse.csr_matrix(x))
 
 
 @pytest.mark.parametrize("machine", [dask.config.set, as_if_large])

@@ -3,9 +3,11 @@ from contextlib import nullcontext
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from distributed import Client
+from scipy.special import logsumexp
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
@@ -89,9 +91,95 @@ def test_the_callback_the_bar_and_the_warning(method, status, capsys):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_loss_without_a_minimum_is_no_success(method):
-    with pytest.warns(ConvergenceWarning):
-        assert not sd.minimize(lambda a: -(a**2).sum(), np.ones(3), method=method, max_iter=30).success
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a: -(a**2).sum(),
+        lambda a: a.sum(),
+        lambda a: -(a**3).sum(),
+        lambda a: -np.exp(a).sum(),
+        lambda a: -np.log(a).sum(),
+        lambda a: np.log(a).sum(),
+        lambda a: (a[0] - 3) ** 2 + a[1],
+        lambda a: (a[0] - a[1]) ** 2 + a[1],
+    ],
+)
+def test_a_loss_without_a_minimum_ends_soon(loss, method):
+    with pytest.warns(ConvergenceWarning, match="no minimum|a minimum in its domain"):
+        result = sd.minimize(loss, np.array([1.0, 2]), method=method)
+    assert not result.success and result.nit < 80 and result.nfev < 500 and np.isfinite(result.x).all()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_distant_minimum_below_zero_is_found(method):
+    result = sd.minimize(lambda a: (a**2 - 2e12 * a).sum(), np.zeros(2), method=method)
+    assert result.success and result.x == pytest.approx(1e12)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("loss", "start", "expected"),
+    [
+        (lambda a: (100 * a - np.log(a)).sum(), [5, 50], [0.01, 0.01]),
+        (lambda a: (a - np.array([1e-3, 1, 30]) * np.log(a)).sum(), [900, 1e-4, 2], [1e-3, 1, 30]),
+        (lambda a: (a - 0.2 * np.sqrt(a)).sum(), [40, 3], [0.01, 0.01]),
+        (lambda a: -(999 * np.log(a) + np.log(1 - a)).sum(), [0.5, 0.01], [0.999, 0.999]),
+        (lambda a: np.log(a[1]) + (1e-4 + (a[0] - 3) ** 2) / a[1], [0, 5], [3, 1e-4]),
+    ],
+)
+def test_it_finds_a_minimum_near_the_edge_of_the_domain(loss, start, expected, method):
+    result = sd.minimize(loss, np.array(start, float), method=method)
+    assert result.success and result.x == pytest.approx(expected, 1e-2)
+
+
+def test_the_usual_spellings_start_from_zeros():
+    data, target, labels = x[:20].toarray(), y[:20], np.array([1.0, 0, 0, 0, 0])
+    ridge = sd.minimize(lambda w: np.linalg.norm(data @ w - target) ** 2 + np.linalg.norm(w) ** 2, np.zeros(8))
+    np.testing.assert_allclose(ridge.x, np.linalg.solve(data.T @ data + np.eye(8), data.T @ target), atol=1e-5)
+    odds = sd.minimize(lambda z: (np.maximum(z, 0) - z * labels + np.log1p(np.exp(-abs(z)))).sum(), np.zeros(1))
+    assert odds.x == pytest.approx(np.log(1 / 4), abs=1e-4)
+
+
+def test_pandas_arguments_and_scipys_functions():
+    table, target = pd.DataFrame(x.toarray()), pd.Series(y)
+    fit = sd.minimize(lambda w, X, y: ((X @ w - y) ** 2).sum(), pd.Series(np.zeros(8)), (table, target))
+    np.testing.assert_allclose(fit.x, np.linalg.lstsq(table, y)[0], atol=1e-5)
+
+    def loss(W, X, labels):
+        scores = X @ W
+        return (logsumexp(scores, axis=1) - scores[np.arange(300), labels]).sum() + (W**2).sum()
+
+    fit = sd.minimize(loss, np.zeros((8, 2)), (x, (target > 0).astype(int)))
+    right = LogisticRegression(tol=1e-10, fit_intercept=False).fit(x, y)
+    np.testing.assert_allclose(fit.x[:, 1] - fit.x[:, 0], right.coef_[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["closure", "argument", "series", "numpy", "unseeded", "dask"])
+def test_a_loss_that_does_not_stay_the_same_is_refused(change):
+    weight, target, offset, rng = 1.0, np.ones(3), pd.Series(np.zeros(3)), np.random.default_rng(0)
+    draws = {"numpy": rng.random, "unseeded": lambda n: np.random.default_rng().random(n), "dask": da.random.random}
+
+    def loss(a, target, offset):
+        return weight * ((a - target - offset - draws.get(change, np.zeros)(3)) ** 4).sum()
+
+    def callback(_):
+        nonlocal weight
+        weight += change == "closure"
+        target[0] += change == "argument"
+        offset.iloc[0] += change == "series"
+
+    with pytest.raises(sd.TracingError, match="something else than when it was traced"):
+        sd.minimize(loss, np.full(3, 9.0), (target, offset), callback=callback)
+
+
+def test_a_loss_may_count_its_calls_and_draw_from_a_seed():
+    calls = []
+
+    def loss(a):
+        calls.append(len(calls))
+        return ((a - np.random.default_rng(0).random(3)) ** 2).sum()
+
+    np.testing.assert_allclose(sd.minimize(loss, np.zeros(3)).x, np.random.default_rng(0).random(3))
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import functools
 import numbers
 import uuid
-import warnings
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from dask.task_spec import Task
 from ..api.enabled import suspended
 from ..compat.dask_internals import Alias, check_back_end, declaration, make_array, meta_of, redeclare, snapshot
 from ..compat.indexing import assigning
-from ..exceptions import OptimizerWarning, TracingError
+from ..exceptions import TracingError
 from ..io.arrays import asarray
 from ..io.metas import empty_meta
 from ..ir.marks import GRADIENT, VARIABLE, unplanned
@@ -27,12 +27,15 @@ from ..lift.lifting import lift
 from ..runtime.chunks import is_sparse
 from ..tracing.agreement import kind_of
 from ..tracing.arguments import is_array
-from ..tracing.eager import STALE, eager
+from ..tracing.checks import checked
+from ..tracing.eager import Eager
 from ..tracing.recording import Recording
 from ..tracing.scalars import Number, as_array
 from ..tracing.trace import is_tracing
 from ..tracing.trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
 from .assignments import assigned
+from .operations import around_tables, is_labelled, is_pandas, running, standing_for
+from .substitutes import substituted
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -75,10 +78,12 @@ def value_and_grad(
 
 def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
     """Its arrays and numbers, as Dask arrays of floats."""
-    leaves, structure = _leaves(tree)
+    leaves, structure = leaves_of(tree)
     if strangers := [own for own in fixed_parts(structure) if own is not None and not isinstance(own, type)]:
         raise TypeError(f"Cannot differentiate by {called}: {type(strangers[0]).__name__} is no array or number")
-    arrays = [as_array(leaf) if type(leaf) is Number else leaf for leaf in leaves]
+    arrays = [
+        as_array(leaf) if type(leaf) is Number else leaf.to_numpy() if is_pandas(leaf) else leaf for leaf in leaves
+    ]
     arrays = [asarray(snapshot(own) if isinstance(own, Array) else own) for own in arrays]
     for array, path in zip(arrays, paths(structure), strict=True):
         if array.dtype not in (np.float32, np.float64):
@@ -91,14 +96,15 @@ def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
     return arrays, structure
 
 
-def standing_for(given: Any, array: Array, recording: Recording) -> Array:
-    """In place of an array in memory, it notes where NumPy or SciPy would not do what Dask does."""
-    kind = np.float64 if _is_number(given) else kind_of(given)
-    return snapshot(array) if kind is Array else eager(snapshot(array), recording, kind)
+def in_place_of(given: Any, array: Array) -> Array:
+    """The array as the running loss is to see it: with the meaning that NumPy, SciPy or pandas has for `given`."""
+    if is_pandas(given) or is_labelled(given):
+        return _tables().labelled_like(given, array)
+    return standing_for(np.float64 if _is_number(given) else kind_of(given), array)
 
 
-def _leaves(tree: Any) -> tuple[list[Any], Structure]:
-    return flatten(tree, lambda own: _is_number(own) or is_array(own), shares=False)
+def leaves_of(tree: Any) -> tuple[list[Any], Structure]:
+    return flatten(tree, lambda value: _is_number(value) or is_array(value) or is_pandas(value), shares=False)
 
 
 def _is_number(value: Any) -> bool:
@@ -118,28 +124,29 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
     check_back_end()
     given = {at: parameters(args[at], f"argument {at}") for at in positions}
     variables = {at: [_variable(array) for array in arrays] for at, (arrays, _) in given.items()}
-    recording = Recording(0, is_derived=True)
-    as_constant = functools.partial(_as_constant, recording)
+    recording = Recording(0, is_derived=True, around=functools.partial(around_tables, _tables))
 
     def argument(at: int) -> Any:
-        pairs = zip(variables[at], _leaves(args[at])[0], strict=True)
-        return unflatten(given[at][1], [standing_for(own, variable, recording) for variable, own in pairs])
+        if at not in given:
+            return mapped(_as_constant, args[at])
+        return unflatten(given[at][1], list(map(in_place_of, leaves_of(args[at])[0], variables[at])))
 
-    args = [argument(at) if at in given else mapped(as_constant, own) for at, own in enumerate(args)]
-    tokens = is_tracing.set(True), assigning.set(assigned)
+    tokens = is_tracing.set(True), assigning.set(assigned), running.set(recording)
     try:
         with suspended():
-            result = f(*args, **mapped(as_constant, kwargs))
+            result = substituted(f)(*map(argument, range(len(args))), **mapped(_as_constant, kwargs))
     finally:
         is_tracing.reset(tokens[0])
         assigning.reset(tokens[1])
+        running.reset(tokens[2])
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError("With has_aux, the function has to return a pair: the loss, and anything else")
     sources = HighLevelGraph.merge(
         *(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True))
     )
     loss = _with_values(_as_loss(result[0] if has_aux else result), sources)
-    _check_trace(loss, recording, sources)
+    _check_layers(loss, sources)
+    loss = make_array(checked(loss.dask, recording, "The loss"), loss.name, loss.chunks, meta_of(loss))
     # A higher derivative is often zero, and no cause for a warning.
     is_first = not any(name.startswith(GRADIENT) and name not in sources.layers for name in loss.dask.layers)
     gradients = {
@@ -157,27 +164,31 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
     return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
 
 
-def _as_constant(recording: Recording, value: Any) -> Any:
-    """SciPy would take a Dask array for an object, or compute it."""
-    if not is_sparse(meta_of(value) if isinstance(value, Array) else value):
-        return value
-    return standing_for(value, asarray(snapshot(value) if isinstance(value, Array) else value), recording)
+def _tables() -> ModuleType:
+    """It imports pandas, which a loss without pandas' objects need not wait for."""
+    from . import tables
+
+    return tables
 
 
-def _check_trace(loss: Array, recording: Recording, sources: HighLevelGraph) -> None:
+def _as_constant(value: Any) -> Any:
+    """SciPy and pandas would take a Dask array for an object, or compute it."""
+    if type(value) is np.matrix:
+        return in_place_of(value, asarray(np.asarray(value)))
+    if is_sparse(meta_of(value) if isinstance(value, Array) else value):
+        return in_place_of(value, asarray(snapshot(value) if isinstance(value, Array) else value))
+    if isinstance(value, Eager) or type(value) is Array:
+        return in_place_of(value, value)
+    return substituted(value)
+
+
+def _check_layers(loss: Array, sources: HighLevelGraph) -> None:
     for name, layer in loss.dask.layers.items():
-        if name.startswith(STALE):
-            raise TypeError(
-                "Cannot differentiate a loss that changes an array in place, and then uses another name for it"
-            )
         is_new = isinstance(layer, MaterializedLayer) and name not in sources.layers and not name.startswith(VARIABLE)
         if is_new and _holds_variable(layer.mapping):
             raise TypeError(
                 "Cannot differentiate through `delayed` or `dask.optimize`, which `svd` and matrix norms use too"
             )
-    if objection := recording.objection():
-        message = f"The loss {objection}. It is differentiated with Dask's meaning."
-        warnings.warn(message, OptimizerWarning, stacklevel=5)
 
 
 def _holds_variable(task: Any) -> bool:
@@ -191,8 +202,9 @@ def _holds_variable(task: Any) -> bool:
 def _without_value() -> None:
     raise TracingError(
         "The loss needs the value of an argument that it is differentiated by, as `if`, `float()`, `.compute()` and "
-        "functions that Dask lacks do, such as SciPy's `logsumexp`. Write that step in array algebra, "
-        "with `where` for a branch."
+        "functions that Dask lacks do. Write that step in array algebra, with `where` for a branch. SciPy's "
+        "`logsumexp` and `softmax`, and pandas' objects, work where they are arguments, or variables of a function "
+        "that the loss calls by its name."
     )
 
 

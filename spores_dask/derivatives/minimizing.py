@@ -17,10 +17,15 @@ _MOST_ITERATIONS = {"newton-cg": 200, "l-bfgs": 2000}
 _ALIASES = {"l-bfgs-b": "l-bfgs", "lbfgs": "l-bfgs"}
 _ROUNDING = 1e-12  # of the loss: an iteration that gains less has reached what its sums can tell
 _STALLED = 1e-4  # of the first gradient: with no more than this left, a line search that fails has met rounding
+_FURTHER = 1e3  # each time that the parameters or the loss have grown by this factor, the loss is tested for a bound
+# Times the start. At the first distance, rounding may stop a solver on a slope. At the second, it is given up.
+_ROUNDED_AWAY, _FARTHEST = 1e12, 1e14
+_STEEPEST = 1e14  # times the first gradient: a loss that falls this steeply is taken to fall into a pole
 _ENDS = {
     0: "Converged.",
     1: "It reached max_iter. Raise max_iter or tol.",
-    2: "No step lowers the loss, although its gradient is not small. Is the loss smooth, and bounded from below?",
+    2: "No step lowers the loss, although its gradient is not small. Is it smooth, and has it a minimum in its domain?",
+    3: "The loss keeps falling. It has no minimum, or none within 14 orders of magnitude of the start.",
     99: "The callback stopped it.",
 }
 
@@ -39,7 +44,7 @@ def minimize(
     """Minimizes the scalar `loss(params, *args)`, and gives a `ConvergenceWarning` if it does not get there.
 
     Args:
-        loss: Array algebra, as for `grad`. It is traced and planned once.
+        loss: Array algebra, as for `grad`. It is traced and planned once, and has to stay the same function.
         start: The first parameters: a dense array of floats or a float, or tuples, lists and dicts of them.
         args: Further arguments, which stay the same.
         method: "newton-cg", on derived Hessian products, or "l-bfgs".
@@ -63,7 +68,7 @@ def minimize(
         raise ValueError(f"tol must be a number, 0 or more, not {tol!r}")
     objective = objective_of(loss, start, args if isinstance(args, tuple | list) else (args,))
     first = objective.at(objective.start)
-    if not np.isfinite([first.value, first.norm]).all():
+    if not first.is_in_domain:
         raise ValueError(f"At the start, the loss is {first.value} and its gradient's norm is {first.norm}")
     with tqdm(total=max_iter, desc="minimize", disable=not verbose) as bar:
         progress = _Progress(objective, first, tol, max_iter, callback, bar)
@@ -74,7 +79,7 @@ def minimize(
             ):
                 break
         bar.total = len(progress.history)
-    if (status := progress.status) in (1, 2):
+    if (status := progress.status) in (1, 2, 3):
         message = f"minimize did not converge in {len(progress.history)} iterations. {_ENDS[status]}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     elif not status and (unmoved := objective.unmoved(progress.last.x)):
@@ -103,11 +108,14 @@ class _Progress:
         self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
         self.last, self.steepest, self.history = first, first.norm, list[float]()
         self._status: int | None = None
+        self._first, self._size = first, max(1.0, np.sqrt(objective.dot(first.x, first.x)))
+        self._tested_at = 1.0  # how many times the start the parameters or the loss were then
         self._negligible = tol * min(1.0, abs(first.value))  # for a loss whose minimum is 0
 
     @property
     def status(self) -> int:
-        return self._stalled() if self._status is None else self._status
+        status = self._stalled() if self._status is None else self._status
+        return 2 if status == 0 and self._has_run_away(self.last, _ROUNDED_AWAY) else status
 
     def so_far(self) -> dict[str, Any]:
         return {"x": self.objective.shaped(self.last.x), "fun": self.last.value, "nit": len(self.history)}
@@ -117,8 +125,8 @@ class _Progress:
         self.history.append(point.value)
         self.bar.set_postfix(loss=f"{point.value:.6g}", refresh=False)
         self.bar.update()
-        if not np.isfinite([point.value, point.norm]).all():
-            self._status = 2
+        if self._is_unbounded(point):
+            self._status = 3
         elif self._has_converged(point, gain):
             self._status = 0
         elif len(self.history) >= self.max_iter:
@@ -128,6 +136,8 @@ class _Progress:
                 self.callback(OptimizeResult(self.so_far()))
         except StopIteration:
             self._status = 99
+        if self.callback:
+            self.objective.check_arguments()
         return self._status is not None
 
     def goes_on_from(self, point: Point) -> bool:
@@ -136,6 +146,28 @@ class _Progress:
             return False
         self._status = None
         return not self.is_over(point)
+
+    def _is_unbounded(self, point: Point) -> bool:
+        """Only a loss that has fallen below 0 is suspected."""
+        if self._has_run_away(point, _FARTHEST):
+            return True
+        if point.value >= 0:
+            return False
+        if point.norm > _STEEPEST * max(1, self._first.norm):
+            return True
+        growth = max(self._distance(point) / self._size, -point.value / max(1, abs(self._first.value)))
+        if growth < _FURTHER * self._tested_at:
+            return False
+        self._tested_at = growth
+        return solvers.falls_without_end(self.objective, self._first, point)
+
+    def _has_run_away(self, point: Point, times: float) -> bool:
+        is_on_slope = point.value < 0 and point.norm > _STALLED * self._first.norm
+        return is_on_slope and self._distance(point) > times * self._size
+
+    def _distance(self, point: Point) -> float:
+        moved = self.objective.combined([1, -1], [point.x, self._first.x])
+        return float(np.sqrt(self.objective.dot(moved, moved)))
 
     def _has_converged(self, point: Point, gain: float) -> bool:
         """After a very steep start, a gradient is small long before the loss is near its minimum."""

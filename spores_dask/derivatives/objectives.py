@@ -11,14 +11,22 @@ from ..api.compute import compute, optimize
 from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept
 from ..compat.dask_internals import snapshot
+from ..config import overriding
+from ..exceptions import AccuracyError
 from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_numpy
-from ..tracing import function
+from ..tracing import function, steady
+from ..tracing.agreement import kind_of
 from ..tracing.arguments import is_array
-from ..tracing.eager import eager
-from ..tracing.trees import Structure, flatten, paths, unflatten
-from .gradients import grad, has_pattern, parameters, value_and_grad
+from ..tracing.checks import changed_error
+from ..tracing.outside import Outside
+from ..tracing.reach import Reach
+from ..tracing.trees import Structure, flatten, mapped, paths, unflatten
+from .gradients import grad, has_pattern, in_place_of, leaves_of, parameters, value_and_grad
+from .operations import standing_for
+from .substitutes import substituted
 
+_SUBJECT = "The loss that `minimize` was given"
 CLIENT_BYTES = 2**25  # of parameters. SciPy holds some 30 copies, and each evaluation sends them to the workers.
 
 
@@ -28,6 +36,10 @@ class Point(NamedTuple):
     gradient: Any
     norm: float  # of the gradient
 
+    @property
+    def is_in_domain(self) -> bool:
+        return bool(np.isfinite([self.value, self.norm]).all())
+
 
 def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "Objective":
     if not callable(loss):
@@ -36,7 +48,7 @@ def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "
     if not arrays or any(map(has_pattern, arrays)):
         raise TypeError("start must hold at least one array or float, and no sparse array")
     is_large = current_client() is not None and 8 * sum(own.size for own in arrays) > CLIENT_BYTES
-    return (OnWorkers if is_large else Objective)(loss, arrays, structure, tuple(args))
+    return (OnWorkers if is_large else Objective)(loss, start, arrays, structure, tuple(args))
 
 
 def _held(value: Any) -> Any:
@@ -60,35 +72,48 @@ class Objective:
     """In float64, whatever the dtypes of the start."""
 
     def __init__(
-        self, loss: Callable[..., Any], start: list[Array], structure: Structure, args: tuple[Any, ...]
+        self,
+        loss: Callable[..., Any],
+        given_start: Any,
+        start: list[Array],
+        structure: Structure,
+        args: tuple[Any, ...],
     ) -> None:
         self._like, self._structure = start, structure
         self.evaluations = self.products = 0
+        self._remedies: dict[str, Any] = {}  # the options under which its plans are right
 
         given, around = flatten(args, is_array)
-        held = list(map(_held, given))
-        kinds = list(map(type, given))  # what is in memory keeps NumPy's and SciPy's meaning
+        held, kinds = list(map(_held, given)), list(map(kind_of, given))
+        in_memory = [value for value, kept in zip(given, held, strict=True) if value is not kept]
+        self._arguments = Outside(Reach([value for value in in_memory if not isinstance(value, Array)], ""))
+        starts = [
+            np.empty(0) if type(value) is np.ndarray else value for value in leaves_of(given_start)[0]
+        ]  # for their types
 
         def of_leaves(leaves: list[Array]) -> Any:
-            recording, pairs = getattr(leaves[0], "recording", None), zip(held, kinds, strict=True)
-            data = [eager(own, recording, kind) if recording and type(own) is not kind else own for own, kind in pairs]
-            return loss(unflatten(structure, leaves), *unflatten(around, data))
+            params = unflatten(structure, list(map(in_place_of, starts, leaves)))
+            data = [standing_for(kind, x) if isinstance(x, Array) else x for x, kind in zip(held, kinds, strict=True)]
+            return substituted(loss)(params, *mapped(substituted, unflatten(around, data)))
 
         def slope(leaves: list[Array], direction: list[Array]) -> Any:
             return _inner(grad(of_leaves)(leaves), direction)
 
-        self._both, self._product = function(value_and_grad(of_leaves)), function(grad(slope))
+        self._both, self._product = steady(value_and_grad(of_leaves), _SUBJECT), steady(grad(slope), _SUBJECT)
         self.start = self._vector([own.astype(float) for own in start])
 
     def at(self, x: Any) -> Point:
         self.evaluations += 1
-        value, gradient = compute(*self._both(self._leaves(x)))
-        gradient = np.concatenate(gradient, axis=None)
-        return Point(x, float(to_numpy(value)), gradient, float(np.linalg.norm(gradient)))
+        return self._accurately(lambda: self._at(x))
 
     def hessian_times(self, x: Any, direction: Any) -> Any:
         self.products += 1
-        return self._vector(self._product(self._leaves(x), self._leaves(direction)))
+        return self._accurately(lambda: self._vector(self._product(self._leaves(x), self._leaves(direction))))
+
+    def check_arguments(self) -> None:
+        """Raises if an array among the arguments was changed in place. The loss reads a copy."""
+        if self._arguments.has_changed():
+            raise changed_error(_SUBJECT)
 
     def shaped(self, x: Any) -> Any:
         pairs = zip(self._leaves(x), self._like, strict=True)
@@ -97,13 +122,38 @@ class Objective:
     def dot(self, a: Any, b: Any) -> float:
         return float(a @ b)
 
+    def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
+        return np.array([vector @ other for vector in vectors])
+
     def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
         return sum(weight * own for weight, own in zip(weights, vectors, strict=True))
+
+    def largest_of(self, x: Any) -> Any:
+        """The vector with zeros for its entries that are far below the largest."""
+        least = 0.1 * float(max(compute(*(abs(leaf).max() for leaf in self._leaves(x)))))
+        return self._vector([np.where(abs(leaf) >= least, leaf, 0) for leaf in self._leaves(x)])
 
     def unmoved(self, x: Any) -> list[str]:
         """The paths of the arrays that are as at the start."""
         same = compute(*((a == b).all() for a, b in zip(self._leaves(x), self._leaves(self.start), strict=True)))
         return list(itertools.compress(paths(self._structure), same))
+
+    def _accurately(self, evaluate: Callable[[], Any]) -> Any:
+        """Where a plan finds that it cannot be right, it is made again under options that then stay."""
+        while True:
+            try:
+                with overriding(**self._remedies):
+                    return evaluate()
+            except AccuracyError as error:
+                if error.remedy.items() <= self._remedies.items():
+                    raise
+                self._remedies |= error.remedy
+
+    def _at(self, x: Any) -> Point:
+        value, gradient = compute(*self._both(self._leaves(x)))
+        gradient = np.concatenate(gradient, axis=None)
+        with np.errstate(over="ignore"):
+            return Point(x, float(to_numpy(value)), gradient, np.linalg.norm(gradient))
 
     def _vector(self, leaves: Sequence[Array]) -> Any:
         return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)
@@ -123,8 +173,7 @@ class OnWorkers(Objective):
     def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
         return [sum(w * own for w, own in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
 
-    def at(self, x: Any) -> Point:
-        self.evaluations += 1
+    def _at(self, x: Any) -> Point:
         value, gradient = self._both(x)
         value, *gradient = _kept([value, *gradient])
         return Point(x, float(to_numpy(compute(value)[0])), gradient, np.sqrt(self.dot(gradient, gradient)))

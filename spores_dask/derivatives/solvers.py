@@ -1,8 +1,9 @@
-"""Newton-CG and L-BFGS: SciPy's on the client, and our own for vectors that stay on the workers."""
+"""Newton-CG and L-BFGS: SciPy's on the client, and our own on the workers and near the edge of a domain."""
 
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,48 @@ from .objectives import Objective, OnWorkers, Point
 
 _PAIRS = 10  # of steps and changes of the gradient, that L-BFGS remembers
 _MOST_CG_STEPS, _PROBING_STEPS, _MOST_TRIALS = 250, 20, 40
+_FAR = 1e3, 1e9, 1e20, 1e45, 1e100  # multiples of a step. Even a logarithm falls by more to each than to the last.
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
+
+
+class _OutsideDomainError(Exception):
+    """SciPy tried a point at which the loss or its gradient is not finite."""
 
 
 def run(method: str, objective: Objective, first: Point, is_over: Callable[[Point], bool]) -> None:
     """Until `is_over` says so of an iteration's point, or no step lowers the loss."""
-    if isinstance(objective, OnWorkers):
-        any(map(is_over, (_newton if method == "newton-cg" else _quasi_newton)(objective, first)))
-    else:
-        _by_scipy(method, objective, first, is_over)
+    last = first
+
+    def reaches(point: Point) -> bool:
+        nonlocal last
+        return is_over(last := point)
+
+    if not isinstance(objective, OnWorkers):
+        # Near the edge of the domain a trust region stays tiny, and SciPy's line search gives up. Ours steps back.
+        with suppress(_OutsideDomainError):
+            return _by_scipy(method, objective, first, reaches)
+    with np.errstate(all="ignore"):
+        any(map(is_over, (_newton if method == "newton-cg" else _quasi_newton)(objective, last)))
+    return None
+
+
+def falls_without_end(objective: Objective, first: Point, point: Point) -> bool:
+    """Whether the loss falls ever further on the line from the start, or along the parameters that moved most."""
+
+    def falls_along(step: Any) -> bool:
+        value, gain = point.value, 0.0
+        for length in _FAR:
+            further = objective.at(objective.combined([1, length], [point.x, step])).value
+            if not value - further > gain:
+                return False
+            if further == -np.inf:
+                break
+            value, gain = further, value - further
+        return True
+
+    moved = objective.combined([1, -1], [point.x, first.x])
+    with np.errstate(all="ignore"):
+        return falls_along(moved) or falls_along(objective.largest_of(moved))
 
 
 def probed(method: str, objective: Objective, point: Point) -> Point:
@@ -45,9 +79,9 @@ def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal point
         point = point if np.array_equal(x, point.x) else objective.at(x.copy())
-        if np.isfinite([point.value, point.norm]).all():
-            return point.value / scale, point.gradient / scale
-        return ceiling, np.zeros_like(x)  # its line searches step back from a high value, and not from NaN
+        if not point.is_in_domain:
+            raise _OutsideDomainError
+        return point.value / scale, point.gradient / scale
 
     def report(intermediate_result: Any) -> None:
         """A trust region also reports the steps that it rejects."""
@@ -58,7 +92,6 @@ def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable
         if rejected > _MOST_TRIALS or (not rejected and is_over(point)):
             raise StopIteration
 
-    ceiling = (point.value + abs(point.value)) / scale + 1
     options: dict[str, Any] = {
         "method": "L-BFGS-B",
         "options": {"ftol": 0, "gtol": 0, "maxfun": sys.maxsize, "maxls": 50},
@@ -72,7 +105,7 @@ def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable
         scipy.optimize.minimize(evaluate, point.x, jac=True, callback=report, **options)
 
 
-def _newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
+def _newton(objective: Objective, point: Point) -> Iterator[Point]:
     first = point.norm
     while True:
         accuracy = min(0.5, np.sqrt(point.norm / first)) * point.norm
@@ -102,7 +135,7 @@ def _newton_step(
     return objective.combined([1 / np.sqrt(size)], [direction]) if step is None else step
 
 
-def _quasi_newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
+def _quasi_newton(objective: Objective, point: Point) -> Iterator[Point]:
     """The two loops run on inner products, so an iteration makes few calls. The last vector is the gradient."""
     vectors, products = [point.gradient] * (2 * _PAIRS + 1), np.zeros((2 * _PAIRS + 1,) * 2)
     pairs, products[-1, -1] = list[int](), point.norm**2  # a step's place; its change of the gradient has the next
@@ -131,15 +164,19 @@ def _quasi_newton(objective: OnWorkers, point: Point) -> Iterator[Point]:
 def _search_line(objective: Objective, point: Point, step: Any) -> Point | None:
     """By doubling and halving. None if nothing along the step is lower."""
     slope, low, high, length, best = objective.dot(point.gradient, step), 0.0, np.inf, 1.0, None
+    has_left = False  # the domain. Then the first lower point is taken, since little room is left at the edge.
     for _ in range(_MOST_TRIALS):
         if not -length * slope > 1e-16 * abs(point.value):
             break
         trial = objective.at(objective.combined([1, length], [point.x, step]))
-        if trial.value <= point.value + _SUFFICIENT * length * slope and np.isfinite(trial.norm):
+        has_left |= not trial.is_in_domain
+        if trial.is_in_domain and trial.value <= point.value + _SUFFICIENT * length * slope:
             best, low = trial, length
             if objective.dot(trial.gradient, step) >= _FLATTER * slope:
                 break
         else:
             high = length
-        length = min(2 * length, (low + high) / 2)
+        if has_left and best:
+            break
+        length = min(2 * length, (low + high) / 2) if trial.is_in_domain else length / 4
     return best
