@@ -163,9 +163,16 @@ def test_a_fit_that_cannot_tell_what_is_left_says_so(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_columns_whose_squares_overflow_are_refused():
-    with pytest.raises(ValueError, match="Scale it down"):
-        models.GLM().fit(NORMAL * 1e170, NORMAL[:, 0])
+@pytest.mark.parametrize("scale", [1e170, 1e-170])
+def test_columns_whose_squares_are_out_of_range_are_refused(scale):
+    with pytest.raises(ValueError, match="Scale it"):
+        models.GLM().fit(NORMAL * scale, NORMAL[:, 0])
+
+
+def test_a_small_column_that_follows_from_large_ones_has_no_standard_error():
+    X = np.c_[TABLES["times"][0], DURATION, NORMAL[:, 0]]
+    model = models.GLM(fit_intercept=1).fit(X, NORMAL[:, 1])
+    assert np.isnan(model.std_errors_).tolist() == [False, True, True, True, False] and model.df_resid_ == ROWS - 4
 
 
 @pytest.mark.parametrize("model", [models.GLM("binomial", alpha=1e-2), models.L2SVM()])

@@ -11,7 +11,7 @@ from .regression import Regression
 from .whitening import Hessian
 
 MOST_COEFFICIENTS = 10_000  # the information is a dense square matrix
-_LOOSE = 1e-6  # a column with a larger part in a dependence among the columns has no standard error
+_LOOSE = 1e-11  # of a coefficient's error: a smaller part in a dependence among the columns is rounding
 
 
 def residual_sums(X: Array, loss: Deviance, coef: Array, intercept: Array, *data: Any) -> tuple[Array, Array]:
@@ -53,13 +53,13 @@ def unit_errors(
         return Hessian(engine, X, weights, np.append(np.full(width, penalty), 0))
 
     expected = expected or matrix(False, penalty)
-    whitened, flat, remeasured = expected.directions(np.append(np.ones(width, bool), problem.intercept))
+    whitened, flat, remeasured = expected.directions(np.append(np.ones(width, bool), bool(problem.intercept)))
     if robust:
         observed = matrix(True, 0)
         middle = whitened.T @ (observed.times(whitened) if remeasured else observed.matrix @ whitened)
         variances = np.einsum("ij,ij->i", whitened @ middle, whitened)
     else:
         variances = np.square(whitened).sum(axis=1) / problem.total_weight
-    loose = np.linalg.norm(flat, axis=1) * expected.lengths > _LOOSE
+    loose = np.linalg.norm(flat, axis=1) > _LOOSE * np.linalg.norm(whitened, axis=1)
     errors = np.where(loose, np.nan, np.sqrt(np.maximum(variances, 0)))
     return np.roll(errors, 1)[int(not problem.intercept) :], whitened.shape[1]

@@ -20,10 +20,11 @@ from sklearn.exceptions import ConvergenceWarning
 from ..loops.checkpoints import Checkpoint, Saved
 from .engine import Engine
 from .preconditioners import Block, Preconditioner
-from .whitening import OVERFLOW, Hessian, columns_of
+from .whitening import OUT_OF_RANGE, Hessian, columns_of
 
 MOST_CG_STEPS, _MOST_FULL_CG_STEPS, _MOST_HALVINGS = 250, 1000, 40
 _SUFFICIENT = 1e-4  # of the decrease that the slope promises
+_STEEP = 0.9  # of the first slope, as in Wolfe's condition
 _ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
 _FINEST = 1e-12  # of the objective: a smaller `tol` is sought, but not proved
 SLACK = 1e3  # a bound on what is left may be so many times `tol`, which is for its estimate
@@ -165,7 +166,8 @@ class Newton:
             self.last = point = self._with_blocks(point)
             reach = max(1.0, decrement / (size or 1))  # how far the preconditioner underrates what is left
             size, step, final = self.size(point), None, False
-            if stalled or (reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))):
+            seems_done = reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))
+            if seems_done or stalled or failures:
                 goal = max(tol, _FINEST) * scale(point)
                 if not self.proves or self._excess(point, goal) <= 1:
                     left, solved = 0.0, True
@@ -209,8 +211,8 @@ class Newton:
         point = self._with_blocks(point)
         if len(self._whitened) == self.X.shape[1]:  # the size is exact, but for the classes' bearing on each other
             return self._full_step(point, goal if point.parameters.ndim == 1 else 1e-4 * goal)
-        if point.preconditioner.overflows:
-            raise ValueError(OVERFLOW)
+        if not point.preconditioner.in_range:
+            raise ValueError(OUT_OF_RANGE)
         return self._full_step(point, _LEAST_CURVATURE * SLACK * goal)
 
     def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
@@ -314,12 +316,22 @@ class Newton:
         return Step(step, size <= enough)
 
     def _search_line(self, point: Point, step: np.ndarray, decrement: float) -> Point:
-        """The point itself if rounding leaves no way down."""
-        for halvings in range(_MOST_HALVINGS):
-            length = 0.5**halvings
-            if length * decrement <= 1e-16 * abs(point.value):
+        """A lower point along the step, or the point itself if rounding leaves no way down.
+
+        A shortened step that still falls as steeply as at first has stopped before a bend, such as a row's hinge, which
+        the next step would meet again. So the search bisects until it has entered the bend.
+        """
+        best, short, long, length, bends = point, 0.0, 1.0, 1.0, False
+        for _ in range(_MOST_HALVINGS):
+            if (length - short) * decrement <= 1e-16 * abs(point.value):
                 break
             trial = self.point(point.parameters + length * step)
-            if trial.value <= point.value - _SUFFICIENT * length * decrement and np.isfinite(trial.gradient).all():
-                return trial
-        return point
+            lower = trial.value <= min(best.value, point.value - _SUFFICIENT * length * decrement)
+            if lower and np.isfinite(trial.gradient).all():
+                best, short = trial, length
+                if not bends or -np.vdot(trial.gradient, step) <= _STEEP * decrement:
+                    break
+            else:
+                long, bends = length, bool(np.isfinite(trial.value))
+            length = (short + long) / 2
+        return best

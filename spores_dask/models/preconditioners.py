@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .whitening import Hessian
+from .whitening import Hessian, squares_are_in_range
 
 _FLAT = 1e9  # stands in for the infinite reach of a direction without curvature
 
@@ -40,7 +40,7 @@ class Preconditioner(NamedTuple):
     means: np.ndarray
     inverse: np.ndarray  # of each centred column's curvature
     has_intercept: bool
-    overflows: bool
+    in_range: bool  # whether the columns' squares are
     columns: np.ndarray = np.empty(0, int)
     blocks: Sequence[Block] = ()  # one for each column of scores
 
@@ -54,7 +54,7 @@ class Preconditioner(NamedTuple):
             spread = squares - means * sums
             diagonal = np.where(spread > 1e-13 * squares, spread, squares) + penalty
             inverse = 1 / np.where(diagonal > 0, diagonal, np.inf)
-        return cls(total, means, inverse, intercept_penalty is not None, not np.isfinite(squares).all())
+        return cls(total, means, inverse, intercept_penalty is not None, squares_are_in_range(sums, squares + penalty))
 
     def centred(self, residual: np.ndarray) -> np.ndarray:
         """The coefficients' part of a residual, as it is once the intercept is at its best."""

@@ -15,7 +15,7 @@ from ..io.arrays import as_chunk, as_sparse, joined_row
 from ..runtime.chunks import is_sparse
 from .engine import Engine, place
 
-OVERFLOW = "The squares of a column of X overflow: it is too large in magnitude. Scale it down."
+OUT_OF_RANGE = "A column of X is so large or so small that its squares overflow or vanish. Scale it."
 _RESOLVED = 1e-9  # of the scaled Gram matrix's largest eigenvalue: a smaller one has too few digits
 _DEPENDENT = 1e-14  # of the columns that a direction adds up: a smaller sum is rounding
 _MOST_ROUNDS = 6  # of measuring again, each of which resolves three more digits
@@ -34,6 +34,11 @@ def weighted_scores(X: Array, weights: Array, coef: Array, intercept: Array) -> 
 
 def by_columns(X: Array, values: Array) -> Array:
     return X.T @ values
+
+
+def squares_are_in_range(sums: np.ndarray, squares: np.ndarray) -> bool:
+    """Whether the weighted sums of the columns' squares have neither overflowed nor vanished."""
+    return bool(np.isfinite(squares).all() and not ((squares == 0) & (abs(sums) > 1e-250)).any())
 
 
 def columns_of(X: Array, columns: np.ndarray) -> Array:
@@ -67,8 +72,8 @@ class Hessian:
         products, sums, total = engine.compute(gram, X, weights)
         self.matrix = np.block([[products, sums[:, None]], [sums[None], np.reshape(total, (1, 1))]])
         self.matrix += np.diag(penalties)
-        if not np.isfinite(self.matrix).all():
-            raise ValueError(OVERFLOW)
+        if not squares_are_in_range(sums, np.diag(self.matrix)[:-1]):
+            raise ValueError(OUT_OF_RANGE)
         lengths = np.sqrt(np.diag(self.matrix))
         self.lengths = np.where(lengths > 0, lengths, 1)
 
