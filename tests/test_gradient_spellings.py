@@ -52,6 +52,7 @@ def weighted(x):
         (lambda z: np.logaddexp2.reduce(z) + np.maximum.reduce(z, keepdims=True), Z),
         (lambda z: logsumexp(z + 1000, axis=1), Z),
         (lambda z: logsumexp(z, (0, 2), np.array([0, 2.0]), keepdims=True), CUBE),
+        (lambda z: logsumexp([z[0], 2 * z[1]], axis=0), Z),
         (lambda z: logsumexp(Z, b=z**2), Z),
         (lambda z: scipy.special.softmax(z, axis=1), Z),
         (lambda z: log_softmax(z - 1000, 1)[ROWS, LABELS], Z),

@@ -153,7 +153,7 @@ class Objective:
         value, gradient = compute(*self._both(self._leaves(x)))
         gradient = np.concatenate(gradient, axis=None)
         with np.errstate(over="ignore"):
-            return Point(x, float(to_numpy(value)), gradient, np.linalg.norm(gradient))
+            return Point(x, float(to_numpy(value)), gradient, float(np.linalg.norm(gradient)))
 
     def _vector(self, leaves: Sequence[Array]) -> Any:
         return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)

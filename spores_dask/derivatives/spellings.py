@@ -12,7 +12,7 @@ from dask.array.core import Array
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     """SciPy's."""
-    a = _as_floats(a) if np.ndim(a) else _as_floats(a)[None]
+    a = da.atleast_1d(_as_floats(a))
     if b is None:
         shift = _shift(a, axis)
         terms = da.exp(a - shift)

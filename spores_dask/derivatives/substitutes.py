@@ -14,6 +14,7 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import scipy.special
 from dask.array.core import Array
 
 from ..tracing.agreement import leaves
@@ -21,7 +22,11 @@ from ..tracing.reach import package
 from . import spellings
 from .operations import is_pandas, spelled
 
-_SPECIAL = {"logsumexp": spellings.logsumexp, "softmax": spellings.softmax, "log_softmax": spellings.log_softmax}
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "logsumexp": spellings.logsumexp,
+    "softmax": spellings.softmax,
+    "log_softmax": spellings.log_softmax,
+}
 _SCIPY = {"scipy", "scipy.special"}
 _LIBRARIES = {"spores_dask", "dask", "distributed", "numpy", "scipy", "sparse", "pandas", "sklearn"}
 _LIBRARIES |= sys.stdlib_module_names
@@ -72,7 +77,7 @@ class _Substitution:
 
             return as_argument(value)
         if kind is FunctionType:
-            if value.__name__ in _SPECIAL and value is getattr(sys.modules.get("scipy.special"), value.__name__, None):
+            if value.__name__ in _SPECIAL and getattr(scipy.special, value.__name__) is value:
                 return partial(_special, value)
             return value if package(value.__module__) in _LIBRARIES else self._function(value)
         if kind is MethodType and (function := self.of(value.__func__, names)) is not value.__func__:

@@ -82,7 +82,7 @@ def _compared_with_zero(layers: Layers, loss: str, variable: str) -> dict[str, s
 
 def _sides(e: Selecting, refs: list[Ref], sides: Iterable[set[int]]) -> dict[int, int]:
     """By node. Comparisons that disagree give 0."""
-    found = defaultdict(set)
+    found = defaultdict[int, set[int]](set)
     for ref, of_array in zip(refs, sides, strict=True):
         if (term := Term(e, ref)).rest:
             found[term.rest.node].update(side if term.factor > 0 else -side for side in of_array)
