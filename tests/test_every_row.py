@@ -51,7 +51,14 @@ DOUBTS = {
         )
         for mark in ("\t", " ", "|", "::")
     },
-    "only thousands": ("user\titem\tplays\n1\t7\t1.200\n", 2, {"decimal": "."}, {(1, 7): 1.2}),
+    "only thousands": ("user\titem\tvalue\n1\t7\t1.200\n", 2, {"decimal": "."}, {(1, 7): 1.2}),
+    "thousands, sorted": (
+        "user\titem\tsold\n" + "1\t7\t1.200\n" * 250 + "2\t7\t950\n",
+        2,
+        {"decimal": ","},
+        {(1, 7): 300_000, (2, 7): 950},
+    ),
+    "the count before the shape": ("4 3 9\n" + WORDS, 1, {"header": True}, COUNTED),
 }
 
 
@@ -71,7 +78,16 @@ CLEAR = {
     "a bag of words": ("3\n9\n4\n" + WORDS, COUNTED),
     "two sizes": ("9 4\n" + WORDS, COUNTED),
     "a high first edge": ("20\t41\n" + EDGES, RING | {(20, 41): 1}),
-    "three decimals": ("user\titem\tvalue\n1\t7\t1.200\n2\t7\t3.000\n", {(1, 7): 1.2, (2, 7): 3}),
+    "three decimals": ("user\titem\tvalue\n1\t7\t1.200\n2\t7\t0.300\n", {(1, 7): 1.2, (2, 7): 0.3}),
+    "quotes between tabs": (
+        'user\titem\tcount\ttext\n1\t1\t1\t"good\n2\t2\t2\tbad\n3\t3\t3\t12"\n',
+        {(1, 1): 1, (2, 2): 2, (3, 3): 3},
+    ),
+    "two lines between tabs": (
+        'user\ttext\titem\tcount\n1\t"a\nb"\t2\t1\n3\tc\t4\t1\n5\td\t6\t1\n',
+        {(1, 2): 1, (3, 4): 1, (5, 6): 1},
+    ),
+    "a spreadsheet's empty rows": ("user,item,n\n1,2,3\n,,\n4,5,6\n,,\n", {(1, 2): 3, (4, 5): 6}),
     "spaces in thousands": ("user;item;n\n1;7;1\xa0234,5\n", {(1, 7): 1234.5}),
     "both marks": ("user;item;n\n1;7;1.234,5\n2;7;2.000\n", {(1, 7): 1234.5, (2, 7): 2000}),
     "groups above the header": ("Details,,Values\nuser,item,n\n1,2,3\n", {(1, 2): 3}),
@@ -104,6 +120,8 @@ def test_a_table_that_speaks_for_itself(tmp_path, content, cells):
         ("user,item,n\n1,2,3\n1,3\n4,5,6\n", {}, "line 3: .*no column 'n'"),
         ("user,item,n\na,b,3\nc\0,d,3\n", {}, "line 3: .*column 'user' has a NUL"),
         ("user,item,n\n1,2,3\nNA,3,4\n", {}, "line 3: the id 'NA' in column 'user' is missing"),
+        ("user,item,n\n1,2,3\n\\N,3,4\n", {}, "line 3: the id .* in column 'user' is missing"),
+        ("user,item,n\n1,9.78014E+12,3\n2,034545104X,4\n", {}, "spreadsheet has rounded.*`col_ids`"),
         ("user,item,n\na,1,2\nb,2,3\nTotal,3,5\n,,\n", {}, "line 4: .*total of the rows above"),
         ("ann,,\nbob,x,1\ncy,x,2\n", {}, "line 1: expected 3 fields"),
         ("ann,x\nbob,x,1\ncy,x,2\n", {"header": False}, "line 1: expected 3 fields"),
@@ -177,7 +195,11 @@ def _measurements(names, rows=300):
         _measurements(["price", "area", "score"]),
         _measurements(["price", "reviews", "rating"]),
         _measurements(["x1", "x2", "x3"]),
-        _measurements([0, 1, 2]),
+        *(_measurements([0, 1, 2], rows) for rows in (5, 30, 300)),
+        *(pd.DataFrame(np.random.default_rng(0).integers(0, top, (80, 3))) for top in (5, 256, 100_000)),
+        _measurements([0, 1, 2], 40) * [1, 500, 1] % [1000, 10**6, 4],
+        _measurements(["r", "g", "b"], 60),
+        _measurements(["id", "height", "weight"], 4),
         _measurements(["name", "income", "age"]).assign(name=[f"p{n}" for n in range(300)]),
     ],
     ids=lambda frame: f"{len(frame)} of {frame.columns[0]} and {frame.columns[2]}",
@@ -188,6 +210,28 @@ def test_three_columns_of_measurements_are_no_triplets(tmp_path, frame):
         with pytest.raises(ValueError, match=r"dense table.*`columns`"):
             sd.read_matrix(source)
     assert sd.read_matrix(frame, columns=[0, 1, 2], duplicates="sum").shape == tuple(frame.nunique()[:2])
+
+
+@pytest.mark.parametrize("order", ["shuffled ratings", "sorted counts"])
+def test_whole_triplets_without_a_header_are_still_read(tmp_path, order):
+    rng = np.random.default_rng(0)
+    pairs = [divmod(int(n), 900) for n in rng.choice(40 * 900, 300, replace=False)]
+    pairs, top = (sorted(pairs), 5000) if order == "sorted counts" else (pairs, 6)
+    cells = {pair: int(rng.integers(1, top)) for pair in pairs}
+    assert cells_of(saved(tmp_path, "".join(f"{a} {b} {n}\n" for (a, b), n in cells.items()))) == cells
+
+
+@pytest.mark.parametrize("names", ["land,2019,2020,2022", "sample,400,402,404"])
+def test_numbers_that_name_the_columns_are_no_row(tmp_path, names):
+    path = saved(tmp_path, f"{names}\nPeru,1.5,2,7\nChad,4,5.5,1\n")
+    with pytest.raises(ValueError, match=r"line 1: .*`header`"):
+        sd.read_matrix(path, format="dense")
+    assert sd.read_matrix(path, format="dense", header=True).compute().tolist() == [[1.5, 2, 7], [4, 5.5, 1]]
+
+
+def test_svmlight_labels_that_a_float_would_merge_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"line 2: the label '9007199254740993'"):
+        sd.read_svmlight(saved(tmp_path, "1e20 1:1\n9007199254740993 1:1\n9007199254740992 2:1\n"))
 
 
 @pytest.mark.parametrize("names", ["guest,restaurant,grade", "shop_id,article_id,sold", "u,v,w", "a,b,weight"])
@@ -205,11 +249,17 @@ def _ratings(names):
     [
         ("cp1250", ["Wałęsa"]),
         ("cp1250", ["Dvořák", "Čapek", "Novák"]),
+        ("cp1250", ["Poznań"]),
+        *(("cp1250", ["Müller", "José", "André", "Jörg", name]) for name in ("Wałęsa", "Toruń", "Kovač", "Erdős")),
+        ("cp1257", ["Müller", "José", "Jānis"]),
+        ("cp1254", ["Müller", "José", "Jörg", "Şahin"]),
+        ("iso2022_jp", ["山田"]),
         ("cp1254", ["Erdoğan"]),
         ("cp1254", ["Ayşe", "Gül", "Yılmaz"]),
         ("cp1257", ["Bērziņš"]),
         ("cp1253", ["Νίκος"]),
         ("mac_roman", ["Müller"]),
+        ("mac_roman", ["María", "García", "Díaz"]),
         ("mac_roman", ["José", "François"]),
         ("cp850", ["Müller", "Köln"]),
         ("gbk", ["北京"]),
@@ -228,6 +278,8 @@ def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path, encoding, names)
         ["Amélie"],
         ["Müller", "Größe"],
         ["José", "Peña", "María"],
+        ["Men\u2019s shoes", "Kid\u2019s hat", "l\u2019art", "Café"],
+        ["Thérèse", "Müller", "Muñoz", "João", "Søren", "Niccolò", "Åsa", "Benoît", "Anaïs", "Inês"],
         ["Zoë", "François", "Søren", "João", "Björk", "André"],
     ],
 )

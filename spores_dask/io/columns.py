@@ -1,11 +1,13 @@
 """Which columns of a table hold the row id, the column id and the value."""
 
+import itertools
 import math
 import numbers
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 
 from .tables import Table
 
@@ -29,6 +31,8 @@ _MEASURE = r"scores?|weights?"  # a value's usual names that a dense table's col
 _DENSE = "this looks like a dense table or like adjacency lists, which are not triplets"
 _SHOWN_NAMES = 20
 _FEW_ROWS = 20  # in fewer, triplets may look like anything
+_SMALL = 10  # ratings and most counts are no larger, and nor is the first of some numbered ids
+_LONG_ID = 10_000  # ids that reach this may begin anywhere
 _PERIOD = r"year|month|week|day|hour|dt|ds|ts|.*timestamp.*|.*date"
 # Seconds since 1970, from 1980 to 2039, in any unit down to nanoseconds; or a day as 20240131.
 _STAMP = re.compile(r"([3-9]\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?|1\.\d+e\+(09|12|15|18)|(19|20)\d\d[01]\d[0-3]\d(\.0)?")
@@ -51,10 +55,6 @@ def id_names(fields: Sequence[str]) -> bool:
 
 def is_row_name(name: str) -> bool:
     return len(name) > 1 and bool(re.fullmatch(_ROLES[0], _plain(name)))
-
-
-def is_count_name(name: str) -> bool:
-    return bool(re.fullmatch(r".*(count|plays|views|clicks|visits|frequency|quantity)s?|n|freq|qty", _plain(name)))
 
 
 def is_rating_name(name: str) -> bool:
@@ -188,17 +188,37 @@ def _may_be_measurements(table: Table, plain: list[str], found: tuple[int, ...],
         return False
     same_row, same_col, same_cell = map(_equal_pairs, (*zip(*cells, strict=True), cells))
     many = len(cells) >= _FEW_ROWS
-    if all(name == "?" or name.isdecimal() for name in names):  # ids begin near 0, or spread widely
-        sizes = [[_number(text) for text in ids if text] for ids in zip(*cells, strict=True)] if numeric else []
-        return many and numeric and same_cell > 1 and all(min(ids) > 10 and max(ids) < 5 * min(ids) for ids in sizes)
-    if is_key[0] and (same_row or not many):
-        return False
     if not same_cell and same_row * same_col >= 5 * math.comb(len(cells), 2) > 0:
+        return False
+    if all(name == "?" or name.isdecimal() for name in names):
+        is_grouped = not same_cell and any(map(_is_grouped, zip(*cells, strict=True)))
+        return not is_grouped and _are_unlike_entries(table, found, numeric, same_cell)
+    if is_key[0] and names[0] != "r" and (same_row or len(cells) < 3):  # r may be red
         return False
     lettered = all(len(name) <= 2 for name in names[:2])
     if len(found) < 3 or (valued and found[2] > found[1] and (lettered or not re.fullmatch(_MEASURE, names[2]))):
         return many and same_cell > 0 and not (lettered and valued)
-    return many or (numeric and not lettered)
+    return many or ((numeric or (is_key[0] and not same_row)) and not lettered)
+
+
+def _is_grouped(ids: Sequence[str]) -> bool:
+    """Do equal ids follow one another, with at least two lines to an id on average?"""
+    return len(list(itertools.groupby(ids))) == len(set(ids)) <= len(ids) / 2
+
+
+def _are_unlike_entries(table: Table, found: tuple[int, ...], numeric: bool, repeats: int) -> bool:
+    """Of columns without names. Ids begin near 0 or are long, and whole values are small beside them."""
+    rows = [row for row in table.sample if len(row) > max(found) and all(row[n] for n in found)]
+    columns = [[_number(row[n]) for row in rows] for n in found[0 if numeric else 1 :]]
+    if len(rows) < _FEW_ROWS:
+        return len(rows) > 2 and len(columns) == table.width == 3 and all(min(sizes) > _SMALL for sizes in columns)
+    *axes, values = columns
+    if table.width != 3 or len(found) < 3 or len(set(values)) == 1 or any(value % 1 for value in values):
+        return numeric and repeats > 1 and all(min(ids) > _SMALL and max(ids) < 5 * min(ids) for ids in columns[:2])
+    if any(min(ids) > max(1, max(ids) / 10) and max(ids) < _LONG_ID for ids in axes):
+        return True
+    usual = median(map(abs, values))
+    return usual > _SMALL or 2 * usual >= min(map(median, axes))
 
 
 def _equal_pairs(items: Sequence[object]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from .columns import NUMBER, is_count_name
+from .columns import NUMBER
 from .dialect import Dialect, Record, Stated, check_comment, is_filled, records, sniff
 from .sources import File
 from .tables import MISSING_NUMBERS, Batch, Kinds, NumberError, Table, as_sample, with_partition
@@ -19,13 +19,13 @@ from .text import Block, Span, blocks, head, is_western, later_blocks, shown, sp
 from .words import Words, split_columns
 
 _TEXT = pa.dictionary(pa.int32(), pa.binary())
-_ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a|\x00'  # needs a closer look than Arrow's
+_ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a|\x00|\x1b\$'  # needs a closer look than Arrow's
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}([%s]\d{3})+([.,].*)?$"
 _SPACE = r"( |'|\xc2?\xa0|\xe2\x80\xaf)"  # between thousands, where it can mean nothing else
 _BLANK_LINE = re.compile(rb"^[\r\n]|\n[\r\n]|\r\r")
 _BOTH_MARKS = re.compile(r"[+-]?[1-9]\d{0,2}(?:([.,])\d{3})+(?!\1)([.,])\d+")
 _WHOLE = re.compile(r"[0-9]+(\.0)?")
-_NO_IDS = MISSING_NUMBERS | {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}  # in a column of numbered ids
+_NO_IDS = MISSING_NUMBERS | {"\\N", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}  # in a column of numbered ids
 _TOTAL = re.compile(rb'(?i)[\s"]*((grand )?totals?|totaa?le?|sum|summe|somme|gesamt(ergebnis)?):?"?\s*([,;|\s]|::)')
 _SCANNED_BYTES = 2**18  # so that the temporaries stay in the cache
 
@@ -91,10 +91,6 @@ def _parts(
     for both in filter(None, map(_BOTH_MARKS.fullmatch, spelled.to_pylist())):
         decimal = decimal or both[2]
     mark = decimal or _decimal_mark(spelled)
-    # Three decimals in every line are a format, whereas thousands come among smaller numbers.
-    for n, texts in values.items():
-        if not mark and texts and all("." in text for text in texts) and not is_count_name("".join(names[n : n + 1])):
-            mark = "."
     labels = {n: f"column {names[n]!r}" if any(names[n : n + 1]) else f"column {n}" for n in kinds}
     whole_ids = all(text.isdecimal() for n in kinds if kinds[n] is str for text in columns[n])
     ids = {n: set(columns[n]) - _NO_IDS for n in kinds if kinds[n] is str and not gaps}
@@ -238,6 +234,8 @@ def _irregular(block: Block, layout: Layout) -> dict[int, Any]:
 def _ids(words: Words, n: int, layout: Layout) -> Any:
     empty, label = compute.equal(words.texts, b""), layout.labels[n]
     words.refuse(compute.match_substring(words.texts, "\0"), f"{{}} in {label} has a NUL character")
+    shifted = compute.match_substring(words.texts, "\x1b$")
+    words.refuse(shifted, f"{{}} in {label} is not UTF-8. Give the `encoding`, such as iso2022_jp.")
     if layout.gaps:
         return compute.if_else(empty, None, words.texts).dictionary_encode()
     words.refuse(empty, f"{label} is empty")

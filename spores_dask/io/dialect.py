@@ -99,9 +99,14 @@ def _quoted(block: Block, lines: list[str], at: int, mark: str, limit: int) -> t
         rest = (lines[n] + "\n" for n in range(at, stop))
         reader = csv.reader(rest, delimiter=mark, skipinitialspace=True, strict=strict)
         try:
-            return next(reader), at + reader.line_num
+            fields = next(reader)
         except csv.Error as error:
             cause = f"cannot split the line: {error}"
+            continue
+        # Many programs quote nothing between tabs. A quote that would swallow a row's tabs is then part of the text.
+        if mark == "\t" and reader.line_num > 1 and "".join(fields).count(mark) >= lines[at].count(mark) > 0:
+            return lines[at].split(mark), at + 1
+        return fields, at + reader.line_num
     raise block.fault(at, cause)
 
 
@@ -247,6 +252,8 @@ def _are_sizes(top: Block, first: Record, entries: list[Record]) -> bool:
         counts.append(sizes[0])
     if len(sizes) == 3 and sizes[0] >= last_row and sizes[1] >= last_col:
         counts.append(sizes[2])
+    if sizes[1:] in ([last_row, last_col], [last_row + 1, last_col + 1]):  # the count comes first
+        counts.append(sizes[0])
     return max(counts, default=0) >= len(entries) and _lines_after(top, first) in counts
 
 
@@ -335,6 +342,7 @@ def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | Non
         edges = delimiter == " " or (delimiter == "\t" and len(first) == 2)
         numbered = first == [*map(str, range(len(first)))] and not top.line and not edges
         words_above_ids = rest and not _has_number(first[:2]) and all(NUMBER.fullmatch(f) for r in rest for f in r[:2])
+        numbered |= bool(rest) and _is_scale(first[1:]) and not any(_is_scale(row[1:]) for row in rest[:3])
         return None if numbered or words_above_ids or not first[0] or id_names(first) else False
     if any(map(_BAD_VALUE.fullmatch, first[2:3])) and any(r[2] for r in rest) and not id_names(first):
         return False  # and the value is reported
@@ -344,6 +352,16 @@ def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | Non
     if id_names(first) or is_row_name(first[0]):
         return True if above_numbers or not like_data else None
     return False if like_data else above_numbers or None
+
+
+def _is_scale(fields: list[str]) -> bool:
+    """Are they years, or several whole numbers in equal steps, as name the columns of a wide table?"""
+    if len(fields) < 2 or not all(map(_COUNT.fullmatch, fields)):
+        return False
+    numbers = list(map(int, fields))
+    steps = {b - a for a, b in itertools.pairwise(numbers)}
+    are_years = all(1900 <= number < 2100 for number in numbers) and max(steps) <= 10
+    return min(steps) > 0 and (are_years or (len(steps) == 1 and len(numbers) > 2))
 
 
 def _form(text: str) -> str:

@@ -113,9 +113,15 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
 
 
 def _check_spellings(ids: Any, noun: str) -> None:
-    """Raises if all ids are whole numbers and one is there as both 7 and 7.0, as when one part was saved as floats."""
+    """Raises for an id that a spreadsheet has rounded. Also if all ids are whole numbers and one is there as both 7
+    and 7.0, as when one part was saved as floats."""
     if pa.types.is_integer(ids.type):
         return
+    for rounded in ids.filter(compute.match_substring_regex(ids, _ROUNDED))[:1].to_pylist():
+        raise ValueError(
+            f"The id {rounded!r} looks like a long number that a spreadsheet has rounded, which merges ids. Save that "
+            f"column as text, or list the ids in `{noun}` to take them as they are."
+        )
     stems = compute.utf8_slice_codeunits(ids.filter(compute.ends_with(ids, ".0")), 0, -2)
     if not len(stems) or compute.match_substring_regex(ids, rf"^{_INTEGER}(\.0)?$").false_count:
         return

@@ -160,8 +160,8 @@ def is_surely_dense(table: Table) -> bool:
     return len(places) > _FEW_COLUMNS or any(_FRACTION.search(text) for n in ids for text in spellings(table, n))
 
 
-def read_dense(tables: list[Table], columns: Sequence[Column] | None, chunks: Any) -> tuple[Triplets, str]:
-    """A table of numbers as a matrix with its labels and names as ids, and in words how it was understood."""
+def dense_columns(tables: list[Table], columns: Sequence[Column] | None) -> tuple[Observations, list[Column], Any]:
+    """A table of numbers with its gaps, the columns that hold the numbers, and the one that names the rows, or None."""
     first = tables[0]
     label = label_column(first)
     labels: list[Column] = [] if label is None else [label]
@@ -172,10 +172,16 @@ def read_dense(tables: list[Table], columns: Sequence[Column] | None, chunks: An
         labels = []
     kinds: dict[Column, type] = dict.fromkeys(chosen, float) | dict.fromkeys(labels, str)
     whole = read_columns(tables, kinds, dict.fromkeys(chosen, "Name the columns that hold numbers in `columns`."))
+    return whole, chosen, label if labels else None
+
+
+def read_dense(tables: list[Table], columns: Sequence[Column] | None, chunks: Any) -> tuple[Triplets, str]:
+    """A table of numbers as a matrix with its labels and names as ids, and in words how it was understood."""
+    whole, chosen, label = dense_columns(tables, columns)
     read = whole.take(whole.complete("A dense table has a number in each cell."))
     matrix = asarray(np.column_stack([read.columns[column] for column in chosen]), chunks)
-    row_ids = as_numpy(read.columns[labels[0]]) if labels else np.arange(read.height)
-    how = f"{first.how}; a dense table" + (f", whose rows are named by column {label}" if labels else "")
+    row_ids = np.arange(read.height) if label is None else as_numpy(read.columns[label])
+    how = f"{tables[0].how}; a dense table" + ("" if label is None else f", whose rows are named by column {label}")
     if read.height < whole.height:
         how += f", without the {whole.height - read.height:,} empty rows at its end"
     return Triplets(matrix, row_ids, np.array(chosen)), how

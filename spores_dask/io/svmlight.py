@@ -82,7 +82,11 @@ def _parse(span: Span, first: int, last: int, why: str) -> Piece:
         is_label = np.diff(words.lines, prepend=-1) > 0
         row_of_line = (sum(map(len, labels)) + np.cumsum(counts > 0) - 1).astype(np.int32)
         cause = "the label {} is not one number. A multilabel file is not read, and another kind needs its `format`."
-        labels.append(words.take(np.flatnonzero(is_label)).numbers(False, cause))
+        spelled = words.take(np.flatnonzero(is_label))
+        labels.append(spelled.numbers(False, cause))
+        long = spelled.take(np.flatnonzero(abs(labels[-1]) >= 2**53))
+        cause = "the label {} has more digits than a float keeps. Give the classes shorter numbers."
+        long.refuse(compute.match_substring_regex(long.texts, r"^[-+]?\d+$"), cause)
         is_query = b"q" in block.data.lower() and np.asarray(compute.starts_with(words.texts, "qid:", ignore_case=True))
         pairs = words.take(np.flatnonzero(~(is_label | is_query)))
         halves = compute.split_pattern(pairs.texts, ":")

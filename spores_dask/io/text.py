@@ -23,8 +23,11 @@ _NO_ROW = re.compile(rb'\s*[#%]( |%|$)|[\s,;|:"]*$')
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # Windows-1252 and its likeliest rivals. Left to choose among all, chardet takes Western names for Greek or Thai.
 _NARROW = ("cp1252", "cp1250", "iso8859-2", "cp1251", "cp1257", "mac-roman", "cp850", "cp932", "gb18030", "cp949")
-_TURKISH = set("ðþýÐÞÝ")  # what Windows-1252 makes of its letters. chardet takes them for Icelandic.
+_LATIN = ("cp1250", "iso8859-2", "cp1257")  # the rivals that share most of its letters, as in José and Müller
+# What Windows-1252 makes of Turkish letters, of Polish ń and of a Mac's í. chardet cannot tell these from Western text.
+_UNCLEAR = re.compile("[ðþýÐÞÝ]|[ñÑ](?![aeiouáéíóúAEIOUÁÉÍÓÚ])|[a-z](?<!qu|ll|un)(?<=\\w\\w)\u2019[agnoz]")
 _MIXED = 0.6  # chardet scores one language at a time, so names from several reach only this share of a rival's score
+_DISPUTED = 0.4  # and a few words with rare letters only this share
 
 
 class Span(NamedTuple):
@@ -65,16 +68,32 @@ def _likely_encodings(data: bytes, candidates: tuple[str, ...]) -> list[tuple[st
 
 
 def is_western(texts: list[bytes]) -> bool:
-    """Does chardet read these texts, none of which is ASCII, as Windows-1252 does? Many encodings agree on `é`."""
-    data = b" ".join([b"", *texts, b""])
+    """Does chardet read these texts, none of which is ASCII, as Windows-1252 does?
+
+    Words on which two encodings agree would outvote one `Wałęsa`, so the others also have to pass by themselves.
+    """
+    data = b" ".join(texts)
     western = data.decode("cp1252", "replace")
-    if "\ufffd" in western or _TURKISH & set(western) or not data.decode(errors="ignore").isascii():  # partly UTF-8
+    if "\ufffd" in western or _UNCLEAR.search(western) or not data.decode(errors="ignore").isascii():  # partly UTF-8
         return False
+    if not _wins(texts, _NARROW, _MIXED if len(texts) > 2 else 1):
+        return False
+    words = [word for word in dict.fromkeys(data.split()) if not word.isascii()]
+    for rival in _LATIN:
+        disputed = [word for word in words if word.decode(rival, "replace") != word.decode("cp1252")]
+        if disputed and not _wins(disputed, ("cp1252", rival), _DISPUTED):
+            return False
+    return True
+
+
+def _wins(texts: list[bytes], candidates: tuple[str, ...], share: float) -> bool:
+    """Does the Western reading score above that share of any other? Many encodings agree on `é`."""
+    data = b" ".join([b"", *texts, b""])
     scores = {True: 0.0, False: 0.0}
-    for encoding, score in _likely_encodings(data, _NARROW):
-        agrees = data.decode(encoding, "replace") == western
+    for encoding, score in _likely_encodings(data, candidates):
+        agrees = data.decode(encoding, "replace") == data.decode("cp1252")
         scores[agrees] = max(scores[agrees], score)
-    return scores[True] > scores[False] * (_MIXED if len(texts) > 2 else 1)
+    return scores[True] > scores[False] * share
 
 
 def shown(data: bytes) -> str:
