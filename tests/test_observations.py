@@ -216,6 +216,32 @@ def test_pca_of_a_dense_table(run, scale, flag):
     np.testing.assert_allclose(abs(np.array(scores, float)), abs((values - values.mean(0)) @ axes[:, -1]), rtol=1e-4)
 
 
+def test_pca_writes_a_line_for_each_row_with_gaps(run):
+    write("a,b,c", "1.5,2,3", "2,1,5", "7,1,1")
+    run("fit pca t.csv --rank 1")
+    first, second, _ = (score for _, score in rows_of(run("predict m t.csv")))
+    write("a,b,c", "1.5,2,3", "4,NA,1", "2,1,5", ",,")
+    assert re.search("line 3: the column 'b'.*--skip-incomplete", run("predict m t.csv", 2))
+    assert rows_of(run("predict m t.csv --skip-incomplete")) == [["0", first], ["1", ""], ["2", second], ["3", ""]]
+
+
+def test_empty_rows_among_triplets_get_empty_predictions(run):
+    write("user,item,rating", "ann,x,1", ",,", "bob,y,5", "ann,y,2", ",,")
+    run("fit als t.csv --rank 1")
+    lines = rows_of(run("predict m t.csv"))
+    assert [line[0] for line in lines] == ["ann", "", "bob", "ann", ""]
+    assert [bool(line[2]) for line in lines] == [True, False, True, True, False]
+    write("user,item", "ann,x", ",", "bob,")
+    assert "line 4: the column 'item'" in run("predict m t.csv", 2)
+
+
+def test_a_feature_that_could_be_thousands_needs_its_mark(run):
+    write("x\tvisits", "1.200\t1", "2.300\t3", "3.100\t2")
+    assert "--decimal" in run(FIT, 2)
+    run(f"{FIT} --decimal ,")
+    np.testing.assert_allclose(models.load("m").coef_, np.polyfit([1200, 2300, 3100], [1, 3, 2], 1)[:1], rtol=1e-5)
+
+
 def test_pca_of_a_matrix_whose_names_repeat(run):
     anndata = pytest.importorskip("anndata")
     data = anndata.AnnData(scipy.sparse.csr_matrix(np.random.default_rng(0).random((6, 3))))

@@ -63,7 +63,9 @@ def _pairs(options: argparse.Namespace, tables: list[Table], wanted: Sequence[An
     for table in with_shared_header(tables):
         names = [table.names[n] if table.names and table.names[n] else n for n in _id_columns(table, wanted)]
         read = read_columns([table], dict.fromkeys(names, str))
-        read.complete(None if options.skip_incomplete else LEAVE_EMPTY)
+        is_empty = read.missing(names[0]) & read.missing(names[1])  # a spreadsheet's empty row, which a fit skips
+        if not (options.skip_incomplete or is_empty.all()):
+            read.take(~is_empty).complete(LEAVE_EMPTY)
         parts.append(list(read.columns.values()))
     encoded = (pa.concat_arrays(texts).dictionary_encode() for texts in zip(*parts, strict=True))
     rows, cols = (Axis(as_numpy(ids.dictionary), ids.indices.fill_null(-1).to_numpy()) for ids in encoded)

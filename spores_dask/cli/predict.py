@@ -13,14 +13,16 @@ import numpy as np
 from dask.array.core import Array
 
 from ..cluster.connections import connected
+from ..io.arrays import asarray
 from ..io.atomic import check_outputs, write_atomically
 from ..io.features import Feature
 from ..io.files import find_parts, load
 from ..io.formats import TABLES
+from ..io.observations import dense_columns
 from ..io.sources import File
 from .cells import predicted_cells, predicted_pairs, recommendations, with_gaps
 from .matrices import read_labelled, remembered
-from .observations import OFFSET_ADVICE, for_predicting
+from .observations import LEAVE_EMPTY, OFFSET_ADVICE, for_predicting, tables_of
 from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, positive, reading
 from .ratings import lists_of
 
@@ -150,8 +152,9 @@ def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     files, kind = find_parts(options.file, how)
     names = source.col_ids if source.file_format == "dense table" else getattr(model, "feature_names_in_", None)
     if names is not None and kind in TABLES:
-        how = how._replace(format="dense", columns=names.tolist())
-    elif kind in TABLES:
+        yield from _dense_projections(model, names.tolist(), options)
+        return
+    if kind in TABLES:
         if source.col_ids is None:
             raise ValueError(f"{options.model} has no ids for its columns, and so cannot place those of a table")
         how = how._replace(col_ids=source.col_ids, columns=how.columns or remembered(model).get("columns"))
@@ -167,6 +170,18 @@ def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     values = model.transform(X)
     yield "row", *model.get_feature_names_out()
     yield from ((row, *scores) for row, scores in zip(rows.tolist(), values.tolist(), strict=True))
+
+
+def _dense_projections(model: Any, names: list[Any], options: argparse.Namespace) -> Iterator[Sequence[Any]]:
+    tables = tables_of(options.file, reading(options), isinstance(names[0], str))[0]
+    whole, chosen, label = dense_columns(tables, names)
+    usable = whole.complete(None if options.skip_incomplete else LEAVE_EMPTY)
+    if not usable.any():
+        raise ValueError(f"Each row of {options.file} has a missing value")
+    values = model.transform(asarray(np.column_stack([whole.columns[column][usable] for column in chosen])))
+    rows = range(whole.height) if label is None else whole.columns[label].to_pylist()
+    yield "row", *model.get_feature_names_out()
+    yield from zip(rows, *(with_gaps(scores, usable) for scores in values.T), strict=True)
 
 
 def _features(files: list[File], known: int, fitted: bool | None, options: argparse.Namespace) -> Array:
