@@ -8,11 +8,13 @@ import ipaddress
 import json
 import logging
 import shlex
+import signal
 import socket
 import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from multiprocessing import resource_tracker
 from typing import Any, NamedTuple, TypeVar
 
 from dask.system import CPU_COUNT
@@ -59,6 +61,7 @@ def _new_credentials(request: Request) -> Credentials | None:
 
 @asynccontextmanager
 async def on_this_machine(request: Request) -> AsyncIterator[Running]:
+    _start_resource_tracker()
     workers, threads = request.workers or CPU_COUNT, request.threads or 1
     cluster = local_cluster(
         _new_credentials(request), workers, threads, request.port, True, logging.WARNING, asynchronous=True
@@ -78,6 +81,16 @@ async def on_this_machine(request: Request) -> AsyncIterator[Running]:
             cluster.shutdown_scheduler = False  # or it would try to reach that scheduler
         with suppress(TimeoutError):
             await asyncio.wait_for(cluster.close(), 2 * STOP_SECONDS)
+
+
+def _start_resource_tracker() -> None:
+    """Starts Python's tracker of semaphores with SIGHUP blocked. A closed terminal would end it before the workers."""
+    if hasattr(signal, "SIGHUP"):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        try:
+            resource_tracker.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Host:
