@@ -13,7 +13,7 @@ import spores_dask as sd
 from spores_dask.cluster.credentials import Authority
 from spores_dask.cluster.servers import local_cluster
 
-REPEATS = 7
+REPEATS = 5
 
 
 def empty_tasks(client: Client, X: object) -> None:
@@ -23,19 +23,19 @@ def empty_tasks(client: Client, X: object) -> None:
 
 def transfer(client: Client, X: object) -> None:
     sender, receiver = client.nthreads()
-    array = client.submit(np.ones, 25_000_000, workers=[sender], pure=False)
+    array = client.submit(np.ones, 12_500_000, workers=[sender], pure=False)
     client.submit(len, array, workers=[receiver]).result()
 
 
 def als(client: Client, X: object) -> None:
-    sd.models.ALS(20, max_iter=5, tol=0, random_state=0).fit(X)
+    sd.models.ALS(10, reg=0.001, max_iter=5, tol=0, random_state=0).fit(X)
 
 
-JOBS = {"20 empty tasks in a row": empty_tasks, "making and moving 200 MB": transfer, "5 sweeps of ALS": als}
+JOBS = {"20 empty tasks in a row": empty_tasks, "making and moving 100 MB": transfer, "5 sweeps of ALS": als}
 
 
 def main() -> None:
-    ratings = scipy.sparse.random_array((100_000, 10_000), density=2e-3, rng=0)
+    ratings = scipy.sparse.random_array((50_000, 5000), density=4e-3, rng=0)
     with ExitStack() as stack:
         sides = []
         for credentials in (None, Authority().new_credentials()):
@@ -43,7 +43,7 @@ def main() -> None:
             (X,) = sd.persist(sd.asarray(ratings))
             wait(X)
             sides.append((client, X))
-        print(f"2 workers on {os.cpu_count()} cores; ALS at rank 20 on 100,000 x 10,000 with 2,000,000 entries")
+        print(f"2 workers on {os.cpu_count()} cores; ALS at rank 10 on 50,000 x 5,000 with 1,000,000 entries")
         for name, job in JOBS.items():
             plain, tls = seconds = [], []
             for _ in range(1 + REPEATS):  # The first round compiles and plans.
