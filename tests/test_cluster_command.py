@@ -201,11 +201,17 @@ def test_hosts_end_when_the_connection_is_lost(tmp_path, ssh):
     assert keys_in(tmp_path) == [] and not os.listdir(tmp_path / "TMPDIR")
 
 
-def test_insecure_admits_a_bare_client_and_ends_on_sigterm():
+def test_insecure_admits_a_bare_client_runs_the_manuals_fit_and_ends_on_two_signals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ratings.csv").write_text("user,item,rating\n" + "".join(f"{n % 23},{n % 17},{n % 5}\n" for n in range(200)))
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "clusters.md").read_text(), re.DOTALL)
     with launched("--insecure") as cluster:
+        exec(next(block for block in blocks if "sd.connect(" in block), {})
+        assert sd.models.load("als.model").row_factors_.shape == (23, 10)
         with Client(re.search(r"tcp://[\d.:]+", cluster.printed)[0]) as client:
             assert client.submit(abs, -3).result() == 3
         cluster.terminate()
+        os.killpg(cluster.pid, signal.SIGHUP)
     assert cluster.returncode == 0 and "anyone" in cluster.errors and "Traceback" not in cluster.errors
 
 

@@ -15,7 +15,9 @@ from spores_dask.config import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CANNOT_RUN = re.compile(r"://|--size (quick|standard)")  # they need the reader's cluster, or many minutes
+# These need the reader's cluster, or many minutes. test_cluster_command.py starts one for the example of `connect`.
+NEEDS_A_CLUSTER = re.compile(r"^spores-dask cluster|cluster\.json|sd\.connect\(|SLURMCluster")
+CANNOT_RUN = re.compile(rf"://|--size (quick|standard)|{NEEDS_A_CLUSTER.pattern}")
 
 
 def examples(page):
@@ -27,6 +29,8 @@ def examples(page):
         if language != "python":
             commands = re.findall(r"^spores-dask .*", block.replace("\\\n", "") or " ".join(inline.split()), re.M)
             found += [["sh", command] for command in commands if not CANNOT_RUN.search(command)]
+        elif NEEDS_A_CLUSTER.search(block):
+            continue
         elif re.search(r"^(import|from) ", block, re.M):
             found.append([language, block])
         else:
