@@ -79,13 +79,16 @@ def test_the_sandwich_keeps_its_digits():
     assert found == pytest.approx(expected * np.sqrt(ROWS / (ROWS - 4)), rel=1e-3)
 
 
-def test_separation_is_told_from_nearly_parallel_columns(widened):
+def test_nearly_parallel_columns_are_no_separation(widened):
     for X, scaled, scores in TABLES.values():
         y = drawn("binomial", 3 * scores)
         expected = sm.GLM(y, sm.add_constant(dense(widened(scaled))), sm.families.Binomial()).fit()
         assert models.GLM("binomial").fit(widened(X), y).deviance_ == pytest.approx(expected.deviance, rel=1e-6)
+
+
+def test_separation_by_the_difference_of_two_columns_is_warned_of():
     with pytest.warns(sd.PoorFitWarning, match="separate"):
-        models.GLM("binomial").fit(widened(TABLES["times"][0]), DURATION > 600)
+        models.GLM("binomial").fit(TABLES["times"][0], DURATION > 600)
 
 
 def test_float32_columns_are_whitened_in_float64():
