@@ -1,4 +1,4 @@
-"""What the planner knows of a program's leaves. It steers cost, and never correctness."""
+"""What the planner knows of a program's leaves. It steers cost, and says where inf and NaN limit the algebra."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class Input(NamedTuple):
     fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
     pattern_only: bool = False  # of such an input, this one is true where it has an entry
     counted: bool = False  # a lazy input's entries are no guess, because its storage lists them
+    has_inf: bool = False  # as far as is known; see `lift.non_finite`
+    has_nan: bool = False
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
         """In the user's array."""

@@ -18,6 +18,7 @@ from .facts import Facts
 from .layers import depth_first, is_sparse_type
 from .leftovers import Leftover, Size, leftovers, size_of
 from .nans import cells_of_strict_products, looked_at, relaxed, speculating
+from .non_finite import keeping_non_finite
 from .pushdown import Selecting
 from .statistics import statistics
 from .survey import Survey
@@ -135,14 +136,15 @@ def lift_roots(
     written = [ref for ref, _ in results.values()]
     strict_cells = cells_of_strict_products(expressions, written)
     if strict_cells and speculates:
-        checked = zip(results.items(), speculating(expressions, written), strict=True)
-        results = {name: (ref, output) for (name, (_, output)), ref in checked}
-    whole = expressions.program([*(ref for ref, _ in results.values()), *expressions.skipped])
+        written = speculating(expressions, written)
+    if has_non_finite := any(leaf.has_inf or leaf.has_nan for leaf in expressions.inputs):
+        written = keeping_non_finite(expressions, written)
+    whole = expressions.program([*written, *expressions.skipped])
     if is_marked := any(node.op == "variable" for node in whole.nodes):
         whole = whole.without_variables()
     program, stock = whole._replace(outputs=whole.outputs[: len(results)]), (whole, tuple(expressions.inputs))
     everything = program, range(len(expressions.inputs)), range(len(expressions.scalars))
-    has_unused = expressions.skipped or is_marked or expressions.strict_calls
+    has_unused = expressions.skipped or is_marked or expressions.strict_calls or has_non_finite
     program, slots, scalars = program.pruned() if has_unused and not rational else everything
     leaves = [expressions.leaves[slot] for slot in slots]
     needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))

@@ -44,7 +44,22 @@ def statistics(layers: Layers, name: str, facts: Facts | None = None) -> Input:
     sizes = map(math.prod, itertools.product(*described.chunks))
     counts = [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) if density is None else density * n for n in sizes]
     fill = facts.fill_value(layers, name) if facts else None
-    return _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name) if fill is None else fill)
+    leaf = _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name) if fill is None else fill)
+    return leaf if (whole := sliced_array(layers, name)) is None else with_non_finite(leaf, [whole])
+
+
+def with_non_finite(leaf: Input, chunks: Sequence[Any]) -> Input:
+    """The leaf, with whether its NumPy or sparse chunks hold inf or NaN."""
+    if "float" not in leaf.dtype:
+        return leaf
+    stored = [getattr(chunk, "data", None) if is_sparse(chunk) else chunk for chunk in chunks]
+    stored += [np.frombuffer(leaf.fill, leaf.dtype)] if leaf.fill else []
+    floats = (values for values in stored if isinstance(values, np.ndarray | np.generic) and values.dtype.kind == "f")
+    spoiled = [values for values in floats if not np.isfinite(values).all()]
+    return leaf._replace(
+        has_inf=any(np.isinf(values).any() for values in spoiled),
+        has_nan=any(np.isnan(values).any() for values in spoiled),
+    )
 
 
 def _joins_sparse(layers: Layers, name: str) -> bool:
@@ -74,9 +89,11 @@ def _measure(layers: Layers, name: str) -> Input | None:
         chunks = _blocks(layer, name, described.chunks)
         if not all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks):
             return None
-        if not any(map(is_sparse, chunks)):
-            return _summary(described, None, "memory")
-        return _surveyed(described, list(map(_surveyor(), chunks)), "memory")
+        if any(map(is_sparse, chunks)):
+            leaf = _surveyed(described, list(map(_surveyor(), chunks)), "memory")
+        else:
+            leaf = _summary(described, None, "memory")
+        return with_non_finite(leaf, chunks)
 
     return _measured.get([layer], measure, described)
 
