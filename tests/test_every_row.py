@@ -58,6 +58,16 @@ DOUBTS = {
         {"decimal": ","},
         {(1, 7): 300_000, (2, 7): 950},
     ),
+    "Namibia": ("user,item\nDE,2\nNA,1\n", 3, {"keep_na": True}, {("NA", 1): 1, ("DE", 2): 1}),
+    "sizes below the header": ("doc word count\n3 9 4\n" + WORDS, 2, {"comments": True}, COUNTED),
+    "an entry below the header": ("doc word count\n3 9 4\n" + WORDS, 2, {"comments": False}, COUNTED | {(3, 9): 4}),
+    "numbered users": ("user item n\n1 5 6 4\n2 7 8 2\n", 1, {"header": True}, {(5, 6): 4, (7, 8): 2}),
+    "a time without a name": (
+        '"user","item","rating"\n"1","5",4,978300760\n',
+        1,
+        {"header": True},
+        {(5, 4): 978300760},
+    ),
     "the count before the shape": ("4 3 9\n" + WORDS, 1, {"header": True}, COUNTED),
 }
 
@@ -93,10 +103,18 @@ CLEAR = {
     "groups above the header": ("Details,,Values\nuser,item,n\n1,2,3\n", {(1, 2): 3}),
     "NumPy's integers": ("1.000000000000000000e+01 0.000000000000000000e+00 5.0e-01\n", {(10, 0): 0.5}),
     "R's 100000": ("user,item\n1e+05,1\n7,2\n", {(100_000, 1): 1, (7, 2): 1}),
-    "Namibia": ("user,item\nNA,1\nDE,2\n", {("NA", 1): 1, ("DE", 2): 1}),
+    "Namibia": ('user,item\n"NA",1\nDE,2\nnull,2\n', {("NA", 1): 1, ("DE", 2): 1, ("null", 2): 1}),
+    **{
+        f"a nickname before {mark!r}": (
+            'user,item,n\n"Weird" Al,x,1\nWeird Al,x,2\n"a ""b""","c" ,3\n'.replace(",", mark),
+            {('"Weird" Al', "x"): 1, ("Weird Al", "x"): 2, ('a "b"', "c"): 3},
+        )
+        for mark in (",", "\t", "|", "::")
+    },
+    "escaped quotes": ('user,item,n\n"a","say \\"hi\\", ok",1\n"b","x",2\n', {("a", 'say "hi", ok'): 1, ("b", "x"): 2}),
     "a user called total": ("user,item,n\na,1,2\nb,1,2\ntotal,1,1\n", {("a", 1): 2, ("b", 1): 2, ("total", 1): 1}),
     "Excel's hint": ("sep=;\nuser;item\na,b;c\n", {("a,b", "c"): 1}),
-    "R unquoted": ("user item n\n1 5 6 4\n2 7 8 2\n", {(5, 6): 4, (7, 8): 2}),
+    "R unquoted": ("user item count\n1 5 x 4\n2 7 y 2\n", {(5, "x"): 4, (7, "y"): 2}),
     **{
         f"R with {mark!r}": (
             '"user" "item"\n"a" "ann" "x"\n"b" "bob" "y"\n'.replace(" ", mark),
@@ -120,6 +138,8 @@ def test_a_table_that_speaks_for_itself(tmp_path, content, cells):
         ("user,item,n\n1,2,3\n1,3\n4,5,6\n", {}, "line 3: .*no column 'n'"),
         ("user,item,n\na,b,3\nc\0,d,3\n", {}, "line 3: .*column 'user' has a NUL"),
         ("user,item,n\n1,2,3\nNA,3,4\n", {}, "line 3: the id 'NA' in column 'user' is missing"),
+        ('"user","item"\n"a","x"\nNA,"y"\n', {"row_ids": ["a", "NA"]}, "line 3: the id 'NA' .* is missing"),
+        ("user,item\nNA,x\nDE,NA\n", {"row_ids": ["DE", "NA"]}, "line 3: the id 'NA' in column 'item' could"),
         ("user,item,n\n1,2,3\n\\N,3,4\n", {}, "line 3: the id .* in column 'user' is missing"),
         ("user,item,n\n1,9.78014E+12,3\n2,034545104X,4\n", {}, "spreadsheet has rounded.*`col_ids`"),
         ("user,item,n\na,1,2\nb,2,3\nTotal,3,5\n,,\n", {}, "line 4: .*total of the rows above"),
@@ -131,6 +151,10 @@ def test_a_table_that_speaks_for_itself(tmp_path, content, cells):
 def test_a_row_that_cannot_be_used_is_named(tmp_path, content, options, message):
     with pytest.raises(ValueError, match=message):
         sd.read_triplets(saved(tmp_path, content), **options)
+
+
+def test_a_listed_id_is_not_missing(tmp_path):
+    assert cells_of(saved(tmp_path, "user,item\nNA,1\nDE,2\n"), row_ids=["NA", "DE"]) == {("NA", 1): 1, ("DE", 2): 1}
 
 
 def test_asarray_notes_the_cells_that_it_adds_up():

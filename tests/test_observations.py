@@ -10,6 +10,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import scipy.sparse
 
 from spores_dask import models
@@ -80,6 +81,61 @@ def test_a_blank_line_in_a_single_column_is_a_missing_value(run):
     write("age", "30", "", "50", name="new.csv")
     assert "line 3: the column 'age'" in run("predict m new.csv", 2)
     assert len(rows_of(run("predict m new.csv --skip-incomplete"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("fit", "lines"),
+    [
+        (FIT, ["age,storey,visits", *CABINS]),
+        ("fit glm t.csv", ["1 1:2", "3 1:5", "2 1:3"]),
+        ("fit pca t.csv --rank 1", ["a,b,c", "1.5,2,3", "2,1,5", "7,1,1"]),
+        ("fit pca t.csv --rank 1", ["1 1:2 2:1", "3 1:5", "2 1:3 2:7"]),
+        ("fit als t.csv --rank 1", ["user,item,rating", "ann,x,1", "bob,y,5", "ann,y,2"]),
+    ],
+)
+def test_a_blank_line_gets_an_empty_prediction(run, fit, lines):
+    write(*lines)
+    run(fit)
+    *before, last = (row[-1] for row in rows_of(run("predict m t.csv")))
+    write(*lines[:-1], "", lines[-1], "")
+    assert [row[-1] for row in rows_of(run("predict m t.csv"))] == [*before, "", last]
+
+
+def test_only_wholly_empty_rows_at_the_end_are_left_out(run):
+    write("age,storey,visits", *CABINS, ",upper,", ",,")
+    assert "line 9: the column 'age' has a missing value." in run(f"{FIT} --columns age", 2)
+    write("age,storey,visits", *CABINS, ",,")
+    assert "Left out 1 of 8 rows" in run(f"{FIT} --columns age")
+
+
+def test_a_named_target_does_not_settle_a_short_header(run):
+    numbered = [f"{n},{line}" for n, line in enumerate(CABINS, 1)]
+    write("age,storey,visits", *numbered)
+    run(FIT)
+    np.testing.assert_allclose(models.load("m").coef_, least_squares(CABINS)[:2], rtol=1e-5)
+    write("patient,storey,visits", *numbered)
+    assert re.search("line 1: .*--header", run(FIT, 2))
+    assert "7 rows" in run(f"{FIT} --header")
+
+
+def test_a_flag_keeps_na_as_an_id(run):
+    write("user,item,rating", "DE,x,1", "NA,y,5", "DE,y,2")
+    assert re.search("line 3: .*give --keep-na", run("fit als t.csv --rank 1", 2))
+    run("fit als t.csv --rank 1 --keep-na")
+    assert [row[0] for row in rows_of(run("predict m t.csv"))] == ["DE", "NA", "DE"]
+
+
+@pytest.mark.parametrize("name", ["t.mtx", "t.h5ad", "t.csv --format dense"])
+def test_the_zeros_of_a_dense_file_are_rated_or_not_as_the_user_says(run, name):
+    values = np.array([[4.0, 0], [2, 3], [0, 3]])
+    scipy.io.mmwrite("t.mtx", values)
+    pd.DataFrame(values, columns=["a", "b"]).to_csv("t.csv", index=False)
+    if name == "t.h5ad":
+        pytest.importorskip("anndata").AnnData(values).write_h5ad(name)
+    assert "--zeros rated or --zeros unrated" in run(f"fit als {name}", 2)
+    for zeros, mean in (("rated", 2), ("unrated", 3)):
+        run(f"fit als {name} --rank 1 --max-iter 2 --zeros {zeros}")
+        assert models.load("m").mean_ == pytest.approx(mean)
 
 
 def test_na_can_be_a_level(run):

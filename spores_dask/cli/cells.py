@@ -45,7 +45,7 @@ def _read_cells(options: argparse.Namespace, fitted: Sequence[Any] | None) -> Ce
     how = reading(options)._replace(duplicates=None)
     files, kind = find_parts(options.file, how)
     if kind in TABLES:
-        return _pairs(options, tables_of(options.file, how)[0], how.columns or fitted)
+        return _pairs(options, tables_of(options.file, how, blanks=True)[0], how.columns or fitted)
     loaded = load(options.file, "auto", how)
     if kind == "Matrix Market" and not read_header(files[0]).dense:
         # The mirror images of a symmetric file's entries come after those that it lists.

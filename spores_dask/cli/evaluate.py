@@ -11,7 +11,7 @@ from ..io.formats import TABLES
 from ..io.observations import read_columns
 from ..io.triplets import Triplets
 from .matrices import summary
-from .options import add_reading, add_scheduler, columns, positive, reading
+from .options import add_reading, add_scheduler, add_zeros, columns, positive, reading
 from .parameters import KINDS, add_parameters, model_of
 from .ratings import read_ratings
 
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", type=positive, default=10, help="the length of the lists (default: 10)")
     add_parameters(parser.add_argument_group("the recommender"), "recommender")
     add_reading(parser, "a table's user, item and value", rated=True)
+    add_zeros(parser)
     add_scheduler(parser)
 
 

@@ -16,7 +16,7 @@ from ..io.formats import TABLES
 from ..io.tables import is_frame
 from .matrices import is_dense_table, read_labelled, remember, summary
 from .observations import for_fitting
-from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, positive, reading
+from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, add_zeros, positive, reading
 from .parameters import KINDS, add_parameters, model_of
 from .ratings import read_entries, read_ratings
 
@@ -41,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_parameters(command, name)
         if name in _FACTORING:
             add_reading(command, "a table's row id, column id and value", rated=True)
+            if name in ("als", "recommender"):
+                add_zeros(command)
         else:
             add_reading(command, "a table's features (default: all other columns)")
             table = command.add_argument_group("a table's columns", "by name, or by position from 0")
@@ -59,7 +61,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 table.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
             gaps = command.add_argument_group("missing values", "an empty cell, or NA and the like")
             gaps.add_argument("--skip-incomplete", action="store_true", help="leave their rows out, and count them")
-            gaps.add_argument("--keep-na", action="store_true", help="in a column of text, NA and the like are levels")
             add_zero_based(command)
             command.add_argument("--n-features", type=positive, help="default: as many as the file has")
             command.add_argument("--no-intercept", dest="fit_intercept", action="store_false", help="fit no intercept")

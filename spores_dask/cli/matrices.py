@@ -38,11 +38,14 @@ def read_labelled(
     return read_svmlight_files(files, width, "auto", base, options.duplicates, options.zero_based is None)
 
 
+def count_entries(X: Array) -> int:
+    return sum(dask.compute(*map(dask.delayed(_entries), X.to_delayed(optimize_graph=False).ravel())))
+
+
 def summary(X: Array) -> str:
-    entries = sum(dask.compute(*map(dask.delayed(_entries), X.to_delayed(optimize_graph=False).ravel())))
     repeats = [f"{n:,} more repeated a cell ({text})" for own, text in _TREATED.items() if (n := repeats_in(X, own))]
     repeated = repeats[0] if repeats else "no cell is repeated"
-    return f"{' x '.join(f'{n:,}' for n in X.shape)}, {entries:,} entries, {repeated}."
+    return f"{' x '.join(f'{n:,}' for n in X.shape)}, {count_entries(X):,} entries, {repeated}."
 
 
 def _entries(chunk: Any) -> int:

@@ -161,7 +161,7 @@ def for_predicting(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The arguments of `predict`, and which of the table's rows they have."""
     named = isinstance(features[0].column, str)
-    tables, is_text = tables_of(options.file, reading(options), named)
+    tables, is_text = tables_of(options.file, reading(options), named, blanks=True)
     first, names = tables[0], [feature.column for feature in features]
     if not named and first.width != (width := notes.get("width", len(features))):
         raise ValueError(f"{options.file} must have the {width} columns of the table that the model was fitted to")
@@ -182,7 +182,7 @@ def for_predicting(
         if kinds[name] is str
     }
     read = _with_gaps(read, words)
-    usable = read.complete(None if options.skip_incomplete else LEAVE_EMPTY)
+    usable = read.complete(None if options.skip_incomplete else LEAVE_EMPTY, anywhere=first.width > 1)
     for name, levels, _ in () if model._is_penalized else features:
         if levels is not None:
             known = level_positions(levels, read.columns[name].fill_null("")) >= 0
@@ -209,11 +209,11 @@ def _frame(read: Observations, names: Sequence[Column]) -> Any:
     return pd.DataFrame({name: series(read.columns[name]) for name in names})
 
 
-def tables_of(path: str, options: Options, named: bool = False) -> tuple[list[Table], bool]:
-    """The tables, opened with gaps, and whether they are text."""
+def tables_of(path: str, options: Options, named: bool = False, blanks: bool = False) -> tuple[list[Table], bool]:
+    """The tables, opened with gaps, and whether they are text. With `blanks`, blank lines are rows."""
     files, kind = find_parts(path, options)
     if kind not in ("table", "Parquet"):
         raise ValueError(f"{path} is in {kind} format, and not a table with named columns")
-    if named and kind == "table" and options.header is None and len(files) == 1:
-        options = options._replace(header=True)
-    return open_tables(path, files, kind, options, gaps=True), kind == "table"
+    return open_tables(
+        path, files, kind, options, gaps=True, named=named and len(files) == 1, blanks=blanks
+    ), kind == "table"

@@ -16,7 +16,9 @@ _PHRASES = {
 _FLAGS = {"sample_weight": "weights", "alpha_W": "alpha-w", "alpha_H": "alpha-h"}  # where the names differ
 _JOINED = "max_iter|n_components|n_features|l1_ratio|bias_reg|zero_based|test_size|random_state|" + "|".join(_FLAGS)
 _TUNED = "alpha|reg|tol|power|theta|family|link|feedback|penalty|init|dtype|biases|categorical"
-_ARGUMENTS = f"{_JOINED}|{_TUNED}|columns|format|delimiter|header|comments|decimal|encoding|duplicates|time|overwrite"
+_ARGUMENTS = (
+    f"{_JOINED}|{_TUNED}|columns|format|delimiter|header|comments|decimal|encoding|keep_na|duplicates|time|overwrite"
+)
 _VALUE = r"""'[^']*'|"[^"]*"|\w+(?:\.\d+)?"""
 _CHOICE = r"""['"]\w+['"]"""
 _AFTER_A_VERB = r"(?<=[Rr]aise\ )|(?<=[Ll]ower\ )|(?<=[Gg]ive\ )|(?<=_iter\ or\ )"
@@ -57,8 +59,15 @@ def add_reading(parser: argparse.ArgumentParser, columns_help: str, rated: bool 
     group.add_argument(
         "--comments", action=argparse.BooleanOptionalAction, help="whether lines such as '# 1' are comments"
     )
+    group.add_argument("--keep-na", action="store_true", help="in a column of text, NA and the like are ids or levels")
     usual = "sum, but ratings are " + ("averaged for explicit feedback" if rated else "refused")
     group.add_argument("--duplicates", choices=DUPLICATES, help=f"of the same cell (default: {usual})")
+
+
+def add_zeros(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--zeros", choices=("rated", "unrated"), help="for explicit feedback, what the zeros of a dense file are"
+    )
 
 
 def add_zero_based(parser: argparse.ArgumentParser) -> None:

@@ -20,10 +20,11 @@ from ..io.files import find_parts, load
 from ..io.formats import TABLES
 from ..io.observations import dense_columns
 from ..io.sources import File
+from ..io.svmlight import filled_lines
 from .cells import predicted_cells, predicted_pairs, recommendations, with_gaps
 from .matrices import read_labelled, remembered
 from .observations import LEAVE_EMPTY, OFFSET_ADVICE, for_predicting, tables_of
-from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, positive, reading
+from .options import add_overwrite, add_reading, add_scheduler, add_zero_based, add_zeros, positive, reading
 from .ratings import lists_of
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip-incomplete", action="store_true", help="leave a prediction empty for a missing value or a new level"
     )
     add_zero_based(parser)
+    add_zeros(parser)
     parser.add_argument("--out", metavar="CSV", help="default: standard output")
     add_reading(parser, "a table's row id and column id (default: as in the fit)")
     add_overwrite(parser)
@@ -128,6 +130,7 @@ def _predictions(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
         raise ValueError(f"{options.file} is in {kind} format, and the model was fitted to a table with named columns")
     elif kind in ("svmlight", "table"):
         data = {"X": _features(files, model.n_features_in_, model.get_source().zero_based, options)}
+        usable = filled_lines(files)
     elif kind in TABLES:
         raise ValueError(f"{options.model} was not fitted to a table, and so knows no columns of {options.file}")
     else:
@@ -135,7 +138,7 @@ def _predictions(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     if options.no_offset:
         data["offset"] = 0
     elif "offset" not in data and (options.offset or getattr(model, "has_offset_", False)):
-        advice = OFFSET_ADVICE if usable is not None else "Ask for the rate with --no-offset."
+        advice = OFFSET_ADVICE if features and kind in TABLES else "Ask for the rate with --no-offset."
         raise ValueError(f"The model needs an offset, and has none from {options.file}. {advice}")
     values = {"prediction": model.predict(**data)}
     if isinstance(model, L2SVM | MLR) and model.classes_.dtype.kind == "f":
@@ -161,21 +164,23 @@ def _projections(model: Any, options: argparse.Namespace) -> Iterator[Sequence[A
     if kind == "svmlight":
         zero_based = source.zero_based if source.file_format != "svmlight" else source.col_ids[0] == 0
         X = _features(files, model.n_features_in_, zero_based, options)
-        rows = np.arange(X.shape[0])
+        usable = filled_lines(files)
+        rows = np.arange(len(usable))
     else:
         loaded = load(options.file, "auto", how)
         X, (rows, cols) = loaded.matrix, loaded.triplets()[1:]
+        usable = np.ones(len(rows), bool)
         if loaded.ids() is not None and source.col_ids is not None and not np.array_equal(cols, source.col_ids):
             raise ValueError(f"{options.file} does not have the columns of the fit, in their order")
     values = model.transform(X)
     yield "row", *model.get_feature_names_out()
-    yield from ((row, *scores) for row, scores in zip(rows.tolist(), values.tolist(), strict=True))
+    yield from zip(rows.tolist(), *(with_gaps(scores, usable) for scores in values.T), strict=True)
 
 
 def _dense_projections(model: Any, names: list[Any], options: argparse.Namespace) -> Iterator[Sequence[Any]]:
-    tables = tables_of(options.file, reading(options), isinstance(names[0], str))[0]
+    tables = tables_of(options.file, reading(options), isinstance(names[0], str), blanks=True)[0]
     whole, chosen, label = dense_columns(tables, names)
-    usable = whole.complete(None if options.skip_incomplete else LEAVE_EMPTY)
+    usable = whole.complete(None if options.skip_incomplete else LEAVE_EMPTY, anywhere=tables[0].width > 1)
     if not usable.any():
         raise ValueError(f"Each row of {options.file} has a missing value")
     values = model.transform(asarray(np.column_stack([whole.columns[column][usable] for column in chosen])))

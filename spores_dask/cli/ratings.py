@@ -1,12 +1,15 @@
 """A recommender's files, and its lists as rows of CSV."""
 
 import argparse
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..io.arrays import as_entries
 from ..io.files import Loaded, find_parts, load
 from ..io.formats import TABLES
 from ..io.triplets import Triplets
+from .matrices import count_entries
 from .options import reading
 
 _WITH_REPEATS = (*TABLES, "Matrix Market", "svmlight", "npz")
@@ -22,9 +25,20 @@ def read_entries(path: str, options: argparse.Namespace, model: Any) -> Loaded:
     if kind in _WITH_REPEATS and not (how.duplicates or is_dense):
         how = how._replace(duplicates="mean" if is_explicit else getattr(model, "_duplicates", None))
     loaded = load(path, "auto", how)
-    if is_explicit and is_dense and not loaded.matrix.all().compute():
-        raise ValueError(f"A 0 in {path} could be a rating or the lack of one. Save the ratings as triplets.")
-    return loaded
+    zeros = getattr(options, "zeros", None)
+    if not (is_explicit and loaded.is_dense):
+        return loaded
+    if zeros is None:
+        _refuse_zeros(path, loaded)
+    return loaded._replace(matrix=as_entries(loaded.matrix, with_zeros=zeros == "rated"))
+
+
+def _refuse_zeros(path: str, loaded: Loaded) -> None:
+    if (count := math.prod(loaded.matrix.shape) - count_entries(as_entries(loaded.matrix, with_zeros=False))) > 0:
+        raise ValueError(
+            f"{path} has a number for each cell, and a 0 in {count:,} of them, which could be a rating or the lack of "
+            "one. Give --zeros rated or --zeros unrated."
+        )
 
 
 def read_ratings(path: str, options: argparse.Namespace, model: Any) -> tuple[Triplets, str]:

@@ -124,6 +124,17 @@ def _to_float(chunk: Any, kind: np.dtype) -> sparse.COO:
     return coo(entries.coords, entries.data.astype(kind), entries.shape, kind.type(entries.fill_value))
 
 
+def as_entries(x: Array, with_zeros: bool) -> Array:
+    """A matrix with COO chunks that store each cell, or each that is not zero."""
+    return as_sparse(x.map_blocks(_to_entries, with_zeros, meta=np.empty((0, 0), x.dtype)))
+
+
+def _to_entries(chunk: Any, with_zeros: bool) -> sparse.COO:
+    values = chunk.todense() if is_sparse(chunk) else chunk
+    stored = (values != 0) | with_zeros
+    return as_chunk(scipy.sparse.csr_array((values[stored], stored.nonzero()), values.shape))
+
+
 def as_sparse(x: Array) -> Array:
     """Declares COO chunks. Given such a meta itself, Dask would make sparse compile for seconds."""
     return make_array(x.dask, x.name, x.chunks, empty_meta(x.ndim, x.dtype, True))

@@ -27,6 +27,7 @@ _KEY = (
     r".*(id|ids|idx|index|key|code|number|node|vertex)|.*(user|item|customer|product|member|follow).*|[uijrc]|sku|asin|"
     r"person|student|author|account|session|order|basket|cell|gene|feature|sample|page|tag|token|head|tail|n[or]"
 )
+_COUNTED = r"subject|patient|participant|respondent|case|obs.*|trial|run|step|epoch|round|period|rank|line|num|[nt]"
 _MEASURE = r"scores?|weights?"  # a value's usual names that a dense table's columns have as often
 _DENSE = "this looks like a dense table or like adjacency lists, which are not triplets"
 _SHOWN_NAMES = 20
@@ -46,6 +47,18 @@ def _plain(name: str) -> str:
 
 def is_index(name: str) -> bool:
     return bool(re.fullmatch(_INDEX, _plain(name)))
+
+
+def may_lack_last_name(names: Sequence[str], rows: list[list[str]], numbered: bool) -> bool:
+    """Could a header that is one name short begin at the first column? `numbered` says that this column counts the
+    lines, and that nothing else speaks for row names."""
+    plain = list(map(_plain, names))
+    if all(_STAMP.fullmatch(row[-1]) for row in rows) and not re.fullmatch(f"{_TIME}|{_PERIOD}", plain[-1]):
+        return True
+    values = [n for n, name in enumerate(plain) if re.fullmatch(_ROLES[2], name)]
+    if not numbered or any(not NUMBER.fullmatch(rows[0][n]) and NUMBER.fullmatch(rows[0][n + 1]) for n in values):
+        return False
+    return bool(re.fullmatch("|".join([*_ROLES[:2], _ENDS, _KEY, _SERIAL, _TIME, _PERIOD, _COUNTED]), plain[0]))
 
 
 def id_names(fields: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from .columns import NUMBER
-from .dialect import Dialect, Record, Stated, check_comment, is_filled, records, sniff
+from .dialect import Dialect, Record, Stated, check_comment, is_filled, is_quoted, records, sniff, without_counts
 from .sources import File
 from .tables import MISSING_NUMBERS, Batch, Kinds, NumberError, Table, as_sample, with_partition
 from .text import Block, Span, blocks, head, is_western, later_blocks, shown, spans
@@ -25,7 +25,9 @@ _SPACE = r"( |'|\xc2?\xa0|\xe2\x80\xaf)"  # between thousands, where it can mean
 _BLANK_LINE = re.compile(rb"^[\r\n]|\n[\r\n]|\r\r")
 _BOTH_MARKS = re.compile(r"[+-]?[1-9]\d{0,2}(?:([.,])\d{3})+(?!\1)([.,])\d+")
 _WHOLE = re.compile(r"[0-9]+(\.0)?")
-_NO_IDS = MISSING_NUMBERS | {"\\N", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}  # in a column of numbered ids
+# What R, databases and spreadsheets write for a missing id. Plain words, such as `null` and `None`, are ids.
+_NO_NAMES = frozenset(["NA", "<NA>", "NULL", "\\N", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"])
+_NO_IDS = MISSING_NUMBERS | _NO_NAMES  # in a column of numbered ids
 _TOTAL = re.compile(rb'(?i)[\s"]*((grand )?totals?|totaa?le?|sum|summe|somme|gesamt(ergebnis)?):?"?\s*([,;|\s]|::)')
 _SCANNED_BYTES = 2**18  # so that the temporaries stay in the cache
 
@@ -37,10 +39,11 @@ class Layout(NamedTuple):
     kinds: Kinds
     labels: dict[int, str]  # of the same columns, for messages
     whole_ids: bool  # are they integers in the first lines?
-    numbered: set[int]  # the columns of ids that have no words in the first lines
+    missing: dict[int, frozenset[str]]  # for each column of ids, the words that may stand for a missing one
     decimal: str | None  # the mark that the user gave, or that the first lines show
     given: bool  # whether the other mark is known to group thousands
     gaps: bool  # whether a missing cell is a null, and not an error
+    blanks: bool  # whether a blank line above a row is a row of nulls
     advice: str  # for a value that is no number
 
 
@@ -48,6 +51,7 @@ def text_tables(files: Sequence[File], stated: Stated, gaps: bool = False) -> It
     first = None
     for top in map(head, files):
         dialect = sniff(top, stated, first)
+        dialect = dialect if gaps else without_counts(top, dialect)
         first, sample = first or dialect, as_sample([row.fields for row in dialect.sample])
         if not sample:
             if _rows_follow(top, dialect):
@@ -59,7 +63,7 @@ def text_tables(files: Sequence[File], stated: Stated, gaps: bool = False) -> It
         width = max(n + 1 for row in (names, *sample) for n, field in enumerate(row[: dialect.width]) if field)
         how = f"delimiter {dialect.delimiter!r}, {'a' if names else 'no'} header"
         names += [""] * (width - len(names)) if names else []
-        parts = partial(_parts, top, dialect, names, stated.decimal, gaps)
+        parts = partial(_parts, top, dialect, names, stated, gaps)
         yield with_partition(Table(top.file.name, how, names[:width] or None, width, sample, parts), top.file, gaps)
 
 
@@ -82,9 +86,9 @@ def _as_bytes(field: str) -> bytes:
 
 
 def _parts(
-    top: Block, dialect: Dialect, names: list[str], decimal: str | None, gaps: bool, kinds: Kinds
+    top: Block, dialect: Dialect, names: list[str], stated: Stated, gaps: bool, kinds: Kinds
 ) -> list[Callable[[], Iterator[Batch]]]:
-    rows = [row.fields for row in dialect.sample]
+    rows, decimal = [row.fields for row in dialect.sample], stated.decimal
     columns = {n: [row[n] for row in rows if n < len(row)] for n in kinds}
     values = {n: [text for text in columns[n] if text not in MISSING_NUMBERS] for n in kinds if kinds[n] is float}
     spelled = pa.array([text for texts in values.values() for text in texts if text.isascii()], pa.string())
@@ -93,12 +97,15 @@ def _parts(
     mark = decimal or _decimal_mark(spelled)
     labels = {n: f"column {names[n]!r}" if any(names[n : n + 1]) else f"column {n}" for n in kinds}
     whole_ids = all(text.isdecimal() for n in kinds if kinds[n] is str for text in columns[n])
-    ids = {n: set(columns[n]) - _NO_IDS for n in kinds if kinds[n] is str and not gaps}
-    numbered = {n for n, texts in ids.items() if texts and all(map(_WHOLE.fullmatch, texts))}
+    ids = {n: set(columns[n]) - _NO_IDS for n in kinds if kinds[n] is str and not (gaps or stated.keep_na)}
+    missing = {n: _NO_IDS if texts and all(map(_WHOLE.fullmatch, texts)) else _NO_NAMES for n, texts in ids.items()}
     advice = "If that column is not the value, give `columns`."
     if not names and not all(NUMBER.fullmatch(text) for n in values for text in columns[n][:1]):
         advice += " If this line has the columns' names, say that there is a `header`."
-    layout = Layout(dialect._replace(sample=[]), kinds, labels, whole_ids, numbered, mark, bool(decimal), gaps, advice)
+    blanks = gaps and (stated.blanks or dialect.width == 1)
+    layout = Layout(
+        dialect._replace(sample=[]), kinds, labels, whole_ids, missing, mark, bool(decimal), gaps, blanks, advice
+    )
     body, quoted = top.offset_of(dialect.body), any("\n" in "".join(row) for row in rows)
     return [
         partial(_batches, span, layout, quoted)
@@ -117,10 +124,13 @@ def _decimal_mark(texts: Any) -> str | None:
 
 def _batches(span: Span, layout: Layout, quoted: bool) -> Iterator[Batch]:
     for block in blocks(span, quoted=quoted):
-        columns = _regular(block, layout) or _irregular(block, layout)
+        where = partial(_place, Span(span.file, block.offset), len(block.data), layout)
+        columns = _regular(block, layout)
+        batch = Batch(columns, where) if columns else _irregular(block, layout, where)
+        columns = batch.columns
         _check_totals(block, columns, layout)
         columns |= _as_text(block, {n: column for n, column in columns.items() if column.type == _TEXT})
-        yield Batch(columns, partial(_place, Span(span.file, block.offset), len(block.data), layout))
+        yield batch
 
 
 def _check_totals(block: Block, columns: dict[int, Any], layout: Layout) -> None:
@@ -147,7 +157,9 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     if len(delimiter.encode()) > 1:
         data, delimiter = data.replace(delimiter.encode(), b"\x1f"), "\x1f"
     commented = 0 not in kinds and (b"#" in data or b"%" in data) and re.search(rb"(?:^|[\r\n]) *[#%]+[\s%]", data)
-    if commented or (delimiter == " " and b"\t" in data) or (layout.gaps and width == 1 and _BLANK_LINE.search(data)):
+    if commented or (delimiter == " " and b"\t" in data) or (layout.blanks and _BLANK_LINE.search(data)):
+        return None
+    if _has_text_after_quotes(data, delimiter):
         return None
     unsettled = not layout.decimal and delimiter != "," and (b"," in data or b"." in data)
     for id_type in [pa.int32(), _TEXT] if layout.whole_ids and not _has_padded_number(data) else [_TEXT]:
@@ -159,7 +171,7 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     columns = dict(zip(types, found, strict=True))
     ids = {n: own.dictionary for n, own in columns.items() if kinds[n] is str and own.type == _TEXT}
     odd = any(compute.match_substring_regex(own, _ODD_ID).true_count for own in ids.values())
-    odd = odd or any(_among(ids[n], _NO_IDS).any() for n in layout.numbered & ids.keys())
+    odd = odd or any(_among(ids[n], layout.missing[n]).any() for n in layout.missing.keys() & ids.keys())
     if odd or (names and len(ids) == len(kinds) and all(_lists(ids[n], names[n : n + 1]) for n in ids)):
         return None
     with suppress(ValueError):
@@ -169,6 +181,13 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
         if all(np.isfinite(np.from_dlpack(columns[n])).all() for n in kinds if kinds[n] is float):
             return columns
     return None
+
+
+def _has_text_after_quotes(data: bytes, delimiter: str) -> bool:
+    """Could a field go on after its closing quote? Arrow would drop its quotes."""
+    ends = rf"\x{ord(delimiter):02x}\r\n"
+    pattern = rf'(^|[{ends}])"([^"]|"")*"[^"{ends}]'
+    return b'"' in data and bool(compute.match_substring_regex(pa.array([data], pa.large_binary()), pattern).true_count)
 
 
 def _among(texts: Any, words: frozenset[str]) -> np.ndarray:
@@ -200,14 +219,14 @@ def _rows(block: Block, layout: Layout) -> list[Record]:
         elif any(record.fields):
             if record.fields != repeated:
                 rows.append(record)
-        elif layout.gaps and (record.fields or dialect.width == 1):
+        elif layout.gaps and (record.fields or layout.blanks):
             rows.append(record._replace(fields=[""] * dialect.width) if record.fields else record)
     end = len(rows)
-    while end and not rows[end - 1].fields:  # in one column a blank line is a gap, but not at the file's end
+    while end and not rows[end - 1].fields:  # a blank line may be a row, but not at the file's end
         end -= 1
     if end < len(rows) and not _rows_follow(block, dialect):
         del rows[end:]
-    return [row if row.fields else row._replace(fields=[""]) for row in rows]
+    return [row if row.fields else row._replace(fields=[""] * dialect.width) for row in rows]
 
 
 def _rows_follow(block: Block, dialect: Dialect) -> bool:
@@ -216,9 +235,9 @@ def _rows_follow(block: Block, dialect: Dialect) -> bool:
     )
 
 
-def _irregular(block: Block, layout: Layout) -> dict[int, Any]:
+def _irregular(block: Block, layout: Layout, where: Callable[[int], str]) -> Batch:
     rows, width, last = _rows(block, layout), layout.dialect.width, max(layout.kinds)
-    for line, fields, _ in rows:
+    for line, fields, *_ in rows:
         if len(fields) <= last or any(fields[width:]):
             lacking = f", and so no {layout.labels[last]}" if len(fields) <= last else ""
             raise block.fault(
@@ -228,7 +247,24 @@ def _irregular(block: Block, layout: Layout) -> dict[int, Any]:
     for n, kind in layout.kinds.items():
         words = Words(block, pa.array([_as_bytes(row.fields[n]) for row in rows], pa.binary()), lines)
         columns[n] = _ids(words, n, layout) if kind is str else _numbers(words, n, layout)
-    return columns
+    doubts = tuple((n, doubt) for n in layout.missing if (doubt := _doubt_of_ids(block, rows, n, layout)))
+    return Batch(columns, where, np.array([not any(row.fields) for row in rows], bool), doubts)
+
+
+def _doubt_of_ids(block: Block, rows: list[Record], n: int, layout: Layout) -> str | None:
+    """The error for an `NA` without quotes, which could be Namibia. Among quoted ids it is missing, and this raises."""
+    delimiter = layout.dialect.delimiter
+    bare = next((row for row in rows if row.fields[n] in _NO_NAMES and not is_quoted(row, n, delimiter)), None)
+    if bare is None:
+        return None
+    subject = f"{block.place(bare.line)}: the id {bare.fields[n]!r} in {layout.labels[n]}"
+    others = [row for row in rows if row.fields[n] not in _NO_NAMES]
+    if others and all(is_quoted(row, n, delimiter) for row in others):
+        raise ValueError(f"{subject} is missing, since the others have quotes. Fill it in, or delete the line.")
+    return (
+        f"{subject} could stand for a missing one. If so, fill it in, or delete the line. If it is a name, put it in "
+        "quotes, or give `keep_na` as True."
+    )
 
 
 def _ids(words: Words, n: int, layout: Layout) -> Any:
@@ -239,7 +275,7 @@ def _ids(words: Words, n: int, layout: Layout) -> Any:
     if layout.gaps:
         return compute.if_else(empty, None, words.texts).dictionary_encode()
     words.refuse(empty, f"{label} is empty")
-    if n in layout.numbered:
+    if layout.missing.get(n) == _NO_IDS:
         words.refuse(
             _among(words.texts, _NO_IDS), f"the id {{}} in {label} is missing. Fill it in, or delete the line."
         )

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from statistics import mode
 from typing import NamedTuple
 
-from .columns import NUMBER, id_names, is_row_name
+from .columns import NUMBER, id_names, is_row_name, may_lack_last_name
 from .tables import MOST_COLUMNS, check_width
 from .text import HEAD_LINES, Block, later_blocks, shown
 
@@ -21,6 +21,8 @@ _HINT = re.compile(rb'"?sep=([^"])"?[,;\t]*')  # Excel's, in the first line
 _MARKUP = re.compile(rb'\s*((\[\s*)?\{\s*"|<[!?h])')
 _BAD_VALUE = re.compile(r"(?i)|#?n/?a|nan|null|none|[?-]|\W?\d.*")
 _COUNT = re.compile(r"[0-9]{1,15}")
+_DOUBLED = r'"[^"]*(?:""[^"]*)*"'  # a quoted field
+_ESCAPED = r'"[^"\\]*(?:\\.[^"\\]*)*"'  # the same as R's write.table and Spark write it
 _FEWEST_COUNTED = 3  # with fewer rows, a line may be their count by chance
 
 
@@ -31,12 +33,16 @@ class Stated(NamedTuple):
     header: bool | None = None
     decimal: str | None = None
     comments: bool | None = None
+    keep_na: bool = False
+    named: bool = False  # whether the user names columns, which implies a header, but not where its names belong
+    blanks: bool = False  # whether a blank line above a row is a row too, in a table with gaps
 
 
 class Record(NamedTuple):
     line: int  # within its block, from 0
     fields: list[str]  # none for a blank line
     marked: bool = False  # whether it begins as a comment does
+    text: str = ""  # as it is written, if it has quotes
 
 
 class Dialect(NamedTuple):
@@ -51,7 +57,7 @@ class Dialect(NamedTuple):
 
 def records(block: Block, delimiter: str, comments: bool | None) -> Iterator[Record]:
     """Every line's fields, without spaces around them. Bytes that are not UTF-8 are carried as they are."""
-    mark, end = delimiter if len(delimiter.encode()) == 1 else "\x1f", 0
+    mark, end = _mark(delimiter), 0
     lines = [line.decode(errors="surrogateescape").replace(delimiter, mark) for line in block.lines()]
     lines = [line.replace("\t", " ").strip(" ") for line in lines] if mark == " " else lines
     for at, line in enumerate(lines):
@@ -66,7 +72,33 @@ def records(block: Block, delimiter: str, comments: bool | None) -> Iterator[Rec
             fields = re.split(" +", line, maxsplit=MOST_COLUMNS)
         else:
             fields = line.split(mark, MOST_COLUMNS)
-        yield Record(at, [field.strip().replace(mark, delimiter) for field in fields[: MOST_COLUMNS + 1]], marked)
+        fields = [field.strip().replace(mark, delimiter) for field in fields[: MOST_COLUMNS + 1]]
+        yield Record(at, fields, marked, "\n".join(lines[at:end]))
+
+
+def _mark(delimiter: str) -> str:
+    """One character that stands for the delimiter."""
+    return delimiter if len(delimiter.encode()) == 1 else "\x1f"
+
+
+def _as_written(text: str, mark: str) -> Iterator[str]:
+    """The fields with their quotes, of which the csv module keeps no trace."""
+    other = f"[^{re.escape(mark)}]"
+    field = rf" *((?:{_DOUBLED}|{_ESCAPED})(?= *(?!{other}))|{_DOUBLED}|){other}*"
+    for found in re.finditer(f"({field}){re.escape(mark)}", text + mark):
+        yield found[1].strip()
+
+
+def _without_quotes(field: str) -> str:
+    """Quotes that do not enclose the whole field, as in `"Weird" Al`, are part of its text."""
+    if re.fullmatch(_DOUBLED, field):
+        return field[1:-1].replace('""', '"')
+    return re.sub(r'\\(["\\])', r"\1", field[1:-1]) if re.fullmatch(_ESCAPED, field) else field
+
+
+def is_quoted(record: Record, n: int, delimiter: str) -> bool:
+    """Is the field at that position in quotes?"""
+    return next(itertools.islice(_as_written(record.text, _mark(delimiter)), n, None), "").startswith('"')
 
 
 def is_filled(record: Record) -> bool:
@@ -106,6 +138,8 @@ def _quoted(block: Block, lines: list[str], at: int, mark: str, limit: int) -> t
         # Many programs quote nothing between tabs. A quote that would swallow a row's tabs is then part of the text.
         if mark == "\t" and reader.line_num > 1 and "".join(fields).count(mark) >= lines[at].count(mark) > 0:
             return lines[at].split(mark), at + 1
+        if not strict and not fields[-1].endswith("\n"):  # or else a quote is never closed
+            fields = list(map(_without_quotes, _as_written(lines[at], mark)))
         return fields, at + reader.line_num
     raise block.fault(at, cause)
 
@@ -116,10 +150,13 @@ def sniff(top: Block, stated: Stated, first: Dialect | None) -> Dialect:
         raise ValueError(f"{top.file} is not a matrix in any known `format`. Save it as CSV, or pass a data frame.")
     if not stated.delimiter and (hint := _HINT.fullmatch(b"".join(top.lines()[:1]))):
         stated = stated._replace(delimiter=hint[1].decode("latin-1"))
+    may_shift = stated.header is True
+    if stated.named and stated.header is None:
+        stated = stated._replace(header=True)
     delimiter, rows = _find_delimiter(top, stated)
     width = _width(rows)
     check_width(top.file.name, width)
-    names, above, rows = _find_header(top, rows, delimiter, stated.header, first)
+    names, above, rows = _find_header(top, rows, delimiter, stated.header, may_shift, first)
     others = itertools.takewhile(
         lambda record: not rows or record.line <= rows[0].line, records(top, delimiter, stated.comments)
     )
@@ -147,14 +184,15 @@ def _unmarked(record: Record) -> list[str]:
 
 
 def _find_header(
-    top: Block, rows: list[Record], delimiter: str, header: bool | None, first: Dialect | None
+    top: Block, rows: list[Record], delimiter: str, header: bool | None, may_shift: bool, first: Dialect | None
 ) -> tuple[list[str] | None, int, list[Record]]:
-    """The names, the last line that is no part of the rows (or -1), and the rows."""
+    """The names, the last line that is no part of the rows (or -1), and the rows. With `may_shift`, the user has
+    settled that a header that is one name short stands above row names."""
     width, at = _width(rows), 0
     if counts := _count_lines(top, rows, delimiter, header):
         return None, rows[counts - 1].line, rows[counts:]
     while at + 1 < len(rows) and width > 1:
-        if header is not False and _has_row_names(top, rows[at:], delimiter, header):
+        if header is not False and _has_row_names(top, rows[at:], delimiter, may_shift):
             return ["", *rows[at].fields], rows[at].line, rows[at + 1 :]
         if not (_is_title(rows[at].fields, rows[at + 1].fields, width) or _names_groups(rows[at:], width)):
             break
@@ -192,7 +230,7 @@ def _check_titles(top: Block, titles: list[Record], rows: list[Record], delimite
             raise _doubt(top, [title, *rows], f"{found} If this line is no part of the table, delete it.")
 
 
-def _has_row_names(top: Block, rows: list[Record], delimiter: str, header: bool | None) -> bool:
+def _has_row_names(top: Block, rows: list[Record], delimiter: str, settled: bool) -> bool:
     """Is the first line a header as R writes it, with no name above the row names?"""
     names, rest, width = rows[0].fields, [row.fields for row in rows[1:]], _width(rows)
     if len(names) != width - 1 or not all(names) or any(len(row) != width for row in rest):
@@ -206,10 +244,26 @@ def _has_row_names(top: Block, rows: list[Record], delimiter: str, header: bool 
         return False  # it is a title
     if _has_number(names) and not quoted:
         return False
-    if quoted or header or (numbered and width > 3):
+    if settled or ((quoted or (numbered and width > 3)) and not may_lack_last_name(names, rest, not quoted)):
         return True
     cause = f"this line has {width - 1} fields and the next has {width}. Say with `header` whether it names all columns"
-    raise _doubt(top, rows, f"{cause} but the row names in the first, as R writes it.")
+    raise _doubt(top, rows, f"{cause} but the row names in the first, as R writes it. Or add the missing name.")
+
+
+def without_counts(top: Block, dialect: Dialect) -> Dialect:
+    """Leaves out a line below the header of triplets that gives their sizes, if the user calls it a comment."""
+    if not dialect.names or len(dialect.sample) <= _FEWEST_COUNTED or dialect.comments is False:
+        return dialect
+    first, *entries = dialect.sample
+    counts = [field for field in first.fields if field]
+    if len(counts) not in (2, 3) or not all(map(_COUNT.fullmatch, counts)):
+        return dialect
+    if not _are_sizes(top, first._replace(fields=counts), entries):
+        return dialect
+    if dialect.comments is None:
+        cause = "this line could be the sizes of what follows, or an entry. Say with `comments` whether to skip it."
+        raise _doubt(top, dialect.sample, cause)
+    return dialect._replace(sample=entries, body=first.line + 1)
 
 
 def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | None) -> int:

@@ -13,7 +13,7 @@ from .columns import Columns
 from .delimited import text_tables
 from .dialect import Stated
 from .formats import FORMATS, TABLES, identify
-from .matrix_market import read_matrix_market
+from .matrix_market import read_header, read_matrix_market
 from .npz import read_npz
 from .observations import read_dense
 from .pieces import DUPLICATES
@@ -51,6 +51,7 @@ class Options(NamedTuple):
     col_ids: Any = None
     storage_options: dict[str, Any] | None = None
     comments: bool | None = None
+    keep_na: bool = False
 
 
 class Loaded(NamedTuple):
@@ -61,6 +62,7 @@ class Loaded(NamedTuple):
     firsts: tuple[int, int] = (0, 0)  # without ids, the numbers by which the file knows its first row and column
     has_values: bool = True  # or else each line of a table counts 1
     size: int = 0  # of the files, in bytes
+    is_dense: bool = False  # whether the file has a number for each cell, so that a 0 may stand for no entry
 
     def triplets(self) -> Triplets:
         """Where a format has no ids, with the file's own numbers."""
@@ -86,6 +88,7 @@ def read_matrix(
     decimal: str | None = None,
     encoding: str | None = None,
     comments: bool | None = None,
+    keep_na: bool = False,
     duplicates: str | None = None,
     row_ids: Any = None,
     col_ids: Any = None,
@@ -99,7 +102,18 @@ def read_matrix(
     line and the cause.
     """
     options = Options(
-        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options, comments
+        columns,
+        format,
+        delimiter,
+        header,
+        decimal,
+        encoding,
+        duplicates,
+        row_ids,
+        col_ids,
+        storage_options,
+        comments,
+        keep_na,
     )
     return fit_for_anndata(load(path, chunks, options).matrix)
 
@@ -115,6 +129,7 @@ def read_triplets(
     decimal: str | None = None,
     encoding: str | None = None,
     comments: bool | None = None,
+    keep_na: bool = False,
     duplicates: str | None = None,
     row_ids: Any = None,
     col_ids: Any = None,
@@ -137,6 +152,8 @@ def read_triplets(
         decimal: The decimal mark, "." or ",". The other may then group thousands.
         encoding: Python's name for it.
         comments: Whether lines that begin with "# ", "% " or "%%" are comments, even if they have a row's fields.
+            So is a line below the header that could be the sizes of the table.
+        keep_na: Whether `NA` and the like are ids even without quotes, as Namibia's code is.
         duplicates: What becomes of entries of the same cell: "sum", "mean", "last" or "error". By default they are
             added up, but are an error if the header calls them ratings, stars or scores.
         row_ids: Fixes the rows and their order. Entries with other ids are left out, and a warning counts them.
@@ -144,7 +161,18 @@ def read_triplets(
         storage_options: For fsspec, with a URL.
     """
     options = Options(
-        columns, format, delimiter, header, decimal, encoding, duplicates, row_ids, col_ids, storage_options, comments
+        columns,
+        format,
+        delimiter,
+        header,
+        decimal,
+        encoding,
+        duplicates,
+        row_ids,
+        col_ids,
+        storage_options,
+        comments,
+        keep_na,
     )
     files, kind = find_parts(path, options)
     if kind == "svmlight" and not format:
@@ -184,7 +212,7 @@ def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Optio
         if any(value is not None for value in (options.duplicates, options.row_ids, options.col_ids)):
             raise ValueError("A dense table takes no `duplicates`, and no ids but its own")
         dense, how = read_dense(open_tables(source, files, kind, options, gaps=True), options.columns, chunks)
-        return Loaded(dense.matrix, lambda: dense[1:], FORMATS["dense"], how)
+        return Loaded(dense.matrix, lambda: dense[1:], FORMATS["dense"], how, is_dense=True)
     if kind in TABLES:
         tables, ids = open_tables(source, files, kind, options), (options.row_ids, options.col_ids)
         triplets, how, has_values = read_tables(tables, files, chunks, options.columns, options.duplicates, ids)
@@ -195,17 +223,28 @@ def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Optio
         first = int(not zero_based)
         return Loaded(X, lambda: None, kind, f"svmlight, with indices from {first}", (0, first), size=size)
     if kind == "Matrix Market":
-        return Loaded(read_matrix_market(files, chunks, duplicates), lambda: None, kind, kind, (1, 1), size=size)
+        X = read_matrix_market(files, chunks, duplicates)
+        return Loaded(X, lambda: None, kind, kind, (1, 1), size=size, is_dense=read_header(files[0]).dense)
     if kind == "npz":
         return Loaded(read_npz(files, chunks, duplicates), lambda: None, kind, kind, size=size)
-    X, read_ids = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks)
-    return Loaded(X, cache(read_ids), kind, kind)
+    X, read_ids, is_dense = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks)
+    return Loaded(X, cache(read_ids), kind, kind, is_dense=is_dense)
 
 
-def open_tables(source: Any, files: list[File], kind: str, options: Options, gaps: bool = False) -> list[Table]:
-    """The tables that have rows. With `gaps`, a missing cell is a null, and not an error."""
+def open_tables(
+    source: Any,
+    files: list[File],
+    kind: str,
+    options: Options,
+    gaps: bool = False,
+    named: bool = False,
+    blanks: bool = False,
+) -> list[Table]:
+    """The tables that have rows. With `gaps`, a missing cell is a null, and not an error. `Stated` has the rest."""
     if kind == "table":
-        stated = Stated(options.delimiter, options.header, options.decimal, options.comments)
+        stated = Stated(
+            options.delimiter, options.header, options.decimal, options.comments, options.keep_na, named, blanks
+        )
         tables = list(text_tables(files, stated, gaps))
     else:
         tables = [parquet_table(file, gaps) for file in files] or [frame_table(source, gaps)]

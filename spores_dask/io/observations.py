@@ -29,6 +29,7 @@ _FEW_COLUMNS = 10  # triplets may come with so many numbers
 class Observations(NamedTuple):
     columns: dict[Column, Any]  # NumPy's numbers with NaN for a missing one, or Arrow's text with null
     where: Callable[[int], str]  # names a row's file and line
+    empty: np.ndarray  # which rows are lines of text with nothing in any column, even in those that were not read
 
     @property
     def height(self) -> int:
@@ -45,12 +46,13 @@ class Observations(NamedTuple):
         values = self.columns[column]
         return np.isnan(values) if isinstance(values, np.ndarray) else np.asarray(values.is_null())
 
-    def complete(self, advice: str | None) -> np.ndarray:
+    def complete(self, advice: str | None, anywhere: bool = False) -> np.ndarray:
         """Which rows have all their values. With advice, any other is refused, but for the empty rows at the end
-        that spreadsheets leave."""
+        that spreadsheets leave, or for empty rows `anywhere`."""
         gaps = sum(self.missing(column).astype(np.int32) for column in self.columns)
-        end = np.flatnonzero(gaps < len(self.columns)).max(initial=-1) + 1
-        if advice is not None and len(rows := np.flatnonzero(np.asarray(gaps)[: end or None])):
+        end = np.flatnonzero(~self.empty).max(initial=-1) + 1
+        refused = np.asarray(gaps > 0) & ~(self.empty & anywhere)
+        if advice is not None and len(rows := np.flatnonzero(refused[: end or None])):
             column = next(column for column in self.columns if self.missing(column)[rows[0]])
             others = f", as in {len(rows) - 1:,} more of the rows" * (len(rows) > 1)
             raise ValueError(f"{self.where(rows[0])}: the column {column!r} has a missing value{others}. {advice}")
@@ -60,9 +62,8 @@ class Observations(NamedTuple):
         if chosen.all():
             return self
         rows = np.flatnonzero(chosen)
-        return Observations(
-            {column: values.take(rows) for column, values in self.columns.items()}, lambda n: self.where(rows[n])
-        )
+        columns = {column: values.take(rows) for column, values in self.columns.items()}
+        return Observations(columns, lambda n: self.where(rows[n]), self.empty[rows])
 
 
 def names_of(table: Table, columns: Sequence[Column]) -> list[Column]:
@@ -120,7 +121,11 @@ def read_columns(
         n = bisect.bisect(starts, row) - 1
         return lines[n](row - starts[n])
 
-    observations = Observations(columns, where)
+    empty = np.zeros(starts[-1], bool)
+    for (batch, _), start in zip(batches, starts, strict=False):
+        if batch.empty is not None:
+            empty[start : start + len(batch.empty)] = batch.empty
+    observations = Observations(columns, where, empty)
     for column in (column for column, kind in kinds.items() if kind is float):
         observations.refuse(np.isinf(columns[column]), column, "has {}, which is not a finite number.")
     return observations

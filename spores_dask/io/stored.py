@@ -67,7 +67,8 @@ class UnsupportedError(ValueError):
     """The file is whole, but we cannot take it for the matrix that is wanted."""
 
 
-def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
+def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids, bool]:
+    """The matrix, its ids, and whether it is stored as a dense array."""
     if len(files) > 1:
         raise ValueError(f"{files[0]} and {files[1]} are each a whole matrix. Open one at a time.")
     file, notes = files[0], _notes(files[0])
@@ -81,7 +82,11 @@ def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
             sizes, counts = _chunks(root, layout)
     X = _lazy(partial(_slab, file, layout), sizes, layout.dtype, counts)
     X = with_repeats(X, notes["summed"], "sum") if notes else X
-    return _rechunked(X, chunks), partial(_ids, file, layout, notes["ids"] if notes else ["text", "text"])
+    return (
+        _rechunked(X, chunks),
+        partial(_ids, file, layout, notes["ids"] if notes else ["text", "text"]),
+        layout.form == "dense",
+    )
 
 
 def _needs(module: str, file: File) -> Any:
@@ -285,7 +290,7 @@ def _typed(names: np.ndarray, kind: str | None) -> np.ndarray:
     return as_numpy(texts)
 
 
-def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
+def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids, bool]:
     """Features by barcodes, as the file has it. Its text cannot be entered midway, so one task parses all of it."""
     if len(files) == 1 and files[0].name.endswith(".h5"):
         return open_stored(files, chunks)
@@ -307,7 +312,7 @@ def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids]:
     def ids() -> tuple[np.ndarray, np.ndarray]:
         return _first_fields(features, header.shape[0]), _first_fields(barcodes, header.shape[1])
 
-    return _lazy(_cut, sizes, dtype, entries.tolist(), partial(_whole, matrix, header)), ids
+    return _lazy(_cut, sizes, dtype, entries.tolist(), partial(_whole, matrix, header)), ids, False
 
 
 def _whole(file: File, header: Header) -> scipy.sparse.csr_array:

@@ -68,6 +68,15 @@ def read_svmlight_files(
     )
 
 
+def filled_lines(files: Sequence[File]) -> np.ndarray:
+    """For each line down to a file's last row, but for comments: whether it is a row, and not blank."""
+    filled = []
+    for file in files:
+        starts = (line.lstrip()[:1] for block in blocks(Span(file)) for line in block.lines())
+        filled.append(np.trim_zeros(np.fromiter((bool(start) for start in starts if start != b"#"), bool), "b"))
+    return np.concatenate(filled)
+
+
 def _noted_start(file: File) -> int | None:
     """The first index, if a comment at the file's beginning gives it."""
     note = _NOTE.search(head(file).data[: 2**16].replace(b"\r", b"\n"))

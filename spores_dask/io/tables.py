@@ -28,6 +28,8 @@ class Batch(NamedTuple):
 
     columns: dict[int, Any]
     where: Callable[[int], str]  # the file and the line of a row, for errors
+    empty: np.ndarray | None = None  # with gaps: which lines of text have nothing in any column, wanted or not
+    doubts: tuple[tuple[int, str], ...] = ()  # a column with an id that could mean a missing one, and the error for it
 
 
 class NumberError(ValueError):

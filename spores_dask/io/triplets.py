@@ -34,7 +34,7 @@ def read_tables(
     """The triplets, in words how the tables were understood, and whether they have values."""
     choices = _choices(tables, columns)
     parsers = [
-        applied(partial(_piece, chosen), part)
+        applied(partial(_piece, chosen, [axis is not None for axis in ids]), part)
         for table, chosen in zip(tables, choices, strict=True)
         for part in table.parts(dict(zip(chosen, (str, str, float), strict=False)))
     ]
@@ -93,9 +93,13 @@ def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
     return [chosen[(*(table.names or ()), table.width)] for table in tables]
 
 
-def _piece(chosen: tuple[int, ...], batches: Iterable[Batch]) -> Piece:
-    """Its facts are the row ids and the column ids that its positions refer to, and its count of entries."""
+def _piece(chosen: tuple[int, ...], listed: list[bool], batches: Iterable[Batch]) -> Piece:
+    """Its facts are the row ids and the column ids that its positions refer to, and its count of entries.
+    `listed` says for each axis whether the user gave its ids, which leaves none in doubt."""
     batches = list(batches)
+    for n, doubt in (doubt for batch in batches for doubt in batch.doubts):
+        if not listed[chosen.index(n)]:
+            raise ValueError(doubt)
     # Each column is dropped once it is joined, which matters where one piece is the whole file.
     (rows, row_ids), (cols, col_ids) = (encode([own.columns.pop(n) for own in batches]) for n in chosen[:2])
     values = [np.from_dlpack(own.columns.pop(n)) for n in chosen[2:] for own in batches] or [np.ones(len(rows))]
