@@ -21,7 +21,7 @@ from ..ir.zeros import zero_sets
 from .formulas import Term, evaluated
 from .layers import MeaninglessError, depth_first
 from .pushdown import Selecting
-from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign
+from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign, unscaled
 
 _TRANSPOSED = {"solve": "solve", "solve_lower": "solve_upper", "solve_upper": "solve_lower"}
 
@@ -42,10 +42,10 @@ class Adjoint(NamedTuple):
 class _Loss(NamedTuple):
     nodes: Collection[int]
     active: Collection[int]  # those that vary
-    sides: Mapping[int, int]  # of some nodes: 1 if the loss's own comparisons count 0 as positive, -1 if as negative
+    sides: Mapping[tuple[int, float], int]  # of a node at a value: 1 if the loss compares it as just above, -1 below
 
 
-def adjoint_of(e: Selecting, loss: Ref, variable: str, sides: Mapping[int, int]) -> Adjoint | None:
+def adjoint_of(e: Selecting, loss: Ref, variable: str, sides: Mapping[tuple[int, float], int]) -> Adjoint | None:
     """None if the loss does not vary with it."""
     below, active = sorted(_below(e, loss.node)), set[int]()
     for at in below:
@@ -234,17 +234,22 @@ class _Step:
         return g * 0 + evaluated(formulas[n], g=g, y=Term(e, self.value), t=Term(e, None, self._side()), **terms)
 
     def _side(self) -> int:
-        """Where the first operand counts at a tie with 0: on the side to which a comparison in the loss puts it."""
+        """Where the first operand counts at a tie with a number: on the side to which the loss's comparisons put it."""
         e, (a, *others) = self.e, self.node.operands
-        direction = 1
-        if others and self.node.attr.name != "copysign" and e.constant(others[0]) != 0:
-            if e.constant(a) != 0:
-                return 0
-            a, direction = others[0], -1
-        term = Term(e, a)
-        return (
-            self.loss.sides.get(term.rest.node, 0) * (direction if term.factor > 0 else -direction) if term.rest else 0
-        )
+        direction, number = 1, e.constant(others[0]) if others and self.node.attr.name != "copysign" else 0
+        if number is None:
+            direction, number, a = -1, e.constant(a), others[0]
+        return 0 if number is None else direction * self._side_at(a, number)
+
+    def _side_at(self, ref: Ref, number: float) -> int:
+        """A bound, such as the other one of `clip`, keeps its operand's side."""
+        at, factor = unscaled(self.e, ref)
+        node, number = self.e.nodes[at], number / factor
+        side = self.loss.sides.get((at, number), 0)
+        if not side and name_of(node) in ("maximum", "minimum"):
+            varying = [operand for operand in node.operands if self.e.constant(operand) is None]
+            side = self._side_at(varying[0], number) if len(varying) == 1 else 0
+        return side if factor > 0 else -side
 
     def _is_steep(self) -> bool:
         """Whether the function can have a finite value and a slope that is not."""

@@ -15,15 +15,15 @@ from ..ir.marks import GRADIENT, VARIABLE, has_variables, unplanned
 from ..ir.nodes import Ref
 from .derivatives import DerivativeError, adjoint_of, applied, guarded
 from .elementwise import arguments, name_of_function
-from .formulas import Term
 from .layers import Layers, Reading, UnsupportedError, depth_first
 from .pushdown import Selecting
 from .roles import function_of, is_stock
+from .slopes import unscaled
 
 if TYPE_CHECKING:
     from .survey import Survey
 
-# Whether `x <comparison> 0` treats 0 as it does positive numbers, or negative ones.
+# Whether `x <comparison> c` treats c as it does larger numbers, or smaller ones.
 _SIDES = {"greater_equal": 1, "less": 1, "greater": -1, "less_equal": -1}
 
 
@@ -40,7 +40,7 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
     if function is not unplanned:
         return None
     (loss, variable, called), described = args, layers.describe(name)
-    compared = _compared_with_zero(layers, loss, variable)
+    compared = _compared_with_numbers(layers, loss, variable)
 
     def build(e: Selecting, refs: list[Ref]) -> Ref:
         e.ordered = False
@@ -58,8 +58,8 @@ def read_gradient(layers: Layers, name: str) -> Reading | None:
     return Reading((loss, variable, *compared), build, sums=True)
 
 
-def _compared_with_zero(layers: Layers, loss: str, variable: str) -> dict[str, set[int]]:
-    """The varying arrays that the loss compares with 0, each with the sides to which it puts a 0."""
+def _compared_with_numbers(layers: Layers, loss: str, variable: str) -> dict[str, set[tuple[float, int]]]:
+    """The varying arrays that the loss compares with numbers, each with those and the side to which it puts a tie."""
 
     def sources(name: str) -> list[str]:
         return sorted(source for source in layers.dependencies.get(name, ()) if source in layers.layers)
@@ -74,18 +74,19 @@ def _compared_with_zero(layers: Layers, loss: str, variable: str) -> dict[str, s
             with suppress(UnsupportedError):
                 first, second = arguments(layer)
                 for (array, indices), (number, _), direction in ((first, second, 1), (second, first, -1)):
-                    is_zero = issubclass(type(number), int | float | np.number) and number == 0
-                    if indices is not None and is_zero and not layers.describe(array).is_hidden:
-                        found[array].add(side * direction)
+                    is_number = issubclass(type(number), int | float | np.integer | np.floating)
+                    if indices is not None and is_number and not layers.describe(array).is_hidden:
+                        found[array].add((float(number), side * direction))
     return found
 
 
-def _sides(e: Selecting, refs: list[Ref], sides: Iterable[set[int]]) -> dict[int, int]:
-    """By node. Comparisons that disagree give 0."""
-    found = defaultdict[int, set[int]](set)
+def _sides(e: Selecting, refs: list[Ref], sides: Iterable[set[tuple[float, int]]]) -> dict[tuple[int, float], int]:
+    """By node and value. Comparisons that disagree give 0."""
+    found = defaultdict[tuple[int, float], set[int]](set)
     for ref, of_array in zip(refs, sides, strict=True):
-        if (term := Term(e, ref)).rest:
-            found[term.rest.node].update(side if term.factor > 0 else -side for side in of_array)
+        at, factor = unscaled(e, ref)
+        for number, side in of_array:
+            found[at, number / factor].add(side if factor > 0 else -side)
     return {at: sum(of_node) for at, of_node in found.items()}
 
 

@@ -19,6 +19,21 @@ def name_of(node: Node) -> str:
     return node.attr.name if node.op == "map" else node.op
 
 
+def unscaled(e: Selecting, ref: Ref) -> tuple[int, float]:
+    """A node, and the number that it is multiplied by to give the value."""
+    node = e.nodes[ref.node]
+    factor, operand = None, ref
+    if node.op == "scale" or name_of(node) == "negative":
+        factor, operand = node.attr if node.op == "scale" else -1, node.operands[0]
+    elif name_of(node) in ("mul", "multiply"):
+        a, b = node.operands
+        factor, operand = (e.constant(b), a) if e.constant(a) is None else (e.constant(a), b)
+    if not factor:
+        return ref.node, 1.0
+    at, inner = unscaled(e, operand)
+    return at, float(factor) * inner
+
+
 def is_finite(e: Selecting, term: Term) -> bool:
     """Whether the term is finite whatever the inputs hold."""
 
