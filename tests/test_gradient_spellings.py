@@ -1,7 +1,9 @@
 """Losses as NumPy, SciPy and pandas users spell them. Each is compared with differences of the plain function."""
 
+import pickle
 from functools import partial
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -123,6 +125,7 @@ def test_a_series_may_vary():
         (lambda w, y: (TABLE @ w - y).sum(), TARGET[::-1], "labels differ"),
         (lambda w, y: (y * w[0]).cumsum().sum(), TARGET, "to_numpy"),
         (lambda w, X: (X * w[0]).sum().sum(), TABLE.assign(town="Alby"), "column 'town'"),
+        (lambda w, X: X.multiply(w).sum(), scipy.sparse.csr_array(DATA), "uses `multiply`"),
         (lambda w, X: (X * w).sum(), scipy.sparse.csr_matrix(DATA), "uses `mul`"),
         (lambda w, X: (X * w[:, None]).sum(), np.eye(4).view(np.matrix), "uses `mul`"),
     ],
@@ -132,3 +135,57 @@ def test_what_would_have_another_meaning_is_refused(loss, argument, message):
         sd.grad(loss)(Z[:, 0], argument)
     with pytest.raises(TypeError, match=message):
         sd.minimize(loss, Z[:, 0], (argument,))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "prod", "max", "std"])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_pandas_skips_a_nan_that_the_loss_makes(name):
+    assert (TARGET < 0).any() and (TARGET > 0).sum() > 1
+    assert_as_plain(lambda w, y: getattr(np.log(y * w), name)(), np.arange(1.0, 6), TARGET)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_so_do_numpys_functions_that_call_pandas():
+    assert_as_plain(lambda w, y: np.amax(z := np.sqrt(y * w)) + w[np.argmin(z)], np.arange(1.0, 6), TARGET)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda z: z[ROWS, LABELS],
+        lambda z: z[WORDS],
+        lambda z: np.take_along_axis(z, LABELS[:, None], axis=1),
+        lambda z: np.logaddexp.reduce(z, axis=1),
+    ],
+)
+def test_the_results_of_dasks_own_functions_take_these_steps_too(pick):
+    def loss(z, module):
+        return weighted(pick(module.where(z > 0, z, z * z)))
+
+    expected = by_differences(partial(loss, module=np), Z)
+    np.testing.assert_allclose(sd.grad(loss)(Z, da).compute(), expected, 1e-5, 1e-7)
+    with pytest.raises(NotImplementedError):
+        da.from_array(Z)[ROWS, LABELS]
+
+
+def test_a_function_that_is_an_argument_stays_the_one_of_that_name():
+    assert_as_plain(lambda z, link: weighted(link(z) * (2 if link is log_softmax else 1)), Z, log_softmax)
+
+
+def test_a_function_that_a_loss_makes_can_be_sent_to_a_worker():
+    def loss(z):
+        return logsumexp(z), lambda: DATA.sum()
+
+    assert pickle.loads(cloudpickle.dumps(sd.grad(loss, has_aux=True)(Z)[1]))() == DATA.sum()
+
+
+@pytest.mark.parametrize(
+    "smooth",
+    [
+        lambda z: np.where(z >= 1, np.maximum(z, 1), z),
+        lambda z: np.where(z <= 1, np.minimum(1, z) ** 2, 2 * z - 1),
+        lambda z: np.where(-2 * z < -2, 2 * z - 1, np.clip(z, -5, 1) ** 2),
+    ],
+)
+def test_a_tie_with_any_number_takes_the_side_of_the_losss_comparison(smooth):
+    assert_as_plain(lambda z: smooth(z).sum(), np.array([0.0, 1, 2]))

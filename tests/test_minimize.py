@@ -66,13 +66,29 @@ def test_a_steep_start_does_not_end_it_early(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_flat_valley_and_a_saddle_are_no_silent_success(method):
+def test_a_flat_valley_is_no_silent_success(method):
     years = np.c_[np.ones(60), np.linspace(2000, 2010, 60)]
     target = 3 * years[:, 1] - 6000 + np.random.default_rng(0).normal(size=60)
     result = sd.minimize(lambda w, A: ((A @ w - target) ** 2).sum(), np.zeros(2), (years,), method)
     assert result.fun == pytest.approx(np.linalg.lstsq(years, target)[1][0], 1e-5)
     with pytest.warns(ConvergenceWarning, match=r"never moved start\[0\]"):
-        sd.minimize(lambda p: (p[0] * p[1] + p[2] - 1) ** 2 + p[2] ** 2, (0.0, 0.0, 0.0), method=method)
+        sd.minimize(lambda p: p[0] ** 2 + (p[1] - 1) ** 2, (0.0, 0.0), method=method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("loss", "start", "least"),
+    [
+        (lambda a: ((a**2 - 1) ** 2).sum(), np.zeros(3), 0),
+        (lambda a: ((a**2 - 1) ** 2).sum(), np.array([0, 0.5]), 0),
+        (lambda p: (p[0] * p[1] + p[2] - 1) ** 2 + p[2] ** 2, (0.0, 0.0, 0.0), 0),
+        (lambda p: ((p[0] @ p[1].T - np.diag([3.0, 2, 1])) ** 2).sum(), (np.ones((3, 2)), np.ones((3, 2))), 1),
+        (lambda a: (a**3 + a**4).sum(), np.zeros(1), -27 / 256),
+    ],
+)
+def test_it_leaves_a_maximum_and_a_saddle(loss, start, least, method):
+    result = sd.minimize(loss, start, method=method)
+    assert result.success and result.fun == pytest.approx(least, abs=1e-5)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -16,7 +16,6 @@ from dask.task_spec import Task
 from ..api.enabled import suspended
 from ..compat.dask_internals import Alias, check_back_end, declaration, make_array, meta_of, redeclare, snapshot
 from ..compat.indexing import assigning
-from ..exceptions import TracingError
 from ..io.arrays import asarray
 from ..io.metas import empty_meta
 from ..ir.marks import GRADIENT, VARIABLE, unplanned
@@ -27,15 +26,16 @@ from ..lift.lifting import lift
 from ..runtime.chunks import is_sparse
 from ..tracing.agreement import kind_of
 from ..tracing.arguments import is_array
-from ..tracing.checks import checked
+from ..tracing.checks import checked, objection_error
 from ..tracing.eager import Eager
+from ..tracing.placeholders import ValueNeededError, without_values
 from ..tracing.recording import Recording
 from ..tracing.scalars import Number, as_array
 from ..tracing.trace import is_tracing
 from ..tracing.trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
 from .assignments import assigned
-from .operations import around_tables, is_labelled, is_pandas, running, standing_for
-from .substitutes import substituted
+from .operations import allow_spellings, around_tables, is_labelled, is_pandas, running, standing_for
+from .substitutes import call_substituted
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -122,6 +122,7 @@ def _checked(positions: Sequence[Any], count: int) -> list[int]:
 def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """While `f` runs, the variables have no values, so that it cannot compute one and hide it from the derivative."""
     check_back_end()
+    allow_spellings()
     given = {at: parameters(args[at], f"argument {at}") for at in positions}
     variables = {at: [_variable(array) for array in arrays] for at, (arrays, _) in given.items()}
     recording = Recording(0, is_derived=True, around=functools.partial(around_tables, _tables))
@@ -133,8 +134,12 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
 
     tokens = is_tracing.set(True), assigning.set(assigned), running.set(recording)
     try:
-        with suspended():
-            result = substituted(f)(*map(argument, range(len(args))), **mapped(_as_constant, kwargs))
+        with suspended(), without_values(variable.name for at in given for variable in variables[at]):
+            result = call_substituted(f, *map(argument, range(len(args))), **mapped(_as_constant, kwargs))
+    except Exception as error:
+        if recording.objection() and isinstance(error, AttributeError):
+            raise objection_error("The loss", recording.objection()) from error
+        raise
     finally:
         is_tracing.reset(tokens[0])
         assigning.reset(tokens[1])
@@ -179,7 +184,7 @@ def _as_constant(value: Any) -> Any:
         return in_place_of(value, asarray(snapshot(value) if isinstance(value, Array) else value))
     if isinstance(value, Eager) or type(value) is Array:
         return in_place_of(value, value)
-    return substituted(value)
+    return value
 
 
 def _check_layers(loss: Array, sources: HighLevelGraph) -> None:
@@ -199,12 +204,13 @@ def _holds_variable(task: Any) -> bool:
     return any(map(_holds_variable, parts))
 
 
-def _without_value() -> None:
-    raise TracingError(
+def _without_value(name: str) -> None:
+    raise ValueNeededError(
         "The loss needs the value of an argument that it is differentiated by, as `if`, `float()`, `.compute()` and "
         "functions that Dask lacks do. Write that step in array algebra, with `where` for a branch. SciPy's "
         "`logsumexp` and `softmax`, and pandas' objects, work where they are arguments, or variables of a function "
-        "that the loss calls by its name."
+        "that the loss calls by its name. A SciPy matrix has to be an argument.",
+        name,
     )
 
 
@@ -236,7 +242,7 @@ def _variable(array: Array) -> Array:
     meta = empty_meta(array.ndim, array.dtype, has_pattern(array))
     name = f"{VARIABLE}{uuid.uuid4().hex}"
     keys = [(name, *key[1:]) for key in all_keys(array.__dask_keys__())]
-    graph = HighLevelGraph({name: {key: Task(key, _without_value) for key in keys}}, {name: set()})
+    graph = HighLevelGraph({name: {key: Task(key, _without_value, name) for key in keys}}, {name: set()})
     return make_array(graph, name, array.chunks, meta)
 
 

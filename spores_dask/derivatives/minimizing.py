@@ -15,7 +15,6 @@ from .objectives import Objective, Point, objective_of
 
 _MOST_ITERATIONS = {"newton-cg": 200, "l-bfgs": 2000}
 _ALIASES = {"l-bfgs-b": "l-bfgs", "lbfgs": "l-bfgs"}
-_ROUNDING = 1e-12  # of the loss: an iteration that gains less has reached what its sums can tell
 _STALLED = 1e-4  # of the first gradient: with no more than this left, a line search that fails has met rounding
 _FURTHER = 1e3  # each time that the parameters or the loss have grown by this factor, the loss is tested for a bound
 # Times the start. At the first distance, rounding may stop a solver on a slope. At the second, it is given up.
@@ -72,11 +71,10 @@ def minimize(
         raise ValueError(f"At the start, the loss is {first.value} and its gradient's norm is {first.norm}")
     with tqdm(total=max_iter, desc="minimize", disable=not verbose) as bar:
         progress = _Progress(objective, first, tol, max_iter, callback, bar)
-        while progress.last.norm:
-            solvers.run(name, objective, progress.last, progress.is_over)
-            if progress.status not in (0, 2) or not progress.goes_on_from(
-                solvers.probed(name, objective, progress.last)
-            ):
+        while True:
+            if progress.last.norm:
+                solvers.run(name, objective, progress.last, progress.is_over)
+            if not progress.goes_on(name):
                 break
         bar.total = len(progress.history)
     if (status := progress.status) in (1, 2, 3):
@@ -140,12 +138,15 @@ class _Progress:
             self.objective.check_arguments()
         return self._status is not None
 
-    def goes_on_from(self, point: Point) -> bool:
-        """If it is clearly lower than where the solver stopped."""
-        if not self.last.value - point.value > max(self.tol, _ROUNDING) * max(abs(point.value), self._negligible):
-            return False
-        self._status = None
-        return not self.is_over(point)
+    def goes_on(self, method: str) -> bool:
+        """If there is a point that is clearly lower than where the solver stopped, it becomes the last."""
+        for probe in (solvers.probed, solvers.off_saddle) if self.status in (0, 2) else ():
+            point = probe(method, self.objective, self.last)
+            least = max(self.tol, solvers.ROUNDING) * max(abs(point.value), self._negligible)
+            if self.last.value - point.value > least:
+                self._status = None
+                return not self.is_over(point)
+        return False
 
     def _is_unbounded(self, point: Point) -> bool:
         """Only a loss that has fallen below 0 is suspected."""
@@ -172,7 +173,7 @@ class _Progress:
     def _has_converged(self, point: Point, gain: float) -> bool:
         """After a very steep start, a gradient is small long before the loss is near its minimum."""
         is_flat = point.norm <= self.tol * self.steepest and gain <= self.tol * max(abs(point.value), self._negligible)
-        return is_flat or not point.norm or (gain <= _ROUNDING * abs(point.value) and not self._stalled())
+        return is_flat or not point.norm or (gain <= solvers.ROUNDING * abs(point.value) and not self._stalled())
 
     def _stalled(self) -> int:
         return 0 if self.last.norm <= _STALLED * self.steepest else 2

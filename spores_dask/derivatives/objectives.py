@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
@@ -21,10 +22,10 @@ from ..tracing.arguments import is_array
 from ..tracing.checks import changed_error
 from ..tracing.outside import Outside
 from ..tracing.reach import Reach
-from ..tracing.trees import Structure, flatten, mapped, paths, unflatten
+from ..tracing.trees import Structure, flatten, paths, unflatten
 from .gradients import grad, has_pattern, in_place_of, leaves_of, parameters, value_and_grad
 from .operations import standing_for
-from .substitutes import substituted
+from .substitutes import call_substituted
 
 _SUBJECT = "The loss that `minimize` was given"
 CLIENT_BYTES = 2**25  # of parameters. SciPy holds some 30 copies, and each evaluation sends them to the workers.
@@ -94,7 +95,7 @@ class Objective:
         def of_leaves(leaves: list[Array]) -> Any:
             params = unflatten(structure, list(map(in_place_of, starts, leaves)))
             data = [standing_for(kind, x) if isinstance(x, Array) else x for x, kind in zip(held, kinds, strict=True)]
-            return substituted(loss)(params, *mapped(substituted, unflatten(around, data)))
+            return call_substituted(loss, params, *unflatten(around, data))
 
         def slope(leaves: list[Array], direction: list[Array]) -> Any:
             return _inner(grad(of_leaves)(leaves), direction)
@@ -127,6 +128,11 @@ class Objective:
 
     def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
         return sum(weight * own for weight, own in zip(weights, vectors, strict=True))
+
+    def random(self) -> Any:
+        """A vector without any symmetry, which is the same in each run."""
+        rng = da.random.default_rng(0)
+        return self._vector([rng.standard_normal(like.shape, chunks=like.chunks) for like in self._like])
 
     def largest_of(self, x: Any) -> Any:
         """The vector with zeros for its entries that are far below the largest."""

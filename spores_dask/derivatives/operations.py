@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import dask
@@ -19,6 +19,7 @@ from dask.array.core import Array
 
 from ..compat.dask_internals import become, snapshot
 from ..compat.stand_ins import ArrayLikeNumpy
+from ..compat.wrapping import wrap_in_place
 from ..ir.marks import has_variables
 from ..tracing.agreement import Operation, is_unusual, kind_of, leaves, trial
 from ..tracing.eager import ARITHMETIC, COMPARISONS, UNARY, Eager, eager, method
@@ -106,7 +107,7 @@ def _spelling(operation: Operation) -> Callable[..., Any] | None:
     if function is operator.getitem and spellings.needs_pairing(args[1]):
         # Dask pairs nothing with an integer, and that meaning stays for its own arrays.
         parts = args[1] if type(args[1]) is tuple else (args[1],)
-        is_dasks = isinstance(args[0], Varying) and sum(np.ndim(part) for part in parts) == 1
+        is_dasks = not isinstance(args[0], Eager) and sum(np.ndim(part) for part in parts) == 1
         return None if is_dasks else spellings.paired
     if function is np.take_along_axis:
         return spellings.take_along_axis
@@ -117,6 +118,35 @@ def _spelling(operation: Operation) -> Callable[..., Any] | None:
     if is_reduction and options.keys() <= {"axis", "keepdims"}:
         return partial(spellings.REDUCTIONS[ufunc], axis=0, keepdims=False)  # type: ignore[index]
     return None
+
+
+@cache
+def allow_spellings() -> None:
+    """Dask's own functions, such as `da.where`, return plain arrays. In a loss, these take the spellings too."""
+    wrap_in_place(Array.__getitem__, _getitem)
+    wrap_in_place(Array.__array_function__, _array_function)
+    wrap_in_place(Array.__array_ufunc__, _array_ufunc)
+
+
+def _getitem(stock: Any, array: Array, index: Any) -> Any:
+    made = _if_spelled(operator.getitem, (array, index), {})
+    return stock(array, index) if made is None else made
+
+
+def _array_function(stock: Any, array: Array, function: Any, types: Any, args: Any, options: Any) -> Any:
+    made = _if_spelled(function, args, options)
+    return stock(array, function, types, args, options) if made is None else made
+
+
+def _array_ufunc(stock: Any, array: Array, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+    made = _if_spelled(getattr(ufunc, method), inputs, options)
+    return stock(array, ufunc, method, *inputs, **options) if made is None else made
+
+
+def _if_spelled(function: Callable[..., Any], args: Any, options: Any) -> Any:
+    """The result of an operation that Dask lacks. None for any other, and outside a loss."""
+    spelling = running.get(None) and _spelling(Operation("", function, args, options, False))
+    return spelled(spelling, *args, **options) if spelling else None
 
 
 def _applied(operation: Operation) -> Any:

@@ -14,6 +14,8 @@ from .objectives import Objective, OnWorkers, Point
 _PAIRS = 10  # of steps and changes of the gradient, that L-BFGS remembers
 _MOST_CG_STEPS, _PROBING_STEPS, _MOST_TRIALS = 250, 20, 40
 _FAR = 1e3, 1e9, 1e20, 1e45, 1e100  # multiples of a step. Even a logarithm falls by more to each than to the last.
+_NEAR = 4.0 ** np.arange(-8, 6)  # times the size of the parameters: the steps that look for a way off a saddle
+ROUNDING = 1e-12  # of the loss: a step that gains less has reached what its sums can tell
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
 
 
@@ -59,17 +61,48 @@ def falls_without_end(objective: Objective, first: Point, point: Point) -> bool:
 
 def probed(method: str, objective: Objective, point: Point) -> Point:
     """After an accurate Newton step. A small gradient may still leave much to gain, where the scales differ."""
-    reach = 1e-6 * (1 + np.sqrt(objective.dot(point.x, point.x)))
+    product = _hessian_product(method, objective, point)
+    with np.errstate(all="ignore"):
+        step = _newton_step(objective, product, point, 1e-14 * point.norm, _PROBING_STEPS, True) if point.norm else None
+        return (step is not None and _search_line(objective, point, step)) or point
+
+
+def off_saddle(method: str, objective: Objective, point: Point) -> Point:
+    """The lowest point along a direction of little or negative curvature, up to where the loss first rises.
+
+    The gradient has no part along the way down from a saddle, so conjugate gradients start from a random vector.
+    """
+    noise, lowest = objective.random(), point
+    start = point._replace(gradient=noise, norm=np.sqrt(objective.dot(noise, noise)))
+    with np.errstate(all="ignore"):
+        product = _hessian_product(method, objective, point)
+        step = _newton_step(objective, product, start, 1e-6 * start.norm, _PROBING_STEPS, True)
+        unit = _size(objective, point) / np.sqrt(objective.dot(step, step))
+        for sign in (1, -1) if np.isfinite(unit) else ():
+            for length in _NEAR:
+                trial = objective.at(objective.combined([1, sign * length * unit], [point.x, step]))
+                if not trial.is_in_domain or trial.value > lowest.value + ROUNDING * abs(lowest.value):
+                    break
+                lowest = trial if trial.value < lowest.value else lowest
+            if point.value - lowest.value > ROUNDING * abs(point.value):
+                break
+    return lowest
+
+
+def _size(objective: Objective, point: Point) -> float:
+    return 1 + np.sqrt(objective.dot(point.x, point.x))
+
+
+def _hessian_product(method: str, objective: Objective, point: Point) -> Callable[[Any, Any], Any]:
+    """At the point. L-BFGS needs no second derivative, so for it they are differences of gradients."""
+    reach = 1e-6 * _size(objective, point)
 
     def by_differences(x: Any, direction: Any) -> Any:
         length = reach / np.sqrt(objective.dot(direction, direction))
         there = objective.at(objective.combined([1, length], [x, direction]))
         return objective.combined([1 / length, -1 / length], [there.gradient, point.gradient])
 
-    product = objective.hessian_times if method == "newton-cg" else by_differences
-    with np.errstate(all="ignore"):
-        step = _newton_step(objective, product, point, 1e-14 * point.norm, _PROBING_STEPS, True) if point.norm else None
-        return (step is not None and _search_line(objective, point, step)) or point
+    return objective.hessian_times if method == "newton-cg" else by_differences
 
 
 def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable[[Point], bool]) -> None:

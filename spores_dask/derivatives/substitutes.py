@@ -19,6 +19,7 @@ from dask.array.core import Array
 
 from ..tracing.agreement import leaves
 from ..tracing.reach import package
+from ..tracing.trees import mapped
 from . import spellings
 from .operations import is_pandas, spelled
 
@@ -49,13 +50,19 @@ class _Globals(dict[str, Any]):
         super().__init__({"__name__": variables.get("__name__")} | substitutes)
         self.variables = variables
 
+    def __contains__(self, name: object) -> bool:
+        """cloudpickle sends a worker only the globals that it finds in this way."""
+        return super().__contains__(name) or name in self.variables
+
     def __missing__(self, name: str) -> Any:
         return self.variables[name]
 
 
-def substituted(value: Any) -> Any:
-    """The value itself, unless it leads to something that has a substitute."""
-    return _Substitution().of(value, frozenset())
+def call_substituted(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The function and its arguments get the same substitutes, so that `link is softmax` keeps its answer."""
+    substitution = _Substitution()
+    f, args, kwargs = mapped(lambda value: substitution.of(value, frozenset()), (f, args, kwargs))
+    return f(*args, **kwargs)
 
 
 class _Substitution:
@@ -108,7 +115,7 @@ class _Substitution:
         if any(step.opname == "STORE_GLOBAL" for code in codes for step in dis.get_instructions(code)):
             return f  # a copy would write to globals of its own
         copy = FunctionType(f.__code__, _Globals(f.__globals__, changed), f.__name__, f.__defaults__, cells)
-        copy.__kwdefaults__ = f.__kwdefaults__
+        copy.__kwdefaults__, copy.__dict__ = f.__kwdefaults__, f.__dict__
         return copy
 
     def _cell(self, cell: CellType, names: frozenset[str]) -> CellType:

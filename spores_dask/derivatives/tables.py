@@ -18,7 +18,8 @@ from ..tracing.agreement import Operation, kind_of
 from ..tracing.eager import ARITHMETIC, COMPARISONS, method
 from .operations import Varying, is_pandas, operate, standing_for
 
-_REDUCTIONS = {"sum", "mean", "prod", "max", "min", "var", "std"}
+_REDUCTIONS = {"sum", "mean", "prod", "max", "min", "var", "std", "argmax", "argmin"}
+_ALIASES = {"amax": "max", "amin": "min"}
 _AXES = {"index": 0, "rows": 0, "columns": 1}
 
 
@@ -26,7 +27,6 @@ class Labelled(Varying):
     """A Dask array where the plain loss has a Series or a DataFrame."""
 
     axes: list[pd.Index]
-    has_gaps: bool  # did a value lack in what it is made from? pandas skips those in a reduction.
 
     @property
     def values(self) -> Array:
@@ -66,7 +66,7 @@ def as_argument(table: Any) -> Any:
 
 
 def labelled_like(table: Any, array: Array) -> Labelled:
-    return _labelled(array, table.axes, _has_gaps(table))
+    return _labelled(array, table.axes)
 
 
 def numbers_of(table: Any) -> np.ndarray:
@@ -82,18 +82,20 @@ def numbers_of(table: Any) -> np.ndarray:
 def answered(operation: Operation) -> Any:
     """The result of an operation on a labelled array, or None if its values are NumPy's."""
     name, args, first = operation.name, operation.args, operation.args[0] if operation.args else None
-    is_method = _is_method(operation)
+    name, is_method = _ALIASES.get(name, name), _is_method(operation)
     if isinstance(first, Labelled) and name in _REDUCTIONS and not operation.is_elementwise:
         # NumPy's function calls the method, with its own defaults.
         defaults: dict[str, Any] = {} if is_method else {"axis": None, "ddof": 0}
         given = dict(zip(["axis"], args[1:], strict=False)) | operation.options
         if len(args) > 2 or given.keys() - {"axis", "ddof"}:
             _refuse(f"gives these arguments to `{name}` of")
+        if name.startswith("arg") and first.ndim > 1:
+            _refuse(f"uses `{name}` on")
         return _reduced(first, name, **defaults | given)
     if isinstance(first, Labelled) and name == "getitem":
         return _selected(first, args[1])
     if isinstance(first, Labelled) and name in ("T", "transpose") and len(args) == 1:
-        return _labelled(snapshot(first).T, first.axes[::-1], first.has_gaps)
+        return _labelled(snapshot(first).T, first.axes[::-1])
     if isinstance(first, Labelled) and is_method and not (_is_product(operation) or _is_cellwise(operation)):
         _refuse(f"uses `{name}` on")
     return None
@@ -109,7 +111,7 @@ def relabelled(operation: Operation, result: Any) -> Any:
         axes = _axes_of_product(*operation.args)
     else:
         axes = _common_axes(tables, result) if _is_cellwise(operation) else []
-    return _labelled(result, axes, any(map(_has_gaps, tables))) if axes else result
+    return _labelled(result, axes) if axes else result
 
 
 def _is_method(operation: Operation) -> bool:
@@ -128,13 +130,9 @@ def _is_table(value: Any) -> bool:
     return is_pandas(value) or type(value) is Labelled
 
 
-def _has_gaps(table: Any) -> bool:
-    return table.has_gaps if type(table) is Labelled else bool(table.isna().to_numpy().any())
-
-
-def _labelled(array: Array, axes: list[pd.Index], has_gaps: bool) -> Labelled:
+def _labelled(array: Array, axes: list[pd.Index]) -> Labelled:
     made: Any = become(object.__new__(Labelled), array)
-    made.axes, made.has_gaps = list(axes), has_gaps
+    made.axes = list(axes)
     return made
 
 
@@ -173,12 +171,13 @@ def _check_aligned(labels: pd.Index, others: pd.Index) -> None:
 
 
 def _reduced(x: Labelled, name: str, axis: Any = 0, ddof: int = 1) -> Any:
+    """pandas skips every NaN, also one that the loss has made."""
     axis = _AXES.get(axis, axis)
     options = {"ddof": ddof} if name in ("var", "std") else {}
-    result = getattr(da, f"nan{name}" if x.has_gaps else name)(snapshot(x), axis=axis, **options)
+    result = getattr(da, f"nan{name}")(snapshot(x), axis=axis, **options)
     if not result.ndim:
         return standing_for(result.dtype.type, result)
-    return _labelled(result, [x.axes[1 - axis % 2]], x.has_gaps)
+    return _labelled(result, [x.axes[1 - axis % 2]])
 
 
 def _selected(x: Labelled, key: Any) -> Any:
@@ -188,7 +187,7 @@ def _selected(x: Labelled, key: Any) -> Any:
     found = pd.Series(np.arange(len(x)), x.axes[0])[key]
     if not isinstance(found, pd.Series):
         return standing_for(x.dtype.type, snapshot(x)[int(found)])
-    return _labelled(snapshot(x)[found.to_numpy()], found.axes, x.has_gaps)
+    return _labelled(snapshot(x)[found.to_numpy()], found.axes)
 
 
 def _refuse(action: str) -> NoReturn:

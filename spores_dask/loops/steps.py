@@ -20,7 +20,7 @@ from ..tracing.eager import Eager, eager
 from ..tracing.fingerprints import fingerprint, layers_of
 from ..tracing.influences import Influences
 from ..tracing.outside import Outside
-from ..tracing.placeholders import placeholder, with_placeholders_apart
+from ..tracing.placeholders import placeholder, with_placeholders_apart, without_values
 from ..tracing.reach import Reach, reach_of
 from ..tracing.recording import Recording
 from ..tracing.trace import AMBIGUOUS, TO_DASK, TYPE_TEST, asks_for_dask, is_tracing, note_subclass
@@ -125,7 +125,7 @@ class Step:
         arguments = mapped(argument, tuple(self._args))
         unchanged, token = _identities(arguments), is_tracing.set(True)
         try:
-            with suspended(), influences.observing():
+            with suspended(), without_values(array.name for array in before), influences.observing():
                 made = self.f(*given, *arguments)
         except Exception as error:
             if recording.objection() and not isinstance(error, TracingError):

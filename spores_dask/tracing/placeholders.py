@@ -2,6 +2,8 @@
 
 import itertools
 import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,13 +14,44 @@ from dask.task_spec import Task
 from ..compat.dask_internals import make_array, meta_of
 from ..exceptions import TracingError
 
+_refused: dict[str, bool] = {}  # for each placeholder of a run that is under way: has it been computed?
 
-def refuse() -> NoReturn:
-    raise TracingError(
+
+class ValueNeededError(TracingError):
+    """A placeholder was computed. The error notes that when it is made, and again when it arrives from a worker."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+        if name in _refused:
+            _refused[name] = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.name)
+
+
+@contextmanager
+def without_values(names: Iterable[str]) -> Iterator[None]:
+    """Raises at the end if one of these placeholders was computed, and the error was caught."""
+    _refused.update(watched := dict.fromkeys(names, False))
+    try:
+        yield
+    finally:
+        refused = [name for name in watched if _refused.pop(name)]
+    if refused:
+        raise TracingError(
+            "A function that spores_dask traces needs the value of a traced argument, and catches the error that says "
+            "so. Its `except` branch cannot stand for the function. Write that step in array algebra, with `where`."
+        )
+
+
+def refuse(name: str = "") -> NoReturn:
+    raise ValueNeededError(
         "A function that spores_dask traces needs the value of a traced argument, as `if`, `while`, `float()` and "
         "`.compute()` do, and SciPy's and pandas' objects unless they went through `spores_dask.asarray`. "
         "It runs once, before there are values. Use `dask.array.where` to "
-        "choose between values, or move the branch out of the function, and return whatever is needed outside."
+        "choose between values, or move the branch out of the function, and return whatever is needed outside.",
+        name,
     )
 
 
@@ -33,7 +66,7 @@ def placeholder(value: Any, prefix: str = "argument") -> Array:
 
 def named_placeholder(name: str, chunks: Any, meta: Any) -> Array:
     keys = itertools.product([name], *(range(len(own)) for own in chunks))
-    graph = HighLevelGraph({name: {key: Task(key, refuse) for key in keys}}, {name: set()})
+    graph = HighLevelGraph({name: {key: Task(key, refuse, name) for key in keys}}, {name: set()})
     return make_array(graph, name, chunks, meta)
 
 

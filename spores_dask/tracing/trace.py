@@ -22,7 +22,7 @@ from .eager import eager
 from .fingerprints import fingerprint, layers_of
 from .influences import Influences
 from .outside import Outside
-from .placeholders import placeholder, refuse, with_placeholders_apart
+from .placeholders import placeholder, refuse, with_placeholders_apart, without_values
 from .reach import Reach, reach_of
 from .recording import MOST_CELLS, Recording
 from .scalars import Number, as_array, is_integer, without_numbers
@@ -107,7 +107,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
     foreign = layers_of(influences.reach.objects.values())
     before, token = _contents(arguments), is_tracing.set(True)
     try:
-        with suspended(), influences.observing():
+        with suspended(), without_values(slots), influences.observing():
             results, structure = _results(call.f(*args, **kwargs))
         graphs = (result.dask for result in results if isinstance(result, Array))
         graph = guarded(without_numbers(with_placeholders_apart(HighLevelGraph.merge(*graphs))))
