@@ -159,6 +159,19 @@ def test_changed_ids_are_read_as_they_now_are(tmp_path):
         sd.read_triplets(path)
 
 
+@pytest.mark.parametrize("writer", ["write_h5ad", "write_zarr"])
+def test_new_values_are_never_paired_with_earlier_ids(tmp_path, writer):
+    data, path = anndata.AnnData(SQUARE.copy()), tmp_path / "m"
+    getattr(data, writer)(path)
+    X = sd.read_triplets(path).matrix
+    data.X = 2 * SQUARE
+    getattr(data, writer)(path)
+    np.testing.assert_array_equal(dense(X.compute()), 2 * SQUARE.toarray())
+    getattr(data[::-1].copy(), writer)(path)
+    with pytest.raises(ValueError, match="has other ids"):
+        X.compute()
+
+
 def before_0_7(root):
     notes = root["X"].attrs
     notes["h5sparse_format"], notes["h5sparse_shape"] = "csr", notes["shape"]

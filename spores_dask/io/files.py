@@ -180,7 +180,7 @@ def read_triplets(
             f"{path} looks like svmlight, and not a table of triplets. Use read_svmlight, or give `format` as "
             '"svmlight" for its features alone, or as "csv" if it is a table.'
         )
-    triplets = _load(path, files, kind, chunks, options).triplets()
+    triplets = _load(path, files, kind, chunks, options, with_ids=True).triplets()
     return triplets._replace(matrix=fit_for_anndata(triplets.matrix))
 
 
@@ -207,7 +207,7 @@ def load(source: Any, chunks: Any, options: Options) -> Loaded:
     return _load(source, *find_parts(source, options), chunks, options)
 
 
-def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options) -> Loaded:
+def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options, with_ids: bool = False) -> Loaded:
     if kind in TABLES and options.format == "dense":
         if any(value is not None for value in (options.duplicates, options.row_ids, options.col_ids)):
             raise ValueError("A dense table takes no `duplicates`, and no ids but its own")
@@ -227,7 +227,7 @@ def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Optio
         return Loaded(X, lambda: None, kind, kind, (1, 1), size=size, is_dense=read_header(files[0]).dense)
     if kind == "npz":
         return Loaded(read_npz(files, chunks, duplicates), lambda: None, kind, kind, size=size)
-    X, read_ids, is_dense = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks)
+    X, read_ids, is_dense = (open_cell_ranger if kind == "Cell Ranger" else open_stored)(files, chunks, with_ids)
     return Loaded(X, cache(read_ids), kind, kind, is_dense=is_dense)
 
 

@@ -1,5 +1,6 @@
 """Matrices that open lazily: AnnData's layout in zarr or HDF5, as `write_matrix` also writes it, and Cell Ranger's."""
 
+import hashlib
 import importlib
 import itertools
 import json
@@ -67,8 +68,9 @@ class UnsupportedError(ValueError):
     """The file is whole, but we cannot take it for the matrix that is wanted."""
 
 
-def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids, bool]:
-    """The matrix, its ids, and whether it is stored as a dense array."""
+def open_stored(files: Sequence[File], chunks: Any, with_ids: bool) -> tuple[Array, Ids, bool]:
+    """The matrix, its ids, and whether it is stored as a dense array. `with_ids` says that the user keeps the ids,
+    and so the matrix may be read only while the file has those."""
     if len(files) > 1:
         raise ValueError(f"{files[0]} and {files[1]} are each a whole matrix. Open one at a time.")
     file, notes = files[0], _notes(files[0])
@@ -80,13 +82,35 @@ def open_stored(files: Sequence[File], chunks: Any) -> tuple[Array, Ids, bool]:
         with _root(file) as root:
             layout = _layout(root, _place(root))
             sizes, counts = _chunks(root, layout)
-    X = _lazy(partial(_slab, file, layout), sizes, layout.dtype, counts)
+    read: Callable[..., sparse.COO] = partial(_slab, file, layout)
+    read_ids = partial(_ids, file, layout, notes["ids"] if notes else ["text", "text"])
+    stamp, ids = (_stamp(file), read_ids()) if with_ids else ("", None)
+    if ids:
+        read = partial(_with_same_ids, read, file, stamp, read_ids, _digest([axis.tolist() for axis in ids]))
+    X = _lazy(read, sizes, layout.dtype, counts)
     X = with_repeats(X, notes["summed"], "sum") if notes else X
-    return (
-        _rechunked(X, chunks),
-        partial(_ids, file, layout, notes["ids"] if notes else ["text", "text"]),
-        layout.form == "dense",
-    )
+    return _rechunked(X, chunks), (lambda: ids) if with_ids else read_ids, layout.form == "dense"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def _stamp(file: File) -> str:
+    """A digest of the sizes and times of the files that hold the ids."""
+    if file.size:
+        return file.fs.ukey(file.path)
+    return _digest([file.fs.find(f"{file.path}/{frame}", detail=True) for frame in ("obs", "var", "raw/var")])
+
+
+def _with_same_ids(
+    read: Callable[..., sparse.COO], file: File, stamp: str, read_ids: Ids, digest: str, *box: tuple[int, int]
+) -> sparse.COO:
+    """A chunk, unless the ids have changed. They are read again only if their files were touched."""
+    chunk = read(*box)
+    if _stamp(file) != stamp and _digest([axis.tolist() for axis in read_ids() or ()]) != digest:
+        raise ValueError(f"{file} has changed since it was opened, and has other ids. Open it again.")
+    return chunk
 
 
 def _needs(module: str, file: File) -> Any:
@@ -290,10 +314,10 @@ def _typed(names: np.ndarray, kind: str | None) -> np.ndarray:
     return as_numpy(texts)
 
 
-def open_cell_ranger(files: Sequence[File], chunks: Any) -> tuple[Array, Ids, bool]:
+def open_cell_ranger(files: Sequence[File], chunks: Any, with_ids: bool) -> tuple[Array, Ids, bool]:
     """Features by barcodes, as the file has it. Its text cannot be entered midway, so one task parses all of it."""
     if len(files) == 1 and files[0].name.endswith(".h5"):
-        return open_stored(files, chunks)
+        return open_stored(files, chunks, with_ids)
     wanted = r"matrix\.mtx", r"(features|genes)\.tsv", r"barcodes\.tsv"
     found = [[file for file in files if re.search(rf"{own}(\.\w+)?$", file.path)] for own in wanted]
     if any(len(own) != 1 for own in found):
