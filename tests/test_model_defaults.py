@@ -243,3 +243,40 @@ def test_groups_stay_in_one_fold():
     with sklearn.config_context(enable_metadata_routing=True):
         search = GridSearchCV(models.GLM(), {"alpha": alphas}, cv=GroupKFold(2)).fit(X, y, groups=groups)
     assert search.best_params_ == {"alpha": 0.01}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_advice_on_an_index_works_as_written(lazy):
+    frame, exposure = pd.DataFrame(X), pd.Series(np.log(EXPOSURE))
+    model = models.GLM("poisson").fit(frame, CLAIMS, offset=exposure)
+    shuffled = exposure.sample(frac=1, random_state=0)
+    given = {"X": frame, "offset": dd.from_pandas(shuffled, 2, sort=False) if lazy else shuffled}
+    with pytest.raises(ValueError, match="X and offset") as error:
+        model.predict(**given)
+    by_index, by_position = (eval(code, {"np": np, **given}) for code in str(error.value).split("`")[1::2])
+    np.testing.assert_allclose(model.predict(frame, by_index), model.predict(frame, exposure))
+    np.testing.assert_array_equal(by_position, shuffled)
+
+
+def test_indexes_that_cannot_pair_rows_are_not_advised_and_all_series_are_compared():
+    y = pd.Series(CLAIMS)
+    with pytest.raises(ValueError, match="cannot pair"):
+        models.GLM().fit(pd.DataFrame(X, y.index // 2), y.set_axis(y.index[::-1] // 2))
+    with pytest.raises(ValueError, match="y and offset"):
+        models.GLM().fit(pd.DataFrame(X, y.index + 100), y, offset=y[::-1])
+
+
+@pytest.mark.parametrize("names", [["won", "trials"], ["N", "cases"], ["failures", "successes"]])
+def test_binomial_counts_whose_names_say_otherwise_are_refused(names):
+    with pytest.raises(ValueError, match="column_stack"):
+        models.GLM("binomial").fit(X, pd.DataFrame(np.c_[CLAIMS, CLAIMS + 2], columns=names))
+
+
+def test_a_recommender_says_what_to_give_in_place_of_a_dict_a_series_or_a_reader_argument():
+    model = recommender().fit(STARS)
+    with pytest.raises(TypeError, match="list of ids"):
+        model.recommend({"user": [1, 2]})
+    with pytest.raises(TypeError, match="to_dict"):
+        model.recommend(99, ratings=pd.Series({1: 5.0}))
+    with pytest.raises(ValueError, match="give that to `read_triplets`"):
+        model.recommend(99, ratings=pd.DataFrame({"item": [1], "rating": [5.0]}))

@@ -1,5 +1,6 @@
 """A binomial target that is not given as shares: two columns of counts, or two words."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,32 @@ from dask.array.core import Array
 
 from ..api.compute import compute
 
+_TRIALS = re.compile(r"n|((n|num|total)[_ .]?)?(trials|attempts|total)")
+
 
 def count_columns(y: Any) -> list[Any]:
     """The successes and the failures, or nothing unless y has two columns."""
     if hasattr(type(y), "iloc") and y.ndim == 2:
-        return [y.iloc[:, [n]][name] for n, name in enumerate(y.columns)] if len(y.columns) == 2 else []
+        if len(y.columns) != 2:
+            return []
+        _check_names(*y.columns)
+        return [y.iloc[:, [n]][name] for n, name in enumerate(y.columns)]
     if hasattr(type(y), "to_dask_array"):
         return []
+    if len(names := getattr(y, "columns", ())) == 2:
+        _check_names(*names)
     counts = y if isinstance(y, Array) else np.asarray(y)
     return [counts[:, 0], counts[:, 1]] if counts.shape[1:] == (2,) else []
+
+
+def _check_names(first: Any, second: Any) -> None:
+    """Raises if the names say that the columns are not the successes and then the failures."""
+    names = [str(name).lower() for name in (first, second)]
+    if _TRIALS.fullmatch(names[0]) or _TRIALS.fullmatch(names[1]) or ("fail" in names[0] and "succe" in names[1]):
+        raise ValueError(
+            f"The two columns of y count the successes and then the failures, but are named {first!r} and {second!r}. "
+            "Give `np.column_stack([successes, failures])`, where the failures are the trials less the successes."
+        )
 
 
 def shares_and_trials(successes: Any, failures: Any) -> tuple[Any, Any]:

@@ -50,7 +50,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         self._check_loop()
         self._check("C", strictly=True)
         engine = self._engine(self.optimize)
-        X, y, sample_weight = in_step(X, y, sample_weight)
+        X, y, sample_weight = in_step(X, y=y, sample_weight=sample_weight)
         X, weights = self._weighted(X, sample_weight, reset=True)
         X = engine.cut_as_tasks(X)
         classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
@@ -79,7 +79,7 @@ class _Classifier(ClassifierMixin, LinearModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the rows whose class is predicted."""
-        return super().score(*in_step(X, y, sample_weight))
+        return super().score(*in_step(X, y=y, sample_weight=sample_weight))
 
     def _saved_parameters(self) -> dict[str, Any]:
         """JSON's keys are text, so a dict is saved as its pairs."""

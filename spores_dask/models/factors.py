@@ -174,7 +174,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _cells(self, rows: Any, cols: Any, least: int) -> np.ndarray:
         check_is_fitted(self)
-        check_order(rows, cols)
+        check_order(rows=rows, cols=cols)
         rows = _check_positions(rows, self._shape[0], "row", least)
         cols = _check_positions(cols, self._shape[1], "column", least)
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):

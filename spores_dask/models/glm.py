@@ -132,7 +132,7 @@ class GLM(RegressorMixin, LinearModel):
             self._check("theta", strictly=True)
         for name in _OPTIONAL:
             self.__dict__.pop(name, None)
-        X, y, sample_weight, offset, groups = in_step(X, y, sample_weight, offset, groups)
+        X, y, sample_weight, offset, groups = in_step(X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
         problem = self._problem(X, y, sample_weight, offset, reset=True)
         coef = self._resumed("coef_", (problem.X.shape[1],))
         start = problem.start() if coef is None else np.append(coef, self.intercept_ * self.fit_intercept)
@@ -164,7 +164,7 @@ class GLM(RegressorMixin, LinearModel):
         """The expected value for each row. A fit with an offset needs one here, where 0 gives the rate."""
         check_is_fitted(self, "coef_")
         self._check_offset(offset)
-        X, offset = in_step(X, offset)
+        X, offset = in_step(X, offset=offset)
         X = self._design(X)
         found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
         return LINKS[self._loss().link].mean(found + compute(per_row_or_constant(offset, "offset", X, 0.0))[0])
@@ -297,13 +297,13 @@ class GLM(RegressorMixin, LinearModel):
             raise ValueError(
                 "The fit had an offset, and this call has none. Give `offset`, or offset=0 for the rate. For "
                 "scikit-learn's search tools, call sklearn.set_config(enable_metadata_routing=True), and on the model "
-                "set_fit_request(offset=True) and set_score_request(offset=True)."
+                "set_fit_request(offset=True), set_score_request(offset=True) and set_predict_request(offset=True)."
             )
 
     def _fitted_problem(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Regression:
         check_is_fitted(self, "coef_")
         self._check_offset(offset)
-        X, y, sample_weight, offset = in_step(X, y, sample_weight, offset)
+        X, y, sample_weight, offset = in_step(X, y=y, sample_weight=sample_weight, offset=offset)
         return self._problem(X, y, sample_weight, offset, reset=False)
 
     def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:

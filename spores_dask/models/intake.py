@@ -27,7 +27,7 @@ class Intake(Model):
         if y is not None:
             if not isinstance(table, pd.DataFrame) or (self.columns is None and table.shape[1] != 2):
                 raise ValueError("With y, the table must be a pandas frame of only users and items. Or leave y out.")
-            check_order(table, y)
+            check_order(table=table, y=y)
             table = (table if columns is None else table[list(columns[:2])]).assign(rating=np.asarray(y))
             columns = None if columns is None else list(table.columns)
         if is_matrix(table) and not reset and not (self._users.are_positions and self._items.are_positions):
@@ -45,6 +45,11 @@ class Intake(Model):
 
     def _news(self, given: Any, user: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The users, items and values of a table, or of one user's items."""
+        if isinstance(given, pd.Series):
+            raise TypeError(
+                "A series may hold ratings by item, or items. Give `ratings.to_dict()` for the first, and "
+                "`ratings.tolist()` for the second."
+            )
         if isinstance(given, list | set):
             self._check_rated(False)
             given = dict.fromkeys(given, 1)

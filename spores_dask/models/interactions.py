@@ -2,6 +2,7 @@
 
 import unicodedata
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -37,8 +38,15 @@ def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bo
         return Triplets(asarray(table[0] if duplicates == "sum" else without_sums(table[0])), users, items), True
     if table is None or isinstance(table, np.ndarray):
         raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
-    loaded = load(table, "auto", Options(columns, duplicates=duplicates))
-    matrix, *ids = loaded.triplets()
+    try:
+        loaded = load(table, "auto", Options(columns, duplicates=duplicates))
+        matrix, *ids = loaded.triplets()
+    except ValueError as error:
+        error.add_note(
+            "The table needs a column of users and one of items. If it takes an argument of the reader, such as "
+            "`format` or `encoding`, give that to `read_triplets`, and pass its result in place of the table."
+        )
+        raise
     if duplicates != "sum":
         matrix = without_sums(matrix)  # a stored matrix may have been written with its sums
     if is_frame(table):  # a file cannot tell "7" from 7, but a frame can
@@ -60,6 +68,10 @@ def chosen_names(table: Any, columns: Any) -> list[str]:
 
 def as_list(ids: Any) -> np.ndarray:
     """One id or several. NumPy would make text of the numbers in a list that also has text."""
+    if isinstance(ids, Mapping) and any(map(pd.api.types.is_list_like, ids.values())):
+        raise TypeError(
+            "This dict holds lists. Give the list of ids, or `list(...)` of the dict if its keys are the ids."
+        )
     if is_frame(ids):
         if len(ids.columns) != 1:
             raise TypeError(f"Ids are one column, and this data frame has {len(ids.columns)}. Give the column of ids.")

@@ -57,6 +57,28 @@ LINKS = {
 }
 
 
+class Tail(NamedTuple):
+    """Beyond these scores a mean, or its complement, would soon round to 0. Its logarithm follows an asymptote."""
+
+    low: float
+    high: float
+    loss: Callable[[Any], Any] = abs  # minus that logarithm, up to a constant
+    slope: Callable[[Any], Any] = np.sign
+
+
+_TAILS = {
+    "log": Tail(-300, np.inf),
+    "logit": Tail(-300, 300),
+    "probit": Tail(-35, 35, lambda eta: (eta**2 + np.log(2 + eta**2)) / 2, lambda eta: eta + eta / (2 + eta**2)),
+    "cloglog": Tail(
+        -300,
+        6,
+        lambda eta: np.where(eta < 0, -eta, np.exp(np.minimum(eta, 600))),
+        lambda eta: np.where(eta < 0, -1, np.exp(np.minimum(eta, 600))),
+    ),
+}
+
+
 class _Separable:
     """A loss in which each score has a term of its own."""
 
@@ -83,16 +105,26 @@ class Deviance(_Separable):
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         y, weight, offset, theta = data
         eta = scores + offset
+        if (tail := _TAILS.get(self.link)) and (self.power is None or 1 <= self.power < 2):
+            inner = np.minimum(np.maximum(eta, tail.low), tail.high)
+            curvature, loss, by_score = self._rows(y, inner, theta)
+            missed = np.where(eta < inner, y, 1 - y)  # the part of y that the mean all but rules out
+            loss = np.where(eta == inner, loss, loss + missed * (tail.loss(eta) - tail.loss(inner)))
+            by_score = np.where(eta == inner, by_score, by_score + missed * (tail.slope(eta) - tail.slope(inner)))
+        else:
+            curvature, loss, by_score = self._rows(y, eta, theta)
+        # A row without weight may have a mean that is out of range.
+        curvature, loss, by_score = (np.where(weight > 0, weight * term, 0) for term in (curvature, loss, by_score))
+        return curvature, loss.sum(), by_score, curvature
+
+    def _rows(self, y: Array, eta: Array, theta: Any) -> tuple[Array, Array, Array]:
+        """Each row's curvature, loss and slope."""
         mu = LINKS[self.link].mean(eta)
         slope = LINKS[self.link].slope(eta, mu)
         if self.link != "cloglog":  # whose chain rule multiplies 0 by inf for large scores
             slope = _slope(LINKS[self.link].mean, eta, slope)
-        gain = weight * (slope / self._variance(eta, mu, theta))
-        curvature, loss, by_score = (
-            np.where(weight > 0, own, 0)  # a row without weight may have a mean that is out of range
-            for own in (gain * slope, weight * self.of(y, eta, mu, theta), gain * (mu - y))
-        )
-        return curvature, loss.sum(), by_score, curvature
+        gain = slope / self._variance(eta, mu, theta)
+        return gain * slope, self.of(y, eta, mu, theta), gain * (mu - y)
 
     def bounds(self, inside: float) -> tuple[float, float]:
         """Of the scores whose means are within the family's range, on the side of this score."""

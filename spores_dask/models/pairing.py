@@ -1,38 +1,45 @@
 """Pairs the rows of X with those of the series beside it: by position, and never against an index."""
 
+import itertools
 from typing import Any
 
 import dask
 import numpy as np
 
 
-def in_step(X: Any, *vectors: Any) -> list[Any]:
+def in_step(X: Any, **vectors: Any) -> list[Any]:
     """The arguments, with Dask's frames and series computed so that their rows still match. Its default shuffle on one
     machine, which a merge or a sort uses, gives them in another order each time."""
-    values = [X, *vectors]
-    if lazy := [n for n, value in enumerate(values) if hasattr(type(value), "to_dask_array")]:
+    values = {"X": X, **vectors}
+    if lazy := {name: value for name, value in values.items() if hasattr(type(value), "to_dask_array")}:
         with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-            for n, value in zip(lazy, dask.persist(*(values[n] for n in lazy)), strict=True):
-                values[n] = value
-    check_order(*values)
-    return values
+            values.update(zip(lazy, dask.persist(*lazy.values()), strict=True))
+    check_order(**values)
+    return list(values.values())
 
 
-def check_order(*values: Any) -> None:
+def check_order(**values: Any) -> None:
     """Raises if two of the frames and series share labels of their index, but not at the same positions."""
-    indexed = [value for value in values if hasattr(type(value), "loc")]
-    for other in indexed[1:]:
-        if _have_equal_parts(indexed[0], other):
+    indexed = [name for name, value in values.items() if hasattr(type(value), "loc")]
+    for leader, other in itertools.combinations(indexed, 2):
+        if _have_equal_parts(values[leader], values[other]):
             continue
-        first, second = dask.compute(indexed[0].index, other.index)
+        first, second = dask.compute(values[leader].index, values[other].index)
         if len(first) != len(second) or first.equals(second) or (_counts_lines(first) and _counts_lines(second)):
             continue
-        if first.to_flat_index().isin(second.to_flat_index()).any():
-            raise ValueError(
-                "The frames and series of this call have labels of their index in common, but in another order, so "
-                "their rows can be paired in two ways. To pair by index, give `y.loc[X.index]`, or sort each by its "
-                "index. To pair by position, give `np.asarray(y)`. The same goes for any other series."
+        if not (shared := first.to_flat_index().isin(second.to_flat_index())).any():
+            continue
+        if shared.all() and second.is_unique:
+            series, frame = (
+                f"{name}.compute()" if dask.is_dask_collection(values[name]) else name for name in (other, leader)
             )
+            by_index = f"To pair by index, give `{series}.loc[{frame}.index]`."
+        else:
+            by_index = "The indexes cannot pair them, since some labels are repeated or are in only one."
+        raise ValueError(
+            f"{leader} and {other} have labels of their index in common, but in another order. {by_index} "
+            f"To pair by position, give `np.asarray({other})`."
+        )
 
 
 def _have_equal_parts(first: Any, second: Any) -> bool:

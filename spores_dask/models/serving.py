@@ -51,7 +51,7 @@ class Serving(Intake):
                 raise TypeError("predict takes users and items, or a pandas frame of both")
             places = choose(frame_table(users), self._columns_in(users))[:2]
             users, items = (column_of(users, n).to_pandas() for n in places)
-        check_order(users, items)
+        check_order(users=users, items=items)
         users, items = as_list(users), as_list(items)
         rows, cols = self._users.positions(users), self._items.positions(items)
         if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
