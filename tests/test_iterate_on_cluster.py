@@ -196,6 +196,25 @@ def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypat
     np.testing.assert_array_equal(found.compute(), expected)
 
 
+def test_a_loop_outlives_workers_that_go_while_it_saves(client, tmp_path, monkeypatch):
+    def witness(state):
+        if loop.iteration == 6 and not killed:
+            killed.extend(client.run(os.getpid).values())
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
+        return checkpoints.witness(state)
+
+    client.wait_for_workers(2, 60)
+    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 4)
+    monkeypatch.setattr(states, "witness", witness)
+    killed, start = [], (np.zeros(6), 0.0)
+    loop = sd.iterate(lambda a, _: (a + 1, a.sum()), start, checkpoint=tmp_path, checkpoint_every=2)
+    _, early = last(loop, 6)
+    found, total = last(loop, 2)
+    assert killed and not client.futures_of(early) and sd.compute(early, total) == (30, 42)
+    np.testing.assert_array_equal(found.compute(), np.full(6, 8))
+
+
 def test_after_a_restart_a_loop_goes_back_or_says_why_it_cannot(client, tmp_path):
     def step(a, X):
         return a + np.cumsum(X, axis=0)

@@ -20,7 +20,7 @@ from ..config import settings
 from ..cost.machine import Machine, current_machine
 from ..io.arrays import asarray
 from ..report.plan import Plan
-from ..runtime.chunks import is_sparse
+from ..runtime.chunks import is_sparse, to_numpy
 from ..runtime.keeping import LostStateError
 from ..runtime.memo import IdentityMemo
 from ..tracing.fingerprints import digest, fingerprint
@@ -81,6 +81,12 @@ def _narrows(old: np.dtype, new: np.dtype) -> bool:
     return new.kind in "biu" and old != new and np.can_cast(new, old)
 
 
+def _as_given(array: Array) -> Array:
+    """A number, such as a loss, comes to the client, so that the caller can read it whatever befalls the workers."""
+    futures = [] if array.ndim else futures_of(array)
+    return asarray(to_numpy(futures[0].result())) if len(futures) == 1 else copy_of(array)
+
+
 class States(Generator[State, None, None]):
     """What `iterate` returns.
 
@@ -124,16 +130,11 @@ class States(Generator[State, None, None]):
         if current_client() is not self._client:
             raise RuntimeError("The default client has changed since iterate was called, and its states are elsewhere")
         self._step.check()
-        state = self._surviving_losses()
-        if self._checkpoint and self._resumed:
-            self._checkpoint.check(self._resumed, witness(state))
-            self._resumed = None
-        elif self._checkpoint and self.iteration and not self.iteration % self._every:
-            self._checkpoint.write(Saved(self.iteration, list(self._state), witness(state), self.notes))
+        state, given = self._surviving_losses()
         self._state, self.iteration = state, self.iteration + 1
         for array in state:
             _twins.get([array.dask.layers[array.name]], lambda: self._twins)
-        return tuple(map(copy_of, state))
+        return given
 
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> NoReturn:
         self._is_closed, self._state, self._twins, self._start = True, (), (), ()
@@ -221,11 +222,11 @@ class States(Generator[State, None, None]):
     def _machine(self) -> Machine:
         return current_machine(settings())
 
-    def _surviving_losses(self) -> State:
+    def _surviving_losses(self) -> tuple[State, State]:
         """Dask itself makes up for one lost worker. After more, the loop goes back to its checkpoint, or its start."""
         for _ in range(_MOST_LOSSES):
             try:
-                return self._advanced()
+                return self._advanced_and_saved()
             except LostStateError as error:
                 error.__traceback__ = None  # the client keeps the error, and through it would keep every array
                 recount(self._client)
@@ -234,7 +235,17 @@ class States(Generator[State, None, None]):
                 if self._client is None or self._client.status != "running":
                     raise
                 self._after_restart()
-        return self._advanced()
+        return self._advanced_and_saved()
+
+    def _advanced_and_saved(self) -> tuple[State, State]:
+        """The next state, and what the caller gets for it. Each read of a state may find the workers gone."""
+        state = self._advanced()
+        if self._checkpoint and self._resumed:
+            self._checkpoint.check(self._resumed, witness(state))
+            self._resumed = None
+        elif self._checkpoint and self.iteration and not self.iteration % self._every:
+            self._checkpoint.write(Saved(self.iteration, list(self._state), witness(state), self.notes))
+        return state, tuple(map(_as_given, state))
 
     def _after_restart(self) -> None:
         """Makes again what the cluster held. The data that the user had persisted cannot be."""
