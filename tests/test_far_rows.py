@@ -45,3 +45,22 @@ def test_a_poisson_mean_may_round_to_zero(count):
     model = models.GLM("poisson").fit(x[:, None], y, weights)
     np.testing.assert_allclose(np.append(model.coef_, model.intercept_), best, atol=2e-4)
     assert np.isfinite(model.std_errors()).all()
+
+
+@pytest.mark.parametrize("far", [1e8, 1e12])
+@pytest.mark.parametrize(
+    ("model", "classes"),
+    [
+        (models.GLM("binomial"), 2),
+        (models.GLM("binomial", alpha=0.01, l1_ratio=1), 2),
+        (models.MLR(), 2),
+        (models.MLR(), 3),
+    ],
+)
+def test_a_far_row_with_the_likely_label_does_not_end_the_fit(model, classes, far):
+    X = np.c_[NEAR, np.roll(NEAR, 1)]
+    y = np.digitize(X @ [2, 1] + special.logit(CHANCE), [0, 1][: classes - 1])
+    X[0, 0], y[0] = 30, classes - 1
+    expected = model.fit(X, y).coef_  # the row is already fitted as certain
+    X[0, 0] = far
+    np.testing.assert_allclose(model.fit(X, y).coef_, expected, atol=2e-3)

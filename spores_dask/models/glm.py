@@ -297,7 +297,8 @@ class GLM(RegressorMixin, LinearModel):
             raise ValueError(
                 "The fit had an offset, and this call has none. Give `offset`, or offset=0 for the rate. For "
                 "scikit-learn's search tools, call sklearn.set_config(enable_metadata_routing=True), and on the model "
-                "set_fit_request(offset=True), set_score_request(offset=True) and set_predict_request(offset=True)."
+                "set_fit_request(offset=True), set_score_request(offset=True) and set_predict_request(offset=True). "
+                "Leave their `scoring` out: it cannot pass an offset, and neither can cross_val_predict."
             )
 
     def _fitted_problem(self, X: Any, y: Any, sample_weight: Any, offset: Any) -> Regression:

@@ -174,6 +174,11 @@ class Newton:
                     break
                 point, step, left, solved = self._solve_in_full(point, goal)
                 self.last = point
+                if left <= 2 * goal and (beyond := self._past_far_rows(point, goal)):
+                    self.last = point = self._with_blocks(beyond)
+                    step, self.was_misled = None, True
+                    yield point.value, False
+                    continue
                 if left <= 2 * goal and solved:
                     break
                 self.was_misled |= left > SLACK * goal
@@ -214,6 +219,22 @@ class Newton:
         if not point.preconditioner.in_range:
             raise ValueError(OUT_OF_RANGE)
         return self._full_step(point, _LEAST_CURVATURE * SLACK * goal)
+
+    def _past_far_rows(self, point: Point, goal: float) -> Point | None:
+        """A much lower point, if Newton's step underrates what is left.
+
+        A row with a huge value holds nearly all of its column's curvature, even when it is all but fitted. That fades
+        along the step, so the step is lengthened in such columns.
+        """
+        step = self.precondition(point, -point.gradient)
+        fading = self.point(point.parameters + step).preconditioner.inverse > 1.5 * point.preconditioner.inverse
+        best, change = point, self.loss.constrain(self._stack(step[:-1] * fading, 0 * step[-1]))
+        for _ in range(_MOST_HALVINGS if fading.any() else 0):
+            trial = self.point(point.parameters + (change := 4 * change))
+            best = trial if trial.value < best.value and np.isfinite(trial.gradient).all() else best
+            if not -np.vdot(trial.gradient, change) > 1e-20 * point.value:
+                break
+        return best if best.value < point.value - 10 * goal else None
 
     def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
         step = self._conjugate_gradients(point, enough, _MOST_FULL_CG_STEPS)
