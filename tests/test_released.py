@@ -1,7 +1,6 @@
 """What was written against a release, or stored with it, keeps working. formats/record_release.py made the records."""
 
 import json
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -75,10 +74,8 @@ def test_asv_series_keep_their_names_parameters_and_history():
 
 
 @pytest.mark.parametrize("kind", now.KINDS)
-@pytest.mark.parametrize("suffix", ["npz", "pickle"])
-def test_a_stored_model_gives_the_same_answers_and_goes_on_working(kind, suffix, tmp_path):
-    path = RELEASE / f"{kind}.{suffix}"
-    model = sd.models.load(path) if suffix == "npz" else pickle.loads(path.read_bytes())
+def test_a_stored_model_gives_the_same_answers_and_goes_on_working(kind, tmp_path):
+    model = sd.models.load(RELEASE / f"{kind}.npz")
     model.save(tmp_path / "again")
     for copy in (model, sd.models.load(tmp_path / "again")):
         found = now.answers(copy)

@@ -99,7 +99,6 @@ class ALS(FactorModel):
 
     _needed = ("row_factors_", "col_factors_", "mean_")
     col_factors_, row_biases_, col_biases_ = Gathered(), Gathered(), Gathered()
-    biases, bias_reg = False, 3.0  # for a pickle that has neither
 
     def __init__(
         self,

@@ -57,10 +57,10 @@ class Model(BaseEstimator):
     tol: float
     optimize: bool
     verbose: bool
-    warm_start = False
-    dtype: Any = "float64"  # for a pickle that has none
-    checkpoint: str | os.PathLike[str] | None = None
-    checkpoint_every: int = 10
+    warm_start = False  # PCA and Recommender have no such argument
+    dtype: Any
+    checkpoint: str | os.PathLike[str] | None
+    checkpoint_every: int
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
     _engine = Engine  # what runs the steps; the benchmarks' third answer has NumPy run them
 

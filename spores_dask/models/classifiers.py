@@ -21,7 +21,6 @@ class _Classifier(ClassifierMixin, LinearModel):
     intercept_: np.ndarray
 
     _needed = ("coef_", "intercept_", "classes_")
-    class_weight: Any = None  # for a pickle that has none
 
     def __init__(
         self,

@@ -69,11 +69,6 @@ class GLM(RegressorMixin, LinearModel):
 
     _needed = ("coef_", "intercept_")
     __metadata_request__fit = {"groups": False}  # noqa: RUF012 (a search's `groups` are for its own splitter)
-    # For a pickle that has none of them.
-    l1_ratio = 0.0
-    theta: Any = 1.0
-    cv: Any = 5
-    drop_first: Any = "auto"
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from .targets import as_vector, row_weights
 class LinearModel(Model):
     coef_: np.ndarray
     fit_intercept: bool
-    categorical: Any = None  # for a pickle that has none
+    categorical: Any
 
     @property
     def feature_names_(self) -> list[str]:

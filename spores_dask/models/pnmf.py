@@ -95,10 +95,6 @@ class PNMF(FactorModel):
     _needed = ("row_factors_", "components_")
     _columns = "components_", 1
     components_ = Gathered()
-    # For a pickle that has none of them.
-    init: Any = "random"
-    alpha_H: Any = "same"
-    alpha_W = l1_ratio = 0.0
 
     def __init__(
         self,

@@ -1,12 +1,12 @@
 """Records what a release promises, for tests/test_released.py. Usage, in a checkout of the release: FOLDER
 
-It writes the public interface, and a saved and a pickled model of each kind with their answers.
+It writes the interface that the manual shows, and a saved model of each kind with their answers.
 """
 
 import argparse
 import inspect
 import json
-import pickle
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -89,9 +89,9 @@ def record(folder):
     models = {name: getattr(sd.models, name)(max_iter=5, tol=0, **own).fit(X, Y) for name, own in KINDS.items()}
     for name, model in models.items():
         model.save(folder / f"{name}.npz", overwrite=True)
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
+    shown = {word for page in Path("docs").glob("*.md") for word in re.findall(r"\w+", page.read_text("utf-8"))}
     parts = {
-        "signatures": signatures(),
+        "signatures": {name: found for name, found in signatures().items() if name.rpartition(".")[2] in shown},
         "flags": flags(),
         "config": dask.config.get("spores"),
         "series": series("."),
