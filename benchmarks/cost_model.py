@@ -23,7 +23,7 @@ from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.config import settings
 from spores_dask.cost.machine import current_machine
 from spores_dask.ir.inputs import Input, Output
-from spores_dask.ir.loops import Axis, Loop
+from spores_dask.ir.loops import Loop, ShardedAxis
 from spores_dask.lift.lifting import lift
 from spores_dask.loops.cutting import task_count
 from spores_dask.models.als import sweep
@@ -129,7 +129,7 @@ def _sweep_figures(workers: int) -> tuple[float, ...]:
     with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
         machine = current_machine(settings())
     tasks = task_count(2 * entries + m * rank, machine)
-    axes = tuple(Axis(tuple(length * at // tasks for at in range(tasks + 1))) for length in (m, n))
+    axes = tuple(ShardedAxis(tuple(length * at // tasks for at in range(tasks + 1))) for length in (m, n))
     loop = Loop(frozenset(), axes)
 
     def kept(shape: tuple[int, int], is_sparse: bool) -> Input:
@@ -140,10 +140,10 @@ def _sweep_figures(workers: int) -> tuple[float, ...]:
     inputs = {a.name: kept(a.shape, a is X) for a in (X, U, V)}
     results = sweep(U, V, U, X, X.T, 0.1, 0.1, False, 1.0)
     known = {X.name: inputs[X.name]._replace(chunks=X.chunks, entries=(entries,))}
-    (part,) = lift(results[-1].dask, [own.name for own in results], (), known).parts
+    (part,) = lift(results[-1].dask, [result.name for result in results], (), known).parts
     slot = part.leaves.index(X.name)
-    outputs = tuple(Output(loop.chunks(own.shape), "float64", False) for own in results)
-    loop = loop._replace(constant=frozenset([slot]), turned=((slot, kept((n, m), True)),))
+    outputs = tuple(Output(loop.chunks(result.shape), "float64", False) for result in results)
+    loop = loop._replace(constant=frozenset([slot]), transposed=((slot, kept((n, m), True)),))
     plan = solve(Problem(part.program, tuple(map(inputs.__getitem__, part.leaves)), outputs, machine, settings(), loop))
     return _figures(plan, machine)
 
@@ -159,8 +159,8 @@ def main(path: str) -> None:
     points, figure = Predictions().setup_cache(), Figure((5.5, 5), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "predicted seconds", "ylabel": "measured seconds"})
     for target, label in TARGETS.items():
-        own = [(predicted, seconds["chosen"]) for key, (predicted, seconds) in points.items() if key[0] == target]
-        axes.loglog(*zip(*own, strict=True), "o", label=label)
+        pairs = [(predicted, seconds["chosen"]) for key, (predicted, seconds) in points.items() if key[0] == target]
+        axes.loglog(*zip(*pairs, strict=True), "o", label=label)
     ends = np.array(axes.get_xlim())
     axes.fill_between(ends, ends / 2, ends * 2, alpha=0.15, color="grey", label="within a factor of 2")
     axes.legend()

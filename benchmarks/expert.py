@@ -54,10 +54,10 @@ def _seconds(name: str, arrays: dict[str, Any], data: Any, expected: Any) -> dic
     def run(build: Any) -> Any:
         return sd.compute(build(**arrays))[0]
 
-    ours = {"compute": partial(run, textbook), "function": partial(run, sd.function(textbook))}
-    if any(relative_error(call(), expected) > 1e-9 for call in ours.values()):
+    optimized = {"compute": partial(run, textbook), "function": partial(run, sd.function(textbook))}
+    if any(relative_error(call(), expected) > 1e-9 for call in optimized.values()):
         raise AssertionError(f"{name} differs from the hand-fused result")
-    return timed_in_turns({"hand": partial(getattr(by_hand, name), data), **ours}, _REPEATS)
+    return timed_in_turns({"hand": partial(getattr(by_hand, name), data), **optimized}, _REPEATS)
 
 
 def main() -> None:

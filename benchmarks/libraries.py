@@ -116,7 +116,7 @@ class Xarray:
         rng = np.random.default_rng(0)
         values = {"ij": _counts(200_000, 100_000, 5e-5), "ik": rng.random((200_000, 20))}
         values |= {"jk": rng.random((100_000, 20)), "i": rng.random(200_000)}
-        X, U, V, w = (xr.DataArray(sd.asarray(own, 50_000), dims=list(dims)) for dims, own in values.items())
+        X, U, V, w = (xr.DataArray(sd.asarray(array, 50_000), dims=list(dims)) for dims, array in values.items())
         self.names = {"xr": xr, "X": X, "w": w, "E": X - xr.dot(U, V, dim="k")}
 
     def track_time(self, expression: str) -> float:

@@ -61,7 +61,7 @@ def timer(data: Any) -> Iterator[Callable[[str, Any], float]]:
             finished = [run for codegen in ("false", "true") if (run := _run(home, folder, script, codegen))]
             for _, total in finished:
                 np.testing.assert_allclose(total, np.sum(expected), atol=1e-8 * np.abs(expected).sum())
-            return min((own for own, _ in finished), default=math.nan)
+            return min((elapsed for elapsed, _ in finished), default=math.nan)
 
         yield seconds
 

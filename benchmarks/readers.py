@@ -22,7 +22,7 @@ from . import environment
 
 def _table(X: Any, prefix: str = "") -> Any:
     entries = X.tocoo()
-    ids = [np.strings.add(prefix, own.astype("T")).astype(object) if prefix else own for own in entries.coords]
+    ids = [np.strings.add(prefix, coords.astype("T")).astype(object) if prefix else coords for coords in entries.coords]
     return pa.table([*ids, entries.data], ["user", "item", "rating"])
 
 

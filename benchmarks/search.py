@@ -60,6 +60,6 @@ class Parts:
 
 
 if __name__ == "__main__":
-    for variant, own in ratios().items():
-        changed = [f"{name} {ratio:.3g}" for name, ratio in own.items() if max(ratio, 1 / ratio) > _CLEARLY]
-        print(f"{variant}: {len(changed)} of {len(own)} change by over 5%:", ", ".join(changed))
+    for variant, by_name in ratios().items():
+        changed = [f"{name} {ratio:.3g}" for name, ratio in by_name.items() if max(ratio, 1 / ratio) > _CLEARLY]
+        print(f"{variant}: {len(changed)} of {len(by_name)} change by over 5%:", ", ".join(changed))

@@ -168,23 +168,23 @@ def finishers(contest: Contest) -> dict[str, Fitted]:
         return value(parts) - goal <= slack * abs(goal)
 
     with threadpool_limits(1, user_api="blas"):
-        ours = timed_fit(model, X, *y)
-        goal = value(ours.parts)
+        default_fit = timed_fit(model, X, *y)
+        goal = value(default_fit.parts)
         looser = (tol for tol in np.logspace(-1, -8, 8) if tol > model.tol > 0)
         options = ({"dtype": "float32", "tol": tol} for tol in (*looser, model.tol))
         tried = (
-            timed_fit(clone(model).set_params(**own), X, *y)._replace(settings=f"float32, tol={own['tol']:g}")
-            for own in options
+            timed_fit(clone(model).set_params(**settings), X, *y)._replace(settings=f"float32, tol={settings['tol']:g}")
+            for settings in options
         )
-        tuned = next((fit for fit in tried if reaches(fit.parts)), ours)
-    fits = {OURS: ours, TUNED: tuned} | fit_peers(model, X, *y, reaches=reaches)
+        tuned = next((fit for fit in tried if reaches(fit.parts)), default_fit)
+    fits = {OURS: default_fit, TUNED: tuned} | fit_peers(model, X, *y, reaches=reaches)
     best = min(value(fit.parts) for fit in fits.values())
     return {side: fit for side, fit in fits.items() if goal - best <= slack * abs(best) or side not in (OURS, TUNED)}
 
 
-def _ratio(row: dict[str, float], ours: str = OURS) -> float:
+def _ratio(row: dict[str, float], column: str = OURS) -> float:
     peers = [seconds for side, seconds in row.items() if side not in (OURS, TUNED)]
-    return min(peers, default=math.nan) / row.get(ours, math.nan)
+    return min(peers, default=math.nan) / row.get(column, math.nan)
 
 
 def main() -> None:
@@ -195,9 +195,9 @@ def main() -> None:
         print(
             f"{name}: ratio {_ratio(rows[-1]):.2f}, tuned {_ratio(rows[-1], TUNED):.2f}", *lines, sep="\n", flush=True
         )
-    for ours in (OURS, TUNED):
-        if ratios := [ratio for row in rows if not math.isnan(ratio := _ratio(row, ours))]:
-            print(f"The fastest tuned library's time to the same objective, over {ours}: {spread_of(ratios)}")
+    for column in (OURS, TUNED):
+        if ratios := [ratio for row in rows if not math.isnan(ratio := _ratio(row, column))]:
+            print(f"The fastest tuned library's time to the same objective, over {column}: {spread_of(ratios)}")
 
 
 if __name__ == "__main__":

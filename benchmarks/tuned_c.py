@@ -73,16 +73,16 @@ def _beside_c() -> Iterator[tuple[tuple[str, str], dict[str, float]]]:
     for dtype, tolerance in _TOLERANCES.items():
         arrays = _arrays(dtype)
         for name, in_c in _c_calls(arrays, dtype).items():
-            ours = _traced(name, arrays)
-            if relative_error(ours(), in_c()) > tolerance:
+            traced = _traced(name, arrays)
+            if relative_error(traced(), in_c()) > tolerance:
                 raise AssertionError(f"{name} differs from the result of C in {dtype}")
-            yield (name, dtype), timed_in_turns({"C": in_c, "ours": ours}, _REPEATS)
+            yield (name, dtype), timed_in_turns({"C": in_c, "ours": traced}, _REPEATS)
 
 
 def _beside_float64() -> Iterator[tuple[str, float]]:
     arrays = {dtype: _arrays(dtype) for dtype in _TOLERANCES}
     for name in environment.names("expressions"):
-        calls = {dtype: _traced(name, own) for dtype, own in arrays.items()}
+        calls = {dtype: _traced(name, operands) for dtype, operands in arrays.items()}
         if relative_error(calls["float32"](), calls["float64"]()) > _TOLERANCES["float32"]:
             raise AssertionError(f"{name} differs in float32")
         with threadpool_limits(1, user_api="blas"):
@@ -120,7 +120,7 @@ def _c_calls(arrays: dict[str, Any], dtype: str) -> dict[str, Callable[[], np.nd
 
     def call(name: str, last: Any, *given: np.ndarray) -> np.ndarray:
         library.omp_set_num_threads(CPU_COUNT)
-        getattr(library, name)(*(ctypes.c_void_p(own.ctypes.data) for own in (*csr, *given)), last)
+        getattr(library, name)(*(ctypes.c_void_p(array.ctypes.data) for array in (*csr, *given)), last)
         return given[-1]
 
     gradient = partial(call, _IN_C[0], ctypes.c_double(REG), U, V, rows)

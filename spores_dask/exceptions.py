@@ -2,15 +2,18 @@
 
 
 class OptimizerWarning(UserWarning):
-    """Work was left to Dask because planning failed or is not possible, or the best plan is cause for concern."""
+    """Warns that work was left to Dask because planning failed or is not possible, or the best plan is cause for
+    concern."""
 
 
 class CancellationWarning(UserWarning):
-    """Multiplying a difference out cost a result its digits, and computing it again as written is taking long."""
+    """Warns that multiplying a difference out cost a result its digits, and computing it again as written is taking
+    long."""
 
 
 class AccuracyError(FloatingPointError):
-    """A plan cannot give the right result for these values. `remedy` has the options under which another plan can."""
+    """Raised when a plan cannot give the right result for these values. `remedy` has the options under which another
+    plan can."""
 
     def __init__(self, message: str, **remedy: object) -> None:
         super().__init__(message)

@@ -72,11 +72,11 @@ def optimized(*arrays):
         [list(dask.core.flatten(r.__dask_keys__())) for r in results],
     )
     values = []
-    for before, after, own in zip(arrays, results, blocks, strict=True):
+    for before, after, computed in zip(arrays, results, blocks, strict=True):
         assert after.name.startswith("spores-"), sd.explain(before).left_to_dask
         assert (after.shape, after.dtype, after.chunks) == (before.shape, before.dtype, before.chunks)
         whole = np.empty(after.shape, after.dtype)
-        for block, place in zip(own, da.core.slices_from_chunks(after.chunks), strict=True):
+        for block, place in zip(computed, da.core.slices_from_chunks(after.chunks), strict=True):
             assert isinstance(block, sparse.COO) == isinstance(after._meta, sparse.COO)
             assert (block.shape, block.dtype) == (whole[place].shape, after.dtype)
             whole[place] = dense(block)

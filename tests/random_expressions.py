@@ -163,10 +163,10 @@ def applied(operation, operands, rng):
     used = list(operands.values())
     a, b = used[0], used[-1]
     try:
-        value = np.asarray(evaluate(operation, np, {name: own.value for name, own in operands.items()}))
+        value = np.asarray(evaluate(operation, np, {name: operand.value for name, operand in operands.items()}))
         if not 0 < value.size < 4000:
             return None
-        array = evaluate(operation, da, {name: own.array for name, own in operands.items()})
+        array = evaluate(operation, da, {name: operand.array for name, operand in operands.items()})
     except Exception:
         return None
     shape = tuple(known if np.isnan(n) else n for n, known in zip(array.shape, value.shape, strict=False))
@@ -175,14 +175,14 @@ def applied(operation, operands, rng):
     if not np.abs(value * 1.0).max() < (1e30 if value.dtype.itemsize < 8 else 1e100):
         return None
     contracts = any(word in operation for word in CONTRACTIONS)
-    if contracts and sum(own.value.dtype.itemsize == 1 for own in used) >= min(2, len(used) - ("b@b.T" in operation)):
+    if contracts and sum(operand.value.dtype.itemsize == 1 for operand in used) >= min(2, len(used) - ("b@b.T" in operation)):
         return None  # stock Dask's own answer depends on the chunks
-    if re.search("log|tanh|exp", operation) and any(own.value.dtype.itemsize == 1 for own in used):
+    if re.search("log|tanh|exp", operation) and any(operand.value.dtype.itemsize == 1 for operand in used):
         return None  # NumPy takes it in float16
-    if any(np.isnan(own.array.size) for own in used) and (len(used) > 1 or operation not in listed(WORK, NARROW)):
+    if any(np.isnan(operand.array.size) for operand in used) and (len(used) > 1 or operation not in listed(WORK, NARROW)):
         return None  # the chunks of two filtered arrays need not match
     sums = any(word in operation for word in SUMS)
-    summed = sums or any(own.summed for own in used)
+    summed = sums or any(operand.summed for operand in used)
     jumps = any(word in operation for word in JUMPS)
     if jumps and summed:
         return None  # a tie may fall either way
@@ -194,18 +194,18 @@ def applied(operation, operands, rng):
     replicas, exact = [], operation
     for n in range(REPLICAS):
         inputs = {
-            name: disturbed(own.replicas[n], rng) if several else own.replicas[n] for name, own in operands.items()
+            name: disturbed(operand.replicas[n], rng) if several else operand.replicas[n] for name, operand in operands.items()
         }
         if operation in listed(MASKS):  # the mask is that of the true values
             exact = re.sub(r"\b([ab])((\[.{1,3}\])?[<>!]=?\d[\d.]*\])", r"\1_\2", operation)
-            inputs |= {f"{name}_": own.value for name, own in operands.items()}
+            inputs |= {f"{name}_": operand.value for name, operand in operands.items()}
         replicas.append(disturbed(np.asarray(evaluate(exact, np, inputs)), rng))
     left = operation in MOVES
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":
         return None  # that step stays Dask's, and such a sparse raises in it
-    lifted = not (left or oblong) and all(own.lifted for own in used)
+    lifted = not (left or oblong) and all(operand.lifted for operand in used)
     return Value(array, value, [value] * REPLICAS if jumps else replicas, "", summed, lifted)
 
 
@@ -263,8 +263,8 @@ def check(seed, kernels="never", precision="double"):
                     results = _traced(run, values[:first], wanted)
                 else:
                     results, way = _computed(wanted)
-            for own, result in zip(wanted, results, strict=True):
-                _compare(own, dense(result))
+            for term, result in zip(wanted, results, strict=True):
+                _compare(term, dense(result))
         except Exception as error:
             error.add_note(f"seed {seed}, {way}, {layout}, kernels {kernels}\n" + "\n".join(v.text for v in values))
             raise
@@ -273,16 +273,16 @@ def check(seed, kernels="never", precision="double"):
 
 def _traced(run, leaves, wanted):
     with mock.patch.object(Replay, "bind", autospec=True, side_effect=Replay.bind) as bind:
-        results = sd.compute(*sd.function(run)(*(own.array for own in leaves)))
-    if all(own.lifted for own in wanted):
+        results = sd.compute(*sd.function(run)(*(source.array for source in leaves)))
+    if all(term.lifted for term in wanted):
         assert not any(call.args[0].copied for call in bind.call_args_list), bind.call_args.args[0].rewriting.reasons
     return results
 
 
 def _computed(wanted):
-    arrays = [own.array for own in wanted]
+    arrays = [term.array for term in wanted]
     plan = sd.explain(*arrays)
-    if not all(own.lifted for own in wanted) or not all(array.dask.dependencies[array.name] for array in arrays):
+    if not all(term.lifted for term in wanted) or not all(array.dask.dependencies[array.name] for array in arrays):
         return sd.compute(*arrays), "partly by Dask" if plan.left_to_dask else "selected"
     # All that may stay Dask's is the making of the leaves.
     assert all(name.startswith(("array-", "to_coo-", "original-")) for name in plan.left_to_dask), plan.left_to_dask
@@ -291,9 +291,9 @@ def _computed(wanted):
     return optimized(*arrays), "expanded" if plan.expanded else "planned"
 
 
-def _compare(own, result):
-    assert (result.shape, result.dtype) == (own.value.shape, own.value.dtype)
-    expected = own.value * 1.0
-    noise = np.max([np.abs(replica * 1.0 - expected) for replica in own.replicas], axis=0)
+def _compare(term, result):
+    assert (result.shape, result.dtype) == (term.value.shape, term.value.dtype)
+    expected = term.value * 1.0
+    noise = np.max([np.abs(replica * 1.0 - expected) for replica in term.replicas], axis=0)
     if (wrong := ~(np.abs(result * 1.0 - expected) <= 1e-6 * np.abs(expected) + 300 * noise)).any():
-        raise AssertionError(f"got {result[wrong][:4]} for {own.value[wrong][:4]} ± {noise[wrong][:4]} in {own.text}")
+        raise AssertionError(f"got {result[wrong][:4]} for {term.value[wrong][:4]} ± {noise[wrong][:4]} in {term.text}")

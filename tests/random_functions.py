@@ -88,9 +88,9 @@ def _outcome(f, arguments):
     """The results, then the arrays as the caller has them afterwards."""
     arguments = copy.deepcopy(arguments)
     results = f(*arguments)
-    tasks = (task for own in results if isinstance(own, da.Array) for task in dict(own.dask).values())
+    tasks = (task for result in results if isinstance(result, da.Array) for task in dict(result.dask).values())
     is_planned = any(getattr(task, "func", None) is run_task for task in tasks)
-    return [np.asarray(own) for own in dask.compute(*results, *arguments[:2], scheduler="sync")], is_planned
+    return [np.asarray(result) for result in dask.compute(*results, *arguments[:2], scheduler="sync")], is_planned
 
 
 def compare(seed, rtol=0.0):
@@ -100,7 +100,7 @@ def compare(seed, rtol=0.0):
     exec(text, names)
     traced = sd.function(names["f"])
     for arguments in calls(rng, 3):
-        context = f"seed {seed}\n{text}{[own.compute() if isinstance(own, da.Array) else own for own in arguments]}"
+        context = f"seed {seed}\n{text}{[arg.compute() if isinstance(arg, da.Array) else arg for arg in arguments]}"
         with warnings.catch_warnings(action="always", record=True) as caught, np.errstate(all="ignore"):
             try:
                 expected = _outcome(names["f"], arguments)[0]

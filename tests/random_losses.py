@@ -53,7 +53,7 @@ SHAPES = {"U": (M, K), "V": (N, K), "u": (M,), "v": (N,), "A": (M, N), "s": (), 
 
 
 def choices(text):
-    return [own.strip() for line in text.strip().splitlines() for own in line.split(";")]
+    return [choice.strip() for line in text.strip().splitlines() for choice in line.split(";")]
 
 
 def _assigned(a, index, value):
@@ -95,7 +95,7 @@ def random_loss(seed, only=None):
         f"a, b = {only or random.choice(choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))
     ]
     source = "\n".join(["gram = U.T @ U + xp.eye(K)", *lines, f"loss = {random.choice(choices(ENDS))}"])
-    direction = {name: np.asarray(random.uniform(-1, 1, np.shape(own)) * (own != 0)) for name, own in values.items()}
+    direction = {name: np.asarray(random.uniform(-1, 1, np.shape(value)) * (value != 0)) for name, value in values.items()}
 
     def loss(parameters, data, words):
         exec(source, names := {"M": M, "N": N, "K": K, **words, **indices, **data, **parameters})
@@ -104,8 +104,8 @@ def random_loss(seed, only=None):
     rows = int(random.choice([4, 7, M]))
 
     def lazy(arrays):
-        chunks = {name: (rows, -1)[: own.ndim] for name, own in arrays.items()}
-        return {name: to_dask(own, chunks[name], "coo" if name in "XS" else "numpy") for name, own in arrays.items()}
+        chunks = {name: (rows, -1)[: array.ndim] for name, array in arrays.items()}
+        return {name: to_dask(array, chunks[name], "coo" if name in "XS" else "numpy") for name, array in arrays.items()}
 
     return SimpleNamespace(source=source, loss=loss, values=values, data=data, direction=direction, lazy=lazy)
 
@@ -122,7 +122,7 @@ def derived(case, seed):
         warnings.filterwarnings("ignore", "The gradient by|Planning used up")
         value, first = sd.value_and_grad(case.loss)(values, data, DASK)
         second = sd.grad(lambda at: along(sd.grad(case.loss)(at, data, DASK), direction))(values)
-        found = [dict(zip(own, optimized(*own.values()), strict=True)) for own in (first, second)]
+        found = [dict(zip(grads, optimized(*grads.values()), strict=True)) for grads in (first, second)]
         return float(dense(sd.compute(value)[0])), *found
 
 
@@ -131,7 +131,7 @@ def assert_agrees_with_differences(seed, only=None):
     value, first, second = derived(case, seed)
 
     def at(step):
-        return case.loss({k: own + step * case.direction[k] for k, own in case.values.items()}, case.data, NUMPY)
+        return case.loss({k: value + step * case.direction[k] for k, value in case.values.items()}, case.data, NUMPY)
 
     scale = 1 + abs(value)
     np.testing.assert_allclose(value, at(0), 1e-9, 1e-12, err_msg=case.source)
@@ -156,16 +156,16 @@ def _against_jax(seed):
         "assigned": lambda a, index, value: jnp.asarray(a).at[index].set(value),
     }
     case = random_loss(seed)
-    values = {name: jnp.asarray(own) for name, own in case.values.items()}
-    theirs = jax.jvp(jax.grad(lambda at: case.loss(at, case.data, words)), (values,), (case.direction,))
-    if not all(np.isfinite(own).all() for side in theirs for own in side.values()):
+    values = {name: jnp.asarray(value) for name, value in case.values.items()}
+    by_jax = jax.jvp(jax.grad(lambda at: case.loss(at, case.data, words)), (values,), (case.direction,))
+    if not all(np.isfinite(array).all() for side in by_jax for array in side.values()):
         assert_agrees_with_differences(seed)
         return "JAX gives NaN, and differences agree"
-    for ours, right in zip(derived(case, seed)[1:], theirs, strict=True):
-        scale = max(1, *(abs(own).max() for own in right.values()))
-        for name, own in ours.items():
+    for found, right in zip(derived(case, seed)[1:], by_jax, strict=True):
+        scale = max(1, *(abs(array).max() for array in right.values()))
+        for name, derivative in found.items():
             expected = right[name] * (case.values[name] != 0)
-            np.testing.assert_allclose(own, expected, 1e-7, 1e-9 * scale, err_msg=f"{name}\n{case.source}")
+            np.testing.assert_allclose(derivative, expected, 1e-7, 1e-9 * scale, err_msg=f"{name}\n{case.source}")
     return "agrees"
 
 

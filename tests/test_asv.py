@@ -44,18 +44,18 @@ SLICE = {
     "readers.Readers.track_time_over_plain": [("npz",)],
     "textbook.Textbook.track_first_call": [("linear_kernel_ridge",)],
     "selections.Tutorials.track_first_call": [("held_out_pairs",)],
-    "libraries.Xarray.track_time": [(next(own for own in libraries.XARRAY if "isel" in own),)],
+    "libraries.Xarray.track_time": [(next(text for text in libraries.XARRAY if "isel" in text),)],
     "gradients.Derived.track_seconds": [("GLM",)],
 }
 
 
 @pytest.fixture(scope="module")
 def series():
-    return {own.name: own for own in disc_benchmarks(str(ROOT / "benchmarks"))}
+    return {benchmark.name: benchmark for benchmark in disc_benchmarks(str(ROOT / "benchmarks"))}
 
 
 def test_every_series_takes_the_arguments_that_asv_gives_it(series):
-    assert [name for name, own in series.items() if not own.check(str(ROOT / "benchmarks"))] == []
+    assert [name for name, benchmark in series.items() if not benchmark.check(str(ROOT / "benchmarks"))] == []
 
 
 def figure(benchmark, parameters):
@@ -75,15 +75,15 @@ def test_a_slice_gives_figures(series, name, tmp_path, monkeypatch):
     with dask.config.set({"spores.dense": "auto"}):
         series[name].set_cache(series[name].do_setup_cache())
         figures = [figure(series[name], parameters) for parameters in SLICE[name]]
-    assert all(0 <= own < math.inf for own in figures)
+    assert all(0 <= value < math.inf for value in figures)
 
 
 def test_each_specialist_has_its_ratio(series):
     rows = {"GLM": {"ours": 2.0, "ours, tuned": 1.0, "sklearn": 10.0, "glum": 6.0}, "ALS": {"ours": 1.0}}
 
     def tracked(name, parameter):
-        (own := series[f"specialists.AgainstSpecialists.track_{name}"]).set_cache(rows)
-        return figure(own, [parameter])
+        (benchmark := series[f"specialists.AgainstSpecialists.track_{name}"]).set_cache(rows)
+        return figure(benchmark, [parameter])
 
     assert [tracked("peer_over_ours", f"GLM, {library}") for library in ("sklearn", "glum")] == [5, 3]
     assert [tracked(f"fastest_peer_over_ours{how}", "GLM") for how in ("", "_tuned")] == [3, 6]
@@ -100,9 +100,9 @@ def test_asv_times_a_users_benchmark_and_skips_a_hopeless_baseline(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
 
     def asv(*arguments):
-        own = {"HOME": str(tmp_path), "SPORES_BENCH_INCLUDE": str(tmp_path / "mine.py"), "ASV_PYTHONPATH": str(ROOT)}
+        env = {"HOME": str(tmp_path), "SPORES_BENCH_INCLUDE": str(tmp_path / "mine.py"), "ASV_PYTHONPATH": str(ROOT)}
         command = [sys.executable, "-m", "asv", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=os.environ | own, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 

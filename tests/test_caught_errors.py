@@ -1,4 +1,4 @@
-"""A function that catches the error of a stand-in is refused, since its `except` branch gives other values."""
+"""A function that catches the error of a tracer is refused, since its `except` branch gives other values."""
 
 import dask
 import numpy as np

@@ -46,7 +46,7 @@ def test_a_cliff_is_announced_before_anything_runs(message, way):
     array = CLIFFS[message]()
     with pytest.warns(sd.OptimizerWarning) as caught, pytest.raises(InterruptedError), sd.enabled():
         (sd.compute if way == "compute" else dask.compute)(array, scheduler=never)
-    assert any(re.search(message, str(own.message)) for own in caught), [str(w.message) for w in caught]
+    assert any(re.search(message, str(warning.message)) for warning in caught), [str(w.message) for w in caught]
 
 
 def test_a_result_that_cannot_be_held_is_announced():

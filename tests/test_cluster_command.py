@@ -330,9 +330,9 @@ def test_the_scheduler_listens_where_the_workers_can_reach_it(head, seen_by_work
     ],
 )
 def test_only_another_release_of_the_same_python_brings_no_warning(theirs, is_ignored):
-    ours = {"packages": {"python": "3.11.7.final.0", "dask": "1"}}
-    hosts = {"packages": ours["packages"] | theirs}
-    warning = error_message(hosts, {"worker": hosts}, ours)["warning"]
+    local = {"packages": {"python": "3.11.7.final.0", "dask": "1"}}
+    hosts = {"packages": local["packages"] | theirs}
+    warning = error_message(hosts, {"worker": hosts}, local)["warning"]
     assert warning and bool(re.match(connections._SAME_PYTHON, warning)) == is_ignored
 
 

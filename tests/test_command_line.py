@@ -68,9 +68,9 @@ def test_a_table_with_a_target(run, name):
     flags = ["--family", "poisson", "--target", "claims", "--weights", "w", "--offset", "logged"]
     assert "features 'age', 'area' (2 levels)" in run("fit", "glm", name, "--out", "m", *flags)
     design, scale = np.c_[table.age, table.area == "s"], np.exp(table.logged)
-    theirs = PoissonRegressor(alpha=0, tol=1e-9).fit(design, table.claims / scale, table.w * scale)
+    reference = PoissonRegressor(alpha=0, tol=1e-9).fit(design, table.claims / scale, table.w * scale)
     predicted = list(map(float, run("predict", "m", name).split()[1:]))
-    np.testing.assert_allclose(predicted, theirs.predict(design) * scale, rtol=1e-4)
+    np.testing.assert_allclose(predicted, reference.predict(design) * scale, rtol=1e-4)
     run("fit", "mlr", name, "--out", "k", "--target", "area", "--columns", "age", "w")
     assert {line[0] for line in run("predict", "k", name).split()[1:]} <= {"n", "s"}
 

@@ -177,9 +177,9 @@ def test_under_enabled_a_result_has_the_chunk_type_that_stock_dask_gives():
     kinds = set()
     for text in TYPED_SPELLINGS.strip().replace("\n", ";").split(";"):
         array = eval(text, names)
-        stock, ours = array.compute(), enabled_compute(array)
-        assert array.name not in sd.explain(array).left_to_dask and type(ours) is type(stock), text
-        np.testing.assert_allclose(dense(ours), dense(stock), err_msg=text)
+        stock, result = array.compute(), enabled_compute(array)
+        assert array.name not in sd.explain(array).left_to_dask and type(result) is type(stock), text
+        np.testing.assert_allclose(dense(result), dense(stock), err_msg=text)
         kinds.add(type(stock))
     assert kinds == {np.ndarray, sparse.COO}
 

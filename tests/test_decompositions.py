@@ -20,8 +20,8 @@ x[:, 7], x[5] = 0, 0
 @pytest.mark.parametrize("options", [{}, {"scale": True, "whiten": True}, {"optimize": False}])
 def test_pca_agrees_with_scikit_learn_on_the_dense_matrix(options, tmp_path):
     models.PCA(4, **options).fit(to_dask(x, (100, 80))).save(tmp_path / "model")
-    model, theirs = models.load(tmp_path / "model"), decomposition.PCA(4, whiten="whiten" in options, svd_solver="full")
-    expected = make_pipeline(StandardScaler(with_std="scale" in options), theirs).fit(x)
+    model, peer = models.load(tmp_path / "model"), decomposition.PCA(4, whiten="whiten" in options, svd_solver="full")
+    expected = make_pipeline(StandardScaler(with_std="scale" in options), peer).fit(x)
     for name in (
         "singular_values_",
         "components_",
@@ -29,7 +29,7 @@ def test_pca_agrees_with_scikit_learn_on_the_dense_matrix(options, tmp_path):
         "explained_variance_ratio_",
         "noise_variance_",
     ):
-        np.testing.assert_allclose(getattr(model, name), getattr(theirs, name), rtol=1e-7, atol=1e-7)
+        np.testing.assert_allclose(getattr(model, name), getattr(peer, name), rtol=1e-7, atol=1e-7)
     with Ran() as ran:
         projected = model.transform(scipy.sparse.csr_array(x))
     assert any(name.startswith("sub") for name in ran.names) != model.optimize
@@ -66,8 +66,8 @@ def test_pnmf_starts_and_penalizes_as_scikit_learn_does():
     counts = np.random.default_rng(0).poisson(np.kron(np.diag([4.0, 3, 2]), np.ones((20, 10))) + 0.2) * 1.0
     options = {"init": "nndsvda", "max_iter": 300, "tol": 0, "alpha_W": 0.01, "l1_ratio": 0.5}
     model = models.PNMF(3, **options).fit(scipy.sparse.csr_array(counts))
-    theirs = decomposition.NMF(3, solver="mu", beta_loss="kullback-leibler", **options)
-    np.testing.assert_allclose(model.row_factors_, theirs.fit_transform(counts), atol=5e-3)
+    reference = decomposition.NMF(3, solver="mu", beta_loss="kullback-leibler", **options)
+    np.testing.assert_allclose(model.row_factors_, reference.fit_transform(counts), atol=5e-3)
     assert (np.diff(model.loss_history_) <= 1e-9).all()
     given = models.PNMF(3, **options | {"init": (model.row_factors_, model.components_), "max_iter": 1}).fit(counts)
     np.testing.assert_allclose(given.loss_history_[0], model.loss_history_[-1], rtol=1e-6)
@@ -87,9 +87,9 @@ def test_biases_alone_are_ridge_regression():
 def test_recommend_and_predict_agree_and_an_empty_row_gets_nothing_arbitrary(options):
     model = models.ALS(3, max_iter=4, tol=0, random_state=0, **options).fit(scipy.sparse.csr_array(x))
     columns, scores = model.recommend([0, 1, 5], 150, return_scores=True)
-    for row, own, score in zip([0, 1, 5], columns, scores, strict=True):
-        assert sorted(own[own >= 0]) == np.flatnonzero(x[row] == 0).tolist()
-        np.testing.assert_allclose(score[own >= 0], model.predict(row, own[own >= 0]), atol=1e-12)
+    for row, listed, score in zip([0, 1, 5], columns, scores, strict=True):
+        assert sorted(listed[listed >= 0]) == np.flatnonzero(x[row] == 0).tolist()
+        np.testing.assert_allclose(score[listed >= 0], model.predict(row, listed[listed >= 0]), atol=1e-12)
     merit = model.col_biases_ if "biases" in options else (x != 0).sum(axis=0)
     np.testing.assert_allclose(merit[columns[2]], np.sort(merit)[::-1])
 

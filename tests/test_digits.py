@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
-from spores_dask.plan.extract.recipes import Recipes
+from spores_dask.plan.extract.recipes import ExactFormulas
 from spores_dask.runtime import digits
 
 from .helpers import as_if_large, optimized, random_sparse, to_dask
@@ -57,7 +57,7 @@ def builds_no_dense_matrix(plan, x):
         "(1 / (X + 1)).sum(axis=1)",
     ],
 )
-def test_a_background_that_no_cell_takes_has_no_effect(text, kernels):
+def test_a_fill_value_that_no_cell_takes_has_no_effect(text, kernels):
     rng = np.random.default_rng(0)
     x = with_full_column(-45 + rng.random(200))
     assert builds_no_dense_matrix(compare(text, {"X": x, "top": x.max(axis=0), "V": rng.random((150, 3))}), x)
@@ -147,7 +147,7 @@ def test_inf_and_nan_in_the_data_come_out_as_written(value, as_if_long):
 
 
 def test_a_sum_that_cannot_be_recomputed_is_planned_again_or_refused(monkeypatch):
-    monkeypatch.setattr(Recipes, "of", lambda *_: None)
+    monkeypatch.setattr(ExactFormulas, "of", lambda *_: None)
     values = nearly_exact_fit()
     X, U, V = (to_dask(value, 61, "coo" if name == "X" else "numpy") for name, value in values.items())
     loss, expected = ((X - U @ V.T) ** 2).sum(), ((values["X"] - values["U"] @ values["V"].T) ** 2).sum()

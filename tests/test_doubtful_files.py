@@ -101,7 +101,7 @@ def test_whatever_pandas_writes_comes_back(tmp_path_factory, cells, delimiter, e
 
 def test_one_long_id_takes_only_its_own_room(tmp_path):
     users = ["u" * 50_000, *(f"u{n}" for n in range(20_000))]
-    X, rows, cols = sd.read_triplets(saved(tmp_path, "user,item,n\n" + "".join(f"{own},a,1\n" for own in users)))
+    X, rows, cols = sd.read_triplets(saved(tmp_path, "user,item,n\n" + "".join(f"{user},a,1\n" for user in users)))
     assert rows.nbytes < 10**6 and rows.tolist() == sorted(users)
     sd.models.ALS(1, max_iter=1, tol=0).fit(X).set_source(rows, cols).save(tmp_path / "m")
     assert (tmp_path / "m").stat().st_size < 10**7

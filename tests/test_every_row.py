@@ -15,7 +15,7 @@ from sklearn.datasets import dump_svmlight_file
 import spores_dask as sd
 from spores_dask.io import text
 from spores_dask.io.arrays import repeats_in
-from spores_dask.io.files import Options, find_parts, open_tables
+from spores_dask.io.files import ReadOptions, find_parts, open_tables
 from spores_dask.io.tables import MOST_COLUMNS, NumberError
 
 from .helpers import cells_of, dense, saved
@@ -170,7 +170,7 @@ def test_entries_that_given_ids_leave_out_are_counted(tmp_path):
 
 
 def _with_gaps(path, kinds, **given):
-    options = Options(**given)
+    options = ReadOptions(**given)
     (table,) = open_tables(path, *find_parts(path, options), options, gaps=True)
     return [
         (batch.where(row).rpartition(", ")[2], *(batch.columns[n][row].as_py() for n in kinds))

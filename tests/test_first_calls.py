@@ -18,7 +18,7 @@ import spores_dask as sd
 from spores_dask.api import plan_files, records, rewriting
 from spores_dask.compat.machine_code import private_folder
 from spores_dask.config import Settings
-from spores_dask.lower.cuts import Cutter
+from spores_dask.lower.cuts import Sharder
 from spores_dask.plan import planner
 from spores_dask.plan.search import egraph
 
@@ -69,7 +69,7 @@ def test_random_programs_run_on_plans_that_were_read_back(plans, monkeypatch):
     ways = list(map(check, seeds := range(8)))
     for path, fresh, _ in saved:
         read = plan_files._load(path)
-        assert [own.packed.job for own in read.templates] == [own.job for own in fresh.templates]
+        assert [template.packed.job for template in read.templates] == [template.job for template in fresh.templates]
         assert records.dumps(read) == records.dumps(fresh) and read.schedule == fresh.schedule
     rewriting.solve.cache_clear()
     monkeypatch.setattr(rewriting, "plan", None)
@@ -130,7 +130,7 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(plans, searches):
     good = path.read_bytes()
     sealed = (pickle.dumps(1), zlib.compress(b"[1]"), zlib.compress(b"{"))
     bad = [b"", good[:-1], good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], other.read_bytes()]
-    for contents in bad + [plan_files._seal(path, own) + own for own in sealed]:
+    for contents in bad + [plan_files._seal(path, body) + body for body in sealed]:
         path.write_bytes(contents)
         assert searches() and not searches()
     path.unlink(), path.mkdir()
@@ -143,7 +143,7 @@ def test_writers_and_readers_at_once_see_whole_files(plans, searches, monkeypatc
     ((path, fresh, limit),) = saved
     with ThreadPoolExecutor(4) as pool:
         read = pool.map(lambda _: plan_files._save(path, fresh, limit) or plan_files._load(path), range(40))
-        assert {own.token for own in read} == {fresh.token}
+        assert {plan.token for plan in read} == {fresh.token}
     assert list(plans.iterdir()) == [path]
 
 
@@ -154,9 +154,9 @@ def test_the_plans_that_were_used_longest_ago_make_room(plans, searches):
         searches(*program)
         os.utime(*set(plans.iterdir()) - known, (age, age))
     assert not searches(*programs[0])
-    with dask.config.set({"spores.plan-cache": (limit := 1.2 * sum(own.stat().st_size for own in plans.iterdir()))}):
+    with dask.config.set({"spores.plan-cache": (limit := 1.2 * sum(file.stat().st_size for file in plans.iterdir()))}):
         assert searches(*programs[2])
-    assert sum(own.stat().st_size for own in plans.iterdir()) <= limit
+    assert sum(file.stat().st_size for file in plans.iterdir()) <= limit
     assert [searches(*program) for program in programs] == [False, True, False]
 
 
@@ -178,7 +178,7 @@ def test_the_folder_is_private_and_may_be_read_only(plans, searches, monkeypatch
         raise PermissionError("read-only")  # which no mode would be for root
 
     searches()
-    assert not any(own.stat().st_mode & 0o077 for own in (plans, *plans.iterdir()))
+    assert not any(path.stat().st_mode & 0o077 for path in (plans, *plans.iterdir()))
     with monkeypatch.context() as read_only:
         read_only.setattr(os, "utime", refuse), read_only.setattr(os, "open", refuse)
         assert not searches() and searches(X @ V, x @ v) and len(list(plans.iterdir())) == 1
@@ -193,7 +193,7 @@ def steps(X, v, count):
 
 
 def test_a_repeated_step_is_saturated_and_cut_once(monkeypatch):
-    work = counted(monkeypatch, egraph, "_grown"), counted(monkeypatch, Cutter, "best")
+    work = counted(monkeypatch, egraph, "_grown"), counted(monkeypatch, Sharder, "best")
     counts, costs = [], []
     for count in (6, 12):
         rewriting.solve.cache_clear()
@@ -209,11 +209,11 @@ def test_a_repeated_step_is_saturated_and_cut_once(monkeypatch):
 
 def test_regions_that_differ_only_in_what_they_share_are_not_taken_for_each_other():
     a, b, c = (np.random.default_rng(seed).random((20, 20)) for seed in range(3))
-    A, B, C = (to_dask(own, 20, "numpy") for own in (a, b, c))
+    A, B, C = (to_dask(array, 20, "numpy") for array in (a, b, c))
     with as_if_large():
         found = optimized(A @ B @ V + A @ C @ V, A @ B @ V + C @ A @ V, B @ C @ V + A @ C @ V, C @ A @ V + C @ B @ V)
     expected = a @ (b + c), a @ b + c @ a, (b + a) @ c, c @ (a + b)
-    np.testing.assert_allclose(found, [own @ v for own in expected])
+    np.testing.assert_allclose(found, [matrix @ v for matrix in expected])
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,9 @@ def test_opaque_steps_are_bound_to_each_call():
         return {"top": (scores - scores.max()) * 2, "same": v}
 
     X = to_dask(x, 5)
-    for own, result in zip((v, -v), sd.compute(shifted(X, v), shifted(X, -v)), strict=True):
-        np.testing.assert_allclose(result["top"], 2 * ((x @ own)[2:] - (x @ own)[2:].max()))
-        np.testing.assert_array_equal(result["same"], own)
+    for vector, result in zip((v, -v), sd.compute(shifted(X, v), shifted(X, -v)), strict=True):
+        np.testing.assert_allclose(result["top"], 2 * ((x @ vector)[2:] - (x @ vector)[2:].max()))
+        np.testing.assert_array_equal(result["same"], vector)
 
 
 def test_an_integer_that_is_needed_joins_the_signature():
@@ -76,9 +76,9 @@ def test_a_python_number_does_not_widen_float32():
 
 
 def test_later_changes_to_an_argument_are_not_seen():
-    own = v.copy()
-    result = sd.function(lambda X, v: X @ v)(to_dask(x, 5), own)
-    own[:] = 0
+    argument = v.copy()
+    result = sd.function(lambda X, v: X @ v)(to_dask(x, 5), argument)
+    argument[:] = 0
     np.testing.assert_allclose(result.compute(), x @ v)
 
 
@@ -101,10 +101,10 @@ def test_a_python_number_meets_narrow_dtypes_as_in_numpy():
 
 
 def test_masks_hold_and_read_only_views_are_copied():
-    total, own = sd.function(lambda a: a.sum()), np.ones(3)
+    total, ones = sd.function(lambda a: a.sum()), np.ones(3)
     assert total(np.ma.array([1.0, 2.0], mask=[0, 1])).compute() == 1
-    result = total(np.broadcast_to(own, own.shape))
-    own[:] = 0
+    result = total(np.broadcast_to(ones, ones.shape))
+    ones[:] = 0
     assert result.compute() == 3
 
 
@@ -276,12 +276,12 @@ def as_written(cause=""):
     ],
 )
 def test_a_write_that_a_trace_cannot_repeat_runs_as_written(text):
-    f, ours, plain = statement(f"{text}\n    return g"), v + 1, v + 1
+    f, argument, plain = statement(f"{text}\n    return g"), v + 1, v + 1
     traced = sd.function(f)
     with as_written():
         for _ in range(2):
-            assert_same(traced(ours, v).compute(), f(plain, v))
-            assert_same(ours, plain)
+            assert_same(traced(argument, v).compute(), f(plain, v))
+            assert_same(argument, plain)
 
 
 def test_an_assigned_scalar_does_not_wrap_around():
@@ -341,10 +341,10 @@ def test_on_dask_arrays_a_write_reaches_the_caller():
     ],
 )
 def test_what_numpy_can_do_and_dask_cannot_runs_as_written(text):
-    f, ours, plain = statement(f"{text}; return w * 2"), 8 - v, 8 - v
+    f, argument, plain = statement(f"{text}; return w * 2"), 8 - v, 8 - v
     with as_written():
-        assert_same(sd.function(f)(ours, v), f(plain, v))
-    assert_same(ours, plain)
+        assert_same(sd.function(f)(argument, v), f(plain, v))
+    assert_same(argument, plain)
 
 
 def test_one_array_as_two_arguments():
@@ -384,17 +384,17 @@ def operands(dtype="f8", kind=np.array):
 
 def how_it_runs(expressions, given):
     """Compares with the plain function. Gives "dask", "numpy" if a task is NumPy's own, or "as written"."""
-    used = {name: own for name, own in given.items() if name in compile(expressions, "", "eval").co_names}
+    used = {name: value for name, value in given.items() if name in compile(expressions, "", "eval").co_names}
     names = {"np": np, "da": da, "sd": sd, "copy": copy, "issparse": scipy.sparse.issparse, "__name__": "users"}
     f = eval(f"lambda {', '.join(used)}: ({expressions},)", names)
     with warnings.catch_warnings(action="always", record=True) as caught:
         results = sd.function(f)(**used)
         got, expected = dask.compute(results, f(**used), scheduler="sync")
-    for at, (own, right) in enumerate(zip(got, expected, strict=True)):
-        np.testing.assert_allclose(dense(own), dense(right), 1e-5, strict=True, err_msg=f"{at} of {expressions}")
+    for at, (result, right) in enumerate(zip(got, expected, strict=True)):
+        np.testing.assert_allclose(dense(result), dense(right), 1e-5, strict=True, err_msg=f"{at} of {expressions}")
     if any("runs as written" in str(warning.message) for warning in caught):
         return "as written"
-    tasks = (task for own in results if isinstance(own, da.Array) for task in dict(own.dask).values())
+    tasks = (task for result in results if isinstance(result, da.Array) for task in dict(result.dask).values())
     modules = {getattr(getattr(getattr(task, "func", 0), "func", 0), "__module__", "") for task in tasks}
     return "numpy" if "spores_dask.tracing.whole" in modules else "dask"
 
@@ -464,9 +464,9 @@ def test_linear_algebra_and_questions_of_type_are_traced():
 
 def test_a_function_that_only_dask_arrays_can_run_keeps_their_meaning():
     traced, runs = counted(lambda X, v: ((X + 1) @ v).topk(2) / X.size + np.linalg.norm(X))
-    for own in (v, -v):
-        expected = np.sort((x + 1) @ own)[:-3:-1] / x.size + np.linalg.norm(x)
-        np.testing.assert_allclose(traced(scipy.sparse.csr_array(x), own).compute(), expected)
+    for vector in (v, -v):
+        expected = np.sort((x + 1) @ vector)[:-3:-1] / x.size + np.linalg.norm(x)
+        np.testing.assert_allclose(traced(scipy.sparse.csr_array(x), vector).compute(), expected)
     assert len(runs) == 1
 
 

@@ -79,9 +79,9 @@ def test_a_dask_frame_stock_dask_and_a_saved_model_give_the_same(tmp_path):
     stock = models.GLM("poisson", categorical=["code"], optimize=False).fit(TABLE, CLAIMS, offset=OFFSET)
     model.save(tmp_path / "model")
     shuffled = TABLE[TABLE.columns[::-1]].assign(band=TABLE.band.astype(int), code=TABLE.code.astype(float))
-    for own in (other, stock, models.load(tmp_path / "model")):
-        pd.testing.assert_frame_equal(own.summary(), model.summary(), atol=1e-6)
-        np.testing.assert_allclose(own.predict(shuffled, OFFSET), model.predict(TABLE, OFFSET), rtol=1e-6)
+    for variant in (other, stock, models.load(tmp_path / "model")):
+        pd.testing.assert_frame_equal(variant.summary(), model.summary(), atol=1e-6)
+        np.testing.assert_allclose(variant.predict(shuffled, OFFSET), model.predict(TABLE, OFFSET), rtol=1e-6)
     with pytest.raises(ValueError, match="missing values"):
         model.predict(TABLE.assign(region=[None, *TABLE.region[1:]]), OFFSET)
 
@@ -104,7 +104,7 @@ def test_the_lasso_reaches_its_minimum_on_columns_of_any_scale_and_mean():
     x = rng.normal(size=(40, 120)) * 10 ** rng.uniform(-2, 2, 120) + 5
     y = x[:, :5].sum(axis=1) + rng.normal(size=40)
     fits = models.GLM(alpha=1, l1_ratio=1).fit(x, y), linear_model.Lasso(tol=1e-10, max_iter=10**6).fit(x, y)
-    np.testing.assert_allclose(*(((own.predict(x) - y) ** 2).mean() / 2 + abs(own.coef_).sum() for own in fits), 1e-6)
+    np.testing.assert_allclose(*(((fit.predict(x) - y) ** 2).mean() / 2 + abs(fit.coef_).sum() for fit in fits), 1e-6)
     x = rng.normal(size=(60, 2))
     assert models.GLM(alpha="cv", l1_ratio=1, cv=2).fit(x * [1e6, 1], x.sum(axis=1)).coef_[1] > 0.9
 

@@ -35,9 +35,9 @@ def test_random_losses_agree_with_differences(seed):
 
 
 def test_every_row_of_the_table_has_the_derivative_that_differences_give():
-    own = ("where", "mask", "cast", "unless_empty", "round", "absorbing", "unless_absorbed")
+    special = ("where", "mask", "cast", "unless_empty", "round", "absorbing", "unless_absorbed")
     for name, row in FUNCTIONS.items():
-        for n, formula in enumerate(() if name in own else row.derivatives[: getattr(named(name), "nin", 2)]):
+        for n, formula in enumerate(() if name in special else row.derivatives[: getattr(named(name), "nin", 2)]):
             count, start = getattr(named(name), "nin", 2), 1.2 if name in ("arccosh", "special.zeta") else 0.13
             given = [np.linspace(start, start + 0.7, 5), np.linspace(0.9, 0.35, 5)][:count]
 

@@ -123,8 +123,8 @@ def test_every_benchmark_has_a_third_answer_that_needs_neither_side(operands, mo
     assert operands.scores.any()  # inputs are made first
     for module, function in ((Engine, "_build"), (cases, "compute"), (da.Array, "__matmul__"), (da.Array, "__mul__")):
         monkeypatch.delattr(module, function)
-    for value, own in zip(third_answer(CASES[name], operands), expected, strict=True):
-        np.testing.assert_allclose(value, own, rtol=1e-5, atol=1e-9 * np.abs(own).max())
+    for value, right in zip(third_answer(CASES[name], operands), expected, strict=True):
+        np.testing.assert_allclose(value, right, rtol=1e-5, atol=1e-9 * np.abs(right).max())
 
 
 def test_a_users_benchmark_may_use_dask_and_divide_absent_entries_by_zero(operands):
@@ -181,18 +181,18 @@ def test_a_peer_counts_with_its_fastest_settings_that_reach_the_objective(operan
 
     monkeypatch.setattr(peers, "_timed_peer", timed)
     model, data = CASES["MLR"].fit(operands)
-    assert fit_peers(model, *data, reaches=lambda own: own[1] <= 1e-4)["sklearn"].parts == (
+    assert fit_peers(model, *data, reaches=lambda parts: parts[1] <= 1e-4)["sklearn"].parts == (
         "lbfgs",
         1e-4,
         "float32",
         None,
     )
-    assert fit_peers(model, *data, reaches=lambda own: own[2] == "float64")["sklearn"].parts[:3] == (
+    assert fit_peers(model, *data, reaches=lambda parts: parts[2] == "float64")["sklearn"].parts[:3] == (
         "lbfgs",
         1e-2,
         "float64",
     )
-    assert fit_peers(model, *data, reaches=lambda own: False) == {}
+    assert fit_peers(model, *data, reaches=lambda parts: False) == {}
 
 
 def test_our_fit_does_not_count_if_it_stops_short_of_a_peers(operands):
@@ -204,7 +204,7 @@ def test_our_fit_does_not_count_if_it_stops_short_of_a_peers(operands):
 def test_the_summary_has_a_median_and_a_range_for_each_baseline():
     run = load_run(FORMATS / "bench-v2.json")
     row = run["rows"][0] | {"optimized": run["rows"][0]["optimized"] | {"seconds": [1.0]}}
-    run["rows"] = [row | {"speedup": own} for own in (0.5, 2, 1000, None)]
+    run["rows"] = [row | {"speedup": speedup} for speedup in (0.5, 2, 1000, None)]
     run["rows"][0]["peers"] = {"glum": 3.0, "sklearn": 7.0}
     stock, libraries = summary(run)
     assert "stock Dask: median 2.0x of 3, from 0.5x to 1000.0x, geometric mean 10.0x" in stock and "1 more" in stock
@@ -256,9 +256,9 @@ def test_large_sparse_results_are_compared_without_their_zeros():
     def huge(*cells):
         return [coo(np.array([[5, 7, 9][: len(cells)]] * 2), np.array(cells), (10**6, 10**6))]
 
-    assert [error_between(huge(4.0, 2.0), huge(4.0, *own)) for own in ([2.0, 0.0], [2.0, 1.0])] == [0, 0.25]
+    assert [error_between(huge(4.0, 2.0), huge(4.0, *values)) for values in ([2.0, 0.0], [2.0, 1.0])] == [0, 0.25]
     same, moved = (
-        distance(fingerprint(huge(4.0, 2.0)), fingerprint(huge(*own))) for own in ([4.0, 2.0, 0.0], [2.0, 4.0])
+        distance(fingerprint(huge(4.0, 2.0)), fingerprint(huge(*values))) for values in ([4.0, 2.0, 0.0], [2.0, 4.0])
     )
     assert same < 1e-12 and moved > 0.1
 

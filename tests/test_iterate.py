@@ -41,7 +41,7 @@ def last(states, count):
 
 def assert_as_in_numpy(name, count=3):
     step, state = STEPS[name]
-    given = [scipy.sparse.csr_array(own) if own is x else own for own in state]
+    given = [scipy.sparse.csr_array(value) if value is x else value for value in state]
     states = sd.iterate(step, given, (to_dask(x, (170, 150)), y))
     for found in itertools.islice(states, count):
         state = step(*state, x, y)

@@ -113,7 +113,7 @@ def test_the_form_is_chosen_with_its_cuts(client):
     random, (m, n) = np.random.default_rng(0), (200_000, 50_000)
     x = scipy.sparse.random_array((m, n), density=2e-5, rng=0)
     u, v, b = random.random((m, 64)), random.random((n, 8)), random.random((8, 64))
-    X, U, V, B = dask.persist(*(sd.asarray(own, (50_000, -1)) for own in (x, u, v, b)))
+    X, U, V, B = dask.persist(*(sd.asarray(array, (50_000, -1)) for array in (x, u, v, b)))
     loss = ((X != 0) * (U @ (V @ B).T - X) ** 2).sum()
     with dask.config.set({"spores.extraction": "greedy"}):
         without = sd.explain(loss)
@@ -239,7 +239,7 @@ def test_a_worker_that_joins_is_put_to_use(client):
     client.cluster.scale(3)
     client.wait_for_workers(3, 60)
     found = next(U for (U,) in loop if len(U.chunks[0]) == 3 or loop.iteration > 300)
-    assert len({worker for own in client.who_has(found).values() for worker in own}) == 3
+    assert len({worker for holders in client.who_has(found).values() for worker in holders}) == 3
     value = found.compute()
     with on_threads():
         np.testing.assert_allclose(value, last(power_steps(TALL), loop.iteration)[0].compute())
@@ -258,8 +258,8 @@ def test_large_factors_stay_on_the_workers_and_outlive_their_cluster(client, tmp
         np.testing.assert_allclose(other.predict(rows, [1, 2, 3, 4]), expected.predict(rows, [1, 2, 3, 4]))
         np.testing.assert_array_equal(other.recommend(rows, 999)[:, -9:] < 0, expected.recommend(rows, 999)[:, -9:] < 0)
 
-    for own in (model, models.load(tmp_path / "model")):
-        assert_same(own)
+    for fitted in (model, models.load(tmp_path / "model")):
+        assert_same(fitted)
     assert client.futures_of(model.dask_factors()[0]), "they were gathered"
     before, _ = model.dask_factors()
     client.cluster.close()

@@ -31,7 +31,7 @@ def written(text, rank, dtype="f8", chunks=(110, 40)):
     rng, x = np.random.default_rng(0), random_sparse((200, 100), 0.4)
     x[::7] = x[110:, 80:] = 0
     values = {"U": rng.random((200, rank)), "V": rng.random((100, rank)), "w": rng.random(200), "v": rng.random(100)}
-    arrays = {name: to_dask(own.astype(dtype), {0: 70, -1: -1}, "numpy") for name, own in values.items()}
+    arrays = {name: to_dask(array.astype(dtype), {0: 70, -1: -1}, "numpy") for name, array in values.items()}
     array = eval(text, {"np": da, "X": to_dask(x.astype(dtype), chunks), **arrays})
     return array, eval(text, {"np": np, "X": x, **values})
 

@@ -102,7 +102,7 @@ def test_the_callback_the_bar_and_the_warning(method, status, capsys):
     seen = []
     with pytest.warns(ConvergenceWarning, match="max_iter") if status == 1 else nullcontext():
         result = sd.minimize(logistic, START, (x, y), method, max_iter=2, callback=callback, verbose=True)
-    assert (result.status, result.success, [own.fun for own in seen]) == (status, False, list(result.loss_history))
+    assert (result.status, result.success, [step.fun for step in seen]) == (status, False, list(result.loss_history))
     assert (seen[-1].x["w"] == result.x["w"]).all() and "loss=" in capsys.readouterr().err
 
 

@@ -38,8 +38,8 @@ two, weights = classes == "a", rng.random(300) + 0.2
 TIGHT = {"tol": 1e-12, "max_iter": 10_000}
 
 
-def close(ours, theirs):
-    parameters = [np.append(model.coef_, model.intercept_) for model in (ours, theirs)]
+def close(found, reference):
+    parameters = [np.append(model.coef_, model.intercept_) for model in (found, reference)]
     return np.abs(parameters[0] - parameters[1]).max() < 0.005 * np.abs(parameters[1]).max()
 
 
@@ -98,9 +98,9 @@ def test_unscaled_columns_converge():
 def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kind, options, y, tmp_path, monkeypatch):
     data = to_dask(x, (100, 6))
     model, baseline = (kind(max_iter=3, tol=0, optimize=optimize, **options) for optimize in (True, False))
-    ours, stock = (_steps_of_a_fit(own, data, y, monkeypatch) for own in (model, baseline))
-    assert stock.keys() == ours.keys() and ours
-    assert all(seen == {True} for seen in ours.values()), f"a step was left to stock Dask: {ours}"
+    optimized, stock = (_steps_of_a_fit(estimator, data, y, monkeypatch) for estimator in (model, baseline))
+    assert stock.keys() == optimized.keys() and optimized
+    assert all(seen == {True} for seen in optimized.values()), f"a step was left to stock Dask: {optimized}"
     assert all(seen == {False} for seen in stock.values()), f"a step of the baseline was optimized: {stock}"
     np.testing.assert_allclose(model.loss_history_, baseline.loss_history_, rtol=1e-5)
     assert model.n_iter_ == 3 and (np.diff(model.loss_history_) <= 1e-12).all()
@@ -218,7 +218,7 @@ def test_a_model_of_format_version_1_opens():
 
 def test_models_of_format_version_2_open():
     recommender, glm = (
-        models.load(Path(__file__).parent / "formats" / f"{own}-v2.npz") for own in ("recommender", "glm")
+        models.load(Path(__file__).parent / "formats" / f"{name}-v2.npz") for name in ("recommender", "glm")
     )
     assert recommender.recommend("ann", 1).item.tolist() == [30] and recommender.predict("bob", 30) > 4
     assert glm.summary().index.tolist() == ["intercept", "area[south]"]
@@ -292,12 +292,12 @@ def test_many_recommendations_come_from_a_plan():
         (models.GLM("poisson", alpha=0.01), counts, "coef_", "f8"),
         (models.MLR(tol=1e-10), classes, "coef_", "f8"),
     ],
-    ids=lambda own: type(own).__name__ if hasattr(own, "fit") else "",
+    ids=lambda value: type(value).__name__ if hasattr(value, "fit") else "",
 )
 def test_float32_gives_the_fit_of_float64(model, y, fitted, dtype, tmp_path):
     with mock.patch.object(lowering, "narrowed", wraps=lowering.narrowed) as narrowed:
         clone(model).set_params(dtype=np.float32).fit(X, y).save(tmp_path / "model")
-    found, expected = (getattr(own, fitted) for own in (models.load(tmp_path / "model"), clone(model).fit(X, y)))
+    found, expected = (getattr(fit, fitted) for fit in (models.load(tmp_path / "model"), clone(model).fit(X, y)))
     assert narrowed.called and found.dtype == dtype and not np.array_equal(found, expected)
     np.testing.assert_allclose(found, expected, atol=2e-4 * abs(expected).max())
     with pytest.raises(ValueError, match="dtype must be float32 or float64"):

@@ -40,7 +40,7 @@ PASSES = {
     "kernel": lambda: kernel.write_kernel(
         (Stage(1, (0,), (3,), OPS),), dict.fromkeys((0, 1), Buffer((3,), "float64", False)), [1]
     ),
-    "NumPy": lambda: vectorized.evaluate(OPS, (0,), lambda _: vectorized.Labelled(np.ones(3), (0,))),
+    "NumPy": lambda: vectorized.evaluate(OPS, (0,), lambda _: vectorized.LabelledArray(np.ones(3), (0,))),
 }
 
 
@@ -130,8 +130,8 @@ def test_a_rewrite_applies_and_keeps_the_value(name):
     array = eval(EXAMPLES[name], {"np": da, **arrays})
     (lifted,) = lift(array.dask, [array.name], (), {}).parts
     plain, rewritten = (
-        Rewriter(lifted.program, lifted.inputs, name in rewrites.ALWAYS).run(*own).program
-        for own in ([], [(rewrites.ALWAYS | rewrites.PREPARE)[name]])
+        Rewriter(lifted.program, lifted.inputs, name in rewrites.ALWAYS).run(*rules).program
+        for rules in ([], [(rewrites.ALWAYS | rewrites.PREPARE)[name]])
     )
     assert rewritten != plain
     leaves = [next(values[key] for key in arrays if arrays[key].name == leaf) for leaf in lifted.leaves]

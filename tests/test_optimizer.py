@@ -31,8 +31,8 @@ def operands():
     for seed, name in enumerate("XW"):
         values[name] = random_sparse((60, 45), 0.015, seed)
         arrays[name] = to_dask(values[name], ((25, 5, 30), (20, 25)))
-    for own in (values, arrays):
-        own["M"] = own["U"] @ own["V"].T
+    for namespace in (values, arrays):
+        namespace["M"] = namespace["U"] @ namespace["V"].T
     return values, arrays
 
 

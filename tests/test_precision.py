@@ -101,7 +101,7 @@ def test_what_is_written_in_float64_stays_so(expression):
 def test_products_are_float32(text, single):
     rng = np.random.default_rng(0)
     values = {"X": random_sparse((150, 120), 0.03), "U": rng.random((150, 21)), "V": rng.random((120, 21))}
-    array = eval(text, {"np": da, **arrays_of({name: own.astype("f4") for name, own in values.items()})})
+    array = eval(text, {"np": da, **arrays_of({name: array.astype("f4") for name, array in values.items()})})
     expected = eval(text, {"np": np, **values})
     assert products_of(array) == {"float32"}
     np.testing.assert_allclose(optimized(array)[0], expected, rtol=1e-5, atol=1e-5)
@@ -113,7 +113,7 @@ def test_long_sums_keep_their_digits(text, single):
     values = {"X": np.ones((200_000, 2), "f4"), "U": np.full((200_000, 2), 0.1, "f4")}
     arrays = arrays_of(values, -1) | {"Y": to_dask(values["X"].T, -1)}
     array = eval(text.replace("X.T.copy()", "Y"), arrays)
-    expected = eval(text, {name: own.astype(float) for name, own in values.items()})
+    expected = eval(text, {name: array.astype(float) for name, array in values.items()})
     np.testing.assert_allclose(optimized(array)[0], expected, rtol=2e-5)
 
 

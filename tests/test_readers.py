@@ -169,12 +169,12 @@ def test_a_large_file_is_read_in_pieces_into_balanced_chunks(tmp_path, monkeypat
 def test_public_data_reads_as_scipy_and_scikit_learn_read_it(shared_data):
     for path in (*shared_data.glob("*.mtx.gz"), *shared_data.glob("mtx/*.mtx")):
         if "complex" not in path.name:
-            ours, theirs = sd.read_matrix(path).compute(), scipy.io.mmread(path)
-            ours = ours.tocsr() if isinstance(ours, sparse.COO) else ours
-            assert (ours.dtype, abs(ours - theirs).max()) == (theirs.dtype, 0), path.name
+            found, expected = sd.read_matrix(path).compute(), scipy.io.mmread(path)
+            found = found.tocsr() if isinstance(found, sparse.COO) else found
+            assert (found.dtype, abs(found - expected).max()) == (expected.dtype, 0), path.name
     for path in shared_data.glob("*.svm.gz"):
-        (X, y), theirs = sd.read_svmlight(path), load_svmlight_file(path)
-        assert (X.compute().tocsr() != theirs[0]).nnz == 0 and (y == theirs[1]).all(), path.name
+        (X, y), expected = sd.read_svmlight(path), load_svmlight_file(path)
+        assert (X.compute().tocsr() != expected[0]).nnz == 0 and (y == expected[1]).all(), path.name
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from .helpers import Ran
 def tastes(users=240, items=60):
     """Three groups of users, each of which mostly rates, and likes, its own third of the items."""
     rng = np.random.default_rng(0)
-    own = np.arange(users)[:, None] % 3 == np.arange(items) % 3
-    user, item = np.nonzero(rng.random(own.shape) < np.where(own, 0.6, 0.08))
-    rating = 2.0 * own[user, item] - 1 + rng.normal(0, 0.3, items)[item] + rng.normal(0, 0.2, len(user))
+    liked = np.arange(users)[:, None] % 3 == np.arange(items) % 3
+    user, item = np.nonzero(rng.random(liked.shape) < np.where(liked, 0.6, 0.08))
+    rating = 2.0 * liked[user, item] - 1 + rng.normal(0, 0.3, items)[item] + rng.normal(0, 0.2, len(user))
     table = pd.DataFrame({"user": 1000 + 7 * user, "item": [f"film {n}" for n in item], "rating": rating.round(1)})
     return table.assign(timestamp=rng.permutation(len(table)))
 
@@ -33,7 +33,7 @@ PAIRS = ["user", "item"]
 
 
 def group(items):
-    return {int(own.split()[1]) % 3 for own in items}
+    return {int(item.split()[1]) % 3 for item in items}
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +63,12 @@ def test_ratings_may_be_on_any_scale_and_zero_is_one(explicit):
 
 def test_metrics_agree_with_dense_ones(implicit, explicit):
     users, items = np.unique(TEST.user), implicit.item_ids_.tolist()
-    held, seen = (pd.crosstab(own.user, own.item).reindex(index=users, columns=items) > 0 for own in (TEST, TRAIN))
-    scores = np.where(seen, -9, [implicit.predict(own, items) for own in users])
+    held, seen = (pd.crosstab(part.user, part.item).reindex(index=users, columns=items) > 0 for part in (TEST, TRAIN))
+    scores = np.where(seen, -9, [implicit.predict(user, items) for user in users])
     found = np.take_along_axis(held.to_numpy(), np.argsort(-scores)[:, :5], 1).sum(axis=1)
     measures = evaluation.ndcg_at, evaluation.precision_at, evaluation.recall_at
     np.testing.assert_allclose(
-        [own(implicit, TEST[PAIRS], 5) for own in measures],
+        [measure(implicit, TEST[PAIRS], 5) for measure in measures],
         [ndcg_score(held, scores, k=5), found.mean() / 5, (found / held.sum(axis=1)).mean()],
     )
     errors = explicit.predict(TEST.user, TEST.item) - TEST.rating
@@ -76,13 +76,13 @@ def test_metrics_agree_with_dense_ones(implicit, explicit):
 
 
 def test_requests(implicit):
-    own = set(TRAIN.item[TRAIN.user == 1007])
+    seen = set(TRAIN.item[TRAIN.user == 1007])
     found = implicit.recommend(1007, 4)
-    assert list(found) == ["user", "item", "score"] and group(found.item) == {1} and not own & set(found.item)
+    assert list(found) == ["user", "item", "score"] and group(found.item) == {1} and not seen & set(found.item)
     np.testing.assert_allclose(found.score, np.sort(implicit.predict(1007, found.item))[::-1])
-    assert own <= set(implicit.recommend("1007", 20, keep_seen=True).item) | {n for n in own if group([n]) != {1}}
+    assert seen <= set(implicit.recommend("1007", 20, keep_seen=True).item) | {n for n in seen if group([n]) != {1}}
     assert implicit.recommend(1007, 3, block=found.item[:1]).item.tolist() == found.item[1:].tolist()
-    assert implicit.recommend(1007, allow=[found.item[3], *own]).item.tolist() == [found.item[3]]
+    assert implicit.recommend(1007, allow=[found.item[3], *seen]).item.tolist() == [found.item[3]]
     counts = TRAIN.item.value_counts()
     assert counts[implicit.recommend("nobody", 5).item].tolist() == counts[:5].tolist()
     assert group(implicit.recommend("new", 5, ratings={"film 2": 1, "film 5": 1, "film 8": 1}).item) == {2}
@@ -119,9 +119,9 @@ def test_an_update_learns_new_users_and_items(implicit):
 
 def test_stock_dask_and_a_search(explicit):
     given = {"reg": explicit.reg_, "bias_reg": explicit.bias_reg_, "max_iter": 2}
-    ours, stock = (models.Recommender("explicit", 3, optimize=own, **given).fit(TRAIN) for own in (True, False))
-    np.testing.assert_allclose(ours.predict(TEST.user, TEST.item), stock.predict(TEST.user, TEST.item), atol=1e-8)
-    search = GridSearchCV(ours.set_params(max_iter=6), {"reg": [1e3, 2]}, cv=KFold(2, shuffle=True, random_state=0))
+    model, stock = (models.Recommender("explicit", 3, optimize=optimize, **given).fit(TRAIN) for optimize in (True, False))
+    np.testing.assert_allclose(model.predict(TEST.user, TEST.item), stock.predict(TEST.user, TEST.item), atol=1e-8)
+    search = GridSearchCV(model.set_params(max_iter=6), {"reg": [1e3, 2]}, cv=KFold(2, shuffle=True, random_state=0))
     assert search.fit(TRAIN).best_params_ == {"reg": 2}
 
 
@@ -150,7 +150,7 @@ def test_a_split_is_a_partition_whatever_the_chunks(by):
     assert by == "entry" or (abs(test.user.value_counts() - TABLE.user.value_counts() / 4) < 1).all()
     whole = sd.read_matrix(TABLE)
     (train, test), again = evaluation.split(whole, 0.25, by), evaluation.split(whole.rechunk(25), 0.25, by)[1]
-    train, test, again, whole = (own.compute() for own in (train, test, again, whole))
+    train, test, again, whole = (part.compute() for part in (train, test, again, whole))
     assert train.nnz + test.nnz == whole.nnz and not (train + test != whole).any() and not (again != test).any()
 
 
@@ -170,12 +170,12 @@ def test_a_mistake_is_named(mistake, cause):
 
 
 def test_later_entries_have_to_line_up_with_the_fit(explicit):
-    for call in (explicit.update, explicit.score, lambda own: explicit.recommend(ratings=own)):
+    for call in (explicit.update, explicit.score, lambda ratings: explicit.recommend(ratings=ratings)):
         with pytest.raises(ValueError, match="no ratings"):
             call(TEST[PAIRS])
         with pytest.raises(ValueError, match="A matrix has positions"):
             call(sd.read_matrix(TEST))
-    train, test = (own.iloc[:, :3].set_axis(list("abc"), axis=1) for own in (TRAIN, TEST))
+    train, test = (table.iloc[:, :3].set_axis(list("abc"), axis=1) for table in (TRAIN, TEST))
     model = models.Recommender("explicit", 0, bias_reg=1).fit(train)
     assert model.score(test[list("bca")]) == model.score(test)
     np.testing.assert_array_equal(model.predict(test[list("ba")]), model.predict(test.a, test.b))

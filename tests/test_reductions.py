@@ -124,9 +124,9 @@ def test_narrow_products_are_what_dask_gives(dtype, chunks):
                 "D": to_dask(x[::-1], chunks, "numpy"),
             },
         )
-        ours = eval(text, {"np": da, "X": to_dask(x, chunks), "D": to_dask(x[::-1], chunks, "numpy")})
+        lazy = eval(text, {"np": da, "X": to_dask(x, chunks), "D": to_dask(x[::-1], chunks, "numpy")})
         with as_if_large():
-            np.testing.assert_array_equal(optimized(ours)[0], stock.compute(), strict=True, err_msg=text)
+            np.testing.assert_array_equal(optimized(lazy)[0], stock.compute(), strict=True, err_msg=text)
 
 
 @pytest.fixture(scope="module")

@@ -29,17 +29,17 @@ def test_public_names_take_the_same_arguments():
     for name, old in recorded("signatures").items():
         assert name in current
         if old is not None:
-            new, positional = current[name], [own for own in old if own[1] in POSITIONAL]
-            assert new[: len(positional)] == positional and all(own in new for own in old), name
-            added = [own for own in new if own not in old]
+            new, positional = current[name], [parameter for parameter in old if parameter[1] in POSITIONAL]
+            assert new[: len(positional)] == positional and all(parameter in new for parameter in old), name
+            added = [parameter for parameter in new if parameter not in old]
             assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name
 
 
 def test_a_plan_has_its_attributes():
     X = sd.asarray(now.X)
     plan = sd.explain(X.T @ (X @ np.ones(4)))
-    own = "cost_before cost_after before after left_to_dask expanded tasks bytes_moved task_bytes planning_seconds"
-    for value, names in ((plan, own), (plan.stages[0], "formula method shape density seconds")):
+    fields = "cost_before cost_after before after left_to_dask expanded tasks bytes_moved task_bytes planning_seconds"
+    for value, names in ((plan, fields), (plan.stages[0], "formula method shape density seconds")):
         assert not [name for name in names.split() if not hasattr(value, name)]
 
 

@@ -49,8 +49,8 @@ def written(text, module, values):
 
 
 def arrays(kind="coo"):
-    made = {name: to_dask(own, 100, kind if name in "XA" else "numpy") for name, own in VALUES.items()}
-    return {name: sd.asarray(own) if name in "XA" else own for name, own in made.items()}
+    made = {name: to_dask(value, 100, kind if name in "XA" else "numpy") for name, value in VALUES.items()}
+    return {name: sd.asarray(array) if name in "XA" else array for name, array in made.items()}
 
 
 def check(text, kind="coo"):
@@ -75,7 +75,7 @@ P[y.argmax()]; (X*np.arange(240))[rows,3:70:2]; (E@V)[::-1]; (X@V)[z]; np.where(
 
 
 def listed(text):
-    return [own.strip() for own in text.replace("\n", ";").split(";")]
+    return [part.strip() for part in text.replace("\n", ";").split(";")]
 
 
 @pytest.mark.parametrize("text", listed(SELECTIONS))
@@ -161,7 +161,7 @@ def test_small_solves_are_stages_of_the_plan(text):
 def test_factorizations_agree_with_scipy(chunks):
     a, b = _rng.random((6, 6)), _rng.random((6, 4))
     a[:2, :2], positive = 0, a @ a.T + np.eye(6)  # Dask's own lu does not pivot across blocks, and fails here
-    A, B, P = (da.from_array(own, chunks) for own in (a, b, positive))
+    A, B, P = (da.from_array(matrix, chunks) for matrix in (a, b, positive))
     assert_optimized(da.linalg.solve(A, B), np.linalg.solve(a, b))
     assert_optimized(da.linalg.solve(P, B[:, 0], assume_a="pos"), np.linalg.solve(positive, b[:, 0]))
     for lower in (True, False):

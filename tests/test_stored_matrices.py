@@ -211,8 +211,8 @@ def test_every_h5ad_that_anndata_reads(tmp_path, form):
     X, cells, genes = sd.read_triplets(path)
     np.testing.assert_array_equal(dense(X.compute()), values)
     if form is not big_endian:  # which SciPy refuses
-        theirs = anndata.read_h5ad(path)
-        assert (cells.tolist(), genes.tolist()) == (list(theirs.obs_names), list(theirs.var_names))
+        expected = anndata.read_h5ad(path)
+        assert (cells.tolist(), genes.tolist()) == (list(expected.obs_names), list(expected.var_names))
 
 
 def test_an_h5ad_without_x_gives_its_only_layer(tmp_path):
@@ -267,8 +267,8 @@ def test_scanpy_works_on_what_we_read(tmp_path, form):
     counts = np.random.default_rng(0).poisson(1, (30, 8)).astype("float32")
     anndata.AnnData(form(counts)).write_h5ad(tmp_path / "cells.h5ad")
     np.testing.assert_allclose(steps(sd.read_matrix(tmp_path / "cells.h5ad", (10, -1))), steps(counts), atol=1e-4)
-    theirs = to_dask(counts, 10)
-    assert anndata.AnnData(theirs).X is theirs
+    array = to_dask(counts, 10)
+    assert anndata.AnnData(array).X is array
 
 
 def test_anndata_may_be_imported_after_the_reading(tmp_path):

@@ -32,7 +32,7 @@ def calibrate() -> dict[str, float]:
         keys = [(f"calibrate-{uuid.uuid4().hex}", n) for n in range(count)]
         needs = [[TaskRef(keys[n - 1])] if chained and n else [] for n in range(count)]
         get(
-            {key: Task(key, int, *own) for key, own in zip(keys, needs, strict=True)},
+            {key: Task(key, int, *refs) for key, refs in zip(keys, needs, strict=True)},
             keys[-1:] if chained else keys,
         )
 

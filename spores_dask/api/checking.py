@@ -31,7 +31,8 @@ _TOLERANCES = {"float32": 1e-4, "float64": 1e-8}
 
 
 class Check(NamedTuple):
-    """True if all agree. `errors` has each planned array's largest difference, relative to its largest value."""
+    """The result of `check`, which is true if all arrays agree. `errors` has each planned array's largest difference,
+    relative to its largest value."""
 
     agrees: bool
     errors: tuple[float, ...]
@@ -63,11 +64,11 @@ def check_if_asked(rewriting: Rewriting) -> None:
 
 
 def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
-    """From the first chunk of each input, the same positions along axes of the same size. They are those of
+    """A corner of the first chunk of each input, with the same positions along axes of the same size. They are those of
     the first stored entries, since a corner of a sparse matrix is usually empty."""
     inputs = part.lifted.inputs
     keys = [
-        (name, *leaf.chunk_index(tuple(next(n for n, size in enumerate(own) if size) for own in leaf.chunks)))
+        (name, *leaf.chunk_index(tuple(next(n for n, size in enumerate(sizes) if size) for sizes in leaf.chunks)))
         for name, leaf in zip(part.lifted.leaves, inputs, strict=True)
     ]
     get = dask.base.get_scheduler() or dask.threaded.get
@@ -83,7 +84,7 @@ def _corners(graph: HighLevelGraph, part: Part) -> list[np.ndarray]:
             )
     # Where the first chunk is too short, its positions are taken again.
     distinct = {n: list(dict.fromkeys(p for p in (*stored[n], *range(CORNER)) if p < reach[n])) for n in reach}
-    picked = {n: np.resize(sorted(own[:CORNER]), min(n, CORNER)) for n, own in distinct.items()}
+    picked = {n: np.resize(sorted(indices[:CORNER]), min(n, CORNER)) for n, indices in distinct.items()}
     corners: list[np.ndarray] = []
     for chunk, leaf in zip(chunks, inputs, strict=True):
         for axis, size in zip(leaf.axes, leaf.shape, strict=True):

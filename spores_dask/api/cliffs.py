@@ -8,7 +8,7 @@ from dask.utils import format_bytes, format_time, key_split
 from ..bind.parts import Part
 from ..cost.machine import Machine
 from ..cost.stock import leftover_seconds
-from ..lift.leftovers import Leftover, Size
+from ..lift.leftovers import ArraySize, Leftover
 from ..lift.lifting import Lifting
 from ..report.stages import further_inputs, summarize
 
@@ -17,7 +17,7 @@ _FAR = 100  # times the inputs
 _INSTEAD = "First select from it, or reduce it, as with `sum`, `max`, `topk` or `@`: that is planned without making it."
 
 
-def cliffs(lifting: Lifting, parts: Sequence[Part], machine: Machine, gathered: Sequence[Size]) -> Iterator[str]:
+def cliffs(lifting: Lifting, parts: Sequence[Part], machine: Machine, gathered: Sequence[ArraySize]) -> Iterator[str]:
     """A message for each. `gathered` are the results that are about to be brought together."""
     memory = 2 * machine.task_memory * machine.threads / max(1, machine.workers)  # of one process
     data = [step.made for step in lifting.leftovers if not step.reads]
@@ -40,7 +40,7 @@ def cliffs(lifting: Lifting, parts: Sequence[Part], machine: Machine, gathered: 
         yield from _of_plan(part)
 
 
-def _is_impossible(size: Size, memory: float) -> bool:
+def _is_impossible(size: ArraySize, memory: float) -> bool:
     return not size.sparse and len(size.shape) > 1 and size.chunk_bytes > memory
 
 
@@ -73,7 +73,7 @@ def _of_plan(part: Part) -> Iterator[str]:
         )
 
 
-def _called(size: Size) -> str:
+def _called(size: ArraySize) -> str:
     return f"{' x '.join('?' if n is None else f'{n:,}' for n in size.shape)} cells (from `{key_split(size.name)}`)"
 
 

@@ -117,7 +117,8 @@ def _optimized(
 
 
 def _in_order(run: Callable[..., Any], collections: list[Any], options: dict[str, Any]) -> list[Any]:
-    """Dask returns mixed collections grouped by kind, so they are handed to it grouped already."""
+    """Applies Dask's function to the collections, and keeps their order. Dask returns mixed collections grouped by
+    kind, so they are handed to it grouped already."""
     kinds = [getattr(collection, "__dask_optimize__", None) for collection in collections]
     order = sorted(range(len(collections)), key=lambda at: kinds.index(kinds[at]))
     nbytes = sum(bytes_on_purpose(collection.dask) for collection in collections if isinstance(collection, Array))

@@ -40,7 +40,7 @@ def enabled() -> Iterator[None]:
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Stock Dask in this thread, whatever is enabled."""
+    """Uses stock Dask in this thread, whatever is enabled."""
     token = _suspended.set(True)
     try:
         yield
@@ -49,10 +49,10 @@ def suspended() -> Iterator[None]:
 
 
 def _is_on(collections: Iterable[Any]) -> bool:
-    """Stock Dask cannot compute a gradient."""
+    """Whether these collections are to be optimized. Stock Dask cannot compute a gradient."""
     if _suspended.get():
         return False
-    graphs = (getattr(own.dask, "layers", ()) for own in collections if isinstance(own, Array))
+    graphs = (getattr(array.dask, "layers", ()) for array in collections if isinstance(array, Array))
     return _open_blocks > 0 or bool(dask.config.get("spores.enabled", False)) or any(map(has_variables, graphs))
 
 

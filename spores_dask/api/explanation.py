@@ -51,7 +51,7 @@ def check(*arrays: Array) -> Check:
 
 
 def equivalent(a: Any, b: Any) -> bool:
-    """Are two expressions equal, over the real numbers, for all values of the arrays that they start from?
+    """Whether two expressions are equal, over the real numbers, for all values of the arrays that they start from.
 
     Decided by their canonical forms, and never by sampling. Other elementwise functions than sums,
     products and whole powers are compared by name and by their canonical arguments. Raises a

@@ -32,9 +32,9 @@ class Computed(Facts):
         if not _can_wait():
             return {}
         blocks = [_array(layers, name).to_delayed(optimize_graph=False) for name in names]
-        shapes = self._compute(*([dask.delayed(attrgetter("shape"))(block) for block in own.flat] for own in blocks))
+        shapes = self._compute(*([dask.delayed(attrgetter("shape"))(block) for block in grid.flat] for grid in blocks))
         return {
-            name: _chunks(np.reshape(own, (*layers.grid(name), -1))) for name, own in zip(names, shapes, strict=True)
+            name: _chunks(np.reshape(dims, (*layers.grid(name), -1))) for name, dims in zip(names, shapes, strict=True)
         }
 
     def fill_value(self, layers: Layers, name: str) -> Any:
@@ -50,11 +50,11 @@ def _can_wait() -> bool:
 
 def _array(layers: Layers, name: str) -> Any:
     notes, graph = declaration(layers.layers[name]), HighLevelGraph(layers.layers, layers.dependencies)
-    chunks: Any = tuple(own or (np.nan,) * n for own, n in zip(layers.sizes(name), layers.grid(name), strict=True))
+    chunks: Any = tuple(sizes or (np.nan,) * n for sizes, n in zip(layers.sizes(name), layers.grid(name), strict=True))
     return unchecked_array(graph.cull_layers([name]), name, chunks, np.empty((0,) * len(chunks), notes["dtype"]))
 
 
 def _chunks(shapes: np.ndarray) -> Chunks:
-    """From the shape of each block."""
+    """An array's chunks, from the shape of each block."""
     along = (np.moveaxis(shapes[..., axis], axis, 0) for axis in range(shapes.ndim - 1))
-    return tuple(tuple(own.reshape(len(own), -1)[:, 0].tolist()) for own in along)
+    return tuple(tuple(sizes.reshape(len(sizes), -1)[:, 0].tolist()) for sizes in along)

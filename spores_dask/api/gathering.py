@@ -21,7 +21,7 @@ def are_planned(collections: Sequence[Any]) -> bool:
 
 
 def _is_planned(array: Array) -> bool:
-    """Is each of its layers ours, or data?"""
+    """Whether each of the array's layers is ours, or data."""
     graph = array.dask
     return array.name.startswith("spores-") and all(
         isinstance(layer, MaterializedLayer)
@@ -41,12 +41,13 @@ def gather(arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool 
     allocating = [key for key in graph if key[0].startswith("spores-allocate-")] if is_local else []
     with allowing(0 if is_local else sum(bytes_on_purpose(array.dask) for array in arrays)):
         allocated, *results = get(graph, [allocating, *(array.__dask_keys__() for array in arrays)], **options)
-    unclaimed = {id(array.base) for own in allocated for array in own.values()}
+    unclaimed = {id(array.base) for by_name in allocated for array in by_name.values()}
     return [_joined(array, blocks, unclaimed) for array, blocks in zip(arrays, results, strict=True)]
 
 
 def _joined(array: Array, blocks: Any, unclaimed: set[int]) -> Any:
-    """The caller may change the result. So memory is copied unless this call made it, for this result alone."""
+    """The whole array that the blocks make. The caller may change the result. So memory is copied unless this call made
+    it, for this result alone."""
     blocks = _as_lists(blocks)
     whole = rejoined(zip(flatten(blocks), chunk_boxes(array.chunks), strict=True), array.shape)
     if whole is None or (memory := id(whole.base if isinstance(whole.base, np.ndarray) else whole)) not in unclaimed:

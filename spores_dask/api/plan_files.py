@@ -47,7 +47,8 @@ def _path(problem: Problem) -> Path | None:
 
 @cache
 def _code_digest() -> bytes | None:
-    """None if the source on disk may not be the code that runs."""
+    """A digest of our source and of the libraries' versions, or None if the source on disk may not be the code that
+    runs."""
     versions = VERSION, sys.version, target(), *map(importlib.metadata.version, _LIBRARIES)
     digest, paths = hashlib.sha256(repr(versions).encode()), sorted([*_SOURCE.rglob("*.py"), *_SOURCE.rglob("*.egg")])
     for path in paths:
@@ -74,7 +75,7 @@ def _load(path: Path) -> Lowered | None:
 
 
 def _save(path: Path, lowered: Lowered, limit: int) -> None:
-    """Of two writers, each renames a whole file into place."""
+    """Writes a plan to its file. Of two writers, each renames a whole file into place."""
     with suppress(OSError, TypeError):
         contents = zlib.compress(records.dumps(lowered), level=1)
         if _DIGEST_BYTES + len(contents) <= limit:

@@ -24,14 +24,14 @@ _Kind = tuple[Callable[[Any], Iterable[Any]], Callable[[list[Any]], Any]]  # fro
 _KINDS: dict[type, _Kind] = {
     tuple: (iter, tuple),
     list: (iter, list),
-    frozenset: (lambda own: sorted(own, key=repr), frozenset),
-    set: (lambda own: sorted(own, key=repr), set),
-    dict: (lambda own: chain.from_iterable(own.items()), lambda parts: dict(zip(parts[::2], parts[1::2], strict=True))),
-    range: (lambda own: (own.start, own.stop, own.step), lambda parts: range(*parts)),
-    bytes: (lambda own: [own.hex()], lambda parts: bytes.fromhex(*parts)),
+    frozenset: (lambda members: sorted(members, key=repr), frozenset),
+    set: (lambda members: sorted(members, key=repr), set),
+    dict: (lambda mapping: chain.from_iterable(mapping.items()), lambda parts: dict(zip(parts[::2], parts[1::2], strict=True))),
+    range: (lambda span: (span.start, span.stop, span.step), lambda parts: range(*parts)),
+    bytes: (lambda data: [data.hex()], lambda parts: bytes.fromhex(*parts)),
     Fraction: (Fraction.as_integer_ratio, lambda parts: Fraction(*parts)),
-    Packed: (lambda own: [own.job], lambda parts: Packed(*parts)),
-    np.generic: (lambda own: (own.tobytes(), own.dtype.str), lambda parts: np.frombuffer(parts[0], parts[1])[0]),
+    Packed: (lambda packed: [packed.job], lambda parts: Packed(*parts)),
+    np.generic: (lambda scalar: (scalar.tobytes(), scalar.dtype.str), lambda parts: np.frombuffer(parts[0], parts[1])[0]),
 }
 
 
@@ -41,19 +41,19 @@ def dumps(value: Any) -> bytes:
     positions: dict[Any, int] = {}
     seen: dict[int, tuple[int, Any]] = {}  # each object is kept, so that no other gets its id
 
-    def position(own: Any) -> int:
-        if (known := seen.get(id(own))) is not None:
+    def position(value: Any) -> int:
+        if (known := seen.get(id(value))) is not None:
             return known[0]
-        kind: type = type(own)
+        kind: type = type(value)
         key: Hashable
         if kind in _ATOMS:
-            record, key = own, repr(own)  # which tells 1 from 1.0 and True, and 0.0 from -0.0
+            record, key = value, repr(value)  # which tells 1 from 1.0 and True, and 0.0 from -0.0
         else:
             name, parts = _described(kind)
-            record = key = (name, *map(position, parts(own)))
+            record = key = (name, *map(position, parts(value)))
         if (at := positions.setdefault(key, len(records))) == len(records):
             records.append(record)
-        seen[id(own)] = at, own
+        seen[id(value)] = at, value
         return at
 
     position(value)
@@ -87,9 +87,9 @@ def _described(kind: type) -> tuple[str, Callable[[Any], Iterable[Any]]]:
 
 @cache
 def _maker(name: str) -> Callable[[list[Any]], Any]:
-    module, _, own = name.rpartition(":")
+    module, _, attribute = name.rpartition(":")
     if not module:
         return {kind.__name__: make for kind, (_, make) in _KINDS.items()}[name]
-    if not _is_ours(kind := getattr(sys.modules[f"{_PACKAGE}.{module}"], own)):
+    if not _is_ours(kind := getattr(sys.modules[f"{_PACKAGE}.{module}"], attribute)):
         raise ValueError(f"{name} is not one of our named tuples")
     return kind._make

@@ -39,7 +39,7 @@ _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock(), info=True)
 def solve(problem: Problem) -> Lowered:
-    return kept_or_made(problem, lambda own: lower(plan(own)))
+    return kept_or_made(problem, lambda posed: lower(plan(posed)))
 
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock())
@@ -162,7 +162,7 @@ class Rewriting:
     def _solve(self, lifted: Lifted) -> Part:
         problem, dense = self._problem(lifted), not any(leaf.sparse for leaf in lifted.stock[1])
         # Dask's own gather answers an index that is out of range with some other item.
-        gathers = any(isinstance(own, IndexArray) and own.of.layer for own in lifted.derived.values())
+        gathers = any(isinstance(index, IndexArray) and index.of.layer for index in lifted.derived.values())
         optional = dense and self.settings.dense == "auto" and not (gathers or lifted.has_gradient)
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")

@@ -19,7 +19,7 @@ def error_between(values: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def fingerprint(values: Sequence[Any]) -> list[dict[str, Any]]:
-    """For each result its shape, its largest magnitude, and weighted sums that a change in any cell moves."""
+    """A summary of each result: its shape, its largest magnitude, and weighted sums that a change in any cell moves."""
     prints = []
     for value in values:
         if _stays_sparse(value):
@@ -38,8 +38,8 @@ def fingerprint(values: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def distance(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> float:
-    """About the relative difference between the results that have these fingerprints."""
-    if [own["shape"] for own in old] != [own["shape"] for own in new]:
+    """The approximate relative difference between the results that have these fingerprints."""
+    if [answer["shape"] for answer in old] != [answer["shape"] for answer in new]:
         return math.inf
     return max(
         max(
@@ -55,12 +55,13 @@ def _stays_sparse(value: Any) -> bool:
 
 
 def _aligned(*pair: Any) -> list[np.ndarray]:
-    """Of two large sparse arrays: the cells that either stores, and one that neither does."""
+    """The values of two arrays, cell by cell. Large sparse ones give the cells that either stores, and one that neither
+    does."""
     if not all(map(_stays_sparse, pair)) or pair[0].shape != pair[1].shape:
         return list(map(to_numpy, pair))
     entries = list(map(to_coo, pair))
-    places = np.union1d(*(own.linear_loc() for own in entries))
-    cells = [np.full(len(places) + 1, own.fill_value) for own in entries]
-    for own, values in zip(entries, cells, strict=True):
-        values[places.searchsorted(own.linear_loc())] = own.data
+    places = np.union1d(*(array.linear_loc() for array in entries))
+    cells = [np.full(len(places) + 1, array.fill_value) for array in entries]
+    for array, values in zip(entries, cells, strict=True):
+        values[places.searchsorted(array.linear_loc())] = array.data
     return cells

@@ -13,7 +13,7 @@ from ..api.enabled import suspended
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from .data import Operands
-from .own import Loader, Source
+from .own import Loader, OperandSource
 
 EPS, REG = 1e-8, 0.1
 
@@ -26,7 +26,7 @@ class Case(NamedTuple):
     steps: int = 1  # about how many such expressions it computes
     tolerance: float = 1e-8
     fit: Callable[[Operands], tuple[Any, tuple[Any, ...]]] | None = None  # a fit's estimator, and its arguments
-    source: Source | None = None  # of its own operands, if it does not take the shared ones
+    source: OperandSource | None = None  # of its own operands, if it does not take the shared ones
 
 
 CASES: dict[str, Case] = {}
@@ -46,7 +46,7 @@ def benchmark(expression: Callable[[Operands], Any], suite: str = "custom") -> C
 def benchmark_on(
     operands: Loader, *, small: Loader | None = None, tolerance: float = 1e-8
 ) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
-    """As `benchmark`, for a function that takes operands of its own.
+    """Registers a benchmark as `benchmark` does, for a function that takes operands of its own.
 
     Args:
         operands: Returns them in a dict, whose keys become attributes. It is called where the benchmark runs, and is
@@ -61,7 +61,7 @@ def benchmark_on(
 
     def register(expression: Callable[[Any], Any]) -> Callable[[Any], Any]:
         name = benchmark(expression).__name__
-        CASES[name] = CASES[name]._replace(source=Source(operands, small), tolerance=tolerance)
+        CASES[name] = CASES[name]._replace(source=OperandSource(operands, small), tolerance=tolerance)
         return expression
 
     return register

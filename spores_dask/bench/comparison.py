@@ -29,8 +29,8 @@ def compare(old: Run, new: Run, same_answers: bool = False) -> tuple[str, bool]:
     lines, notes = [("benchmark", "before", "after", "ratio", "verdict")], []
     for name in common:
         lines.append((name, *_judged(before[name], after[name], same_answers)))
-        if own := list(_notes(before[name], after[name])):
-            notes += ["", name, *(f"  {line}" for line in own)]
+        if remarks := list(_notes(before[name], after[name])):
+            notes += ["", name, *(f"  {line}" for line in remarks)]
     outcome = "not run" if new["complete"] else "REGRESSION: the run ended before it"
     lines += [(name, "", "", "", outcome) for name in before if name not in after]
     lines += [(name, "", "", "", "not run before") for name in after if name not in before]
@@ -71,7 +71,8 @@ def _judged(a: Row, b: Row, same_answers: bool) -> tuple[str, str, str, str]:
 
 
 def _trend(a: Row, b: Row) -> str:
-    """A change counts if the medians are a quarter apart, and no repeats overlap."""
+    """Whether a time has risen, fallen or stayed. A change counts if the medians are a quarter apart, and no repeats
+    overlap."""
     ratio = median_seconds(b) / median_seconds(a)
     if ratio > 1 + NOISE and min(b["seconds"]) > max(a["seconds"]):
         return "slower"
@@ -79,7 +80,8 @@ def _trend(a: Row, b: Row) -> str:
 
 
 def _answer_change(a: Row, b: Row) -> float:
-    """0 within the tolerance, and where a run is too old to have its answers."""
+    """The change in a benchmark's answer. It is 0 within the tolerance, and where a run is too old to have its
+    answers."""
     if not (a["answer"] and b["answer"]):
         return 0
     change = distance(a["answer"], b["answer"])
@@ -108,7 +110,7 @@ def _notes(a: Row, b: Row) -> Iterator[str]:
 def _of_stock_dask(a: Row, b: Row) -> Iterator[str]:
     if a.get("skipped") or b.get("skipped"):
         if a.get("skipped") != b.get("skipped"):
-            yield f"stock Dask: {' > '.join(own.get('skipped') or format_time(median_seconds(own)) for own in (a, b))}"
+            yield f"stock Dask: {' > '.join(row.get('skipped') or format_time(median_seconds(row)) for row in (a, b))}"
         return
     if (trend := _trend(a, b)) != _STEADY:
         doubt = " (timed once, so its noise is unknown)" * (1 in (len(a["seconds"]), len(b["seconds"])))

@@ -41,15 +41,17 @@ SIZES = {
 
 
 class Operands:
-    """X is sparse. U, P and w have X's rows, V and v its columns, and `counts` and `labels` follow a
-    planted linear model. All but those two are persisted Dask arrays."""
+    """The operands of the benchmarks. X is sparse. U, P and w have X's rows, V and v its columns, and `counts` and
+    `labels` follow a planted linear model. All but those two are persisted Dask arrays."""
 
     iterations = 3  # of a fit
 
     def __init__(self, X: Array, rank: int) -> None:
         self.X, self.rank, random = X, rank, da.random.default_rng(0)
         (m, n), (rows, cols) = X.shape, X.chunks
-        factors = [random.random((size, rank), chunks=(own, rank)) for size, own in ((m, rows), (m, rows), (n, cols))]
+        factors = [
+            random.random((size, rank), chunks=(height, rank)) for size, height in ((m, rows), (m, rows), (n, cols))
+        ]
         vectors = random.random(m, chunks=(rows,)), random.random(n, chunks=(cols,))
         self.U, self.P, self.V, self.w, self.v = settled(*factors, *vectors)
 
@@ -88,7 +90,7 @@ def corner_of(array: Array, most: int) -> Array:
     """The first cells along each axis. They are halved where the array is cut, so that they too span workers."""
     if not array.ndim:
         return array
-    blocks = array.blocks[tuple(slice(np.searchsorted(np.cumsum(own), most) + 1) for own in array.chunks)]
+    blocks = array.blocks[tuple(slice(np.searchsorted(np.cumsum(sizes), most) + 1) for sizes in array.chunks)]
     first = (slice(most),) * array.ndim
     cells = as_rows(blocks)[first] if array.ndim == 2 and is_sparse(meta_of(array)) else blocks[first].compute()
     chunks = tuple(math.ceil(n / min(count, 2)) or 1 for n, count in zip(cells.shape, array.numblocks, strict=True))
@@ -96,7 +98,7 @@ def corner_of(array: Array, most: int) -> Array:
 
 
 def settled(*arrays: Array) -> tuple[Array, ...]:
-    """Persisted, and finished."""
+    """The arrays, persisted and finished."""
     arrays = persist(*arrays)
     if current_client() is not None:
         wait_for(futures_of(arrays))

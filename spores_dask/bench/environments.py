@@ -41,11 +41,13 @@ def layered(folder: Path) -> str:
     except subprocess.CalledProcessError:
         raise RuntimeError("Another Dask needs pip, which this Python has not and cannot set up") from None
     python = builder.ensure_directories(folder).env_exe
-    own = _output([python, "-P", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"], f"{python} failed")
-    ours = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
+    purelib = _output(
+        [python, "-P", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"], f"{python} failed"
+    )
+    folders = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
     # `addsitedir` also follows the links of editable installs.
-    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in ours)
-    Path(own.strip(), "spores_dask_outer.pth").write_text(lines)
+    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in folders)
+    Path(purelib.strip(), "spores_dask_outer.pth").write_text(lines)
     return python
 
 
@@ -57,7 +59,7 @@ def _with_dask(version: str, folder: Path) -> str:
 
 
 def _release(version: str) -> str:
-    """To pip, 2025.05 is 2025.5.0."""
+    """A version in the form that pip compares. To pip, 2025.05 is 2025.5.0."""
     return re.sub(r"(\.0)+$", "", re.sub(r"\b0+(?=[0-9])", "", version))
 
 

@@ -39,7 +39,7 @@ def metered(action: Callable[[], Any], client: Any) -> tuple[Any, float, dict[st
 
 
 def bytes_sent(client: Any) -> int:
-    """By all workers so far, also to the client."""
+    """The bytes that all workers have sent so far, also to the client."""
     return _counters(client)[0]
 
 

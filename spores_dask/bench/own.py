@@ -19,7 +19,7 @@ from .data import corner_of, settled
 Loader = Callable[[], Mapping[str, Any]]
 
 
-class Source(NamedTuple):
+class OperandSource(NamedTuple):
     """Where a benchmark's own operands come from, and perhaps small ones that stand in for their corner."""
 
     load: Loader
@@ -29,7 +29,8 @@ class Source(NamedTuple):
         return _loaded(self.load)
 
     def corner(self, operands: SimpleNamespace, most: int) -> SimpleNamespace:
-        """Every axis is cut to the same length, so that those which were equally long still are."""
+        """Small operands for checking a result. Every axis is cut to the same length, so that those which were equally
+        long still are."""
         if self.small:
             return _loaded(self.small)
         arrays = arrays_in(operands)
@@ -66,7 +67,9 @@ def _loaded(load: Loader) -> SimpleNamespace:
     arrays |= {key: asarray(value) for key, value in given.items() if _is_matrix_or_vector(value)}
     if not arrays:
         raise TypeError(f"{name} must return at least one array, of Dask, NumPy, SciPy or sparse")
-    persisted = (own.compute_chunk_sizes() if np.isnan(own.shape).any() else own for own in settled(*arrays.values()))
+    persisted = (
+        array.compute_chunk_sizes() if np.isnan(array.shape).any() else array for array in settled(*arrays.values())
+    )
     return SimpleNamespace(**{**given, **dict(zip(arrays, persisted, strict=True))})
 
 

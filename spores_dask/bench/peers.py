@@ -47,25 +47,25 @@ class Peer(NamedTuple):
 
 
 def as_scipy(X: Array) -> scipy.sparse.csr_matrix:
-    """In the one form that all peers take."""
+    """A SciPy matrix in the one form that all peers take."""
     rows = scipy.sparse.csr_matrix(as_rows(X))
     rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)  # liblinear takes 32 bits only
     return rows
 
 
-def fit_peers(ours: Any, X: Array, *y: Any, reaches: Callable[[Parts], bool] | None = None) -> dict[str, Fitted]:
+def fit_peers(model: Any, X: Array, *y: Any, reaches: Callable[[Parts], bool] | None = None) -> dict[str, Fitted]:
     """The fastest fit of each library.
 
     With `reaches`, a fit counts only if it passes, and gets the loosest tolerance with which it does. Without, it
     runs as many iterations as ours where their methods are the same, and otherwise until it converges.
     """
     rows = as_scipy(X)
-    if type(ours).__name__ == "Recommender":
+    if type(model).__name__ == "Recommender":
         rows.data = confidence(scipy.stats.gmean(rows.data[rows.data > 0]), rows.data)
-    if ours.get_params().get("feedback") == "implicit":
-        rows.data = 1 + ours.alpha * rows.data  # the peer takes confidences, and we counts
+    if model.get_params().get("feedback") == "implicit":
+        rows.data = 1 + model.alpha * rows.data  # the peer takes confidences, and we counts
     best: dict[str, tuple[Fitted, Peer, str]] = {}
-    for peer in _peers(ours, X.shape[1], converge=reaches is not None):
+    for peer in _peers(model, X.shape[1], converge=reaches is not None):
         for dtype in peer.dtypes if importlib.util.find_spec(peer.library) else ():
             for tried in _tightening(peer) if reaches else [peer]:
                 fitted = _timed_peer(tried, dtype, 1, rows, y)
@@ -99,7 +99,7 @@ def timed_fit(model: Any, *data: Any, long: float = np.inf) -> Fitted:
 def _tightening(peer: Peer) -> list[Peer]:
     if peer.tolerance is None:
         return [peer]
-    return [peer._replace(settings=peer.settings | {peer.tolerance: own}) for own in peer.tolerances]
+    return [peer._replace(settings=peer.settings | {peer.tolerance: tolerance}) for tolerance in peer.tolerances]
 
 
 def _timed_peer(peer: Peer, dtype: str, blas_threads: int | None, rows: Any, y: tuple[Any, ...]) -> Fitted:
@@ -131,42 +131,42 @@ def _fit(model: Any, *data: Any) -> Parts:
     return model.fit(*data).coef_, model.intercept_
 
 
-def _peers(ours: Any, columns: int, converge: bool) -> Iterator[Peer]:
+def _peers(model: Any, columns: int, converge: bool) -> Iterator[Peer]:
     """The likeliest winner first, so that the others can be given up early."""
 
-    def own(*names: str) -> dict[str, Any]:
-        return {name: getattr(ours, name) for name in names}
+    def params(*names: str) -> dict[str, Any]:
+        return {name: getattr(model, name) for name in names}
 
     # Nothing checks a fit that need not converge, and in single precision a line search may give up early.
     narrow, dtypes = columns <= _NARROW, _BOTH if converge else _DOUBLE
-    steps = {"max_iter": 1000 if converge else getattr(ours, "max_iter", None)}
-    match type(ours).__name__:
+    steps = {"max_iter": 1000 if converge else getattr(model, "max_iter", None)}
+    match type(model).__name__:
         case "ALS" | "Recommender":
-            sized = {"factors": ours.n_components, "iterations": ours.max_iter, "regularization": ours.reg}
+            sized = {"factors": model.n_components, "iterations": model.max_iter, "regularization": model.reg}
             yield Peer("implicit.cpu.als.AlternatingLeastSquares", sized | {"random_state": 0})
         case "PNMF":  # no other solver has this loss
             method = {"beta_loss": "kullback-leibler", "solver": "mu", "init": "random"}
-            yield Peer("sklearn.decomposition.NMF", method | own("n_components", "max_iter", "tol", "random_state"))
+            yield Peer("sklearn.decomposition.NMF", method | params("n_components", "max_iter", "tol", "random_state"))
         case "PCA":
-            shared = own("n_components", "random_state")
-            searching = shared | {"svd_solver": "arpack", "tol": ours.tol**0.5}  # ARPACK is given its square
-            if ours.n_components < columns:
+            shared = params("n_components", "random_state")
+            searching = shared | {"svd_solver": "arpack", "tol": model.tol**0.5}  # ARPACK is given its square
+            if model.n_components < columns:
                 yield Peer("sklearn.decomposition.PCA", searching, dtypes, "tol", (1e-1, 1e-2, *_TOLERANCES))
             if narrow:
                 yield Peer("sklearn.decomposition.PCA", shared | {"svd_solver": "covariance_eigh"}, dtypes)
         case "GLM":  # their steps are cheaper than Newton's, so they always run until they converge
-            for solver in ["irls-cd"] if ours.l1_ratio else ["lbfgs", *["irls-ls"] * narrow]:
-                shared = own("family", "alpha", "l1_ratio") | {"solver": solver, "max_iter": 1000}
+            for solver in ["irls-cd"] if model.l1_ratio else ["lbfgs", *["irls-ls"] * narrow]:
+                shared = params("family", "alpha", "l1_ratio") | {"solver": solver, "max_iter": 1000}
                 usable = dtypes if solver == "lbfgs" else _DOUBLE  # in float32 its inner loop stalls for minutes
                 yield Peer("glum.GeneralizedLinearRegressor", shared, usable, "gradient_tol", (1e-2, *_TOLERANCES))
-            for solver in [] if ours.l1_ratio else ["lbfgs", *["newton-cholesky"] * narrow]:
-                shared = own("alpha") | {"solver": solver, "max_iter": 1000}
+            for solver in [] if model.l1_ratio else ["lbfgs", *["newton-cholesky"] * narrow]:
+                shared = params("alpha") | {"solver": solver, "max_iter": 1000}
                 yield Peer("sklearn.linear_model.PoissonRegressor", shared, dtypes, "tol")
         case "L2SVM":  # liblinear has double precision only
             for dual in [True] * converge + [False]:
-                shared = own("C", "fit_intercept") | steps | {"dual": dual, "random_state": 0}
+                shared = params("C", "fit_intercept") | steps | {"dual": dual, "random_state": 0}
                 yield Peer("sklearn.svm.LinearSVC", shared, _DOUBLE, "tol", (1e-1, 1e-2, *_TOLERANCES))
         case "MLR":
             for solver in ["newton-cg", *["lbfgs", "sag"] * converge]:
-                shared = own("C") | steps | {"solver": solver, "random_state": 0}
+                shared = params("C") | steps | {"solver": solver, "random_state": 0}
                 yield Peer("sklearn.linear_model.LogisticRegression", shared, dtypes, "tol", (1e-2, *_TOLERANCES))

@@ -52,13 +52,13 @@ def page(run: Run) -> str:
         f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
         f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
         f"{_table([HEADINGS, *table_rows(run)])}{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
-        f"{_table(training_rows(run))}{''.join(_image(*own) for own in figures(run))}"
+        f"{_table(training_rows(run))}{''.join(_image(*figure) for figure in figures(run))}"
         f"<h2>Stages and plans</h2><p>{STAGE_NOTE} A fit's plan is that of a typical step.</p>{''.join(plans)}</html>"
     )
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:
-    """The first row has the headings."""
+    """An HTML table. The first row has the headings."""
     tags = ("td" if n else "th" for n in range(len(rows)))
     lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True))
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"

@@ -96,7 +96,7 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
 
 
 def training_rows(run: Run) -> list[tuple[str, ...]]:
-    """With their headings, if there are any."""
+    """The rows of the training table, with their headings if there are any."""
     rows: list[tuple[str, ...]] = []
     for row in run.get("training", ()):
         sizes = ("-" if row[key] is None else format_bytes(row[key]) for key in ("bytes_moved", "client_memory"))
@@ -108,7 +108,7 @@ def stage_rows(row: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for stage in row.get("stages", ()):
         seconds, predicted, (first, *others) = stage["seconds"], stage["predicted"], stage["formulas"] or [""]
-        shown = ("-" if own is None else format_time(own) for own in (seconds, predicted))
+        shown = ("-" if duration is None else format_time(duration) for duration in (seconds, predicted))
         rows.append((stage["name"], *shown, f"{seconds / predicted:.1f}" if seconds and predicted else "-", first))
         rows += [("", "", "", "", formula) for formula in others]
     return rows
@@ -124,7 +124,7 @@ def summary(run: Run) -> list[str]:
     if ratios := [min(row["peers"].values()) / median_seconds(row["optimized"]) for row in rows if row["peers"]]:
         lines.append(f"Speed-up over each fit's fastest specialised library, on one machine: {spread_of(ratios)}.")
     for row in rows:
-        lines += [f"  {row['name']}: {name}'s {own}" for name, own in row.get("peer_settings", {}).items()]
+        lines += [f"  {row['name']}: {name}'s {setting}" for name, setting in row.get("peer_settings", {}).items()]
     return lines
 
 
@@ -143,7 +143,7 @@ def times(ratio: float) -> str:
 
 
 def table(run: Run) -> str:
-    """With the stages of a user's own benchmarks."""
+    """A run's results as text, with the stages of a user's own benchmarks."""
     tables = [HEADINGS, *table_rows(run)] * bool(run["rows"] or "training" not in run), training_rows(run)
     text = "\n".join(["\n\n".join(aligned(rows) for rows in tables if rows), *summary(run)])
     staged = [row for row in run["rows"] if row["suite"] != "expressions" and row.get("stages")]

@@ -14,7 +14,8 @@ FACTORS = (0.25, 1, 4)
 
 
 def scaled(size: Size, dimension: str, factor: float) -> Size:
-    """More entries come with more rows, and more density with the same shape."""
+    """The size with one dimension multiplied by the factor. More entries come with more rows, and more density with the
+    same shape."""
     if dimension == "rank":
         return size._replace(rank=round(size.rank * factor))
     if dimension == "chunks":

@@ -22,7 +22,7 @@ from ..runtime import stopwatch
 from .data import settled
 
 
-class _Call(NamedTuple):
+class _TimedCall(NamedTuple):
     seconds: float  # by the clock; the others are summed over all threads
     laps: list[stopwatch.Lap]
     spent: dict[str, float]  # on "compute" and on "transfer", by all of Dask's tasks
@@ -34,7 +34,7 @@ def time_stages(arrays: Sequence[Array], plan: Plan, repeats: int) -> list[dict[
     The arrays are persisted, since that is the plan which `explain` shows: one that gathers them may cut them anew.
     """
     calls = [_call(arrays) for _ in range(1 + repeats)][1:]
-    call, threads = sorted(calls, key=lambda own: own.seconds)[len(calls) // 2], current_machine(settings()).threads
+    call, threads = sorted(calls, key=lambda timed: timed.seconds)[len(calls) // 2], current_machine(settings()).threads
     rows, listed = [], set[Hashable]()
     for marks, stages in _together(_marks(arrays), plan.stages, call.laps):
         laps = [lap.seconds for lap in call.laps if not marks.isdisjoint(lap.marks)]
@@ -43,7 +43,7 @@ def time_stages(arrays: Sequence[Array], plan: Plan, repeats: int) -> list[dict[
         listed |= marks
     if unlisted := [lap.seconds for lap in call.laps if lap.marks and listed.isdisjoint(lap.marks)]:
         rows.append(_row("stages planned during the call", sum(unlisted)))
-    jobs, steps = (sum(lap.seconds for lap in call.laps if bool(lap.marks) == own) for own in (False, True))
+    jobs, steps = (sum(lap.seconds for lap in call.laps if bool(lap.marks) == marked) for marked in (False, True))
     if jobs:
         rows.append(_row("reading chunks, joining results", jobs - steps))
     if plan.left_to_dask:
@@ -58,24 +58,25 @@ def _row(name: str, seconds: float | None, predicted: float | None = None) -> di
 
 
 def _marks(arrays: Sequence[Array]) -> list[Hashable]:
-    """In the order of `Plan.stages`."""
+    """The stopwatch's mark for each stage, in the order of `Plan.stages`."""
     schedules = (part.lowered.schedule for part in rewriting_of(arrays, {}, facts=Guesses()).parts if part.lowered)
-    return [stopwatch.mark(stage) for own in schedules for group, _ in own.groups for stage in group.values()]
+    return [stopwatch.mark(stage) for schedule in schedules for group, _ in schedule.groups for stage in group.values()]
 
 
 def _together(
     marks: list[Hashable], stages: list[StageSummary], laps: list[stopwatch.Lap]
 ) -> Iterator[tuple[frozenset[Hashable], list[StageSummary]]]:
-    """Stages have one time if they share a kernel, or if they are the same work in two parts of the plan."""
-    fellows = {own: frozenset([own]) for own in marks}
+    """Groups the stages that are timed together. Stages have one time if they share a kernel, or if they are the same
+    work in two parts of the plan."""
+    fellows = {mark: frozenset([mark]) for mark in marks}
     for fused in {lap.marks for lap in laps}:
-        joined = frozenset[Hashable]().union(*(fellows.get(own, ()) for own in fused))
+        joined = frozenset[Hashable]().union(*(fellows.get(mark, ()) for mark in fused))
         fellows |= dict.fromkeys(joined, joined)
     for joined in dict.fromkeys(fellows.values()):
-        yield joined, [stage for own, stage in zip(marks, stages, strict=True) if own in joined]
+        yield joined, [stage for mark, stage in zip(marks, stages, strict=True) if mark in joined]
 
 
-def _call(arrays: Sequence[Array]) -> _Call:
+def _call(arrays: Sequence[Array]) -> _TimedCall:
     client = current_client()
 
     def everywhere(function: Callable[[], Any]) -> list[Any]:
@@ -89,8 +90,8 @@ def _call(arrays: Sequence[Array]) -> _Call:
             settled(*arrays)
             seconds = time.perf_counter() - began
     finally:
-        laps = [lap for own in everywhere(stopwatch.stop) for lap in own]
-    return _Call(seconds, laps, spent)
+        laps = [lap for recorded in everywhere(stopwatch.stop) for lap in recorded]
+    return _TimedCall(seconds, laps, spent)
 
 
 @contextmanager
@@ -112,7 +113,8 @@ def _on_threads() -> Iterator[dict[str, float]]:
 
 
 class _TimingPool(ThreadPoolExecutor):
-    """Dask's callbacks run in the scheduler's thread, and would count a task's wait for that."""
+    """A thread pool that times its tasks. Dask's callbacks run in the scheduler's thread, and would count a task's wait
+    for that."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)

@@ -25,7 +25,7 @@ def wrong_sides(case: Case, corner: Any, answers: dict[str, list[Any]]) -> list[
         expected = third_answer(case, corner)
     except Exception:  # a user's source may need more than NumPy's arrays offer, such as `map_blocks`
         return None
-    if all(np.isnan(own).all() for own in expected):
+    if all(np.isnan(answer).all() for answer in expected):
         return None
     return [side for side, values in answers.items() if not all(_agree(values, expected, case.tolerance))]
 
@@ -44,9 +44,10 @@ def third_answer(case: Case, corner: Any) -> list[np.ndarray]:
 
 
 def _agree(values: list[Any], expected: list[np.ndarray], tolerance: float) -> Any:
-    """NumPy's NaNs judge nobody: to the optimizer an absent entry is an exact zero, also over 0."""
-    for value, own in zip(map(to_numpy, values), expected, strict=True):
-        yield value.shape == own.shape and relative_error(np.where(np.isnan(own), own, value), own) <= tolerance
+    """Whether the values agree with NumPy's. NumPy's NaNs judge nobody: to the optimizer an absent entry is an exact
+    zero, also over 0."""
+    for value, right in zip(map(to_numpy, values), expected, strict=True):
+        yield value.shape == right.shape and relative_error(np.where(np.isnan(right), right, value), right) <= tolerance
 
 
 def _dense(X: Any) -> np.ndarray:
@@ -68,7 +69,7 @@ class _Densified:
 
 
 class _NumPyEngine:
-    """As `models.engine.Engine`, but it calls a model's steps on NumPy arrays."""
+    """An engine like `models.engine.Engine`, which calls a model's steps on NumPy arrays."""
 
     def __init__(self, optimize: bool) -> None:
         pass
@@ -79,7 +80,7 @@ class _NumPyEngine:
     def keep_first(self, step: Any, X: Array, *arguments: Any, count: int = 1) -> Any:
         return self.compute(step, X, *arguments)
 
-    def cut_as_tasks(self, X: Array) -> Array:
+    def sharded_as_tasks(self, X: Array) -> Array:
         return X
 
     def transposed(self, X: Array) -> np.ndarray:

@@ -26,7 +26,7 @@ _SPARK = {"driver.host": "127.0.0.1", "driver.bindAddress": "127.0.0.1", "ui.ena
 
 
 def measure_fit(name: str, operands: Operands) -> dict[str, Any]:
-    """On the current cluster."""
+    """Measures an iteration of a model's fit on the current cluster."""
     fit = CASES[name].fit
     assert fit is not None
     model, data = fit(operands)
@@ -34,7 +34,7 @@ def measure_fit(name: str, operands: Operands) -> dict[str, Any]:
 
 
 def measure_scaling(scaling: str, workers: int, size: Size) -> dict[str, Any]:
-    """ALS on a local cluster of its own. In weak scaling the rows grow with the workers."""
+    """Measures ALS on a local cluster of its own. In weak scaling the rows grow with the workers."""
     if scaling == "weak":
         size = size._replace(rows=size.rows * workers, entries=size.entries * workers)
     with connected("local", workers):
@@ -46,7 +46,8 @@ def has_spark() -> bool:
 
 
 def measure_spark(operands: Operands) -> dict[str, Any]:
-    """In local mode, with as many threads as we have. It solves each row exactly, so its sweep gains more."""
+    """Measures Spark's ALS in local mode, with as many threads as we have. It solves each row exactly, so its sweep
+    gains more."""
     import pandas
     from pyspark.ml.recommendation import ALS
     from pyspark.sql import SparkSession

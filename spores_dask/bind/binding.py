@@ -11,8 +11,8 @@ import sparse
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
-from ..cluster.placement import Homes, pinned
-from ..cluster.residency import Share, panels
+from ..cluster.placement import Addresses, pinned
+from ..cluster.residency import Shard, resident_shards
 from ..cost.machine import Machine
 from ..ir.inputs import Input
 from ..lower.jobs import Template
@@ -34,7 +34,7 @@ class Binding(NamedTuple):
     results: Sequence[str]
     machine: Machine
     annotations: dict[str, Any] | None
-    homes: Homes = ()  # if jobs that run side by side are to keep to their workers
+    addresses: Addresses = ()  # if jobs that run side by side are to keep to their workers
 
     def add_to(self, graph: HighLevelGraph) -> None:
         """Adds one layer for each result, and one for all the jobs in between."""
@@ -43,54 +43,60 @@ class Binding(NamedTuple):
         inner = f"spores-stages-{self.token}"
         tasks: dict[str, dict[Any, Any]] = {name: {} for name in (inner, *self.results)}
         needs: dict[str, set[str]] = {name: set() for name in tasks}
-        shares = [self._shares(template) for template in self.templates]
-        held, at_hand = self._hold(graph, shares), self._chunks_at_hand(graph)
+        shards = [self._shards(template) for template in self.templates]
+        held, at_hand = self._hold(graph, shards), self._chunks_at_hand(graph)
         keys: list[Any] = []
         for at, template in enumerate(self.templates):
             layer = self.results[template.result[0]] if template.result else inner
             key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
             arguments: list[Any] = []
-            for slot, share in shares[at].items():
-                if (panel := held.get(share)) is not None:
-                    tasks[inner][panel.key] = panel
-                    arguments.append(TaskRef(panel.key))
+            for slot, shard in shards[at].items():
+                if (resident := held.get(shard)) is not None:
+                    tasks[inner][resident.key] = resident
+                    arguments.append(TaskRef(resident.key))
                     needs[layer].add(inner)
                 elif slot in at_hand:
-                    arguments += [_value(at_hand[slot][chunk]) for chunk in share]
+                    arguments += [_value(at_hand[slot][chunk]) for chunk in shard]
                 else:
-                    arguments += map(TaskRef, share)
+                    arguments += map(TaskRef, shard)
                     needs[layer].add(self.leaves[slot])
             needs[layer].update([inner] if template.after else ())
             arguments += [TaskRef(keys[earlier]) for earlier in template.after]
             values = tuple([self.scalars[slot] for slot in template.scalars])
             tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
             keys.append(key)
-        places = {key: own.place for key, own in zip(keys, self.templates, strict=True) if self.homes and own.place}
-        for name, own in tasks.items():
-            if own:
+        places = {
+            key: template.place
+            for key, template in zip(keys, self.templates, strict=True)
+            if self.addresses and template.place
+        }
+        for name, layer_tasks in tasks.items():
+            if layer_tasks:
                 graph.layers[name] = MaterializedLayer(
-                    own, (self.annotations or {}) | pinned(places, self.homes) or None
+                    layer_tasks, (self.annotations or {}) | pinned(places, self.addresses) or None
                 )
                 graph.dependencies[name] = needs[name] - {name}
 
-    def _shares(self, template: Template) -> dict[int, Share]:
+    def _shards(self, template: Template) -> dict[int, Shard]:
         by_input = itertools.groupby(template.chunks, key=lambda chunk: chunk[0])
         return {slot: tuple([(self.leaves[slot], *index) for _, index in chunks]) for slot, chunks in by_input}
 
-    def _hold(self, graph: HighLevelGraph, shares: list[dict[int, Share]]) -> dict[Share, Any]:
-        held: dict[Share, Any] = {}
+    def _hold(self, graph: HighLevelGraph, shards: list[dict[int, Shard]]) -> dict[Shard, Any]:
+        held: dict[Shard, Any] = {}
         for slot, leaf in enumerate(self.inputs):
             if self.machine.holds_in_place(leaf):
-                working = (own for own, template in zip(shares, self.templates, strict=True) if template.job.passes)
-                if wanted := tuple(dict.fromkeys(own[slot] for own in working if slot in own)):
-                    held |= panels(graph, self.leaves[slot], wanted)
+                working = (shard for shard, template in zip(shards, self.templates, strict=True) if template.job.passes)
+                if wanted := tuple(dict.fromkeys(shard[slot] for shard in working if slot in shard)):
+                    held |= resident_shards(graph, self.leaves[slot], wanted)
         return held
 
     def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
-        """Within one process a chunk can be an argument, and need not be a key that Dask orders and tracks. So can a
-        small one on a cluster, which saves a round of tasks."""
+        """The chunks that are passed to tasks directly, by slot. Within one process a chunk can be an argument, and
+        need not be a key that Dask orders and tracks. So can a small one on a cluster, which saves a round of tasks."""
         most = _INLINE_CELLS / self.machine.threads if self.machine.is_cluster else math.inf
-        in_memory = (slot for slot, leaf in enumerate(self.inputs) if leaf.home == "memory" and leaf.stored <= most)
+        in_memory = (
+            slot for slot, leaf in enumerate(self.inputs) if leaf.placement == "memory" and leaf.stored <= most
+        )
         mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
         return {
             slot: mapping
@@ -115,7 +121,7 @@ def bind(
 
 
 def name_token(*parts: Any) -> str:
-    """Equal work gets equal keys, so that a cluster does it once."""
+    """A token for the names of tasks. Equal work gets equal keys, so that a cluster does it once."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 

@@ -56,7 +56,7 @@ def repaired(graph: HighLevelGraph, name: str) -> Any:
 
 
 def _is_filter(layer: Any) -> bool:
-    picks = isinstance(layer, Blockwise) and any(function_of(layer) is own for own in (getitem, getitem_variadic))
+    picks = isinstance(layer, Blockwise) and any(function_of(layer) is getter for getter in (getitem, getitem_variadic))
     return picks and len(list(operands(layer))) > 1
 
 
@@ -64,7 +64,7 @@ def _filters_by_sparse(graph: HighLevelGraph) -> Iterator[str]:
     layers = Layers(graph)
     for name, layer in graph.layers.items():
         masks = [mask for mask, _ in operands(layer)][1:] if _is_filter(layer) else []
-        if any(declaration(graph.layers[own]) and is_sparse_type(stock_chunk_type(layers, own)) for own in masks):
+        if any(declaration(graph.layers[mask]) and is_sparse_type(stock_chunk_type(layers, mask)) for mask in masks):
             yield name
 
 
@@ -87,5 +87,5 @@ def _may_make_scipy(graph: HighLevelGraph, name: str, planned: bool) -> bool:
     if isinstance(first, Future):
         return not (first.client and first.type is np.ndarray)
     if sources := graph.dependencies[name]:  # it names other keys: the chunks of arrays, or delayed values
-        return not all(declaration(graph.layers.get(own)) for own in sources)
+        return not all(declaration(graph.layers.get(source)) for source in sources)
     return type(first.value if isinstance(first, DataNode) else first) is not np.ndarray

@@ -17,7 +17,7 @@ from ..bench import scaling, training
 from ..bench.cases import CASES, Case
 from ..bench.comparison import compare
 from ..bench.data import SIZES, Operands
-from ..bench.own import Source, include
+from ..bench.own import OperandSource, include
 from ..bench.results import Run, load_run, save_run, table
 from ..bench.runner import BASELINE_SECONDS, measure
 from ..cluster.connections import connected
@@ -97,7 +97,7 @@ def run(options: argparse.Namespace) -> int:
             data = (
                 f"{Path(options.data).name if options.data else options.size}, {' x '.join(map(str, shared.X.shape))}"
             )
-        own = lru_cache(1)(Source.operands)  # benchmarks in a row may share theirs
+        operands_of = lru_cache(1)(OperandSource.operands)  # benchmarks in a row may share theirs
         results: Run = {
             "date": now.isoformat(),
             "data": data,
@@ -114,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
             with tqdm(total=len(cases) + len(points), file=sys.stderr) as bar:
                 for case in cases:
                     bar.set_description(case.name)
-                    results["rows"].append(_row(case, shared, own, options))
+                    results["rows"].append(_row(case, shared, operands_of, options))
                     save_run(results, prefix + ".json")
                     bar.update()
                 for point in points:
@@ -148,7 +148,8 @@ def _selected(options: argparse.Namespace) -> tuple[list[Case], list[tuple[str, 
 
 
 def _training(operands: Operands, options: argparse.Namespace) -> Iterator[dict[str, object]]:
-    """Scaling needs clusters of several sizes, which are ours to start only on this machine."""
+    """Yields the measurements of training. Scaling needs clusters of several sizes, which are ours to start only on
+    this machine."""
     for name in tqdm(training.FITS, "training", file=sys.stderr):
         yield training.measure_fit(name, operands)
     if options.peers and training.has_spark():
@@ -160,10 +161,10 @@ def _training(operands: Operands, options: argparse.Namespace) -> Iterator[dict[
 
 
 def _row(
-    case: Case, shared: Operands | None, own: Callable[[Source], object], options: argparse.Namespace
+    case: Case, shared: Operands | None, operands_of: Callable[[OperandSource], object], options: argparse.Namespace
 ) -> dict[str, object]:
     try:
-        operands = own(case.source) if case.source else shared
+        operands = operands_of(case.source) if case.source else shared
         return measure(case, operands, options.repeats, options.baseline_limit, options.peers)
     except Exception as error:  # one benchmark must not cost the others
         cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])

@@ -27,20 +27,20 @@ _WITHOUT_IDS = {"npz": ("rows", "columns"), "zarr without ids": ("rows", "column
 _INTEGER = re.compile(r"(0|-?[1-9]\d{0,17})(\.0)?")  # the second is how a data frame saves one
 
 
-class Axis(NamedTuple):
+class RequestedAxis(NamedTuple):
     """The row or the column of each cell that is asked for."""
 
     ids: np.ndarray
     places: np.ndarray  # among the ids. -1 where the line has none.
 
 
-class Cells(NamedTuple):
-    rows: Axis
-    cols: Axis
+class RequestedCells(NamedTuple):
+    rows: RequestedAxis
+    cols: RequestedAxis
     has_ids: bool  # or else the file only numbers its rows and columns
 
 
-def _read_cells(options: argparse.Namespace, fitted: Sequence[Any] | None) -> Cells:
+def _read_cells(options: argparse.Namespace, fitted: Sequence[Any] | None) -> RequestedCells:
     """The cells in the order of the file's lines. `fitted` are the columns from which the fit had its ids."""
     how = reading(options)._replace(duplicates=None)
     files, kind = find_parts(options.file, how)
@@ -55,10 +55,10 @@ def _read_cells(options: argparse.Namespace, fitted: Sequence[Any] | None) -> Ce
     else:
         rows, cols = as_rows(loaded.matrix).tocoo().coords
     _, row_ids, col_ids = loaded.triplets()
-    return Cells(Axis(row_ids, rows), Axis(col_ids, cols), loaded.ids() is not None)
+    return RequestedCells(RequestedAxis(row_ids, rows), RequestedAxis(col_ids, cols), loaded.ids() is not None)
 
 
-def _pairs(options: argparse.Namespace, tables: list[Table], wanted: Sequence[Any] | None) -> Cells:
+def _pairs(options: argparse.Namespace, tables: list[Table], wanted: Sequence[Any] | None) -> RequestedCells:
     parts = []
     for table in with_shared_header(tables):
         names = [table.names[n] if table.names and table.names[n] else n for n in _id_columns(table, wanted)]
@@ -68,8 +68,8 @@ def _pairs(options: argparse.Namespace, tables: list[Table], wanted: Sequence[An
             read.take(~is_empty).complete(LEAVE_EMPTY)
         parts.append(list(read.columns.values()))
     encoded = (pa.concat_arrays(texts).dictionary_encode() for texts in zip(*parts, strict=True))
-    rows, cols = (Axis(as_numpy(ids.dictionary), ids.indices.fill_null(-1).to_numpy()) for ids in encoded)
-    return Cells(rows, cols, has_ids=True)
+    rows, cols = (RequestedAxis(as_numpy(ids.dictionary), ids.indices.fill_null(-1).to_numpy()) for ids in encoded)
+    return RequestedCells(rows, cols, has_ids=True)
 
 
 def _id_columns(table: Table, wanted: Sequence[Any] | None) -> Sequence[int]:
@@ -85,7 +85,7 @@ def _id_columns(table: Table, wanted: Sequence[Any] | None) -> Sequence[int]:
 
 
 def _positions(known: np.ndarray, wanted: Iterable[Any]) -> np.ndarray:
-    """-1 for an id that is not known."""
+    """The position of each id, or -1 for an id that is not known."""
     position = {str(name): n for n, name in enumerate(known.tolist())}
     spelled = _as_integer if known.dtype.kind in "iu" else str
     return np.array([position.get(str(spelled(name)), -1) for name in wanted], int)
@@ -108,7 +108,7 @@ def _checked_positions(known: np.ndarray, wanted: np.ndarray, noun: str) -> np.n
     return positions
 
 
-def _as_known(known: np.ndarray, axis: Axis) -> np.ndarray:
+def _as_known(known: np.ndarray, axis: RequestedAxis) -> np.ndarray:
     """Each line's id, as an integer if the model's are integers, and None where the line has none."""
     spelled = _as_integer if known.dtype.kind in "iu" else str
     return np.array([*map(spelled, axis.ids.tolist()), None], object)[axis.places]
@@ -122,7 +122,7 @@ def with_gaps(values: np.ndarray, usable: np.ndarray) -> list[Any]:
 
 
 def _ids(model: Any, named: Sequence[str], as_positions: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the rows and of the columns. Where the model has none, positions stand in. The user has `named` some
+    """The ids of the rows and of the columns. Where the model has none, positions stand in. The user has `named` some
     rows or columns, and may have meant ids that the model was never told."""
     source, ids, unnamed = model.get_source(), [], []
     axes = {"rows": (source.row_ids, model.row_factors_), "columns": (source.col_ids, model.col_factors_)}

@@ -93,4 +93,4 @@ def _by_time(options: argparse.Namespace, model: Any) -> list[Triplets]:
         }
     )
     parts = split(frame, options.test_size, "time")
-    return [as_triplets(own, names[:-1], options.duplicates or model._duplicates)[0] for own in parts]
+    return [as_triplets(part, names[:-1], options.duplicates or model._duplicates)[0] for part in parts]

@@ -13,7 +13,7 @@ from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
 from ..cluster.connections import connected
 from ..io.atomic import check_outputs, write_atomically
-from ..io.files import Options, load
+from ..io.files import ReadOptions, load
 from .formulas import build
 from .options import add_overwrite, add_reading, add_scheduler, reading
 
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> None:
             file.write(plan.graph().source.encode())
 
 
-def _named_arrays(inputs: list[str], options: Options) -> Iterator[tuple[str, Array]]:
+def _named_arrays(inputs: list[str], options: ReadOptions) -> Iterator[tuple[str, Array]]:
     for given in inputs:
         name, _, source = given.partition("=")
         if not name.isidentifier() or not source:

@@ -20,7 +20,7 @@ _TREATED = {"sum": "added up", "mean": "averaged", "last": "the last is kept"}
 
 
 def is_dense_table(options: argparse.Namespace) -> bool:
-    """Is the file a table that cannot be triplets?"""
+    """Whether the file is a table that cannot be triplets."""
     files, kind = find_parts(options.file, how := reading(options))
     if kind not in TABLES or options.format or options.duplicates:
         return False
@@ -43,7 +43,11 @@ def count_entries(X: Array) -> int:
 
 
 def summary(X: Array) -> str:
-    repeats = [f"{n:,} more repeated a cell ({text})" for own, text in _TREATED.items() if (n := repeats_in(X, own))]
+    repeats = [
+        f"{n:,} more repeated a cell ({text})"
+        for treatment, text in _TREATED.items()
+        if (n := repeats_in(X, treatment))
+    ]
     repeated = repeats[0] if repeats else "no cell is repeated"
     return f"{' x '.join(f'{n:,}' for n in X.shape)}, {count_entries(X):,} entries, {repeated}."
 
@@ -59,5 +63,6 @@ def remember(model: Any, notes: dict[str, Any]) -> None:
 
 
 def remembered(model: Any) -> dict[str, Any]:
-    """Nothing after a new fit in Python, which forgets the file's format."""
+    """What the model remembers of its training table. That is nothing after a new fit in Python, which forgets the
+    file's format."""
     return json.loads(getattr(model, "table_", "{}")) if model.get_source().file_format else {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..io.columns import positions
 from ..io.features import Column, Feature, composed, level_positions
-from ..io.files import Options, find_parts, open_tables
+from ..io.files import ReadOptions, find_parts, open_tables
 from ..io.observations import (
     MISSING_WORDS,
     Observations,
@@ -110,7 +110,7 @@ def _holds_numbers(table: Table, column: Column) -> bool:
 
 
 def _kinds(table: Table, chosen: list[Column], categories: list[Column], numbers: list[Column]) -> dict[Column, type]:
-    """For each feature, float or str. One whose numbers could be codes needs a flag."""
+    """The type of each feature: float or str. One whose numbers could be codes needs a flag."""
     kinds: dict[Column, type] = {}
     for column, n in zip(chosen, positions(table, chosen), strict=True):
         kinds[column] = float if column in numbers or (column not in categories and holds_numbers(table, n)) else str
@@ -209,7 +209,7 @@ def _frame(read: Observations, names: Sequence[Column]) -> Any:
     return pd.DataFrame({name: series(read.columns[name]) for name in names})
 
 
-def tables_of(path: str, options: Options, named: bool = False, blanks: bool = False) -> tuple[list[Table], bool]:
+def tables_of(path: str, options: ReadOptions, named: bool = False, blanks: bool = False) -> tuple[list[Table], bool]:
     """The tables, opened with gaps, and whether they are text. With `blanks`, blank lines are rows."""
     files, kind = find_parts(path, options)
     if kind not in ("table", "Parquet"):

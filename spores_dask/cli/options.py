@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 
-from ..io.files import Options
+from ..io.files import ReadOptions
 from ..io.formats import FORMATS
 from ..io.pieces import DUPLICATES
 
@@ -76,9 +76,9 @@ def add_zero_based(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def reading(options: argparse.Namespace) -> Options:
-    given = {name: getattr(options, name) for name in Options._fields if name in options}
-    return Options(**given)._replace(columns=options.columns and columns(options.columns))
+def reading(options: argparse.Namespace) -> ReadOptions:
+    given = {name: getattr(options, name) for name in ReadOptions._fields if name in options}
+    return ReadOptions(**given)._replace(columns=options.columns and columns(options.columns))
 
 
 def as_flags(message: str) -> str:
@@ -107,7 +107,7 @@ def _as_flag(match: re.Match[str]) -> str:
 
 
 def columns(names: Sequence[str]) -> list[str | int]:
-    """Numbers are positions, unless they are in quotes."""
+    """The columns that the names mean. Numbers are positions, unless they are in quotes."""
     return [int(name) if name.isdecimal() else re.sub(r"^'(\d+)'$", r"\1", name) for name in names]
 
 

@@ -112,7 +112,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
+    """A cell, quoted if it could be taken for a formula. A spreadsheet would run text that begins as a formula does."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
@@ -190,7 +190,8 @@ def _dense_projections(model: Any, names: list[Any], options: argparse.Namespace
 
 
 def _features(files: list[File], known: int, fitted: bool | None, options: argparse.Namespace) -> Array:
-    """Held-out rows may name fewer features than the model knows, or more. `fitted` is the fit's `zero_based`."""
+    """The features of svmlight files, as many as the model knows. Held-out rows may name fewer features than the model
+    knows, or more. `fitted` is the fit's `zero_based`."""
     path, (X, _, from_zero) = files[0], read_labelled(files, None, fitted, options)
     is_guessed = fitted is None and options.zero_based is None and not from_zero and X.shape[1] != known
     if is_guessed and read_labelled(files, None, True, options)[0].shape != X.shape:  # or else the file says it

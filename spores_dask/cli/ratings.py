@@ -16,7 +16,8 @@ _WITH_REPEATS = (*TABLES, "Matrix Market", "svmlight", "npz")
 
 
 def read_entries(path: str, options: argparse.Namespace, model: Any) -> Loaded:
-    """Unless a flag says otherwise, repeats are averaged for explicit feedback, and else left to the reader."""
+    """Reads a recommender's entries from a file. Unless a flag says otherwise, repeats are averaged for explicit
+    feedback, and else left to the reader."""
     how = reading(options)
     kind = find_parts(path, how)[1]
     if kind in TABLES:
@@ -56,4 +57,4 @@ def lists_of(model: Any, options: argparse.Namespace) -> Iterator[Sequence[Any]]
         ratings = read_ratings(options.file, options, model)[0] if options.file else None
         found = model.recommend(options.rows, count, ratings=ratings, keep_seen=options.seen is True, **limits)
     yield tuple(found.columns)
-    yield from zip(*(own.tolist() for _, own in found.items()), strict=True)
+    yield from zip(*(column.tolist() for _, column in found.items()), strict=True)

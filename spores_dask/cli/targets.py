@@ -22,7 +22,8 @@ def _spelled(read: Observations, column: Column) -> tuple[list[str], np.ndarray]
 
 
 def labels(read: Observations, column: Column, as_spelled: bool) -> np.ndarray:
-    """Classes are integers only if each of them is one, and else stay as the file spells them."""
+    """The class of each row. Classes are integers only if each of them is one, and else stay as the file spells
+    them."""
     texts, places = _spelled(read, column)
     matches = list(filter(None, map(_WHOLE.fullmatch, texts)))
     advice = f"To keep each spelling as a class, give --categorical {column}."
@@ -37,12 +38,12 @@ def labels(read: Observations, column: Column, as_spelled: bool) -> np.ndarray:
 
 
 def are_truths(table: Table, n: int) -> bool:
-    """Does the column at a position begin with true and false, or yes and no?"""
+    """Whether the column at a position begins with true and false, or yes and no."""
     return any(text.lower() in _TRUTHS for text in spellings(table, n))
 
 
 def truths(read: Observations, column: Column) -> np.ndarray:
-    """1 for true or yes, and 0 for false or no."""
+    """A column as numbers: 1 for true or yes, and 0 for false or no."""
     texts, places = _spelled(read, column)
     values = np.array([_TRUTHS.get(text.lower(), np.nan) for text in texts])[places]
     read.refuse(np.isnan(values), column, "has {}, but has to hold numbers, or true and false, or yes and no.")

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace, prefix: str) -> int:
     for choice in options.dask:
         check_choice(choice)
     prefixes = [f"{prefix}-{side}" for side in _AGES]
-    files = [own + suffix for own in prefixes for suffix in (".json", ".html")]
+    files = [stem + suffix for stem in prefixes for suffix in (".json", ".html")]
     check_outputs(files, [options.data, *options.include], options.overwrite)
     with tempfile.TemporaryDirectory(prefix="spores-dask-") as folder:
         pythons = []
@@ -47,9 +47,9 @@ def run(options: argparse.Namespace, prefix: str) -> int:
         old, new = (_run_in(*side, options.names, options) for side in sides)
         # The machine's load drifts between two runs. So a time that changed is taken again, in the other order.
         if doubtful := changed_times(old, new):
-            for (choice, python, own), results in zip(sides[::-1], (new, old), strict=True):
+            for (choice, python, stem), results in zip(sides[::-1], (new, old), strict=True):
                 _add_times(
-                    results, _run_in(choice, python, tempfile.mkdtemp(dir=folder) + "/again", doubtful, options), own
+                    results, _run_in(choice, python, tempfile.mkdtemp(dir=folder) + "/again", doubtful, options), stem
                 )
     text, regressed = compare(old, new, same_answers=True)
     print(f"{new['data']}, on {new['target']} with {new['threads']} threads\n{text}\nSaved {', '.join(files)}")
@@ -70,7 +70,7 @@ def _add_times(results: Run, again: Run, prefix: str) -> None:
 
 def _run_in(choice: str, python: str, prefix: str, names: list[str], options: argparse.Namespace) -> Run:
     # No shell reads these, and in this form no value is taken for a flag.
-    flags = [f"--{name.replace('_', '-')}={own}" for name in _PASSED_ON if (own := getattr(options, name)) is not None]
+    flags = [f"--{name.replace('_', '-')}={arg}" for name in _PASSED_ON if (arg := getattr(options, name)) is not None]
     flags += [f"--include={path}" for path in options.include]
     flags += [f"--{name}" for name in ("peers", "overwrite") if getattr(options, name)]
     if options.header is not None:

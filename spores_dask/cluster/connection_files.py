@@ -28,7 +28,7 @@ class Connection(NamedTuple):
     launcher: tuple[str, int] | None = None  # its machine and process id; None in one of Dask's scheduler files
 
     def has_ended(self) -> bool:
-        """Is the launcher known to be gone? One that is killed leaves its file behind."""
+        """Whether the launcher is known to be gone. One that is killed leaves its file behind."""
         if self.launcher is None:
             return False
         machine, pid = self.launcher
@@ -124,7 +124,7 @@ def _remove_if(path: Path, connection: Connection) -> None:
 
 
 def _check_free(path: Path) -> None:
-    """Only an empty file, or the file of a cluster that has ended, may be replaced."""
+    """Raises if the path is taken. Only an empty file, or the file of a cluster that has ended, may be replaced."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     connection = None

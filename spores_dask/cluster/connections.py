@@ -32,7 +32,7 @@ def current_client(scheduler: Any = None) -> Any:
 
 
 def any_client(scheduler: Any = None) -> Any:
-    """As `current_client`, but it may be asynchronous."""
+    """The current client, which unlike that of `current_client` may be asynchronous."""
     try:
         owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
     except ValueError:  # Dask raises it again, in its own words, when it computes
@@ -51,7 +51,8 @@ def client_of(future: Any) -> Any:
 
 
 def call_on_each(client: Any, function: Callable[[Any], Any], futures: Sequence[Any]) -> list[Any]:
-    """Unlike `map` and `gather`, `get` frees the worker's thread while it waits, if we are in a task ourselves."""
+    """Calls the function on each future's value, and returns the results. Unlike `map` and `gather`, `get` frees the
+    worker's thread while it waits, if we are in a task ourselves."""
     name = f"spores-{function.__name__.strip('_')}-{uuid.uuid4().hex}"
     tasks = {(name, n): Task((name, n), function, TaskRef(future.key)) for n, future in enumerate(futures)}
     return list(client.get(tasks | {future.key: future for future in futures}, list(tasks)))
@@ -69,7 +70,8 @@ def connect(path: str | os.PathLike[str] | None = None) -> Client:
 
 @contextmanager
 def connected(target: str, workers: int | None = None) -> Iterator[Any]:
-    """`target` is "threads", "local", a connection or scheduler file, or an address. Yields the client, or None."""
+    """Runs the block on a scheduler. `target` is "threads", "local", a connection or scheduler file, or an address.
+    Yields the client, or None."""
     if target == "threads":
         with dask.config.set(scheduler="threads", num_workers=workers):
             yield None

@@ -57,7 +57,8 @@ def install(environment: str, build: str) -> None:
 
 
 def _is_complete(folder: Path) -> bool:
-    """An environment's interpreter is a link, which breaks if the host's Python is removed."""
+    """Whether an installation is finished and still usable. An environment's interpreter is a link, which breaks if the
+    host's Python is removed."""
     return (folder / "complete").exists() and (not (folder / "bin").exists() or (folder / "bin" / "python").exists())
 
 

@@ -112,12 +112,12 @@ class Host:
         stack.push_async_callback(hang_up, self._process)
         self._logging = asyncio.create_task(self._read_log())
         self.greeting = await self.next_report()
-        for what, theirs, ours in (
+        for what, remote, local in (
             ("Python", self.greeting["python"], PYTHON_VERSION),
             ("spores_dask", self.greeting["build"], BUILD),
         ):
-            if theirs != ours:
-                raise RuntimeError(f"{self.login.host} has {what} {theirs}, but this machine has {ours}. {_ADVICE}")
+            if remote != local:
+                raise RuntimeError(f"{self.login.host} has {what} {remote}, but this machine has {local}. {_ADVICE}")
 
     async def send(self, orders: Orders) -> None:
         await self.login.run(f"echo {orders.encode()} > {shlex.quote(self.greeting['pipe'])}")

@@ -23,7 +23,7 @@ from ..compat.stranded import free_stranded_tasks
 from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
 
-Homes = tuple[str, ...]  # a worker's address for each thread of the cluster
+Addresses = tuple[str, ...]  # a worker's address for each thread of the cluster
 Place = tuple[int, int]  # a task's number among those that run side by side, and their count
 _RECOUNT_AFTER = 2.0  # seconds for which a cluster's workers are taken to stay
 # Dask would open a span for each graph, and every worker would keep its metrics for ever.
@@ -46,7 +46,8 @@ def recount(client: Any) -> None:
 
 
 def _ask(client: Any) -> dict[str, dict[str, Any]]:
-    """An asynchronous client cannot be asked. It gives the totals that it last heard, which are shared out."""
+    """Asks the scheduler for its workers. An asynchronous client cannot be asked. It gives the totals that it last
+    heard, which are shared out."""
     info = client.scheduler_info(n_workers=-1)
     if (count := info.get("n_workers", 0)) <= len(listed := info.get("workers", {})):
         return dict(listed)
@@ -54,7 +55,7 @@ def _ask(client: Any) -> dict[str, dict[str, Any]]:
     return dict.fromkeys(map(str, range(count)), each)
 
 
-def homes_of(client: Any) -> Homes:
+def worker_addresses(client: Any) -> Addresses:
     if not client:
         return ()
     free_stranded_tasks(client)
@@ -62,13 +63,13 @@ def homes_of(client: Any) -> Homes:
     return tuple(address for address in sorted(workers) for _ in range(workers[address]["nthreads"]))
 
 
-def home(place: Place, homes: Homes) -> str:
-    return homes[place[0] * len(homes) // place[1]]
+def worker_for(place: Place, addresses: Addresses) -> str:
+    return addresses[place[0] * len(addresses) // place[1]]
 
 
-def pinned(places: Mapping[Any, Place], homes: Homes) -> dict[str, Any]:
-    """Annotations that send each key to its home, or to any worker if that one is gone."""
-    return on_workers({key: home(place, homes) for key, place in places.items()}) if homes else {}
+def pinned(places: Mapping[Any, Place], addresses: Addresses) -> dict[str, Any]:
+    """Annotations that send each key to its own worker, or to any worker if that one is gone."""
+    return on_workers({key: worker_for(place, addresses) for key, place in places.items()}) if addresses else {}
 
 
 def on_workers(workers: dict[Any, str]) -> dict[str, Any]:
@@ -117,17 +118,17 @@ def _thread_given_up() -> Iterator[None]:
 
 
 def kept(arrays: Sequence[Array]) -> list[Array]:
-    """As `dask.persist`, but it waits, raises a task's error, and does not optimize."""
+    """Persists the arrays. Unlike `dask.persist`, it waits, raises a task's error, and does not optimize."""
     keys = [list(flatten(array.__dask_keys__())) for array in arrays]
     graph = HighLevelGraph.merge(*(array.dask for array in arrays))
-    values = iter(computed(graph, [key for own in keys for key in own]))
-    layers = [MaterializedLayer(dict(zip(own, values, strict=False))) for own in keys]
+    values = iter(computed(graph, [key for group in keys for key in group]))
+    layers = [MaterializedLayer(dict(zip(group, values, strict=False))) for group in keys]
     return [of_layer(layer, a.name, a.chunks, meta_of(a)) for layer, a in zip(layers, arrays, strict=True)]
 
 
 def of_layer(layer: MaterializedLayer, name: str, chunks: Any, meta: Any, *sources: Array) -> Array:
-    graph = HighLevelGraph.merge(HighLevelGraph({name: layer}, {name: set()}), *(own.dask for own in sources))
-    graph.dependencies[name] = {own.name for own in sources}
+    graph = HighLevelGraph.merge(HighLevelGraph({name: layer}, {name: set()}), *(source.dask for source in sources))
+    graph.dependencies[name] = {source.name for source in sources}
     return make_array(graph, name, chunks, meta)
 
 
@@ -135,7 +136,7 @@ def is_data(graph: HighLevelGraph, name: str, on_cluster: bool) -> bool:
     layer = graph.layers[name]
     if graph.dependencies[name] or not isinstance(layer, MaterializedLayer):
         return False
-    values = (own.value if isinstance(own, DataNode) else own for own in layer.mapping.values())
+    values = (node.value if isinstance(node, DataNode) else node for node in layer.mapping.values())
     if on_cluster:
-        return all(isinstance(own, distributed.Future) for own in values)
-    return all(isinstance(own, (np.ndarray, np.generic, *SPARSE_TYPES)) for own in values)
+        return all(isinstance(value, distributed.Future) for value in values)
+    return all(isinstance(value, (np.ndarray, np.generic, *SPARSE_TYPES)) for value in values)

@@ -1,8 +1,8 @@
-"""Keeps each task's share of a large sparse input on one worker, from one call to the next.
+"""Keeps each task's shard of a large sparse input on one worker, from one call to the next.
 
-Left alone, a task pulls the chunks that other workers hold, the scheduler soon drops those spare copies,
-and the next call pulls them again. A *panel* is an ordinary task whose result is the list of one job's
-chunks. We hold its future, so it stays where it is, and Dask can make it again if its worker dies.
+Left alone, a task pulls the chunks that other workers hold, the scheduler soon drops those spare copies, and the next
+call pulls them again. A resident shard is an ordinary task whose result is the list of one job's chunks. We hold its
+future, so it stays where it is, and Dask can make it again if its worker dies.
 """
 
 import threading
@@ -19,25 +19,25 @@ from ..compat.stranded import free_stranded_tasks
 from ..runtime.memo import IdentityMemo
 from .connections import client_of
 
-KEPT_CUTS = 3  # for each input; every one may hold a second copy of it
+KEPT_SHARDINGS = 3  # for each input; every one may hold a second copy of it
 
-Share = tuple[Any, ...]  # the keys of the chunks of one input that one job reads
-_panels: IdentityMemo[LRUCache[object, dict[Share, Any]]] = IdentityMemo()
+Shard = tuple[Any, ...]  # the keys of the chunks of one input that one job reads
+_resident_shards: IdentityMemo[LRUCache[object, dict[Shard, Any]]] = IdentityMemo()
 _copies: IdentityMemo[dict[Hashable, Array]] = IdentityMemo()
 _lock = threading.Lock()
 
 
-def panels(graph: HighLevelGraph, name: str, shares: tuple[Share, ...]) -> dict[Share, Any]:
-    """A future for each share of the chunks of a persisted layer."""
+def resident_shards(graph: HighLevelGraph, name: str, shards: tuple[Shard, ...]) -> dict[Shard, Any]:
+    """A future for each shard of the chunks of a persisted layer."""
     layer = graph.layers[name]
-    client = client_of(layer[shares[0][0]])
+    client = client_of(layer[shards[0][0]])
     if client is None or client.asynchronous:  # which cannot say here which workers it has
         return {}
     with _lock:
-        known = _panels.get([layer], lambda: LRUCache(KEPT_CUTS), client.id)
-        if shares not in known or any(future.status in ("error", "cancelled") for future in known[shares].values()):
-            known[shares] = _submit(client, layer, shares)
-        return known[shares]
+        known = _resident_shards.get([layer], lambda: LRUCache(KEPT_SHARDINGS), client.id)
+        if shards not in known or any(future.status in ("error", "cancelled") for future in known[shards].values()):
+            known[shards] = _submit(client, layer, shards)
+        return known[shards]
 
 
 def held_copy(layer: Any, client: Any, how: Hashable, make: Callable[[], Array]) -> Array:
@@ -49,16 +49,16 @@ def held_copy(layer: Any, client: Any, how: Hashable, make: Callable[[], Array])
     return known[how]
 
 
-def _submit(client: Any, layer: Any, shares: tuple[Share, ...]) -> dict[Share, Any]:
+def _submit(client: Any, layer: Any, shards: tuple[Shard, ...]) -> dict[Shard, Any]:
     free_stranded_tasks(client)
     workers = [address for address, threads in sorted(client.nthreads().items()) for _ in range(threads)]
     return {
         keys: client.submit(
             list,
             [layer[key] for key in keys],
-            key=f"spores-panel-{tokenize(keys)}",
-            workers=[workers[n * len(workers) // len(shares)]] if workers else None,
+            key=f"spores-shard-{tokenize(keys)}",
+            workers=[workers[n * len(workers) // len(shards)]] if workers else None,
             allow_other_workers=bool(workers),
         )
-        for n, keys in enumerate(shares)
+        for n, keys in enumerate(shards)
     }

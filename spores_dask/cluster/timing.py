@@ -13,7 +13,8 @@ _RELEASE_SECONDS = 0.06  # a client sends its messages in batches, every 10 ms
 
 
 def let_cluster_forget() -> None:
-    """A result stays on a cluster for a moment after its last use, and would be found there, not computed."""
+    """Waits until the cluster has dropped the released results. A result stays on a cluster for a moment after its last
+    use, and would be found there, not computed."""
     if (client := current_client()) is not None:
         time.sleep(_RELEASE_SECONDS)
         client.nthreads()  # answered after the release
@@ -32,8 +33,8 @@ def timed_median(action: Callable[[], Any], repeats: int, settle: bool = True) -
 
 
 def timed_in_turns(actions: Mapping[Key, Callable[[], Any]], repeats: int, settle: bool = True) -> dict[Key, float]:
-    """Medians, after a round to warm up."""
-    return {key: statistics.median(own[1:]) for key, own in samples_in_turns(actions, repeats + 1, settle).items()}
+    """The median time of each action, after a round to warm up."""
+    return {key: statistics.median(times[1:]) for key, times in samples_in_turns(actions, repeats + 1, settle).items()}
 
 
 def samples_in_turns(

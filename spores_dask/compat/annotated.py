@@ -61,7 +61,7 @@ def _coerce_array(stock: Callable[..., Any], value: Any, **options: Any) -> Any:
 
 
 def _is_ours(value: Any) -> bool:
-    """Is it a sparse matrix that comes from one of our readers? Any other array stays as it is."""
+    """Whether the array is a sparse matrix that comes from one of our readers. Any other array stays as it is."""
     if not (isinstance(value, Array) and value.ndim == 2 and isinstance(meta_of(value), sparse.COO)):
         return False
     return not _read.isdisjoint(value.dask.layers)

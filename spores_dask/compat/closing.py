@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.5
 
 @functools.cache
 def before_closing(rescue: Rescue) -> None:
-    """From now on, `rescue` is called before a client or a cluster closes, or workers are restarted."""
+    """Has `rescue` called, from now on, before a client or a cluster closes, or workers are restarted."""
     with patching("Closing a cluster will lose the models' arrays that are still on it"):
         wrap_in_place(Client.close, functools.partial(_close_client, rescue))
         for method in (Cluster.close, Client.shutdown, Client.restart, Client.restart_workers):

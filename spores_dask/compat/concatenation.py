@@ -12,7 +12,7 @@ from .wrapping import wrap_in_place
 
 
 class _Unseen(sparse.COO):
-    """Only a type that a lookup has not met makes it run its pending registration."""
+    """A type that no lookup has met. Only a type that a lookup has not met makes it run its pending registration."""
 
 
 def allow_mixed_concatenation() -> None:

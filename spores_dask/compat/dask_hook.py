@@ -23,10 +23,10 @@ from .wrapping import wrap_in_place
 
 # Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys
 # and the layers that it replaced.
-Rewrite = Callable[[HighLevelGraph, list[str]], tuple[HighLevelGraph, set[str]]]
+GraphRewrite = Callable[[HighLevelGraph, list[str]], tuple[HighLevelGraph, set[str]]]
 
 
-def install_hook(is_on: Callable[[Iterable[Any]], bool], rewrite: Rewrite) -> None:
+def install_hook(is_on: Callable[[Iterable[Any]], bool], rewrite: GraphRewrite) -> None:
     """Rewrites on the client. Dask's own `array_optimize` would run on a cluster's scheduler, which need not
     have this package."""
     if why_unsupported():
@@ -48,31 +48,31 @@ def install_hook(is_on: Callable[[Iterable[Any]], bool], rewrite: Rewrite) -> No
         wrap_in_place(collections_to_expr, optimizing)
 
 
-def _rewritten(operands: list[Any], rewrite: Rewrite) -> list[Any]:
+def _rewritten(operands: list[Any], rewrite: GraphRewrite) -> list[Any]:
     names = {
         at: list(dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in flatten(expr.output_keys)))
         for at, expr in enumerate(operands)
         if type(expr) is HLGExpr
     }
-    names = {at: own for at, own in names.items() if all(name in operands[at].dsk.layers for name in own)}
+    names = {at: wanted for at, wanted in names.items() if all(name in operands[at].dsk.layers for name in wanted)}
     if not names:
         return operands
     merged = HighLevelGraph.merge(*(operands[at].dsk for at in names))
-    graph, replaced = rewrite(merged, [name for own in names.values() for name in own])
-    for at, own in names.items():
+    graph, replaced = rewrite(merged, [name for wanted in names.values() for name in wanted])
+    for at, wanted in names.items():
         if not replaced.isdisjoint(operands[at].dsk.layers):
-            operands[at] = operands[at].substitute_parameters({"dsk": graph.cull_layers(own)})
+            operands[at] = operands[at].substitute_parameters({"dsk": graph.cull_layers(wanted)})
     return operands
 
 
 def _in_runs(operands: list[Any]) -> Iterator[Any]:
-    """Dask regroups collections by their optimizer, and loses their order. So a kind that comes again
-    after another gets an optimizer of its own."""
+    """Yields the expressions in runs that keep their order. Dask regroups collections by their optimizer, and loses
+    their order. So a kind that comes again after another gets an optimizer of its own."""
     seen = []
     for optimizer, run in itertools.groupby(operands, lambda expr: getattr(expr, "low_level_optimizer", None)):
         if optimizer is not None and optimizer in seen:
-            own = functools.partial(optimizer)
-            yield from (expr.substitute_parameters({"low_level_optimizer": own}) for expr in run)
+            run_optimizer = functools.partial(optimizer)
+            yield from (expr.substitute_parameters({"low_level_optimizer": run_optimizer}) for expr in run)
         else:
             yield from run
         seen.append(optimizer)

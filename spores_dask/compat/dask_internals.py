@@ -91,7 +91,7 @@ def why_unsupported() -> str | None:
 
 
 def check_back_end() -> None:
-    """Every public function calls this first."""
+    """Raises or warns if Dask's arrays are not of the kind that we plan. Every public function calls this first."""
     if dask.array.Array is not Array:
         raise RuntimeError(
             "spores_dask does not support Dask's expression back end for arrays. "

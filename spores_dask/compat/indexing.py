@@ -25,7 +25,8 @@ def is_declared_sparse(array: Any) -> bool:
 
 
 def declared_dense(array: Array) -> Array:
-    """The same chunks, for a function of Dask's that only stumbles over their meta."""
+    """The array declared as dense, with the same chunks, for a function of Dask's that only stumbles over their
+    meta."""
     return unchecked_array(array.dask, array.name, array.chunks, np.empty((0,) * array.ndim, array.dtype))
 
 
@@ -39,7 +40,7 @@ def densified(array: Any) -> Any:
 
 
 def allow_sparse_indexing() -> None:
-    """A sparse array can be assigned to, and indexed by a Dask array. Stock Dask raises while it builds either, since
+    """Lets a sparse array be assigned to, and indexed by a Dask array. Stock Dask raises while it builds either, since
     it makes the value or the index sparse too. Only our plans can run them."""
     wrap_in_place(Array.__setitem__, _assign, asanyarray=_as_value)
     wrap_in_place(dask.array.slicing.slice_with_int_dask_array_on_axis, _gather)
@@ -71,8 +72,9 @@ def _assign(stock: Any, array: Array, key: Any, value: Any) -> None:
 
 
 def _restore_dependencies(array: Array, before: str, operands: list[Array]) -> None:
-    """Dask copies all the tasks of an assigned value, and of its index, into the assignment's layer, where they could
-    be neither planned nor derived. This makes them dependencies again. The tasks stay the same."""
+    """Makes an assignment's layer depend on its operands again. Dask copies all the tasks of an assigned value, and of
+    its index, into the assignment's layer, where they could be neither planned nor derived. This makes them
+    dependencies again. The tasks stay the same."""
     graph = HighLevelGraph.merge(*(operand.dask for operand in operands), array.dask)
     layer, names = graph.layers[array.name], {name for operand in operands for name in operand.dask.layers}
     keys = {key for name in names for key in graph.layers[name].get_output_keys()}

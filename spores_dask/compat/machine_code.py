@@ -40,7 +40,7 @@ def target() -> str:
 
 
 def processor() -> tuple[str, str]:
-    """Its name and features. numba's variables override them for our kernels too."""
+    """The processor's name and features. numba's variables override them for our kernels too."""
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return name, os.environ.get("NUMBA_CPU_FEATURES", "")
     try:
@@ -59,7 +59,7 @@ def jit(function: Any) -> Any:
 
 
 class DiskCache:
-    """In the place of numba's, with a folder for each signature: see `target`."""
+    """A cache of compiled code that replaces numba's, with a folder for each signature: see `target`."""
 
     cache_path = None
 
@@ -92,4 +92,4 @@ class DiskCache:
             self._disk(signature).save_overload(signature, result)
 
     def flush(self) -> None:
-        """numba calls this to recompile, which cannot change the code."""
+        """Does nothing. numba calls this to recompile, which cannot change the code."""

@@ -22,7 +22,7 @@ def private(path: str, missing: list[str]) -> Any:
 
 @contextmanager
 def patching(loss: str) -> Iterator[None]:
-    """Around a patch. If what it changes is gone, the library stays as it is, and a warning states the `loss`."""
+    """Guards a patch. If what it changes is gone, the library stays as it is, and a warning states the `loss`."""
     try:
         yield
     except (ImportError, AttributeError, ValueError) as error:  # the last, if a function has become a closure

@@ -28,7 +28,8 @@ def _inv(stock: Any, a: Any) -> Any:
 
 
 def _cholesky(stock: Any, a: Any, lower: bool | None = None) -> Any:
-    """Dask's `cholesky` gives the upper factor by default, and NumPy's the lower. A stack has to say which."""
+    """The Cholesky factor of a matrix, or of each in a stack. Dask's `cholesky` gives the upper factor by default, and
+    NumPy's the lower. A stack has to say which."""
     if a.ndim <= 2:
         return stock(densified(a), bool(lower))
     if lower is None:

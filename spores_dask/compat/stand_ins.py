@@ -19,12 +19,12 @@ from .dask_internals import with_task
 _WITHOUT_HOOKS = {inspect.unwrap(function).__code__: function.__name__ for function in (elemwise, da.where)}
 # These hand on their caller's request. Dask's ufuncs call NumPy's.
 _LIBRARIES = ("numpy.", "scipy.", "abc.", "functools.", "collections.", "copy.", "toolz.", "tlz.", "cytoolz.")
-_STAND_INS = (f"{__name__}.", "spores_dask.tracing.eager.", "spores_dask.tracing.scalars.")
-_RELAYS = (*_LIBRARIES, *_STAND_INS, "dask.array.ufunc.", "spores_dask.derivatives.operations.")
+_TRACERS = (f"{__name__}.", "spores_dask.tracing.eager.", "spores_dask.tracing.scalars.")
+_RELAYS = (*_LIBRARIES, *_TRACERS, "dask.array.ufunc.", "spores_dask.derivatives.operations.")
 
 
 class ArrayLikeNumpy(Array):
-    """Dask's ufuncs hand it to NumPy's, as they would a NumPy array."""
+    """A Dask array that Dask's ufuncs hand to NumPy's, as they would a NumPy array."""
 
     def _elemwise(self, function: Any, *args: Any, **options: Any) -> Any:
         return function(*args, **options)
@@ -43,24 +43,25 @@ def calling_function() -> str | None:
 
 
 def is_users(frame: Any, relays: tuple[str, ...] = _RELAYS) -> bool:
-    """Does a request from this frame come from code that expects NumPy's answer, and not Dask's?"""
+    """Whether a request from this frame comes from code that expects NumPy's answer, and not Dask's."""
     while (module := f"{frame.f_globals.get('__name__')}.").startswith(relays) and frame.f_back:
         frame = frame.f_back
     return not module.startswith(("dask.", "spores_dask.", "sparse."))
 
 
 def asks_for_user(frame: FrameType) -> bool:
-    """As `is_users`, but our own look at a stand-in counts as ours."""
+    """Whether a request is the user's, as in `is_users`, but our own look at a tracer counts as ours."""
     return is_users(frame, _LIBRARIES)
 
 
 def reads_assigned_index(frame: FrameType) -> bool:
-    """Is this Dask, at the index of an assignment? It drops what is out of range, if the index is a Dask array."""
+    """Whether the caller is Dask, at the index of an assignment. It drops what is out of range, if the index is a Dask
+    array."""
     return frame.f_code.co_name == "parse_assignment_indices"
 
 
 def has_dask_form(function: Any) -> bool:
-    """Otherwise Dask warns, and computes the arguments."""
+    """Whether Dask has its own form of a NumPy function. If not, Dask warns, and computes the arguments."""
     module: Any = da
     for name in (*function.__module__.split(".")[1:], function.__name__):
         module = getattr(module, name, None)
@@ -85,7 +86,8 @@ def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
 
 
 def with_sliceable_sources(graph: HighLevelGraph) -> HighLevelGraph:
-    """Dask slices a SciPy operand into chunks, which formats such as that of `scipy.sparse.eye` do not allow."""
+    """The graph with its SciPy operands in a format that can be sliced. Dask slices a SciPy operand into chunks, which
+    formats such as that of `scipy.sparse.eye` do not allow."""
     layers = dict(graph.layers)
     for name, layer in graph.layers.items():
         source = layer.get(name) if name.startswith("original-") else None

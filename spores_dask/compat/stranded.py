@@ -25,7 +25,7 @@ class Plugin(SchedulerPlugin):
 _prepared: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class _Plugin(SchedulerPlugin):
+class _SchedulerPlugin(SchedulerPlugin):
     """Travels as text, since the scheduler need not have this package."""
 
     name = "spores-dask"
@@ -37,5 +37,5 @@ class _Plugin(SchedulerPlugin):
 
 def free_stranded_tasks(client: Any) -> None:
     if client not in _prepared:
-        client.register_plugin(_Plugin())
+        client.register_plugin(_SchedulerPlugin())
         _prepared.add(client)

@@ -40,7 +40,7 @@ class Plugin(WorkerPlugin):
 _registrations: "weakref.WeakKeyDictionary[Any, asyncio.Future[str | None]]" = weakref.WeakKeyDictionary()
 
 
-class _Plugin(WorkerPlugin):
+class _WorkerPlugin(WorkerPlugin):
     """The plugin travels as text. A worker may lack this package, and bytecode could crash one with another Python."""
 
     name = "spores-dask"
@@ -66,7 +66,8 @@ def prepare_every_cluster() -> None:
 
 
 def _prepare_and_persist(persist: Any, client: Any, collections: Any, *args: Any, **kwargs: Any) -> Any:
-    """A graph need not name sparse, if the user's own module makes the chunks."""
+    """Persists the collections, after preparing the workers if they hold sparse chunks. A graph need not name sparse,
+    if the user's own module makes the chunks."""
     if _is_unprepared(client) and _holds_sparse(collections):
         client.loop.add_callback(_prepare, client)
     return persist(client, collections, *args, **kwargs)
@@ -83,7 +84,7 @@ def _preparing(transfer: Any) -> Any:
 
 
 def _names(message: dict[str, Any], packages: re.Pattern[bytes]) -> bool:
-    """Is the message a graph whose pickle names one of the packages?"""
+    """Whether the message is a graph whose pickle names one of the packages."""
     return message["op"] == "update-graph" and bool(packages.search(message["expr_ser"].frames[0]))
 
 
@@ -129,9 +130,9 @@ async def _register(client: Any) -> str | None:
     """Registers the plugin. Returns the cause if the cluster refuses it, and its workers need it."""
     try:
         try:
-            await client.register_plugin(_Plugin())
+            await client.register_plugin(_WorkerPlugin())
         except OSError:  # If only a worker has died, the scheduler has the plugin, and confirms that at once.
-            await client.register_plugin(_Plugin())
+            await client.register_plugin(_WorkerPlugin())
     except Exception as error:
         with suppress(Exception):
             preloaded = await client.run(eval, "'spores_dask' in __import__('sys').modules", {})

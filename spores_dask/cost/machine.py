@@ -17,7 +17,8 @@ _WORTH_HOLDING = 50_000  # entries; fewer move between workers in less time than
 
 
 class Machine(NamedTuple):
-    """Times are in seconds. `spores.machine` overrides any field; `calibrate` measures them."""
+    """The machine that a plan is priced for. Times are in seconds. `spores.machine` overrides any field; `calibrate`
+    measures them."""
 
     workers: int = 0  # processes of a cluster; 0 for threads in this process
     threads: int = 1  # in all
@@ -35,13 +36,15 @@ class Machine(NamedTuple):
         return self.workers > 0
 
     @property
-    def loop_home(self) -> str:
+    def loop_placement(self) -> str:
         return "tasks" if self.is_cluster else "memory"
 
     def holds_in_place(self, leaf: Input) -> bool:
-        """Is each task's share of this input kept on its worker? That may take a second copy of it."""
+        """Whether each task's shard of this input is kept on its worker. That may take a second copy of it."""
         fits = 24 * leaf.stored < self.task_memory * self.threads / 2
-        return self.workers > 1 and leaf.sparse and leaf.home == "cluster" and leaf.stored > _WORTH_HOLDING and fits
+        return (
+            self.workers > 1 and leaf.sparse and leaf.placement == "cluster" and leaf.stored > _WORTH_HOLDING and fits
+        )
 
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)
@@ -68,7 +71,7 @@ _own_memory = cache(memory_limit)  # the machine's, or less in a container
 
 
 def _share(memory: float, threads: int) -> float:
-    """Half of a process's memory is left for the data that it keeps between tasks."""
+    """The memory that one task may use. Half of a process's memory is left for the data that it keeps between tasks."""
     return memory / 2 / threads
 
 

@@ -13,7 +13,7 @@ _WEIGHTS = {"add": CHEAP, "mul": CHEAP, "sum": CHEAP, "fold": CHEAP, "copy": CHE
 
 
 def _weight(node: Node) -> float:
-    """In arithmetic operations."""
+    """The cost of a node for each cell, in arithmetic operations."""
     if node.op == "map":
         return CHEAP if node.dtype == "bool" else node.attr.function.cost
     if node.op not in _WEIGHTS:
@@ -22,7 +22,7 @@ def _weight(node: Node) -> float:
 
 
 def _misses(lanes: float, cells: float) -> float:
-    """Entry visits spent waiting for a row of an array that outgrows the caches."""
+    """The entry visits spent waiting for a row of an array that outgrows the caches."""
     return (6 + 0.4 * lanes) * min(1.0, (cells / _UNCACHED_CELLS) ** 2)
 
 
@@ -37,7 +37,7 @@ class Rates:
         return STAGE + cells * self.machine.element * operations
 
     def rank(self, cells: float, entries: float, lines: float, places: int) -> float:
-        """Finding the best few of each line, among dense cells or entries."""
+        """The seconds for finding the best few of each line, among dense cells or entries."""
         return (
             3 * STAGE
             + 0.5 * cells * self.machine.element
@@ -45,15 +45,15 @@ class Rates:
         )
 
     def lapack(self, node: Node, matrix_cells: float) -> float:
-        """Factorizing each matrix, and substituting each right side."""
+        """The seconds for factorizing each matrix, and substituting each right side."""
         rows = node.summed[0]
         steps = (matrix_cells / 3 + node.size) * rows
         return (
             5 * STAGE + 4 * steps * self.machine.multiply_add + 12 * (matrix_cells + node.size) * self.machine.element
         )
 
-    def watch(self, cells: float) -> float:
-        """Comparing each cell of a sum with its terms."""
+    def cancellation_check(self, cells: float) -> float:
+        """The seconds for comparing each cell of a sum with its terms."""
         return 4 * STAGE + cells * self.machine.element
 
     def skip(self, stored: float) -> float:
@@ -68,28 +68,28 @@ class Rates:
         return 2 * STAGE + entries * (0.7 if patterns == 1 else 45) * self.machine.entry
 
     def visit(self, entries: float, lanes: float, scattered: bool, cells: float) -> float:
-        """Adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
+        """The seconds for adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
         adding = (0.7 + 2 * _LANE * lanes + 2 * _misses(lanes, cells)) if scattered else _LANE * lanes
         # Each thread scatters into a copy of its own, and the copies are moved and added.
         copies = self.machine.threads * (1 + 8 * self.machine.byte / self.machine.element) if scattered else 1
         return STAGE + entries * (0.3 + adding) * self.machine.entry + cells * copies * self.machine.element
 
     def emit(self, entries: float, lanes: float, sorts: bool) -> float:
-        """Storing `lanes` numbers for each entry of a loop as a sparse array."""
+        """The seconds for storing `lanes` numbers for each entry of a loop as a sparse array."""
         return 2 * STAGE + entries * lanes * (100 if sorts else 2) * self.machine.entry
 
     def sparse_product(self, stored: float, multiply_adds: float, entries: float) -> float:
         return 20 * STAGE + (40 * stored + 6 * multiply_adds + 60 * entries) * self.machine.entry
 
     def scattered_product(self, stored: float, multiply_adds: float, cells: float) -> float:
-        """Of two sparse matrices, into dense rows."""
+        """The seconds for a product of two sparse matrices, into dense rows."""
         return 5 * STAGE + (8 * stored + 1.5 * multiply_adds) * self.machine.entry + 0.5 * cells * self.machine.element
 
     def sampled_product(self, stored: float, entries: float, row_length: float) -> float:
         return 5 * STAGE + (8 * stored + entries * (10 + 3 * row_length)) * self.machine.entry
 
     def transpose(self, copy: Input) -> float:
-        """Making a transposed copy, on all threads. Each task deals a piece to every other."""
+        """The seconds for making a transposed copy, on all threads. Each task deals a piece to every other."""
         machine = self.machine
         each = 25 * machine.entry + 16 * machine.byte
         return (
@@ -103,9 +103,9 @@ class Rates:
         return entries * _weight(node) * each * self.machine.entry
 
     def gather(self, entries: float, lanes: float, cells: float) -> float:
-        """Reading a dense array at each entry of a loop."""
+        """The seconds for reading a dense array at each entry of a loop."""
         return entries * (0.3 + _LANE * lanes + _misses(lanes, cells)) * self.machine.entry
 
     def look_up(self, entries: float, stored: float, same_pattern: bool) -> float:
-        """Reading a sparse array at each entry of a loop."""
+        """The seconds for reading a sparse array at each entry of a loop."""
         return STAGE + (entries if same_pattern else 25 * entries + 25 * stored) * self.machine.entry

@@ -47,7 +47,7 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
         else:
             stored = max(node.size * density[at], *(nodes[r.node].size * density[r.node] for r in node.operands))
             dense = (
-                Rates(machine).dense(node._replace(op="fold") if node.own else node, stored)
+                Rates(machine).dense(node._replace(op="fold") if node.new_labels else node, stored)
                 + stored * _FRESH_MEMORY * machine.element
             )
             work += stored * _SPARSE_ENTRY * machine.entry if any(sparse) else dense
@@ -61,12 +61,12 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
 def leftover_seconds(step: Leftover, machine: Machine) -> float:
     """A step that we do not know is taken as one pass over what it reads and makes."""
     sizes = step.made, *step.reads
-    work = sum(own.stored * (_SPARSE_ENTRY * machine.entry if own.sparse else 3 * machine.element) for own in sizes)
-    return work / machine.threads + max(own.chunks for own in sizes) * machine.task
+    work = sum(size.stored * (_SPARSE_ENTRY * machine.entry if size.sparse else 3 * machine.element) for size in sizes)
+    return work / machine.threads + max(size.chunks for size in sizes) * machine.task
 
 
 def stock_bytes(program: Program, inputs: Sequence[Input], machine: Machine) -> float:
-    """Roughly the most memory: a few chunks for each thread, and all of a value that is used twice."""
+    """A rough peak of stock Dask's memory: a few chunks for each thread, and all of a value that is used twice."""
     nodes, density = program.nodes, densities(program, inputs)
     longest = {sum(chunks): max(chunks) for leaf in inputs for chunks in leaf.chunks}
     needed = program.needed

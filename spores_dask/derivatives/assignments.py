@@ -19,15 +19,15 @@ def assigned(array: Array, key: Any, value: Any) -> Array | None:
     if len(parts) != array.ndim or any(part is None or np.ndim(part) > 1 for part in parts):
         return None
     places = [np.arange(size)[part] for size, part in zip(array.shape, parts, strict=True)]
-    kept = [len(own) for own in places if own.ndim]
+    kept = [len(place) for place in places if place.ndim]
     if 0 in kept:
         return array
     value = da.broadcast_to(value[(0,) * (value.ndim - len(kept))], kept).astype(array.dtype)
-    value, chosen = value[tuple(slice(None) if own.ndim else None for own in places)], da.ones((), dtype=bool)
-    for axis, (own, size) in enumerate(zip(places, array.shape, strict=True)):
+    value, chosen = value[tuple(slice(None) if place.ndim else None for place in places)], da.ones((), dtype=bool)
+    for axis, (place, size) in enumerate(zip(places, array.shape, strict=True)):
         sources = np.full(size, -1)
-        sources[own] = np.arange(own.size) if own.ndim else 0
-        if own.size > 1 and not np.array_equal(sources, np.arange(size)):
+        sources[place] = np.arange(place.size) if place.ndim else 0
+        if place.size > 1 and not np.array_equal(sources, np.arange(size)):
             value = da.take(value, np.maximum(sources, 0), axis)
         if (sources < 0).any():
             chosen = (

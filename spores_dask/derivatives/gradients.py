@@ -27,7 +27,7 @@ from ..runtime.chunks import is_sparse
 from ..tracing.agreement import kind_of
 from ..tracing.arguments import is_array
 from ..tracing.checks import checked, objection_error
-from ..tracing.eager import Eager
+from ..tracing.eager import Tracer
 from ..tracing.placeholders import ValueNeededError, without_values
 from ..tracing.recording import Recording
 from ..tracing.scalars import Number, as_array
@@ -61,7 +61,8 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """As `grad`, but the function gives `f`'s result and the gradient. Computed together, they share work."""
+    """Makes a function that gives `f`'s result and its gradient, and is otherwise as `grad`'s. Computed together, they
+    share work."""
     if not callable(f):
         raise TypeError(f"A gradient is taken of a callable, not of {type(f).__name__}")
     positions = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
@@ -77,14 +78,14 @@ def value_and_grad(
 
 
 def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
-    """Its arrays and numbers, as Dask arrays of floats."""
+    """A tree's arrays and numbers, as Dask arrays of floats."""
     leaves, structure = leaves_of(tree)
-    if strangers := [own for own in fixed_parts(structure) if own is not None and not isinstance(own, type)]:
+    if strangers := [part for part in fixed_parts(structure) if part is not None and not isinstance(part, type)]:
         raise TypeError(f"Cannot differentiate by {called}: {type(strangers[0]).__name__} is no array or number")
     arrays = [
         as_array(leaf) if type(leaf) is Number else leaf.to_numpy() if is_pandas(leaf) else leaf for leaf in leaves
     ]
-    arrays = [asarray(snapshot(own) if isinstance(own, Array) else own) for own in arrays]
+    arrays = [asarray(snapshot(array) if isinstance(array, Array) else array) for array in arrays]
     for array, path in zip(arrays, paths(structure), strict=True):
         if array.dtype not in (np.float32, np.float64):
             kind = "an integer or boolean" if array.dtype.kind in "biu" else "not a float32 or float64"
@@ -120,7 +121,8 @@ def _checked(positions: Sequence[Any], count: int) -> list[int]:
 
 
 def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """While `f` runs, the variables have no values, so that it cannot compute one and hide it from the derivative."""
+    """The result of `f` and its gradients. While `f` runs, the variables have no values, so that it cannot compute one
+    and hide it from the derivative."""
     check_back_end()
     allow_spellings()
     given = {at: parameters(args[at], f"argument {at}") for at in positions}
@@ -161,28 +163,33 @@ def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: A
         ]
         for at in given
     }
-    if not is_tracing.get() and (arrays := [array for own in gradients.values() for array in own]):
-        lift(HighLevelGraph.merge(*(own.dask for own in arrays)), [own.name for own in arrays], (), {}, Guesses())
+    if not is_tracing.get() and (arrays := [array for leaves in gradients.values() for array in leaves]):
+        lift(
+            HighLevelGraph.merge(*(array.dask for array in arrays)), [array.name for array in arrays], (), {}, Guesses()
+        )
     aux = (
-        mapped(lambda own: _with_values(own, sources) if isinstance(own, Array) else own, result[1]) if has_aux else ()
+        mapped(lambda leaf: _with_values(leaf, sources) if isinstance(leaf, Array) else leaf, result[1])
+        if has_aux
+        else ()
     )
     return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
 
 
 def _tables() -> ModuleType:
-    """It imports pandas, which a loss without pandas' objects need not wait for."""
+    """The module `tables`, imported late. It imports pandas, which a loss without pandas' objects need not wait for."""
     from . import tables
 
     return tables
 
 
 def _as_constant(value: Any) -> Any:
-    """SciPy and pandas would take a Dask array for an object, or compute it."""
+    """An argument that does not vary, in a form that works with Dask arrays. SciPy and pandas would take a Dask array
+    for an object, or compute it."""
     if type(value) is np.matrix:
         return in_place_of(value, asarray(np.asarray(value)))
     if is_sparse(meta_of(value) if isinstance(value, Array) else value):
         return in_place_of(value, asarray(snapshot(value) if isinstance(value, Array) else value))
-    if isinstance(value, Eager) or type(value) is Array:
+    if isinstance(value, Tracer) or type(value) is Array:
         return in_place_of(value, value)
     return value
 
@@ -197,7 +204,7 @@ def _check_layers(loss: Array, sources: HighLevelGraph) -> None:
 
 
 def _holds_variable(task: Any) -> bool:
-    """Dask's own optimization copies tasks, and loses what their layer depends on."""
+    """Whether a task holds a variable. Dask's own optimization copies tasks, and loses what their layer depends on."""
     if isinstance(task, Task):
         return task.func is _without_value or _holds_variable(task.args)
     parts = task.values() if isinstance(task, dict) else task if isinstance(task, tuple | list) else ()
@@ -228,7 +235,7 @@ def _as_loss(value: Any) -> Array:
 
 
 def has_pattern(array: Array) -> bool:
-    """Dask declares many a dense array as sparse."""
+    """Whether the array is really sparse, and filled with zero. Dask declares many a dense array as sparse."""
     redeclare(array)
     layers = Layers(array.dask)
     return (

@@ -149,7 +149,7 @@ class _Progress:
         return False
 
     def _is_unbounded(self, point: Point) -> bool:
-        """Only a loss that has fallen below 0 is suspected."""
+        """Whether the loss falls without end. Only a loss that has fallen below 0 is suspected."""
         if self._has_run_away(point, _FARTHEST):
             return True
         if point.value >= 0:
@@ -171,7 +171,8 @@ class _Progress:
         return float(np.sqrt(self.objective.dot(moved, moved)))
 
     def _has_converged(self, point: Point, gain: float) -> bool:
-        """After a very steep start, a gradient is small long before the loss is near its minimum."""
+        """Whether the point is a minimum, within the tolerance. After a very steep start, a gradient is small long
+        before the loss is near its minimum."""
         is_flat = point.norm <= self.tol * self.steepest and gain <= self.tol * max(abs(point.value), self._negligible)
         return is_flat or not point.norm or (gain <= solvers.ROUNDING * abs(point.value) and not self._stalled())
 

@@ -48,12 +48,13 @@ def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "
     arrays, structure = parameters(start, "start")
     if not arrays or any(map(has_pattern, arrays)):
         raise TypeError("start must hold at least one array or float, and no sparse array")
-    is_large = current_client() is not None and 8 * sum(own.size for own in arrays) > CLIENT_BYTES
+    is_large = current_client() is not None and 8 * sum(array.size for array in arrays) > CLIENT_BYTES
     return (OnWorkers if is_large else Objective)(loss, start, arrays, structure, tuple(args))
 
 
 def _held(value: Any) -> Any:
-    """Data is computed or sent once. Indices stay NumPy's, which is all that `vindex` takes."""
+    """An argument as it is kept between iterations. Data is computed or sent once. Indices stay NumPy's, which is all
+    that `vindex` takes."""
     if not is_array(value) or (isinstance(value, np.ndarray) and value.dtype.kind != "f"):
         return value
     array = asarray(value)
@@ -70,7 +71,7 @@ def _inner(a: Sequence[Any], b: Sequence[Any]) -> Any:
 
 
 class Objective:
-    """In float64, whatever the dtypes of the start."""
+    """A loss as a function of one vector, in float64, whatever the dtypes of the start."""
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class Objective:
             return _inner(grad(of_leaves)(leaves), direction)
 
         self._both, self._product = steady(value_and_grad(of_leaves), _SUBJECT), steady(grad(slope), _SUBJECT)
-        self.start = self._vector([own.astype(float) for own in start])
+        self.start = self._vector([leaf.astype(float) for leaf in start])
 
     def at(self, x: Any) -> Point:
         self.evaluations += 1
@@ -118,7 +119,7 @@ class Objective:
 
     def shaped(self, x: Any) -> Any:
         pairs = zip(self._leaves(x), self._like, strict=True)
-        return unflatten(self._structure, [own.astype(like.dtype)[()] for own, like in pairs])
+        return unflatten(self._structure, [leaf.astype(like.dtype)[()] for leaf, like in pairs])
 
     def dot(self, a: Any, b: Any) -> float:
         return float(a @ b)
@@ -127,7 +128,7 @@ class Objective:
         return np.array([vector @ other for vector in vectors])
 
     def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
-        return sum(weight * own for weight, own in zip(weights, vectors, strict=True))
+        return sum(weight * vector for weight, vector in zip(weights, vectors, strict=True))
 
     def random(self) -> Any:
         """A vector without any symmetry, which is the same in each run."""
@@ -165,19 +166,19 @@ class Objective:
         return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)
 
     def _leaves(self, x: Any) -> list[Any]:
-        parts = np.split(x, list(itertools.accumulate(own.size for own in self._like))[:-1])
+        parts = np.split(x, list(itertools.accumulate(leaf.size for leaf in self._like))[:-1])
         return [part.reshape(like.shape) for part, like in zip(parts, self._like, strict=True)]
 
 
 class OnWorkers(Objective):
-    """Only numbers come to the client."""
+    """An objective whose vectors stay on the workers. Only numbers come to the client."""
 
-    _products = staticmethod(function(lambda vectors, other: [_inner(own, other) for own in vectors]))
+    _products = staticmethod(function(lambda vectors, other: [_inner(vector, other) for vector in vectors]))
 
     @staticmethod
     @function
     def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
-        return [sum(w * own for w, own in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
+        return [sum(w * part for w, part in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
 
     def _at(self, x: Any) -> Point:
         value, gradient = self._both(x)
@@ -188,10 +189,10 @@ class OnWorkers(Objective):
         return float(self.dots([a], b)[0])
 
     def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
-        return np.array(compute(*self._products([_apart(own) for own in vectors], _apart(other))), float)
+        return np.array(compute(*self._products([_apart(vector) for vector in vectors], _apart(other))), float)
 
     def combined(self, weights: Sequence[float], vectors: list[Any]) -> list[Array]:
-        return self._vector(self._weighted(list(map(float, weights)), [_apart(own) for own in vectors]))
+        return self._vector(self._weighted(list(map(float, weights)), [_apart(vector) for vector in vectors]))
 
     def _vector(self, leaves: Sequence[Array]) -> list[Array]:
         return _kept(leaves)
@@ -201,5 +202,6 @@ class OnWorkers(Objective):
 
 
 def _apart(vector: list[Array]) -> list[Array]:
-    """`function` would trace again for each way in which its arguments are the same objects."""
+    """The vector's arrays as distinct objects. `function` would trace again for each way in which its arguments are the
+    same objects."""
     return list(map(snapshot, vector))

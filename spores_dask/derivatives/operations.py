@@ -1,7 +1,7 @@
 """What happens when a loss applies an operation to one of its arguments, or to what it has made from them.
 
-An argument that is in memory is an `Eager`, which has NumPy's meaning. One that is a Dask array is a `Varying`. Both
-hand each operation to `around`, so that those in `spellings` work on both. An `Eager` checks an operation only if no
+An argument that is in memory is a `Tracer`, which has NumPy's meaning. One that is a Dask array is a `Varying`. Both
+hand each operation to `around`, so that those in `spellings` work on both. A `Tracer` checks an operation only if no
 module of ours but this one stands between it and the loss.
 """
 
@@ -22,7 +22,7 @@ from ..compat.stand_ins import ArrayLikeNumpy
 from ..compat.wrapping import wrap_in_place
 from ..ir.marks import has_variables
 from ..tracing.agreement import Operation, is_unusual, kind_of, leaves, trial
-from ..tracing.eager import ARITHMETIC, COMPARISONS, UNARY, Eager, eager, method
+from ..tracing.eager import ARITHMETIC, COMPARISONS, UNARY, Tracer, method, tracer
 from ..tracing.recording import Recording
 from ..tracing.trees import mapped
 from . import spellings
@@ -50,7 +50,7 @@ def varying(array: Any) -> Any:
 
 def standing_for(kind: type, array: Array) -> Array:
     """The array as the running loss is to see it, where the plain loss has one of this type."""
-    return varying(snapshot(array)) if kind is Array else eager(snapshot(array), running.get(), kind)
+    return varying(snapshot(array)) if kind is Array else tracer(snapshot(array), running.get(), kind)
 
 
 def is_pandas(value: Any) -> bool:
@@ -64,7 +64,7 @@ def is_labelled(value: Any) -> bool:
 
 
 def around_tables(load: Callable[[], Any], operation: Operation, apply: Callable[[Operation], Any]) -> Any:
-    """As `around`, also for pandas' objects. `load` gives the module `tables`."""
+    """The operation's result as `around` gives it, also for pandas' objects. `load` gives the module `tables`."""
     if not any(is_pandas(operand) or is_labelled(operand) for operand in operation.operands()):
         return around(operation, apply)
     tables = load()
@@ -74,22 +74,22 @@ def around_tables(load: Callable[[], Any], operation: Operation, apply: Callable
 
 
 def around(operation: Operation, apply: Callable[[Operation], Any]) -> Any:
-    """The operation's result. `apply` gives it in the usual way, for the stand-in that was asked."""
+    """The operation's result. `apply` gives it in the usual way, for the tracer that was asked."""
     if spelling := _spelling(operation):
         return spelled(spelling, *operation.args, **operation.options)
     if apply is _on_dask or any(issubclass(type(operand), Varying) for operand in operation.operands()):
         return _with_varying(operation, apply)
-    return mapped(varying, _with_eager(operation, apply))
+    return mapped(varying, _with_tracer(operation, apply))
 
 
 def spelled(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Calls a function of Dask arrays on stand-ins. The result is in memory for the plain loss if they all are."""
+    """Calls a function of Dask arrays on tracers. The result is in memory for the plain loss if they all are."""
     arrays = [value for value in leaves((args, options)) if isinstance(value, Array)]
     result = function(*mapped(_plain, args), **mapped(_plain, options))
-    if not all(isinstance(array, Eager) for array in arrays):
+    if not all(isinstance(array, Tracer) for array in arrays):
         return mapped(varying, result)
     return mapped(
-        lambda array: eager(array, arrays[0].recording, np.ndarray if array.ndim else array.dtype.type), result
+        lambda array: tracer(array, arrays[0].recording, np.ndarray if array.ndim else array.dtype.type), result
     )
 
 
@@ -107,7 +107,7 @@ def _spelling(operation: Operation) -> Callable[..., Any] | None:
     if function is operator.getitem and spellings.needs_pairing(args[1]):
         # Dask pairs nothing with an integer, and that meaning stays for its own arrays.
         parts = args[1] if type(args[1]) is tuple else (args[1],)
-        is_dasks = not isinstance(args[0], Eager) and sum(np.ndim(part) for part in parts) == 1
+        is_dasks = not isinstance(args[0], Tracer) and sum(np.ndim(part) for part in parts) == 1
         return None if is_dasks else spellings.paired
     if function is np.take_along_axis:
         return spellings.take_along_axis
@@ -150,7 +150,7 @@ def _if_spelled(function: Callable[..., Any], args: Any, options: Any) -> Any:
 
 
 def _applied(operation: Operation) -> Any:
-    """As the running loss has its operations applied. A `Varying` may also outlive its loss."""
+    """Applies an operation in the way of the running loss. A `Varying` may also outlive its loss."""
     recording = running.get(None)
     return (recording.around if recording and recording.around else around)(operation, _on_dask)
 
@@ -169,10 +169,11 @@ def _with_varying(operation: Operation, apply: Callable[[Operation], Any]) -> An
     return mapped(varying, result)
 
 
-def _with_eager(operation: Operation, apply: Callable[[Operation], Any]) -> Any:
-    """On data, NumPy itself may run what Dask may do otherwise. On what varies, Dask has to agree with it."""
+def _with_tracer(operation: Operation, apply: Callable[[Operation], Any]) -> Any:
+    """Applies an operation that has a tracer among its operands. On data, NumPy itself may run what Dask may do
+    otherwise. On what varies, Dask has to agree with it."""
     arrays = [value for value in operation.operands() if isinstance(value, Array)]
-    recording = next(array.recording for array in arrays if isinstance(array, Eager))
+    recording = next(array.recording for array in arrays if isinstance(array, Tracer))
     if not any(has_variables(array.dask.layers) for array in arrays):
         recording.is_derived = False
         try:

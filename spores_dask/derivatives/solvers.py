@@ -20,11 +20,11 @@ _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
 
 
 class _OutsideDomainError(Exception):
-    """SciPy tried a point at which the loss or its gradient is not finite."""
+    """Raised when SciPy tries a point at which the loss or its gradient is not finite."""
 
 
 def run(method: str, objective: Objective, first: Point, is_over: Callable[[Point], bool]) -> None:
-    """Until `is_over` says so of an iteration's point, or no step lowers the loss."""
+    """Runs a solver until `is_over` says so of an iteration's point, or no step lowers the loss."""
     last = first
 
     def reaches(point: Point) -> bool:
@@ -60,7 +60,8 @@ def falls_without_end(objective: Objective, first: Point, point: Point) -> bool:
 
 
 def probed(method: str, objective: Objective, point: Point) -> Point:
-    """After an accurate Newton step. A small gradient may still leave much to gain, where the scales differ."""
+    """The point after an accurate Newton step. A small gradient may still leave much to gain, where the scales
+    differ."""
     product = _hessian_product(method, objective, point)
     with np.errstate(all="ignore"):
         step = _newton_step(objective, product, point, 1e-14 * point.norm, _PROBING_STEPS, True) if point.norm else None
@@ -106,7 +107,8 @@ def _hessian_product(method: str, objective: Objective, point: Point) -> Callabl
 
 
 def _by_scipy(method: str, objective: Objective, point: Point, is_over: Callable[[Point], bool]) -> None:
-    """SciPy's tests are absolute, so they are off, and it sees a loss whose first gradient has norm 1."""
+    """Runs one of SciPy's solvers. SciPy's tests are absolute, so they are off, and it sees a loss whose first gradient
+    has norm 1."""
     scale, reached, rejected = point.norm, point.x, 0
 
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -151,7 +153,8 @@ def _newton(objective: Objective, point: Point) -> Iterator[Point]:
 def _newton_step(
     objective: Objective, product: Callable[..., Any], point: Point, accuracy: float, most: int, follows: bool = False
 ) -> Any:
-    """Conjugate gradients, up to the first direction of negative curvature, which is the step if it `follows` that."""
+    """Newton's step by conjugate gradients, up to the first direction of negative curvature, which is the step if it
+    `follows` that."""
     direction = residual = objective.combined([-1], [point.gradient])
     step, size = None, point.norm**2
     for count in range(most):
@@ -189,13 +192,13 @@ def _quasi_newton(objective: Objective, point: Point) -> Iterator[Point]:
         vectors[at] = objective.combined([1, -1], [found.x, point.x])
         vectors[at + 1] = objective.combined([1, -1], [found.gradient, point.gradient])
         vectors[-1], point = found.gradient, found
-        for own in (at, at + 1, -1):
-            products[own] = products[:, own] = objective.dots(vectors, vectors[own])
+        for row in (at, at + 1, -1):
+            products[row] = products[:, row] = objective.dots(vectors, vectors[row])
         pairs += [at] * bool(products[at, at + 1] > 0)
 
 
 def _search_line(objective: Objective, point: Point, step: Any) -> Point | None:
-    """By doubling and halving. None if nothing along the step is lower."""
+    """A lower point along the step, found by doubling and halving. It is None if nothing along the step is lower."""
     slope, low, high, length, best = objective.dot(point.gradient, step), 0.0, np.inf, 1.0, None
     has_left = False  # the domain. Then the first lower point is taken, since little room is left at the edge.
     for _ in range(_MOST_TRIALS):

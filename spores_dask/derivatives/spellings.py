@@ -11,7 +11,7 @@ from dask.array.core import Array
 
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
-    """SciPy's."""
+    """SciPy's `logsumexp`, for Dask arrays."""
     a = da.atleast_1d(_as_floats(a))
     if b is None:
         shift = _shift(a, axis)
@@ -27,14 +27,14 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
 
 
 def softmax(x: Any, axis: Any = None) -> Array:
-    """SciPy's."""
+    """SciPy's `softmax`, for Dask arrays."""
     x = _as_floats(x)
     odds = da.exp(x - _shift(x, axis))
     return odds / odds.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Any, axis: Any = None) -> Array:
-    """SciPy's."""
+    """SciPy's `log_softmax`, for Dask arrays."""
     x = _as_floats(x)
     shifted = x - _shift(x, axis)
     return shifted - da.log(da.exp(shifted).sum(axis, keepdims=True))
@@ -123,7 +123,7 @@ def _as_tuple(index: Any) -> tuple[Any, ...]:
 
 
 def _points(x: Array, positions: list[Any]) -> Array:
-    """For each point, the part of `x` that lies at its positions along the first axes."""
+    """The part of `x` that lies at each point's positions along the first axes."""
     positions = [
         along.map_blocks(partial(_counted_from_zero, size), dtype=np.int64, meta=np.empty(0, np.int64))
         if isinstance(along, Array)
@@ -147,14 +147,14 @@ def _counted_from_zero(size: int, positions: np.ndarray) -> np.ndarray:
 
 
 def take(a: Array, indices: Any, axis: int | None = None) -> Array:
-    """NumPy's, for a matrix of positions."""
+    """NumPy's `take`, for a matrix of positions."""
     if axis is None:
         return paired(a.ravel(), indices)
     return paired(a, (*[slice(None)] * range(a.ndim)[axis], indices))
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:
-    """NumPy's."""
+    """NumPy's `take_along_axis`, for Dask arrays."""
     x, axis = (da.asarray(arr).ravel(), 0) if axis is None else (da.asarray(arr), axis)
     if x.ndim != indices.ndim or indices.dtype.kind not in "iu":
         raise ValueError("`indices` must hold integers, and have as many axes as `arr`")

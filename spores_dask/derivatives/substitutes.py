@@ -70,7 +70,7 @@ class _Substitution:
         self._found: dict[tuple[int, frozenset[str]], Any] = {}
 
     def of(self, value: Any, names: frozenset[str]) -> Any:
-        """Of a module, only the `names` count."""
+        """The substitute for a value. Of a module, only the `names` count."""
         key = id(value), names if type(value) is ModuleType else frozenset[str]()
         if key not in self._found:
             self._found[key] = value  # for a function that calls itself

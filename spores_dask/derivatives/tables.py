@@ -59,7 +59,7 @@ class _Frame(pd.DataFrame):
 
 
 def as_argument(table: Any) -> Any:
-    """The same table, which leaves an operator to us if the other operand is a Dask array."""
+    """The table in a type that leaves an operator to us if the other operand is a Dask array."""
     if type(table) not in (pd.Series, pd.DataFrame):
         return table
     return _Series(table) if table.ndim == 1 else _Frame(table)
@@ -181,7 +181,7 @@ def _reduced(x: Labelled, name: str, axis: Any = 0, ddof: int = 1) -> Any:
 
 
 def _selected(x: Labelled, key: Any) -> Any:
-    """pandas itself says which positions the key means."""
+    """The items that a key selects. pandas itself says which positions the key means."""
     if x.ndim > 1 or isinstance(key, Array):
         _refuse("selects from")
     found = pd.Series(np.arange(len(x)), x.axes[0])[key]

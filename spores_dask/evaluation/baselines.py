@@ -41,12 +41,12 @@ def _has_sums(data: Any) -> bool:
 def compare(model: Any, train: Any, test: Any, k: int = 10) -> pd.DataFrame:
     """The metrics of a fitted model and of the baselines, a row for each. A model that only ranks has no RMSE."""
     rows, columns = {}, model._columns_in(train) if isinstance(model, Recommender) else None
-    for name, own in {"model": model, **baselines(train, columns)}.items():
+    for name, candidate in {"model": model, **baselines(train, columns)}.items():
         if name == "biases" and _has_sums(test):
             continue
-        found = hits_of(own, test, k)
-        error = np.nan if getattr(own, "feedback", None) == "implicit" else rmse(own, test)
+        found = hits_of(candidate, test, k)
+        error = np.nan if getattr(candidate, "feedback", None) == "implicit" else rmse(candidate, test)
         rows[name] = error, found.precision(), found.recall(), found.ndcg()
     return pd.DataFrame.from_dict(
-        rows, "index", columns=["rmse", *(f"{own}@{k}" for own in ("precision", "recall", "ndcg"))]
+        rows, "index", columns=["rmse", *(f"{metric}@{k}" for metric in ("precision", "recall", "ndcg"))]
     )

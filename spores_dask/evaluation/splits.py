@@ -56,7 +56,7 @@ def split(
     if by == "time":
         raise ValueError("A matrix has no times. Split a data frame that has them.")
     if isinstance(data, tuple):
-        train, test = (Triplets(own, *data[1:]) for own in split(data[0], share, by, random_state=random_state))
+        train, test = (Triplets(matrix, *data[1:]) for matrix in split(data[0], share, by, random_state=random_state))
         return train, test
     if (X := asarray(data)).ndim != 2:
         raise ValueError(f"split needs a matrix, not an array of shape {X.shape}")
@@ -77,7 +77,7 @@ def split(
 
 
 def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, seed: int) -> tuple[Any, Any]:
-    """Only the ids, or the times, come to the client."""
+    """Splits a data frame into training and test rows. Only the ids, or the times, come to the client."""
     lazy = dask.is_dask_collection(frame)
     frame = frame.persist() if lazy else frame
     table = frame_table(frame)
@@ -85,10 +85,10 @@ def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, see
     parts = (
         [_picked(frame, wanted)]
         if not lazy
-        else dask.compute(*(dask.delayed(_picked)(own, wanted) for own in frame.to_delayed()))
+        else dask.compute(*(dask.delayed(_picked)(partition, wanted) for partition in frame.to_delayed()))
     )
-    found = [pd.concat(own, ignore_index=True) for own in zip(*parts, strict=True)]
-    if any(own.isna().any() for own in found):
+    found = [pd.concat(pieces, ignore_index=True) for pieces in zip(*parts, strict=True)]
+    if any(column.isna().any() for column in found):
         raise ValueError(f"Some lines lack {'a time' if by == 'time' else 'a user or an item'}")
     held = _latest(found[0], share) if by == "time" else _drawn(found[0], found[1], share, seed, by == "user")
     if held.all() or not held.any():
@@ -99,10 +99,10 @@ def _split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, see
         return _filtered(frame, ~held), _filtered(frame, held)
     import dask.dataframe as dd
 
-    masks = np.split(held, np.cumsum([len(own[0]) for own in parts[:-1]], dtype=int))
+    masks = np.split(held, np.cumsum([len(part[0]) for part in parts[:-1]], dtype=int))
     train, test = (
         dd.from_delayed(
-            [dask.delayed(_filtered)(own, mask == side) for own, mask in zip(frame.to_delayed(), masks, strict=True)],
+            [dask.delayed(_filtered)(part, mask == side) for part, mask in zip(frame.to_delayed(), masks, strict=True)],
             frame._meta,
         )
         for side in (False, True)
@@ -130,7 +130,7 @@ def time_column(table: Table, time: Any) -> int:
 
 
 def _latest(times: pd.Series, share: float) -> np.ndarray:
-    """Lines of one moment stay together."""
+    """A mask of the latest lines. Lines of one moment stay together."""
     if times.dtype.kind not in "iufM":
         try:
             texts = times.astype(str)
@@ -146,7 +146,7 @@ def _latest(times: pd.Series, share: float) -> np.ndarray:
 
 
 def _drawn(users: pd.Series, items: pd.Series, share: float, seed: int, by_user: bool) -> np.ndarray:
-    rows, cols = (own.factorize(sort=True)[0] for own in (users, items))
+    rows, cols = (ids.factorize(sort=True)[0] for ids in (users, items))
     _, firsts, cells = np.unique(rows * (cols.max(initial=0) + 1) + cols, return_index=True, return_inverse=True)
     rows, cols = rows[firsts], cols[firsts]
     if by_user:

@@ -34,7 +34,8 @@ def write_archive(file: IO[bytes], arrays: Mapping[str, Any]) -> None:
 
 
 def read_archive(file: IO[bytes], mapped_above: float = math.inf, checked: bool = True) -> dict[str, np.ndarray]:
-    """Arrays of more than `mapped_above` bytes are read from the disk as they are used. A change stays in memory."""
+    """Reads the arrays of an archive. Arrays of more than `mapped_above` bytes are read from the disk as they are used.
+    A change stays in memory."""
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():

@@ -61,7 +61,7 @@ def with_repeats(X: Array, count: int, duplicates: str) -> Array:
 
 
 def repeats_in(X: Array, *treatments: str) -> int:
-    """The same count for the sources behind any array, where `duplicates` was one of the treatments."""
+    """The count of repeated cells in the sources behind any array, where `duplicates` was one of the treatments."""
     return sum(_repeats.get((name, treatment), 0) for name in X.dask.layers for treatment in treatments)
 
 
@@ -89,7 +89,7 @@ def lazy_rows(x: Array, with_values: bool = False) -> list[Array]:
     )
     sizes = counts.map_blocks(np.sum, keepdims=True, chunks=(1,), dtype=np.int64).compute()
     indptr = da.concatenate([da.zeros(1, dtype=np.int64), counts.cumsum(0)]).persist()
-    return [indptr, *(make_array(own.dask, own.name, (tuple(sizes.tolist()),), meta_of(own)) for own in lists)]
+    return [indptr, *(make_array(array.dask, array.name, (tuple(sizes.tolist()),), meta_of(array)) for array in lists)]
 
 
 def _values(row: list[Any]) -> np.ndarray:
@@ -162,11 +162,11 @@ def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:
     sizes = normalize(auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype)
     blocks: dict[tuple[int, ...], sparse.COO] = {}
     for i, (top, bottom) in enumerate(ranges(sizes[0])):
-        own = slice(rows.indptr[top], rows.indptr[bottom])
-        coords = np.empty((2, own.stop - own.start), _index_dtype(rows.shape))
+        span = slice(rows.indptr[top], rows.indptr[bottom])
+        coords = np.empty((2, span.stop - span.start), _index_dtype(rows.shape))
         coords[0] = np.repeat(np.arange(bottom - top, dtype=coords.dtype), np.diff(rows.indptr[top : bottom + 1]))
-        coords[1] = rows.indices[own]
-        for j, block in enumerate(split_columns(coords, rows.data[own].copy(), bottom - top, sizes[1])):
+        coords[1] = rows.indices[span]
+        for j, block in enumerate(split_columns(coords, rows.data[span].copy(), bottom - top, sizes[1])):
             blocks[i, j] = block
     return _from_blocks(blocks, sizes, rows.dtype)
 
@@ -179,11 +179,11 @@ def split_columns(coords: np.ndarray, data: np.ndarray, height: int, widths: tup
     groups = np.split(np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(widths)).cumsum()[:-1])
     return [
         coo(
-            coords.take(own, axis=1) - np.array([[0], [left]], coords.dtype),
-            data[own],
+            coords.take(group, axis=1) - np.array([[0], [left]], coords.dtype),
+            data[group],
             (height, right - left),
         )
-        for own, (left, right) in zip(groups, ranges(widths), strict=True)
+        for group, (left, right) in zip(groups, ranges(widths), strict=True)
     ]
 
 
@@ -194,20 +194,20 @@ def _from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtyp
 
 
 def _on_purpose(array: Array, *data: Any) -> Array:
-    sent_on_purpose(array.dask.layers[array.name], sum(own.nbytes for own in data))
+    sent_on_purpose(array.dask.layers[array.name], sum(part.nbytes for part in data))
     return array
 
 
 def _split(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], chunks: Any) -> Array:
     sizes = normalize(chunks, shape, data.dtype)
-    edges, counts = [np.cumsum([0, *own]) for own in sizes], tuple(map(len, sizes))
+    edges, counts = [np.cumsum([0, *lengths]) for lengths in sizes], tuple(map(len, sizes))
     owner = np.ravel_multi_index([e.searchsorted(c, "right") - 1 for e, c in zip(edges, coords, strict=True)], counts)
     order = np.argsort(owner, kind="stable")
     bounds = owner[order].searchsorted(np.arange(math.prod(counts) + 1))
     blocks = {}
     for index, (low, high) in zip(np.ndindex(counts), itertools.pairwise(bounds), strict=True):
-        corner = np.array([[own[n]] for own, n in zip(edges, index, strict=True)])
-        extents = tuple(own[n] for own, n in zip(sizes, index, strict=True))
+        corner = np.array([[bounds[n]] for bounds, n in zip(edges, index, strict=True)])
+        extents = tuple(lengths[n] for lengths, n in zip(sizes, index, strict=True))
         own_coords = (coords[:, order[low:high]] - corner).astype(_index_dtype(extents), order="C")
         blocks[index] = coo(own_coords, data[order[low:high]], extents)
     return _from_blocks(blocks, sizes, data.dtype)
@@ -231,7 +231,7 @@ def is_auto(chunks: Any) -> bool:
 
 
 def normalize(chunks: Any, shape: tuple[int, ...], dtype: Any) -> Chunks:
-    return tuple(tuple(map(int, own)) for own in normalize_chunks(chunks, shape, dtype=dtype))
+    return tuple(tuple(map(int, sizes)) for sizes in normalize_chunks(chunks, shape, dtype=dtype))
 
 
 def _index_dtype(shape: tuple[int, ...]) -> type:

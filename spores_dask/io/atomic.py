@@ -39,7 +39,8 @@ def _check_place(path: str | os.PathLike[str], target: Path, taken: bool, overwr
 
 
 def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], overwrite: bool) -> None:
-    """Even when asked to overwrite, a command keeps what it reads, and what it has just written."""
+    """Raises if a command may not write its outputs. Even when asked to overwrite, a command keeps what it reads, and
+    what it has just written."""
     taken = {os.path.realpath(path): "is read by this command" for path in inputs if path}
     for path in filter(None, outputs):
         if cause := taken.get(os.path.realpath(path)) or _among_parts(path, inputs):
@@ -49,10 +50,10 @@ def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], o
 
 
 def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
-    """Is it a file in a folder, or a match of a glob, that is read?"""
+    """Why the path may not be written, if it is a file in a folder, or a match of a glob, that is read."""
     if not os.path.exists(path):
         return None
-    roots = [own for given in filter(None, inputs) for own in (given, *glob.glob(given, recursive=True))]
+    roots = [root for given in filter(None, inputs) for root in (given, *glob.glob(given, recursive=True))]
     inside = any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)) for root in roots)
     return "is read by this command" if inside else None
 

@@ -11,12 +11,12 @@ LEAST_ENTRIES = 50_000  # below this, a task costs more than its work
 
 
 def chunk_count(entries: int) -> int:
-    """Enough for a few chunks on each core, where the data allows."""
+    """The number of chunks for so many entries: a few for each core, where the data allows."""
     return max(1, math.ceil(entries / MOST_ENTRIES), min(4 * CPU_COUNT, entries // LEAST_ENTRIES))
 
 
 def auto_chunks(shape: tuple[int, ...], ends: np.ndarray) -> Chunks:
-    """Whole rows, with about equally many entries in each chunk. `ends` counts the entries up to each row's end."""
+    """Chunks of whole rows, with about equally many entries in each. `ends` counts the entries up to each row's end."""
     entries = int(ends[-1]) if len(ends) else 0
     cuts = ends.searchsorted(np.linspace(0, entries, chunk_count(entries) + 1)[1:-1].astype(ends.dtype)) + 1
     rows = np.diff(np.unique([0, *cuts, shape[0]])).tolist()
@@ -24,6 +24,6 @@ def auto_chunks(shape: tuple[int, ...], ends: np.ndarray) -> Chunks:
 
 
 def sampled_chunks(shape: tuple[int, int], rows: np.ndarray, entries: int) -> Chunks:
-    """The same, from the rows of an even sample of the entries."""
+    """Chunks like those of `auto_chunks`, from the rows of an even sample of the entries."""
     cuts = np.sort(rows)[np.linspace(0, len(rows), chunk_count(entries) + 1)[1:-1].astype(int)]
     return tuple(np.diff(np.unique([0, *cuts, shape[0]])).tolist()) or (0,), (shape[1],)

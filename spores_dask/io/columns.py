@@ -41,7 +41,7 @@ _LIST = re.compile(r"\d+([ ,;|]+\d+){2,}|\d{1,9}[ ,;|]+\d{1,2}|[\[(].*,.*[\])]|\
 
 
 def _plain(name: str) -> str:
-    """Without case, punctuation, or a type as in `user_id:token`."""
+    """A column's name without case, punctuation, or a type as in `user_id:token`."""
     return re.sub(r":\w+$|[\W_]", "", name[:200].lower())
 
 
@@ -62,8 +62,8 @@ def may_lack_last_name(names: Sequence[str], rows: list[list[str]], numbered: bo
 
 
 def id_names(fields: Sequence[str]) -> bool:
-    """Are two of the fields usual names of ids?"""
-    return len({own for own in map(_plain, fields) if re.fullmatch("|".join([*_ROLES[:2], _ENDS]), own)}) > 1
+    """Whether two of the fields are usual names of ids."""
+    return len({name for name in map(_plain, fields) if re.fullmatch("|".join([*_ROLES[:2], _ENDS]), name)}) > 1
 
 
 def is_row_name(name: str) -> bool:
@@ -75,8 +75,8 @@ def is_rating_name(name: str) -> bool:
 
 
 def positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...]:
-    """A number is a position if the table is that wide. A name is matched exactly if it can be, and else without regard
-    to case and quotes."""
+    """The position of each column that is named. A number is a position if the table is that wide. A name is matched
+    exactly if it can be, and else without regard to case and quotes."""
     names = table.names or []
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
@@ -113,7 +113,8 @@ def asked_positions(table: Table, wanted: Sequence[str | int]) -> tuple[int, ...
 
 
 def choose(table: Table, wanted: Columns) -> tuple[int, ...]:
-    """Those that are asked for, or that have the usual names, or else the first three if nothing speaks against it."""
+    """The columns to read: those that are asked for, or that have the usual names, or else the first three if nothing
+    speaks against it."""
     if wanted is not None:
         if isinstance(wanted, str) or len(wanted) not in (2, 3):
             listed = table.names[:_SHOWN_NAMES] if table.names else table.width
@@ -152,7 +153,7 @@ def _objection(
 ) -> str:
     """Why columns that were taken by their position may not be triplets."""
     columns = [[row[n] for row in table.sample if n < len(row) and row[n]] for n in range(table.width)]
-    numeric, stamps = ([bool(own) and all(map(kind.fullmatch, own)) for own in columns] for kind in (NUMBER, _STAMP))
+    numeric, stamps = ([bool(col) and all(map(kind.fullmatch, col)) for col in columns] for kind in (NUMBER, _STAMP))
     for n in () if valued else found[2:]:
         if (
             stamps[n]
@@ -161,11 +162,11 @@ def _objection(
         ):
             return f"column {n} looks like a time or an id, and not like a value"
     for n in (n for n in range(table.width) if len(found) < 3 and plain[n] == "time"):
-        if numeric[n] and not stamps[n] and any(re.search(r"[.,]\d*[1-9]", own) for own in columns[n]):
+        if numeric[n] and not stamps[n] and any(re.search(r"[.,]\d*[1-9]", field) for field in columns[n]):
             return f"column {n} could be a point in time, or a duration that is the value"
     if sure:
         return ""
-    distinct = [len({*own}) == len(own) > 2 for own in columns]
+    distinct = [len({*column}) == len(column) > 2 for column in columns]
     if not valued and found[2:] and any(distinct[n] and re.fullmatch(_SERIAL, plain[n]) for n in found[:2]):
         return "one of the ids looks like a number of the lines"
     labelled = any(is_index(plain[n]) and not numeric[n] for n in set(range(table.width)) - set(usable))
@@ -175,7 +176,7 @@ def _objection(
     labelled |= len(stems) > 2 and stems[0] != stems[1] == stems[2]  # as in gene,sample1,sample2
     if table.names and len(table.sample) >= _FEW_ROWS and found[2:] and not re.fullmatch(_ROLES[1], plain[found[1]]):
         indexed = any(distinct[n] for n in range(found[1]))  # a line for each row, and two columns of one scale
-        tops = sorted(max(abs(_number(own)) for own in columns[n]) for n in found[1:] if numeric[n])
+        tops = sorted(max(abs(_number(field)) for field in columns[n]) for n in found[1:] if numeric[n])
         labelled |= indexed and len(tops) == 2 and tops[1] <= 3 * tops[0] and not id_names(plain)
     unkeyed = all(numeric[n] for n in found[1:]) and _may_be_measurements(
         table, plain, found, numeric[found[0]], valued
@@ -184,13 +185,14 @@ def _objection(
         return _DENSE
     if not valued and (wide or labelled) and all(numeric[n] for n in usable[1:]):
         return _DENSE
-    if any(2 * sum(bool(_LIST.fullmatch(own)) for own in columns[n]) > len(columns[n]) for n in found[:2]):
+    if any(2 * sum(bool(_LIST.fullmatch(field)) for field in columns[n]) > len(columns[n]) for n in found[:2]):
         return "an id looks like a list, as in adjacency lists or under a wrong `delimiter`"
     return ""
 
 
 def _may_be_measurements(table: Table, plain: list[str], found: tuple[int, ...], numeric: bool, valued: bool) -> bool:
-    """Could the numbers that would be the column ids be measurements? `numeric` is whether the row ids are numbers.
+    """Whether the numbers that would be the column ids could be measurements. `numeric` is whether the row ids are
+    numbers.
 
     Names speak first. Where they say nothing, triplets show by listing a cell once where chance would repeat it.
     """

@@ -15,7 +15,7 @@ from .columns import NUMBER
 from .dialect import Dialect, Record, Stated, check_comment, is_filled, is_quoted, records, sniff, without_counts
 from .sources import File
 from .tables import MISSING_NUMBERS, Batch, Kinds, NumberError, Table, as_sample, with_partition
-from .text import Block, Span, blocks, head, is_western, later_blocks, shown, spans
+from .text import Span, TextBlock, blocks, head, is_western, later_blocks, shown, spans
 from .words import Words, split_columns
 
 _TEXT = pa.dictionary(pa.int32(), pa.binary())
@@ -32,7 +32,7 @@ _TOTAL = re.compile(rb'(?i)[\s"]*((grand )?totals?|totaa?le?|sum|summe|somme|ges
 _SCANNED_BYTES = 2**18  # so that the temporaries stay in the cache
 
 
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     """All that is needed to read any block of a file."""
 
     dialect: Dialect
@@ -67,7 +67,7 @@ def text_tables(files: Sequence[File], stated: Stated, gaps: bool = False) -> It
         yield with_partition(Table(top.file.name, how, names[:width] or None, width, sample, parts), top.file, gaps)
 
 
-def _names(top: Block, dialect: Dialect, needed: bool) -> list[str]:
+def _names(top: TextBlock, dialect: Dialect, needed: bool) -> list[str]:
     """The header as text. Unless it is needed, names in an unknown encoding are escaped: positions still serve."""
     names = dialect.names or []
     if not any(re.search("[\udc80-\udcff]", name) for name in names):
@@ -86,7 +86,7 @@ def _as_bytes(field: str) -> bytes:
 
 
 def _parts(
-    top: Block, dialect: Dialect, names: list[str], stated: Stated, gaps: bool, kinds: Kinds
+    top: TextBlock, dialect: Dialect, names: list[str], stated: Stated, gaps: bool, kinds: Kinds
 ) -> list[Callable[[], Iterator[Batch]]]:
     rows, decimal = [row.fields for row in dialect.sample], stated.decimal
     columns = {n: [row[n] for row in rows if n < len(row)] for n in kinds}
@@ -103,7 +103,7 @@ def _parts(
     if not names and not all(NUMBER.fullmatch(text) for n in values for text in columns[n][:1]):
         advice += " If this line has the columns' names, say that there is a `header`."
     blanks = gaps and (stated.blanks or dialect.width == 1)
-    layout = Layout(
+    layout = TextLayout(
         dialect._replace(sample=[]), kinds, labels, whole_ids, missing, mark, bool(decimal), gaps, blanks, advice
     )
     body, quoted = top.offset_of(dialect.body), any("\n" in "".join(row) for row in rows)
@@ -122,7 +122,7 @@ def _decimal_mark(texts: Any) -> str | None:
     return None
 
 
-def _batches(span: Span, layout: Layout, quoted: bool) -> Iterator[Batch]:
+def _batches(span: Span, layout: TextLayout, quoted: bool) -> Iterator[Batch]:
     for block in blocks(span, quoted=quoted):
         where = partial(_place, Span(span.file, block.offset), len(block.data), layout)
         columns = _regular(block, layout)
@@ -133,7 +133,7 @@ def _batches(span: Span, layout: Layout, quoted: bool) -> Iterator[Batch]:
         yield batch
 
 
-def _check_totals(block: Block, columns: dict[int, Any], layout: Layout) -> None:
+def _check_totals(block: TextBlock, columns: dict[int, Any], layout: TextLayout) -> None:
     """Raises if the file's last row calls itself a total, and has a number that is as large as one."""
     last = b"".join(block.data[-(2**12) :].rstrip(b",; \t\r\n").splitlines()[-1:])
     if not _TOTAL.match(last):
@@ -145,14 +145,14 @@ def _check_totals(block: Block, columns: dict[int, Any], layout: Layout) -> None
         raise block.fault(_rows(block, layout)[-1].line, cause)
 
 
-def _place(span: Span, size: int, layout: Layout, row: int) -> str:
+def _place(span: Span, size: int, layout: TextLayout, row: int) -> str:
     """Where a block's row is. The block is read again, so that its batch need not keep it."""
     block = next(blocks(span, size))
     return block.place(_rows(block, layout)[row].line)
 
 
-def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
-    """None if any line needs a closer look."""
+def _regular(block: TextBlock, layout: TextLayout) -> dict[int, Any] | None:
+    """The columns of a block, read at once, or None if any line needs a closer look."""
     (delimiter, width, names), kinds, data = layout.dialect[:3], layout.kinds, block.data
     if len(delimiter.encode()) > 1:
         data, delimiter = data.replace(delimiter.encode(), b"\x1f"), "\x1f"
@@ -169,8 +169,8 @@ def _regular(block: Block, layout: Layout) -> dict[int, Any] | None:
     else:
         return None
     columns = dict(zip(types, found, strict=True))
-    ids = {n: own.dictionary for n, own in columns.items() if kinds[n] is str and own.type == _TEXT}
-    odd = any(compute.match_substring_regex(own, _ODD_ID).true_count for own in ids.values())
+    ids = {n: column.dictionary for n, column in columns.items() if kinds[n] is str and column.type == _TEXT}
+    odd = any(compute.match_substring_regex(texts, _ODD_ID).true_count for texts in ids.values())
     odd = odd or any(_among(ids[n], layout.missing[n]).any() for n in layout.missing.keys() & ids.keys())
     if odd or (names and len(ids) == len(kinds) and all(_lists(ids[n], names[n : n + 1]) for n in ids)):
         return None
@@ -196,11 +196,11 @@ def _among(texts: Any, words: frozenset[str]) -> np.ndarray:
 
 def _lists(ids: Any, names: list[str]) -> bool:
     trimmed = compute.ascii_trim_whitespace(ids.view(pa.string())).view(pa.binary())
-    return any(compute.index(trimmed, own.encode(errors="surrogateescape")).as_py() >= 0 for own in names)
+    return any(compute.index(trimmed, name.encode(errors="surrogateescape")).as_py() >= 0 for name in names)
 
 
 def _has_padded_number(data: bytes) -> bool:
-    """Is there a number such as 007 or -0, which is not spelled as its integer would be?"""
+    """Whether there is a number such as 007 or -0, which is not spelled as its integer would be."""
     for start in range(0, len(data), _SCANNED_BYTES):
         text = np.frombuffer((data[start - 1 : start] or b" ") + data[start : start + _SCANNED_BYTES + 1], np.uint8)
         digit = text - ord("0") < 10
@@ -209,7 +209,7 @@ def _has_padded_number(data: bytes) -> bool:
     return b"-" in data and re.search(rb"-0(?!\.)", data) is not None
 
 
-def _rows(block: Block, layout: Layout) -> list[Record]:
+def _rows(block: TextBlock, layout: TextLayout) -> list[Record]:
     """The lines that are rows. The others are comments, are blank, or repeat the header, as joined files do."""
     dialect, rows = layout.dialect, []
     repeated = dialect.names if dialect.width > 1 and not all(map(str.isdecimal, dialect.names or ())) else None
@@ -229,13 +229,13 @@ def _rows(block: Block, layout: Layout) -> list[Record]:
     return [row if row.fields else row._replace(fields=[""] * dialect.width) for row in rows]
 
 
-def _rows_follow(block: Block, dialect: Dialect) -> bool:
+def _rows_follow(block: TextBlock, dialect: Dialect) -> bool:
     return any(
         any(map(is_filled, records(later, dialect.delimiter, dialect.comments))) for later in later_blocks(block)
     )
 
 
-def _irregular(block: Block, layout: Layout, where: Callable[[int], str]) -> Batch:
+def _irregular(block: TextBlock, layout: TextLayout, where: Callable[[int], str]) -> Batch:
     rows, width, last = _rows(block, layout), layout.dialect.width, max(layout.kinds)
     for line, fields, *_ in rows:
         if len(fields) <= last or any(fields[width:]):
@@ -251,7 +251,7 @@ def _irregular(block: Block, layout: Layout, where: Callable[[int], str]) -> Bat
     return Batch(columns, where, np.array([not any(row.fields) for row in rows], bool), doubts)
 
 
-def _doubt_of_ids(block: Block, rows: list[Record], n: int, layout: Layout) -> str | None:
+def _doubt_of_ids(block: TextBlock, rows: list[Record], n: int, layout: TextLayout) -> str | None:
     """The error for an `NA` without quotes, which could be Namibia. Among quoted ids it is missing, and this raises."""
     delimiter = layout.dialect.delimiter
     bare = next((row for row in rows if row.fields[n] in _NO_NAMES and not is_quoted(row, n, delimiter)), None)
@@ -267,7 +267,7 @@ def _doubt_of_ids(block: Block, rows: list[Record], n: int, layout: Layout) -> s
     )
 
 
-def _ids(words: Words, n: int, layout: Layout) -> Any:
+def _ids(words: Words, n: int, layout: TextLayout) -> Any:
     empty, label = compute.equal(words.texts, b""), layout.labels[n]
     words.refuse(compute.match_substring(words.texts, "\0"), f"{{}} in {label} has a NUL character")
     shifted = compute.match_substring(words.texts, "\x1b$")
@@ -283,7 +283,7 @@ def _ids(words: Words, n: int, layout: Layout) -> Any:
     return words.texts.dictionary_encode()
 
 
-def _numbers(words: Words, n: int, layout: Layout) -> Any:
+def _numbers(words: Words, n: int, layout: TextLayout) -> Any:
     missing = _among(words.texts, MISSING_NUMBERS)
     if not layout.gaps:
         words.refuse(missing, f"the value {{}} in {layout.labels[n]} is missing. Fill it in, or delete the line.")
@@ -292,7 +292,7 @@ def _numbers(words: Words, n: int, layout: Layout) -> Any:
     return pa.array(values, mask=missing if missing.any() else None)
 
 
-def _values(words: Words, n: int, layout: Layout) -> np.ndarray:
+def _values(words: Words, n: int, layout: TextLayout) -> np.ndarray:
     texts, decimal, label = compute.replace_substring(words.texts, "−", "-"), layout.decimal, layout.labels[n]
     if (
         spaced := compute.match_substring_regex(texts, rf"^[+-]?[1-9]\d{{0,2}}({_SPACE}\d{{3}})+([.,]\d*)?$")
@@ -322,7 +322,7 @@ def _values(words: Words, n: int, layout: Layout) -> np.ndarray:
     return values
 
 
-def _as_text(block: Block, columns: dict[int, Any]) -> dict[int, Any]:
+def _as_text(block: TextBlock, columns: dict[int, Any]) -> dict[int, Any]:
     """Columns of bytes as text, with accents composed. Only distinct ids that are not ASCII need the work."""
     ids = {n: column.dictionary.view(pa.string()) for n, column in columns.items()}
     chosen = {n: compute.invert(compute.string_is_ascii(texts)) for n, texts in ids.items()}
@@ -342,7 +342,7 @@ def _as_text(block: Block, columns: dict[int, Any]) -> dict[int, Any]:
     return {n: pa.DictionaryArray.from_arrays(columns[n].indices, trim(ids[n]), safe=False) for n in columns}
 
 
-def _unknown_encoding(block: Block, texts: list[bytes]) -> ValueError:
+def _unknown_encoding(block: TextBlock, texts: list[bytes]) -> ValueError:
     odd = next(data for data in texts if data.decode(errors="ignore").encode() != data)
     line = len(block.data[: max(0, block.data.find(odd.partition(b'"')[0])) + 1].splitlines()) - 1
     cause = f"{shown(odd)} is not UTF-8, and the text does not tell what it is. Give the `encoding`: Excel's is cp1252"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .columns import NUMBER, id_names, is_row_name, may_lack_last_name
 from .tables import MOST_COLUMNS, check_width
-from .text import HEAD_LINES, Block, later_blocks, shown
+from .text import HEAD_LINES, TextBlock, later_blocks, shown
 
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
 _MARKED = re.compile(r"# |% |%%|[#%]+$")
@@ -55,7 +55,7 @@ class Dialect(NamedTuple):
     comments: bool | None  # as the user has said
 
 
-def records(block: Block, delimiter: str, comments: bool | None) -> Iterator[Record]:
+def records(block: TextBlock, delimiter: str, comments: bool | None) -> Iterator[Record]:
     """Every line's fields, without spaces around them. Bytes that are not UTF-8 are carried as they are."""
     mark, end = _mark(delimiter), 0
     lines = [line.decode(errors="surrogateescape").replace(delimiter, mark) for line in block.lines()]
@@ -102,11 +102,11 @@ def is_quoted(record: Record, n: int, delimiter: str) -> bool:
 
 
 def is_filled(record: Record) -> bool:
-    """Is it neither a comment nor blank?"""
+    """Whether the line is neither a comment nor blank."""
     return not record.marked and any(record.fields)
 
 
-def check_comment(block: Block, record: Record, dialect: Dialect, needed: int) -> None:
+def check_comment(block: TextBlock, record: Record, dialect: Dialect, needed: int) -> None:
     """Raises if a marked line could also be a row, which needs that many fields."""
     fields, width = record.fields, dialect.width
     if dialect.delimiter == " ":  # which stands between any words
@@ -125,7 +125,7 @@ def _fits_numbers(fields: list[str], dialect: Dialect) -> bool:
     return all(_BAD_VALUE.fullmatch(fields[n]) for n in dialect.numeric if 0 < n < len(fields))
 
 
-def _quoted(block: Block, lines: list[str], at: int, mark: str, limit: int) -> tuple[list[str], int]:
+def _quoted(block: TextBlock, lines: list[str], at: int, mark: str, limit: int) -> tuple[list[str], int]:
     """The fields, and the line after them. Only quotes that are closed as they should be may span lines."""
     for stop, strict in ((limit, True), (at + 1, False)):
         rest = (lines[n] + "\n" for n in range(at, stop))
@@ -144,8 +144,8 @@ def _quoted(block: Block, lines: list[str], at: int, mark: str, limit: int) -> t
     raise block.fault(at, cause)
 
 
-def sniff(top: Block, stated: Stated, first: Dialect | None) -> Dialect:
-    """`first` is the dialect of the first part, if this is a later one."""
+def sniff(top: TextBlock, stated: Stated, first: Dialect | None) -> Dialect:
+    """Finds a file's dialect from its first lines. `first` is the dialect of the first part, if this is a later one."""
     if b"\0" in top.data[:512].partition(b"\n")[0] or top.data[:512].count(b"\0") > 32 or _MARKUP.match(top.data):
         raise ValueError(f"{top.file} is not a matrix in any known `format`. Save it as CSV, or pass a data frame.")
     if not stated.delimiter and (hint := _HINT.fullmatch(b"".join(top.lines()[:1]))):
@@ -184,7 +184,7 @@ def _unmarked(record: Record) -> list[str]:
 
 
 def _find_header(
-    top: Block, rows: list[Record], delimiter: str, header: bool | None, may_shift: bool, first: Dialect | None
+    top: TextBlock, rows: list[Record], delimiter: str, header: bool | None, may_shift: bool, first: Dialect | None
 ) -> tuple[list[str] | None, int, list[Record]]:
     """The names, the last line that is no part of the rows (or -1), and the rows. With `may_shift`, the user has
     settled that a header that is one name short stands above row names."""
@@ -215,7 +215,9 @@ def _find_header(
     return None, titles[-1].line if titles else -1, rows
 
 
-def _check_titles(top: Block, titles: list[Record], rows: list[Record], delimiter: str, header: bool | None) -> None:
+def _check_titles(
+    top: TextBlock, titles: list[Record], rows: list[Record], delimiter: str, header: bool | None
+) -> None:
     """Raises for a line above a table without a clear header that could be a row or the header, with fields missing."""
     begins_with_numbers = all(_has_number(row.fields[:1]) for row in rows)
     for title in titles:
@@ -230,8 +232,8 @@ def _check_titles(top: Block, titles: list[Record], rows: list[Record], delimite
             raise _doubt(top, [title, *rows], f"{found} If this line is no part of the table, delete it.")
 
 
-def _has_row_names(top: Block, rows: list[Record], delimiter: str, settled: bool) -> bool:
-    """Is the first line a header as R writes it, with no name above the row names?"""
+def _has_row_names(top: TextBlock, rows: list[Record], delimiter: str, settled: bool) -> bool:
+    """Whether the first line is a header as R writes it, with no name above the row names."""
     names, rest, width = rows[0].fields, [row.fields for row in rows[1:]], _width(rows)
     if len(names) != width - 1 or not all(names) or any(len(row) != width for row in rest):
         return False
@@ -250,7 +252,7 @@ def _has_row_names(top: Block, rows: list[Record], delimiter: str, settled: bool
     raise _doubt(top, rows, f"{cause} but the row names in the first, as R writes it. Or add the missing name.")
 
 
-def without_counts(top: Block, dialect: Dialect) -> Dialect:
+def without_counts(top: TextBlock, dialect: Dialect) -> Dialect:
     """Leaves out a line below the header of triplets that gives their sizes, if the user calls it a comment."""
     if not dialect.names or len(dialect.sample) <= _FEWEST_COUNTED or dialect.comments is False:
         return dialect
@@ -266,7 +268,7 @@ def without_counts(top: Block, dialect: Dialect) -> Dialect:
     return dialect._replace(sample=entries, body=first.line + 1)
 
 
-def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | None) -> int:
+def _count_lines(top: TextBlock, rows: list[Record], delimiter: str, header: bool | None) -> int:
     """How many of the first lines give the sizes of what follows, as above a bag of words or a list of edges."""
     width = _width(rows)
     whole = list(itertools.takewhile(lambda row: all(map(_COUNT.fullmatch, row.fields)), rows[:3]))
@@ -290,9 +292,9 @@ def _count_lines(top: Block, rows: list[Record], delimiter: str, header: bool | 
     )
 
 
-def _are_sizes(top: Block, first: Record, entries: list[Record]) -> bool:
-    """Do the numbers in the first line bound the ids, and count the entries? Only if they bound them is the file read
-    to its end."""
+def _are_sizes(top: TextBlock, first: Record, entries: list[Record]) -> bool:
+    """Whether the numbers in the first line bound the ids, and count the entries. Only if they bound them is the file
+    read to its end."""
     sizes = list(map(int, first.fields))
     ids = [[field for row in entries for field in row.fields[axis : axis + 1]] for axis in (0, 1)]
     last_row, last_col = (max(map(int, filter(_COUNT.fullmatch, fields)), default=-1) for fields in ids)
@@ -311,7 +313,7 @@ def _are_sizes(top: Block, first: Record, entries: list[Record]) -> bool:
     return max(counts, default=0) >= len(entries) and _lines_after(top, first) in counts
 
 
-def _lines_after(top: Block, record: Record) -> int:
+def _lines_after(top: TextBlock, record: Record) -> int:
     """The count of the file's later lines, without comments and blank lines."""
     rest = top._replace(data=top.data[top.offset_of(record.line + 1) :])
     count = 0
@@ -323,7 +325,7 @@ def _lines_after(top: Block, record: Record) -> int:
     return count
 
 
-def _doubt(top: Block, rows: list[Record], cause: str) -> ValueError:
+def _doubt(top: TextBlock, rows: list[Record], cause: str) -> ValueError:
     lines = top.lines()
     return top.fault(rows[0].line, cause + "".join(f"\n  {row.line + 1}: {shown(lines[row.line])}" for row in rows[:3]))
 
@@ -336,7 +338,7 @@ def _has_number(fields: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, fields))
 
 
-def _find_delimiter(top: Block, stated: Stated) -> tuple[str, list[Record]]:
+def _find_delimiter(top: TextBlock, stated: Stated) -> tuple[str, list[Record]]:
     candidates = [stated.delimiter] if stated.delimiter else list(_DELIMITERS)
     readings = {
         mark: list(itertools.islice(filter(is_filled, records(top, mark, stated.comments)), HEAD_LINES))
@@ -351,8 +353,8 @@ def _find_delimiter(top: Block, stated: Stated) -> tuple[str, list[Record]]:
     fitting = {mark for mark, rows in readings.items() if _width(rows) > 1 or len(candidates) == 1}
     if not fitting and stated.header:  # one column
         return candidates[0], readings[candidates[0]]
-    scores = {own: _evidence(own, readings[own], fitting - {own, " "}) for own in sorted(fitting)}
-    best = [own for own, score in scores.items() if score == max(scores.values())]
+    scores = {mark: _evidence(mark, readings[mark], fitting - {mark, " "}) for mark in sorted(fitting)}
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) != 1:
         cause = f"{' and '.join(map(repr, best))} could each be" if best else "expected several fields, but cannot find"
         raise _doubt(top, readings[candidates[0]], f"{cause} the delimiter. Give `delimiter`.")
@@ -378,7 +380,7 @@ def _is_title(fields: list[str], following: list[str], width: int) -> bool:
 
 
 def _names_groups(rows: list[Record], width: int) -> bool:
-    """Is the first line a spreadsheet's row of merged cells above the header?"""
+    """Whether the first line is a spreadsheet's row of merged cells above the header."""
     if len(rows) < 3:
         return False
     groups, names, data = (row.fields[:width] for row in rows[:3])
@@ -389,7 +391,7 @@ def _names_groups(rows: list[Record], width: int) -> bool:
 
 
 def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | None:
-    """None if it could be either."""
+    """Whether the first line is a header, or None if it could be either."""
     first, rest = top.fields, [row for row in rest if row != top.fields]
     if _has_number(first):
         # pandas numbers columns that have no names. Edge lists with spaces or tabs often begin with 0 and 1.
@@ -400,8 +402,8 @@ def _is_header(top: Record, rest: list[list[str]], delimiter: str) -> bool | Non
         return None if numbered or words_above_ids or not first[0] or id_names(first) else False
     if any(map(_BAD_VALUE.fullmatch, first[2:3])) and any(r[2] for r in rest) and not id_names(first):
         return False  # and the value is reported
-    forms = [[_form(own) for own in row[:2]] for row in (first, *rest)]
-    like_data = forms[0] in forms[1:] or any(own in first[:2] for row in rest for own in row[:2])
+    forms = [[_form(field) for field in row[:2]] for row in (first, *rest)]
+    like_data = forms[0] in forms[1:] or any(field in first[:2] for row in rest for field in row[:2])
     above_numbers = bool(rest) and all(map(_has_number, rest))
     if id_names(first) or is_row_name(first[0]):
         return True if above_numbers or not like_data else None
@@ -419,5 +421,5 @@ def _is_scale(fields: list[str]) -> bool:
 
 
 def _form(text: str) -> str:
-    """Alike for ids that differ only in their numbers, and for hashes of one length."""
+    """The form of a text, which is alike for ids that differ only in their numbers, and for hashes of one length."""
     return f"{len(text)} " if re.fullmatch(r"(?=.*\d)[\w-]{10,}", text) else re.sub(r"\d+", "0", text)

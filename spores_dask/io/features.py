@@ -1,4 +1,4 @@
-"""From columns of numbers and of levels to the matrix of a linear model."""
+"""Turns columns of numbers and of levels into the matrix of a linear model."""
 
 import re
 import unicodedata

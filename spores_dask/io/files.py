@@ -37,8 +37,8 @@ _APPLIES_TO = {
 }
 
 
-class Options(NamedTuple):
-    """How to read. `read_triplets` describes them."""
+class ReadOptions(NamedTuple):
+    """The options for reading a file. `read_triplets` describes them."""
 
     columns: Columns = None
     format: str | None = None
@@ -101,7 +101,7 @@ def read_matrix(
     `sparse.COO` chunks, or NumPy's for Matrix Market's array form. A broken file raises a ValueError that names the
     line and the cause.
     """
-    options = Options(
+    options = ReadOptions(
         columns,
         format,
         delimiter,
@@ -135,7 +135,8 @@ def read_triplets(
     col_ids: Any = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Triplets:
-    """`(matrix, row_ids, col_ids)` from a table of a row id, a column id and a value, or a stored matrix with ids.
+    """Reads `(matrix, row_ids, col_ids)` from a table of a row id, a column id and a value, or a stored matrix with
+    ids.
 
     A format without ids gives the numbers by which the file knows its rows and columns.
     What can be read in two ways raises a ValueError that names the argument that settles it.
@@ -160,7 +161,7 @@ def read_triplets(
         col_ids: The same for the columns.
         storage_options: For fsspec, with a URL.
     """
-    options = Options(
+    options = ReadOptions(
         columns,
         format,
         delimiter,
@@ -194,20 +195,22 @@ def read_svmlight(
     duplicates: str = "sum",
     storage_options: dict[str, Any] | None = None,
 ) -> tuple[Array, np.ndarray]:
-    """`(X, y)` from svmlight files. `read_triplets` describes the last arguments.
+    """Reads `(X, y)` from svmlight files. `read_triplets` describes the last arguments.
 
     With "auto", indices count as the file's comment says, and without such a comment from 1 unless one is 0.
     """
-    options = Options(format="svmlight", encoding=encoding, duplicates=duplicates, storage_options=storage_options)
+    options = ReadOptions(format="svmlight", encoding=encoding, duplicates=duplicates, storage_options=storage_options)
     files = find_parts(path, options)[0]
     return read_svmlight_files(files, n_features, chunks, zero_based, duplicates, follow_notes=zero_based == "auto")[:2]
 
 
-def load(source: Any, chunks: Any, options: Options) -> Loaded:
+def load(source: Any, chunks: Any, options: ReadOptions) -> Loaded:
     return _load(source, *find_parts(source, options), chunks, options)
 
 
-def _load(source: Any, files: list[File], kind: str, chunks: Any, options: Options, with_ids: bool = False) -> Loaded:
+def _load(
+    source: Any, files: list[File], kind: str, chunks: Any, options: ReadOptions, with_ids: bool = False
+) -> Loaded:
     if kind in TABLES and options.format == "dense":
         if any(value is not None for value in (options.duplicates, options.row_ids, options.col_ids)):
             raise ValueError("A dense table takes no `duplicates`, and no ids but its own")
@@ -235,7 +238,7 @@ def open_tables(
     source: Any,
     files: list[File],
     kind: str,
-    options: Options,
+    options: ReadOptions,
     gaps: bool = False,
     named: bool = False,
     blanks: bool = False,
@@ -253,13 +256,13 @@ def open_tables(
     return [table for table in tables if table.sample]
 
 
-def find_parts(source: Any, options: Options = Options()) -> tuple[list[File], str]:  # noqa: B008
+def find_parts(source: Any, options: ReadOptions = ReadOptions()) -> tuple[list[File], str]:  # noqa: B008
     """The files to read, and their format. Raises for an option that is wrong, or that would have no effect."""
     _check(options)
     if is_frame(source):
         files, kind = list[File](), "data frame"
     else:
-        files = [own._replace(encoding=options.encoding) for own in find_files(source, options.storage_options)]
+        files = [file._replace(encoding=options.encoding) for file in find_files(source, options.storage_options)]
         files, kind = identify(files, options.format)
     for name, kinds in _APPLIES_TO.items():
         value = getattr(options, name)
@@ -268,7 +271,7 @@ def find_parts(source: Any, options: Options = Options()) -> tuple[list[File], s
     return files, kind
 
 
-def _check(options: Options) -> None:
+def _check(options: ReadOptions) -> None:
     if options.duplicates not in (None, *DUPLICATES):
         raise ValueError(f"duplicates must be one of {', '.join(DUPLICATES)}, not {options.duplicates!r}")
     for name in ("header", "comments"):  # to pandas, header=0 means that there is one

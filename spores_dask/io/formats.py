@@ -43,7 +43,7 @@ def identify(files: Sequence[File], given: str | None) -> tuple[list[File], str]
     if given not in (None, *FORMATS):
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {given!r}")
     if given == "cellranger" or (
-        not given and any(re.search(r"barcodes\.tsv", own.path) for own in files) and len(files) > 1
+        not given and any(re.search(r"barcodes\.tsv", file.path) for file in files) and len(files) > 1
     ):
         return list(files), FORMATS["cellranger"]
     found = [_identify(file, given) for file in files]
@@ -84,5 +84,5 @@ def _identify(file: File, given: str | None) -> tuple[File, str]:
         line = line if len(line) < _JUDGED_BYTES else line[:_JUDGED_BYTES].rsplit(None, 1)[0]
         if b":" in line and _SVMLIGHT.fullmatch(line.partition(b"#")[0].strip()):
             return file, "svmlight"
-    named = [_SUFFIXES.get(own) for own in file.name.lower().split(".")[1:][-2:]]
+    named = [_SUFFIXES.get(suffix) for suffix in file.name.lower().split(".")[1:][-2:]]
     return file, FORMATS[next(filter(None, named), "csv")]

@@ -17,30 +17,30 @@ _PADDING = 2**24  # characters; ids that would need more, and 8 times their own,
 _SPREAD = 8  # integers that span no more than this many times their count need no hash table
 
 
-class Run(NamedTuple):
+class IdRange(NamedTuple):
     """Integer ids that lie close together: position n stands for `low + n`, whether that occurs or not."""
 
     low: int
     occurs: np.ndarray
 
 
-Listed = Run | list[Any]  # the ids that a piece's positions refer to. A list holds Arrow arrays, which run on.
+Listed = IdRange | list[Any]  # the ids that a piece's positions refer to. A list holds Arrow arrays, which run on.
 
 
 def encode(columns: Sequence[Any]) -> tuple[np.ndarray, Listed]:
     """Positions for the ids in some Arrow arrays."""
-    if sum(map(len, columns)) and all(own.type in (pa.int32(), pa.int64()) for own in columns):
+    if sum(map(len, columns)) and all(column.type in (pa.int32(), pa.int64()) for column in columns):
         values = np.concatenate(list(map(np.from_dlpack, columns)))
         low, high = int(values.min()), int(values.max())
         if high - low < min(_SPREAD * len(values), 2**31):
             values -= low
             occurs = np.zeros(high - low + 1, bool)
             occurs[values] = True
-            return values.astype(np.int32, copy=False), Run(low, occurs)
-    encoded = [own.dictionary_encode() for own in columns]
-    starts = itertools.accumulate((len(own.dictionary) for own in encoded), initial=0)
-    positions = [own.indices.to_numpy().astype(np.int32) + start for own, start in zip(encoded, starts, strict=False)]
-    return np.concatenate(positions or [np.empty(0, np.int32)]), [_occurring(own) for own in encoded]
+            return values.astype(np.int32, copy=False), IdRange(low, occurs)
+    encoded = [column.dictionary_encode() for column in columns]
+    starts = itertools.accumulate((len(column.dictionary) for column in encoded), initial=0)
+    positions = [col.indices.to_numpy().astype(np.int32) + start for col, start in zip(encoded, starts, strict=False)]
+    return np.concatenate(positions or [np.empty(0, np.int32)]), [_occurring(column) for column in encoded]
 
 
 def _occurring(encoded: Any) -> Any:
@@ -55,36 +55,36 @@ def _occurring(encoded: Any) -> Any:
 def number(pieces: Sequence[Listed], given: Any, noun: str) -> tuple[np.ndarray, list[int | np.ndarray], str]:
     """The ids of an axis: those that are given, or else all in order. For each piece, where its positions go, as an
     offset or a table. And, in words, which ids are not among those given. They go to -1."""
-    runs = [own for own in pieces if isinstance(own, Run)]
-    low, high = min((own.low for own in runs), default=0), max((own.low + len(own.occurs) for own in runs), default=0)
-    if len(runs) == len(pieces) and high - low <= sum(len(own.occurs) for own in runs):
+    runs = [piece for piece in pieces if isinstance(piece, IdRange)]
+    low, high = min((run.low for run in runs), default=0), max((run.low + len(run.occurs) for run in runs), default=0)
+    if len(runs) == len(pieces) and high - low <= sum(len(run.occurs) for run in runs):
         occurs, places = (
             np.zeros(high - low, bool),
-            [slice(own.low - low, own.low - low + len(own.occurs)) for own in runs],
+            [slice(run.low - low, run.low - low + len(run.occurs)) for run in runs],
         )
         for run, place in zip(runs, places, strict=True):
             occurs[place] |= run.occurs
-        lists = _as_list(Run(low, occurs))
+        lists = _as_list(IdRange(low, occurs))
     else:
         listed = list(map(_as_list, pieces))
-        ends = itertools.accumulate((sum(map(len, own)) for own in listed), initial=0)
-        lists, places = [ids for own in listed for ids in own], [slice(*own) for own in itertools.pairwise(ends)]
-    ids, table, lacks = _numbered([own for own in lists if len(own)], given, noun)
-    return ids, [table[own] if lacks else _simplified(table[own]) for own in places], lacks
+        ends = itertools.accumulate((sum(map(len, group)) for group in listed), initial=0)
+        lists, places = [ids for group in listed for ids in group], [slice(*span) for span in itertools.pairwise(ends)]
+    ids, table, lacks = _numbered([array for array in lists if len(array)], given, noun)
+    return ids, [table[at] if lacks else _simplified(table[at]) for at in places], lacks
 
 
 def _as_list(ids: Listed) -> list[Any]:
-    return [pa.array(np.arange(len(ids.occurs)) + ids.low, mask=~ids.occurs)] if isinstance(ids, Run) else ids
+    return [pa.array(np.arange(len(ids.occurs)) + ids.low, mask=~ids.occurs)] if isinstance(ids, IdRange) else ids
 
 
 def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.ndarray, str]:
     """The ids of the axis, the position of each item of the lists, and in words which have none."""
-    if any(pa.types.is_floating(own.type) for own in lists) and not any(own.type == pa.string() for own in lists):
+    if any(pa.types.is_floating(part.type) for part in lists) and not any(part.type == pa.string() for part in lists):
         with suppress(pa.ArrowException):  # pandas makes floats of the integers in a part that once lacked a value
-            lists = [own.cast("int64") if pa.types.is_floating(own.type) else own for own in lists]
-    whole = all(pa.types.is_signed_integer(own.type) for own in lists)
-    if whole or any(own.type != pa.string() for own in lists) or sum(own.nbytes for own in lists) >= 2**31:
-        lists = [own.cast("int64") if whole else as_text(own) for own in lists]
+            lists = [array.cast("int64") if pa.types.is_floating(array.type) else array for array in lists]
+    whole = all(pa.types.is_signed_integer(array.type) for array in lists)
+    if whole or any(array.type != pa.string() for array in lists) or sum(array.nbytes for array in lists) >= 2**31:
+        lists = [array.cast("int64") if whole else as_text(array) for array in lists]
     encoded = compute.dictionary_encode(pa.chunked_array(lists), memory_pool=pa.system_memory_pool()).chunks
     spelled = encoded[-1].dictionary
     distinct = spelled if whole else _integers_if_unchanged(spelled)
@@ -97,7 +97,7 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
         ids, known = checked(given, noun)
         if ids.dtype.kind in "iu" and not pa.types.is_integer(distinct.type):
             distinct = compute.replace_substring_regex(distinct, r"\.0$", "")
-        found = [compute.index_in(as_text(own), known) for own in (spelled, distinct)]
+        found = [compute.index_in(as_text(array), known) for array in (spelled, distinct)]
         if found[0].null_count and compute.string_is_ascii(known).false_count:  # a file's accents are composed
             composed = [unicodedata.normalize("NFC", text) for text in known.to_pylist()]
             found.append(compute.index_in(as_text(spelled), pa.array(composed, known.type)))
@@ -109,7 +109,7 @@ def _numbered(lists: list[Any], given: Any, noun: str) -> tuple[np.ndarray, np.n
         if len(unknown) == len(positions):
             raise ValueError(lacks)
     positions = np.append(positions, -1).astype(np.int32)
-    return ids, np.concatenate([positions[own.indices.fill_null(-1).to_numpy()] for own in encoded]), lacks
+    return ids, np.concatenate([positions[array.indices.fill_null(-1).to_numpy()] for array in encoded]), lacks
 
 
 def _check_spellings(ids: Any, noun: str) -> None:
@@ -136,7 +136,7 @@ def checked(given: Any, noun: str) -> tuple[np.ndarray, Any]:
     """A user's ids for NumPy, and as Arrow's text, by which they are matched."""
     try:
         listed = [] if isinstance(given, str) else given.tolist() if hasattr(given, "tolist") else list(given)
-        ids = pa.array([own.item() if isinstance(own, np.generic) else own for own in listed])
+        ids = pa.array([label.item() if isinstance(label, np.generic) else label for label in listed])
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ValueError(f"{noun} must be all integers or all text: {error}") from None
     if not len(ids) or pa.types.is_nested(ids.type) or ids.null_count or len(ids.unique()) < len(ids):
@@ -153,11 +153,11 @@ def as_text(ids: Any) -> Any:
     if ids.type in (pa.binary(), pa.large_binary()):
         with suppress(pa.ArrowInvalid):
             return ids.cast(pa.large_string())
-    return pa.array([None if own is None else str(own) for own in ids.to_pylist()], pa.large_string())
+    return pa.array([None if label is None else str(label) for label in ids.to_pylist()], pa.large_string())
 
 
 def as_numpy(ids: Any) -> np.ndarray:
-    """NumPy's usual text gives each id the room of the longest."""
+    """The ids as a NumPy array. NumPy's usual text gives each id the room of the longest."""
     if pa.types.is_integer(ids.type):
         return ids.to_numpy().copy()
     padded = len(ids) * (compute.max(compute.utf8_length(ids)).as_py() or 0)
@@ -167,7 +167,7 @@ def as_numpy(ids: Any) -> np.ndarray:
 def _integers_if_unchanged(texts: Any) -> Any:
     for ending in ("", r"\.0"):  # the second is how a data frame saves them
         pattern = f"^{_INTEGER}{ending}$"
-        if not any(compute.match_substring_regex(own, pattern).false_count for own in (texts[:1], texts)):
+        if not any(compute.match_substring_regex(sample, pattern).false_count for sample in (texts[:1], texts)):
             return (compute.utf8_slice_codeunits(texts, 0, -2) if ending else texts).cast("int64")
     pattern = f"^({_INTEGER}|{_EXPONENT})$"  # as NumPy saves them, and R its 100000
     if any(compute.match_substring_regex(some, pattern).false_count for some in (texts[:1], texts)):

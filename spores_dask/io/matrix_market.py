@@ -13,7 +13,7 @@ from dask.array.core import Array
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, empty_piece, joined
 from .sources import File
-from .text import Block, Span, blocks, head, shown, spans
+from .text import Span, TextBlock, blocks, head, shown, spans
 from .words import split_columns, split_words
 
 _WORDS = {
@@ -60,7 +60,7 @@ def read_header(file: File) -> Header:
         if word not in known:
             raise top.fault(at, f"the {what} {word!r} is not supported, only {', '.join(known)}")
     dense, mirror = words[2] == "array", {"general": 0, "skew-symmetric": -1}.get(words[4], 1)
-    at, line = next((own for own in lines if not own[1].startswith(b"%")), (at, b""))
+    at, line = next((numbered for numbered in lines if not numbered[1].startswith(b"%")), (at, b""))
     if not re.fullmatch(rb"\+?\d{1,99}(\s+\+?\d{1,99}){%d}" % (2 - dense), line):
         raise top.fault(
             at, f"expected the numbers of rows and columns{' and entries' * (not dense)}, not {shown(line)}"
@@ -91,7 +91,7 @@ def _read_array(file: File, header: Header) -> np.ndarray:
 
 
 def parse(span: Span, header: Header) -> Piece:
-    """Its facts are how many entries the span lists."""
+    """The piece that a span of lines holds. Its facts are how many entries the span lists."""
     pieces = [empty_piece([*header.dtypes, float][2])]
     for rows, cols, *value in (_columns(block, header) for block in blocks(span)):
         pieces.append(Piece(rows - 1, cols - 1, value[0] if value else np.ones(len(rows)), None))
@@ -102,7 +102,7 @@ def parse(span: Span, header: Header) -> Piece:
     return joined(pieces, count)
 
 
-def _columns(block: Block, header: Header) -> list[np.ndarray]:
+def _columns(block: TextBlock, header: Header) -> list[np.ndarray]:
     width, sizes = len(header.dtypes), () if header.dense else header.shape
     if table := split_columns(block.data, [*map(pa.type_for_alias, header.dtypes)], " "):
         columns = list(map(np.from_dlpack, table))
@@ -113,10 +113,10 @@ def _columns(block: Block, header: Header) -> list[np.ndarray]:
         raise block.fault(line, f"expected {width} numbers, found {counts[line]}: {shown(block.lines()[line])}")
     columns = []
     for n, dtype in enumerate(header.dtypes):
-        own, whole = words.take(np.arange(n, len(words.texts), width)), dtype != "float64"
-        values = own.numbers(whole, f"{{}} is not {'a 64-bit integer' if whole else 'a real number'}")
+        column, whole = words.take(np.arange(n, len(words.texts), width)), dtype != "float64"
+        values = column.numbers(whole, f"{{}} is not {'a 64-bit integer' if whole else 'a real number'}")
         for k in np.flatnonzero((values < 1) | (values > sizes[n]))[:1] if n < len(sizes) else ():
             cause = f"the {('row', 'column')[n]} index {values[k]} is out of range: it must be from 1 to {sizes[n]}"
-            raise block.fault(own.lines[k], cause)
+            raise block.fault(column.lines[k], cause)
         columns.append(values.astype(dtype, copy=False))
     return columns

@@ -22,7 +22,7 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, Runtime
 
 
 def read_npz(files: Sequence[File], chunks: Any, duplicates: str) -> Array:
-    """Several files are stacked by rows."""
+    """Reads a matrix from npz files. Several files are stacked by rows."""
     shapes, are_plain, by_rows = zip(*map(_described, files), strict=True)
     if len(files) == 1 and (not are_plain[0] or (by_rows[0] and not is_for_workers(files))):
         matrix = _load(files[0])
@@ -53,7 +53,8 @@ def _opened(file: File) -> Iterator[Any]:
 
 
 def _described(file: File) -> tuple[list[int], bool, bool]:
-    """Its shape, whether it is a matrix filled with 0, and whether that is stored as CSR. No entry is read."""
+    """The stored array's shape, whether it is a matrix filled with 0, and whether that is stored as CSR. No entry is
+    read."""
     with _opened(file) as stored:
         if "shape" not in stored or "data" not in stored:
             raise ValueError(f"it holds the arrays {stored.files}")
@@ -74,7 +75,7 @@ def _load(file: File) -> Any:
 
 
 def _checked(array: sparse.SparseArray) -> sparse.COO:
-    """sparse's loader trusts the file's positions and their order."""
+    """The array, with its positions checked and sorted. sparse's loader trusts the file's positions and their order."""
     if isinstance(array, sparse.GCXS) and array.compressed_axes:
         rows = math.prod(int(array.shape[axis]) for axis in array.compressed_axes)
         flat = rows, int(array.size) // max(1, rows)

@@ -98,7 +98,7 @@ def holds_numbers(table: Table, n: int) -> bool:
 def read_columns(
     tables: list[Table], kinds: dict[Column, type], advice: dict[Column, str] | None = None
 ) -> Observations:
-    """Whole columns, on the client, of tables that were opened with gaps. The advice is for a column's value
+    """Reads whole columns to the client, from tables that were opened with gaps. The advice is for a column's value
     that is no number."""
     tasks, places = [], []
     for table in with_shared_header(tables):
@@ -153,7 +153,8 @@ def label_column(table: Table) -> int | None:
 
 
 def is_surely_dense(table: Table) -> bool:
-    """Is it a table of numbers that does not pass for triplets, and has many columns or fractions in place of ids?"""
+    """Whether the file is a table of numbers that does not pass for triplets, and has many columns or fractions in
+    place of ids."""
     with suppress(ValueError):
         choose(table, None)
         return False

@@ -63,8 +63,8 @@ def is_for_workers(files: Sequence[File]) -> bool:
 
 
 class Parsed:
-    """With `numbering`, the facts of all pieces become the `ids`, and a shift for each piece. That happens where the
-    pieces are, since their facts may be as long as they."""
+    """The parsed pieces of some files. With `numbering`, the facts of all pieces become the `ids`, and a shift for each
+    piece. That happens where the pieces are, since their facts may be as long as they."""
 
     def __init__(
         self,
@@ -145,9 +145,9 @@ class Parsed:
             values = self._scheduler.get(graph, keys, sync=False)
             repeats = call_on_each(self._scheduler, tuple, values[len(indices) :])
         self.used = sum(tally[2] for tally in repeats)  # of the entries in the files
-        count, cell = sum(own[0] for own in repeats), next((own[1] for own in repeats if own[1]), None)
+        count, cell = sum(repeat[0] for repeat in repeats), next((repeat[1] for repeat in repeats if repeat[1]), None)
         if duplicates == "error" and cell:
-            row_id, col_id = (str(own[n]) for own, n in zip(ids or map(range, shape), cell, strict=True))
+            row_id, col_id = (str(labels[n]) for labels, n in zip(ids or map(range, shape), cell, strict=True))
             raise ValueError(
                 f"{self._name}: row {row_id[:60]!r} and column {col_id[:60]!r} have more than one entry ({count:,} "
                 "repeated in all). "
@@ -155,7 +155,7 @@ class Parsed:
             )
         meta, layer = empty_meta(2, dtype, True), dict(zip(keys, values[: len(indices)], strict=False))
         array = make_array(HighLevelGraph({name: layer}, {name: set()}), name, sizes, meta)
-        sent_on_purpose(array.dask.layers[name], 0 if self._scheduler else sum(own.nbytes for own in layer.values()))
+        sent_on_purpose(array.dask.layers[name], 0 if self._scheduler else sum(part.nbytes for part in layer.values()))
         return with_repeats(array, count, duplicates)
 
 
@@ -198,8 +198,8 @@ def _deal(piece: Piece, shift: Shift, edges: np.ndarray) -> list[tuple[np.ndarra
 
 
 def _row_of_chunks(bounds: tuple[int, int], widths: tuple[int, ...], dtype: Any, duplicates: str, *parts: Any) -> Any:
-    """The chunks. After them come how many entries repeat a cell, one such cell unless they are summed, and how many
-    entries there were."""
+    """The chunks of one row of blocks, made from its parts of the pieces. After them come how many entries repeat a
+    cell, one such cell unless they are summed, and how many entries there were."""
     rows, cols, values = zip(*parts, strict=True)
     coords, shape = np.empty((2, sum(map(len, rows))), np.int32), (bounds[1] - bounds[0], sum(widths))
     np.concatenate(rows, out=coords[0]), np.concatenate(cols, out=coords[1])

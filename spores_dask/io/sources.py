@@ -1,4 +1,4 @@
-"""From what a user names (paths, folders, globs, URLs, or a list of those) to the files that hold the data."""
+"""Finds the files that hold the data, from what a user names: paths, folders, globs, URLs, or a list of those."""
 
 import glob
 import hashlib
@@ -51,11 +51,12 @@ class _Nameless(io.BufferedReader):
 
 
 def find_files(source: Any, storage_options: dict[str, Any] | None = None) -> list[File]:
-    """A list keeps its order. Other parts are sorted by name, with part 2 before part 10."""
+    """The files that a source names. A list keeps its order. Other parts are sorted by name, with part 2 before part
+    10."""
     if isinstance(source, list | tuple):
-        if odd := [own for own in source if not isinstance(own, str | os.PathLike)]:
+        if odd := [entry for entry in source if not isinstance(entry, str | os.PathLike)]:
             raise TypeError(f"A list must hold paths, globs or URLs, not {type(odd[0]).__name__}. Make one data frame.")
-        files = [file for own in source for file in find_files(own, storage_options)]
+        files = [file for entry in source for file in find_files(entry, storage_options)]
         if len({(file.fs, file.path) for file in files}) < len(files) or not files:
             raise ValueError(f"The list {source} must name some files, and none of them twice")
         return files
@@ -77,13 +78,13 @@ def find_files(source: Any, storage_options: dict[str, Any] | None = None) -> li
         asked = not re.search(r"/[^_/]*\*$", path)
         matches = fs.glob(path) if glob.has_magic(path) else []
         found = [
-            own
-            for own in matches
-            if not _is_hidden(re.sub("/_+(?=[^/]*$)", "/", own[len(root) :]) if asked else own[len(root) :])
+            match
+            for match in matches
+            if not _is_hidden(re.sub("/_+(?=[^/]*$)", "/", match[len(root) :]) if asked else match[len(root) :])
         ]
     if not found:
         raise FileNotFoundError(f"{name}: there is no such file or folder")
-    files = [file for own in found for file in _below(fs, fs.info(own), root, name if found == [path] else None)]
+    files = [file for match in found for file in _below(fs, fs.info(match), root, name if found == [path] else None)]
     if found != [path] or fs.isdir(path):
         parts = [PurePosixPath(file.path) for file in files if file.path.endswith((".parquet", ".orc", ".avro"))]
         for folder in sorted({folder for part in parts for folder in part.parents[:-1]}):
@@ -103,9 +104,9 @@ def _below(fs: Any, info: dict[str, Any], root: str, root_name: str | None) -> I
     elif any(fs.exists(f"{path}/{marker}") for marker in ZARR_MARKERS):
         yield File(fs, path, name, 0, is_zarr=True)
     else:
-        for own in fs.ls(path, detail=True):
-            if own["name"].rstrip("/") != path and not _is_hidden(own["name"][len(path) :]):
-                yield from _below(fs, own, root, root_name)
+        for entry in fs.ls(path, detail=True):
+            if entry["name"].rstrip("/") != path and not _is_hidden(entry["name"][len(path) :]):
+                yield from _below(fs, entry, root, root_name)
 
 
 def _is_hidden(relative: str) -> bool:
@@ -123,7 +124,8 @@ def _refuse_logged(fs: Any, folder: str) -> None:
 
 
 def _from_web(fs: Any, url: str) -> File:
-    """A file is fetched once and whole, because many servers cannot send a range of it."""
+    """A local copy of a file on the web. A file is fetched once and whole, because many servers cannot send a range of
+    it."""
     if url.rstrip("/").endswith(".zarr"):
         return File(fs, url.rstrip("/"), url, 0, is_zarr=True)
     path = os.path.join(_downloads().name, hashlib.sha256(url.encode()).hexdigest())

@@ -39,11 +39,12 @@ Ids = Callable[[], tuple[np.ndarray, np.ndarray] | None]  # reads them only when
 
 
 def _lazy(read: Callable[..., Any], sizes: Chunks, dtype: Any, entries: Sequence[float], whole: Any = None) -> Array:
-    """Each chunk is `read` of its rows and columns, and of the result of the function `whole` if there is one."""
-    loaded, name = (f"{own}-{uuid.uuid4().hex}" for own in ("load", "read"))
+    """A lazy matrix. Each chunk is `read` of its rows and columns, and of the result of the function `whole` if there
+    is one."""
+    loaded, name = (f"{prefix}-{uuid.uuid4().hex}" for prefix in ("load", "read"))
     tasks: dict[Any, Any] = {loaded: Task(loaded, whole)} if whole else {}
     shared = list(map(TaskRef, tasks))
-    for (i, rows), (j, cols) in itertools.product(*(enumerate(ranges(own)) for own in sizes)):
+    for (i, rows), (j, cols) in itertools.product(*(enumerate(ranges(lengths)) for lengths in sizes)):
         tasks[name, i, j] = Task((name, i, j), read, rows, cols, *shared)
     graph = HighLevelGraph({name: CountedLayer(tasks, entries)}, {name: set()})
     return make_array(graph, name, sizes, empty_meta(2, np.dtype(dtype), True))
@@ -53,7 +54,7 @@ def _rechunked(X: Array, chunks: Any) -> Array:
     return X if is_auto(chunks) else X.rechunk(normalize(chunks, X.shape, X.dtype))
 
 
-class Layout(NamedTuple):
+class StoredLayout(NamedTuple):
     """What a stored matrix says of itself. Each task checks that it still does."""
 
     place: str  # within the file
@@ -64,8 +65,8 @@ class Layout(NamedTuple):
     token: str | None  # of `write_matrix`
 
 
-class UnsupportedError(ValueError):
-    """The file is whole, but we cannot take it for the matrix that is wanted."""
+class UnsupportedFileError(ValueError):
+    """Raised when the file is whole, but we cannot take it for the matrix that is wanted."""
 
 
 def open_stored(files: Sequence[File], chunks: Any, with_ids: bool) -> tuple[Array, Ids, bool]:
@@ -77,7 +78,7 @@ def open_stored(files: Sequence[File], chunks: Any, with_ids: bool) -> tuple[Arr
     if notes and _is_as_written(file, notes):  # without zarr, which takes longer to import than all the rest
         sizes: Chunks = tuple(notes["rows"]), (notes["columns"],)
         counts, shape = notes["entries"], (sum(notes["rows"]), notes["columns"])
-        layout = Layout("X", "csr", shape, np.dtype(notes["dtype"]), sum(counts), notes["token"])
+        layout = StoredLayout("X", "csr", shape, np.dtype(notes["dtype"]), sum(counts), notes["token"])
     else:
         with _root(file) as root:
             layout = _layout(root, _place(root))
@@ -154,7 +155,7 @@ def _notes(file: File) -> dict[str, Any] | None:
 
 
 def _is_as_written(file: File, notes: dict[str, Any]) -> bool:
-    """Do the notes still describe X? Other tools change X and leave them."""
+    """Whether the notes still describe X. Other tools change X and leave them."""
     group, data = _json(file, "X/.zattrs"), _json(file, "X/data/.zarray")
     found = group.get("encoding-type"), group.get("shape"), data.get("shape"), data.get("dtype")
     shape = [sum(notes["rows"]), notes["columns"]]
@@ -177,7 +178,7 @@ def _root(file: File) -> Iterator[Any]:
         else:
             with file.open() as stream, _needs("h5py", file).File(stream) as root:
                 yield root
-    except UnsupportedError as error:
+    except UnsupportedFileError as error:
         raise ValueError(f"{file} {error}") from None
     except BlockingIOError:
         raise ValueError(f"{file} is open for writing in another program. Close it there.") from None
@@ -195,8 +196,12 @@ def _place(root: Any) -> str:
     if len(found := layers + raws + genomes) == 1:
         return found[0]
     if not found:
-        raise UnsupportedError(f"has no matrix in AnnData's layout or in Cell Ranger's. It holds {list(root)[:20]}.")
-    raise UnsupportedError(f"has no X, and several other matrices: {found}. Save one of them as the X of an h5ad file.")
+        raise UnsupportedFileError(
+            f"has no matrix in AnnData's layout or in Cell Ranger's. It holds {list(root)[:20]}."
+        )
+    raise UnsupportedFileError(
+        f"has no X, and several other matrices: {found}. Save one of them as the X of an h5ad file."
+    )
 
 
 def _is_group(element: Any) -> bool:
@@ -207,7 +212,7 @@ def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _layout(root: Any, place: str) -> Layout:
+def _layout(root: Any, place: str) -> StoredLayout:
     X = root[place]
     if not _is_group(X):
         form, shape, values = "dense", X.shape, X
@@ -217,20 +222,20 @@ def _layout(root: Any, place: str) -> Layout:
         # The first names are those of anndata before 0.7.
         form = _text(X.attrs.get("h5sparse_format", X.attrs.get("encoding-type"))).removesuffix("_matrix")
         if form not in ("csr", "csc"):
-            raise UnsupportedError(f"has {place} encoded as {form}, which is not an array, CSR or CSC")
+            raise UnsupportedFileError(f"has {place} encoded as {form}, which is not an array, CSR or CSC")
         shape, values = X.attrs["h5sparse_shape" if "h5sparse_shape" in X.attrs else "shape"], X["data"]
     shape, dtype = tuple(map(int, shape)), np.dtype(values.dtype)
     if len(shape) != 2 or max(shape) > LONGEST_AXIS or dtype.kind not in "biuf":
-        raise UnsupportedError(
+        raise UnsupportedFileError(
             f"has {place} as {dtype} of shape {shape}, and not as a real matrix of at most {LONGEST_AXIS:,} a side"
         )
     dtype = dtype.newbyteorder("=")
     dtype = np.dtype(np.float32 if dtype == np.float16 else dtype.name)  # SciPy has no float16
-    return Layout(place, form, shape, dtype, math.prod(values.shape), root.attrs.get(NOTES, {}).get("token"))
+    return StoredLayout(place, form, shape, dtype, math.prod(values.shape), root.attrs.get(NOTES, {}).get("token"))
 
 
-def _chunks(root: Any, layout: Layout) -> tuple[Chunks, list[int]]:
-    """Whole rows, or whole columns of CSC, and the entries of each chunk."""
+def _chunks(root: Any, layout: StoredLayout) -> tuple[Chunks, list[int]]:
+    """The chunks, which are whole rows, or whole columns of CSC, and the entries of each chunk."""
     order = -1 if layout.form == "csc" else 1
     length, breadth = layout.shape[::order]
     ends = breadth * np.arange(length + 1) if layout.form == "dense" else root[layout.place]["indptr"][:]
@@ -240,15 +245,16 @@ def _chunks(root: Any, layout: Layout) -> tuple[Chunks, list[int]]:
     return sizes[::order], np.diff(ends[np.cumsum([0, *sizes[0]])]).tolist()
 
 
-def _unchanged(root: Any, layout: Layout) -> Any:
-    """The matrix. Its values may be new, and are read as they are now."""
+def _unchanged(root: Any, layout: StoredLayout) -> Any:
+    """The stored matrix, if it has not changed since it was opened. Its values may be new, and are read as they are
+    now."""
     if layout.place not in root or _layout(root, layout.place) != layout:
-        raise UnsupportedError("has changed since it was opened. Open it again.")
+        raise UnsupportedFileError("has changed since it was opened. Open it again.")
     return root[layout.place]
 
 
-def _slab(file: File, layout: Layout, *box: tuple[int, int]) -> sparse.COO:
-    """Whole rows, or whole columns of CSC."""
+def _slab(file: File, layout: StoredLayout, *box: tuple[int, int]) -> sparse.COO:
+    """Reads whole rows, or whole columns of CSC."""
     (low, high), (_, breadth) = box[:: -1 if layout.form == "csc" else 1]
     with _root(file) as root:
         X = _unchanged(root, layout)
@@ -266,15 +272,17 @@ def _slab(file: File, layout: Layout, *box: tuple[int, int]) -> sparse.COO:
 
 
 def _check_present(file: File, step: int, low: int, high: int) -> None:
-    """zarr reads a lost file as zeros. A lost file of `indices` reads as -1, which SciPy refuses."""
+    """Raises if a file of the data is missing. zarr reads a lost file as zeros. A lost file of `indices` reads as -1,
+    which SciPy refuses."""
     with _folder(file) as (fs, path):
         for n in range(low // step, math.ceil(high / step)) if high > low else ():
             if not fs.exists(f"{path}/X/data/{n}"):
                 raise ValueError(f"X/data/{n} is missing")
 
 
-def _ids(file: File, layout: Layout, kinds: list[str | None]) -> tuple[np.ndarray, np.ndarray] | None:
-    """`kinds` are those that were written. An axis that had no ids was given its positions."""
+def _ids(file: File, layout: StoredLayout, kinds: list[str | None]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The stored ids of the rows and the columns. `kinds` are those that were written. An axis that had no ids was
+    given its positions."""
     with _root(file) as root:
         X = _unchanged(root, layout)
         if _is_group(X) and "barcodes" in X:
@@ -283,7 +291,7 @@ def _ids(file: File, layout: Layout, kinds: list[str | None]) -> tuple[np.ndarra
             frames = "obs", layout.place[:-1] + "var" if layout.place in ("raw/X", "raw.X") else "var"
             names = [_index(file, root, frame, n) for frame, n in zip(frames, layout.shape, strict=True)]
         if (counts := tuple(map(len, names))) != layout.shape:
-            raise UnsupportedError(
+            raise UnsupportedFileError(
                 f"has {counts[0]:,} and {counts[1]:,} ids for a matrix of shape {layout.shape}. "
                 "Only read_matrix, which needs no ids, can open it."
             )
@@ -319,9 +327,9 @@ def open_cell_ranger(files: Sequence[File], chunks: Any, with_ids: bool) -> tupl
     if len(files) == 1 and files[0].name.endswith(".h5"):
         return open_stored(files, chunks, with_ids)
     wanted = r"matrix\.mtx", r"(features|genes)\.tsv", r"barcodes\.tsv"
-    found = [[file for file in files if re.search(rf"{own}(\.\w+)?$", file.path)] for own in wanted]
-    if any(len(own) != 1 for own in found):
-        names = [file.name for own in found for file in own]
+    found = [[file for file in files if re.search(rf"{stem}(\.\w+)?$", file.path)] for stem in wanted]
+    if any(len(matches) != 1 for matches in found):
+        names = [file.name for matches in found for file in matches]
         raise ValueError(f"A Cell Ranger folder has one each of matrix.mtx, features.tsv and barcodes.tsv, not {names}")
     (matrix,), (features,), (barcodes,) = found
     header = read_header(matrix)

@@ -84,7 +84,7 @@ def _noted_start(file: File) -> int | None:
 
 
 def _parse(span: Span, first: int, last: int, why: str) -> Piece:
-    """Its facts are the labels, and the lowest and the highest index."""
+    """The piece that a span of lines holds. Its facts are the labels, and the lowest and the highest index."""
     pieces, labels = [empty_piece(float)], [np.empty(0)]
     for block in blocks(span, BLOCK_BYTES // 4):  # words take many times the room of their text
         words, counts = split_words(block, "#")

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class NumberError(ValueError):
-    """A column of numbers has a cell that is no finite number."""
+    """Raised when a column of numbers has a cell that is no finite number."""
 
     def __init__(self, message: str, column: int = -1) -> None:
         super().__init__(message)
@@ -82,7 +82,7 @@ def as_sample(rows: list[Any]) -> list[list[str]]:
 
 
 def frame_table(frame: Any, gaps: bool = False) -> Table:
-    """Of pandas, Polars, Arrow or Dask. None of them is imported for this."""
+    """The table for a data frame of pandas, Polars, Arrow or Dask. None of them is imported for this."""
     frame = frame.collect() if hasattr(type(frame), "collect_schema") and hasattr(type(frame), "collect") else frame
     indexed: tuple[int, ...] = ()
     if isinstance(frame, pa.Table | pa.RecordBatch):
@@ -101,18 +101,18 @@ def frame_table(frame: Any, gaps: bool = False) -> Table:
     def parts(kinds: Kinds) -> list[Any]:
         read = partial(_frame_batches, names=names + index, kinds=kinds, gaps=gaps)
         if lazy:
-            return [dask.delayed(read)(own, f"partition {n}, ", 0) for n, own in enumerate(frame.to_delayed())]
+            return [dask.delayed(read)(part, f"partition {n}, ", 0) for n, part in enumerate(frame.to_delayed())]
         rows = frame.iloc if _is_pandas(frame) else frame
         return [partial(read, rows[n : n + _FRAME_ROWS], "", n) for n in range(0, len(frame), _FRAME_ROWS)]
 
     positions = indexed or tuple(range(len(names), len(sample)))
-    texts = tuple(n for n, own in enumerate(sample) if own and isinstance(own[0], str))
+    texts = tuple(n for n, column in enumerate(sample) if column and isinstance(column[0], str))
     table = Table("The data frame", "a data frame", names + index, len(sample), _as_rows(sample), parts)
     return table._replace(indexed=positions, texts=texts)
 
 
 def _first_rows(frame: Any) -> Any:
-    """Of the first partition that has any. Dask's own `head` warns of a short one."""
+    """The first rows of the first partition that has any. Dask's own `head` warns of a short one."""
     for partition in frame.to_delayed():
         if len(top := partition.head(SAMPLE_ROWS).compute()):
             break

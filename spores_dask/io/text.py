@@ -38,15 +38,16 @@ class Span(NamedTuple):
     stop: int | None = None
 
 
-class Block(NamedTuple):
-    """Whole lines. They stay bytes, because only ids and names need to become text."""
+class TextBlock(NamedTuple):
+    """A block of whole lines. They stay bytes, because only ids and names need to become text."""
 
     file: File
     offset: int
     data: bytes
 
     def lines(self) -> list[bytes]:
-        """Without byte-order marks, which joined files have midway, and without the end mark of DOS."""
+        """The block's lines, without byte-order marks, which joined files have midway, and without the end mark of
+        DOS."""
         return self.data.replace(b"\xef\xbb\xbf", b"").replace(b"\x1a", b"").splitlines()
 
     def offset_of(self, line: int) -> int:
@@ -68,7 +69,7 @@ def _likely_encodings(data: bytes, candidates: tuple[str, ...]) -> list[tuple[st
 
 
 def is_western(texts: list[bytes]) -> bool:
-    """Does chardet read these texts, none of which is ASCII, as Windows-1252 does?
+    """Whether chardet reads these texts, none of which is ASCII, as Windows-1252 does.
 
     Words on which two encodings agree would outvote one `Wałęsa`, so the others also have to pass by themselves.
     """
@@ -124,8 +125,8 @@ def _opened(file: File) -> Iterator[tuple[Any, bool]]:
         raise ValueError(f"{file} is damaged or cut short, or cannot be unpacked: {error}") from None
 
 
-def blocks(span: Span, size: int | None = None, quoted: bool = False) -> Iterator[Block]:
-    """With `quoted`, a block does not end within quotes."""
+def blocks(span: Span, size: int | None = None, quoted: bool = False) -> Iterator[TextBlock]:
+    """Yields a span in blocks of whole lines. With `quoted`, a block does not end within quotes."""
     size, offset = size or BLOCK_BYTES, span.start
     with _opened(span.file) as (stream, plain):
         if plain and offset:
@@ -140,12 +141,12 @@ def blocks(span: Span, size: int | None = None, quoted: bool = False) -> Iterato
             data += rest
             if quoted and data.count(b'"') % 2:
                 data += _through_quote(stream)
-            yield Block(span.file, offset, data)
+            yield TextBlock(span.file, offset, data)
             offset += len(data)
         else:
             return
     cause = f"the line is longer than the limit of {LONGEST_LINE // 2**20} MB"
-    raise Block(span.file, offset, data).fault(len(data.splitlines()) - 1, cause)
+    raise TextBlock(span.file, offset, data).fault(len(data.splitlines()) - 1, cause)
 
 
 def _rest_of_line(stream: Any, before: bytes) -> bytes:
@@ -169,7 +170,7 @@ def _through_quote(stream: Any) -> bytes:
     return bytes(data)
 
 
-def head(file: File) -> Block:
+def head(file: File) -> TextBlock:
     """The file's beginning, well past its comments."""
     parts, lines, rows = [], 0, 0
     for block in blocks(Span(file), 2**15):
@@ -180,10 +181,10 @@ def head(file: File) -> Block:
         enough = HEAD_LINES if size < _HEAD_BYTES else _FEWEST_HEAD_LINES
         if rows > enough or lines > _MOST_HEAD_LINES or size > 2 * LONGEST_LINE:
             break
-    return Block(file, 0, b"".join(parts))
+    return TextBlock(file, 0, b"".join(parts))
 
 
-def later_blocks(block: Block) -> Iterator[Block]:
+def later_blocks(block: TextBlock) -> Iterator[TextBlock]:
     return blocks(Span(block.file, block.offset + len(block.data)))
 
 

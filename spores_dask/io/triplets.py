@@ -1,4 +1,4 @@
-"""From tables of a row id, a column id and a value to a matrix."""
+"""Turns tables of a row id, a column id and a value into a matrix."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,8 @@ from .tables import Batch, Table, applied
 
 
 class Triplets(NamedTuple):
-    """`matrix[i, j]` is the value of `row_ids[i]` and `col_ids[j]`. The ids are sorted, unless they were given."""
+    """A matrix with its ids. `matrix[i, j]` is the value of `row_ids[i]` and `col_ids[j]`. The ids are sorted, unless
+    they were given."""
 
     matrix: Array
     row_ids: np.ndarray
@@ -61,9 +62,12 @@ def _numbered(given: tuple[Any, Any], facts: Sequence[Any]) -> tuple[Any, list[S
 
 
 def with_shared_header(tables: list[Table]) -> list[Table]:
-    """`split` leaves the header in the first part."""
+    """The tables, with the first one's header for those that lack one. `split` leaves the header in the first part."""
     first = tables[0]
-    return [own._replace(names=first.names) if not own.names and own.width == first.width else own for own in tables]
+    return [
+        table._replace(names=first.names) if not table.names and table.width == first.width else table
+        for table in tables
+    ]
 
 
 def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
@@ -79,8 +83,8 @@ def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
     for key, other in others:
         if first.names and other.names:
             a, b = (
-                [table.names[n] for n in own if table.names]
-                for table, own in ((first, chosen[first_key]), (other, chosen[key]))
+                [table.names[n] for n in picked if table.names]
+                for table, picked in ((first, chosen[first_key]), (other, chosen[key]))
             )
             alike = a == b or (len(a) == len(b) and id_names(a) and id_names(b))
         else:
@@ -94,14 +98,14 @@ def _choices(tables: list[Table], columns: Columns) -> list[tuple[int, ...]]:
 
 
 def _piece(chosen: tuple[int, ...], listed: list[bool], batches: Iterable[Batch]) -> Piece:
-    """Its facts are the row ids and the column ids that its positions refer to, and its count of entries.
-    `listed` says for each axis whether the user gave its ids, which leaves none in doubt."""
+    """The piece that some batches hold. Its facts are the row ids and the column ids that its positions refer to, and
+    its count of entries. `listed` says for each axis whether the user gave its ids, which leaves none in doubt."""
     batches = list(batches)
     for n, doubt in (doubt for batch in batches for doubt in batch.doubts):
         if not listed[chosen.index(n)]:
             raise ValueError(doubt)
     # Each column is dropped once it is joined, which matters where one piece is the whole file.
-    (rows, row_ids), (cols, col_ids) = (encode([own.columns.pop(n) for own in batches]) for n in chosen[:2])
-    values = [np.from_dlpack(own.columns.pop(n)) for n in chosen[2:] for own in batches] or [np.ones(len(rows))]
+    (rows, row_ids), (cols, col_ids) = (encode([batch.columns.pop(n) for batch in batches]) for n in chosen[:2])
+    values = [np.from_dlpack(batch.columns.pop(n)) for n in chosen[2:] for batch in batches] or [np.ones(len(rows))]
     facts = row_ids, col_ids, len(rows)
     return Piece(rows, cols, values[0] if len(values) == 1 else np.concatenate(values), facts)

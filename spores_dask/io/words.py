@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv
 
-from .text import Block, shown
+from .text import TextBlock, shown
 
 
 class Words(NamedTuple):
     """An Arrow array of text from a block, with the line of each item."""
 
-    block: Block
+    block: TextBlock
     texts: Any
     lines: np.ndarray
 
@@ -27,7 +27,7 @@ class Words(NamedTuple):
             raise self.block.fault(self.lines[n], cause.replace("{}", shown(self.texts[n].as_buffer().to_pybytes())))
 
     def numbers(self, whole: bool, cause: str, texts: Any = None) -> np.ndarray:
-        """Of the words, or of `texts` that were made from them."""
+        """The numeric values of the words, or of `texts` that were made from them."""
         texts = self.texts if texts is None else texts
         texts = compute.ascii_ltrim(texts, "+") if b"+" in self.block.data else texts
         if (values := _numbers(texts, whole)) is None:
@@ -44,7 +44,7 @@ def _numbers(texts: Any, whole: bool) -> Any:
     return None
 
 
-def split_words(block: Block, comment: str) -> tuple[Words, np.ndarray]:
+def split_words(block: TextBlock, comment: str) -> tuple[Words, np.ndarray]:
     """What stands between white space, and how many such words each line has."""
     lines = pa.array(block.lines(), pa.binary())
     lines = compute.replace_substring_regex(lines, f"{comment}.*", "") if comment.encode() in block.data else lines
@@ -70,7 +70,7 @@ def split_columns(data: bytes, types: list[Any], delimiter: str, decimal: str = 
         )
         # A quote that is not closed swallows lines.
         if b'"' not in data or len(table) > np.count_nonzero(np.frombuffer(data, np.uint8)[:-1] == _line_end(data)):
-            return [own.chunk(0) if own.num_chunks == 1 else own.combine_chunks() for own in table.columns]
+            return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
     return None
 
 

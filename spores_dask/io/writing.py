@@ -37,7 +37,7 @@ def write_matrix(
     if isinstance(X, Triplets):
         X, row_ids, col_ids = (
             X.matrix,
-            *(own if given is None else given for own, given in ((X.row_ids, row_ids), (X.col_ids, col_ids))),
+            *(carried if given is None else given for carried, given in ((X.row_ids, row_ids), (X.col_ids, col_ids))),
         )
     X = asarray(X)
     X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
@@ -45,15 +45,18 @@ def write_matrix(
         raise ValueError(
             f"write_matrix needs a real matrix of at most {LONGEST_AXIS:,} a side, not {X.dtype} {X.shape}"
         )
-    ids = [None if own is None else checked(own, noun)[0] for own, noun in ((row_ids, "row_ids"), (col_ids, "col_ids"))]
-    if any(own is not None and len(own) != n for own, n in zip(ids, X.shape, strict=True)):
+    ids = [
+        None if labels is None else checked(labels, noun)[0]
+        for labels, noun in ((row_ids, "row_ids"), (col_ids, "col_ids"))
+    ]
+    if any(labels is not None and len(labels) != n for labels, n in zip(ids, X.shape, strict=True)):
         raise ValueError(f"row_ids and col_ids must have one id for each row and column of the shape {X.shape}")
     dtype = np.dtype(np.float32) if X.dtype == np.float16 else X.dtype  # which SciPy lacks
     with write_folder_atomically(path, overwrite, ZARR_MARKERS) as (draft, scratch):
         # Where a chunk's entries go depends on the counts of all before it, so they wait on disk for those.
         rows = enumerate(zip(X.chunks[0], X.to_delayed(), strict=True))
         counts = dask.compute(
-            *(dask.delayed(_stage)(scratch, n, (height, X.shape[1]), dtype, *own) for n, (height, own) in rows)
+            *(dask.delayed(_stage)(scratch, n, (height, X.shape[1]), dtype, *chunks) for n, (height, chunks) in rows)
         )
         ends = np.cumsum([0, *counts])
         total, root = int(ends[-1]), zarr.open_group(draft, mode="w", zarr_format=2)
@@ -61,14 +64,14 @@ def write_matrix(
         for name, kind, fill in (("data", dtype, 0), ("indices", np.int32, -1)):
             group.create_array(name, shape=(total,), chunks=(min(STEP, total or 1),), dtype=kind, fill_value=fill)
         edges = [*range(0, total, STEP * _STEPS_IN_TASK), total]
-        dask.compute(*(dask.delayed(_store)(draft, scratch, ends, *own) for own in itertools.pairwise(edges)))
+        dask.compute(*(dask.delayed(_store)(draft, scratch, ends, *span) for span in itertools.pairwise(edges)))
         staged = [np.load(scratch / f"indptr-{n}.npy")[1:].astype(np.int64) + ends[n] for n in range(len(counts))]
         pointers = np.concatenate([[0], *staged]).astype(np.int32 if total < 2**31 else np.int64)
         group.create_array("indptr", data=pointers, chunks=(min(STEP, len(pointers)),), fill_value=-1)
-        for axis, own, n in zip(("obs", "var"), ids, X.shape, strict=True):
+        for axis, labels, n in zip(("obs", "var"), ids, X.shape, strict=True):
             frame = _group(root, axis, "dataframe", "0.2.0", **{"_index": "_index", "column-order": []})
             index = frame.create_array("_index", shape=(n,), chunks=(min(STEP, n or 1),), dtype=str)
-            index[:] = (np.arange(n) if own is None else own).astype("T")
+            index[:] = (np.arange(n) if labels is None else labels).astype("T")
             index.attrs.update({"encoding-type": "string-array", "encoding-version": "0.2.0"})
         notes = {
             "version": VERSION,
@@ -78,7 +81,7 @@ def write_matrix(
             "columns": int(X.shape[1]),
             "entries": list(counts),
             "summed": repeats_in(X, "sum"),
-            "ids": [None if own is None else "integer" if own.dtype.kind == "i" else "text" for own in ids],
+            "ids": [None if labels is None else "integer" if labels.dtype.kind == "i" else "text" for labels in ids],
         }
         root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0", NOTES: notes})
 
@@ -90,7 +93,7 @@ def _group(root: Any, name: str, kind: str, version: str, **attributes: Any) -> 
 def _stage(scratch: Path, n: int, shape: tuple[int, int], dtype: np.dtype, *chunks: Any) -> int:
     if not scratch.is_dir():
         raise OSError(f"A worker cannot see {scratch.parent}. write_matrix needs a file system that all share.")
-    rows = joined_row([own.astype(dtype) if own.dtype == np.float16 else own for own in chunks])
+    rows = joined_row([chunk.astype(dtype) if chunk.dtype == np.float16 else chunk for chunk in chunks])
     if rows.shape != shape or not np.can_cast(rows.dtype, dtype, "same_kind"):
         raise ValueError(f"A row of chunks is {rows.dtype} {rows.shape}, but its Dask array declares {dtype} {shape}")
     for name in ("data", "indices", "indptr"):
@@ -101,7 +104,7 @@ def _stage(scratch: Path, n: int, shape: tuple[int, int], dtype: np.dtype, *chun
 
 
 def _store(draft: Path, scratch: Path, ends: np.ndarray, low: int, high: int) -> None:
-    """No two tasks write to the same one of zarr's files."""
+    """Writes the entries from `low` to `high`. No two tasks write to the same one of zarr's files."""
     import zarr
 
     staged = range(ends.searchsorted(low, "right") - 1, ends.searchsorted(high))

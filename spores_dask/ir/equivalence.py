@@ -13,7 +13,7 @@ RANK_LIMIT = 6  # of an opaque map, whose axes are tried in every order
 
 
 def same_value(program: Program) -> bool:
-    """Are the two outputs equal for all values of the leaves? Raises `TooLargeError` past the limits."""
+    """Whether the two outputs are equal for all values of the leaves. Raises `TooLargeError` past the limits."""
     forms = _CanonicalForms(program.nodes)
     # In dependency order, so that a deep program does not recurse deeply.
     for at in program.needed:

@@ -34,7 +34,8 @@ class Function(NamedTuple):
 
     @property
     def rounds_as_numpy(self) -> bool:
-        """The arithmetic of the processor does, and series do not."""
+        """Whether a kernel rounds the function as NumPy does. The arithmetic of the processor does, and series do
+        not."""
         return self.cost <= DIVISION
 
 
@@ -44,7 +45,7 @@ class Call(NamedTuple):
     name: str
     dtypes: tuple[str, ...]  # what the operands are cast to
     zero_sets: ZeroSets = ()
-    background: str = ""  # its value where the sparse arrays below are absent: zero, finite, pole, or not known
+    fill_kind: str = ""  # its value where the sparse arrays below are absent: zero, finite, pole, or not known
     exact: bool = False  # does its last digit matter, where compiled code would round it otherwise?
 
     @property
@@ -221,9 +222,9 @@ for _names, _formulas in _DERIVATIVES.items():
 
 @cache
 def named(name: str) -> Any:
-    module, _, own = name.rpartition(".")
+    module, _, attribute = name.rpartition(".")
     library = importlib.import_module(f"scipy.{module}") if module else np
-    return FUNCTIONS.get(name, _UNLISTED).evaluate or getattr(library, own)
+    return FUNCTIONS.get(name, _UNLISTED).evaluate or getattr(library, attribute)
 
 
 def apply(call: Call, dtype: str, args: Sequence[Any]) -> np.ndarray:
@@ -233,7 +234,7 @@ def apply(call: Call, dtype: str, args: Sequence[Any]) -> np.ndarray:
 
 def code_of(call: Call, dtype: str) -> str:
     """The source for these dtypes. It is empty if compiled code would not give what NumPy does."""
-    function, floats = call.function, all(own.startswith("float") for own in call.dtypes)
+    function, floats = call.function, all(name.startswith("float") for name in call.dtypes)
     if call.exact or (call.name == "cast" and floats and "int" in dtype):
         return ""  # LLVM leaves the integer value of NaN undefined
     alike = len(set(call.dtypes)) == 1 or call.name in ("where", "mask")

@@ -17,9 +17,8 @@ class Input(NamedTuple):
     ndim: int  # of that array
     dtype: str
     entries: tuple[int, ...] | None  # stored in each chunk, row by row and rounded; None if dense
-    home: (
-        str  # "memory" (the client's), "cluster", "tasks" (beside those that read it), or "lazy" (entries are a guess)
-    )
+    # "memory" (the client's), "cluster", "tasks" (beside those that read it), or "lazy" (entries are a guess)
+    placement: str
     has_full_lines: bool = True  # may a row or column of a sparse input have no absent cell?
     fill: bytes | None = None  # what a sparse input's cells without an entry are expected to hold, if not zero
     pattern_only: bool = False  # of such an input, this one is true where it has an entry
@@ -28,7 +27,7 @@ class Input(NamedTuple):
     has_nan: bool = False
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
-        """In the user's array."""
+        """A chunk's index in the user's array."""
         known = dict(zip(self.axes, along_axes, strict=True))
         return tuple([known.get(axis, 0) for axis in range(self.ndim)])
 
@@ -55,12 +54,13 @@ class Output(NamedTuple):
 
 
 def least_large(inputs: Sequence[Input]) -> int:
-    """A matrix or tensor is *large* if, dense, it would be bigger than any input is, or have its biggest shape."""
+    """The least number of cells of a large value. A matrix or tensor is *large* if, dense, it would be bigger than any
+    input is, or have its biggest shape."""
     biggest = max((leaf.stored for leaf in inputs), default=0)
     return min(biggest + 1, max((math.prod(leaf.shape) for leaf in inputs), default=0))
 
 
 def rounded(counts: Any) -> tuple[int, ...]:
-    """To four significant bits, so that similar data shares a plan."""
+    """The counts, rounded to four significant bits, so that similar data shares a plan."""
     mantissas, exponents = np.frexp(np.ceil(np.asarray(counts, float)))
     return tuple(np.ldexp(np.round(mantissas * 16) / 16, exponents).astype(np.int64).tolist())

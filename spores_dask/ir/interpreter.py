@@ -50,7 +50,7 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
         case "table":
             value = np.array(node.attr)
         case "one_hot":
-            (label,) = node.own
+            (label,) = node.new_labels
             value = operands[0] == np.arange(node.shape[label]).reshape(-1, *[1] * (len(node.shape) - 1 - label))
         case "fold":
             body = np.where(operands[1], typed[0], identity_of(node.attr, node.dtype)) if operands[1:] else typed[0]
@@ -76,7 +76,7 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
 
 
 def _ranking(node: Node, lines: np.ndarray) -> np.ndarray:
-    """By sorting. The lines have axes of length 1 for the places and the parts."""
+    """The ranking of each line, found by sorting. The lines have axes of length 1 for the places and the parts."""
     lines = np.broadcast_to(lines, (*lines.shape[:-1], *node.summed))[..., 0, :]
     worse = lines if not node.attr.largest else -lines if node.dtype == FLOAT else ~lines
     best = np.lexsort((worse, np.isnan(lines) != node.attr.nan_wins))[..., : node.attr.places]

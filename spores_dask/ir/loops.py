@@ -11,41 +11,42 @@ ITERATIONS = 20  # over which the work that is done once is taken to be spread
 Edges = tuple[int, ...]
 
 
-class Axis(NamedTuple):
-    """How tasks cut every axis of one length, and the least cells of an array that is cut so too."""
+class ShardedAxis(NamedTuple):
+    """How tasks shard every axis of one length, and the least cells of an array that is sharded so too."""
 
     edges: Edges
     least: float = 0
 
 
 class Loop(NamedTuple):
-    """Its inputs stay where they are from one iteration to the next, cut as the tasks that read them are."""
+    """A loop, whose inputs stay where they are from one iteration to the next, sharded as the tasks that read them
+    are."""
 
     constant: frozenset[int]  # the slots of the inputs that never change
-    axes: tuple[Axis, ...]  # the longest first
-    turned: tuple[tuple[int, Input], ...] = ()  # for a slot, the transposed copy that could be made of it
+    axes: tuple[ShardedAxis, ...]  # the longest first
+    transposed: tuple[tuple[int, Input], ...] = ()  # for a slot, the transposed copy that could be made of it
 
     def edges(self, length: int) -> Edges | None:
         return next((axis.edges for axis in self.axes if axis.edges[-1] == length), None)
 
-    def cut_axis(self, shape: tuple[int, ...], sparse: bool = False) -> int | None:
+    def sharded_axis(self, shape: tuple[int, ...], sparse: bool = False) -> int | None:
         for edges, least in self.axes:
             if edges[-1] in shape[: 1 if sparse else None] and len(edges) > 2 and math.prod(shape) >= least:
                 return shape.index(edges[-1])
         return None
 
     def chunks(self, shape: tuple[int, ...], sparse: bool = False) -> Chunks:
-        """Of an array that the loop keeps."""
-        cut = self.cut_axis(shape, sparse)
-        return tuple(sizes(self.edges(n) or ()) if axis == cut else (n,) for axis, n in enumerate(shape))
+        """The chunks of an array that the loop keeps."""
+        sharded = self.sharded_axis(shape, sparse)
+        return tuple(sizes(self.edges(n) or ()) if axis == sharded else (n,) for axis, n in enumerate(shape))
 
 
 def sizes(edges: Edges) -> tuple[int, ...]:
     return tuple(high - low for low, high in itertools.pairwise(edges))
 
 
-def reading_turned(program: Program, slot: int) -> Program:
-    """The same program, for an input that holds the transpose."""
+def reading_transposed(program: Program, slot: int) -> Program:
+    """The program, rewritten for an input that holds the transpose."""
     builder, new = Builder(), dict[int, Ref]()
     for at, node in enumerate(program.nodes):
         if node.op == "leaf" and node.attr == slot:

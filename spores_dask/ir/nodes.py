@@ -37,7 +37,7 @@ OPERATORS = {
     "copy": Operator(((0,),), algebraic=True),  # a diagonal: its operand has a label twice
     "sum": Operator(((0,),), algebraic=True),
     "fold": Operator(),  # `attr` is a reducer other than "add". A second operand is a pattern: its zeros are skipped.
-    "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a background.
+    "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a fill value.
     "one_hot": Operator(),  # true where the position along a label of its own equals the operand
     "lapack": Operator(),  # `attr` names one of `routines.ROUTINES`
     # Only the lifter has this: its operand, marked for a derivative. `attr` is its name, and it has all its labels.
@@ -54,7 +54,7 @@ AT = Call("at", (FLOAT, FLOAT), ((0,),))  # at(leaf, x) is x where the sparse le
 
 
 def mask(dtype: str = FLOAT) -> Call:
-    """`mask(pattern, x)` is x where the pattern is not zero, and zero elsewhere."""
+    """The call of the function `mask`. `mask(pattern, x)` is x where the pattern is not zero, and zero elsewhere."""
     return Call("mask", (FLOAT, dtype), ((0,), (1,)))
 
 
@@ -98,7 +98,7 @@ class Node(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """By label."""
+        """The size of each label."""
         return self.shape + self.summed
 
     @property
@@ -107,7 +107,7 @@ class Node(NamedTuple):
         return dict(enumerate(self.summed, len(self.shape)))
 
     @property
-    def own(self) -> dict[int, int]:
+    def new_labels(self) -> dict[int, int]:
         """The size of each label that no operand has to have."""
         if self.op not in ("top", "one_hot"):
             return {}
@@ -116,11 +116,11 @@ class Node(NamedTuple):
 
     @property
     def is_algebraic(self) -> bool:
-        """May this be reordered? Integer arithmetic keeps its own order and overflow."""
+        """Whether the node may be reordered. Integer arithmetic keeps its own order and overflow."""
         return self.operator.algebraic and self.dtype == FLOAT
 
     def is_large(self, least: float) -> bool:
-        """See `inputs.least_large`."""
+        """Whether the node has several axes and at least `least` cells: see `inputs.least_large`."""
         return len(self.shape) > 1 and self.size >= least
 
     def on(self, values: Mapping[int, Ref]) -> "Node":
@@ -149,7 +149,7 @@ class Program(NamedTuple):
         return sorted(needed)
 
     def pruned(self) -> tuple["Program", Sequence[int], Sequence[int]]:
-        """With the needed nodes only. Also the old slots of the inputs and of the scalars that are left."""
+        """The program with the needed nodes only, and the old slots of the inputs and of the scalars that are left."""
         new, nodes, slots = dict[int, Ref](), list[Node](), {"leaf": list[int](), "scalar": list[int]()}
         for at in self.needed:
             node = self.nodes[at].on(new)
@@ -205,18 +205,24 @@ class Builder:
         summed: Collection[int] = (),
         attr: Any = None,
         dtype: str = FLOAT,
-        own: Mapping[int, int] | None = None,
+        new_labels: Mapping[int, int] | None = None,
     ) -> Ref:
-        node, free = self.normalize(op, operands, summed, attr, dtype, own or {})
+        node, free = self.normalize(op, operands, summed, attr, dtype, new_labels or {})
         return self.intern(node).relabel(free)
 
     def normalize(
-        self, op: str, operands: Sequence[Ref], summed: Collection[int], attr: Any, dtype: str, own: Mapping[int, int]
+        self,
+        op: str,
+        operands: Sequence[Ref],
+        summed: Collection[int],
+        attr: Any,
+        dtype: str,
+        new_labels: Mapping[int, int],
     ) -> tuple[Node, list[int]]:
         """The node with its labels numbered as they first occur, and the caller's label for each axis."""
         if op in COMMUTATIVE and operands[0].node > operands[1].node:
             operands = operands[::-1]
-        sizes = {**self.sizes(operands), **own}
+        sizes = {**self.sizes(operands), **new_labels}
         free = [label for label in sizes if label not in summed]
         bound = [label for label in sizes if label in summed]
         number = {label: n for n, label in enumerate(free + bound)}
@@ -250,7 +256,8 @@ class Builder:
         return self.scale(repeats, a, dtype)
 
     def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
-        """Along a label that the operands lack, a product is a power, and an extreme is the value itself."""
+        """Reduces the operands over some labels. Along a label that the operands lack, a product is a power, and an
+        extreme is the value itself."""
         present = over.keys() & self.sizes(operands)
         value = self.make("fold", operands, present, reducer, dtype) if present or len(operands) > 1 else operands[0]
         repeats = math.prod(size for label, size in over.items() if label not in present)
@@ -261,8 +268,8 @@ class Builder:
     def ranked(self, top: Top, operands: Sequence[Ref], label: int, size: int, dtype: str) -> tuple[Ref, Ref]:
         """The best values along a label, and their positions. Their places, if there are several, take that label."""
         place, part = -1, -2
-        own = {label: size, place: top.places, part: 2} if top.places > 1 else {label: size, part: 2}
-        ranking = self.make("top", operands, (label,), top, dtype, own)
+        own_sizes = {label: size, place: top.places, part: 2} if top.places > 1 else {label: size, part: 2}
+        ranking = self.make("top", operands, (label,), top, dtype, own_sizes)
         ranking = Ref(ranking.node, tuple(label if n == place else n for n in ranking.labels))
         values, positions = (
             self.sum(
@@ -278,7 +285,7 @@ class Builder:
         return self.source("table", (label,), (size,), range(size), "int64")
 
     def one_hot(self, index: Ref, label: int, size: int) -> Ref:
-        return self.make("one_hot", (index,), dtype="bool", own={label: size})
+        return self.make("one_hot", (index,), dtype="bool", new_labels={label: size})
 
     def like(self, node: Node, operands: Sequence[Ref]) -> Ref:
         """The node's operator on other operands, which carry the node's own labels."""
@@ -291,7 +298,7 @@ class Builder:
         if node.op == "fold":
             return self.fold(node.attr, operands, node.over, node.dtype)
         if node.op in ("top", "one_hot", "lapack"):
-            return self.make(node.op, operands, node.over, node.attr, node.dtype, node.own)
+            return self.make(node.op, operands, node.over, node.attr, node.dtype, node.new_labels)
         if node.op == "div":
             return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))
         if node.op == "dot":

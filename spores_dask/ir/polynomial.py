@@ -29,7 +29,7 @@ ONE = Term((), ())
 
 
 class TooLargeError(ValueError):
-    """The canonical form is past its size limit."""
+    """Raised when the canonical form is past its size limit."""
 
 
 class Expander:
@@ -104,8 +104,9 @@ class Expander:
         return self._number(factors, {i: size for i, size in sizes.items() if i in used}), coefficient * repeats
 
     def _number(self, factors: list[Factor], sizes: dict[int, int]) -> Term:
-        """Canonical bound indices. Parts that share none are numbered apart, which keeps powers cheap."""
-        parts = sorted(self._search(part, {i: sizes[i] for i in own}, sizes) for own, part in _connected(factors))
+        """The term with its bound indices numbered canonically. Parts that share none are numbered apart, which keeps
+        powers cheap."""
+        parts = sorted(self._search(part, {i: sizes[i] for i in bound}, sizes) for bound, part in _connected(factors))
         result: list[Factor] = []
         bound: tuple[int, ...] = ()
         for part in parts:
@@ -184,11 +185,11 @@ def _apply_identities(factors: list[Factor]) -> tuple[list[Factor], set[int]]:
 def _connected(factors: list[Factor]) -> list[tuple[set[int], list[Factor]]]:
     parts: list[tuple[set[int], list[Factor]]] = []
     for factor in factors:
-        own, members, apart = {index for index in factor[1] if index < 0}, [factor], []
+        linked, members, apart = {index for index in factor[1] if index < 0}, [factor], []
         for indices, others in parts:
-            if indices & own:
-                own, members = own | indices, members + others
+            if indices & linked:
+                linked, members = linked | indices, members + others
             else:
                 apart.append((indices, others))
-        parts = [*apart, (own, members)]
+        parts = [*apart, (linked, members)]
     return parts

@@ -28,7 +28,8 @@ ROUTINES = {
 
 
 def run_routine(name: str, operands: Sequence[np.ndarray], core: Sequence[int]) -> np.ndarray:
-    """Each operand has an axis for each label, and so has the result. `core` lists the core labels."""
+    """Runs a LAPACK routine. Each operand has an axis for each label, and so has the result. `core` lists the core
+    labels."""
     (row, column, *made), (a, b, *positions) = core, operands
     size, rank = positions[0].size, a.ndim
     others = [label for label in range(rank) if label not in core]

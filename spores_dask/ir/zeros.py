@@ -28,7 +28,7 @@ def absorbing_operands(node: Node) -> list[int]:
 
 
 def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Input]) -> bool:
-    """Given the same of its operands."""
+    """Whether a node has absent cells, given which of its operands have."""
     if node.op in ("leaf", "eye", "one_hot"):
         return node.op != "leaf" or inputs[node.attr].sparse
     return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
@@ -49,7 +49,7 @@ def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> f
     if node.op == "leaf":
         return min(1.0, inputs[node.attr].stored / node.size)
     if node.op in ("eye", "one_hot"):
-        return 1 / (math.prod(node.own.values()) if node.operands else node.shape[0])
+        return 1 / (math.prod(node.new_labels.values()) if node.operands else node.shape[0])
     if node.op == "mul" and all(set(a.labels) - set(b.labels) for a, b in itertools.permutations(node.operands)):
         return min(*operands, SKEW * math.prod(operands))  # entries meet by chance, and not cell by cell
     return min([1.0, *(sum(operands[n] for n in zeros) * math.prod(node.summed) for zeros in zero_sets(node))])
@@ -62,7 +62,7 @@ def densities(program: Program, inputs: Sequence[Input]) -> list[float]:
     return found
 
 
-class Background(NamedTuple):
+class FillValue(NamedTuple):
     """A node's value wherever all of its *sources* are zero. A node with absent cells is its own source.
 
     The lifter knows the scalars, so there the value is a number, or None if it varies from cell to cell. The search
@@ -72,26 +72,27 @@ class Background(NamedTuple):
     value: Any
     sources: frozenset[Ref] = frozenset()
 
-    def relabel(self, labels: Sequence[int]) -> "Background":
+    def relabel(self, labels: Sequence[int]) -> "FillValue":
         value = self.value.relabel(labels) if isinstance(self.value, Ref) else self.value
-        return Background(value, frozenset([ref.relabel(labels) for ref in self.sources]))
+        return FillValue(value, frozenset([ref.relabel(labels) for ref in self.sources]))
 
     @property
     def labels(self) -> set[int]:
-        """Those of the sources, or none if they differ."""
+        """The labels of the sources, or none if they differ."""
         found = {frozenset(source.labels) for source in self.sources}
         return set(*found) if len(found) == 1 else set()
 
 
-def background(
-    node: Node, parts: Sequence[Background], zero: Any, evaluate: Callable[[Node, list[Any]], Any], truth: bool | None
-) -> Background:
-    """Given those of its operands, in the node's labels. `truth` is that of the first one's value, if it is known."""
+def fill_value(
+    node: Node, parts: Sequence[FillValue], zero: Any, evaluate: Callable[[Node, list[Any]], Any], truth: bool | None
+) -> FillValue:
+    """A node's fill value, given those of its operands, in the node's labels. `truth` is that of the first one's value,
+    if it is known."""
     if node.op == "map" and node.attr.name == "where" and truth is not None:
         taken = parts[1 if truth else 2]
-        return Background(taken.value, parts[0].sources | taken.sources)
+        return FillValue(taken.value, parts[0].sources | taken.sources)
     for zeros in zero_sets(node):
         if all(parts[n].sources and parts[n].value == zero for n in zeros):
-            return Background(zero, frozenset().union(*(parts[n].sources for n in zeros)))
+            return FillValue(zero, frozenset().union(*(parts[n].sources for n in zeros)))
     sources = frozenset().union(*(part.sources for part in parts))
-    return Background(evaluate(node, [part.value for part in parts]), sources)
+    return FillValue(evaluate(node, [part.value for part in parts]), sources)

@@ -24,7 +24,7 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
         return None
     tasks, described = layers.layers[name].mapping, layers.describe(name)
     source, calls = None, dict[tuple[int, ...], tuple[Any, ...]]()
-    for block in itertools.product(*(range(len(own)) for own in described.chunks)):
+    for block in itertools.product(*(range(len(sizes)) for sizes in described.chunks)):
         function, args = call_of(tasks[name, *block])
         source = (args[0] if function else tasks[name, *block])[0]
         calls |= {block: args} if function is internal.setitem else {}
@@ -32,7 +32,7 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
         raise UnsupportedError("it is not a recognised assignment")
     number = _number(tasks, {args[1] for args in calls.values()})
     lines = [{block[axis]: args[2][axis] for block, args in calls.items()} for axis in range(len(described.shape))]
-    masks = {axis: line for axis, line in enumerate(lines) if any(type(own) is tuple for own in line.values())}
+    masks = {axis: line for axis, line in enumerate(lines) if any(type(part) is tuple for part in line.values())}
     if masks and number is None:
         raise UnsupportedError("it assigns an array at positions that are not known yet")
     blocks = {axis: _positions(line, described.chunks[axis]) for axis, line in enumerate(lines) if axis not in masks}
@@ -40,8 +40,8 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
     def build(e: Selecting, refs: list[Ref]) -> Ref:
         value = e.scalar(number, described.dtype) if number is not None else _value(e, name, calls, blocks)
         places, last = {}, {}
-        for axis, own in blocks.items():  # of a position that comes twice, the last value stays
-            positions = np.concatenate(own)
+        for axis, parts in blocks.items():  # of a position that comes twice, the last value stays
+            positions = np.concatenate(parts)
             distinct, firsts = np.unique(positions[::-1], return_index=True)
             places[axis] = literal(distinct, described.shape[axis])
             last[axis] = literal(len(positions) - 1 - firsts, len(positions)), axis
@@ -60,7 +60,7 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
 def _arrays_read(layers: Layers, name: str, keys: set[Any]) -> tuple[str, ...]:
     """The other layers that the tasks of these keys lead to."""
     sources = layers.dependencies[name]
-    tasks = internal.as_tasks(layers.layers[name], {key for own in (name, *sources) for key in layers.layers[own]})
+    tasks = internal.as_tasks(layers.layers[name], {key for layer in (name, *sources) for key in layers.layers[layer]})
     reached = depth_first(list(keys), lambda key: list(tasks[key].dependencies) if key in tasks else [])
     return tuple(sorted(sources.intersection(key[0] for key in reached if key not in tasks)))
 
@@ -73,7 +73,7 @@ def _replaced(e: Selecting, x: Ref, places: list[tuple[int, Index]], value: Ref,
     if (kept := others(index)).length:
         parts.append((kept, e.take(x, {axis: (kept, axis)})))
     e.skipped.append(x)
-    return e.join(axis, parts, dtype)
+    return e.concatenate(axis, parts, dtype)
 
 
 def _number(tasks: Mapping[Any, Any], keys: set[Any]) -> Any:
@@ -84,22 +84,22 @@ def _number(tasks: Mapping[Any, Any], keys: set[Any]) -> Any:
 
 
 def _positions(line: Mapping[int, Any], chunks: Sequence[int]) -> list[np.ndarray]:
-    """For each block that changes, in order."""
+    """The assigned positions in each block that changes, in order."""
     starts = [0, *itertools.accumulate(chunks)]
     return [np.atleast_1d(as_array(range(starts[n], starts[n + 1]))[line[n]]) for n in sorted(line)]
 
 
 def _value(e: Selecting, name: str, calls: _Calls, blocks: Mapping[int, list[np.ndarray]]) -> Ref:
-    """In the shape of the cells that it goes to."""
+    """The assigned value, in the shape of the cells that it goes to."""
     places = [{block: n for n, block in enumerate(sorted({at[axis] for at in calls}))} for axis in blocks]
     keys = {
-        tuple(own[n] for own, n in zip(places, block, strict=True)): (
+        tuple(place[n] for place, n in zip(places, block, strict=True)): (
             key,
             tuple(axis for axis, part in enumerate(index) if isinstance(part, int | np.integer)),
         )
         for block, (_, key, index) in calls.items()
     }
-    chunks = tuple(tuple(map(len, own)) for own in blocks.values())
+    chunks = tuple(tuple(map(len, parts)) for parts in blocks.values())
     return _copied(e, Copied(name, keys, chunks), e.layers.describe(name).dtype)
 
 

@@ -74,7 +74,7 @@ def _made(layer: Any, sources: dict[str, _Made]) -> _Made:
     if role is None and call_of(first_task(layer))[0] is unplanned:
         return _as_declared(layer)
     if not sources or (role is None and isinstance(layer, Blockwise)):  # data, or a function that we do not know
-        made, filled = _as_declared(layer), [own for own in sources.values() if own.sparse]
+        made, filled = _as_declared(layer), [source for source in sources.values() if source.sparse]
         return made._replace(values=filled[0].values) if made.sparse and filled else made
     if role == "elementwise":
         return _elementwise(layer, sources)

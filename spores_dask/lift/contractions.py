@@ -51,33 +51,33 @@ def product_of_blocks(layers: Layers, name: str) -> tuple[Reading, list[int]] | 
     if any(layers.describe(arg).flat for arg, _ in args):
         labels, bound = _unraveled(layers, [arg for arg, _ in args], labels, bound)
     sizes, masks = dict[int, int](), dict[int, frozenset[str]]()
-    for (arg, _), own in zip(args, labels, strict=True):
-        for axis, (label, size) in enumerate(zip(own, (described := layers.describe(arg)).shape, strict=True)):
+    for (arg, _), arg_labels in zip(args, labels, strict=True):
+        for axis, (label, size) in enumerate(zip(arg_labels, (described := layers.describe(arg)).shape, strict=True)):
             sizes[label] = max(size, sizes.get(label, 1))
             if size > 1 and masks.setdefault(label, described.line(axis).masks) != described.line(axis).masks:
                 raise UnsupportedError("it multiplies arrays that are filtered by different masks")
     # A sum along a diagonal matrix has one term, so the product is elementwise arithmetic.
-    for (arg, _), own in zip(args, labels, strict=True):
-        if dtype == FLOAT and is_diagonal(layers, arg) and (own[0] in bound) != (own[1] in bound):
-            same.setdefault(*sorted(own, key=lambda label: label not in bound))
+    for (arg, _), arg_labels in zip(args, labels, strict=True):
+        if dtype == FLOAT and is_diagonal(layers, arg) and (arg_labels[0] in bound) != (arg_labels[1] in bound):
+            same.setdefault(*sorted(arg_labels, key=lambda label: label not in bound))
     sums = any(sizes[label] > 1 for label in bound if label not in same)
 
     block_axes = [output.index(index) for index in summed if index in output]
     # A narrow product wraps around within each block, and a boolean one saturates. Only then are the blocks added.
     cuts = {
         label: chunks
-        for (arg, _), own in zip(args, labels, strict=True)
-        for label, chunks in zip(own, layers.describe(arg).chunks, strict=True)
+        for (arg, _), arg_labels in zip(args, labels, strict=True)
+        for label, chunks in zip(arg_labels, layers.describe(arg).chunks, strict=True)
         if declared not in ("int64", "uint64") and dtype != FLOAT and label in block_axes and len(chunks) > 1
     }
 
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         joined = same if expressions.ordered and not sums else {}
         factors = []
-        for (arg, _), ref, own in zip(args, refs, labels, strict=True):
+        for (arg, _), ref, arg_labels in zip(args, refs, labels, strict=True):
             for axes, chosen in expressions.kept(arg):
-                ref = expressions.masked(ref, chosen, dtype) if own[axes[0]] in bound else ref
-            factors.append(expressions.distinct(ref.relabel([joined.get(label, label) for label in own]), dtype))
+                ref = expressions.masked(ref, chosen, dtype) if arg_labels[axes[0]] in bound else ref
+            factors.append(expressions.distinct(ref.relabel([joined.get(label, label) for label in arg_labels]), dtype))
         for label, chunks in cuts.items():
             having = [n for n, ref in enumerate(factors) if label in ref.labels] or [0]
             n = min(having, key=lambda n: expressions.is_sparse(factors[n]))
@@ -109,11 +109,11 @@ def _unraveled(
     first = layers.describe(names[0])
     long = {
         label
-        for name, own in zip(names, labels, strict=True)
-        for label, sizes in zip(own, layers.sizes(name), strict=True)
+        for name, arg_labels in zip(names, labels, strict=True)
+        for label, sizes in zip(arg_labels, layers.sizes(name), strict=True)
         if sizes != (1,)
     }
-    alike = all(own.flat and own.shape == first.shape for own in map(layers.describe, names))
+    alike = all(array.flat and array.shape == first.shape for array in map(layers.describe, names))
     if not alike or len(long) != 1 or not long <= {*bound} or not arithmetic_dtype(first.dtype):
         raise UnsupportedError("it is not an inner product of raveled arrays")
     fresh = [max(map(max, labels)) + 1 + axis for axis in range(len(first.shape))]

@@ -18,7 +18,7 @@ import numpy as np
 from ..ir.functions import FINITE_ONLY, STEEP
 from ..ir.nodes import FLOAT, Node, Ref, UnknownOperatorError
 from ..ir.zeros import zero_sets
-from .formulas import Term, evaluated
+from .formulas import Formula, evaluated
 from .layers import MeaninglessError, depth_first
 from .pushdown import Selecting
 from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign, unscaled
@@ -27,13 +27,14 @@ _TRANSPOSED = {"solve": "solve", "solve_lower": "solve_upper", "solve_upper": "s
 
 
 class DerivativeError(MeaninglessError, TypeError):
-    """A step has no derivative that we know."""
+    """Raised when a step has no derivative that we know."""
 
 
 class Adjoint(NamedTuple):
-    """Zero where the guard is false. That is applied late, so that it also hides a NaN of the branch not taken."""
+    """The derivative of the loss by a value. It is zero where the guard is false. That is applied late, so that it also
+    hides a NaN of the branch not taken."""
 
-    term: Term
+    term: Formula
     guard: Ref | None = None
     hides: bool = False  # may the node be inf or NaN where the term is zero, although the loss is finite?
     steep: bool = False  # may the term be inf or NaN, although the loss is finite?
@@ -46,14 +47,14 @@ class _Loss(NamedTuple):
 
 
 def adjoint_of(e: Selecting, loss: Ref, variable: str, sides: Mapping[tuple[int, float], int]) -> Adjoint | None:
-    """None if the loss does not vary with it."""
+    """The loss's adjoint of a variable, or None if the loss does not vary with it."""
     below, active = sorted(_below(e, loss.node)), set[int]()
     for at in below:
         node = e.nodes[at]
         if "float" in node.dtype and (_is(node, variable) or any(ref.node in active for ref in node.operands)):
             active.add(at)
     whole = _Loss(set(below), active, sides)
-    found, of_variable = defaultdict(list, {loss.node: [Adjoint(Term(e, None))]}), list[Adjoint]()
+    found, of_variable = defaultdict(list, {loss.node: [Adjoint(Formula(e, None))]}), list[Adjoint]()
     for at in sorted(active, reverse=True):
         if not found[at]:
             continue
@@ -67,11 +68,11 @@ def adjoint_of(e: Selecting, loss: Ref, variable: str, sides: Mapping[tuple[int,
     return _merged(e, of_variable) if of_variable else None
 
 
-def applied(e: Selecting, adjoint: Adjoint) -> Term:
+def applied(e: Selecting, adjoint: Adjoint) -> Formula:
     term, guard = adjoint.term, adjoint.guard
     if guard is None:
         return term
-    return Term(e, e.masked(term.rest, guard, FLOAT) if term.rest else guard, term.factor)
+    return Formula(e, e.masked(term.rest, guard, FLOAT) if term.rest else guard, term.factor)
 
 
 def guarded(e: Selecting, adjoint: Adjoint, guard: Ref) -> Adjoint:
@@ -105,22 +106,22 @@ def _unguarded(e: Selecting, adjoint: Adjoint) -> Adjoint:
     return adjoint if adjoint.guard is None else adjoint._replace(term=applied(e, adjoint), guard=None, hides=True)
 
 
-def _is_sparse(e: Selecting, term: Term) -> bool:
+def _is_sparse(e: Selecting, term: Formula) -> bool:
     return term.rest is not None and e.is_sparse(term.rest)
 
 
 def _pattern(e: Selecting, top: int) -> Ref:
-    """Of a node with absent cells: true where it has an entry, even one whose value is 0."""
+    """The pattern of a node with absent cells: true where it has an entry, even one whose value is 0."""
 
     def operands(at: int) -> list[Ref]:
         node = e.nodes[at]
-        sets = ([node.operands[n] for n in own] for own in zero_sets(node))
-        return next((own for own in sets if all(map(e.is_sparse, own))), [])
+        sets = ([node.operands[n] for n in zero_set] for zero_set in zero_sets(node))
+        return next((refs for refs in sets if all(map(e.is_sparse, refs))), [])
 
     made = dict[int, Ref]()
     for at in depth_first([top], lambda at: [ref.node for ref in operands(at)]):
-        node, parts = e.nodes[at], [Term(e, e.distinct(ref.on(made))) for ref in operands(at)]
-        count = reduce(add, parts).sum(node.over) if parts else Term(e, Ref(at, tuple(range(len(node.shape)))))
+        node, parts = e.nodes[at], [Formula(e, e.distinct(ref.on(made))) for ref in operands(at)]
+        count = reduce(add, parts).sum(node.over) if parts else Formula(e, Ref(at, tuple(range(len(node.shape)))))
         made[at] = count.call("not_equal", 0).ref
     return made[top]
 
@@ -137,7 +138,7 @@ class _Step:
         self.adjoint = adjoint if self.node.operator.elementwise else _unguarded(e, adjoint)
 
     def shares(self) -> Iterator[tuple[Ref, Adjoint]]:
-        """For each operand that varies: its part of the adjoint, not yet summed."""
+        """Yields each operand that varies, with its part of the adjoint, not yet summed."""
         node = self.node
         if node.op == "mul" and node.operands[0] == node.operands[1]:
             yield self._of_square(node.operands[0])
@@ -167,7 +168,7 @@ class _Step:
             case "scale":
                 return adjoint._replace(term=adjoint.term * node.attr)
             case "mul":
-                return self._times(Term(self.e, node.operands[1 - n]))
+                return self._times(Formula(self.e, node.operands[1 - n]))
             case "map":
                 return self._of_function(n)
             case "fold" if node.attr == "multiply":
@@ -182,7 +183,7 @@ class _Step:
                 return adjoint._replace(term=self._of_solve(n, adjoint.term))
         raise UnknownOperatorError(node, "reverse mode")
 
-    def _times(self, factor: Term) -> Adjoint:
+    def _times(self, factor: Formula) -> Adjoint:
         g = self.adjoint.term
         if self.adjoint.hides and not is_finite(self.e, factor):
             g = absorbing_by_parts(g, self.loss.nodes)
@@ -194,13 +195,14 @@ class _Step:
         return self.e.nodes[ref.node].op == "leaf" and self.e.is_sparse(ref)
 
     def _of_square(self, root: Ref) -> tuple[Ref, Adjoint]:
-        """The square of a norm or of an absolute value is smooth, although they are not."""
+        """An operand and its adjoint, for a product of a value with itself. The square of a norm or of an absolute
+        value is smooth, although they are not."""
         inner = self.e.nodes[root.node]
         if name_of(inner) == "sqrt":
             return inner.operands[0].relabel(root.labels), self.adjoint
         if name_of(inner) in ("absolute", "fabs"):
             root = inner.operands[0].relabel(root.labels)
-        return root, self._times(2 * Term(self.e, root))
+        return root, self._times(2 * Formula(self.e, root))
 
     def _of_function(self, n: int) -> Adjoint:
         e, adjoint, name, operands = self.e, self.adjoint, self.node.attr.name, self.node.operands
@@ -210,7 +212,7 @@ class _Step:
         hides = adjoint.hides or name not in FINITE_ONLY
         if name in ("absorbing", "unless_absorbed"):
             return adjoint._replace(term=self._derivative(n, adjoint.term), hides=hides)
-        g, slope, is_steep = adjoint.term, self._derivative(n, Term(e, None)), self._is_steep()
+        g, slope, is_steep = adjoint.term, self._derivative(n, Formula(e, None)), self._is_steep()
         if (adjoint.hides or is_steep) and not is_finite(e, slope):
             g = absorbing(g)
         if adjoint.steep:
@@ -221,17 +223,17 @@ class _Step:
             term = self._derivative(n, g)  # in the formula's order, in which nothing underflows early
         is_steep = is_steep and n == 0
         if is_steep and self._is_norm():  # whose minimum is at 0, so that 0 is among its slopes there
-            rest = Term(e, operands[0]).call("not_equal", 0).call("where", Term(e, term.rest), 0)
+            rest = Formula(e, operands[0]).call("not_equal", 0).call("where", Formula(e, term.rest), 0)
             term, is_steep = rest * term.factor, False
         return Adjoint(term, adjoint.guard, hides, adjoint.steep or is_steep)
 
-    def _derivative(self, n: int, g: Term) -> Term:
+    def _derivative(self, n: int, g: Formula) -> Formula:
         e, formulas = self.e, self.node.attr.function.derivatives
         if n >= len(formulas) or not formulas[n]:
             name, by = self.node.attr.name, f" by its argument {n + 1}" * bool(formulas)
             raise DerivativeError(f"Cannot differentiate `{name}`{by}: spores_dask does not know that derivative.")
-        terms = {letter: Term(e, ref) for letter, ref in zip("abc", self.node.operands, strict=False)}
-        return g * 0 + evaluated(formulas[n], g=g, y=Term(e, self.value), t=Term(e, None, self._side()), **terms)
+        terms = {letter: Formula(e, ref) for letter, ref in zip("abc", self.node.operands, strict=False)}
+        return g * 0 + evaluated(formulas[n], g=g, y=Formula(e, self.value), t=Formula(e, None, self._side()), **terms)
 
     def _side(self) -> int:
         """Where the first operand counts at a tie with a number: on the side to which the loss's comparisons put it."""
@@ -263,98 +265,99 @@ class _Step:
         is_root = name in ("sqrt", "cbrt") or ("power" in name and self.e.constant(operands[1]) is not None)
         return is_root and is_never_negative(self.e, operands[0])
 
-    def _share_of_extreme(self) -> Term:
-        """Equal values share it equally."""
+    def _share_of_extreme(self) -> Formula:
+        """Each value's part in the derivative of an extreme. Equal values share it equally."""
         e, node, x = self.e, self.node, self.node.operands[0]
         if e.holds_sum(x):
-            hit = Term(e, e.is_extreme(x, self.value))
+            hit = Formula(e, e.is_extreme(x, self.value))
         else:
-            hit = Term(e, e.function("equal", (x, self.value), (node.dtype,) * 2, "bool"))
+            hit = Formula(e, e.function("equal", (x, self.value), (node.dtype,) * 2, "bool"))
         return hit / hit.sum(node.over)
 
-    def _product_of_others(self) -> Term:
-        """Without dividing by a zero. The one other zero stays a factor, so that the next derivative is right too."""
-        e, x, over = self.e, Term(self.e, self.node.operands[0]), self.node.over
+    def _product_of_others(self) -> Formula:
+        """The product of the other factors, found without dividing by a zero. The one other zero stays a factor, so
+        that the next derivative is right too."""
+        e, x, over = self.e, Formula(self.e, self.node.operands[0]), self.node.over
         is_zero = x.call("equal", 0)
         rest, zeros = is_zero.call("where", 1, x), is_zero.call("where", x, 0)
         count, other = is_zero.sum(over) - is_zero, zeros.sum(over) - zeros
         factor = (count < 1).call("where", 1, (count < 2).call("where", other, 0))
-        return Term(e, e.fold("multiply", [rest.ref], over, FLOAT)) / rest * factor
+        return Formula(e, e.fold("multiply", [rest.ref], over, FLOAT)) / rest * factor
 
-    def _of_ranking(self, g: Term) -> Term:
+    def _of_ranking(self, g: Formula) -> Formula:
         """Each value goes back to its position."""
         e, node = self.e, self.node
         ((label, size),), part = node.over.items(), len(node.shape) - 1
 
-        def picked(values: Ref, which: tuple[int, int]) -> Term:
+        def picked(values: Ref, which: tuple[int, int]) -> Formula:
             return (
-                Term(e, e.source("table", (part,), (2,), which, "int64"))
-                .call("where", Term(e, values), 0)
+                Formula(e, e.source("table", (part,), (2,), which, "int64"))
+                .call("where", Formula(e, values), 0)
                 .sum({part: 2})
             )
 
         positions = e.function("cast", ((picked(self.value, (0, 1)) - 1).ref,), (FLOAT,), "int64")
-        places = {own: n for own, n in node.own.items() if own not in (label, part)}
+        places = {axis: n for axis, n in node.new_labels.items() if axis not in (label, part)}
         if positions.labels:
             chosen = e.one_hot(positions, label, size)
         else:
             chosen = e.function("equal", (positions, e.positions(label, size)), ("int64",) * 2, "bool")
         return applied(e, Adjoint(picked(g.ref, (1, 0)), chosen)).sum(places)
 
-    def _of_solve(self, n: int, g: Term) -> Term:
+    def _of_solve(self, n: int, g: Formula) -> Formula:
         e, node = self.e, self.node
         row, column, made = (ref.labels[0] for ref in node.operands[2:])
         by_side = self._solved(_TRANSPOSED[node.attr], _swapped(node.operands[0], row, column), g, made, row, column)
         if self.adjoint.hides:  # a system that the loss leaves out may hold NaN
             by_side = absorbing(g.call("absolute").sum({made: node.summed[0]}).call("unless_absorbed", by_side))
-        by_side = Term(e, _swapped(by_side.ref, made, row))
+        by_side = Formula(e, _swapped(by_side.ref, made, row))
         others = {
-            own: size for own, size in enumerate(node.shape) if own != made and own not in node.operands[n].labels
+            axis: size for axis, size in enumerate(node.shape) if axis != made and axis not in node.operands[n].labels
         }
         if n:
             return self._summed_to(node.operands[1], by_side, others, (row,))
-        share = -(by_side * Term(e, _swapped(self.value, made, column))).sum(others)
+        share = -(by_side * Formula(e, _swapped(self.value, made, column))).sum(others)
         if node.attr != "solve":
-            i, j = (Term(e, e.positions(label, node.summed[0])) for label in (row, column))
+            i, j = (Formula(e, e.positions(label, node.summed[0])) for label in (row, column))
             share = (i >= j if node.attr == "solve_lower" else i <= j).call("where", share, 0)
         return self._summed_to(node.operands[0], share, {}, (row, column))
 
-    def _of_cholesky(self, g: Term) -> Term:
-        """By a symmetric matrix, as in JAX: the symmetric part of `inv(L') P inv(L)`, where P is the lower triangle of
-        `L' g` with half its diagonal."""
+    def _of_cholesky(self, g: Formula) -> Formula:
+        """The derivative of a Cholesky factor by a symmetric matrix, as in JAX: the symmetric part of
+        `inv(L') P inv(L)`, where P is the lower triangle of `L' g` with half its diagonal."""
         e, size = self.e, self.node.summed[0]
         row, column, i, j = (ref.labels[0] for ref in self.node.operands[2:])
         lower = _swapped(_swapped(self.value, i, row), j, i)  # L[row, i]
-        inner = (Term(e, lower) * Term(e, _swapped(g.ref, i, row))).sum({row: size})
-        first, second = (Term(e, e.positions(label, size)) for label in (i, j))
+        inner = (Formula(e, lower) * Formula(e, _swapped(g.ref, i, row))).sum({row: size})
+        first, second = (Formula(e, e.positions(label, size)) for label in (i, j))
         share = inner * ((first > second) + (first >= second)) / 2
-        turned = _swapped(_swapped(self.value, i, column), j, row)  # L[column, row]
+        transposed = _swapped(_swapped(self.value, i, column), j, row)  # L[column, row]
         for label in (i, j):
-            share = self._solved("solve_upper", turned, share, label, row, column)
-        share = (share + Term(e, _swapped(share.ref, i, j))) / 2
-        share = Term(e, _swapped(_swapped(share.ref, i, row), j, column))
+            share = self._solved("solve_upper", transposed, share, label, row, column)
+        share = (share + Formula(e, _swapped(share.ref, i, j))) / 2
+        share = Formula(e, _swapped(_swapped(share.ref, i, row), j, column))
         return self._summed_to(self.node.operands[0], share, {}, (row, column))
 
-    def _solved(self, routine: str, matrix: Ref, side: Term, label: int, row: int, column: int) -> Term:
+    def _solved(self, routine: str, matrix: Ref, side: Formula, label: int, row: int, column: int) -> Formula:
         """The right side's rows lie along `label`, and so do the unknowns."""
         e, size = self.e, self.node.summed[0]
-        core = [e.positions(own, size) for own in (row, column, label)]
-        return Term(e, e.make("lapack", (matrix, _swapped(side.ref, label, row), *core), (row, column), routine))
+        core = [e.positions(axis, size) for axis in (row, column, label)]
+        return Formula(e, e.make("lapack", (matrix, _swapped(side.ref, label, row), *core), (row, column), routine))
 
-    def _summed_to(self, ref: Ref, share: Term, over: dict[int, int], core: tuple[int, ...]) -> Term:
+    def _summed_to(self, ref: Ref, share: Formula, over: dict[int, int], core: tuple[int, ...]) -> Formula:
         """An operand that is constant along a core label lacks it."""
         return share.sum(over | {label: self.node.summed[0] for label in core if label not in ref.labels})
 
-    def _on_diagonal(self, ref: Ref, term: Term) -> Term:
+    def _on_diagonal(self, ref: Ref, term: Formula) -> Formula:
         e, firsts = self.e, {label: ref.labels.index(label) for label in ref.labels}
         term = term.relabel(firsts)
         for axis, label in enumerate(ref.labels):
             if axis != firsts[label]:
-                term *= Term(e, e.source("eye", (firsts[label], axis), (self.node.shape[label],) * 2, None))
+                term *= Formula(e, e.source("eye", (firsts[label], axis), (self.node.shape[label],) * 2, None))
         return term
 
-    def _has_pole(self, term: Term) -> bool:
-        values = (self.e.background(at) for at in (_below(self.e, term.rest.node) if term.rest else ()))
+    def _has_pole(self, term: Formula) -> bool:
+        values = (self.e.fill_value(at) for at in (_below(self.e, term.rest.node) if term.rest else ()))
         return any(sources and value is not None and not np.isfinite(value) for value, sources in values)
 
 

@@ -71,10 +71,11 @@ def dense(chunks: Chunks, dtype: str) -> tuple[Described, Input]:
 
 
 def taken(name: str, source: Described, leaf: Input, picks: dict[int, Index]) -> tuple[Taken, Described, Input]:
-    """Its entries are guessed from the source's density, so that every index of one length shares a plan."""
+    """An input that is selected from another. Its entries are guessed from the source's density, so that every index of
+    one length shares a plan."""
     (axis, index), *tied = picks.items()
     along = _chunks_along(source.chunks[axis], index, bool(tied))
-    chunks = tuple(along if n == axis else (1,) if n in picks else own for n, own in enumerate(source.chunks))
+    chunks = tuple(along if n == axis else (1,) if n in picks else sizes for n, sizes in enumerate(source.chunks))
     described, made = dense(chunks, source.dtype)
     if leaf.sparse and made.axes and (leaf.fill is None or len(made.axes) > 1):
         density = leaf.stored / math.prod(leaf.shape)
@@ -82,7 +83,7 @@ def taken(name: str, source: Described, leaf: Input, picks: dict[int, Index]) ->
         full = leaf.has_full_lines or index.length < index.size  # fewer positions may all have an entry
         made = made._replace(entries=entries, fill=leaf.fill, has_full_lines=full)
     made = made._replace(has_inf=leaf.has_inf, has_nan=leaf.has_nan)
-    derived = Taken(name, source.chunks, tuple(picks), tuple(picks.values()), along, leaf.home == "memory")
+    derived = Taken(name, source.chunks, tuple(picks), tuple(picks.values()), along, leaf.placement == "memory")
     return derived, described._replace(sparse=made.sparse), made
 
 

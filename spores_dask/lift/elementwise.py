@@ -12,7 +12,7 @@ from ..compat.dask_internals import astype, enforce_dtype, sqrt
 from ..ir.functions import FUNCTIONS, Call
 from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
-from .layers import DTYPES, Layers, Line, Reading, UnsupportedError, arithmetic_dtype
+from .layers import DTYPES, FilteredAxis, Layers, Reading, UnsupportedError, arithmetic_dtype
 from .nans import nan_as_zero, relaxed, strict_product
 
 POWER_LIMIT = 8  # a higher integer power is an opaque map
@@ -125,7 +125,7 @@ def _broadcast_labels(layers: Layers, name: str, operand: str, indices: Any) -> 
         return []
     first = len(result.shape) - len(indices)
     lined_up = tuple(indices) == tuple(layers.layers[name].output_indices[first:]) and all(
-        described.line(axis) in (Line((1,)), result.line(first + axis)) for axis in range(len(indices))
+        described.line(axis) in (FilteredAxis((1,)), result.line(first + axis)) for axis in range(len(indices))
     )
     if first < 0 or not lined_up:
         raise UnsupportedError("its blocks do not line up as in broadcasting")
@@ -197,7 +197,7 @@ def _build(expressions: Expressions, label: str, values: list[Any], dtypes: list
 
 
 def _without_nan(e: Expressions, values: list[Any], result: str) -> Ref | None:
-    """Any spelling of `where(isnan(x), 0, x)`, as the one that the search knows."""
+    """Rewrites any spelling of `where(isnan(x), 0, x)` as the one that the search knows."""
     test, zero, x = values
     while isinstance(test, Ref) and getattr((node := e.nodes[test.node]).attr, "name", "") == "logical_not":
         test, zero, x = node.operands[0].relabel(test.labels), x, zero

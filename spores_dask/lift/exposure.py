@@ -9,10 +9,10 @@ from .pushdown import Selecting
 
 
 def has_sparse_mask(layers: Layers, name: str) -> bool:
-    """Is it a mask of cells that keeps only entries of a sparse array?"""
+    """Whether the array is a mask of cells that keeps only entries of a sparse array."""
     described = layers.describe(name)
     masks = described.filters[0] if described.flat and described.filters else ()
-    return any(is_sparse_type(stock_chunk_type(layers, own)) and not layers.made[own].values.any() for own in masks)
+    return any(is_sparse_type(stock_chunk_type(layers, mask)) and not layers.made[mask].values.any() for mask in masks)
 
 
 def expose(e: Selecting, name: str, ref: Ref, wanted: Output) -> tuple[Exposed, dict[str, tuple[Ref, Output]]]:
@@ -29,7 +29,7 @@ def expose(e: Selecting, name: str, ref: Ref, wanted: Output) -> tuple[Exposed, 
             (chosen.relabel({axis: 0}), Output((described.chunks[axis],), "bool", False, DENSE))
             for (axis,), chosen in kept
         ]
-    results = {name_of("nominal", name, n, own[1]): own for n, own in enumerate([(ref, wanted), *masks])}
+    results = {name_of("nominal", name, n, result[1]): result for n, result in enumerate([(ref, wanted), *masks])}
     axes = tuple(labels[0] for labels, _ in kept)
     shape = tuple(1 if sizes == (1,) else -1 for sizes in e.layers.sizes(name))
     return Exposed(tuple(results), axes, described.chunks, described.flat, e.layers.keys(name), shape), results

@@ -22,7 +22,8 @@ _ROUNDING = Fraction(1, 2**46)
 
 
 class Expressions(Builder):
-    """With `rational`, scalars are exact constants and nothing is noted for the planner's sake."""
+    """A builder for the expressions that are lifted. With `rational`, scalars are exact constants and nothing is noted
+    for the planner's sake."""
 
     def __init__(self, rational: bool = False) -> None:
         super().__init__()
@@ -34,22 +35,22 @@ class Expressions(Builder):
         self.scalars: list[Any] = []
         self._numbers: dict[float, Ref] = {}
         self._holds_sum: list[bool] = []  # of floats, that a plan may not store
-        self._backgrounds: list[zeros.Background] = []
+        self._fill_values: list[zeros.FillValue] = []
         self._sparse: list[bool] = []
 
     def program(self, outputs: Sequence[Ref]) -> Program:
         vanishing = (
             at
-            for at, (value, sources) in enumerate(self._backgrounds)
+            for at, (value, sources) in enumerate(self._fill_values)
             if sources and value == 0 and not self._sparse[at]
         )
         return Program(tuple(self.nodes), tuple(outputs), frozenset(vanishing))
 
-    def fill_value(self, at: int) -> Any:
-        """That which pydata/sparse would give the node, or None if it would make it dense."""
+    def pydata_fill_value(self, at: int) -> Any:
+        """The fill value that pydata/sparse would give the node, or None if it would make it dense."""
         while self.nodes[at].summed:
             at = self.nodes[at].operands[0].node
-        return self._backgrounds[at].value if self._backgrounds[at].sources else None
+        return self._fill_values[at].value if self._fill_values[at].sources else None
 
     def leaf(self, statistics: Input) -> Ref:
         self.inputs.append(statistics)
@@ -74,23 +75,24 @@ class Expressions(Builder):
 
     def constant(self, ref: Ref) -> Any:
         """The one value that it has everywhere, if that is known now."""
-        value, sources = self._backgrounds[ref.node]
+        value, sources = self._fill_values[ref.node]
         return None if sources else value
 
-    def background(self, at: int) -> zeros.Background:
-        return self._backgrounds[at]
+    def fill_value(self, at: int) -> zeros.FillValue:
+        return self._fill_values[at]
 
     def is_sparse(self, ref: Ref) -> bool:
         return self._sparse[ref.node]
 
     def cast(self, ref: Ref, source: str, target: str) -> Ref:
-        """Every operator converts its own operands, so a cast that keeps all values needs no node."""
+        """The value in another dtype. Every operator converts its own operands, so a cast that keeps all values needs
+        no node."""
         return (
             ref if target == FLOAT or np.can_cast(source, target) else self.function("cast", (ref,), (source,), target)
         )
 
     def blocks(self, label: int, block_label: int, chunks: Sequence[int], sparse: bool) -> Ref:
-        """True where a position lies in a block."""
+        """A mask that is true where a position lies in a block."""
         ends = self.source("table", (block_label,), (len(chunks),), tuple(itertools.accumulate(chunks)), "int64")
         past = self.function("greater_equal", (self.positions(label, sum(chunks)), ends), ("int64",) * 2, "bool")
         block = self.sum(past, {block_label: len(chunks)}, "int64")
@@ -99,13 +101,14 @@ class Expressions(Builder):
         return self.function("equal", (block, self.positions(block_label, len(chunks))), ("int64",) * 2, "bool")
 
     def reciprocal(self, a: Ref) -> Ref:
-        """An absent cell has no sign, so a scalar factor is inverted by itself: 1 / -X is -inf there."""
+        """The reciprocal of a value. An absent cell has no sign, so a scalar factor is inverted by itself: 1 / -X is
+        -inf there."""
         node = self.nodes[a.node]
         if self.is_sparse(a) and node.dtype == FLOAT and node.op in ("scale", "mul"):
-            factors = [own.relabel(a.labels) for own in node.operands]
+            factors = [operand.relabel(a.labels) for operand in node.operands]
             if node.op == "scale" and node.attr < 0:
                 return self.scale(1 / node.attr, self.reciprocal(factors[0]))
-            if node.op == "mul" and not all(own.labels for own in factors):
+            if node.op == "mul" and not all(factor.labels for factor in factors):
                 return self.mul(self.reciprocal(factors[0]), self.reciprocal(factors[1]))
         return self.map(RECIPROCAL, (a,))
 
@@ -171,27 +174,27 @@ class Expressions(Builder):
         call = call._replace(
             zero_sets=self._zero_sets(node, absorbs), exact=self.ordered and not call.function.rounds_as_numpy
         )
-        value, sources = self._background(node._replace(attr=call))
+        value, sources = self._fill_value(node._replace(attr=call))
         if sources and value is not None:
-            call = call._replace(background="zero" if value == 0 else "finite" if np.isfinite(value) else "pole")
+            call = call._replace(fill_kind="zero" if value == 0 else "finite" if np.isfinite(value) else "pole")
         return self.map(call, operands, dtype)
 
     def intern(self, node: Node) -> Ref:
         ref = super().intern(node)
         if ref.node == len(self._sparse):
-            sparse = zeros.has_absent_cells(node, [self._sparse[own.node] for own in node.operands], self.inputs)
+            sparse = zeros.has_absent_cells(node, [self._sparse[ref.node] for ref in node.operands], self.inputs)
             self._sparse.append(sparse)
-            below = any(self._holds_sum[own.node] for own in node.operands)
+            below = any(self._holds_sum[ref.node] for ref in node.operands)
             self._holds_sum.append(below or (node.op == "sum" and node.dtype == FLOAT))
-            self._backgrounds.append(zeros.Background(0, frozenset([ref])) if sparse else self._background(node))
+            self._fill_values.append(zeros.FillValue(0, frozenset([ref])) if sparse else self._fill_value(node))
         return ref
 
-    def _background(self, node: Node) -> zeros.Background:
+    def _fill_value(self, node: Node) -> zeros.FillValue:
         if self.rational or node.op in ("leaf", "variable") or (node.sizes and not node.operator.elementwise):
-            return zeros.Background(None)
-        parts = [self._backgrounds[ref.node].relabel(ref.labels) for ref in node.operands]
+            return zeros.FillValue(None)
+        parts = [self._fill_values[ref.node].relabel(ref.labels) for ref in node.operands]
         truth = bool(parts[0].value) if parts and parts[0].value is not None else None
-        return zeros.background(node, parts, 0, self.number_of, truth)
+        return zeros.fill_value(node, parts, 0, self.number_of, truth)
 
     def number_of(self, node: Node, values: list[Any]) -> Any:
         if None not in values:
@@ -200,7 +203,7 @@ class Expressions(Builder):
         return None
 
     def _zero_sets(self, node: Node, absorbs: bool) -> ZeroSets:
-        parts = [self._backgrounds[ref.node] for ref in node.operands]
+        parts = [self._fill_values[ref.node] for ref in node.operands]
         constants = [None if part.sources else part.value for part in parts]
         arrays = tuple(n for n, value in enumerate(constants) if value is None)
         sets: list[tuple[int, ...]] = (
@@ -209,7 +212,7 @@ class Expressions(Builder):
         if self.number_of(node, [value or 0 for value in constants]) == 0:
             sets.append(arrays)
         # A constant zero need not be listed, and a set with any other constant is never met.
-        possible = (tuple(n for n in own if n in arrays) for own in sets if not any(constants[n] for n in own))
+        possible = (tuple(n for n in group if n in arrays) for group in sets if not any(constants[n] for n in group))
         return tuple(sorted(set(filter(None, possible))))
 
 

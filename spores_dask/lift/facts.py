@@ -19,7 +19,7 @@ class Facts:
     has_guessed = False
 
     def values(self, layers: Layers, name: str) -> np.ndarray | None:
-        """Of an array with one long axis."""
+        """The values of an array with one long axis, if they are at hand."""
         layer, described = layers.layers[name], layers.describe(name)
         if layers.dependencies[name] or not isinstance(layer, MaterializedLayer):
             return None
@@ -29,19 +29,19 @@ class Facts:
         return np.concatenate(blocks, axis=None) if is_at_hand else None
 
     def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
-        """Of those arrays whose chunk sizes can be had."""
+        """The chunks of those arrays whose chunk sizes can be had."""
         return {}
 
-    def fill_value(self, layers: Layers, name: str) -> Any:
+    def pydata_fill_value(self, layers: Layers, name: str) -> Any:
         """The fill value of a lazy sparse array's first chunk, or None if it is to be assumed."""
         return None
 
 
 class Guesses(Facts):
-    """For a plan that is only looked at."""
+    """Facts that are guessed, for a plan that is only looked at."""
 
     def values(self, layers: Layers, name: str) -> np.ndarray | None:
-        """A mask keeps every other position, and there are a hundred labels."""
+        """An array's values, known or guessed. A mask keeps every other position, and there are a hundred labels."""
         known, described = super().values(layers, name), layers.describe(name)
         self.has_guessed |= known is None
         kinds = 2 if described.dtype == "bool" else 100
@@ -53,5 +53,5 @@ class Guesses(Facts):
 
 
 def guessed_chunks(layers: Layers, name: str) -> Chunks:
-    own = zip(layers.sizes(name), layers.grid(name), strict=True)
-    return tuple(sizes or (GUESSED_LENGTH,) * blocks for sizes, blocks in own)
+    axes = zip(layers.sizes(name), layers.grid(name), strict=True)
+    return tuple(sizes or (GUESSED_LENGTH,) * blocks for sizes, blocks in axes)

@@ -52,7 +52,7 @@ def read_filter(layers: Layers, name: str) -> Reading | None:
 
 
 def read_flat(layers: Layers, name: str) -> Reading | None:
-    """`ravel`, and after it other chunks or axes of length 1."""
+    """Recognises `ravel`, and after it other chunks or axes of length 1."""
     if name not in layers.assumed or not layers.assumed[name].flat or isinstance(layers.layers[name], Blockwise):
         return None
     source = layers.only_dependency(name)

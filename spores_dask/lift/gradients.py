@@ -97,10 +97,10 @@ def differentiated(survey: "Survey") -> set[str]:
         if name.startswith(GRADIENT) and survey.first_call(name)[0] is unplanned:
             loss, variable, _ = survey.first_call(name)[1]
             varying = {variable}
-            for own in depth_first([loss], survey.read_from):
-                dtype = declaration(survey.layers[own]).get("dtype")
-                if varying.intersection(survey.read_from(own)) and (dtype is None or dtype.kind not in "biu"):
-                    varying.add(own)
+            for layer in depth_first([loss], survey.read_from):
+                dtype = declaration(survey.layers[layer]).get("dtype")
+                if varying.intersection(survey.read_from(layer)) and (dtype is None or dtype.kind not in "biu"):
+                    varying.add(layer)
             found |= {name, *varying}
     return found
 

@@ -17,12 +17,12 @@ def idle_moves(survey: "Survey") -> dict[str, str]:
     moves = {name: reading for name, reading in survey.readings.items() if reading.moves not in ("", "gathers")}
     wanted, idle = survey.wanted() if moves else set(), dict[str, str]()
     for name, reading in moves.items():
-        computed = [own for own in reading.inputs if own in survey.readings and survey.readings[own].inputs]
+        computed = [source for source in reading.inputs if source in survey.readings and survey.readings[source].inputs]
         described = survey.describe(name)
         if reading.moves == "takes":
             gains = name not in wanted or bool(computed)
-        elif reading.moves in ("joins", "reshapes"):
-            gains = name not in wanted and not all(survey.describe(own).is_thin for own in computed)
+        elif reading.moves in ("concatenates", "reshapes"):
+            gains = name not in wanted and not all(survey.describe(source).is_thin for source in computed)
         else:  # Dask cannot assign to sparse chunks
             is_sparse = described.sparse or is_sparse_type(stock_chunk_type(survey, name))
             gains = is_sparse or (bool(computed) and not described.is_thin)
@@ -31,7 +31,8 @@ def idle_moves(survey: "Survey") -> dict[str, str]:
 
 
 def idle_maps(survey: "Survey") -> dict[str, str]:
-    """From SciPy's chunks to SciPy's chunks by what SciPy does in one pass, and transposes of GCXS."""
+    """The maps that are best left to Dask: those from SciPy's chunks to SciPy's chunks by what SciPy does in one pass,
+    and transposes of GCXS."""
     kinds = (declaration(layer).get("chunk_type", "") for layer in survey.layers.values())
     if not any(kind.startswith("scipy.") or kind.endswith("GCXS") for kind in kinds):
         return {}
@@ -43,7 +44,7 @@ def idle_maps(survey: "Survey") -> dict[str, str]:
         ):
             simple.add(name)
     for name in survey.wanted().intersection(survey.readings):
-        if name in simple or _turns_gcxs(survey, name):
+        if name in simple or _transposes_gcxs(survey, name):
             idle[name] = "its chunks' own library does it in one pass, and converting them would cost more"
     return idle
 
@@ -53,12 +54,12 @@ def _is_simple(survey: "Survey", name: str) -> bool:
     if not reading.inputs or survey.is_hidden(name) or survey.describe(name).axes != (0, 1):
         return False
     if role_of(layer) == "elementwise" and len(reading.inputs) > 1:
-        alike = len({survey.describe(own).shape for own in reading.inputs}) == 1
+        alike = len({survey.describe(source).shape for source in reading.inputs}) == 1
         return alike and function_of(layer) in (operator.add, operator.sub)
     return reading.moves == "takes" or role_of(layer) in ("elementwise", "transpose")
 
 
-def _turns_gcxs(survey: "Survey", name: str) -> bool:
+def _transposes_gcxs(survey: "Survey", name: str) -> bool:
     if role_of(survey.layers[name]) != "transpose" or (source := survey.readings[name].inputs[0]) in survey.readings:
         return False
     return stock_chunk_type(survey, source).endswith("GCXS")

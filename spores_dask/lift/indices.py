@@ -10,7 +10,8 @@ Positions = range | np.ndarray
 
 @dataclass(frozen=True)
 class Index:
-    """Either the `positions` are known, and count from 0, or the Dask array called `layer` will hold them."""
+    """An index along one axis. Either the `positions` are known, and count from 0, or the Dask array called `layer`
+    will hold them."""
 
     token: str
     length: int

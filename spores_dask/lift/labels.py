@@ -20,7 +20,7 @@ def read_equality(facts: Facts, layers: Layers, name: str) -> Reading | None:
         return None
     result, args = layers.describe(name), [arg for arg, indices in arguments(layer) if indices is not None]
     sides = list(map(layers.describe, args))
-    if result.is_thin or result.is_hidden or len(result.axes) != 2 or [len(own.axes) for own in sides] != [1, 1]:
+    if result.is_thin or result.is_hidden or len(result.axes) != 2 or [len(side.axes) for side in sides] != [1, 1]:
         return None
     read_elementwise(layers, name)  # which raises unless the blocks line up
     first, second = [facts.values(layers, _vector(layers, arg)) for arg in args]
@@ -28,8 +28,8 @@ def read_equality(facts: Facts, layers: Layers, name: str) -> Reading | None:
         return None
     kinds, codes = np.unique(np.concatenate([first, second]), return_inverse=True, equal_nan=False)
     count = 1 << len(kinds).bit_length()  # so that similar labels share a plan
-    indices = [literal(own, count) for own in np.split(codes, [len(first)])]
-    axes = [own.axes[0] + len(result.shape) - len(own.shape) for own in sides]
+    indices = [literal(part, count) for part in np.split(codes, [len(first)])]
+    axes = [side.axes[0] + len(result.shape) - len(side.shape) for side in sides]
 
     def build(e: Selecting, _: list[Ref]) -> Ref:
         a, b = (e.one_hot(e.values_of(index, axis), _KIND, count) for index, axis in zip(indices, axes, strict=True))
@@ -40,7 +40,7 @@ def read_equality(facts: Facts, layers: Layers, name: str) -> Reading | None:
 
 
 def _vector(layers: Layers, name: str) -> str:
-    """Without the axes of length 1 that were added to it, its values may be in memory."""
+    """The array without the axes of length 1 that were added to it, whose values may be in memory."""
     while name.startswith(("getitem-", "reshape-")) and (reading := read_unit_axes(layers, name)):
         name = reading.inputs[0]
     return layers.unchunked(name)

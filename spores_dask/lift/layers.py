@@ -13,7 +13,7 @@ from ..compat.dask_internals import declaration, why_unsupported
 from ..ir.inputs import Chunks
 from ..ir.nodes import FLOAT, Ref
 from .roles import call_of, first_task
-from .sizes import Axis, Sizes, corrected_chunks, ranked_as
+from .sizes import LayerAxis, Sizes, corrected_chunks, ranked_as
 
 if TYPE_CHECKING:
     from .pushdown import Selecting
@@ -34,14 +34,14 @@ _SPARSE_PACKAGES = ("sparse.", "scipy.sparse.")
 
 
 class UnsupportedError(Exception):
-    """The layer stays Dask's. The message says why."""
+    """Raised when the layer stays Dask's. The message says why."""
 
 
 class MeaninglessError(ValueError):
-    """NumPy raises on this, and Dask would give a wrong answer."""
+    """Raised where NumPy raises, and Dask would give a wrong answer."""
 
 
-class Line(NamedTuple):
+class FilteredAxis(NamedTuple):
     """An axis: its chunks, and the masks that filter it."""
 
     chunks: tuple[int, ...]
@@ -64,8 +64,8 @@ class Described(NamedTuple):
     def is_hidden(self) -> bool:
         return bool(self.filters or self.flat)
 
-    def line(self, axis: int) -> Line:
-        return Line(self.chunks[axis], self.filters[axis] if self.filters else frozenset())
+    def line(self, axis: int) -> FilteredAxis:
+        return FilteredAxis(self.chunks[axis], self.filters[axis] if self.filters else frozenset())
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -86,7 +86,7 @@ class Reading(NamedTuple):
     sums: bool = False  # if so, the order of the arithmetic under it is free anyway
     picks: bool = False  # but not if it only picks among the values, as `max` does
     typed_by_dask: bool = False  # do its chunks have the type that Dask gives them, even if nothing forces that?
-    moves: str = ""  # what it does, if it computes no new values: takes, gathers, joins, reshapes or assigns
+    moves: str = ""  # what it does, if it computes no new values: takes, gathers, concatenates, reshapes or assigns
     needs: tuple[str, ...] = ()  # arrays that have to be computed first: its indices
     hides: bool = False  # is it also right for hidden arrays?
 
@@ -103,12 +103,12 @@ class Layers:
         self._described: dict[str, Described] = {}
 
     @cached_property
-    def _corrected(self) -> dict[Axis, Sizes]:
+    def _corrected(self) -> dict[LayerAxis, Sizes]:
         return corrected_chunks(self.layers)
 
     @property
     def has_unknowns(self) -> bool:
-        """Or raveled arrays."""
+        """Whether the graph has arrays of unknown size, or raveled ones."""
         shapes = (declaration(layer).get("shape", ()) for layer in self.layers.values())
         if None in self._corrected.values() or math.isnan(sum(map(sum, shapes))):
             return True
@@ -131,8 +131,8 @@ class Layers:
         self.assumed, self.unread = {}, set()
 
     def sizes(self, name: str) -> tuple[Sizes, ...]:
-        """Along each axis that Dask declares."""
-        return tuple(None if own is None or math.isnan(sum(own)) else own for own in self._declared(name)[0])
+        """An array's chunk sizes along each axis that Dask declares."""
+        return tuple(None if sizes is None or math.isnan(sum(sizes)) else sizes for sizes in self._declared(name)[0])
 
     def grid(self, name: str) -> tuple[int, ...]:
         return tuple(map(len, declaration(self.layers[name])["chunks"]))
@@ -151,7 +151,7 @@ class Layers:
             raise UnsupportedError(reason)
         if not (notes := declaration(self.layers.get(name))):
             raise UnsupportedError("it does not work on Dask arrays")
-        chunks = tuple([self._corrected.get((name, axis), own) for axis, own in enumerate(notes["chunks"])])
+        chunks = tuple([self._corrected.get((name, axis), sizes) for axis, sizes in enumerate(notes["chunks"])])
         return ranked_as(self.layers, self.dependencies, name, chunks)
 
     def check_blocks(self, name: str) -> None:
@@ -170,7 +170,7 @@ class Layers:
 
 
 def is_rechunk(name: str) -> bool:
-    """Its tasks vary with the chunks, so only its name identifies it."""
+    """Whether the layer is a rechunking. Its tasks vary with the chunks, so only its name identifies it."""
     return name.startswith(("rechunk-merge-", "rechunk-p2p-"))
 
 
@@ -192,13 +192,13 @@ def _describe(chunks: tuple[Any, ...], dtype: np.dtype, kind: str) -> Described:
         raise UnsupportedError("chunk sizes are unknown")
     if size == 0:
         raise UnsupportedError("an array is empty")
-    if any(n == 1 and len(own) > 1 for n, own in zip(shape, chunks, strict=True)):
+    if any(n == 1 and len(sizes) > 1 for n, sizes in zip(shape, chunks, strict=True)):
         raise UnsupportedError("an axis of length 1 has several chunks")
     return Described(tuple(map(int, shape)), chunks, DTYPES[dtype], kind not in _DENSE_TYPES, kind)
 
 
 def depth_first(roots: Sequence[Any], sources: Any) -> list[Any]:
-    """Depth first and without recursion, each name after its sources."""
+    """The names in depth-first order, each after its sources, found without recursion."""
     order, seen, stack = [], set(), [(name, False) for name in reversed(roots)]
     while stack:
         name, finished = stack.pop()

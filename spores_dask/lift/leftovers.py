@@ -16,8 +16,8 @@ from .survey import Survey
 _ENTRY_BYTES = 24
 
 
-class Size(NamedTuple):
-    """Of an array's real chunks. An unknown length counts as 1."""
+class ArraySize(NamedTuple):
+    """The size of an array's real chunks. An unknown length counts as 1."""
 
     name: str
     shape: tuple[int | None, ...]
@@ -29,16 +29,17 @@ class Size(NamedTuple):
 
 
 class Leftover(NamedTuple):
-    made: Size
-    reads: tuple[Size, ...]
-    planned: tuple[Size, ...]  # those of them that the algebra would not have had to make
+    made: ArraySize
+    reads: tuple[ArraySize, ...]
+    planned: tuple[ArraySize, ...]  # those of them that the algebra would not have had to make
 
 
 def leftovers(survey: Survey) -> Iterator[Leftover]:
-    """Inputs are among them, and read nothing. Constants take no memory."""
-    sizes: dict[str, Size | None] = {}
+    """Yields the layers of a graph, with their sizes. Inputs are among them, and read nothing. Constants take no
+    memory."""
+    sizes: dict[str, ArraySize | None] = {}
 
-    def size(name: str) -> Size | None:
+    def size(name: str) -> ArraySize | None:
         if name not in sizes:
             sizes[name] = size_of(survey, name)
         return sizes[name]
@@ -46,25 +47,27 @@ def leftovers(survey: Survey) -> Iterator[Leftover]:
     for name in survey.order:
         if name in survey.reasons and (made := size(name)):
             reads = tuple(filter(None, map(size, sorted(survey.dependencies[name]))))
-            planned = tuple(own for own in reads if own.name in survey.readings and survey.readings[own.name].inputs)
+            planned = tuple(
+                read for read in reads if read.name in survey.readings and survey.readings[read.name].inputs
+            )
             yield Leftover(made, reads, planned)
 
 
-def size_of(survey: Survey, name: str) -> Size | None:
+def size_of(survey: Survey, name: str) -> ArraySize | None:
     notes = declaration(layer := survey.layers.get(name))
     if not notes or constant_of(layer) is not None or name.startswith(("broadcast_to-", "empty_like-")):
         return None
     shape = tuple(None if math.isnan(n) else int(n) for n in notes["shape"])
     cells = math.prod(1 if n is None else n for n in shape)
-    chunk = math.prod(1 if n is None else max(own) for n, own in zip(shape, notes["chunks"], strict=True))
+    chunk = math.prod(1 if n is None else max(sizes) for n, sizes in zip(shape, notes["chunks"], strict=True))
     sparse = is_sparse_type(stock_chunk_type(survey, name)) or _declared_sparse(survey, name)
     density = _density(survey, name) if sparse else 1.0
     each = density * (_ENTRY_BYTES if sparse else np.dtype(notes["dtype"]).itemsize)
-    return Size(name, shape, sparse, cells * density, cells * each, chunk * each, math.prod(survey.grid(name)))
+    return ArraySize(name, shape, sparse, cells * density, cells * each, chunk * each, math.prod(survey.grid(name)))
 
 
 def _declared_sparse(survey: Survey, name: str) -> bool:
-    """Of data only: an expression often declares what it does not make."""
+    """Whether a layer of data declares sparse chunks. An expression often declares what it does not make."""
     return name not in survey.readings and is_sparse_type(declaration(survey.layers[name])["chunk_type"])
 
 

@@ -16,7 +16,7 @@ from .derived import Derived, sources_of
 from .exposure import expose
 from .facts import Facts
 from .layers import depth_first, is_sparse_type
-from .leftovers import Leftover, Size, leftovers, size_of
+from .leftovers import ArraySize, Leftover, leftovers, size_of
 from .nans import cells_of_strict_products, looked_at, relaxed, speculating
 from .non_finite import keeping_non_finite
 from .pushdown import Selecting
@@ -51,7 +51,7 @@ class Lifting(NamedTuple):
     parts: list[Lifted]  # in order: between two of them there are layers that stay Dask's
     reasons: dict[str, str]  # why each such layer does
     leftovers: Sequence[Leftover] = ()  # their sizes
-    results: Sequence[Size] = ()
+    results: Sequence[ArraySize] = ()
     is_guess: bool = False  # were sizes made up, for a plan that is only looked at?
 
 
@@ -68,7 +68,7 @@ def lift(
     is to speculate."""
     survey = Survey(graph, names, facts, steps_aside)
     while True:
-        fixed = {*kept, *survey.needed_whole(), *(name for name, own in survey.readings.items() if own.moves)}
+        fixed = {*kept, *survey.needed_whole(), *(name for name, reading in survey.readings.items() if reading.moves)}
         parts, reused = list[Lifted](), set[str]()
         for roots in survey.phases():
             parts.append(lift_roots(survey, roots, fixed, reused, known, speculates=speculates))
@@ -96,7 +96,7 @@ def lift_roots(
     rational: bool = False,
     speculates: bool = False,
 ) -> Lifted:
-    """One program. The arrays in `reused` exist anyway, and are read as leaves."""
+    """Lifts the roots into one program. The arrays in `reused` exist anyway, and are read as leaves."""
     readings = {name: reading for name, reading in survey.readings.items() if name not in reused}
     expressions, refs = Selecting(survey, rational), dict[_Use, Ref]()
 
@@ -108,18 +108,21 @@ def lift_roots(
         reading = readings.get(user[0])
         if reading is None:
             return []
-        return [use(own, own in compared if reading.picks else user[1] and not reading.sums) for own in reading.inputs]
+        return [
+            use(source, source in compared if reading.picks else user[1] and not reading.sums)
+            for source in reading.inputs
+        ]
 
     # An array that is compared has the same digits for whoever else reads it whole.
     compared, strict = survey.compared(), set() if rational else looked_at(survey)
     tops = [use(name, name in compared) for name in roots]
-    for own in depth_first(tops, inputs):
-        name, expressions.ordered = own
+    for usage in depth_first(tops, inputs):
+        name, expressions.ordered = usage
         expressions.looks_for_nan = name in strict
         if name in readings:
-            refs[own] = readings[name].build(expressions, [refs[source] for source in inputs(own)])
+            refs[usage] = readings[name].build(expressions, [refs[source] for source in inputs(usage)])
         else:
-            refs[own] = expressions.read(
+            refs[usage] = expressions.read(
                 name, survey.describe(name), _input(survey, name, (known or {}).get(name), rational)
             )
     annotated = [notes for name, _ in refs if name in readings and (notes := survey.layers[name].annotations)]
@@ -157,7 +160,9 @@ def lift_roots(
         tuple(results),
         frozenset(results).intersection(fixed),
         fuse_annotations(*annotated) if annotated else None,
-        tuple([expressions.fill_value(ref.node) if name in roots else None for name, (ref, _) in results.items()]),
+        tuple(
+            [expressions.pydata_fill_value(ref.node) if name in roots else None for name, (ref, _) in results.items()]
+        ),
         {name: expressions.derived[name] for name in needed if name in expressions.derived} | exposed,
         stock,
         any(name.startswith(GRADIENT) for name, _ in refs if name in readings),
@@ -187,5 +192,5 @@ def _output(survey: Survey, name: str, fixed: bool) -> Output:
 
 
 def _is_thin(survey: Survey, name: str) -> bool:
-    """Then it is cheaper to read again than to fuse."""
+    """Whether the array is dense and thin, and so cheaper to read again than to fuse."""
     return not survey.describe(name).sparse and survey.describe(name).is_thin and not survey.is_hidden(name)

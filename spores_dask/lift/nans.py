@@ -67,7 +67,7 @@ def strict_product(e: Expressions, name: str, factors: Sequence[Ref], dtype: str
 
 
 def _vanishes(e: Expressions, ref: Ref) -> bool:
-    value, sources = e.background(ref.node)
+    value, sources = e.fill_value(ref.node)
     return bool(sources) and value == 0
 
 
@@ -87,7 +87,7 @@ def nan_as_zero(e: Expressions, x: Ref) -> Ref:
 
 
 def relaxed(e: Expressions, x: Ref) -> Ref:
-    """The same, except that it may have 0 for NaN."""
+    """The value with its strict products relaxed, so that it may have 0 for NaN."""
     if not e.strict_calls:
         return x
     made: dict[int, Ref] = {}
@@ -143,7 +143,7 @@ def speculating(e: Expressions, results: Sequence[Ref]) -> list[Ref]:
         below = [ref.on(made) for ref in node.operands]
         if node.op == "map" and node.attr in e.strict_calls:
             spoilers = [_spoiler(e, node, below[1 - n]) for n in node.attr.function.absorbs if _vanishes(e, below[n])]
-            if any(_has_pole(e, ref) for ref in spoilers):  # NaN is certain, and as cheap as any other background
+            if any(_has_pole(e, ref) for ref in spoilers):  # NaN is certain, and as cheap as any other fill value
                 made[at] = e.function(node.attr.name, below, node.attr.dtypes, node.dtype, absorbs=False)
                 continue
             counts += [count for ref in spoilers for count in _non_finite_counts(e, ref)]
@@ -162,12 +162,12 @@ def _spoiler(e: Expressions, product: Node, other: Ref) -> Ref:
 
 
 def _has_pole(e: Expressions, ref: Ref) -> bool:
-    value, sources = e.background(ref.node)
+    value, sources = e.fill_value(ref.node)
     return (len(ref.labels) > 1 or not sources) and value is not None and not math.isfinite(value)
 
 
 def _non_finite_counts(e: Expressions, ref: Ref) -> Iterator[Ref]:
-    """A large sum or product is finite if its small operands are."""
+    """Yields counts of the factors that are inf or NaN. A large sum or product is finite if its small operands are."""
     node = e.nodes[ref.node]
     is_large = node.size > THIN * max(node.shape, default=1)
     if is_large and node.is_algebraic:

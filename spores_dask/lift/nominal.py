@@ -14,7 +14,7 @@ from dask.utils import M
 
 from ..ir.inputs import Chunks
 from .filters import filter_of
-from .layers import Described, Layers, Line, UnsupportedError
+from .layers import Described, FilteredAxis, Layers, UnsupportedError
 from .reductions import reduced
 from .roles import function_of, operands, role_of
 
@@ -31,7 +31,7 @@ def nominal(layers: Layers, name: str) -> Described | None:
     role = role_of(layer)
     if role == "elementwise" and _may_raise(layers, name):
         return None
-    if flat := [own for own in map(layers.assumed.get, sources) if own and own.flat]:
+    if flat := [assumed for assumed in map(layers.assumed.get, sources) if assumed and assumed.flat]:
         sizes = layers.sizes(name)
         if role in ("product", "reduction") or not _is_line(sizes) or (None in sizes) != bool(flat[0].filters):
             return None
@@ -41,9 +41,12 @@ def nominal(layers: Layers, name: str) -> Described | None:
     if None not in (sizes := layers.sizes(name)) or layers.assumed.keys().isdisjoint(sources):
         return None
     found_lines = _by_indices(layers, layer) if role else _by_order(layers, name, sources)
-    if len(found_lines) != len(sizes) or not all(own or line for own, line in zip(sizes, found_lines, strict=True)):
+    if len(found_lines) != len(sizes) or not all(known or line for known, line in zip(sizes, found_lines, strict=True)):
         return None
-    lines = [Line(own) if own else line or Line(()) for own, line in zip(sizes, found_lines, strict=True)]
+    lines = [
+        FilteredAxis(known) if known else line or FilteredAxis(())
+        for known, line in zip(sizes, found_lines, strict=True)
+    ]
     return _of_lines(layers, name, lines) if tuple(len(line.chunks) for line in lines) == layers.grid(name) else None
 
 
@@ -59,28 +62,29 @@ def _filtered(layers: Layers, name: str, source: str, mask: str, axis: int) -> D
         return None
     if (values := layers.counted.get(layers.unchunked(mask))) is not None:
         pieces = np.split(values, np.cumsum(whole.chunks[axis])[:-1])
-        lines[axis] = Line(tuple(int(np.count_nonzero(piece)) for piece in pieces))
+        lines[axis] = FilteredAxis(tuple(int(np.count_nonzero(piece)) for piece in pieces))
     else:
         lines[axis] = lines[axis]._replace(masks=lines[axis].masks | {layers.unchunked(mask)})
     return _of_lines(layers, name, lines)
 
 
-def _of_lines(layers: Layers, name: str, lines: list[Line]) -> Described:
+def _of_lines(layers: Layers, name: str, lines: list[FilteredAxis]) -> Described:
     chunks: Chunks = tuple(line.chunks for line in lines)
     filters = tuple(line.masks for line in lines)
     return layers.described_as(name, chunks)._replace(filters=filters if any(filters) else ())
 
 
-def _by_indices(layers: Layers, layer: Blockwise) -> list[Line | None]:
-    lines: dict[Any, Line] = {}
+def _by_indices(layers: Layers, layer: Blockwise) -> list[FilteredAxis | None]:
+    lines: dict[Any, FilteredAxis] = {}
     for source, indices in operands(layer):
         described = layers.describe(source)
         lines |= {index: described.line(axis) for axis, index in enumerate(indices) if axis in described.axes}
     return list(map(lines.get, layer.output_indices))
 
 
-def _by_order(layers: Layers, name: str, sources: list[str]) -> list[Line | None]:
-    """The axes of unknown size are those of its source that it does not reduce, in the same order."""
+def _by_order(layers: Layers, name: str, sources: list[str]) -> list[FilteredAxis | None]:
+    """The source's axis for each axis of unknown size, matched by order. The axes of unknown size are those of its
+    source that it does not reduce, in the same order."""
     source, axes = reduced(layers, name) or (sources[0], ())
     if source not in layers.assumed or isinstance(layers.layers[name], Blockwise):
         raise UnsupportedError("chunk sizes are unknown")
@@ -90,15 +94,16 @@ def _by_order(layers: Layers, name: str, sources: list[str]) -> list[Line | None
 
 
 def _may_raise(layers: Layers, name: str) -> bool:
-    """On a value that the mask removes, as a power of integers does on a negative exponent."""
+    """Whether the layer may raise on a value that the mask removes, as a power of integers does on a negative
+    exponent."""
     layer = layers.layers[name]
-    is_power = any(function_of(layer) is own for own in (operator.pow, np.power)) and layer.indices[-1][1] is not None
+    is_power = any(function_of(layer) is func for func in (operator.pow, np.power)) and layer.indices[-1][1] is not None
     return is_power and layer.collection_annotations["dtype"].kind in "iu"
 
 
 def _is_line(sizes: tuple[tuple[int, ...] | None, ...]) -> bool:
-    return sum(own != (1,) for own in sizes) == 1
+    return sum(chunks != (1,) for chunks in sizes) == 1
 
 
 def _long(sizes: tuple[tuple[int, ...] | None, ...]) -> tuple[int, ...]:
-    return max((own for own in sizes if own), key=sum)
+    return max((chunks for chunks in sizes if chunks), key=sum)

@@ -23,7 +23,7 @@ def keeping_non_finite(e: Expressions, results: Sequence[Ref]) -> list[Ref]:
         node = e.nodes[at]
         sources, operands = {ref.node for ref in node.operands}, [ref.on(made) for ref in node.operands]
         if at in with_inf and node.is_algebraic:
-            is_difference = node.op == "add" and at in large and e.background(at).value != 0
+            is_difference = node.op == "add" and at in large and e.fill_value(at).value != 0
             if is_difference or (node.op != "sum" and sources & left_open):
                 left_open.add(at)
             elif not (sources & left_open or _is_contraction(e, node)):

@@ -24,7 +24,8 @@ class Cells(NamedTuple):
 
 
 class Follower:
-    """`chunks_of` gives the chunks of an array that the tasks read."""
+    """Follows indexing tasks back to the cells that they take. `chunks_of` gives the chunks of an array that the tasks
+    read."""
 
     def __init__(self, tasks: Mapping[Any, Any], chunks_of: Callable[[str], Sequence[Sequence[int]]]) -> None:
         self.tasks, self.chunks_of = tasks, chunks_of
@@ -40,11 +41,11 @@ class Follower:
         if function is internal.shuffle_getitem:
             return indexed(self.cells(args[0]), self.data(args[1])[1])
         if function is internal.shuffle_concatenate:
-            return self._joined(args[0].args, args[2], np.argsort(self.data(args[1])[1]))
+            return self._concatenated(args[0].args, args[2], np.argsort(self.data(args[1])[1]))
         if function is internal.vindex_slice:
             return _points(self.cells(args[0]), args[1])
         if function is internal.vindex_merge:
-            return self._joined(args[1].args, 0, np.argsort(np.concatenate(self.data(args[0]))))
+            return self._concatenated(args[1].args, 0, np.argsort(np.concatenate(self.data(args[0]))))
         raise UnsupportedError("it is not a recognised operation")
 
     def data(self, value: Any) -> Any:
@@ -56,17 +57,20 @@ class Follower:
             raise UnsupportedError("it is not a recognised operation")
         source, *index = key
         if source not in self._starts:
-            self._starts[source] = [[0, *itertools.accumulate(own)] for own in self.chunks_of(source)]
+            self._starts[source] = [[0, *itertools.accumulate(sizes)] for sizes in self.chunks_of(source)]
         if len(index) != len(self._starts[source]) or any(
-            n + 1 >= len(own) for own, n in zip(self._starts[source], index, strict=True)
+            n + 1 >= len(starts) for starts, n in zip(self._starts[source], index, strict=True)
         ):
             raise UnsupportedError("it indexes a raveled array")
         edges = enumerate(zip(self._starts[source], index, strict=True))
-        return Cells(source, tuple({axis: range(own[n], own[n + 1])} for axis, (own, n) in edges), {})
+        return Cells(source, tuple({axis: range(starts[n], starts[n + 1])} for axis, (starts, n) in edges), {})
 
-    def _joined(self, tasks: Sequence[Any], axis: int, order: np.ndarray) -> Cells:
+    def _concatenated(self, tasks: Sequence[Any], axis: int, order: np.ndarray) -> Cells:
         first, *_ = pieces = [self.cells(task) for task in tasks]
-        line = {own: as_array(joined([p.lines[axis][own] for p in pieces]))[order] for own in first.lines[axis]}
+        line = {
+            source: as_array(concatenated([p.lines[axis][source] for p in pieces]))[order]
+            for source in first.lines[axis]
+        }
         return first._replace(lines=(*first.lines[:axis], line, *first.lines[axis + 1 :]))
 
 
@@ -80,11 +84,11 @@ def whole(blocks: Mapping[tuple[int, ...], Cells], chunks: Sequence[Sequence[int
         ):
             raise UnsupportedError("it takes other cells than indexing does")
     lines = []
-    for own, sizes, line in zip(along, chunks, first.lines, strict=True):
-        parts = [own[n] for n in range(len(sizes))]
+    for by_block, sizes, line in zip(along, chunks, first.lines, strict=True):
+        parts = [by_block[n] for n in range(len(sizes))]
         if any(part.keys() != line.keys() or length(part) != size for part, size in zip(parts, sizes, strict=True)):
             raise UnsupportedError("it takes other cells than it declares")
-        lines.append({axis: joined([part[axis] for part in parts]) for axis in line})
+        lines.append({axis: concatenated([part[axis] for part in parts]) for axis in line})
     return first._replace(lines=tuple(lines))
 
 
@@ -97,16 +101,19 @@ def indexed(cells: Cells, index: Any) -> Cells:
     for part in index:
         line = {} if part is None else next(rest)
         if _is_integer(part):
-            fixed |= {axis: range(own[part], own[part] + 1) for axis, own in line.items()}
+            fixed |= {axis: range(indices[part], indices[part] + 1) for axis, indices in line.items()}
         else:
-            lines.append({axis: taken(own, part) for axis, own in line.items()})
+            lines.append({axis: taken(indices, part) for axis, indices in line.items()})
     return Cells(cells.source, (*lines, *rest), fixed)
 
 
 def _points(block: Cells, index: Sequence[Any]) -> Cells:
     parts = list(zip(block.lines, index, strict=True))
     points = {
-        axis: taken(own, part) for line, part in parts if not isinstance(part, slice) for axis, own in line.items()
+        axis: taken(indices, part)
+        for line, part in parts
+        if not isinstance(part, slice)
+        for axis, indices in line.items()
     }
     return block._replace(lines=(points, *(line for line, part in parts if isinstance(part, slice))))
 
@@ -122,16 +129,16 @@ def taken(positions: Positions, index: Any) -> Positions:
     )
 
 
-def joined(parts: Sequence[Positions]) -> Positions:
-    """As a range if they are evenly spaced ranges."""
+def concatenated(parts: Sequence[Positions]) -> Positions:
+    """The concatenated positions, as a range if they are evenly spaced ranges."""
     parts = [part for part in parts if len(part)]
     ranges = [part for part in parts if isinstance(part, range)]
     if len(ranges) == len(parts):
         start, count = ranges[0][0], sum(map(len, ranges))
-        step = [*ranges[0][:2], *(own[0] for own in ranges[1:2]), start + 1][1] - start
+        step = [*ranges[0][:2], *(span[0] for span in ranges[1:2]), start + 1][1] - start
         even = range(start, start + count * step, step) if step else range(0)
         ends = list(itertools.accumulate(map(len, ranges), initial=0))
-        if all(even[low:high] == own for own, (low, high) in zip(ranges, itertools.pairwise(ends), strict=True)):
+        if all(even[low:high] == span for span, (low, high) in zip(ranges, itertools.pairwise(ends), strict=True)):
             return even
     return np.concatenate(list(map(as_array, parts)))
 
@@ -142,8 +149,8 @@ def length(line: Line) -> int:
 
 def same(a: Line, b: Line) -> bool:
     return a.keys() == b.keys() and all(
-        own == b[axis] if type(own) is range is type(b[axis]) else np.array_equal(own, b[axis])
-        for axis, own in a.items()
+        indices == b[axis] if type(indices) is range is type(b[axis]) else np.array_equal(indices, b[axis])
+        for axis, indices in a.items()
     )
 
 

@@ -1,8 +1,8 @@
 """Pushes selections down to the leaves, so that only what is selected is computed.
 
-`take` selects. Its opposite is `join`, which puts parts side by side along an axis. Both can be written as products
-with one-hot matrices, and are where nothing better can be done. A large value that is made from a join has its *seams*,
-and a sum of it is taken part by part.
+`take` selects. Its opposite is `concatenate`, which puts parts side by side along an axis. Both can be written as
+products with one-hot matrices, and are where nothing better can be done. A large value that is made from a
+concatenation has its *seams*, and a sum of it is taken part by part.
 """
 
 import math
@@ -21,8 +21,8 @@ _TALLEST = 40  # operators under a small value that are worth computing again fo
 _WIDE = 256  # cells for each position: a leaf with more is not copied by an index that is longer than its axis
 
 Pick = tuple[Index, int]  # for a label: the positions, and the label that runs along them. Tied labels share that.
-Part = tuple[Index, Ref]  # of a join: where it lies along the label, and its value, which is shorter there
-Kept = tuple[tuple[int, ...], Ref]  # some axes of a hidden array, and where they are not filtered away
+Segment = tuple[Index, Ref]  # of a concatenation: where it lies along the label, and its value, which is shorter there
+KeptPositions = tuple[tuple[int, ...], Ref]  # some axes of a hidden array, and where they are not filtered away
 _Request = tuple[int, tuple[Pick | None, ...]]  # a node, and a pick for each axis, whose label is the first tied axis
 
 
@@ -37,7 +37,7 @@ class Selecting(Expressions):
         self._arrays: dict[str, tuple[Described, Input, Ref]] = {}
         self._names: dict[int, str] = {}  # of the nodes that are such an array
         self._taken: dict[_Request, Ref] = {}
-        self._joins: dict[int, tuple[int, list[Part]]] = {}
+        self._concatenations: dict[int, tuple[int, list[Segment]]] = {}
         self._seams: dict[int, dict[int, tuple[Index, ...]]] = {}
         self._heights: list[int] = []
 
@@ -50,7 +50,7 @@ class Selecting(Expressions):
         return self._arrays[name][2]
 
     def stored(self, ref: Ref) -> Ref:
-        """True at the entries of a sparse array. Only an input's may hold a zero."""
+        """A mask that is true at the entries of a sparse array. Only an input's may hold a zero."""
         if (node := self.nodes[ref.node]).op == "variable":
             return self.stored(node.operands[0].relabel(ref.labels))
         if node.op != "leaf" or not self.inputs[node.attr].sparse:
@@ -62,23 +62,23 @@ class Selecting(Expressions):
     def take(self, ref: Ref, picks: Mapping[int, Pick]) -> Ref:
         """A pick of one position drops its label."""
         request, labels = _request(ref, picks)
-        for own in depth_first([request], self._below):
-            if own not in self._taken:
-                self._taken[own] = self._take(own)
+        for needed in depth_first([request], self._below):
+            if needed not in self._taken:
+                self._taken[needed] = self._take(needed)
         return self._taken[request].relabel(labels)
 
-    def join(self, label: int, parts: Sequence[Part], dtype: str) -> Ref:
+    def concatenate(self, label: int, parts: Sequence[Segment], dtype: str) -> Ref:
         """The parts cover the axis, and do not overlap."""
         parts = [part for part in parts if part[0].length]
         if len(parts) == 1 and parts[0][0].takes_all:
             return parts[0][1]
         ring = FLOAT if "float" in dtype else "int64"
-        terms = [self._scattered(label, *part, ring) for part in parts if self._backgrounds[part[1].node] != (0, set())]
+        terms = [self._scattered(label, *part, ring) for part in parts if self._fill_values[part[1].node] != (0, set())]
         whole = reduce(lambda a, b: self.add(a, b, ring), terms) if terms else self.const(0)
         whole = self.cast(whole, ring, dtype) if dtype == "uint64" else whole
         if label in whole.labels and all({*ref.labels} <= {*whole.labels} for _, ref in parts):
-            axes = {own: axis for axis, own in enumerate(whole.labels)}
-            self._joins[whole.node] = axes[label], [(index, ref.relabel(axes)) for index, ref in parts]
+            axes = {label: axis for axis, label in enumerate(whole.labels)}
+            self._concatenations[whole.node] = axes[label], [(index, ref.relabel(axes)) for index, ref in parts]
             seams = self._seams.get(whole.node, {}) | {axes[label]: tuple(index for index, _ in parts)}
             self._seams |= {} if self._is_small(whole.node) else {whole.node: seams}
         return whole
@@ -88,7 +88,7 @@ class Selecting(Expressions):
             return super().sum(a, over, dtype)
         label, parts = self._split(a)
         if label not in over:
-            return self.join(label, [(index, self.sum(part, over, dtype)) for index, part in parts], dtype)
+            return self.concatenate(label, [(index, self.sum(part, over, dtype)) for index, part in parts], dtype)
         totals = [self.sum(part, {**over, label: index.length}, dtype) for index, part in parts]
         return reduce(lambda a, b: self.add(a, b, dtype), totals)
 
@@ -97,29 +97,31 @@ class Selecting(Expressions):
             return super().fold(reducer, operands, over, dtype)
         label, parts = self._split(operands[0])
         if label not in over:
-            return self.join(label, [(index, self.fold(reducer, [part], over, dtype)) for index, part in parts], dtype)
+            return self.concatenate(
+                label, [(index, self.fold(reducer, [part], over, dtype)) for index, part in parts], dtype
+            )
         totals = [self.fold(reducer, [part], {**over, label: index.length}, dtype) for index, part in parts]
         return reduce(lambda a, b: self.function(reducer, (a, b), (dtype, dtype), dtype), totals)
 
     def intern(self, node: Node) -> Ref:
         ref = super().intern(node)
         if ref.node == len(self._heights):
-            self._heights.append(1 + max((self._heights[own.node] for own in node.operands), default=0))
+            self._heights.append(1 + max((self._heights[ref.node] for ref in node.operands), default=0))
             if self._seams and not node.summed and not self._is_small(ref.node):
-                below = ((own, self._seams.get(own.node, {})) for own in node.operands)
-                if seams := {own.labels[axis]: seam for own, found in below for axis, seam in found.items()}:
+                below = ((ref, self._seams.get(ref.node, {})) for ref in node.operands)
+                if seams := {ref.labels[axis]: seam for ref, found in below for axis, seam in found.items()}:
                     self._seams[ref.node] = seams
         return ref
 
-    def kept(self, name: str) -> list[Kept]:
+    def kept(self, name: str) -> list[KeptPositions]:
         described = self.layers.describe(name)
         if described.flat and described.filters:
             return [(described.axes, self._all_of(described.filters[0]))]
-        return [((n,), self._all_of(own).relabel([n])) for n, own in enumerate(described.filters) if own]
+        return [((n,), self._all_of(masks).relabel([n])) for n, masks in enumerate(described.filters) if masks]
 
     def masked(self, x: Ref, chosen: Ref, dtype: str) -> Ref:
-        """Zero where it is not chosen, even if it is NaN there. A mask of an axis goes below large algebra, which the
-        search could not look into otherwise."""
+        """The value with zero where it is not chosen, even if it is NaN there. A mask of an axis goes below large
+        algebra, which the search could not look into otherwise."""
 
         def where(pattern: Ref, value: Ref, dtype: str) -> Ref:
             return self.function("where", (pattern, value, self.const(0)), ("bool", dtype, dtype), dtype)
@@ -127,7 +129,7 @@ class Selecting(Expressions):
         def below(use: tuple[int, int]) -> list[tuple[int, int]]:
             node, axis = self.nodes[use[0]], use[1]
             is_open = node.is_algebraic and node.op != "copy" and not self._is_small(use[0])
-            return [(own.node, own.labels.index(axis)) for own in node.operands if is_open and axis in own.labels]
+            return [(ref.node, ref.labels.index(axis)) for ref in node.operands if is_open and axis in ref.labels]
 
         if len(chosen.labels) != 1 or chosen.labels[0] not in x.labels:
             return where(chosen, x, dtype)
@@ -135,9 +137,9 @@ class Selecting(Expressions):
         for at, axis in depth_first([top], below):
             node, pattern = self.nodes[at], Ref(chosen.node, (axis,))
             parts = [
-                made[own.node, own.labels.index(axis)].relabel(own.labels) if axis in own.labels
-                else self.mul(pattern, own) if node.op == "add" else own
-                for own in (node.operands if below((at, axis)) else ())
+                made[ref.node, ref.labels.index(axis)].relabel(ref.labels) if axis in ref.labels
+                else self.mul(pattern, ref) if node.op == "add" else ref
+                for ref in (node.operands if below((at, axis)) else ())
             ]  # fmt: skip
             whole = Ref(at, tuple(range(len(node.shape))))
             made[at, axis] = (
@@ -146,18 +148,19 @@ class Selecting(Expressions):
         return made[top].relabel(x.labels)
 
     def unflattened(self, x: Ref, label: int, sizes: Mapping[int, int]) -> Ref:
-        """With new labels of these sizes for one, row by row. Large values are made with them from the start."""
+        """The value with new labels of these sizes in the place of one, row by row. Large values are made with them
+        from the start."""
 
         def below(use: tuple[int, int]) -> list[tuple[int, int]]:
             node = self.nodes[use[0]]
             is_open = (node.operator.elementwise or node.op == "sum") and not self._is_small(use[0])
-            return [(own.node, own.labels.index(use[1])) for own in node.operands if is_open and use[1] in own.labels]
+            return [(ref.node, ref.labels.index(use[1])) for ref in node.operands if is_open and use[1] in ref.labels]
 
         def renamed(ref: Ref, labels: Sequence[int]) -> Ref:
-            return Ref(ref.node, tuple(own if own in sizes else labels[own] for own in ref.labels))
+            return Ref(ref.node, tuple(axis if axis in sizes else labels[axis] for axis in ref.labels))
 
         if len(sizes) == 1 or label not in x.labels:
-            return Ref(x.node, tuple(next(iter(sizes)) if own == label else own for own in x.labels))
+            return Ref(x.node, tuple(next(iter(sizes)) if axis == label else axis for axis in x.labels))
         flat = self.const(0)
         for new, size in sizes.items():
             flat = self.add(self.scale(size, flat, "int64"), self.positions(new, size), "int64")
@@ -166,8 +169,8 @@ class Selecting(Expressions):
             node, size = self.nodes[at], self.nodes[at].shape[axis]
             if below((at, axis)):
                 parts = (
-                    renamed(made[own.node, own.labels.index(axis)], own.labels) if axis in own.labels else own
-                    for own in node.operands
+                    renamed(made[ref.node, ref.labels.index(axis)], ref.labels) if axis in ref.labels else ref
+                    for ref in node.operands
                 )
                 made[at, axis] = self.like(node, list(parts))
             else:
@@ -193,7 +196,7 @@ class Selecting(Expressions):
     def _array(self, index: Index) -> IndexArray:
         return IndexArray(index, len(self.layers.describe(index.layer).chunks[0]) if index.layer else 0)
 
-    def _split(self, a: Ref) -> tuple[int, list[Part]]:
+    def _split(self, a: Ref) -> tuple[int, list[Segment]]:
         axis, seam = next(iter(self._seams[a.node].items()))
         label = a.labels[axis]
         self.skipped.append(a)
@@ -214,15 +217,19 @@ class Selecting(Expressions):
             return "multiply" if grows and others > _WIDE and not self._sparse[at] else "copy"
         if node.op == "table" and isinstance(node.attr, range):
             return "count"
-        if at in self._joins and (axis := self._joins[at][0]) in picked:
+        if at in self._concatenations and (axis := self._concatenations[at][0]) in picked:
             return "multiply" if picked[axis].layer else "rejoin"
-        if at in self._joins:
+        if at in self._concatenations:
             return "rejoin"
         if node.op == "lapack" and picked.keys() & {ref.labels[0] for ref in node.operands[2:]}:
             return "multiply"
         if node.op == "variable":  # whose derivative has to reach all of it
             return "multiply"
-        if not node.operands or picked.keys() & node.own or (node.op == "one_hot" and len(picked) == len(picks) - 1):
+        if (
+            not node.operands
+            or picked.keys() & node.new_labels
+            or (node.op == "one_hot" and len(picked) == len(picks) - 1)
+        ):
             return "multiply"
         shrinks = all(2 * index.length <= index.size for index in picked.values())
         return "push" if not self._is_small(at) or (shrinks and self._heights[at] <= _TALLEST) else "multiply"
@@ -239,7 +246,7 @@ class Selecting(Expressions):
         match self._way(request):
             case "push":
                 requests = (_request(ref, picks) for ref in node.operands)
-                return self.like(node, [self._taken[own].relabel(labels) for own, labels in requests])
+                return self.like(node, [self._taken[below].relabel(labels) for below, labels in requests])
             case "copy":
                 return self._copied(self._names[at], picks)
             case "count":
@@ -257,9 +264,9 @@ class Selecting(Expressions):
         for group in sorted({label for _, label in picks.values()}):
             tied = {axes[axis]: index for axis, (index, label) in picks.items() if label == group}
             derived, described, statistics = taken(name, *self._arrays[name][:2], tied)
-            self.derived |= {index_name(own): self._array(own) for own in tied.values()}
+            self.derived |= {index_name(index): self._array(index) for index in tied.values()}
             self.read(
-                name := name_of("take", *derived[:3], [own.token for own in tied.values()]),
+                name := name_of("take", *derived[:3], [index.token for index in tied.values()]),
                 described,
                 statistics,
                 derived,
@@ -267,19 +274,19 @@ class Selecting(Expressions):
         return self._arrays[name][2].relabel({axis: n for n, axis in enumerate(axes)})
 
     def _rejoined(self, at: int, picks: Mapping[int, Pick]) -> Ref:
-        (axis, parts), dtype = self._joins[at], self.nodes[at].dtype
+        (axis, parts), dtype = self._concatenations[at], self.nodes[at].dtype
         if axis not in picks:
-            return self.join(axis, [(index, self.take(ref, picks)) for index, ref in parts], dtype)
+            return self.concatenate(axis, [(index, self.take(ref, picks)) for index, ref in parts], dtype)
         (index, label), pieces = picks[axis], []
-        tied = {n: own for n, (own, group) in picks.items() if group == label and n != axis}
-        if any(own.layer for own in tied.values()):
+        tied = {n: other for n, (other, group) in picks.items() if group == label and n != axis}
+        if any(other.layer for other in tied.values()):
             return self._multiplied(Ref(at, tuple(range(len(self.shape(at))))), picks)
         for part, ref in parts:
             places, inside = overlap(index, part)
             if places.length:
-                own = {n: (within(other, places), label) for n, other in tied.items()} | {axis: (inside, label)}
-                pieces.append((places, self.take(ref, {**picks, **own})))
-        return self.join(label, pieces, dtype)
+                local_picks = {n: (within(other, places), label) for n, other in tied.items()} | {axis: (inside, label)}
+                pieces.append((places, self.take(ref, {**picks, **local_picks})))
+        return self.concatenate(label, pieces, dtype)
 
     def _multiplied(self, x: Ref, picks: Mapping[int, Pick]) -> Ref:
         """The longest axis first, so that tied points never meet all of it."""
@@ -295,7 +302,7 @@ class Selecting(Expressions):
         chosen, over = self._indicator(index, _FRESH, label), {_FRESH: index.length}
         if label not in part.labels:
             return self._product(self.sum(chosen, over, "int64"), part, ring, is_exact=True)
-        moved = Ref(part.node, tuple(_FRESH if own == label else own for own in part.labels))
+        moved = Ref(part.node, tuple(_FRESH if axis == label else axis for axis in part.labels))
         return Expressions.sum(self, self._product(chosen, moved, ring), over, ring)
 
     def _indicator(self, index: Index, along: int, label: int, few: bool = False) -> Ref:
@@ -305,8 +312,9 @@ class Selecting(Expressions):
         return self.function("equal", (values, self.positions(label, index.size)), ("int64",) * 2, "bool")
 
     def _product(self, chosen: Ref, x: Ref, ring: str, is_exact: bool = False) -> Ref:
-        """The search may look into a product, and not into a mask. That pays only if the result is too large to
-        store. And only an absent cell keeps inf and NaN out of a product."""
+        """The value at the chosen cells, as a product where that is allowed. The search may look into a product, and
+        not into a mask. That pays only if the result is too large to store. And only an absent cell keeps inf and NaN
+        out of a product."""
         sizes = self.sizes([chosen, x])
         kept = [size for label, size in sizes.items() if label not in x.labels or label not in chosen.labels]
         is_small = math.prod(kept) <= THIN * max(kept, default=1)
@@ -319,10 +327,10 @@ def _request(ref: Ref, picks: Mapping[int, Pick]) -> tuple[_Request, list[int]]:
     """The picks by the node's own axes, and the user's label for each axis of the result."""
     labels = [picks[label][1] if label in picks else label for label in ref.labels]
     picked = [picks[label][1] if label in picks else None for label in ref.labels]
-    own = (
+    by_axis = (
         (picks[label][0], picked.index(new))
         if new is not None and not (picks[label][0].takes_all and picked.count(new) == 1)
         else None
         for label, new in zip(ref.labels, picked, strict=True)
     )
-    return (ref.node, tuple(own)), labels
+    return (ref.node, tuple(by_axis)), labels

@@ -15,7 +15,7 @@ from ..ir.nodes import FLOAT, RECIPROCAL, Ref, Top
 from .contractions import product_of_blocks
 from .layers import Layers, MeaninglessError, Reading, UnsupportedError, arithmetic_dtype
 from .nans import nan_as_zero
-from .pushdown import Kept, Selecting
+from .pushdown import KeptPositions, Selecting
 from .roles import call_of, first_task
 
 
@@ -27,7 +27,7 @@ class _Reduction(NamedTuple):
     over: dict[int, int]
     source_dtype: str
     dtype: str
-    kept: Sequence[Kept] = ()  # the filters among the axes that it reduces
+    kept: Sequence[KeptPositions] = ()  # the filters among the axes that it reduces
 
     @property
     def cells(self) -> int:
@@ -63,7 +63,7 @@ def _total(e: Selecting, x: Ref, tree: _Reduction, ring: str = FLOAT) -> Ref:
 
 
 def _count(e: Selecting, tree: _Reduction) -> Ref:
-    """Of the cells that the filters leave."""
+    """The number of the cells that the filters leave."""
     sizes = {label: tree.over[label] for labels, _ in tree.kept for label in labels}
     counts = (e.sum(chosen, {label: sizes[label] for label in labels}, "int64") for labels, chosen in tree.kept)
     return reduce(lambda a, b: e.mul(a, b, "int64"), counts, e.const(tree.cells // math.prod(sizes.values())))
@@ -77,7 +77,7 @@ def _sum(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
 
 
 def _divided(e: Selecting, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) -> Ref:
-    """By the number of values that take part, or by NaN if `less` leaves none."""
+    """The total divided by the number of values that take part, or by NaN if `less` leaves none."""
     if tree.skips_nan:
         valid = e.function("logical_not", (e.function("isnan", (x,), (FLOAT,), "bool"),), ("bool",), "bool")
         count = e.add(_total(e, valid, tree), e.const(-Fraction(less)))
@@ -105,7 +105,7 @@ def _divided(e: Selecting, total: Ref, x: Ref, tree: _Reduction, less: Any = 0) 
 
 
 def _unless_none(e: Selecting, total: Ref, count: Ref) -> Ref:
-    """An absent total would absorb 1 / 0."""
+    """The total, or NaN if no value takes part. An absent total would absorb 1 / 0."""
     counts = e.function(
         "logical_or", (total, e.function("greater", (count, e.const(0)), (FLOAT,) * 2, "bool")), ("bool",) * 2, "bool"
     )
@@ -117,7 +117,7 @@ def _mean(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
 
 
 def _moment(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
-    """In two passes, so that nothing cancels."""
+    """A central moment, taken in two passes, so that nothing cancels."""
     ordered, e.ordered = e.ordered, False
     mean = _mean(e, x, tree)
     powers = e.power(e.add(x, e.scale(-1, mean)), tree.keywords.get("order", 2), FLOAT)
@@ -129,14 +129,15 @@ def _moment(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
 
 
 def _truth(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
-    """`any` and `all`, as counts."""
+    """Builds `any` and `all`, as counts."""
     count = _total(e, e.cast(x, tree.source_dtype, "bool"), tree, "int64")
     least = _count(e, tree) if tree.first is internal.all_ else e.const(1)
     return e.function("greater_equal", (count, least), ("int64",) * 2, "bool")
 
 
 def _fold(reducer: str, e: Selecting, x: Ref, tree: _Reduction) -> Ref:
-    """An extreme is one of the values as they are compared, so float32 is rounded first."""
+    """Builds a product or an extreme. An extreme is one of the values as they are compared, so float32 is rounded
+    first."""
     dtype = arithmetic_dtype(tree.dtype) or tree.dtype if reducer == "multiply" else tree.dtype
 
     def step(x: Ref, chosen: Ref | None, over: dict[int, int]) -> Ref:
@@ -177,7 +178,8 @@ def _best(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
 
 
 def _position(e: Selecting, x: Ref, tree: _Reduction) -> Ref:
-    """Over several axes, the best of each line along the last, then the best of those, and so on."""
+    """The position of an extreme. Over several axes, it is the best of each line along the last, then the best of
+    those, and so on."""
     largest, skips = _POSITIONS[tree.keywords["finder"]]
     position, inside = e.const(0), 1
     for axis, size in sorted(tree.over.items(), reverse=True):
@@ -277,7 +279,7 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
     reduction = _Reduction(first.func, keywords, over, given, described.dtype)
 
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
-        filters = [own for own in expressions.kept(source) if own[0][0] in over]
+        filters = [axis_filter for axis_filter in expressions.kept(source) if axis_filter[0][0] in over]
         result = tree.build(expressions, inner.build(expressions, refs), reduction._replace(kept=filters))
         return result.relabel({axis: n for n, axis in enumerate(kept)})
 
@@ -287,13 +289,14 @@ def read_reduction(layers: Layers, name: str) -> Reading | None:
 
 
 def is_ranking(layer: Any) -> bool:
-    """pydata/sparse has none, so whatever the operand, the chunks are NumPy's."""
+    """Whether the layer ends a ranking, or a search for a position. pydata/sparse has none, so whatever the operand,
+    the chunks are NumPy's."""
     last = None if isinstance(layer, Blockwise) else _step(call_of(first_task(layer))[0])
     return last is not None and last.func in _TREES and _TREES[last.func].build in (_best, _position)
 
 
 def _check(tree: _Tree, keywords: dict[str, Any], given: str, dtype: str) -> None:
-    """That Dask's own steps cast as we do."""
+    """Raises unless Dask's own steps cast as we do."""
     if tree.build in (_mean, _moment):
         fits = "float" in dtype and keywords.get("order", 2) in range(2, _HIGHEST_MOMENT + 1)
     elif tree.build in (_best, _position):
@@ -305,9 +308,9 @@ def _check(tree: _Tree, keywords: dict[str, Any], given: str, dtype: str) -> Non
 
 
 def _step(function: Any) -> partial | None:
-    """The partial that a level of a reduction tree applies, after joining its blocks if it does."""
-    joined = getattr(function, "first", None)
-    if isinstance(joined, partial) and joined.func is internal.concatenate2 and len(function.funcs) == 1:
+    """The partial that a level of a reduction tree applies, after concatenating its blocks if it does."""
+    first_step = getattr(function, "first", None)
+    if isinstance(first_step, partial) and first_step.func is internal.concatenate2 and len(function.funcs) == 1:
         function = function.funcs[0]
     step = function if isinstance(function, partial) else partial(function) if callable(function) else None
     finds = step is not None and step.func in (

@@ -60,7 +60,7 @@ def first_task(layer: Any) -> Any:
 
 
 def last_step(function: Any) -> Any:
-    """Of a composition, such as "join the blocks, then reduce them"."""
+    """The last function of a composition, such as "concatenate the blocks, then reduce them"."""
     return function.funcs[-1] if hasattr(function, "first") and getattr(function, "funcs", None) else function
 
 
@@ -72,5 +72,5 @@ def module_of(function: Any) -> str:
 
 
 def is_stock(function: Any) -> bool:
-    """Is it NumPy's or Dask's own, and not a user's?"""
+    """Whether the function is NumPy's or Dask's own, and not a user's."""
     return module_of(function).partition(".")[0] in ("numpy", "dask", "_operator")

@@ -22,18 +22,18 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
     if not isinstance(layer, MaterializedLayer) or not layers.dependencies[name]:
         return None
     described, follower = layers.describe(name), Follower(layer.mapping, lambda source: layers.describe(source).chunks)
-    grid = itertools.product(*(range(len(own)) for own in described.chunks))
+    grid = itertools.product(*(range(len(sizes)) for sizes in described.chunks))
     blocks = {index: follower.cells(layer.mapping.get((name, *index))) for index in grid}
     axis, runs = _runs(blocks)
     pieces = []
     for run in runs:
-        own = {
+        run_blocks = {
             (*at[:axis], at[axis] - run.start, *at[axis + 1 :]): blocks[at] for at in blocks if run and at[axis] in run
         }
         chunks = [
             sizes[run.start : run.stop] if run and n == axis else sizes for n, sizes in enumerate(described.chunks)
         ]
-        pieces.append(whole(own or blocks, chunks))
+        pieces.append(whole(run_blocks or blocks, chunks))
     if any(layers.describe(cells.source).dtype != described.dtype for cells in pieces):
         raise UnsupportedError("it declares another dtype than its input has")
 
@@ -45,22 +45,22 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
             return values[0]
         edges = [0, *itertools.accumulate(described.chunks[axis])]
         places = (literal(range(edges[run.start], edges[run.stop]), edges[-1]) for run in runs)
-        return expressions.join(axis, list(zip(places, values, strict=True)), described.dtype)
+        return expressions.concatenate(axis, list(zip(places, values, strict=True)), described.dtype)
 
     sources = tuple(cells.source for cells in pieces)
     # Dask's own `vindex` raises on sparse chunks.
     gathers = name.startswith("vindex-") and is_sparse_type(stock_chunk_type(layers, sources[0]))
-    moves = "joins" if len(pieces) > 1 else "gathers" if gathers else "takes"
+    moves = "concatenates" if len(pieces) > 1 else "gathers" if gathers else "takes"
     return Reading(sources, build, typed_by_dask=True, moves=moves, hides=hides)
 
 
 def _keeps_filters(result: Described, source: Described, cells: Cells) -> bool:
-    """Is each filtered axis taken whole?"""
+    """Whether each filtered axis is taken whole."""
     taken = {
         axis: result.line(n)
         for n, line in enumerate(cells.lines)
-        for axis, own in line.items()
-        if len(line) == 1 and isinstance(own, range) and own == range(source.shape[axis])
+        for axis, indices in line.items()
+        if len(line) == 1 and isinstance(indices, range) and indices == range(source.shape[axis])
     }
     filtered = [axis for axis, masks in enumerate(source.filters) if masks]
     is_whole = all(taken.get(axis) == source.line(axis) for axis in filtered)
@@ -68,7 +68,7 @@ def _keeps_filters(result: Described, source: Described, cells: Cells) -> bool:
 
 
 def _runs(blocks: Mapping[tuple[int, ...], Cells]) -> tuple[int, list[range]]:
-    """The axis along which arrays are joined, and the blocks of each. For one array, that is an empty range."""
+    """The axis along which arrays are concatenated, and the blocks of each. For one array, that is an empty range."""
     first = next(iter(blocks.values())).source
     if (other := next((index for index, cells in blocks.items() if cells.source != first), None)) is None:
         return 0, [range(0)]
@@ -80,16 +80,16 @@ def _runs(blocks: Mapping[tuple[int, ...], Cells]) -> tuple[int, list[range]]:
 
 def _select(expressions: Selecting, ref: Ref, cells: Cells) -> Ref:
     shape = expressions.layers.describe(cells.source).shape
-    lines = [*enumerate(cells.lines), *((_DROPPED + axis, {axis: own}) for axis, own in cells.fixed.items())]
-    picks = {axis: (literal(own, shape[axis]), label) for label, line in lines for axis, own in line.items()}
+    lines = [*enumerate(cells.lines), *((_DROPPED + axis, {axis: indices}) for axis, indices in cells.fixed.items())]
+    picks = {axis: (literal(indices, shape[axis]), label) for label, line in lines for axis, indices in line.items()}
     expressions.skipped.append(ref)
     return expressions.take(ref, picks)
 
 
 def read_gather(layers: Layers, name: str) -> Reading | None:
-    """Indexing by a Dask array of integers. Its last layer picks among what each chunk offered."""
+    """Recognises indexing by a Dask array of integers. Its last layer picks among what each chunk offered."""
     layer = layers.layers[name]
-    if not any(own is internal.gather_aggregate for own in (layer.task.func, *getattr(layer.task.func, "args", ()))):
+    if not any(func is internal.gather_aggregate for func in (layer.task.func, *getattr(layer.task.func, "args", ()))):
         return None
     (index, _), (offers, _) = arguments(layer)
     source, axis = arguments(layers.layers[offers])[0][0], layer.task.kwargs["axis"]

@@ -16,13 +16,15 @@ from ..compat.dask_internals import argtopk_aggregate, chunk_einsum, declaration
 from .roles import call_of, first_task, last_step, module_of, operands, role_of
 
 Sizes = tuple[int, ...] | None  # of the chunks along an axis; None if they are not known
-Axis = tuple[str, int]  # a layer, and one of its array's axes
+LayerAxis = tuple[str, int]  # a layer, and one of its array's axes
 
 
-def corrected_chunks(layers: Mapping[str, Any]) -> dict[Axis, Sizes]:
+def corrected_chunks(layers: Mapping[str, Any]) -> dict[LayerAxis, Sizes]:
     """The axes whose declared chunks are wrong or cannot be relied on."""
-    corrected: dict[Axis, Sizes] = {axis: None for name, layer in layers.items() for axis in _doubtful(name, layer)}
-    witnessed: set[Axis] = set()
+    corrected: dict[LayerAxis, Sizes] = {
+        axis: None for name, layer in layers.items() for axis in _doubtful(name, layer)
+    }
+    witnessed: set[LayerAxis] = set()
     witnesses = [(name, layer) for name, layer in layers.items() if role_of(layer)]
     declared = {
         (name, axis): sizes
@@ -31,7 +33,7 @@ def corrected_chunks(layers: Mapping[str, Any]) -> dict[Axis, Sizes]:
         if not math.isnan(sum(sizes))
     }
 
-    def claim(axis: Axis) -> Sizes:
+    def claim(axis: LayerAxis) -> Sizes:
         return corrected[axis] if axis in corrected else declared.get(axis)
 
     while True:
@@ -40,7 +42,7 @@ def corrected_chunks(layers: Mapping[str, Any]) -> dict[Axis, Sizes]:
             for index, axes in _axes_by_index(layer).items():
                 made = claim((name, layer.output_indices.index(index))) if index in layer.output_indices else None
                 claims = [claim(axis) for axis in axes]
-                if all(own == made for own in claims):
+                if all(claimed == made for claimed in claims):
                     continue
                 for axis, sizes in _testimony(layer, made, dict(zip(axes, claims, strict=True))):
                     if sizes is None:
@@ -52,7 +54,7 @@ def corrected_chunks(layers: Mapping[str, Any]) -> dict[Axis, Sizes]:
             return corrected | dict.fromkeys(disputed)
 
 
-def _doubtful(name: str, layer: Any) -> Iterator[Axis]:
+def _doubtful(name: str, layer: Any) -> Iterator[LayerAxis]:
     """The axes that Dask resizes as soon as it has declared them."""
     if isinstance(layer, Blockwise):
         if layer.task.func is getitem_variadic:
@@ -86,15 +88,15 @@ def ranked_as(
     return chunks, np.dtype(np.intp), "numpy.ndarray"
 
 
-def _axes_by_index(layer: Blockwise) -> dict[Any, list[Axis]]:
-    axes: dict[Any, list[Axis]] = {}
+def _axes_by_index(layer: Blockwise) -> dict[Any, list[LayerAxis]]:
+    axes: dict[Any, list[LayerAxis]] = {}
     for name, indices in dict.fromkeys(operands(layer)):
         for axis, index in enumerate(indices):
             axes.setdefault(index, []).append((name, axis))
     return axes
 
 
-def _testimony(layer: Blockwise, made: Sizes, claims: dict[Axis, Sizes]) -> Iterator[tuple[Axis, Sizes]]:
+def _testimony(layer: Blockwise, made: Sizes, claims: dict[LayerAxis, Sizes]) -> Iterator[tuple[LayerAxis, Sizes]]:
     """The axes that share one index and must have other sizes than they claim. `made` is the result's."""
     role = role_of(layer)
     if role == "transpose" and layer.output_indices == layer.indices[0][1]:  # only within blocks

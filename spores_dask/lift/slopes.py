@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from ..ir.nodes import Node, Ref
-from .formulas import Term
+from .formulas import Formula
 from .layers import THIN, depth_first
 from .pushdown import Selecting
 
@@ -34,7 +34,7 @@ def unscaled(e: Selecting, ref: Ref) -> tuple[int, float]:
     return at, float(factor) * inner
 
 
-def is_finite(e: Selecting, term: Term) -> bool:
+def is_finite(e: Selecting, term: Formula) -> bool:
     """Whether the term is finite whatever the inputs hold."""
 
     def depends_on(node: Node) -> Sequence[Ref] | None:
@@ -72,7 +72,8 @@ def is_never_negative(e: Selecting, ref: Ref) -> bool:
 def _holds(
     e: Selecting, top: Ref, of_constant: Callable[[float], bool], depends_on: Callable[[Node], Sequence[Ref] | None]
 ) -> bool:
-    """`depends_on` gives the operands from which a node takes the property, or None if it may lack it anyway."""
+    """Whether a value has a property. `depends_on` gives the operands from which a node takes the property, or None if
+    it may lack it anyway."""
     pending, seen = [top], {top.node}
     while pending:
         ref = pending.pop()
@@ -87,16 +88,17 @@ def _holds(
     return True
 
 
-def absorbing(term: Term) -> Term:
+def absorbing(term: Formula) -> Formula:
     """The same value, whose zeros win in any product. The search cannot look into it."""
     e, rest = term.e, term.rest
     if rest is None or e.constant(rest) or name_of(e.nodes[rest.node]) == "absorbing":
         return term
-    return Term(e, Term(e, rest).call("absorbing").rest, term.factor)
+    return Formula(e, Formula(e, rest).call("absorbing").rest, term.factor)
 
 
-def absorbing_by_parts(term: Term, written: Collection[int]) -> Term:
-    """As `absorbing`, but large algebra stays algebra, which may have to be multiplied out: its operands absorb.
+def absorbing_by_parts(term: Formula, written: Collection[int]) -> Formula:
+    """The term as `absorbing` makes it, except that large algebra stays algebra, which may have to be multiplied out:
+    its operands absorb.
 
     The large algebra and the inputs among the `written` nodes stay as they are, so that the loss still shares them.
     """
@@ -120,26 +122,28 @@ def absorbing_by_parts(term: Term, written: Collection[int]) -> Term:
         elif is_large_algebra(at) or node.op == "variable" or not node.operands:
             made[at] = whole
         else:
-            made[at] = absorbing(Term(e, whole)).ref
-    return Term(e, term.rest.on(made), term.factor)
+            made[at] = absorbing(Formula(e, whole)).ref
+    return Formula(e, term.rest.on(made), term.factor)
 
 
-def times_sign(term: Term, sign: Ref) -> Term:
+def times_sign(term: Formula, sign: Ref) -> Formula:
     """The product, in which the sign's square is 1 even at 0. So a smooth function of `abs(x)` keeps its curvature."""
     e = term.e
 
     @cache
-    def cancelled(ref: Ref, depth: int) -> Term | None:
+    def cancelled(ref: Ref, depth: int) -> Formula | None:
         """The product, or None if the sign is a factor of no part."""
         if ref == sign:
-            return Term(e, None)
+            return Formula(e, None)
         node = e.nodes[ref.node]
         if not depth or not node.operator.elementwise:
             return None
         operands = [operand.relabel(ref.labels) for operand in node.operands]
         if node.op == "add":
             parts = [cancelled(operand, depth - 1) for operand in operands]
-            a, b = (part or Term(e, operand) * Term(e, sign) for part, operand in zip(parts, operands, strict=True))
+            a, b = (
+                part or Formula(e, operand) * Formula(e, sign) for part, operand in zip(parts, operands, strict=True)
+            )
             return a + b if any(parts) else None
         linear = {"mul": (0, 1), "scale": (0,), "absorbing": (0,), "unless_absorbed": (1,), "mask": (1,)}
         is_mask = name_of(node) == "where" and e.constant(operands[2]) == 0
@@ -147,9 +151,9 @@ def times_sign(term: Term, sign: Ref) -> Term:
             if part := cancelled(operands[n], depth - 1):
                 operands[n] = part.ref
                 if node.op == "map":
-                    return Term(e, e.function(node.attr.name, operands, node.attr.dtypes, node.dtype))
-                return Term(e, e.like(node, operands))
+                    return Formula(e, e.function(node.attr.name, operands, node.attr.dtypes, node.dtype))
+                return Formula(e, e.like(node, operands))
         return None
 
     found = term.rest and cancelled(term.rest, _DEEPEST)
-    return found * term.factor if found else term * Term(e, sign)
+    return found * term.factor if found else term * Formula(e, sign)

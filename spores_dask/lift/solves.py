@@ -16,7 +16,8 @@ _STACKED = {id(np.linalg.solve): "solve", id(np.linalg.inv): "inv", id(np.linalg
 
 
 def read_solve(layers: Layers, name: str) -> Reading | None:
-    """Dask solves by two substitutions. Its `lu` pivots within blocks only, so it is passed over."""
+    """Recognises a solve or a Cholesky factor. Dask solves by two substitutions. Its `lu` pivots within blocks only, so
+    it is passed over."""
     if name.startswith("cholesky-"):
         reading = _reading(layers, name, "cholesky", (layers.only_dependency(name),))
         axes = (1, 0) if name.startswith("cholesky-upper-") else (0, 1)
@@ -32,7 +33,7 @@ def read_solve(layers: Layers, name: str) -> Reading | None:
 
 
 def read_stacked(layers: Layers, name: str) -> Reading | None:
-    """NumPy's own function on blocks that hold whole matrices."""
+    """Recognises NumPy's own function on blocks that hold whole matrices."""
     layer = layers.layers[name]
     if (routine := _STACKED.get(id(layer.task.func))) is None or layer.task.kwargs:
         return None
@@ -42,7 +43,7 @@ def read_stacked(layers: Layers, name: str) -> Reading | None:
     for n, (arg, indices) in enumerate(args):
         chunks = layers.describe(arg).chunks
         lined_up = indices == tuple(layer.output_indices[-len(chunks) :]) and all(
-            own in ((1,), made) for own, made in zip(chunks[-3::-1], result.chunks[-3::-1], strict=False)
+            sizes in ((1,), made) for sizes, made in zip(chunks[-3::-1], result.chunks[-3::-1], strict=False)
         )
         is_last = n == len(args) - 1
         if not lined_up or max(map(len, chunks[-2:])) > 1 or (is_last and chunks[-2:] != result.chunks[-2:]):
@@ -63,18 +64,18 @@ def _substitution(layers: Layers, name: str) -> tuple[str, str, str] | None:
 
 
 def _unpermuted(layers: Layers, name: str, permutation: str) -> str | None:
-    """b, of `p.T.dot(b)`."""
+    """The name of b in `p.T.dot(b)`."""
     layer = layers.layers[(reduced(layers, name) or (name,))[0]]
     if not isinstance(layer, Blockwise) or not layer.output.startswith("tensordot-"):
         return None
     (left, rows), (right, columns) = arguments(layer)
     left = layers.unchunked(left)
-    is_turned = left.startswith("transpose-") and layers.dependencies[left] == {permutation}
-    return right if is_turned and rows and columns and rows[1] == columns[0] else None
+    is_transposed = left.startswith("transpose-") and layers.dependencies[left] == {permutation}
+    return right if is_transposed and rows and columns and rows[1] == columns[0] else None
 
 
 def _reading(layers: Layers, name: str, routine: str, inputs: tuple[str, ...]) -> Reading:
-    shape, (matrix, *sides) = layers.describe(name).shape, (layers.describe(own).shape for own in inputs)
+    shape, (matrix, *sides) = layers.describe(name).shape, (layers.describe(source).shape for source in inputs)
     size, rank = matrix[-1], len(shape)
     if not 1 < size == matrix[-2] <= LARGEST or "float" not in layers.describe(name).dtype:
         raise UnsupportedError(f"it is not a square matrix of floats, with 2 to {LARGEST:,} rows")

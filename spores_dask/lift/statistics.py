@@ -38,12 +38,12 @@ def statistics(layers: Layers, name: str, facts: Facts | None = None) -> Input:
     described = layers.describe(name)
     if (known := _measure(layers, name)) is not None:
         return known
-    if not (described.sparse or _joins_sparse(layers, name)):
+    if not (described.sparse or _concatenates_sparse(layers, name)):
         return _summary(described, None, "lazy")
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
     counts = [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) if density is None else density * n for n in sizes]
-    fill = facts.fill_value(layers, name) if facts else None
+    fill = facts.pydata_fill_value(layers, name) if facts else None
     leaf = _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name) if fill is None else fill)
     return leaf if (whole := sliced_array(layers, name)) is None else with_non_finite(leaf, [whole])
 
@@ -62,8 +62,9 @@ def with_non_finite(leaf: Input, chunks: Sequence[Any]) -> Input:
     )
 
 
-def _joins_sparse(layers: Layers, name: str) -> bool:
-    """Dask declares NumPy's chunks when it concatenates SciPy's, for one."""
+def _concatenates_sparse(layers: Layers, name: str) -> bool:
+    """Whether the layer concatenates sparse chunks. Dask declares NumPy's chunks when it concatenates SciPy's, for
+    one."""
     is_matrix = len(layers.describe(name).axes) > 1 and bool(layers.dependencies[name])
     return is_matrix and is_sparse_type(stock_chunk_type(layers, name))
 
@@ -116,7 +117,8 @@ def _ask_cluster(futures: list[Any], described: Described) -> Input | None:
 def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
     # A local function is pickled by value, so it also runs on a worker that lacks this package.
     def survey(chunk: Any) -> tuple[int, bool, Any]:
-        """Its stored entries, whether some row or column may have no absent cell, and its fill value."""
+        """A chunk's number of stored entries, whether some row or column may have no absent cell, and its fill
+        value."""
         count, fill = int(getattr(chunk, "nnz", chunk.size)), getattr(chunk, "fill_value", 0)
         if not isinstance(coords := getattr(chunk, "coords", None), np.ndarray):
             return count, True, fill
@@ -127,7 +129,7 @@ def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
 
 
 def _inherited_density(layers: Layers, name: str) -> float | None:
-    """That of the nearest sparse array in memory that the leaf is made from."""
+    """The density of the nearest sparse array in memory that the leaf is made from."""
     nearby = [name]
     for ancestor in itertools.islice(nearby, _ANCESTORS):
         nearby += [n for n in sorted(layers.dependencies.get(ancestor, ())) if n not in nearby]
@@ -142,17 +144,17 @@ def _inherited_density(layers: Layers, name: str) -> float | None:
     return None
 
 
-def _surveyed(described: Described, surveys: list[tuple[int, bool, Any]], home: str) -> Input:
+def _surveyed(described: Described, surveys: list[tuple[int, bool, Any]], placement: str) -> Input:
     counts, full, fills = zip(*surveys, strict=True)
-    return _filled(_summary(described, counts, home), fills[0])._replace(has_full_lines=any(full))
+    return _filled(_summary(described, counts, placement), fills[0])._replace(has_full_lines=any(full))
 
 
 def _filled(leaf: Input, fill: Any) -> Input:
-    """A vector is stored densely anyway."""
+    """The input with its fill value noted. A vector is stored densely anyway."""
     return leaf._replace(fill=np.array(fill).astype(leaf.dtype).tobytes()) if fill != 0 and len(leaf.axes) > 1 else leaf
 
 
-def _summary(described: Described, counts: Any, home: str) -> Input:
+def _summary(described: Described, counts: Any, placement: str) -> Input:
     chunks = tuple(tuple(map(int, described.chunks[axis])) for axis in described.axes)
     return Input(
         chunks,
@@ -160,5 +162,5 @@ def _summary(described: Described, counts: Any, home: str) -> Input:
         len(described.shape),
         described.dtype,
         None if counts is None else rounded(counts),
-        home,
+        placement,
     )

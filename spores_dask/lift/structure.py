@@ -66,7 +66,7 @@ def constant_of(layer: Any) -> Any:
 
 
 def read_unit_axes(layers: Layers, name: str) -> Reading | None:
-    """Indexing or reshaping that only adds or drops axes of length 1."""
+    """Recognises indexing or reshaping that only adds or drops axes of length 1."""
     function, _ = layers.first_call(name)
     if function is M.reshape:
         return _same_values(layers, name)
@@ -87,9 +87,9 @@ def read_unit_axes(layers: Layers, name: str) -> Reading | None:
 
 
 def takes_all(index: Any) -> bool:
-    """Given that no long axis is lost."""
+    """Whether the index takes every cell, given that no long axis is lost."""
     return isinstance(index, tuple) and all(
-        own is None or (isinstance(own, slice | int) and own in (_ALL, 0)) for own in index
+        part is None or (isinstance(part, slice | int) and part in (_ALL, 0)) for part in index
     )
 
 
@@ -119,7 +119,7 @@ def read_broadcast(layers: Layers, name: str) -> Reading | None:
 
 
 def is_diagonal(layers: Layers, name: str) -> bool:
-    """Is it a matrix that `diag` made of a vector?"""
+    """Whether the array is a matrix that `diag` made of a vector."""
     if layers.first_call(name)[0] is not np.diag or len(layers.dependencies[name]) != 1:
         return False
     vector = layers.describe(layers.only_dependency(name)).shape
@@ -127,7 +127,7 @@ def is_diagonal(layers: Layers, name: str) -> bool:
 
 
 def read_diagonal(layers: Layers, name: str) -> Reading | None:
-    """`eye`, and `diag` and `diagonal` in both directions, for the main diagonal of a square."""
+    """Recognises `eye`, and `diag` and `diagonal` in both directions, for the main diagonal of a square."""
     function, args = layers.first_call(name)
     if not any(function is known for known in (np.eye, np.diag, np.diagonal)):
         return None
@@ -156,7 +156,7 @@ def read_diagonal(layers: Layers, name: str) -> Reading | None:
 
 
 def read_range(layers: Layers, name: str) -> Reading | None:
-    """`arange` of integers."""
+    """Recognises `arange` of integers."""
     function, args = layers.first_call(name)
     if getattr(function, "func", None) is not arange:
         return None

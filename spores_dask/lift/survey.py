@@ -58,7 +58,8 @@ _FUSABLE_ANNOTATIONS = ("priority", "retries", "resources", "span")
 
 
 def _check_annotations(annotations: dict[str, Any]) -> None:
-    """A fused task can take the greatest priority, retries and resources of its parts, and no more."""
+    """Raises if an annotation cannot pass to a fused task. A fused task can take the greatest priority, retries and
+    resources of its parts, and no more."""
     for key, value in annotations.items():
         if key not in _FUSABLE_ANNOTATIONS or callable(value):
             raise UnsupportedError(f"its annotation {key!r} belongs to its own tasks")
@@ -147,7 +148,7 @@ class Survey(Layers):
             if self._unknowns and is_stale:
                 self._unknowns.assume()
                 self.readings, self.reasons = {}, {}
-            self.readings = {name: own for name, own in self.readings.items() if name not in self._left}
+            self.readings = {name: reading for name, reading in self.readings.items() if name not in self._left}
             self.order = depth_first(self.names, self._read)
             if self._unknowns and self._unknowns.revise(self.order, self.readings, self.wanted()):
                 is_stale = True

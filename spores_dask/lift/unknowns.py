@@ -40,28 +40,30 @@ class Unknowns:
             self._plain |= unread
             return True
         if self._sized is None and layers.unread:
-            read = sorted(layers.unread.intersection(own for reading in readings.values() for own in reading.inputs))
-            grows = any(self._grows(name, own) for name, own in readings.items() if name in layers.assumed)
+            read = sorted(layers.unread.intersection(name for reading in readings.values() for name in reading.inputs))
+            grows = any(self._grows(name, reading) for name, reading in readings.items() if name in layers.assumed)
             self._sized = self.facts.chunks(layers, read) if grows else {}
             return True
         return any(self._avoids(name, readings) for name in visited if name in wanted and layers.is_hidden(name))
 
     def _grows(self, name: str, reading: Reading) -> bool:
-        """Into something large. Otherwise Dask does well enough without reading the data twice."""
-        own, sources = self.layers.describe(name), map(self.layers.describe, reading.inputs)
-        return not own.is_thin and any(math.prod(source.shape) < math.prod(own.shape) for source in sources)
+        """Whether the layer grows its inputs into something large. Otherwise Dask does well enough without reading the
+        data twice."""
+        result, sources = self.layers.describe(name), map(self.layers.describe, reading.inputs)
+        return not result.is_thin and any(math.prod(source.shape) < math.prod(result.shape) for source in sources)
 
     def _avoids(self, name: str, readings: Mapping[str, Reading]) -> bool:
-        """Is there a better way to make a hidden array than by filtering its nominal one? If so, takes it."""
+        """Takes a better way to make a hidden array than by filtering its nominal one, and says whether there is
+        one."""
         layers, described = self.layers, self.layers.describe(name)
         source = readings[name].inputs[0]
         is_idle = filter_of(layers, name) and not (source in readings and readings[source].inputs)
         if has_sparse_mask(layers, name) or (described.filters and described.is_thin and not is_idle):
             return False
         masks = [] if described.flat or is_idle else sorted(set[str]().union(*described.filters))
-        found = {own: self.facts.values(layers, own) for own in masks if not layers.is_hidden(own)}
+        found = {mask: self.facts.values(layers, mask) for mask in masks if not layers.is_hidden(mask)}
         if found and all(values is not None and values.sum() > 1 for values in found.values()):
-            layers.counted |= {own: values for own, values in found.items() if values is not None}
+            layers.counted |= {mask: values for mask, values in found.items() if values is not None}
         else:
-            self._plain.update(depth_first([name], lambda own: list(filter(layers.is_hidden, readings[own].inputs))))
+            self._plain.update(depth_first([name], lambda user: list(filter(layers.is_hidden, readings[user].inputs))))
         return True

@@ -40,13 +40,14 @@ _SAME = 1e-6, 1e-10  # of an array's own magnitude, and of the largest's: anothe
 class Saved(NamedTuple):
     iteration: int
     state: list[Any]
-    witness: list[list[float]]  # of the state that follows it, which only the same step and data give again
+    sketch: list[list[float]]  # of the state that follows it, which only the same step and data give again
     notes: dict[str, Any]
     is_certain: bool = True  # does its file show that it is this loop's? If not, the loop has to reach it again.
 
 
-def witness(arrays: Sequence[Any]) -> list[list[float]]:
-    """For each array, the sum of its magnitudes, and a sum that depends on where each value lies."""
+def sketch(arrays: Sequence[Any]) -> list[list[float]]:
+    """A sketch of each array, to compare within rounding: the sum of its magnitudes, and a sum that depends on where
+    each value lies."""
     sums = []
     for array in map(asarray, arrays):
         values = abs(array) if array.dtype.kind == "c" else array.astype(float)
@@ -54,7 +55,7 @@ def witness(arrays: Sequence[Any]) -> list[list[float]]:
         for sizes in values.chunks[::-1]:
             weighted = (weighted * da.cos(da.arange(sum(sizes), chunks=(sizes,)))).sum(axis=-1)
         sums.append([abs(values).sum(), weighted])
-    return [list(map(float, own)) for own in compute(sums)[0]]
+    return [list(map(float, totals)) for totals in compute(sums)[0]]
 
 
 def is_same(expected: list[list[float]], found: list[list[float]]) -> bool:
@@ -95,7 +96,7 @@ class Checkpoint:
             else:
                 arrays[f"{n}"] = array
         header = {"format": FORMAT, "version": VERSION, "id": uuid.uuid4().hex, "shapes": shapes}
-        header |= {"iteration": saved.iteration, "witness": saved.witness, "notes": saved.notes}
+        header |= {"iteration": saved.iteration, "witness": saved.sketch, "notes": saved.notes}
         header |= {"settings": self.settings, "contents": self.contents, "step": self.step}
         if (old := _header_of(self.path)) and old["id"] != self._id and not self._is_ours(old):
             raise self.foreign(self._difference(old) or "its step is another")
@@ -123,7 +124,7 @@ class Checkpoint:
         return saved._replace(state=state, is_certain=is_certain)
 
     def is_as_left(self) -> bool:
-        """Is the file the one that this loop last wrote or read? The same loop may run twice at once."""
+        """Whether the file is the one that this loop last wrote or read. The same loop may run twice at once."""
         header = _header_of(self.path)
         return header is not None and header["id"] == self._id
 
@@ -141,7 +142,7 @@ class Checkpoint:
         return (header["contents"], header["step"]) == (self.contents, self.step) and not self._difference(header)
 
     def check(self, saved: Saved, found: list[list[float]]) -> None:
-        if not is_same(saved.witness, found):
+        if not is_same(saved.sketch, found):
             raise self.foreign(
                 "its next state does not come out the same, so the data, the step or a random draw in it differs"
             )

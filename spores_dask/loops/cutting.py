@@ -1,4 +1,4 @@
-"""Chooses how a loop's tasks cut its long axes, and brings arrays into those cuts."""
+"""Chooses how a loop's tasks shard its long axes, and reshards arrays to match."""
 
 import bisect
 import copy
@@ -17,12 +17,12 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from ..api.enabled import suspended
-from ..cluster.placement import Homes, Place, is_data, of_layer, pinned
+from ..cluster.placement import Addresses, Place, is_data, of_layer, pinned
 from ..compat.dask_internals import declaration, meta_of
 from ..cost.machine import Machine
 from ..io.metas import empty_meta
 from ..ir.inputs import Chunks, Input, rounded
-from ..ir.loops import Axis, Edges, Loop, sizes
+from ..ir.loops import Edges, Loop, ShardedAxis, sizes
 from ..runtime import keeping, selection
 from ..runtime.boxes import chunk_boxes
 from ..runtime.task import Portable
@@ -38,13 +38,14 @@ _CHUNKS_PER_THREAD = 8  # of a transposed copy in one process, which show the pl
 
 
 class Sample(NamedTuple):
-    """Of a sparse matrix: the sorted rows and the sorted columns of some entries, and how many each stands for."""
+    """A sample of a sparse matrix: the sorted rows and the sorted columns of some entries, and how many each stands
+    for."""
 
     positions: np.ndarray
     weight: float
 
     def edges(self, axis: int, length: int, count: int, near: Sequence[int] = ()) -> Edges:
-        """Of pieces with equal work."""
+        """The edges of pieces with equal work."""
         points = np.unique([0, *self.positions[axis], *near, length])
         work = self.before(axis, points) + _LINE_ENTRIES * points
         wanted = np.linspace(0, work[-1], count + 1)
@@ -70,17 +71,18 @@ def sample_of(matrix: Array, entries: int, machine: Machine) -> Sample:
     return Sample(np.sort(np.concatenate(found, axis=1), axis=1), step)
 
 
-def choose_axes(anchor: Input, sample: Sample, kept: Sequence[Input], machine: Machine) -> tuple[Axis, ...]:
-    """The `anchor` is the largest array. In one process nothing has to move, so any cut will do."""
+def choose_axes(anchor: Input, sample: Sample, kept: Sequence[Input], machine: Machine) -> tuple[ShardedAxis, ...]:
+    """Chooses how a loop shards its axes. The `anchor` is the largest array. In one process nothing has to move, so any
+    sharding will do."""
     if not (machine.is_cluster and anchor.shape):
         return ()
     lengths = dict(enumerate(anchor.shape[:2])) if sample.weight else {int(np.argmax(anchor.shape)): max(anchor.shape)}
-    axes: dict[int, Axis] = {}
+    axes: dict[int, ShardedAxis] = {}
     for axis, length in sorted(lengths.items(), key=lambda pair: -pair[1]):
         cells = sum(leaf.stored * (1 + leaf.sparse) for leaf in kept if length in leaf.shape)
         near = list(itertools.accumulate(anchor.chunks[axis]))[:-1]
         edges = sample.edges(min(axis, 1), length, task_count(cells, machine), near)
-        axes.setdefault(length, Axis(edges, _SHORT_CELLS * bool(axes)))
+        axes.setdefault(length, ShardedAxis(edges, _SHORT_CELLS * bool(axes)))
     return tuple(axes.values())
 
 
@@ -92,41 +94,43 @@ def task_count(cells: float, machine: Machine) -> int:
 
 
 def beside_tasks(leaf: Input, loop: Loop, machine: Machine, keeps_chunks: bool) -> Input:
-    """As the loop will hold it. With `keeps_chunks`, chunks are only split, and never joined, which would copy them."""
+    """An input as the loop will hold it. With `keeps_chunks`, chunks are only split, and never joined, which would copy
+    them."""
     chunks = loop.chunks(leaf.shape, leaf.sparse)
     if not keeps_chunks:
         entries = None if leaf.entries is None else rounded([leaf.stored / len(chunks[0])] * len(chunks[0]))
-        return leaf._replace(chunks=chunks, entries=entries, home=machine.loop_home)
+        return leaf._replace(chunks=chunks, entries=entries, placement=machine.loop_placement)
     pairs = zip(leaf.chunks, chunks, strict=True)
     finer = tuple(sizes(tuple(sorted({0, *itertools.accumulate(a), *itertools.accumulate(b)}))) for a, b in pairs)
     if leaf.entries is not None and finer != leaf.chunks:
-        counts = np.reshape(leaf.entries, [len(own) for own in leaf.chunks]).astype(float)
+        counts = np.reshape(leaf.entries, [len(lengths) for lengths in leaf.chunks]).astype(float)
         for axis, (old, new) in enumerate(zip(leaf.chunks, finer, strict=True)):
             owners = np.searchsorted(np.cumsum(old), np.cumsum(new))
             shares = np.divide(new, np.take(old, owners))
             counts = np.moveaxis(np.moveaxis(counts, axis, -1)[..., owners] * shares, -1, axis)
         leaf = leaf._replace(entries=rounded(counts.ravel()))
-    return leaf._replace(chunks=finer, home=machine.loop_home)
+    return leaf._replace(chunks=finer, placement=machine.loop_placement)
 
 
 def transposed_copy(leaf: Input, sample: Sample, loop: Loop, machine: Machine) -> Input:
-    """What `turned` would make."""
+    """What `transposed` would make."""
     height, width = leaf.shape[::-1]
     count = machine.threads * (1 if machine.is_cluster else _CHUNKS_PER_THREAD)
     edges = loop.edges(height) or sample.edges(1, height, count)
     entries = rounded(np.diff(sample.before(1, edges)))
-    return leaf._replace(chunks=(sizes(edges), (width,)), entries=entries, home=machine.loop_home)
+    return leaf._replace(chunks=(sizes(edges), (width,)), entries=entries, placement=machine.loop_placement)
 
 
 def user_chunks(leaf: Input) -> Chunks:
-    """With the axes of length 1."""
-    own = dict(zip(leaf.axes, leaf.chunks, strict=True))
-    return tuple(own.get(axis, (1,)) for axis in range(leaf.ndim))
+    """An input's chunks, with the axes of length 1."""
+    by_axis = dict(zip(leaf.axes, leaf.chunks, strict=True))
+    return tuple(by_axis.get(axis, (1,)) for axis in range(leaf.ndim))
 
 
-def recut(array: Array, chunks: Chunks) -> Array:
-    """Dask's own rechunk makes `sparse` compile for seconds, so chunks that only have to be split are split here."""
-    old, new = ([list(itertools.accumulate(own, initial=0)) for own in both] for both in (array.chunks, chunks))
+def resharded(array: Array, chunks: Chunks) -> Array:
+    """The array in other chunks. Dask's own rechunk makes `sparse` compile for seconds, so chunks that only have to be
+    split are split here."""
+    old, new = ([list(itertools.accumulate(lengths, initial=0)) for lengths in both] for both in (array.chunks, chunks))
     if array.chunks == chunks or not array.ndim:
         return array
     if old[1:] != new[1:] or not set(old[0]) <= set(new[0]) or 0 in chunks[0]:
@@ -142,43 +146,48 @@ def recut(array: Array, chunks: Chunks) -> Array:
 
 
 def places_of(name: str, chunks: Chunks, loop: Loop, sparse: bool) -> dict[Any, Place]:
-    """Of the task that reads each chunk. An array that is not cut has none."""
+    """The place of the task that reads each chunk. An array that is not sharded has none."""
     shape = tuple(map(sum, chunks))
-    if (axis := loop.cut_axis(shape, sparse)) is None:
+    if (axis := loop.sharded_axis(shape, sparse)) is None:
         return {}
     edges = loop.edges(shape[axis]) or ()
     blocks = zip(np.ndindex(tuple(map(len, chunks))), chunk_boxes(chunks), strict=True)
     return {(name, *index): (bisect.bisect(edges[1:-1], box[axis][0]), len(edges) - 1) for index, box in blocks}
 
 
-def moved_home(array: Array, loop: Loop, homes: Homes, sparse: bool) -> Array:
-    """Under a name of its own, so that Dask takes it for no other loop's. What it is made from is made there too."""
+def pinned_to_workers(array: Array, loop: Loop, addresses: Addresses, sparse: bool) -> Array:
+    """The array, pinned to its tasks' workers under a name of its own, so that Dask takes it for no other loop's. What
+    it is made from is made there too."""
     name = f"spores-held-{uuid.uuid4().hex}"
     tasks = {
         (name, *key[1:]): Task((name, *key[1:]), _UNCHANGED, TaskRef(key)) for key in flatten(array.__dask_keys__())
     }
     moved = of_layer(MaterializedLayer(tasks), name, array.chunks, meta_of(array), array)
-    for own, layer in list(moved.dask.layers.items()) if homes else ():
-        if declaration(layer).get("shape") == array.shape and not (layer.annotations or is_data(moved.dask, own, True)):
-            layer = moved.dask.layers[own] = copy.copy(layer)
-            layer.annotations = pinned(places_of(own, declaration(layer)["chunks"], loop, sparse), homes) or None
+    for layer_name, layer in list(moved.dask.layers.items()) if addresses else ():
+        if declaration(layer).get("shape") == array.shape and not (
+            layer.annotations or is_data(moved.dask, layer_name, True)
+        ):
+            layer = moved.dask.layers[layer_name] = copy.copy(layer)
+            layer.annotations = (
+                pinned(places_of(layer_name, declaration(layer)["chunks"], loop, sparse), addresses) or None
+            )
     return moved
 
 
-def turned(matrix: Array, made: Input, loop: Loop, homes: Homes, threads: int) -> Array:
+def transposed(matrix: Array, made: Input, loop: Loop, addresses: Addresses, threads: int) -> Array:
     """Each task transposes some rows of chunks where they lie, and deals a piece to each chunk of the copy."""
-    name, edges = f"spores-turned-{uuid.uuid4().hex}", tuple(itertools.accumulate(made.chunks[0], initial=0))
+    name, edges = f"spores-transposed-{uuid.uuid4().hex}", tuple(itertools.accumulate(made.chunks[0], initial=0))
     sources, tasks, pieces = places_of(matrix.name, matrix.chunks, loop, True), dict[Any, Task](), list[list[Any]]()
     places = places_of(name, made.chunks, loop, True)
     blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
-    by_task = itertools.groupby(blocks, lambda own: sources.get(own[0], own[0][1] * threads // matrix.numblocks[0]))
-    for n, (_, own) in enumerate(by_task):
-        keys, boxes = zip(*own, strict=True)
-        dealing = name.replace("turned", "deal"), n
+    by_task = itertools.groupby(blocks, lambda pair: sources.get(pair[0], pair[0][1] * threads // matrix.numblocks[0]))
+    for n, (_, group) in enumerate(by_task):
+        keys, boxes = zip(*group, strict=True)
+        dealing = name.replace("transposed", "deal"), n
         tasks[dealing] = Task(dealing, _DEALT, boxes, edges, *map(TaskRef, keys))
-        pieces.append([(name.replace("turned", "piece"), n, i) for i in range(len(edges) - 1)])
+        pieces.append([(name.replace("transposed", "piece"), n, i) for i in range(len(edges) - 1)])
         tasks |= {key: Task(key, operator.getitem, TaskRef(dealing), key[2]) for key in pieces[-1]}
     for i, row in enumerate(zip(*pieces, strict=True)):
         tasks[name, i, 0] = Task((name, i, 0), _SIDE_BY_SIDE, *map(TaskRef, row))
-    layer = MaterializedLayer(tasks, pinned(places, homes) or None)
+    layer = MaterializedLayer(tasks, pinned(places, addresses) or None)
     return of_layer(layer, name, made.chunks, empty_meta(2, matrix.dtype, True), matrix)

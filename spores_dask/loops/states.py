@@ -12,7 +12,7 @@ from dask.highlevelgraph import MaterializedLayer
 from distributed import futures_of
 
 from ..cluster.connections import any_client, current_client
-from ..cluster.placement import Homes, homes_of, is_data, kept, of_layer, recount
+from ..cluster.placement import Addresses, is_data, kept, of_layer, recount, worker_addresses
 from ..compat.dask_internals import check_back_end, declaration, meta_of
 from ..compat.dask_internals import snapshot as copy_of
 from ..compat.indexing import densified
@@ -24,17 +24,17 @@ from ..runtime.chunks import is_sparse, to_numpy
 from ..runtime.keeping import LostStateError
 from ..runtime.memo import IdentityMemo
 from ..tracing.fingerprints import digest, fingerprint
-from .checkpoints import Checkpoint, FitCheckpoint, Saved, is_same, witness
+from .checkpoints import Checkpoint, FitCheckpoint, Saved, is_same, sketch
 from .contents import contents_of
 from .snapshots import snapshot
 from .stepping import Stepper
-from .steps import Step
+from .steps import LoopStep
 from .tracing import Traced, as_state, varying, with_constants_computed
 
 State = tuple[Array, ...]
 SNAPSHOT_EVERY = 25  # iterations. Each moves the state once, and a lost worker costs no more iterations than these.
 _MOST_RETRACES, _MOST_LOSSES = 3, 3
-_twins: IdentityMemo[State] = IdentityMemo()
+_replicas: IdentityMemo[State] = IdentityMemo()
 
 
 def iterate(
@@ -73,8 +73,8 @@ def iterate(
     start = tuple(as_state(value, at) for at, value in enumerate(state))
     file: Any = checkpoint  # the models bring one that knows their parameters
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
-        file = Checkpoint(checkpoint, {f"args[{at}]": own for at, own in enumerate(args)})
-    return States(Step(step, state, args), start, file, checkpoint_every)
+        file = Checkpoint(checkpoint, {f"args[{at}]": arg for at, arg in enumerate(args)})
+    return States(LoopStep(step, state, args), start, file, checkpoint_every)
 
 
 def _narrows(old: np.dtype, new: np.dtype) -> bool:
@@ -95,14 +95,14 @@ class States(Generator[State, None, None]):
         notes: A dict of JSON values, which is saved with each checkpoint and restored from it.
     """
 
-    def __init__(self, step: Step, start: State, checkpoint: Checkpoint | None, every: int) -> None:
+    def __init__(self, step: LoopStep, start: State, checkpoint: Checkpoint | None, every: int) -> None:
         self._step, self._checkpoint, self._every = step, checkpoint, every
         self._start, self._client, self.iteration, self.notes = start, current_client(), 0, dict[str, Any]()
         self._written: Traced  # the trace before its constants were computed
         self._traced, self._stepper = self._planned()
         self._state: State = ()
-        self._twins: State = ()
-        self._homes: Homes | None = None  # until the loop has settled
+        self._replicas: State = ()
+        self._addresses: Addresses | None = None  # until the loop has settled
         self._is_closed = False
         self._resumed: Saved | None = None  # until the iteration after it has been compared
         if checkpoint:
@@ -133,16 +133,17 @@ class States(Generator[State, None, None]):
         state, given = self._surviving_losses()
         self._state, self.iteration = state, self.iteration + 1
         for array in state:
-            _twins.get([array.dask.layers[array.name]], lambda: self._twins)
+            _replicas.get([array.dask.layers[array.name]], lambda: self._replicas)
         return given
 
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> NoReturn:
-        self._is_closed, self._state, self._twins, self._start = True, (), (), ()
+        self._is_closed, self._state, self._replicas, self._start = True, (), (), ()
         self._stepper.release()
         return super().throw(error, value, traceback)  # type: ignore[misc]
 
     def __del__(self) -> None:
-        """The stepper is in a cycle, so the workers would hold its arrays until the next collection."""
+        """Releases the stepper's arrays. The stepper is in a cycle, so the workers would hold its arrays until the next
+        collection."""
         if hasattr(self, "_stepper"):
             self._stepper.release()
 
@@ -159,22 +160,24 @@ class States(Generator[State, None, None]):
                 if any(old.dtype != new.dtype for (old, _), new in zip(pairs, self._start, strict=True)):
                     continue
                 traced = traced._replace(after=tuple(new.astype(old.dtype) for old, new in pairs))
-                traced = traced._replace(graph=traced.graph.merge(*(own.dask for own in traced.after), traced.graph))
+                traced = traced._replace(
+                    graph=traced.graph.merge(*(array.dask for array in traced.after), traced.graph)
+                )
             self._written, traced = traced, with_constants_computed(traced)
             stepper = Stepper(traced, self._start, self._machine(), settings())
             if not any(
-                filled := [is_sparse(meta_of(own)) and stepper.is_dense(n) for n, own in enumerate(self._start)]
+                filled := [is_sparse(meta_of(array)) and stepper.is_dense(n) for n, array in enumerate(self._start)]
             ):
                 return traced, stepper
             self._start = tuple(
-                densified(own) if fills else own for own, fills in zip(self._start, filled, strict=True)
+                densified(array) if fills else array for array, fills in zip(self._start, filled, strict=True)
             )
         raise TypeError("The step changes the dtypes of its state again and again")
 
     def _narrow(self, traced: Traced, at: int) -> None:
         """An item that the step does not read only holds a place."""
         old, new = self._start[at], traced.after[at].dtype
-        if varying(traced.graph, [traced.before[at].name]).intersection(own.name for own in traced.after):
+        if varying(traced.graph, [traced.before[at].name]).intersection(array.name for array in traced.after):
             raise TypeError(f"The step turns item {at} of the state from {old.dtype} into {new}. Start it as {new}.")
         self._start = (*self._start[:at], old.astype(new), *self._start[at + 1 :])
 
@@ -188,10 +191,10 @@ class States(Generator[State, None, None]):
             self._resumed = saved._replace(state=[])
             return
         # An older format or another release of Dask may be why. Only the way from the start can tell.
-        checkpoint.check(saved, witness(self._advanced()))
-        expected, state = witness(self._state), self._stepper.placed(self._start)
+        checkpoint.check(saved, sketch(self._advanced()))
+        expected, state = sketch(self._state), self._stepper.placed(self._start)
         self._state = self._snapshot(self._repeated(state, 0))
-        if not is_same(expected, witness(self._state)):
+        if not is_same(expected, sketch(self._state)):
             raise checkpoint.foreign(f"{saved.iteration} iterations of this one lead to another state")
 
     def _identity(self) -> tuple[dict[str, str], str]:
@@ -223,14 +226,15 @@ class States(Generator[State, None, None]):
         return current_machine(settings())
 
     def _surviving_losses(self) -> tuple[State, State]:
-        """Dask itself makes up for one lost worker. After more, the loop goes back to its checkpoint, or its start."""
+        """Advances the loop, and starts again after a loss of workers. Dask itself makes up for one lost worker. After
+        more, the loop goes back to its checkpoint, or its start."""
         for _ in range(_MOST_LOSSES):
             try:
                 return self._advanced_and_saved()
             except LostStateError as error:
                 error.__traceback__ = None  # the client keeps the error, and through it would keep every array
                 recount(self._client)
-                self._homes, self._state = None, ()
+                self._addresses, self._state = None, ()
             except CancelledError:
                 if self._client is None or self._client.status != "running":
                     raise
@@ -241,16 +245,16 @@ class States(Generator[State, None, None]):
         """The next state, and what the caller gets for it. Each read of a state may find the workers gone."""
         state = self._advanced()
         if self._checkpoint and self._resumed:
-            self._checkpoint.check(self._resumed, witness(state))
+            self._checkpoint.check(self._resumed, sketch(state))
             self._resumed = None
         elif self._checkpoint and self.iteration and not self.iteration % self._every:
-            self._checkpoint.write(Saved(self.iteration, list(self._state), witness(state), self.notes))
+            self._checkpoint.write(Saved(self.iteration, list(self._state), sketch(state), self.notes))
         return state, tuple(map(_as_given, state))
 
     def _after_restart(self) -> None:
         """Makes again what the cluster held. The data that the user had persisted cannot be."""
         recount(self._client)
-        self._homes, self._state, self._twins = None, (), ()
+        self._addresses, self._state, self._replicas = None, (), ()
         is_saved = self._checkpoint is not None and self._checkpoint.is_as_left()
         needed = [*self._written.after, *(() if is_saved else self._start)]
         if any(future.cancelled() for future in futures_of(needed)):
@@ -263,19 +267,19 @@ class States(Generator[State, None, None]):
         self._stepper = Stepper(self._traced, self._start, self._machine(), self._stepper.settings)
 
     def _advanced(self) -> State:
-        homes = homes_of(self._client)
-        if homes != self._homes:
-            self._settle(homes)
+        addresses = worker_addresses(self._client)
+        if addresses != self._addresses:
+            self._settle(addresses)
         elif not self.iteration % SNAPSHOT_EVERY:
             self._state = self._snapshot(self._state)
         return self._stepper.advance(self._state)
 
-    def _settle(self, homes: Homes) -> None:
-        """With fewer workers the tasks stay the same, and so does every digit."""
+    def _settle(self, addresses: Addresses) -> None:
+        """Puts the loop on these workers. With fewer workers the tasks stay the same, and so does every digit."""
         if (machine := self._machine()).threads > self._stepper.machine.threads:
             self._stepper = Stepper(self._traced, self._start, machine, self._stepper.settings)
-        self._stepper.settle(homes)
-        self._homes, state, reached = homes, self._state, self.iteration
+        self._stepper.settle(addresses)
+        self._addresses, state, reached = addresses, self._state, self.iteration
         if not state:
             state, reached = self._start, 0
             shapes = [array.shape for array in state]
@@ -291,11 +295,11 @@ class States(Generator[State, None, None]):
         return state
 
     def _snapshot(self, state: State) -> State:
-        if not self._homes:
+        if not self._addresses:
             return state
         try:
-            self._twins = snapshot(state, self._stepper.loop, self._homes)
+            self._replicas = snapshot(state, self._stepper.loop, self._addresses)
         except LostStateError as error:  # a worker has just gone, and Dask is still making its chunks again
             error.__traceback__ = None
-            self._twins = snapshot(kept(state), self._stepper.loop, self._homes)
-        return self._twins[: len(state)]
+            self._replicas = snapshot(kept(state), self._stepper.loop, self._addresses)
+        return self._replicas[: len(state)]

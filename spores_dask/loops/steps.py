@@ -16,7 +16,7 @@ from ..runtime.chunks import is_sparse
 from ..tracing.agreement import kind_of, leaves
 from ..tracing.arguments import is_array, is_in_memory
 from ..tracing.checks import changed_error, checked, objection_error, runs_users_code
-from ..tracing.eager import Eager, eager
+from ..tracing.eager import Tracer, tracer
 from ..tracing.fingerprints import fingerprint, layers_of
 from ..tracing.influences import Influences
 from ..tracing.outside import Outside
@@ -33,10 +33,10 @@ _MATRICES = np.matrix, scipy.sparse.spmatrix  # for which `*` is a matrix produc
 
 
 class _DaskStateError(Exception):
-    """The step has to be traced again, with more of its state as Dask arrays."""
+    """Raised when the step has to be traced again, with more of its state as Dask arrays."""
 
 
-class Step:
+class LoopStep:
     """The function `f` of a loop, with its first `state` and its further `args` as the user gave them."""
 
     def __init__(self, f: Callable[..., Any], state: Sequence[Any], args: Sequence[Any]) -> None:
@@ -109,19 +109,19 @@ class Step:
         recording = Recording(0, has_converted=bool(reach.names & TO_DASK))
         outer = layers_of([*reach.objects.values(), *self._copies.values(), *self._sized.values()])
 
-        def stand_in(array: Array, kind: type) -> Array:
+        def as_tracer(array: Array, kind: type) -> Array:
             if kind is Array or influences.is_ours:
                 return snapshot(array)
             note_subclass(kind, recording)
-            return eager(array, recording, kind)
+            return tracer(array, recording, kind)
 
         def argument(value: Any) -> Any:
             if not is_array(value):
                 return value
-            return stand_in(self._as_dask(value), Array if isinstance(value, Array) else _kind(value))
+            return as_tracer(self._as_dask(value), Array if isinstance(value, Array) else _kind(value))
 
         before = tuple(map(placeholder, state))
-        given = [stand_in(array, _promoted(kind, array)) for array, kind in zip(before, self._kinds, strict=True)]
+        given = [as_tracer(array, _promoted(kind, array)) for array, kind in zip(before, self._kinds, strict=True)]
         arguments = mapped(argument, tuple(self._args))
         unchanged, token = _identities(arguments), is_tracing.set(True)
         try:
@@ -139,7 +139,7 @@ class Step:
             recording.doubt = "changes an argument"
         if recording.is_ambiguous:
             recording.difference = AMBIGUOUS
-        if any(isinstance(value, Eager) for value in (*given, *leaves(arguments))) and asks_for_dask(reach, {}):
+        if any(isinstance(value, Tracer) for value in (*given, *leaves(arguments))) and asks_for_dask(reach, {}):
             recording.difference = TYPE_TEST
         if recording.objection():
             self._give_as_dask([type(item) is Array for item in made])
@@ -203,7 +203,7 @@ def _later_difference(
 ) -> str:
     """Why the plain step would go another way on the state that it returns than on the first, if so."""
     for at, (source, old, new) in enumerate(zip(before, given, made, strict=True)):
-        if not (isinstance(old, Eager) and isinstance(new, Eager)):
+        if not (isinstance(old, Tracer) and isinstance(new, Tracer)):
             continue
         if kind_of(new) is not Array and issubclass(kind_of(old), _MATRICES) != issubclass(kind_of(new), _MATRICES):
             return f"turns item {at} of the state from {kind_of(old).__name__} into {kind_of(new).__name__}"

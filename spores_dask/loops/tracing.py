@@ -24,11 +24,11 @@ from ..tracing.arguments import is_array
 
 class Traced(NamedTuple):
     graph: HighLevelGraph
-    before: tuple[Array, ...]  # the stand-ins
+    before: tuple[Array, ...]  # the tracers
     after: tuple[Array, ...]
 
     def state_names(self) -> dict[str, str]:
-        """What a fingerprint calls the stand-ins."""
+        """What a fingerprint calls the tracers."""
         return {array.name: f"state {at} {array.dtype} {array.shape}" for at, array in enumerate(self.before)}
 
 
@@ -52,14 +52,15 @@ def varying(graph: HighLevelGraph, names: Collection[str]) -> set[str]:
 
 
 def with_constants_computed(traced: Traced) -> Traced:
-    """Constant algebra stays, since a plan may have no need of its value."""
-    graph, names = traced.graph, [own.name for own in traced.after]
-    changing, found = varying(graph, [own.name for own in traced.before]), set[str]()
+    """The trace with its constant arrays computed. Constant algebra stays, since a plan may have no need of its
+    value."""
+    graph, names = traced.graph, [array.name for array in traced.after]
+    changing, found = varying(graph, [array.name for array in traced.before]), set[str]()
     reasons = Survey(graph, names).reasons if len(graph.layers) <= settings().operator_limit else graph.layers
 
     def sources(name: str) -> list[str]:
-        below = [own for own in graph.dependencies[name] if own in graph.layers]
-        constant = {own for own in below if own not in changing and (own in reasons or name in reasons)}
+        below = [source for source in graph.dependencies[name] if source in graph.layers]
+        constant = {source for source in below if source not in changing and (source in reasons or name in reasons)}
         found.update(constant)
         return sorted(set(below) - constant)
 
@@ -78,16 +79,16 @@ def with_computed(graph: HighLevelGraph, names: Sequence[str]) -> HighLevelGraph
     rewriting = Rewriting(graph.cull_layers(names), arrays, current, current_machine(current), keep_names=True)
     rewriting.warn()
     keys = {name: _result_keys(graph, name) for name in names}
-    values = iter(computed(rewriting.new_graph().cull_layers(names), [key for own in keys.values() for key in own]))
+    values = iter(computed(rewriting.new_graph().cull_layers(names), [key for group in keys.values() for key in group]))
     layers = {
         name: MaterializedLayer(
             {
                 key: value if isinstance(value, Future) else DataNode(key, value)
-                for key, value in zip(own, values, strict=False)
+                for key, value in zip(group, values, strict=False)
             },
             collection_annotations=graph.layers[name].collection_annotations,
         )
-        for name, own in keys.items()
+        for name, group in keys.items()
     }
     return HighLevelGraph({**graph.layers, **layers}, {**graph.dependencies, **{name: set() for name in names}})
 

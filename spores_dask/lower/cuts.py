@@ -1,4 +1,4 @@
-"""Cuts a group of stages into tasks, and predicts their time, traffic and memory."""
+"""Shards a group of stages into tasks, and predicts their time, traffic and memory."""
 
 import itertools
 import math
@@ -15,18 +15,18 @@ from .groups import Group, accesses, split_axes
 from .stages import Pipeline
 
 MOST_TASKS = 100_000
-_LEAST_TASK_SECONDS = 50e-6  # finer cuts would save no memory worth having
+_LEAST_TASK_SECONDS = 50e-6  # finer shards would save no memory worth having
 _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
 _CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
 _COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operations
 _SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, and saves a chunk's handling
-# If no cut fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
+# If no sharding fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
 _WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
 _DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 
-class Cut(NamedTuple):
+class Sharding(NamedTuple):
     """How a group is divided among tasks, and what that is predicted to cost."""
 
     edges: tuple[tuple[int, ...], ...]  # along each split label
@@ -79,11 +79,12 @@ def kept_by_each(pipeline: Pipeline, groups: Sequence[Group]) -> list[frozenset[
     return [frozenset(stage.target for stage in group.values() if stage.target in needed) for group in groups]
 
 
-class Cutter:
-    """Prices the cuts of one group.
+class Sharder:
+    """Prices the shardings of one group.
 
-    In a loop on a cluster, all groups cut an axis at the same *agreed* edges. A buffer that is `beside` the tasks along
-    one of its axes then need not move. Nor does one that is `at_hand` for a single task, which joins the one before it.
+    In a loop on a cluster, all groups shard an axis at the same *agreed* edges. A buffer that is `beside` the tasks
+    along one of its axes then need not move. Nor does one that is `at_hand` for a single task, which joins the one
+    before it.
     """
 
     def __init__(
@@ -123,37 +124,41 @@ class Cutter:
     @property
     def likeness(self) -> Hashable:
         """All that `best` depends on. It is equal for the repeated groups of a long program."""
-        guides = tuple((own.edges.tobytes(), own.filled.tobytes(), own.rigid) for own in self.guides)
+        guides = tuple((guide.edges.tobytes(), guide.filled.tobytes(), guide.rigid) for guide in self.guides)
         traffic = tuple(
             (*rest, self.pipeline.buffers[buffer], self.beside.get(buffer), buffer in self.at_hand)
             for buffer, *rest in self.traffic
         )
         return guides, traffic, self.agreed, self.sparse_seconds, self.dense_seconds
 
-    def best(self) -> Cut:
-        """The fastest cut among those that fit in memory, or else the one that comes closest."""
+    def best(self) -> Sharding:
+        """The fastest sharding among those that fit in memory, or else the one that comes closest."""
         threads, ceiling = self.machine.threads, self.machine.task_memory
         if self.agreed is not None:
             offered = (self._priced([np.array(edges)])[0] for edges in (self.agreed, (0, self.sizes[0])))
-            if fitting := [cut for cut in offered if cut.memory <= ceiling]:
-                return min(fitting, key=lambda cut: cut.seconds)
+            if fitting := [sharding for sharding in offered if sharding.memory <= ceiling]:
+                return min(fitting, key=lambda sharding: sharding.seconds)
         counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
-        cuts = [self._cut(count) for count in (counts if self.sizes else [1])]
+        shardings = [self._sharding(count) for count in (counts if self.sizes else [1])]
         count = counts[-1]
         most = min(MOST_TASKS, (self.sparse_seconds + self.dense_seconds) / _LEAST_TASK_SECONDS)
-        while self.sizes and count < most and not self._fits(*cuts[-1]):
+        while self.sizes and count < most and not self._fits(*shardings[-1]):
             count *= 2
-            cuts.append(self._cut(count))
-            if cuts[-1][0].edges == cuts[-2][0].edges:
+            shardings.append(self._sharding(count))
+            if shardings[-1][0].edges == shardings[-2][0].edges:
                 break
-        least = min(cut.memory for cut, _ in cuts)
-        fitting = [cut for cut, streamed in cuts if self._fits(cut, streamed)]
-        close = [cut for cut, _ in cuts if cut.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)]
-        return min(fitting or close, key=lambda cut: cut.seconds)
+        least = min(sharding.memory for sharding, _ in shardings)
+        fitting = [sharding for sharding, streamed in shardings if self._fits(sharding, streamed)]
+        close = [
+            sharding
+            for sharding, _ in shardings
+            if sharding.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)
+        ]
+        return min(fitting or close, key=lambda sharding: sharding.seconds)
 
     def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
-        """Operations for each element, if a loop needs a dense array's rows joined, cut or turned first."""
-        if self.pipeline.buffers[buffer].sparse or stage.method != "loop" or stage.drivers:
+        """Operations for each element, if a loop needs a dense array's rows concatenated, cut or transposed first."""
+        if self.pipeline.buffers[buffer].sparse or stage.method != "loop" or stage.iterated:
             return 0
         axes, leaf = [axis for axis in split_axes(stage, labels) if axis is not None], self.leaves.get(buffer)
         if leaf is None or not axes:
@@ -162,8 +167,8 @@ class Cutter:
             return _TRANSPOSE
         return _COPY * any((axis in axes) == (len(chunks) == 1) for axis, chunks in enumerate(leaf.chunks) if axis)
 
-    def _fits(self, cut: Cut, streamed: float) -> bool:
-        return cut.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
+    def _fits(self, sharding: Sharding, streamed: float) -> bool:
+        return sharding.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
 
     def _guide(self, dimension: int) -> _Guide:
         size, best = self.sizes[dimension], 0.0
@@ -193,8 +198,8 @@ class Cutter:
         edges = np.where(snaps, guide.edges[nearest], np.interp(wanted, done, guide.edges).round())
         return np.unique([0, *edges.astype(np.int64), guide.edges[-1]])
 
-    def _cut(self, count: int) -> tuple[Cut, float]:
-        """A cut into about `count` tasks, and the bytes of lazy input and result in the largest."""
+    def _sharding(self, count: int) -> tuple[Sharding, float]:
+        """A sharding into about `count` tasks, and the bytes of lazy input and result in the largest."""
         counts = [count] * len(self.sizes)
         if len(self.sizes) == 2:
             rows = min(count, max(1, round(math.sqrt(count * self.sizes[0] / self.sizes[1]))))
@@ -204,12 +209,14 @@ class Cutter:
             edges[1] = self._edges(1, math.ceil(count / (len(edges[0]) - 1)))
         return self._priced(edges)
 
-    def _priced(self, edges: list[np.ndarray]) -> tuple[Cut, float]:
-        machine, pieces = self.machine, [len(own) - 1 for own in edges]
+    def _priced(self, edges: list[np.ndarray]) -> tuple[Sharding, float]:
+        machine, pieces = self.machine, [len(bounds) - 1 for bounds in edges]
         is_agreed = self.agreed is not None and np.array_equal(edges[0], self.agreed)
         tasks = math.prod(pieces)
-        volumes = [np.diff(own).max() / own[-1] for own in edges]
-        entries = [np.diff(np.interp(own, g.edges, g.filled)).max() for own, g in zip(edges, self.guides, strict=True)]
+        volumes = [np.diff(bounds).max() / bounds[-1] for bounds in edges]
+        entries = [
+            np.diff(np.interp(bounds, g.edges, g.filled)).max() for bounds, g in zip(edges, self.guides, strict=True)
+        ]
 
         workers = min(machine.workers, tasks)
         remote = 1 - 1 / machine.workers if machine.is_cluster else 0
@@ -217,9 +224,11 @@ class Cutter:
         follows_data = False
         for item in self.traffic:
             shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
-            held = item.nbytes * math.prod(share for share, cuts in zip(shares, item.split, strict=True) if cuts)
-            copies = math.prod(n for n, cuts in zip(pieces, item.split, strict=True) if not cuts)
-            lazy = item.leaf is not None and item.leaf.home == "lazy"
+            held = item.nbytes * math.prod(
+                share for share, is_split in zip(shares, item.split, strict=True) if is_split
+            )
+            copies = math.prod(n for n, is_split in zip(pieces, item.split, strict=True) if not is_split)
+            lazy = item.leaf is not None and item.leaf.placement == "lazy"
             chunks = math.prod(map(len, item.leaf.chunks)) if item.leaf else 1
             resident = item.leaf is not None and not lazy and all(item.split) and not machine.is_cluster
             memory += 0 if resident else held
@@ -238,7 +247,7 @@ class Cutter:
             follows_data |= stays
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
             spared += item.nbytes * remote * (tasks == 1 and not stays and item.buffer in self.at_hand)
-            if machine.is_cluster and item.leaf is not None and item.leaf.home == "memory":
+            if machine.is_cluster and item.leaf is not None and item.leaf.placement == "memory":
                 moved += 2 * item.nbytes  # from the client, by way of the scheduler
 
         largest = self.sparse_seconds * math.prod(entries) + self.dense_seconds * math.prod(volumes) + handling / tasks
@@ -248,9 +257,9 @@ class Cutter:
         fan_in, adding = _reduction(tasks, partial, machine)
         seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
         seconds += _DEALING_HOPS * machine.hop * (is_agreed and tasks > 1 and not follows_data)
-        # What is spared stays in the time. Groups are cut one by one, and would else be drawn into a single task.
-        cuts = tuple(tuple(own.tolist()) for own in edges)
-        return Cut(cuts, float(seconds), float(moved - spared), float(memory), fan_in), streamed
+        # What is spared stays in the time. Groups are sharded one by one, and would else be drawn into a single task.
+        bounds = tuple(tuple(bounds.tolist()) for bounds in edges)
+        return Sharding(bounds, float(seconds), float(moved - spared), float(memory), fan_in), streamed
 
 
 def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
@@ -264,7 +273,9 @@ def _guide_of(leaf: Input, axis: int) -> _Guide:
         counts = np.reshape(leaf.entries, [len(chunks) for chunks in leaf.chunks])
         filled = np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)]) / leaf.stored
     # Rows of a chunk in memory can be taken for free. Other cuts copy it, or move it twice.
-    return _Guide(edges, filled, (leaf.sparse and axis > 0) or ((axis > 0 or leaf.home != "memory") and len(edges) > 2))
+    return _Guide(
+        edges, filled, (leaf.sparse and axis > 0) or ((axis > 0 or leaf.placement != "memory") and len(edges) > 2)
+    )
 
 
 def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 from ..runtime.program import Labels, Stage
-from .stages import Pipeline, Step
+from .stages import CostedStage, Pipeline
 
 LAYOUTS = ("rows", "columns", "grid")
 SPLIT_ABOVE = 150e-6  # seconds of work below which a stage does not start a group
@@ -24,7 +24,7 @@ def accesses(stage: Stage) -> Iterator[tuple[int, Labels]]:
 
 
 def split_axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
-    """For each split label, its axis among `labels`."""
+    """The axis of each split label among `labels`."""
     return tuple(labels.index(label) if labels.count(label) == 1 else None for label in stage.split)
 
 
@@ -66,21 +66,21 @@ class _Grouper:
         ):
             group[joining[0]], self.leader[joining[0]] = joining[1], leader
 
-    def _preferred_split(self, step: Step) -> Labels:
+    def _preferred_split(self, step: CostedStage) -> Labels:
         stage = step.stage
         if stage.split and self.layout == "rows":  # the extractor has chosen
             return stage.split
         if not (labels := self._sparse_labels(stage)):
-            cuttable = (tuple(n for n in own if n not in stage.whole_labels) for _, own in accesses(stage))
-            labels = max(cuttable, key=lambda own: _cells(stage, own))
+            cuttable = (tuple(n for n in accessed if n not in stage.whole_labels) for _, accessed in accesses(stage))
+            labels = max(cuttable, key=lambda candidate: _cells(stage, candidate))
             longest = max((stage.sizes[label] for label in labels), default=0)
             labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest))
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
 
     def _sparse_labels(self, stage: Stage) -> Labels:
-        """Those of the sparse array whose chunks the stage's tasks have to follow, if there is one."""
-        if stage.drivers or stage.method in ("loop", "blas", "settle"):
-            return stage.driver_labels
+        """The labels of the sparse array whose chunks the stage's tasks have to follow, if there is one."""
+        if stage.iterated or stage.method in ("loop", "blas", "patch"):
+            return stage.iterated_labels
         loads = [op for op in stage.loads[stage.method == "recompute" :] if self.pipeline.buffers[op.attr].sparse]
         loads = loads[:1] if stage.method == "product" else sorted(loads, key=lambda op: -self.pipeline.stored[op.attr])
         return tuple(label for label in loads[0].labels if label not in stage.whole_labels) if loads else ()
@@ -92,9 +92,9 @@ class _Grouper:
         for member in group.values():
             for buffer, labels in accesses(member):
                 axes = split_axes(member, labels)
-                for at, theirs in self.touching[buffer] if None not in axes else ():
+                for at, their_labels in self.touching[buffer] if None not in axes else ():
                     if at not in self.leader and (at in near or len(self.touching[buffer]) < _REACH):
-                        split = tuple(theirs[axis] for axis in axes if axis is not None)
+                        split = tuple(their_labels[axis] for axis in axes if axis is not None)
                         found[at, split] = max(self.pipeline.stored[buffer], found.get((at, split), 0))
         ranked = sorted(found, key=lambda key: -found[key])
         return [(at, self.steps[at].stage._replace(split=split)) for at, split in ranked]
@@ -110,7 +110,7 @@ class _Grouper:
         return all(_is_local(*pair) for pair in inside) and not self._closes_cycle({*group, at})
 
     def _closes_cycle(self, members: set[int]) -> bool:
-        """Does a path leave the members and come back? Other groups count as single stages."""
+        """Whether a path leaves the members and comes back. Other groups count as single stages."""
         pending = [user for at in members for user in self.users[at] if user not in members]
         seen = set(pending)
         heapq.heapify(pending)  # a way back is most likely among the earliest stages
@@ -126,7 +126,7 @@ class _Grouper:
 
 
 def _is_local(producer: Stage, user: Stage) -> bool:
-    """Does the user read, in each box, only what the producer has finished in that box?"""
+    """Whether the user reads, in each box, only what the producer has finished in that box."""
     axes = split_axes(producer, producer.labels)
     reads = (split_axes(user, op.labels) for op in user.loads if op.attr == producer.target)
     return None not in axes and all(read == axes for read in reads)

@@ -19,7 +19,7 @@ class Hoisted(NamedTuple):
     inputs: tuple[Input, ...]  # the same, as further inputs of the body
 
 
-def hoist(pipeline: Pipeline, inputs: Sequence[Input], loop: Loop, home: str) -> Hoisted:
+def hoist(pipeline: Pipeline, inputs: Sequence[Input], loop: Loop, placement: str) -> Hoisted:
     """A value that is larger than any input is made piece by piece in each iteration, and never kept."""
     constant = {*pipeline.scalars, *(buffer for buffer, slot in pipeline.leaves.items() if slot in loop.constant)}
     most, keepable = max((leaf.stored for leaf in inputs), default=0), set()
@@ -37,7 +37,7 @@ def hoist(pipeline: Pipeline, inputs: Sequence[Input], loop: Loop, home: str) ->
         count = math.prod(map(len, chunks := loop.chunks(shape, sparse)))
         entries = rounded([pipeline.stored[buffer] / count] * count) if sparse else None
         outputs.append(Output(chunks, dtype, sparse))
-        further.append(Input(chunks, tuple(range(len(shape))), len(shape), dtype, entries, home))
+        further.append(Input(chunks, tuple(range(len(shape))), len(shape), dtype, entries, placement))
     body = body._replace(leaves=body.leaves | {buffer: slot for slot, buffer in enumerate(kept, len(inputs))})
     return Hoisted(_needed_for(pipeline, refs, ())[0], tuple(outputs), body, tuple(further))
 

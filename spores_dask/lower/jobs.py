@@ -15,12 +15,12 @@ from ..ir.nodes import Top
 from ..runtime.boxes import chunk_boxes, extents, overlap
 from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
 from ..runtime.task import Packed
-from .cuts import Cut
+from .cuts import Sharding
 from .groups import Group
 from .passes import Slabber, build_pass
 from .schedule import Schedule
 
-Index = tuple[int, ...]
+ChunkIndex = tuple[int, ...]
 Region = tuple[int, Box]
 _WORTH_A_PICK = 2**20  # bytes that need not move
 _LEFT_TO_USERS = 4  # partial results, which are added sooner than another round of tasks starts
@@ -33,9 +33,9 @@ class Template(NamedTuple):
     job: Job
     kind: str  # allocate, stages, pick, combine, result
     scalars: tuple[int, ...]  # slots of the program
-    chunks: tuple[tuple[int, Index], ...]  # an input's slot, and the index of one of its chunks
+    chunks: tuple[tuple[int, ChunkIndex], ...]  # an input's slot, and the index of one of its chunks
     after: tuple[int, ...]  # earlier templates
-    result: tuple[int, Index] | None = None  # which output's chunk it makes
+    result: tuple[int, ChunkIndex] | None = None  # which output's chunk it makes
     packed: Packed | None = None
     place: Place | None = None
 
@@ -45,25 +45,25 @@ def write_jobs(
 ) -> list[Template]:
     writer = _JobWriter(schedule, inputs, settings, machine)
     for level in _levels(schedule):
-        writer.add_single([group for group, cut in level if cut.tasks == 1])
-        for group, cut in level:
-            if cut.tasks > 1:
-                writer.add_parallel(group, cut)
+        writer.add_single([group for group, sharding in level if sharding.tasks == 1])
+        for group, sharding in level:
+            if sharding.tasks > 1:
+                writer.add_parallel(group, sharding)
     for number, output in enumerate(outputs):
         writer.add_result(number, output)
     return writer.finish()
 
 
-def _levels(schedule: Schedule) -> list[list[tuple[Group, Cut]]]:
+def _levels(schedule: Schedule) -> list[list[tuple[Group, Sharding]]]:
     """Groups by how many rounds of tasks come before them. Groups of one task share their round's."""
     made: dict[int, tuple[int, bool]] = {}
     levels = defaultdict(list)
-    for group, cut in schedule.groups:
-        single = cut.tasks == 1
+    for group, sharding in schedule.groups:
+        single = sharding.tasks == 1
         below = [made[op.attr] for stage in group.values() for op in stage.loads if op.attr in made]
         level = max((level + (not (single and alone)) for level, alone in below), default=0)
         made.update({stage.target: (level, single) for stage in group.values()})
-        levels[level].append((group, cut))
+        levels[level].append((group, sharding))
     return [levels[level] for level in sorted(levels)]
 
 
@@ -80,7 +80,7 @@ class _JobWriter:
         self.edges = [[[0, *itertools.accumulate(chunks)] for chunks in leaf.chunks] for leaf in inputs]
         stages = [stage for group, _ in schedule.groups for stage in group.values()]
         self.partial = frozenset(
-            stage.target for stage in stages if not {*stage.split, *stage.driver_labels} <= set(stage.labels)
+            stage.target for stage in stages if not {*stage.split, *stage.iterated_labels} <= set(stage.labels)
         )
 
     def add_single(self, groups: list[Group]) -> None:
@@ -98,22 +98,24 @@ class _JobWriter:
             is_monitored = any(stage.reordered and stage.method == "blas" for stage in merged.values())
             self._add_stages(merged, passes, reads, made, is_monitored)
 
-    def add_parallel(self, group: Group, cut: Cut) -> None:
+    def add_parallel(self, group: Group, sharding: Sharding) -> None:
         work = build_pass(self.pipeline, group, self.inputs, self.kernels)
         slabber = Slabber(work, group, self.pipeline, self.inputs, self.machine)
         uses_blas = any(isinstance(step, Stage) for step in work.steps)
         if self.shares_memory:
-            self._gather_whole_inputs(group, cut)
+            self._gather_whole_inputs(group, sharding)
             self._allocate_results(group)
-        for n, box in enumerate(cut.boxes):
+        for n, box in enumerate(sharding.boxes):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
-            self._add_stages(group, [(work, slabber.slabs(box))], _reads(group, box), made, uses_blas, (n, cut.tasks))
+            self._add_stages(
+                group, [(work, slabber.slabs(box))], _reads(group, box), made, uses_blas, (n, sharding.tasks)
+            )
         together = defaultdict(list)
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
                 together[tuple(jobs)].append((buffer, box))
         for makers, regions in together.items():
-            self._add_up(list(makers), regions, cut.fan_in)
+            self._add_up(list(makers), regions, sharding.fan_in)
 
     def add_result(self, number: int, output: Output) -> None:
         ref = self.pipeline.outputs[number]
@@ -142,11 +144,11 @@ class _JobWriter:
         finished = (self.templates[at] for at in kept)
         return [t._replace(after=tuple(number[n] for n in t.after), packed=Packed(t.job)) for t in finished]
 
-    def _gather_whole_inputs(self, group: Group, cut: Cut) -> None:
+    def _gather_whole_inputs(self, group: Group, sharding: Sharding) -> None:
         """An input that every task reads whole is put together once."""
-        for buffer, box in dict.fromkeys(_reads(group, cut.boxes[0])):
+        for buffer, box in dict.fromkeys(_reads(group, sharding.boxes[0])):
             leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
-            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or cut.tasks <= 2:
+            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or sharding.tasks <= 2:
                 continue
             if leaf.stored > _SHARED_CELLS[0] and max(map(len, leaf.chunks)) > 1:
                 template = self._template("combine", [(buffer, box)], set())
@@ -206,7 +208,7 @@ class _JobWriter:
 
     def _template(self, kind: str, reads: list[Region], made: set[int], place: Place | None = None) -> Template:
         pipeline = self.pipeline
-        blocks: dict[tuple[int, Index], Block] = {}
+        blocks: dict[tuple[int, ChunkIndex], Block] = {}
         wanted: dict[int, dict[int, Box]] = defaultdict(dict)
         for buffer, box in dict.fromkeys(reads):
             if buffer in pipeline.leaves and not self.tiles[buffer]:
@@ -228,7 +230,7 @@ class _JobWriter:
         scalars = tuple(buffer for buffer in used if buffer in pipeline.scalars)
         buffers, taken = (
             {n: pipeline.buffers[n] for n in used},
-            tuple(tuple(sorted(own)) for own in takes.values()),
+            tuple(tuple(sorted(wanted)) for wanted in takes.values()),
         )
         job = Job(
             buffers, self.partial.intersection(used), scalars, tuple(blocks.values()), taken, (), extended=self.extended
@@ -237,11 +239,12 @@ class _JobWriter:
         return Template(job, kind, slots, tuple(blocks), tuple(takes), place=place)
 
     def _picked(self, maker: int, wanted: dict[int, Box]) -> int:
-        """Dask moves a job's result whole. So where little of it is wanted elsewhere, another job picks that out."""
+        """A job that picks some regions from another's result. Dask moves a job's result whole. So where little of it
+        is wanted elsewhere, another job picks that out."""
         regions = tuple(sorted(wanted.items()))
         if sum(map(self._nbytes, self.made[maker])) - sum(map(self._nbytes, regions)) < _WORTH_A_PICK:
             return maker
-        small = dict(own for own in self.made[maker] if self._nbytes(own) < _WORTH_A_PICK / 4)
+        small = dict(piece for piece in self.made[maker] if self._nbytes(piece) < _WORTH_A_PICK / 4)
         if wanted.keys() <= small.keys():  # one pick serves all their users
             wanted, regions = small, tuple(sorted(small.items()))
         if (maker, regions) not in self.picks:
@@ -255,16 +258,20 @@ class _JobWriter:
         buffer, box = region
         return self.pipeline.nbytes(buffer) * math.prod(extents(box)) / math.prod(self.pipeline.buffers[buffer].shape)
 
-    def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, Index], Block]]:
+    def _blocks(self, buffer: int, box: Box) -> Iterable[tuple[tuple[int, ChunkIndex], Block]]:
         slot = self.pipeline.leaves[buffer]
         edges, leaf = self.edges[slot], self.inputs[slot]
         fill = (leaf.fill, self.inputs[slot - leaf.pattern_only].dtype) if leaf.fill else None
         along = [
-            [n for n in range(bisect.bisect_right(own, low) - 1, bisect.bisect_left(own, high)) if own[n] < own[n + 1]]
-            for own, (low, high) in zip(edges, box, strict=True)
+            [
+                n
+                for n in range(bisect.bisect_right(bounds, low) - 1, bisect.bisect_left(bounds, high))
+                if bounds[n] < bounds[n + 1]
+            ]
+            for bounds, (low, high) in zip(edges, box, strict=True)
         ]
         for index in itertools.product(*along):
-            place = tuple((own[n], own[n + 1]) for own, n in zip(edges, index, strict=True))
+            place = tuple((bounds[n], bounds[n + 1]) for bounds, n in zip(edges, index, strict=True))
             yield (slot, leaf.chunk_index(index)), Block(buffer, place, leaf.axes, fill, leaf.pattern_only)
 
 

@@ -16,7 +16,7 @@ from .jobs import Template, write_jobs
 from .precision import narrowed
 from .schedule import Schedule, schedules
 from .stages import Pipeline, build_pipeline
-from .turning import turn
+from .turning import with_transposed_copy
 
 _MORE_TRAFFIC = 2  # times that without it, which a transposed copy may cause
 
@@ -31,7 +31,7 @@ class Alternative(NamedTuple):
 class Once(NamedTuple):
     """What a loop makes before its first iteration. The copies, and then the outputs, are further inputs."""
 
-    turned: tuple[int, ...]  # the slots of which it makes a transposed copy
+    transposed: tuple[int, ...]  # the slots of which it makes a transposed copy
     inputs: tuple[Input, ...]  # with the further ones
     outputs: tuple[Output, ...]
     schedule: Schedule
@@ -65,7 +65,7 @@ class _Way(NamedTuple):
 
     @property
     def described(self) -> Alternative:
-        copying = ", with a transposed copy" * bool(self.once and self.once.turned)
+        copying = ", with a transposed copy" * bool(self.once and self.once.transposed)
         schedule = self.schedule
         name = f"{self.candidate}, {schedule.name}{copying}"
         return Alternative(name, schedule.seconds, schedule.memory, schedule.moved)
@@ -93,7 +93,10 @@ def lower(planned: Planned) -> Lowered:
             inputs = once.inputs
             once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, settings, machine)))
         templates = tuple(write_jobs(schedule, inputs, outputs, settings, machine))
-    outline = [(group, cut.edges, cut.fan_in) for group, cut in schedule.groups], schedule.pipeline.outputs
+    outline = (
+        [(group, sharding.edges, sharding.fan_in) for group, sharding in schedule.groups],
+        schedule.pipeline.outputs,
+    )
     options = settings.kernels, settings.precision, machine.is_cluster
     return Lowered(
         templates,
@@ -101,7 +104,7 @@ def lower(planned: Planned) -> Lowered:
         chosen_program(chosen),
         schedule,
         tuple(way.described for way in ways),
-        any(option.method == "watched" for option in chosen.choice.values()),
+        any(option.method == "checked" for option in chosen.choice.values()),
         cut_short,
         timings,
         once,
@@ -111,18 +114,20 @@ def lower(planned: Planned) -> Lowered:
 def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
     _, inputs, outputs, machine, settings, loop = problem
     if loop is None:
-        yield from (_Way(name, own, None) for own in schedules(pipeline, inputs, outputs, machine, settings.layout))
+        yield from (
+            _Way(name, schedule, None) for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout)
+        )
         return
     rates, least_moved = Rates(machine), math.inf
     variants: list[tuple[Pipeline, dict[int, Input]]] = [(pipeline, {})]
-    for slot, copy in loop.turned:
+    for slot, copy in loop.transposed:
         last, copies = variants[-1]
-        if (turned := turn(last, slot, len(inputs) + len(copies), rates)) is not None:
-            variants.append((turned, copies | {slot: copy}))
+        if (transposed := with_transposed_copy(last, slot, len(inputs) + len(copies), rates)) is not None:
+            variants.append((transposed, copies | {slot: copy}))
     for variant, copies in variants:
         given = (*inputs, *copies.values())
         with_copies = loop._replace(constant=loop.constant.union(range(len(inputs), len(given))))
-        once, made, body, further = hoist(variant, given, with_copies, machine.loop_home)
+        once, made, body, further = hoist(variant, given, with_copies, machine.loop_placement)
         first = schedules(once, given, made, machine, settings.layout, loop)[0]
         seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies.values()))
         before = Once(tuple(copies), (*given, *further), made, first, seconds)

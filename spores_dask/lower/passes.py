@@ -47,7 +47,7 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
         while joining := [n for n in ready() if _may_join(group[n], list(run.values()), pipeline)]:
             at = min(joining, key=lambda n: _starts_sweep(group[n], group[at]) and block_entries > 0)
             run[at] = waiting.pop(at)
-        least = _COMPILE_SPARSE if any(stage.drivers for stage in run.values()) else _COMPILE_DENSE
+        least = _COMPILE_SPARSE if any(stage.iterated for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
         if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
@@ -56,7 +56,7 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
                 for at, stage in run.items()
                 if _gains_by_staging(stage, pipeline.steps[at].entries, pipeline)
             }
-            entries = block_entries if any(stage.drivers for stage in run.values()) else 0
+            entries = block_entries if any(stage.iterated for stage in run.values()) else 0
             kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed, entries > 0, staged)
             steps.append(kernel._replace(block_entries=entries))
         else:
@@ -68,7 +68,7 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
 
 
 def _ranked_product(ranking: Stage, group: Group, pipeline: Pipeline) -> RankedProduct | None:
-    """If the stage ranks the whole rows of a sparse product that nothing else reads."""
+    """The two stages fused, if the stage ranks the whole rows of a sparse product that nothing else reads."""
     if ranking.method != "top" or len(ranking.loads) > 1 or len(ranking.loads[0].labels) != 2:
         return None
     lines = ranking.loads[0]
@@ -81,17 +81,17 @@ def _ranked_product(ranking: Stage, group: Group, pipeline: Pipeline) -> RankedP
 
 
 def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> int:
-    """Those of a block of rows, or 0 if it is better to finish one row before the next than one chunk of columns.
+    """The entries of a block of rows, or 0 if it is better to finish one row before the next than one chunk of columns.
 
     A block keeps the gathered rows in the cache for the next matrix row, and a single row for the next stage.
     """
-    driven = [stage for stage in group.values() if stage.drivers]
+    iterating = [stage for stage in group.values() if stage.iterated]
     gathers = Counter(
-        b for stage in driven for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
+        b for stage in iterating for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
     )
-    if not driven or max(gathers.values(), default=0) > _MOST_GATHERS or len(driven[0].driver_labels) != 2:
+    if not iterating or max(gathers.values(), default=0) > _MOST_GATHERS or len(iterating[0].iterated_labels) != 2:
         return 0
-    slot = pipeline.leaves.get(driven[0].ops[driven[0].drivers[0]].attr)
+    slot = pipeline.leaves.get(iterating[0].ops[iterating[0].iterated[0]].attr)
     pieces = 1 if slot is None else len(inputs[slot].chunks[1])
     if slot is None or pieces < 2 or inputs[slot].stored <= _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]:
         return 0
@@ -99,24 +99,26 @@ def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) ->
 
 
 def _gains_by_staging(stage: Stage, entries: float, pipeline: Pipeline) -> bool:
-    return can_stage(stage, pipeline.buffers) and entries > _LEAST_COLUMN_ENTRIES * stage.sizes[stage.driver_labels[1]]
+    return (
+        can_stage(stage, pipeline.buffers) and entries > _LEAST_COLUMN_ENTRIES * stage.sizes[stage.iterated_labels[1]]
+    )
 
 
 def _starts_sweep(stage: Stage, last: Stage) -> bool:
-    return bool(stage.drivers) != bool(last.drivers)
+    return bool(stage.iterated) != bool(last.iterated)
 
 
 def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline) -> bool:
     if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
     unfinished = {member.target for member in run if pipeline.buffers[member.target].sparse}
-    patterns = {_pattern(member) for member in (stage, *run) if member.drivers}
+    patterns = {_pattern(member) for member in (stage, *run) if member.iterated}
     return len(patterns) <= 1 and not any(op.attr in unfinished for op in stage.loads)
 
 
 def _pattern(stage: Stage) -> tuple[object, ...]:
-    loads = [stage.ops[at] for at in stage.drivers]
-    return tuple((op.attr, tuple(map(stage.driver_labels.index, op.labels))) for op in loads)
+    loads = [stage.ops[at] for at in stage.iterated]
+    return tuple((op.attr, tuple(map(stage.iterated_labels.index, op.labels))) for op in loads)
 
 
 class Slabber:
@@ -150,7 +152,7 @@ class Slabber:
         if len(box) > 1:
             widest = max(_LEAST_COLUMNS, self.room / self.cells / _GRID_ROWS) if self.cells else box[1][1]
             columns = [(pair,) for pair in _ranges(box[1], self.column_edges, int(widest))]
-        width = max(math.prod(extents(own)) for own in columns)
+        width = max(math.prod(extents(column)) for column in columns)
         per_row = self.cells * width
         rows = max(self.room / per_row, min(_LEAST_ROWS, _MOST_CELLS / per_row)) if per_row else box[0][1]
         if rows * width * self.operations > _SLAB_OPERATIONS:
@@ -159,7 +161,7 @@ class Slabber:
 
     @staticmethod
     def _temporary_cells(step: Stage | Fused, work: Pass, pipeline: Pipeline) -> float:
-        """For each cell of the pass's box."""
+        """The temporary cells that a step needs for each cell of the pass's box."""
         if isinstance(step, RankedProduct):
             return 0
         stages = step.stages if isinstance(step, Kernel) else (step,)
@@ -173,7 +175,7 @@ class Slabber:
                 stage.method == "product" or not pipeline.buffers[stage.target].sparse
             ):
                 cells += pipeline.stored[stage.target] / box
-            if stage is step and stage.method == "loop" and not stage.drivers:
+            if stage is step and stage.method == "loop" and not stage.iterated:
                 cells += math.prod(stage.sizes) / box
         return cells
 

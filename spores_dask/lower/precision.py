@@ -1,4 +1,4 @@
-"""Under `spores.precision = "input"`, turns to float32 the operations that only float32 results need.
+"""Turns to float32 the operations that only float32 results need, under `spores.precision = "input"`.
 
 The search knows one kind of float, so precision is settled here, in two passes. From the results down, each value
 learns whether its users need float64. From the inputs up, an operation is narrowed if they do not, and float32 but no
@@ -13,7 +13,7 @@ from ..ir.functions import Call
 from ..ir.inputs import Output
 from ..ir.nodes import FLOAT
 from ..runtime.program import SINGLE, Buffer, Op, Stage, is_long
-from .stages import Pipeline, Step
+from .stages import CostedStage, Pipeline
 from .watches import in_single
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
@@ -31,67 +31,68 @@ class _Source(IntEnum):
 def narrowed(pipeline: Pipeline, outputs: Sequence[Output]) -> Pipeline:
     if _compares_extremes(pipeline):
         return pipeline
-    buffers, steps, sources = dict(pipeline.buffers), list[Step](), _sources(pipeline)
-    in_double, single_doubts = _in_double(pipeline, outputs, sources), dict[int, Stage]()
+    buffers, steps, sources = dict(pipeline.buffers), list[CostedStage](), _sources(pipeline)
+    in_double, single_suspects = _in_double(pipeline, outputs, sources), dict[int, Stage]()
     for step in pipeline.steps:
         stage, target = step.stage, step.stage.target
         pairs = zip(in_double[target], sources[target], strict=True)
         narrow = [pair == (False, _Source.SINGLE) and stage.method in ("loop", "blas") for pair in pairs]
-        if narrow[-1] and (watch := pipeline.watches.get(target)):
-            single_doubts[watch.single_doubts.target] = watch.single_doubts
-        if target in single_doubts:
-            stage, narrow = single_doubts[target], [True] * len(single_doubts[target].ops)
+        if narrow[-1] and (check := pipeline.cancellation_checks.get(target)):
+            single_suspects[check.single_suspects.target] = check.single_suspects
+        if target in single_suspects:
+            stage, narrow = single_suspects[target], [True] * len(single_suspects[target].ops)
         stage = _retyped(stage, narrow, buffers)
         is_short = narrow[-1] and not is_long(stage, stage.reducer, stage.summed)
-        if is_short or (stage.method == "settle" and stage.ops[-1].dtype == SINGLE):
+        if is_short or (stage.method == "patch" and stage.ops[-1].dtype == SINGLE):
             buffers[target] = buffers[target]._replace(dtype=SINGLE)
         steps.append(step._replace(stage=stage))
     return _with_rounded_results(pipeline._replace(steps=tuple(steps), buffers=buffers), outputs)
 
 
 def _compares_extremes(pipeline: Pipeline) -> bool:
-    """A plan may add up a sum twice, in different orders. Only from float64 do both round to its own `max`."""
+    """Whether the plan compares values with their extreme. A plan may add up a sum twice, in different orders. Only
+    from float64 do both round to its own `max`."""
     extremes = set[int]()
     for stage, _, _ in pipeline.steps:
-        own: list[bool] = []
+        from_extreme: list[bool] = []
         for op in stage.ops:
-            below = op.attr in extremes if op.kind == "load" else any(own[n] for n in op.args)
+            below = op.attr in extremes if op.kind == "load" else any(from_extreme[n] for n in op.args)
             if below and op.kind == "map" and op.attr.function.jumps:
                 return True
-            own.append(op.attr[0] in _EXTREMES if op.kind == "reduce" else below)
-        if stage.reducer in _EXTREMES if stage.summed else own[-1]:
+            from_extreme.append(op.attr[0] in _EXTREMES if op.kind == "reduce" else below)
+        if stage.reducer in _EXTREMES if stage.summed else from_extreme[-1]:
             extremes.add(stage.target)
     return False
 
 
 def _sources(pipeline: Pipeline) -> dict[int, list[_Source]]:
-    """By a stage's target, that of each of its operations."""
+    """The source of each operation of each stage, by the stage's target."""
     doubles = (
         leaf for leaf in pipeline.leaves if pipeline.buffers[leaf].dtype == FLOAT and pipeline.buffers[leaf].shape
     )
     found = {leaf: [_Source.DOUBLE] for leaf in doubles}
     for stage, _, _ in pipeline.steps:
-        own = found[stage.target] = []
+        sources = found[stage.target] = []
         for op in stage.ops:
-            below = found.get(op.attr, [])[-1:] if op.kind == "load" else [own[n] for n in op.args]
+            below = found.get(op.attr, [])[-1:] if op.kind == "load" else [sources[n] for n in op.args]
             widest = max(below, default=_Source.NONE) if op.dtype.startswith("float") else _Source.NONE
-            own.append(_Source.SINGLE if op.dtype == SINGLE and op.labels else widest)
+            sources.append(_Source.SINGLE if op.dtype == SINGLE and op.labels else widest)
     return found
 
 
 def _in_double(
     pipeline: Pipeline, outputs: Sequence[Output], sources: Mapping[int, list[_Source]]
 ) -> dict[int, list[bool]]:
-    """Likewise, whether its users need it in float64."""
+    """Whether each operation's users need it in float64, by its stage's target."""
     wanted = {ref.node for ref, output in zip(pipeline.outputs, outputs, strict=True) if output.dtype != SINGLE}
-    totals = {watch.single_doubts.target: total for total, watch in pipeline.watches.items()}
+    totals = {check.single_suspects.target: total for total, check in pipeline.cancellation_checks.items()}
     terms, found = set[int](), dict[int, list[bool]]()
     for stage, _, _ in reversed(pipeline.steps):
         if (total := totals.get(stage.target)) is not None:
             # A cell of a matrix can be judged by its row and its column. Elsewhere float32 has no digits to spare.
-            is_judged = len(stage.labels) > 1 and not pipeline.watches[total].has_square
+            is_judged = len(stage.labels) > 1 and not pipeline.cancellation_checks[total].has_square
             if total in wanted | terms or not is_judged or sources[total][-1] != _Source.SINGLE:
-                terms |= _terms(pipeline, stage.target, pipeline.watches[total].operands)
+                terms |= _terms(pipeline, stage.target, pipeline.cancellation_checks[total].operands)
             found[stage.target] = [True] * len(stage.ops)
             continue
         needs = [False] * (len(stage.ops) - 1) + [stage.target in wanted]
@@ -104,10 +105,10 @@ def _in_double(
     return found
 
 
-def _terms(pipeline: Pipeline, doubts: int, operands: frozenset[int]) -> set[int]:
+def _terms(pipeline: Pipeline, suspects: int, operands: frozenset[int]) -> set[int]:
     """The buffers that may cancel in a multiplied-out sum: those between it and its operands."""
     for stops in (operands, frozenset[int]()):
-        found = {doubts}
+        found = {suspects}
         for stage, _, _ in reversed(pipeline.steps):
             if stage.target in found and stage.target not in stops:
                 found.update(op.attr for op in stage.loads)
@@ -127,7 +128,7 @@ def _needs_double(op: Op, operand: int, is_double: bool) -> bool:
 
 
 def _is_real(op: Op) -> bool:
-    """May the function be taken in either precision? That of a cast or a jump is the user's own choice."""
+    """Whether the function may be taken in either precision. That of a cast or a jump is the user's own choice."""
     gives_real = op.dtype == FLOAT or (op.dtype == SINGLE and op.attr.name == "mask")
     return gives_real and not (op.attr.exact or op.attr.function.jumps)
 
@@ -155,13 +156,13 @@ def _with_rounded_results(pipeline: Pipeline, outputs: Sequence[Output]) -> Pipe
     makers = {step.stage.target: step.stage for step in pipeline.steps}
     for ref, output in zip(pipeline.outputs, outputs, strict=True):
         total, maker = buffers[ref.node], makers.get(ref.node)
-        by_rows = maker is not None and set(maker.driver_labels[:1]) <= set(maker.labels)
+        by_rows = maker is not None and set(maker.iterated_labels[:1]) <= set(maker.labels)
         is_large = not total.sparse and stored[ref.node] > _ROUNDED_CELLS
         if (output.dtype, total.dtype) == (SINGLE, FLOAT) and by_rows and is_large:
             target, labels = max(buffers) + 1, tuple(range(len(total.shape)))
             load = Op("load", (), labels, FLOAT, ref.node)
             buffers[target], stored[target] = Buffer(total.shape, SINGLE, False), stored[ref.node]
-            steps.append(Step(Stage(target, labels, total.shape, (load, _cast([load], SINGLE))), STAGE, 0))
+            steps.append(CostedStage(Stage(target, labels, total.shape, (load, _cast([load], SINGLE))), STAGE, 0))
             ref = ref._replace(node=target)
         results.append(ref)
     return pipeline._replace(steps=tuple(steps), buffers=buffers, stored=stored, outputs=tuple(results))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
 from ..ir.loops import Loop
-from .cuts import Cut, Cutter, kept_by_each
+from .cuts import Sharder, Sharding, kept_by_each
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes
 from .stages import Pipeline
 from .unsharing import unshare
@@ -16,10 +16,10 @@ _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layo
 
 
 class Schedule(NamedTuple):
-    """A pipeline's groups in order, each with its cut. The *layout* says along which axes groups are split."""
+    """A pipeline's groups in order, each with its sharding. The *layout* says along which axes groups are split."""
 
     pipeline: Pipeline
-    groups: tuple[tuple[Group, Cut], ...]
+    groups: tuple[tuple[Group, Sharding], ...]
     layout: str
     recomputes: bool
     seconds: float
@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 
     @property
     def moved(self) -> float:
-        return sum(cut.moved for _, cut in self.groups)
+        return sum(sharding.moved for _, sharding in self.groups)
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
         return self.memory <= machine.task_memory and self.held <= machine.task_memory * machine.threads
 
     def rank(self, machine: Machine) -> tuple[float, float]:
-        """Less is better: first what fits in memory, then what is fast."""
+        """The key that orders schedules, best first: first what fits in memory, then what is fast."""
         excess = max(1, self.memory / machine.task_memory, self.held / machine.task_memory / machine.threads)
         return math.ceil(math.log2(excess)), self.seconds * (1 if self.layout == "rows" else _OTHER_LAYOUT)
 
@@ -74,28 +74,30 @@ def _schedule(
     for buffer, slot in pipeline.leaves.items():
         if (
             loop
-            and inputs[slot].home == "tasks"
-            and (axis := loop.cut_axis(inputs[slot].shape, inputs[slot].sparse)) is not None
+            and inputs[slot].placement == "tasks"
+            and (axis := loop.sharded_axis(inputs[slot].shape, inputs[slot].sparse)) is not None
         ):
             beside[buffer] = axis
-    grouped, cuts = group_steps(pipeline, layout), dict[Hashable, Cut]()
+    grouped, shardings = group_steps(pipeline, layout), dict[Hashable, Sharding]()
     kept_by = kept_by_each(pipeline, grouped)
-    for group, own in zip(grouped, kept_by, strict=True):
-        cutter = Cutter(pipeline, group, own, inputs, outputs, machine, loop, beside, at_hand)
-        if (likeness := cutter.likeness) not in cuts:
-            cuts[likeness] = cutter.best()
-        groups.append((group, cut := cuts[likeness]))
-        at_hand = at_hand | {item.buffer for item in cutter.traffic} if cut.tasks == 1 else set()
-        if cut.edges == (cutter.agreed,):
+    for group, buffers in zip(grouped, kept_by, strict=True):
+        sharder = Sharder(pipeline, group, buffers, inputs, outputs, machine, loop, beside, at_hand)
+        if (likeness := sharder.likeness) not in shardings:
+            shardings[likeness] = sharder.best()
+        groups.append((group, sharding := shardings[likeness]))
+        at_hand = at_hand | {item.buffer for item in sharder.traffic} if sharding.tasks == 1 else set()
+        if sharding.edges == (sharder.agreed,):
             axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
             beside |= {buffer: axis for buffer, axis in axes if axis is not None}
     results = {ref.node for ref in pipeline.outputs}
-    kept = [pipeline.nbytes(b) for own in kept_by for b in own - results]
+    kept = [pipeline.nbytes(b) for buffers in kept_by for b in buffers - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
-    singles = sum(cut.tasks == 1 for _, cut in groups)
+    singles = sum(sharding.tasks == 1 for _, sharding in groups)
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
     chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
-    seconds = sum(cut.seconds for _, cut in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
+    seconds = (
+        sum(sharding.seconds for _, sharding in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
+    )
     seconds += machine.call + machine.hop + chunks * machine.task
-    memory = max((cut.memory for _, cut in groups), default=0)
+    memory = max((sharding.memory for _, sharding in groups), default=0)
     return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))

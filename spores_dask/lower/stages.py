@@ -11,10 +11,10 @@ from ..ir.zeros import absorbing_operands
 from ..plan.extract.extractor import Extraction
 from ..plan.extract.options import Choice, Goal, Option, Options
 from ..plan.extract.patterns import Pattern, relabel
-from ..plan.extract.recipes import Recipe
+from ..plan.extract.recipes import ExactFormula
 from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
-from .watches import Watch, bounding, clipped, doubting, doubting_single
+from .watches import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
 _SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
@@ -22,11 +22,11 @@ _DEEPEST = 20  # operators that one dense stage nests: longer chains take long t
 
 
 def _is_short(node: Node) -> bool:
-    """Is it elementwise, or a reduction that is best unrolled in its user's loop?"""
+    """Whether the node is elementwise, or a reduction that is best unrolled in its user's loop."""
     return not node.summed or (len(node.shape) > 1 and math.prod(node.summed) <= _SHORT)
 
 
-class Step(NamedTuple):
+class CostedStage(NamedTuple):
     """A stage, with its predicted work."""
 
     stage: Stage
@@ -37,16 +37,16 @@ class Step(NamedTuple):
 class Pipeline(NamedTuple):
     """Steps in dependency order. An output's node is a buffer, and its labels are the user's axes."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[CostedStage, ...]
     buffers: dict[int, Buffer]
     stored: dict[int, float]  # cells or entries
     leaves: dict[int, int]  # the input of each buffer that is one
     scalars: dict[int, int]
     outputs: tuple[Ref, ...]
-    watches: dict[int, Watch]  # by the buffer of a multiplied-out sum
+    cancellation_checks: dict[int, CancellationCheck]  # by the buffer of a multiplied-out sum
 
     def weight(self, buffer: int) -> float:
-        """How much it matters that cuts follow this buffer's chunks."""
+        """How much it matters that shards follow this buffer's chunks."""
         return self.nbytes(buffer) * (_SPARSE_WEIGHT if buffer in self.leaves and self.buffers[buffer].sparse else 1)
 
     def nbytes(self, buffer: int) -> float:
@@ -65,19 +65,19 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
                 writer.steps[-1] = last._replace(stage=last.stage._replace(split=(extraction.splits[goal],)))
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     described = writer.buffers, writer.stored, writer.leaves, writer.scalars
-    return Pipeline(tuple(writer.steps), *described, results, writer.watches)
+    return Pipeline(tuple(writer.steps), *described, results, writer.cancellation_checks)
 
 
 class _Writer:
     def __init__(self, choice: Choice, options: Options, roots: Sequence[Goal]) -> None:
         self.choice, self.options = choice, options
-        self.steps: list[Step] = []
+        self.steps: list[CostedStage] = []
         self.numbers: dict[Goal, int] = {}
         self.buffers: dict[int, Buffer] = {}
         self.stored: dict[int, float] = {}
         self.leaves: dict[int, int] = {}
         self.scalars: dict[int, int] = {}
-        self.watches: dict[int, Watch] = {}
+        self.cancellation_checks: dict[int, CancellationCheck] = {}
         self.absorbed = self._find_absorbed(roots)
 
     def _find_absorbed(self, roots: Sequence[Goal]) -> set[Goal]:
@@ -100,8 +100,8 @@ class _Writer:
 
     def store(self, goal: Goal) -> None:
         option, shape = self.choice[goal], self.options.shape(goal.value)
-        if option.method == "watched":
-            self.numbers[goal] = self._watch(goal, option)
+        if option.method == "checked":
+            self.numbers[goal] = self._check_cancellation(goal, option)
             return
         number = self.numbers[goal] = len(self.buffers)
         sparse, node = goal.storage != "dense", option.form.node if option.form else None
@@ -122,51 +122,58 @@ class _Writer:
         )
         self.steps.append(stage)
 
-    def _watch(self, goal: Goal, option: Option) -> int:
-        """The stages of a multiplied-out sum. Returns the buffer of its settled values."""
-        shape, recipe = self.options.shape(goal.value), self.options.recipes.of(goal.value)
+    def _check_cancellation(self, goal: Goal, option: Option) -> int:
+        """The stages of a multiplied-out sum. Returns the buffer of its patched values."""
+        shape, formula = self.options.shape(goal.value), self.options.exact_formulas.of(goal.value)
         labels, fine = tuple(range(len(shape))), option.seconds / 4
         terms = _StageWriter(self, Option("loop"), shape).write_terms(option.needs[0], len(self.buffers))
-        is_square = self.options.recipes.is_sum_of_squares(goal.value)
+        is_square = self.options.exact_formulas.is_sum_of_squares(goal.value)
         total = self._add(terms._replace(stage=clipped(terms.stage)) if is_square else terms, FLOAT)
         bounds = self._bounds(terms.stage, goal)
-        in_single = doubting_single(terms.stage, len(self.buffers), bounds)
-        self.watches[total.attr] = Watch(in_single, self._operands(goal), self.options.recipes.has_square(goal.value))
-        doubts = self._add(Step(doubting(terms.stage, len(self.buffers), bool(recipe), bounds), 2 * fine, 0), FLOAT)
-        loads = [doubts]
-        if recipe is not None:
+        in_single = single_suspect_cells(terms.stage, len(self.buffers), bounds)
+        self.cancellation_checks[total.attr] = CancellationCheck(
+            in_single, self._operands(goal), self.options.exact_formulas.has_square(goal.value)
+        )
+        suspects = self._add(
+            CostedStage(suspect_cells(terms.stage, len(self.buffers), bool(formula), bounds), 2 * fine, 0), FLOAT
+        )
+        loads = [suspects]
+        if formula is not None:
             sizes = (*shape, 2)
-            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (doubts, total), (), "select")
-            loads = [self._add(Step(select, fine, 0), FLOAT, sparse=True)]
-            exact = _StageWriter(self, Option("loop"), sizes).write_recipe(
-                goal.value, recipe, loads[0], len(self.buffers)
+            select = Stage(len(self.buffers), (*labels, len(shape)), sizes, (suspects, total), (), "select")
+            loads = [self._add(CostedStage(select, fine, 0), FLOAT, sparse=True)]
+            exact = _StageWriter(self, Option("loop"), sizes).write_exact_formula(
+                goal.value, formula, loads[0], len(self.buffers)
             )
             loads.append(self._add(exact, FLOAT, sparse=True))
-        settle = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "settle")
-        return self._add(Step(settle, fine, 0), FLOAT).attr
+        patch = Stage(len(self.buffers), labels, (*shape, 2), (*loads, total), (), "patch")
+        return self._add(CostedStage(patch, fine, 0), FLOAT).attr
 
-    def _operands(self, watched: Goal) -> frozenset[int]:
+    def _operands(self, checked: Goal) -> frozenset[int]:
         """The buffers that the sum reads as it was written, unless some stage computes their values again."""
-        recipes, pending, seen = self.options.recipes, [watched.value], set[int]()
+        exact_formulas, pending, seen = self.options.exact_formulas, [checked.value], set[int]()
         while pending:
-            for value in {ref.node for ref in recipes.basis[pending.pop()].node.operands} - seen:
+            for value in {ref.node for ref in exact_formulas.basis[pending.pop()].node.operands} - seen:
                 seen.add(value)
-                if value in recipes.basis and recipes.basis[value].node.is_large(recipes.least_large):
+                if value in exact_formulas.basis and exact_formulas.basis[value].node.is_large(
+                    exact_formulas.least_large
+                ):
                     pending.append(value)
         makers = Counter(goal.value for goal, option in self.choice.items() if option.form)
         return frozenset(n for goal, n in self.numbers.items() if goal.value in seen and makers[goal.value] <= 1)
 
-    def _bounds(self, terms: Stage, watched: Goal) -> dict[int, int]:
-        """Interchanged sums also cancel inside a term. So its dense sums of sums are taken again, on magnitudes."""
+    def _bounds(self, terms: Stage, checked: Goal) -> dict[int, int]:
+        """The buffers that bound the magnitudes of a sum's terms. Interchanged sums also cancel inside a term. So its
+        dense sums of sums are taken again, on magnitudes."""
         goals, steps = {n: goal for goal, n in self.numbers.items()}, {step.stage.target: step for step in self.steps}
         bounds: dict[int, int] = {}
 
         def is_ours(buffer: int) -> bool:
-            """Did the rewriting make this dense value? The user's own are as accurate as they are."""
+            """Whether the rewriting made this dense value. The user's own are as accurate as they are."""
             stage = steps[buffer].stage if buffer in steps else None
-            if stage is None or stage.drivers or stage.method not in ("loop", "blas") or stage.reducer != "add":
+            if stage is None or stage.iterated or stage.method not in ("loop", "blas") or stage.reducer != "add":
                 return False
-            return goals[buffer].is_term or goals[buffer].value not in self.options.recipes.basis
+            return goals[buffer].is_term or goals[buffer].value not in self.options.exact_formulas.basis
 
         def bound(buffer: int) -> bool:
             """Returns whether the buffer holds a sum of ours."""
@@ -177,27 +184,27 @@ class _Writer:
             reads_sums = [bound(op.attr) for op in stage.loads]
             if not any(reads_sums) and sums < 2:
                 return bool(sums)
-            own = bounds | (self._magnitudes(stage, bounds) if stage.method == "blas" else {})
-            bounds[buffer] = self._add(step._replace(stage=bounding(stage, len(self.buffers), own)), FLOAT).attr
+            known = bounds | (self._magnitudes(stage, bounds) if stage.method == "blas" else {})
+            bounds[buffer] = self._add(step._replace(stage=bounding(stage, len(self.buffers), known)), FLOAT).attr
             return True
 
-        if watched.value in self.options.squaring or any(goals[op.attr].is_term for op in terms.loads):
+        if checked.value in self.options.squaring or any(goals[op.attr].is_term for op in terms.loads):
             for op in terms.loads:
                 bound(op.attr)
         return bounds
 
     def _magnitudes(self, stage: Stage, bounds: dict[int, int]) -> dict[int, int]:
-        """BLAS needs those of its operands stored."""
+        """Stores the magnitudes of a stage's operands. BLAS needs those of its operands stored."""
         stored = {}
         for buffer in dict.fromkeys(op.attr for op in stage.loads if op.attr not in bounds):
             shape, dtype, *_ = self.buffers[buffer]
             labels = tuple(range(len(shape)))
             copy = Stage(-1, labels, shape, (Op("load", (), labels, dtype, buffer),))
-            seconds = self.options.rates.watch(math.prod(shape)) / 4
-            stored[buffer] = self._add(Step(bounding(copy, len(self.buffers), {}), seconds, 0), FLOAT).attr
+            seconds = self.options.rates.cancellation_check(math.prod(shape)) / 4
+            stored[buffer] = self._add(CostedStage(bounding(copy, len(self.buffers), {}), seconds, 0), FLOAT).attr
         return stored
 
-    def _add(self, step: Step, dtype: str, sparse: bool = False) -> Op:
+    def _add(self, step: CostedStage, dtype: str, sparse: bool = False) -> Op:
         """Returns the load of the step's target."""
         stage = step.stage
         shape = tuple(stage.sizes[label] for label in stage.labels)
@@ -217,12 +224,12 @@ class _StageWriter:
         self.reordered: tuple[int, ...] = ()
         self._written: dict[tuple[Goal, Labels], int] = {}
 
-    def write(self, target: int, rank: int) -> Step:
+    def write(self, target: int, rank: int) -> CostedStage:
         option, labels = self.option, tuple(range(rank))
-        form, method, drivers = option.form, option.method, []
+        form, method, iterated = option.form, option.method, []
         node = form.node if form else Node("copy", (Ref(-1, labels),), ())
         if method == "visit":
-            drivers = [self._load(Goal("sparse", ref.node), ref.labels) for ref in option.pattern]
+            iterated = [self._load(Goal("sparse", ref.node), ref.labels) for ref in option.pattern]
             self.seconds += self.writer.choice[option.needs[-1]].seconds
         args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=False)]
         if node.op == "const":
@@ -236,19 +243,21 @@ class _StageWriter:
             self._finish(self._apply(form, args, node.operands), node.dtype)
         method = "loop" if method in ("visit", "source") else method
         reducer = node.attr if node.op in ("fold", "top") else "add"
-        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(drivers), method, reducer)
+        stage = Stage(target, labels, tuple(self.sizes), tuple(self.ops), tuple(iterated), method, reducer)
         stage = stage._replace(reordered=self.reordered)
         if method == "top" and len(args) > 1:
-            return Step(stage, self.seconds, self.patterns.stored_in(node.operands[0].node))
-        return Step(stage, self.seconds, self.patterns.entries(option.pattern) if drivers else 0)
+            return CostedStage(stage, self.seconds, self.patterns.stored_in(node.operands[0].node))
+        return CostedStage(stage, self.seconds, self.patterns.entries(option.pattern) if iterated else 0)
 
-    def write_sampled(self, target: int, goal: Goal) -> Step:
-        """Its target has the axes of the mask, which comes first among its loads."""
+    def write_sampled(self, target: int, goal: Goal) -> CostedStage:
+        """The stage of a sampled product. Its target has the axes of the mask, which comes first among its loads."""
         (*factors, pattern), labels = self.option.needs, (goal.labels.index(0), goal.labels.index(1))
         assert self.option.form is not None
         node = self.option.form.node
-        for need, own in zip((pattern, *factors), (labels, *(ref.labels for ref in node.operands)), strict=True):
-            self._emit("load", (), own, self.writer.buffers[self.writer.numbers[need]].dtype, self.writer.numbers[need])
+        for need, axes in zip((pattern, *factors), (labels, *(ref.labels for ref in node.operands)), strict=True):
+            self._emit(
+                "load", (), axes, self.writer.buffers[self.writer.numbers[need]].dtype, self.writer.numbers[need]
+            )
         self._emit("mul", (1, 2), (0, 1, 2), node.dtype, ())
         stage = Stage(
             target,
@@ -259,42 +268,43 @@ class _StageWriter:
             "product",
             reordered=() if self.option.form.written else (3,),
         )
-        return Step(stage, self.seconds, self.patterns.entries(goal.pattern))
+        return CostedStage(stage, self.seconds, self.patterns.entries(goal.pattern))
 
-    def write_terms(self, goal: Goal, target: int) -> Step:
+    def write_terms(self, goal: Goal, target: int) -> CostedStage:
         labels = tuple(range(len(self.sizes)))
         self._finish(self._operand(goal, labels), FLOAT)
-        return Step(
+        return CostedStage(
             Stage(target, labels, tuple(self.sizes), tuple(self.ops), reordered=self.reordered), self.seconds, 0
         )
 
-    def write_recipe(self, value: int, recipe: Recipe, cells: Op, target: int) -> Step:
-        """The sum as it was written, for the listed cells. It is cut as a light pass over its inputs would be."""
+    def write_exact_formula(self, value: int, formula: ExactFormula, cells: Op, target: int) -> CostedStage:
+        """The sum as it was written, for the listed cells. It is sharded as a light pass over its inputs would be."""
         self.ops.append(cells)
 
         def written(ref: Ref) -> int:
-            if (form := recipe.forms.get(ref.node)) is None:
+            if (form := formula.forms.get(ref.node)) is None:
                 return self._load(self.writer.options.stored(ref.node), ref.labels)
             if (key := (Goal("written", ref.node), ref.labels)) not in self._written:
                 self._written[key] = self._compute(form, ref.labels, lambda _, operand: written(operand))
             return self._written[key]
 
-        top = recipe.forms[value].node
+        top = formula.forms[value].node
         labels = (*cells.labels[:-1], *self._fresh(top.summed))
         self._finish(written(top.operands[0].relabel(labels)), FLOAT)
         stage = Stage(
-            target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute", cell_work=recipe.cell_work
+            target, cells.labels, tuple(self.sizes), tuple(self.ops), (), "recompute", cell_work=formula.cell_work
         )
         largest = max(stage.loads, key=lambda op: self.writer.stored[op.attr]).attr
         stored = self.writer.stored[largest]
-        return Step(stage, self.writer.options.rates.skip(stored), stored * self.writer.buffers[largest].sparse)
+        return CostedStage(stage, self.writer.options.rates.skip(stored), stored * self.writer.buffers[largest].sparse)
 
     def _fresh(self, sizes: tuple[int, ...]) -> Labels:
         self.sizes += sizes
         return tuple(range(len(self.sizes) - len(sizes), len(self.sizes)))
 
     def _finish(self, last: int, dtype: str) -> None:
-        """A stage's value is its last operation, and has the dtype in which it is added up."""
+        """Ends a stage with a cast, if it needs one. A stage's value is its last operation, and has the dtype in which
+        it is added up."""
         op = self.ops[last]
         if op.dtype != dtype or last != len(self.ops) - 1:
             self._emit("map", (last,), op.labels, dtype, Call("cast", (op.dtype,)))
@@ -379,7 +389,7 @@ class _StageWriter:
         return self._emit("div" if divides else "mul", (arg, constant), labels, node.dtype, ())
 
     def _may_be_absent(self, ref: Ref, form: Form) -> bool:
-        """May a zero of this factor be an absent entry, which stays zero against inf and NaN?"""
+        """Whether a zero of this factor may be an absent entry, which stays zero against inf and NaN."""
         if ref.node in self.patterns.with_exact_zeros:
             return True
         if not self.patterns.is_sparse(ref.node):

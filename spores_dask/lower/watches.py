@@ -1,4 +1,4 @@
-"""The stages that follow a multiplied-out sum: they find the cells that lost their digits, and mend them."""
+"""The cancellation check of a multiplied-out sum: stages that find the cells that lost their digits, and patch them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,34 +14,35 @@ from ..runtime.program import SINGLE, Labels, Op, Stage
 _FALSE_ALARMS, _SURELY_LOST = 1e-5, 1e-12
 
 
-class Watch(NamedTuple):
+class CancellationCheck(NamedTuple):
     """What `precision` needs to know of a multiplied-out sum."""
 
-    single_doubts: Stage  # in the place of `doubting`'s, if the sum is float32
+    single_suspects: Stage  # in the place of `suspect_cells`'s, if the sum is float32
     operands: frozenset[int]  # buffers that may be rounded, since every term then sees the same values
     has_square: bool  # its small cells are then no matter of chance, and may be the ones that count
 
 
 def clipped(terms: Stage) -> Stage:
-    """For a sum of squares, which must not round below zero."""
+    """The stage clipped at zero, for a sum of squares, which must not round below it."""
     last = len(terms.ops) - 1
     clip = Op("map", (last, last + 1), terms.ops[last].labels, FLOAT, Call("maximum", (FLOAT, FLOAT)))
     return terms._replace(ops=(*terms.ops, Op("const", (), (), FLOAT, 0.0), clip))
 
 
-def doubting(terms: Stage, target: int, recomputable: bool, bounds: Mapping[int, int]) -> Stage:
+def suspect_cells(terms: Stage, target: int, recomputable: bool, bounds: Mapping[int, int]) -> Stage:
     """The sum of the terms' magnitudes in each cell that is too small beside it, or not finite. The others have 0."""
     chance = min(LOST_BELOW, max(_SURELY_LOST, _FALSE_ALARMS / math.prod(terms.sizes)))
-    return _doubting(terms, target, LOST_BELOW if recomputable else chance, bounds)
+    return _suspect_cells(terms, target, LOST_BELOW if recomputable else chance, bounds)
 
 
-def doubting_single(terms: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
-    """In float32 many cells are too small by chance, so `runtime.digits` compares them with their neighbours."""
-    stage = _doubting(terms, target, SINGLE_LOST_BELOW, bounds)
+def single_suspect_cells(terms: Stage, target: int, bounds: Mapping[int, int]) -> Stage:
+    """The check of a float32 sum. Many of its cells are too small by chance, so `runtime.digits` compares them with
+    their neighbours."""
+    stage = _suspect_cells(terms, target, SINGLE_LOST_BELOW, bounds)
     return stage._replace(ops=tuple(map(in_single, stage.ops)))
 
 
-def _doubting(terms: Stage, target: int, share: float, bounds: Mapping[int, int]) -> Stage:
+def _suspect_cells(terms: Stage, target: int, share: float, bounds: Mapping[int, int]) -> Stage:
     ops = _Ops()
     magnitude = ops.magnitude(terms.ops, len(terms.ops) - 1, bounds)
     least = ops.emit("mul", (magnitude, ops.emit("const", (), share)), ())
@@ -53,9 +54,11 @@ def _doubting(terms: Stage, target: int, share: float, bounds: Mapping[int, int]
 
 
 def in_single(op: Op) -> Op:
-    """With float32 wherever it has float64."""
+    """The operation with float32 wherever it has float64."""
     if op.kind == "map":
-        op = op._replace(attr=op.attr._replace(dtypes=tuple(SINGLE if own == FLOAT else own for own in op.attr.dtypes)))
+        op = op._replace(
+            attr=op.attr._replace(dtypes=tuple(SINGLE if dtype == FLOAT else dtype for dtype in op.attr.dtypes))
+        )
     return op._replace(dtype=SINGLE) if op.dtype == FLOAT else op
 
 

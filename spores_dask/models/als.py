@@ -44,7 +44,8 @@ def facing(V: Array, mean: Any) -> tuple[Array, Any]:
 
 
 def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, alpha: Any, mean: Any = None) -> Array:
-    """Each row of U has its own least-squares problem, and takes its own step lengths."""
+    """Improves the rows of U by conjugate gradients. Each row of U has its own least-squares problem, and takes its own
+    step lengths."""
     (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
     direction = residual = (W * errors(T, U, V, base)) @ V - penalty * U
     size = (residual * residual).sum(axis=1, keepdims=True)
@@ -149,7 +150,7 @@ class ALS(FactorModel):
         observed, engine, counts = max(1, observed), self._engine(self.optimize), list(map(densified, counts))
         mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
-        penalties = [self._penalty(own).astype(X.dtype, copy=False) for own in counts]
+        penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
         constants = X, engine.transposed(X), *penalties, *self._feedback(mean)
         terms = self._factors(sweep, self._start(counts, size), constants, self._has_converged)
         self._keep_terms(terms)
@@ -191,31 +192,31 @@ class ALS(FactorModel):
         """Factors whose product is of about that size."""
         k, random, terms = self.n_components, check_random_state(self.random_state), []
         scale = 0.01 if self._implicit else 2 * np.sqrt(size / max(1, k))
-        for side, own in zip(("row", "col"), counts, strict=True):
-            start = self._resumed(f"{side}_factors_", (len(own), k))
+        for side, count in zip(("row", "col"), counts, strict=True):
+            start = self._resumed(f"{side}_factors_", (len(count), k))
             if start is None:
-                start = drawn(random, "random_sample", (len(own), k + bool(self.biases)))
+                start = drawn(random, "random_sample", (len(count), k + bool(self.biases)))
                 start = scale * ((start - 0.5) * (np.arange(k + 1) < k) if self.biases else start)
             elif self.biases:
-                biases = self._resumed(f"{side}_biases_", (len(own),))
-                start = np.concatenate([start, (np.zeros(len(own)) if biases is None else biases)[:, None]], axis=1)
-            terms.append((start * (own > 0)[:, None]).astype(self._dtype, copy=False))
-        return [own.rechunk({1: -1}) if isinstance(own, Array) else own for own in terms]
+                biases = self._resumed(f"{side}_biases_", (len(count),))
+                start = np.concatenate([start, (np.zeros(len(count)) if biases is None else biases)[:, None]], axis=1)
+            terms.append((start * (count > 0)[:, None]).astype(self._dtype, copy=False))
+        return [term.rechunk({1: -1}) if isinstance(term, Array) else term for term in terms]
 
     def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
         return before - loss <= self.tol * loss
 
     def _keep_terms(self, terms: list[Any]) -> None:
-        for side, own in zip(("row", "col"), terms, strict=True):
+        for side, factors in zip(("row", "col"), terms, strict=True):
             self.__dict__.pop(f"{side}_biases_", None)
             if self.biases:
-                own, biases = own[:, :-1], own[:, -1]
+                factors, biases = factors[:, :-1], factors[:, -1]
                 setattr(self, f"{side}_biases_", Kept(biases))
-            setattr(self, f"{side}_factors_", Kept(own))
+            setattr(self, f"{side}_factors_", Kept(factors))
 
     def _compare_with_mean(self, terms: list[Any], penalties: list[Any], observed: float, variance: float) -> None:
         with suspended():
-            paid = sum(dask.compute(*((own * U * U).sum() for own, U in zip(penalties, terms, strict=True))))
+            paid = sum(dask.compute(*((penalty * U * U).sum() for penalty, U in zip(penalties, terms, strict=True))))
         if (error := (self.loss_history_[-1] - paid) / observed) > variance * (1 + 1e-6) + 1e-12 * self.mean_**2:
             warnings.warn(
                 f"ALS fits its training data worse than their mean does: the RMSE is {np.sqrt(error):.3g} against "
@@ -248,7 +249,7 @@ class ALS(FactorModel):
             return U, V
         if "row_biases_" in vars(self):
             return biased_product(U, V, self.mean_)
-        no_row, no_col = (~own.any(axis=-1) for own in (U, V))  # either gives the mean
+        no_row, no_col = (~factors.any(axis=-1) for factors in (U, V))  # either gives the mean
         return _extended(U, self.mean_ * no_row, self.mean_ * ~no_row), _extended(V, 1, no_col)
 
     @property
@@ -270,9 +271,9 @@ class ALS(FactorModel):
 
 
 def biased_product(U: np.ndarray, V: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
-    """From terms that end in a bias to two factors whose product is the prediction."""
+    """Two factors whose product is the prediction, from terms that end in a bias."""
     return _extended(U[..., :-1], U[..., -1] + mean, 1), _extended(V[..., :-1], 1, V[..., -1])
 
 
 def _extended(factors: np.ndarray, *columns: Any) -> np.ndarray:
-    return np.concatenate([factors, *(np.broadcast_to(own, factors.shape[:-1])[..., None] for own in columns)], axis=-1)
+    return np.concatenate([factors, *(np.broadcast_to(col, factors.shape[:-1])[..., None] for col in columns)], axis=-1)

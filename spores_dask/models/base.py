@@ -108,7 +108,7 @@ class Model(BaseEstimator):
         return np.dtype(self.dtype)
 
     def _check_fitted(self) -> None:
-        """Without reading the attributes, which would gather them."""
+        """Raises unless the model is fitted, without reading the attributes, which would gather them."""
         check_is_fitted(self, [name for name in self._needed if name not in vars(self)])
 
     def _forget_source(self) -> None:
@@ -116,8 +116,8 @@ class Model(BaseEstimator):
             self.__dict__.pop(f"{name}_", None)
 
     def _saved_parameters(self) -> dict[str, Any]:
-        own = self.get_params() | {"dtype": self._dtype.name}
-        return {name: value for name, value in own.items() if not name.startswith("checkpoint")}
+        parameters = self.get_params() | {"dtype": self._dtype.name}
+        return {name: value for name, value in parameters.items() if not name.startswith("checkpoint")}
 
     def _stored(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if _is_fitted_attribute(name)}

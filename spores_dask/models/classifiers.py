@@ -51,7 +51,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         engine = self._engine(self.optimize)
         X, y, sample_weight = in_step(X, y=y, sample_weight=sample_weight)
         X, weights = self._weighted(X, sample_weight, reset=True)
-        X = engine.cut_as_tasks(X)
+        X = engine.sharded_as_tasks(X)
         classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
         weighted = engine.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
         plain = None if self.class_weight is None or len(classes) == 2 else engine.rows(self.C * weights, X)
@@ -81,9 +81,9 @@ class _Classifier(ClassifierMixin, LinearModel):
         return super().score(*in_step(X, y=y, sample_weight=sample_weight))
 
     def _saved_parameters(self) -> dict[str, Any]:
-        """JSON's keys are text, so a dict is saved as its pairs."""
-        own = super()._saved_parameters()
-        return own | (
+        """The parameters as they are saved. JSON's keys are text, so a dict is saved as its pairs."""
+        parameters = super()._saved_parameters()
+        return parameters | (
             {"class_weight": list(map(list, self.class_weight.items()))} if isinstance(self.class_weight, dict) else {}
         )
 
@@ -92,7 +92,8 @@ class _Classifier(ClassifierMixin, LinearModel):
         self.class_weight = dict(self.class_weight) if isinstance(self.class_weight, list) else self.class_weight
 
     def _newton(self, engine: Engine, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
-        """`plain` has the weights without the classes', if there are such and over two classes."""
+        """The solver for a fit. `plain` has the weights without the classes', if there are such and over two
+        classes."""
         raise NotImplementedError
 
 

@@ -22,20 +22,20 @@ from dask.task_spec import Task
 from ..api import compute as api
 from ..api.enabled import suspended
 from ..cluster.connections import current_client
-from ..cluster.placement import homes_of, is_data, kept, of_layer
+from ..cluster.placement import is_data, kept, of_layer, worker_addresses
 from ..cluster.residency import held_copy
 from ..config import input_precision, settings
 from ..cost.machine import current_machine
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
-from ..ir.loops import Axis, Loop
-from ..loops.cutting import choose_axes, moved_home, sample_of
+from ..ir.loops import Loop, ShardedAxis
+from ..loops.cutting import choose_axes, pinned_to_workers, sample_of
 from ..loops.states import iterate
 from ..runtime.chunks import to_numpy
 from ..tracing import Unchanging, function
 from ..tracing.arguments import bound
 
-Step = Callable[..., Any]
+StepFunction = Callable[..., Any]
 _traced = cache(function)
 
 
@@ -44,56 +44,58 @@ class Engine:
         self.optimize = optimize
         self._loop = Loop(frozenset(), ())
 
-    def compute(self, step: Step, X: Array, *arguments: Any) -> Any:
+    def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
         with _quietly(), _as_precise_as(X):
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
-    def keep_first(self, step: Step, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
-        """The step's first results stay where they were made. The others come back as NumPy arrays."""
+    def keep_first(self, step: StepFunction, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
+        """Runs a step, whose first results stay where they were made. The others come back as NumPy arrays."""
         with _quietly(), _as_precise_as(X):
             results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
             return *results[:count], *self._gather(results[count:])
 
-    def cut_as_tasks(self, X: Array) -> Array:
-        """For steps that are called one by one: X in the chunks that a loop's tasks would take."""
+    def sharded_as_tasks(self, X: Array) -> Array:
+        """X in the chunks that a loop's tasks would take, for steps that are called one by one."""
         machine, leaf = current_machine(settings()), bound(X).statistics
         if not (self.optimize and leaf and len(leaf.shape) == 2 and machine.holds_in_place(leaf)):
             return X
         axes = choose_axes(leaf, sample_of(X, leaf.stored, machine), [leaf], machine)
-        self._loop = Loop(frozenset(), tuple(Axis(own.edges) for own in axes if own.edges[-1] == len(X)))
+        self._loop = Loop(frozenset(), tuple(ShardedAxis(axis.edges) for axis in axes if axis.edges[-1] == len(X)))
         chunks, client = self._loop.chunks(X.shape, True), current_client()
-        how = chunks, homes_of(client)
-        return held_copy(X.dask.layers[X.name], client, how, lambda: self._at_home(api.optimize(X.rechunk(chunks))[0]))
+        how = chunks, worker_addresses(client)
+        return held_copy(X.dask.layers[X.name], client, how, lambda: self._pinned(api.optimize(X.rechunk(chunks))[0]))
 
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
         array = asarray(values, (X.chunks[0], *values.shape[1:]))
-        return self._at_home(api.optimize(array)[0]) if self._loop.axes else place(array)
+        return self._pinned(api.optimize(array)[0]) if self._loop.axes else place(array)
 
-    def _at_home(self, array: Array) -> Array:
-        return kept([moved_home(array, self._loop, homes_of(current_client()), True)])[0]
+    def _pinned(self, array: Array) -> Array:
+        return kept([pinned_to_workers(array, self._loop, worker_addresses(current_client()), True)])[0]
 
     def transposed(self, X: Array) -> Array:
-        """The planner makes a copy where that pays. Someone who writes for stock Dask has to."""
+        """The transpose of X. The planner makes a copy where that pays. Someone who writes for stock Dask has to."""
         return X.T if self.optimize else place(transposed(X))
 
-    def iterate(self, step: Step, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
+    def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         """The states of `step(*state, X, *arguments)`."""
         if self.optimize:
             with _as_precise_as(X):
                 return iterate(step, state, (X, *arguments), **checkpoints)
         with _quietly():
-            state = tuple(to_numpy(dask.compute(own)[0]) for own in state)
+            state = tuple(to_numpy(dask.compute(part)[0]) for part in state)
         return self._through_the_client(step, state, X, arguments)
 
-    def _through_the_client(self, step: Step, state: tuple[Any, ...], X: Array, arguments: Any) -> Iterator[Any]:
+    def _through_the_client(
+        self, step: StepFunction, state: tuple[Any, ...], X: Array, arguments: Any
+    ) -> Iterator[Any]:
         while True:
             state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
             yield state
 
-    def _build(self, step: Step, X: Array, arguments: tuple[Any, ...]) -> Any:
+    def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
         if self.optimize:
             return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
         return step(X, *(_cut_like(X, value) if isinstance(value, np.ndarray) else value for value in arguments))
@@ -121,13 +123,14 @@ def value_of(number: Any) -> float:
 
 
 def drawn(random: np.random.RandomState, method: str, shape: tuple[int, int]) -> Any:
-    """The same numbers wherever they are drawn. For a cluster, the client only notes where each piece begins."""
+    """Random numbers that are the same wherever they are drawn. For a cluster, the client only notes where each piece
+    begins."""
     rows = max(1, PIECE_BYTES // (8 * shape[1]))
     if current_client() is None or shape[0] <= rows:
         return getattr(random, method)(shape)
 
-    def draw(start: np.random.RandomState, own: tuple[int, int]) -> Any:
-        return getattr(copy.deepcopy(start), method)(own)  # a task that runs again draws the same
+    def draw(start: np.random.RandomState, size: tuple[int, int]) -> Any:
+        return getattr(copy.deepcopy(start), method)(size)  # a task that runs again draws the same
 
     name, chunks, tasks = f"spores-drawn-{uuid.uuid4().hex}", normalize_chunks((rows, -1), shape), {}
     for n, height in enumerate(chunks[0]):

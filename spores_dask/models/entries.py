@@ -76,9 +76,9 @@ def held_out(rows: np.ndarray, cols: np.ndarray, share: float, seed: int, by_row
 
 
 def split_entries(X: Array, share: float, seed: int, by_row: bool = False) -> tuple[Array, Array]:
-    """Those that stay and those that are held out, as lazy matrices of X's shape. Chunks make no difference."""
+    """The entries that stay and those that are held out, as lazy matrices of X's shape. Chunks make no difference."""
     X = X.rechunk({1: -1}) if by_row else X
-    starts = [list(itertools.accumulate(own, initial=0)) for own in X.chunks]
+    starts = [list(itertools.accumulate(sizes, initial=0)) for sizes in X.chunks]
     kept, held = (
         as_sparse(
             X.map_blocks(_part, starts, (share, seed, by_row), side, dtype=X.dtype, meta=np.empty((0, 0), X.dtype))
@@ -90,6 +90,8 @@ def split_entries(X: Array, share: float, seed: int, by_row: bool = False) -> tu
 
 def _part(chunk: Any, starts: list[list[int]], how: tuple[float, int, bool], side: bool, block_id: Any = None) -> Any:
     entries = to_coo(chunk)
-    rows, cols = (own.astype(np.int64) + at[n] for own, at, n in zip(entries.coords, starts, block_id, strict=True))
+    rows, cols = (
+        coords.astype(np.int64) + at[n] for coords, at, n in zip(entries.coords, starts, block_id, strict=True)
+    )
     chosen = held_out(rows, cols, *how) == side
     return coo(entries.coords.compress(chosen, axis=1), entries.data[chosen], entries.shape)

@@ -14,9 +14,9 @@ from ..cluster.connections import current_client
 from ..io.arrays import as_rows, asarray, lazy_rows
 from ..io.columns import id_names
 from .base import Model
-from .engine import Step, value_of
+from .engine import StepFunction, value_of
 from .entries import INNER, split_entries
-from .kept import Gathered, Rows, kept_of
+from .kept import Gathered, KeptRows, kept_of
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
 from .pairing import check_order
 from .ranking import best_unseen, check_count, most_popular
@@ -47,7 +47,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def recommend(
         self, rows: Any, n: int = 10, return_scores: bool = False, *, exclude_seen: bool | None = None
     ) -> Any:
-        """For each row, its `n` best columns, best first. A row without entries gets the most popular.
+        """The `n` best columns of each row, best first. A row without entries gets the most popular.
 
         `exclude_seen` leaves out the columns in which the row has an entry, and -1 fills up where there are fewer.
         It does so unless it is False.
@@ -72,13 +72,13 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         if self._are_new(X) if new_rows is None else new_rows:
             shown, X = split_entries(X, _HIDDEN, INNER, by_row=True)
             rows = rows_with_entries(held := as_rows(X))
-            terms, seen = self._solved(shown)[rows], Rows.pattern_of(as_rows(shown)[rows])
+            terms, seen = self._solved(shown)[rows], KeptRows.pattern_of(as_rows(shown)[rows])
         elif X.shape != self._shape:
             raise ValueError(f"Cells of the fitted rows must be a matrix of shape {self._shape}, not {X.shape}")
         else:
             rows = rows_with_entries(held := as_rows(X))
             terms, seen = self._terms(rows, 0), self._seen_rows[rows]
-            seen = seen > Rows.pattern_of(held[rows])  # so that the training matrix has a score too
+            seen = seen > KeptRows.pattern_of(held[rows])  # so that the training matrix has a score too
         if not self._predicts_ratings:
             return hits(self._best(terms, seen, PLACES)[0], held[rows], PLACES).ndcg()
         cells = held[rows].tocoo()
@@ -87,7 +87,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     @property
     def seen_(self) -> scipy.sparse.csr_array:
         """Which cells of the training matrix were stored."""
-        if isinstance(rows := self._seen_rows, Rows):
+        if isinstance(rows := self._seen_rows, KeptRows):
             self._seen = rows.whole()
         return self._seen
 
@@ -110,7 +110,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _are_new(self, X: Array) -> bool:
         if X.shape != self._shape or self._seen is None:
             return True
-        cells = Rows.pattern_of(as_rows(X))
+        cells = KeptRows.pattern_of(as_rows(X))
         if (shared := cells.multiply(self.seen_).nnz) in (0, cells.nnz, self.seen_.nnz):
             return False
         by_chance = cells[np.random.default_rng(0).permutation(X.shape[0])].multiply(self.seen_).nnz
@@ -124,7 +124,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _keep_seen(self, X: Array) -> None:
         # A cluster may be gone before the first recommendation.
-        self._seen = X if current_client() is None else Rows(X.shape[1], *lazy_rows(X))
+        self._seen = X if current_client() is None else KeptRows(X.shape[1], *lazy_rows(X))
 
     @property
     def _seen_rows(self) -> Any:
@@ -135,7 +135,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 "This model was saved without the cells that it saw. Fit it again, or give exclude_seen=False."
             )
         if isinstance(self._seen, Array):
-            self._seen = Rows.pattern_of(as_rows(self._seen))
+            self._seen = KeptRows.pattern_of(as_rows(self._seen))
         return self._seen
 
     def _stored(self) -> dict[str, Any]:
@@ -146,10 +146,10 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def _restore(self, arrays: dict[str, np.ndarray]) -> None:
         super()._restore(arrays)
         if "seen_indptr" in arrays:
-            self._seen = Rows.restored(self._shape, arrays["seen_indptr"], arrays["seen_indices"])
+            self._seen = KeptRows.restored(self._shape, arrays["seen_indptr"], arrays["seen_indices"])
 
     def _terms(self, positions: np.ndarray, side: int) -> np.ndarray:
-        """Of rows, or of columns if `side` is 1. Those at -1 are zero, as are those without observations."""
+        """The terms of rows, or of columns if `side` is 1. Those at -1 are zero, as are those without observations."""
         name, axis = self._columns if side else ("row_factors_", 0)
         return np.moveaxis(kept_of(self, name).take(positions, axis), axis - 1, -1) * (positions >= 0)[..., None]
 
@@ -157,7 +157,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return np.einsum("...k,...k->...", *self._as_product(U, V))
 
     def _as_product(self, U: np.ndarray, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From terms to two factors whose product is the prediction."""
+        """Two factors whose product is the prediction, from the terms."""
         return U, V
 
     def _best(self, U: np.ndarray, seen: scipy.sparse.csr_array, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -182,7 +182,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return self._values(self._terms(rows, 0), self._terms(cols, 1))[()]
 
     def _factors(
-        self, step: Step, start: Sequence[Any], constants: Sequence[Any], has_converged: Callable[..., bool]
+        self, step: StepFunction, start: Sequence[Any], constants: Sequence[Any], has_converged: Callable[..., bool]
     ) -> list[Any]:
         """Runs a loop whose state is two factors and their loss, and whose first constant is X.
 

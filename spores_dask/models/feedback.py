@@ -13,7 +13,7 @@ from ..io.arrays import as_rows
 from .als import ALS
 from .engine import place
 from .entries import INNER, Summary, split_entries, with_values
-from .kept import Rows
+from .kept import KeptRows
 from .measures import PLACES, hits, root_mean_square, rows_with_entries
 from .ranking import best_unseen
 from .spectrum import leading
@@ -31,7 +31,7 @@ _GRIDS = {
 _POPULARITIES = (0.05, 1.0, 3.0)
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     reg: float
     alpha: float
     bias_reg: float
@@ -39,21 +39,22 @@ class Settings(NamedTuple):
 
 
 def confidence(typical: float, values: np.ndarray) -> np.ndarray:
-    """1 for a typical count on any scale, and not much more for a huge one."""
+    """The confidence in each count: 1 for a typical count on any scale, and not much more for a huge one."""
     return np.log2(1 + values / typical)
 
 
 def standardized(summary: Summary, ratings: Any) -> Any:
-    """In standard deviations, so that no scale matters, and from 1 up, since to ALS a zero is unobserved."""
+    """The ratings in standard deviations, so that no scale matters, and from 1 up, since to ALS a zero is
+    unobserved."""
     return (ratings - summary.low) / summary.spread + 1
 
 
 def prepared(X: Array, feedback: str, summary: Summary) -> Array:
-    own = partial(confidence, summary.typical) if feedback == "implicit" else partial(standardized, summary)
-    return place(with_values(X, own))
+    transform = partial(confidence, summary.typical) if feedback == "implicit" else partial(standardized, summary)
+    return place(with_values(X, transform))
 
 
-def fitted(model: ALS, X: Array, settings: Settings) -> ALS:
+def fitted(model: ALS, X: Array, settings: Hyperparameters) -> ALS:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PoorFitWarning)  # the factors may rightly vanish
         return model.set_params(reg=settings.reg, alpha=settings.alpha, bias_reg=settings.bias_reg).fit(X)
@@ -65,14 +66,14 @@ def _strength(alpha: float, values: np.ndarray) -> np.ndarray:
 
 def vanishing_reg(model: ALS, X: Array, mean: float, alpha: float) -> float:
     """The largest singular value of the loss's slope at zero factors, which no larger penalty lets grow."""
-    own = partial(_strength, alpha) if model.feedback == "implicit" else partial(np.add, -mean)
-    slope, n = place(with_values(X, own)), X.shape[1]
+    transform = partial(_strength, alpha) if model.feedback == "implicit" else partial(np.add, -mean)
+    slope, n = place(with_values(X, transform)), X.shape[1]
     engine, random = model._engine(model.optimize), np.random.RandomState(0)
     (top,), *_ = leading(engine, slope, 1, np.zeros(n), np.ones(n), 1e-3, random)
     return float(f"{top:.3g}") or 1.0  # rounded, so that the order of a sum decides nothing
 
 
-class Search:
+class HyperparameterSearch:
     """Chooses the settings that are not given, by fits to four fifths of the entries."""
 
     def __init__(self, model: ALS, X: Array, summary: Summary, given: dict[str, float], seed: int) -> None:
@@ -80,11 +81,11 @@ class Search:
         self.implicit, self.spread = model.feedback == "implicit", summary.spread
         self.mean = 0.0 if self.implicit else standardized(summary, summary.mean)
         self.share = min(_VALIDATION, _MOST_ENTRIES / summary.size)
-        self.trials: dict[tuple[int, float], tuple[float, Settings]] = {}
+        self.trials: dict[tuple[int, float], tuple[float, Hyperparameters]] = {}
         self.other = "alpha" if self.implicit else "bias_reg"  # the setting that is searched beside reg
         self._vanishing = cache(lambda alpha: vanishing_reg(model, self.X, self.mean, alpha))
 
-    def best(self) -> Settings:
+    def best(self) -> Hyperparameters:
         rung, usual = _USUAL_RUNG[self.model.feedback], USUAL | self.given
         factored = bool(self.model.n_components)
         rungs = _RUNGS if factored and "reg" not in self.given else range(rung, rung + 1)
@@ -112,12 +113,13 @@ class Search:
         rows = rows_with_entries(self.held)
         self.rows = np.sort(np.random.default_rng(self.seed).permutation(rows)[:_MOST_USERS])
         if self.implicit:
-            self.seen = Rows.pattern_of(as_rows(self.X[self.rows]))
+            self.seen = KeptRows.pattern_of(as_rows(self.X[self.rows]))
             self.shares = counts_of(self.X) / self.X.shape[0]
         return True
 
     def _descend(self, rungs: range, value: float) -> None:
-        """Down from a penalty that is too large. The scores may be level for some rungs before they rise."""
+        """Tries the rungs down from a penalty that is too large. The scores may be level for some rungs before they
+        rise."""
         for rung in rungs:
             score = self._score(rung, value)
             if score < (best := self.trials[self._leader()][0]) - 0.02 * abs(best):
@@ -129,27 +131,28 @@ class Search:
             rung, at = leader[0], grid.index(leader[1])
             # With a larger alpha the best penalty is a smaller share of the vanishing one.
             for by_rung, by_value in ((1, 0), (-1, 0), (self.implicit, 1), (-self.implicit, -1)):
-                own = rung + by_rung if rung + by_rung in rungs else rung
+                next_rung = rung + by_rung if rung + by_rung in rungs else rung
                 if 0 <= at + by_value < len(grid):
-                    self._score(own, grid[at + by_value])
+                    self._score(next_rung, grid[at + by_value])
         return leader
 
     def _leader(self) -> tuple[int, float]:
-        """Of scores that are equal but for rounding, the first."""
-        return max(self.trials, key=lambda own: float(f"{self.trials[own][0]:.5g}"))
+        """The trial with the best score. Of scores that are equal but for rounding, the first."""
+        return max(self.trials, key=lambda trial: float(f"{self.trials[trial][0]:.5g}"))
 
-    def _settings(self, rung: int, value: float, vanishing: Callable[[float], float]) -> Settings:
-        own = USUAL | self.given | {self.other: value}
-        if "reg" not in own:
-            own["reg"] = vanishing(own["alpha"]) * 2 ** (-rung / 2) if self.model.n_components else 0.0
-        return Settings(**own)
+    def _settings(self, rung: int, value: float, vanishing: Callable[[float], float]) -> Hyperparameters:
+        chosen = USUAL | self.given | {self.other: value}
+        if "reg" not in chosen:
+            chosen["reg"] = vanishing(chosen["alpha"]) * 2 ** (-rung / 2) if self.model.n_components else 0.0
+        return Hyperparameters(**chosen)
 
     def _score(self, rung: int, value: float) -> float:
         if (rung, value) not in self.trials:
             model = fitted(self.model, self.X, settings := self._settings(rung, value, self._vanishing))
             if self.implicit:
                 self.trials[rung, value] = max(
-                    (self._ndcg(model, own), settings._replace(popularity=own)) for own in _POPULARITIES
+                    (self._ndcg(model, popularity), settings._replace(popularity=popularity))
+                    for popularity in _POPULARITIES
                 )
             else:
                 cells = self.held.tocoo()
@@ -164,7 +167,7 @@ class Search:
 
 
 def counts_of(X: Array) -> np.ndarray:
-    """Of each column's stored entries."""
+    """The number of each column's stored entries."""
     return ALS._engine(optimize=True).compute(_column_sums, place(with_values(X, np.ones_like)))
 
 

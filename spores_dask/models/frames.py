@@ -21,7 +21,7 @@ _CODE = re.compile(r"0\d+|\d{16,}")  # which no float would give back as it is s
 
 
 class Frame:
-    """Of pandas or of Dask, as *parts* that are each a pandas frame."""
+    """A data frame of pandas or of Dask, as *parts* that are each a pandas frame."""
 
     def __init__(self, frame: Any) -> None:
         self.lazy = dask.is_dask_collection(frame)
@@ -32,7 +32,7 @@ class Frame:
         self.heights = self._each(len)
 
     def features(self, categorical: Collection[Any], counted: np.ndarray | None) -> list[Feature]:
-        """With the levels that occur in the rows that count."""
+        """The frame's features, with the levels that occur in the rows that count."""
         if unknown := [name for name in categorical if name not in self.top.columns]:
             raise ValueError(f"categorical names {unknown[0]!r}, which is not one of X's columns")
         names = [name for name, dtype in self.top.dtypes.items() if name in categorical or not _is_number(name, dtype)]
@@ -62,13 +62,13 @@ class Frame:
         )
 
     def _each(self, function: Any, *arguments: Sequence[Any]) -> Sequence[Any]:
-        own = dask.delayed(function) if self.lazy else function
-        results = list(map(own, self.parts, *arguments))
+        call = dask.delayed(function) if self.lazy else function
+        results = list(map(call, self.parts, *arguments))
         return dask.compute(*results) if self.lazy else results
 
 
 def as_frame(X: Any) -> Frame | None:
-    """None for what is no data frame."""
+    """X as a `Frame`, or None if it is no data frame."""
     if "polars" in sys.modules and isinstance(X, sys.modules["polars"].DataFrame):
         X = X.to_pandas()
     return Frame(X) if hasattr(type(X), "select_dtypes") else None
@@ -85,7 +85,8 @@ def _distinct(part: Any, names: list[Any], counted: np.ndarray | None) -> dict[A
 
 
 def _levels(declared: Any, parts: list[Any], named: bool) -> list[str] | None:
-    """In the order of a category's own levels, or else sorted. None if the column holds numbers after all."""
+    """A column's levels, in the order of a category's own levels, or else sorted. None if the column holds numbers
+    after all."""
     import pandas as pd
 
     values = pd.concat([part.astype(object) for part in parts]).drop_duplicates()

@@ -252,7 +252,7 @@ class GLM(RegressorMixin, LinearModel):
     def _errors(
         self, problem: Regression, penalty: float, robust: bool, hessian: Hessian | None = None
     ) -> tuple[np.ndarray, tuple[float, ...]]:
-        """With the residual degrees of freedom, and `fit_statistics`."""
+        """The standard errors, with the residual degrees of freedom, and `fit_statistics`."""
         errors, rank = unit_errors(problem, self._parameters, penalty, robust, hessian)
         statistics = fit_statistics(problem, self._parameters, degrees := problem.count - rank)
         factor = (problem.count / degrees if degrees > 0 else np.nan) if robust else statistics[-1]
@@ -261,19 +261,19 @@ class GLM(RegressorMixin, LinearModel):
     def _with_references(self, features: list[Feature]) -> list[Feature]:
         if self.drop_first not in (True, False, "auto"):
             raise ValueError(f"drop_first must be True, False or 'auto', not {self.drop_first!r}")
-        categories = [n for n, own in enumerate(features) if own.levels is not None]
+        categories = [n for n, feature in enumerate(features) if feature.levels is not None]
         if self.drop_first == "auto":  # without an intercept, the first category's levels stand in for it
             dropped = categories[int(not self.fit_intercept) :] if np.array_equal(self.alpha, 0) else []
         else:
             dropped = categories * bool(self.drop_first)
-        return [own._replace(skipped=int(n in dropped)) for n, own in enumerate(features)]
+        return [feature._replace(skipped=int(n in dropped)) for n, feature in enumerate(features)]
 
     def _saved_parameters(self) -> dict[str, Any]:
-        """A splitter cannot be kept, and a fitted model does not need it."""
+        """The parameters as they are saved. A splitter cannot be kept, and a fitted model does not need it."""
         return super()._saved_parameters() | ({} if np.isscalar(self.cv) else {"cv": 5})
 
     def _alphas(self) -> np.ndarray | None:
-        """One, or some to choose from, or None for a path of our own."""
+        """The penalties: one, or some to choose from, or None for a path of our own."""
         if isinstance(self.alpha, str) and self.alpha == "cv":
             return None
         if not np.ndim(self.alpha):
@@ -305,7 +305,7 @@ class GLM(RegressorMixin, LinearModel):
     def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:
         loss, engine = self._loss(), self._engine(self.optimize)
         X, weights = self._weighted(X, sample_weight, reset)
-        X = engine.cut_as_tasks(X)
+        X = engine.sharded_as_tasks(X)
         if loss.power is None:
             y, weights = self._binomial_targets(y, X, weights, reset)
         rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0, weights)

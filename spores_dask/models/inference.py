@@ -28,7 +28,7 @@ def information(X: Array, loss: Deviance, coef: Array, intercept: Array, observe
 
 def fit_statistics(problem: Regression, parameters: np.ndarray, degrees: float) -> tuple[float, float, float]:
     """The deviance, Pearson's statistic, and the dispersion, which is 1 where the family fixes it."""
-    deviance, pearson = (float(own) * problem.total_weight for own in problem.run(residual_sums, parameters))
+    deviance, pearson = (float(total) * problem.total_weight for total in problem.run(residual_sums, parameters))
     fixed = problem.loss.power in (None, 1)
     return deviance, pearson, 1.0 if fixed else pearson / degrees if degrees > 0 else np.nan
 

@@ -22,7 +22,7 @@ class Intake(Model):
     item_ids_: np.ndarray
 
     def _triplets(self, table: Any, y: Any = None, reset: bool = False) -> Triplets:
-        """Unless `reset`, of entries that have to line up with the fit's."""
+        """A table's triplets. Unless `reset`, they have to line up with the fit's."""
         columns = self.columns if reset else self._columns_in(table)
         if y is not None:
             if not isinstance(table, pd.DataFrame) or (self.columns is None and table.shape[1] != 2):
@@ -40,7 +40,7 @@ class Intake(Model):
         """A data frame that has the fit's columns is read by their names, wherever they stand."""
         known = list(map(str, getattr(self, "column_names_", ())))
         names = (frame_table(table).names or ()) if is_frame(table) else ()
-        present = [own for own in known if own in names]
+        present = [name for name in known if name in names]
         return present if known and (present == known or (present == known[:2] and len(names) == 2)) else self.columns
 
     def _news(self, given: Any, user: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

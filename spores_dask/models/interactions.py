@@ -14,7 +14,7 @@ from dask.array.core import Array
 
 from ..io.arrays import asarray
 from ..io.columns import choose
-from ..io.files import Options, load
+from ..io.files import ReadOptions, load
 from ..io.ids import checked
 from ..io.tables import column_of, frame_table, is_frame
 from ..io.triplets import Triplets
@@ -27,19 +27,19 @@ def is_matrix(table: Any) -> bool:
 
 
 def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bool]:
-    """Of a data frame, a file, `read_triplets`' result, or a sparse matrix, whose ids are its positions. And whether
-    it has values."""
+    """The triplets of a data frame, a file, `read_triplets`' result, or a sparse matrix, whose ids are its positions.
+    It also returns whether the table has values."""
     if is_matrix(table):
         table = Triplets(table, *(np.arange(n) for n in table.shape[:2])) if table.ndim == 2 else None
     if isinstance(table, tuple) and len(table) == 3 and hasattr(table[0], "shape"):
-        users, items = (checked(own, noun)[0] for own, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
+        users, items = (checked(ids, noun)[0] for ids, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
         if table[0].shape != (len(users), len(items)):
             raise ValueError(f"A matrix of shape {table[0].shape} cannot have {len(users):,} and {len(items):,} ids")
         return Triplets(asarray(table[0] if duplicates == "sum" else without_sums(table[0])), users, items), True
     if table is None or isinstance(table, np.ndarray):
         raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
     try:
-        loaded = load(table, "auto", Options(columns, duplicates=duplicates))
+        loaded = load(table, "auto", ReadOptions(columns, duplicates=duplicates))
         matrix, *ids = loaded.triplets()
     except ValueError as error:
         error.add_note(
@@ -61,7 +61,7 @@ def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bo
 
 
 def chosen_names(table: Any, columns: Any) -> list[str]:
-    """Of the columns that are read from a data frame that has names."""
+    """The names of the columns that are read from a data frame that has names."""
     layout = frame_table(table) if is_frame(table) else None
     return [layout.names[n] for n in choose(layout, columns)] if layout and layout.names else []
 
@@ -88,14 +88,16 @@ class Names:
         self.ids, self._whole = ids, ids.dtype.kind in "iu"
 
     def positions(self, wanted: np.ndarray) -> np.ndarray:
-        """-1 for an id that is not known."""
+        """The position of each id, or -1 for an id that is not known."""
         if self._whole and wanted.dtype.kind in "iuf":
             return self._index.get_indexer(wanted)
         return self._texts.get_indexer(_composed(wanted) if self._composes else pd.Index(_spelled(wanted), object))
 
     def extended(self, more: np.ndarray) -> "Names":
         new = more[self.positions(more) < 0]
-        if self._whole and all(own == str(int(own)) if own.lstrip("-").isdecimal() else False for own in _spelled(new)):
+        if self._whole and all(
+            text == str(int(text)) if text.lstrip("-").isdecimal() else False for text in _spelled(new)
+        ):
             return Names(np.concatenate([self.ids, new.astype(np.int64)]))
         return Names(checked(_spelled(self.ids) + _spelled(new), "The ids")[0])
 
@@ -119,8 +121,12 @@ class Names:
 
 def _spelled(ids: np.ndarray) -> list[str]:
     listed = pd.Index(ids).tolist() if ids.dtype.kind == "M" else ids.tolist()
-    listed = [own.decode() if isinstance(own, bytes) else own for own in listed] if ids.dtype.kind in "OS" else listed
-    return [str(int(own) if isinstance(own, float) and own.is_integer() else own) for own in listed]
+    listed = (
+        [label.decode() if isinstance(label, bytes) else label for label in listed]
+        if ids.dtype.kind in "OS"
+        else listed
+    )
+    return [str(int(label) if isinstance(label, float) and label.is_integer() else label) for label in listed]
 
 
 def _composed(ids: np.ndarray) -> pd.Index:
@@ -135,7 +141,7 @@ def merged(
     shape: tuple[int, int],
     add: bool,
 ) -> scipy.sparse.csr_array:
-    """A new value is added to its cell's, or else replaces it. Zeros stay stored."""
+    """The matrix with new entries. A new value is added to its cell's, or else replaces it. Zeros stay stored."""
     cells = old.tocoo()
     width = np.int64(shape[1])
     stays = slice(None) if add else ~np.isin(cells.row * width + cells.col, rows * width + cols)

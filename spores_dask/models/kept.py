@@ -129,7 +129,7 @@ def kept_of(model: Any, name: str) -> Kept:
     return value if isinstance(value := vars(model)[name], Kept) else Kept(np.asarray(value))
 
 
-class Rows:
+class KeptRows:
     """A matrix as the three arrays of CSR, or with two of them, which of its cells were stored."""
 
     def __init__(self, width: int, indptr: Any, indices: Any, data: Any = None) -> None:

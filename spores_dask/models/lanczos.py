@@ -47,7 +47,7 @@ def _searched(
         images = product(np.ascontiguousarray(fresh))
         projected[:, -block:] = known @ images
         # No residual falls below the rounding of a product, which shows as a lack of symmetry.
-        noise = max(noise, 4 * math.sqrt(width) * abs((own := projected[-block:, -block:]) - own.T).max())
+        noise = max(noise, 4 * math.sqrt(width) * abs((corner := projected[-block:, -block:]) - corner.T).max())
         beyond = images - known.T @ projected[:, -block:]
         values, mixtures = np.linalg.eigh(projected, "U")
         unit = abs(images).max() or 1.0  # so that no square overflows

@@ -26,11 +26,11 @@ class LinearModel(Model):
         check_is_fitted(self, "coef_")
         if not (features := self._features):
             return list(getattr(self, "feature_names_in_", [f"x{n}" for n in range(self.n_features_in_)]))
-        return [name for own in features for name in own.names]
+        return [name for feature in features for name in feature.names]
 
     @property
     def _features(self) -> list[Feature]:
-        return [Feature(*own) for own in json.loads(getattr(self, "columns_", "[]"))]
+        return [Feature(*fields) for fields in json.loads(getattr(self, "columns_", "[]"))]
 
     def _with_references(self, features: list[Feature]) -> list[Feature]:
         """Marks the categories whose first level gets no column."""
@@ -46,7 +46,7 @@ class LinearModel(Model):
 
     @property
     def _is_penalized(self) -> bool:
-        """Only a GLM can be fitted without a penalty."""
+        """Whether the fit had a penalty. Only a GLM can be fitted without a penalty."""
         return bool(getattr(self, "alpha_", True))
 
     def _design(self, X: Any, reset: bool = False, sample_weight: Any = None) -> Array:

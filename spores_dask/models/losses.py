@@ -17,8 +17,9 @@ _TINY = 1e-300
 
 
 def _slope(of: Callable[[Array], Array], at: Array, by_hand: Array) -> Array:
-    """Of a function of each row alone. Stock Dask cannot derive it, so someone who writes for that has to."""
-    return grad(lambda own: of(own).sum())(at) if is_tracing.get() else by_hand
+    """The derivative of a function of each row alone. Stock Dask cannot derive it, so someone who writes for that has
+    to."""
+    return grad(lambda point: of(point).sum())(at) if is_tracing.get() else by_hand
 
 
 class Link(NamedTuple):
@@ -127,7 +128,7 @@ class Deviance(_Separable):
         return gain * slope, self.of(y, eta, mu, theta), gain * (mu - y)
 
     def bounds(self, inside: float) -> tuple[float, float]:
-        """Of the scores whose means are within the family's range, on the side of this score."""
+        """The bounds of the scores whose means are within the family's range, on the side of this score."""
         if self.power == 0 and self.link not in ("inverse", "inverse_squared"):
             return -np.inf, np.inf
         highest = 1 if self.power is None or LINKS[self.link].complement else np.inf
@@ -136,7 +137,7 @@ class Deviance(_Separable):
         return (low, high) if inside > low else (-high, -low)
 
     def of(self, y: Any, eta: Any, mu: Any, theta: Any = None) -> Any:
-        """For each row. It is infinite where the mean is outside the family's range."""
+        """Half the deviance of each row. It is infinite where the mean is outside the family's range."""
         p = self.power
         if p == 0:
             return (y - mu) ** 2 / 2
@@ -169,7 +170,7 @@ class Deviance(_Separable):
 
 
 @dataclass(frozen=True)
-class Outside(_Separable):
+class IntervalDistance(_Separable):
     """Half the squared distance of each score from an interval."""
 
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
@@ -181,7 +182,7 @@ class Outside(_Separable):
 
 @dataclass(frozen=True)
 class SquaredHinge(_Separable):
-    """With several columns of scores, each class stands against the rest."""
+    """The squared hinge loss. With several columns of scores, each class stands against the rest."""
 
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         labels, classes, weight, among_the_rest = data

@@ -9,7 +9,7 @@ PLACES = 10  # of the lists by which models are scored and tuned
 
 
 class Hits(NamedTuple):
-    """For the rows that have held-out cells."""
+    """The held-out cells that were recommended, for the rows that have held-out cells."""
 
     found: np.ndarray  # whether each place of each list is such a cell
     wanted: np.ndarray  # how many each row has
@@ -34,7 +34,7 @@ def rows_with_entries(held: scipy.sparse.csr_array) -> np.ndarray:
 
 
 def hits(lists: np.ndarray, held: scipy.sparse.csr_array, places: int) -> Hits:
-    """`held` has a row for each list. A column of -1 is never a hit."""
+    """The held-out cells that are in the lists. `held` has a row for each list. A column of -1 is never a hit."""
     rows, cols = held.tocoo().coords
     width = np.int64(held.shape[1])
     found = np.isin(np.arange(len(lists))[:, None] * width + lists, rows * width + cols) & (lists >= 0)

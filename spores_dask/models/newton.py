@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ..loops.checkpoints import Checkpoint, Saved
 from .engine import Engine
-from .preconditioners import Block, Preconditioner
+from .preconditioners import HessianBlock, Preconditioner
 from .whitening import OUT_OF_RANGE, Hessian, columns_of
 
 MOST_CG_STEPS, _MOST_FULL_CG_STEPS, _MOST_HALVINGS = 250, 1000, 40
@@ -79,7 +79,7 @@ def curvatures(X: Array, loss: Loss, state: Array, chosen: Array) -> tuple[Array
     return (loss.diagonal(state.astype(float)) @ chosen,)
 
 
-class Point(NamedTuple):
+class NewtonPoint(NamedTuple):
     parameters: np.ndarray
     value: float
     gradient: np.ndarray
@@ -89,7 +89,7 @@ class Point(NamedTuple):
     signs: Any = 1  # that an L1 penalty holds the coefficients to. Those with 0 stay at zero.
 
 
-class Step(NamedTuple):
+class NewtonStep(NamedTuple):
     change: np.ndarray
     solved: bool  # to the accuracy that was asked for
 
@@ -142,11 +142,11 @@ class Newton:
         return saving(), notes["losses"]
 
     def _iterations(
-        self, point: Point, tol: float, first_value: float, first_size: float
+        self, point: NewtonPoint, tol: float, first_value: float, first_size: float
     ) -> Iterator[tuple[float, bool]]:
         """Yields the objective, and whether the fit has ended. Sizes and decrements are twice a predicted gain."""
 
-        def scale(point: Point) -> float:
+        def scale(point: NewtonPoint) -> float:
             return max(point.value, 1e-6 * first_value)
 
         step, final, failures = None, False, 0
@@ -193,14 +193,14 @@ class Newton:
             warnings.warn(_STALLED, ConvergenceWarning, stacklevel=6)
         yield from itertools.repeat((point.value, True))
 
-    def _target(self, point: Point, tol: float, scale: float) -> float:
+    def _target(self, point: NewtonPoint, tol: float, scale: float) -> float:
         """The size at which to try to end the fit: one that also meets the penalty's bound, if that is near."""
         excess = self._excess(point, max(tol, _FINEST) * scale) if self.proves else 0
         needed = self.size(point) / excess if excess else np.inf
         return min(tol * scale, needed) if needed >= _WITHIN_REACH * tol * scale else tol * scale
 
-    def _excess(self, point: Point, goal: float) -> float:
-        """By what factor the size has to fall before the penalty proves that little is left to gain.
+    def _excess(self, point: NewtonPoint, goal: float) -> float:
+        """The factor by which the size has to fall before the penalty proves that little is left to gain.
 
         In every direction, the curvature is at least the penalty.
         """
@@ -208,7 +208,7 @@ class Newton:
             return np.inf
         return np.square(point.preconditioner.centred(point.gradient)).sum() / (2 * self.penalty * SLACK * goal)
 
-    def _solve_in_full(self, point: Point, goal: float) -> tuple[Point, Step, float, bool]:
+    def _solve_in_full(self, point: NewtonPoint, goal: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         """The point with a better preconditioner, a step, Newton's decrement, and whether that was found in full."""
         self._precision = np.dtype(float)
         if self._is_narrow(point):
@@ -220,7 +220,7 @@ class Newton:
             raise ValueError(OUT_OF_RANGE)
         return self._full_step(point, _LEAST_CURVATURE * SLACK * goal)
 
-    def _past_far_rows(self, point: Point, goal: float) -> Point | None:
+    def _past_far_rows(self, point: NewtonPoint, goal: float) -> NewtonPoint | None:
         """A much lower point, if Newton's step underrates what is left.
 
         A row with a huge value holds nearly all of its column's curvature, even when it is all but fitted. That fades
@@ -236,20 +236,20 @@ class Newton:
                 break
         return best if best.value < point.value - 10 * goal else None
 
-    def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
+    def _full_step(self, point: NewtonPoint, enough: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         step = self._conjugate_gradients(point, enough, _MOST_FULL_CG_STEPS)
         return point, step, abs(np.vdot(point.gradient, step.change)), step.solved
 
-    def _is_narrow(self, point: Point, struggling: bool = False) -> bool:
+    def _is_narrow(self, point: NewtonPoint, struggling: bool = False) -> bool:
         """Whether to whiten all columns. An L1 penalty changes a block within a step, and so affords fewer."""
         width = self.X.shape[1]
         return width <= self._most_whitened(point) and (width <= _NARROW or (struggling and not self.l1))
 
     @staticmethod
-    def _most_whitened(point: Point) -> int:
+    def _most_whitened(point: NewtonPoint) -> int:
         return math.isqrt(_MOST_CELLS // point.parameters[-1].size)
 
-    def _widen(self, point: Point, step: Step) -> bool:
+    def _widen(self, point: NewtonPoint, step: NewtonStep) -> bool:
         """Whitens the columns whose parts of the step cancel each other, and says whether any of them is new."""
         known, width = len(self._whitened), self.X.shape[1]
         inverse = point.preconditioner.inverse
@@ -266,7 +266,7 @@ class Newton:
             self._whitened, self._precision = columns, np.dtype(float)
             self._whitened_X = self.X if len(columns) == self.X.shape[1] else columns_of(self.X, columns)
 
-    def _with_blocks(self, point: Point) -> Point:
+    def _with_blocks(self, point: NewtonPoint) -> NewtonPoint:
         """The point, with a preconditioner that is exact among the whitened columns."""
         if len(self._whitened) == len(point.preconditioner.columns):
             return point
@@ -277,7 +277,9 @@ class Newton:
                 for chosen in np.eye(point.parameters.shape[1])
             ]
         penalties = np.append(np.full(len(self._whitened), self.penalty), self.intercept_penalty or 0)
-        blocks = [Block(Hessian(self.engine, self._whitened_X, each, penalties), bool(self.l1)) for each in weights]
+        blocks = [
+            HessianBlock(Hessian(self.engine, self._whitened_X, each, penalties), bool(self.l1)) for each in weights
+        ]
         return point._replace(preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
 
     @property
@@ -286,21 +288,21 @@ class Newton:
         preconditioner = self.last.preconditioner
         return preconditioner.blocks[0].hessian if len(preconditioner.columns) == self.X.shape[1] else None
 
-    def size(self, point: Point) -> float:
+    def size(self, point: NewtonPoint) -> float:
         return float(np.vdot(point.gradient, self.precondition(point, point.gradient)))
 
-    def precondition(self, point: Point, residual: np.ndarray, free: Any = None) -> np.ndarray:
+    def precondition(self, point: NewtonPoint, residual: np.ndarray, free: Any = None) -> np.ndarray:
         free = point.signs != 0 if free is None else free
         return self.loss.constrain(point.preconditioner.solve(self.loss.constrain(residual), free))
 
-    def point(self, parameters: np.ndarray) -> Point:
+    def point(self, parameters: np.ndarray) -> NewtonPoint:
         results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
         state, value, by_coef, by_intercept, total, sums, squares = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
         gradient = self._stack(by_coef, by_intercept) + shrink
         preconditioner = Preconditioner.of_moments(total, sums, squares, self.penalty, self.intercept_penalty)
-        return Point(parameters, value, gradient, state, preconditioner, gradient)
+        return NewtonPoint(parameters, value, gradient, state, preconditioner, gradient)
 
     def _shrink(self, parameters: np.ndarray) -> np.ndarray:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
@@ -308,18 +310,18 @@ class Newton:
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.concatenate([coef, [np.zeros_like(intercept) if self.intercept_penalty is None else intercept]])
 
-    def product(self, point: Point, change: np.ndarray) -> np.ndarray:
+    def product(self, point: NewtonPoint, change: np.ndarray) -> np.ndarray:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
         given = change.astype(self._precision, copy=False)
         parts = self.engine.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
         return self._stack(*parts) + self._shrink(change)
 
-    def direction(self, point: Point, accuracy: float) -> Step:
+    def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
         most_steps = min(MOST_CG_STEPS, 2 * point.gradient.size)
         return self._conjugate_gradients(point, accuracy**2 * self.size(point), most_steps)
 
-    def _conjugate_gradients(self, point: Point, enough: float, most_steps: int) -> Step:
+    def _conjugate_gradients(self, point: NewtonPoint, enough: float, most_steps: int) -> NewtonStep:
         """Newton's step, up to a residual whose size is `enough`."""
         step, residual = np.zeros_like(point.gradient), -point.gradient
         direction = self.precondition(point, residual)
@@ -329,14 +331,14 @@ class Newton:
                 break
             curved = self.product(point, direction)
             if not (curvature := np.vdot(direction, curved)) > 0:
-                return Step(step if step.any() else direction, solved=False)
+                return NewtonStep(step if step.any() else direction, solved=False)
             step, residual = step + size / curvature * direction, residual - size / curvature * curved
             improved = self.precondition(point, residual)
             size, previous = np.vdot(residual, improved), size
             direction = improved + size / previous * direction
-        return Step(step, size <= enough)
+        return NewtonStep(step, size <= enough)
 
-    def _search_line(self, point: Point, step: np.ndarray, decrement: float) -> Point:
+    def _search_line(self, point: NewtonPoint, step: np.ndarray, decrement: float) -> NewtonPoint:
         """A lower point along the step, or the point itself if rounding leaves no way down.
 
         A shortened step that still falls as steeply as at first has stopped before a bend, such as a row's hinge, which

@@ -4,32 +4,34 @@ from typing import Any
 
 import numpy as np
 
-from .newton import MOST_CG_STEPS, SLACK, Newton, Point, Step
+from .newton import MOST_CG_STEPS, SLACK, Newton, NewtonPoint, NewtonStep
 
 _PROJECTIONS = (1, 1 / 4, 1 / 16)  # of a step that crosses zero, each tried with those coefficients held there
 
 
 class SparseNewton(Newton):
-    """Each step keeps the coefficients' signs, or ends at zero. One at zero may leave it only downhill."""
+    """Newton's method with an L1 penalty. Each step keeps the coefficients' signs, or ends at zero. One at zero may
+    leave it only downhill."""
 
     def __init__(self, *arguments: Any, l1: float) -> None:
         super().__init__(*arguments)
         self.l1 = l1
 
-    def point(self, parameters: np.ndarray) -> Point:
+    def point(self, parameters: np.ndarray) -> NewtonPoint:
         smooth = super().point(parameters)
         point = smooth._replace(value=smooth.value + self.l1 * abs(parameters[:-1]).sum())
         return self._with_signs(point, smooth.gradient[:-1])
 
-    def _with_signs(self, point: Point, slope: np.ndarray) -> Point:
+    def _with_signs(self, point: NewtonPoint, slope: np.ndarray) -> NewtonPoint:
         """The point, in the orthant into which this slope of the smooth part leads."""
         coef, smooth = point.parameters[:-1], point.smooth_gradient
         signs = np.where(coef != 0, np.sign(coef), -np.sign(slope) * (abs(slope) > self.l1))
         gradient = np.append((smooth[:-1] + self.l1 * signs) * (signs != 0), smooth[-1])
         return point._replace(gradient=gradient, signs=signs)
 
-    def _excess(self, point: Point, goal: float) -> float:
-        """The same by the duality gap, where the rows' slopes are shrunk until no coefficient's is above `l1`."""
+    def _excess(self, point: NewtonPoint, goal: float) -> float:
+        """The factor by which the size has to fall, by the duality gap, where the rows' slopes are shrunk until no
+        coefficient's is above `l1`."""
         if not goal:
             return np.inf
         coef, slope = point.parameters[:-1], point.preconditioner.centred(point.smooth_gradient)
@@ -40,7 +42,7 @@ class SparseNewton(Newton):
         by_gap = max((linear / (SLACK * goal)) ** 2, (beyond.max() / self.l1) ** 2 * point.value / (SLACK * goal))
         return min(by_gap, super()._excess(point._replace(gradient=np.append(pulls, 0)), goal))
 
-    def _full_step(self, point: Point, enough: float) -> tuple[Point, Step, float, bool]:
+    def _full_step(self, point: NewtonPoint, enough: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         """A coefficient leaves zero by the slope that it has once the others are at their best. Before that, the slope
         of a column that is nearly parallel to them is mostly theirs."""
         held = self._with_signs(point, np.zeros(len(point.signs)))
@@ -53,8 +55,8 @@ class SparseNewton(Newton):
             step = self.direction(point, np.sqrt(enough / size))
         return point, step, left, solved
 
-    def direction(self, point: Point, accuracy: float) -> Step:
-        """Conjugate gradients, which start afresh without the coefficients that reach zero."""
+    def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
+        """Newton's step by conjugate gradients, which start afresh without the coefficients that reach zero."""
         at, residual = point.parameters.copy(), -point.gradient
         signs, free = np.append(point.signs, 0), point.signs != 0
         direction = self.precondition(point, residual, free)
@@ -69,7 +71,7 @@ class SparseNewton(Newton):
                 limits = np.where(crossing, -at / np.where(crossing, direction, 1), np.inf)
                 limit = limits.min()
                 move, change = np.where(limits <= limit, -at, limit * direction), limit * curved
-                for share in (own for own in _PROJECTIONS if own * length > limit):
+                for share in (fraction for fraction in _PROJECTIONS if fraction * length > limit):
                     held = np.where(limits <= share * length, -at, share * length * direction)
                     product = self.product(point, held)
                     if np.vdot(held, residual - product / 2) >= np.vdot(move, residual - change / 2):
@@ -86,4 +88,4 @@ class SparseNewton(Newton):
             elif crossing.any() and point.preconditioner.blocks:  # the first size was for a step far beyond zero
                 first = min(first, size)
             direction = improved if crossing.any() else improved + size / previous * direction
-        return Step(at - point.parameters, size <= accuracy**2 * first)
+        return NewtonStep(at - point.parameters, size <= accuracy**2 * first)

@@ -29,7 +29,8 @@ class Path(NamedTuple):
 def cross_validated(
     problem: Regression, start: np.ndarray, alphas: Any, l1_ratio: float, cv: Any, groups: Any, tol: float
 ) -> Path:
-    """Without `alphas`, from the smallest penalty that leaves no coefficient, downwards."""
+    """The cross-validated path of penalties. Without `alphas`, it runs from the smallest penalty that leaves no
+    coefficient, downwards."""
     own_path = alphas is None
     if own_path:
         point = problem.newton(0, 0).point(start)
@@ -49,7 +50,9 @@ def cross_validated(
             fold = problem.newton(alpha, l1_ratio, shown)
             fold.proves = misleading  # a fold's columns lie at about the angles of all rows' columns
             starts[n] = solved(fold, starts[n], max(tol, _LOOSE))
-        losses = [problem.run(total_loss, own, shares=held) for own, (_, held) in zip(starts, folds, strict=True)]
+        losses = [
+            problem.run(total_loss, initial, shares=held) for initial, (_, held) in zip(starts, folds, strict=True)
+        ]
         deviances.append(2 * np.nan_to_num(losses, nan=np.inf, posinf=np.inf))
         means = np.mean(deviances, axis=1)
         if own_path and len(means) > _PATIENCE and means[-_PATIENCE:].min() > 1.01 * means.min():
@@ -58,7 +61,7 @@ def cross_validated(
 
 
 def _folds(problem: Regression, cv: Any, groups: Any) -> list[list[Any]]:
-    """For each, the shares of the rows that it is fitted to, and of those that it is judged by."""
+    """The folds, each as the shares of the rows that it is fitted to, and of those that it is judged by."""
     y, weights = compute(problem.y, problem.weights)
     if groups is not None:
         (groups,) = compute(per_row(groups, "groups", problem.X, numeric=False))
@@ -80,8 +83,8 @@ def _folds(problem: Regression, cv: Any, groups: Any) -> list[list[Any]]:
                 raise ValueError(f"{error}. Give a splitter such as GroupKFold, or a number of folds.") from None
     folds: list[list[Any]] = []
     for split in splits:
-        parts = [weights * np.bincount(np.arange(len(y))[own], minlength=len(y)) for own in split]
-        if not all(own.any() for own in parts):
+        parts = [weights * np.bincount(np.arange(len(y))[rows], minlength=len(y)) for rows in split]
+        if not all(part.any() for part in parts):
             raise ValueError("A fold of cv has no row with any weight")
-        folds.append([problem.engine.rows(own / own.sum(), problem.X) for own in parts])
+        folds.append([problem.engine.rows(part / part.sum(), problem.X) for part in parts])
     return folds

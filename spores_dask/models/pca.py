@@ -58,7 +58,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         X = self._matrix(X, reset=True)
         if k > min(X.shape) or X.shape[0] < 1 + self.center:
             raise ValueError(f"n_components={k} is too many for {X.shape[0]} sample(s) with {X.shape[1]} feature(s)")
-        m, X = X.shape[0], engine.cut_as_tasks(X)
+        m, X = X.shape[0], engine.sharded_as_tasks(X)
         mean, variance = self._engine(optimize=True).compute(_moments, X)
         if not np.isfinite(variance).all():
             raise ValueError("A column's variance overflows: the data is too large in magnitude. Scale it down.")

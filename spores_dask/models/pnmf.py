@@ -44,7 +44,8 @@ def update_both(X: Array, W: Array, H: Array, on_W: Penalty = None, on_H: Penalt
 
 
 def divergence(X: Array, W: Array, H: Array) -> Array:
-    """Without the terms of X alone. The dot product is `(X * log).sum()`, which stock Dask fails on."""
+    """The divergence of X from `W @ H`, without the terms of X alone. The dot product is `(X * log).sum()`, which stock
+    Dask fails on."""
     WH = W @ H
     return WH.sum() - np.tensordot(X, da.log(WH + eps(W)), axes=2)
 
@@ -62,8 +63,9 @@ def nndsvda(left: np.ndarray, right: np.ndarray, mean: float) -> tuple[np.ndarra
     halves = [(np.maximum(sign * left, 0), np.maximum(sign * right, 0)) for sign in (1, -1)]
     plus, minus = (np.linalg.norm(a, axis=0) * np.linalg.norm(b, axis=0) for a, b in halves)
     chosen = (np.where(plus >= minus, a, b) for a, b in zip(*halves, strict=True))
-    W, H = (own * np.sqrt(np.maximum(plus, minus)) / (np.linalg.norm(own, axis=0) + EPS) for own in chosen)
-    W, H = (np.where(own > 1e-6 * np.sqrt(mean), own, mean) for own in (W, H))  # a zero would stay one for ever
+    W, H = (factor * np.sqrt(np.maximum(plus, minus)) / (np.linalg.norm(factor, axis=0) + EPS) for factor in chosen)
+    # a zero would stay one for ever
+    W, H = (np.where(factor > 1e-6 * np.sqrt(mean), factor, mean) for factor in (W, H))
     return W, H.T
 
 
@@ -193,14 +195,17 @@ class PNMF(FactorModel):
     def _given(self, *shapes: tuple[int, int]) -> tuple[Any, Any]:
         if not isinstance(self.init, tuple | list) or tuple(map(np.shape, self.init)) != shapes:
             raise ValueError(f"init must be 'random', 'nndsvda', or two factors of shapes {shapes[0]} and {shapes[1]}")
-        W, H = (own.astype(float) if isinstance(own, Array) else np.array(own, float) for own in self.init)
-        if not all(np.isfinite(own).all() and own.min() >= 0 and own.max() > 0 for own in (W, H)):
+        W, H = (factor.astype(float) if isinstance(factor, Array) else np.array(factor, float) for factor in self.init)
+        if not all(np.isfinite(factor).all() and factor.min() >= 0 and factor.max() > 0 for factor in (W, H)):
             raise ValueError("The factors in init must be finite, not negative, and not all zero")
         return W, H
 
     def _penalties(self, X: Array) -> list[Penalty]:
         weights = self.alpha_W * X.shape[1], (self.alpha_W if self.alpha_H == "same" else self.alpha_H) * X.shape[0]
-        return [(float(own * self.l1_ratio), float(own * (1 - self.l1_ratio))) if own else None for own in weights]
+        return [
+            (float(weight * self.l1_ratio), float(weight * (1 - self.l1_ratio))) if weight else None
+            for weight in weights
+        ]
 
     def _saved_parameters(self) -> dict[str, Any]:
         return super()._saved_parameters() | ({} if isinstance(self.init, str) else {"init": "random"})
@@ -209,5 +214,5 @@ class PNMF(FactorModel):
         return self.row_factors_.sum(axis=0) @ self.components_ if self._seen is None else super()._popularity()
 
     def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
-        """From a random start the loss first falls slowly, and then faster."""
+        """Whether the loss has stopped falling. From a random start the loss first falls slowly, and then faster."""
         return before - loss <= min(self.tol * loss, earlier - before if np.isfinite(before) else 0)

@@ -10,7 +10,7 @@ from .whitening import Hessian, squares_are_in_range
 _FLAT = 1e9  # stands in for the infinite reach of a direction without curvature
 
 
-class Block:
+class HessianBlock:
     """The exact inverse of a Hessian, among any of its parameters.
 
     With `along_flat`, it also moves where columns are dependent, since an L1 penalty can still fall there.
@@ -34,7 +34,7 @@ class Block:
 
 
 class Preconditioner(NamedTuple):
-    """It centres and scales each column, and solves exactly among those in `columns`."""
+    """A preconditioner that centres and scales each column, and solves exactly among those in `columns`."""
 
     total: np.ndarray  # the intercept's curvature
     means: np.ndarray
@@ -42,7 +42,7 @@ class Preconditioner(NamedTuple):
     has_intercept: bool
     in_range: bool  # whether the columns' squares are
     columns: np.ndarray = np.empty(0, int)
-    blocks: Sequence[Block] = ()  # one for each column of scores
+    blocks: Sequence[HessianBlock] = ()  # one for each column of scores
 
     @classmethod
     def of_moments(

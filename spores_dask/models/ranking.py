@@ -34,7 +34,7 @@ def best_unseen(
 
 
 def most_popular(seen: scipy.sparse.csr_array, popularity: np.ndarray, n: int) -> np.ndarray:
-    """For each row, the unseen columns of the highest popularity. Of equals, the first comes first."""
+    """Each row's unseen columns of the highest popularity. Of equals, the first comes first."""
     counts, n = np.diff(seen.indptr), min(n, len(popularity))
     order = np.argsort(-popularity, kind="stable")
     columns = np.tile(order[:n], (len(counts), 1))

@@ -14,9 +14,9 @@ from .als import ALS
 from .base import all_or_nothing
 from .engine import place
 from .entries import Summary, summary_of
-from .feedback import Search, Settings, counts_of, fitted, prepared
+from .feedback import Hyperparameters, HyperparameterSearch, counts_of, fitted, prepared
 from .interactions import Names, chosen_names, merged
-from .kept import Kept, Rows, kept_of
+from .kept import Kept, KeptRows, kept_of
 from .measures import PLACES, Hits, hits, root_mean_square, rows_with_entries
 from .serving import Serving
 
@@ -71,15 +71,15 @@ class Recommender(Serving):
 
     @all_or_nothing
     def fit(self, table: Any, y: Any = None) -> Self:
-        """`table` is a data frame or a file of users, items and perhaps values, `read_triplets`' result, or a sparse
-        matrix, whose ids are then its positions. A pandas frame's values may also come as `y`.
+        """Fits the model. `table` is a data frame or a file of users, items and perhaps values, `read_triplets`'
+        result, or a sparse matrix, whose ids are then its positions. A pandas frame's values may also come as `y`.
 
         Repeated counts are added up, and repeated ratings averaged.
         """
         self._check_choice("feedback", ("implicit", "explicit"))
         self._check("n_components", whole=True)
         self._check("max_iter", 1, whole=True)
-        given = {name: own for name in ("reg", "alpha", "bias_reg") if (own := getattr(self, name)) != "auto"}
+        given = {name: setting for name in ("reg", "alpha", "bias_reg") if (setting := getattr(self, name)) != "auto"}
         for name in given:
             self._check(name)
         triplets = self._triplets(table, y, reset=True)
@@ -90,15 +90,20 @@ class Recommender(Serving):
             )
         seed = int(check_random_state(self.random_state).randint(2**31))
         values = prepared(X, self.feedback, summary)
-        search = Search(self._als(seed), values, summary, {name: float(own) for name, own in given.items()}, seed)
+        search = HyperparameterSearch(
+            self._als(seed), values, summary, {name: float(value) for name, value in given.items()}, seed
+        )
         settings = search.best()
         choice = self._described(settings, search, given)
         self._learn(self._als(seed, self.verbose), triplets._replace(matrix=X), values, summary, settings)
         self.column_names_ = np.array(
             chosen_names(table, self.columns if y is None or self.columns is None else self.columns[:2]), str
         )
-        fields = [(name, float) for name in (*Settings._fields, "score")]
-        self.choice_, self.trials_ = choice, np.array([(*own, score) for score, own in search.trials.values()], fields)
+        fields = [(name, float) for name in (*Hyperparameters._fields, "score")]
+        self.choice_, self.trials_ = (
+            choice,
+            np.array([(*settings, score) for score, settings in search.trials.values()], fields),
+        )
         return self
 
     @all_or_nothing
@@ -124,17 +129,17 @@ class Recommender(Serving):
             setattr(model, f"{side}_factors_", np.vstack([factors, fresh]))
             setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
         model.n_features_in_ = shape[1]
-        settings = Settings(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
+        settings = Hyperparameters(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
         self._learn(model, Triplets(X, users.ids, items.ids), prepared(X, self.feedback, summary), summary, settings)
         return self
 
     def score(self, table: Any, y: Any = None) -> float:
-        """On held-out entries: NDCG@10 for implicit feedback, and minus the RMSE for explicit."""
+        """The score on held-out entries: NDCG@10 for implicit feedback, and minus the RMSE for explicit."""
         test = self._triplets(table, y)
         return self._hits(test, PLACES).ndcg() if self.feedback == "implicit" else -self._rmse(test)
 
     def _all_ratings(self) -> scipy.sparse.csr_array:
-        return self._ratings.whole() if isinstance(self._ratings, Rows) else self._ratings
+        return self._ratings.whole() if isinstance(self._ratings, KeptRows) else self._ratings
 
     def _rmse(self, test: Triplets) -> float:
         rows_with_entries(held := as_rows(test.matrix))
@@ -159,7 +164,7 @@ class Recommender(Serving):
         model._engine, model.dtype = self._engine, self._dtype
         return model.set_params(max_iter=self.max_iter, optimize=self.optimize, verbose=verbose, random_state=seed)
 
-    def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Settings) -> None:
+    def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Hyperparameters) -> None:
         X, (m, n), counts = data.matrix, data.matrix.shape, counts_of(data.matrix)
         unit, implicit = self._unit(summary), self.feedback == "implicit"
         learned: list[Any] = [np.empty((m, 0)), np.empty((n, 0)), np.zeros(m), settings.popularity * counts / m]
@@ -168,14 +173,14 @@ class Recommender(Serving):
             learned[:2] = (kept_of(model, f"{side}_factors_").as_it_is() * unit**0.5 for side in ("row", "col"))
         if not implicit:
             learned[2:] = (kept_of(model, f"{side}_biases_").as_it_is() * unit for side in ("row", "col"))
-        ratings = as_rows(X) if current_client() is None else Rows(n, *lazy_rows(X, with_values=True))
+        ratings = as_rows(X) if current_client() is None else KeptRows(n, *lazy_rows(X, with_values=True))
         for name in self._CACHES:
             self.__dict__.pop(name, None)
         self._ratings, self.user_ids_, self.item_ids_ = ratings, data.row_ids, data.col_ids
         self.user_factors_, self.user_biases_ = (
-            Kept(place(own) if isinstance(own, Array) else own) for own in learned[::2]
+            Kept(place(array) if isinstance(array, Array) else array) for array in learned[::2]
         )
-        self.item_factors_, self.item_biases_ = (Kept(own).whole() for own in learned[1::2])
+        self.item_factors_, self.item_biases_ = (Kept(array).whole() for array in learned[1::2])
         self.mean_ = 0.0 if implicit else summary.mean
         self.item_counts_, self.value_summary_ = counts.astype(np.int64), np.array(summary)
         self.reg_, self.alpha_, self.bias_reg_, self.popularity_ = settings
@@ -183,10 +188,10 @@ class Recommender(Serving):
         self.n_iter_ = len(self.loss_history_)
 
     def _unit(self, summary: Summary) -> float:
-        """Of the values that ALS is given."""
+        """The unit of the values that ALS is given."""
         return 1.0 if self.feedback == "implicit" else summary.spread
 
-    def _described(self, settings: Settings, search: Search, given: dict[str, Any]) -> str:
+    def _described(self, settings: Hyperparameters, search: HyperparameterSearch, given: dict[str, Any]) -> str:
         names = ["reg", search.other, *["popularity"] * search.implicit]
         listed = ", ".join(f"{name}={getattr(settings, name):.3g}" for name in names)
         if not search.trials:
@@ -211,4 +216,4 @@ class Recommender(Serving):
         shape = len(self.user_ids_), len(self.item_ids_)
         if shape != (kept_of(self, "user_factors_").shape[0], len(self.item_factors_)):
             raise ValueError("its ids and its factors differ in number")
-        self._ratings = Rows.restored(shape, *(arrays[f"ratings_{name}"] for name in _RATINGS))
+        self._ratings = KeptRows.restored(shape, *(arrays[f"ratings_{name}"] for name in _RATINGS))

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ..api.compute import compute
 from .engine import Engine
-from .losses import LINKS, Deviance, Outside
+from .losses import LINKS, Deviance, IntervalDistance
 from .newton import Newton, scores
 from .orthants import SparseNewton
 from .targets import mean_of
@@ -38,7 +38,7 @@ def escaping(X: Array, loss: Deviance, coef: Array, intercept: Array, by: Array,
 
 
 class Regression:
-    """`theta` is the negative binomial's, and None for the other families."""
+    """A regression problem. `theta` is the negative binomial's, and None for the other families."""
 
     def __init__(
         self, engine: Engine, X: Array, loss: Deviance, rows: tuple[Any, Any, Any], theta: float | None, intercept: bool
@@ -47,7 +47,7 @@ class Regression:
         self.y, self.weights, self.offset = rows
         self.total_weight, self.count = map(float, compute(self.weights.sum(), (self.weights > 0).sum()))
         self._y, self.shares, self._offset = (
-            engine.rows(own, X) for own in (self.y, self.weights / self.total_weight, self.offset)
+            engine.rows(column, X) for column in (self.y, self.weights / self.total_weight, self.offset)
         )
 
     def data(self, shares: Any = None) -> tuple[Any, ...]:
@@ -59,11 +59,18 @@ class Regression:
         )
 
     def newton(self, alpha: float, l1_ratio: float, shares: Any = None) -> Newton:
-        own = self.engine, self.X, self.loss, self.data(shares), alpha * (1 - l1_ratio), 0.0 if self.intercept else None
-        return SparseNewton(*own, l1=alpha * l1_ratio) if alpha * l1_ratio else Newton(*own)
+        args = (
+            self.engine,
+            self.X,
+            self.loss,
+            self.data(shares),
+            alpha * (1 - l1_ratio),
+            0.0 if self.intercept else None,
+        )
+        return SparseNewton(*args, l1=alpha * l1_ratio) if alpha * l1_ratio else Newton(*args)
 
     def start(self) -> np.ndarray:
-        """No coefficients, if all means are then within the family's range."""
+        """The parameters to start from. The coefficients are zero if all means are then within the family's range."""
         start, mean = np.zeros(self.X.shape[1] + 1), np.float64(mean_of(self.y, self.weights))
         with np.errstate(all="ignore"):
             middle = LINKS[self.loss.link].score(mean)
@@ -77,17 +84,17 @@ class Regression:
         for margin in _MARGINS if np.isfinite(bounds).any() and np.isfinite(middle) else ():
             if np.isfinite([(point := self.newton(0, 0).point(start)).value, *point.gradient]).all():
                 break
-            inner = (float(own if np.isinf(own) else own + margin * (middle - own)) for own in bounds)
+            inner = (float(bound if np.isinf(bound) else bound + margin * (middle - bound)) for bound in bounds)
             data = self.shares, self._offset, *inner
-            search = Newton(self.engine, self.X, Outside(), data, 0.0, 0.0 if self.intercept else None)
+            search = Newton(self.engine, self.X, IntervalDistance(), data, 0.0, 0.0 if self.intercept else None)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # any start in range will do
                 start = solved(search, start, 1e-9)
         return start
 
     def estimate_theta(self, start: np.ndarray, alpha: float, l1_ratio: float, tol: float) -> np.ndarray:
-        """By turns with the coefficients, which it returns."""
+        """Estimates theta by turns with the coefficients, which it returns."""
         y, weights, offset = compute(self.y, self.weights, self.offset)
-        y, weights, offset = (own[weights > 0] for own in (y, weights, offset))
+        y, weights, offset = (column[weights > 0] for column in (y, weights, offset))
         counted = compute(self.weights > 0)[0]
 
         def loss(log_theta: float, mu: np.ndarray) -> float:
@@ -115,7 +122,8 @@ class Regression:
         return start
 
     def separated_rows(self, newton: Newton, first_loss: float, tol: float) -> int:
-        """At a minimum, the next step moves no score by much. Without one, it moves some as far as the last did."""
+        """The number of rows whose scores grow without bound. At a minimum, the next step moves no score by much.
+        Without one, it moves some as far as the last did."""
         point = newton.last
         unbounded = self.loss.link in ("log", "logit", "probit", "cloglog") and (
             self.loss.power is None or 1 <= self.loss.power < 2

@@ -16,7 +16,7 @@ from .entries import Summary
 from .feedback import confidence
 from .intake import Intake
 from .interactions import Names, as_list, merged
-from .kept import Gathered, Rows, kept_of
+from .kept import Gathered, KeptRows, kept_of
 from .pairing import check_order
 from .ranking import best_unseen, check_count, most_popular
 
@@ -25,7 +25,8 @@ _SHRINKAGE = 5  # users: an item with so few has half its similarity
 
 
 class Serving(Intake):
-    """A score is `mean_` plus two biases plus the product of two factors. A user's *terms* are its factors and bias."""
+    """The predictions and recommendations of a fitted model. A score is `mean_` plus two biases plus the product of two
+    factors. A user's *terms* are its factors and bias."""
 
     user_factors_, user_biases_ = Gathered(), Gathered()
     item_factors_: np.ndarray
@@ -36,11 +37,11 @@ class Serving(Intake):
     reg_: float
     alpha_: float
     bias_reg_: float
-    _ratings: Any  # SciPy's matrix, or `Rows`
+    _ratings: Any  # SciPy's matrix, or `KeptRows`
     _CACHES = ("_users", "_items", "_item_side", "_item_gram", "_directions")
 
     def predict(self, users: Any, items: Any = None) -> np.ndarray:
-        """For each pair, the rating within the range of the fit's, or for implicit feedback a score to rank by.
+        """Predicts each pair: the rating within the range of the fit's, or for implicit feedback a score to rank by.
 
         One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
         A pandas frame of the pairs may stand for both.
@@ -58,12 +59,12 @@ class Serving(Intake):
             raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
         if (rows < 0).all() and (cols < 0).all() and self._are_swapped(users, items):
             raise ValueError("The model knows these users only as items, and these items only as users. Swap them.")
-        for noun, own in (("users", rows), ("items", cols)):
-            if len(own) > 10 and (own < 0).all():
+        for noun, positions in (("users", rows), ("items", cols)):
+            if len(positions) > 10 and (positions < 0).all():
                 warnings.warn(f"The model knows none of these {noun}, and predicts them as new.", stacklevel=2)
         rows, cols = np.broadcast_arrays(rows, cols)
         parts = (slice(start, start + _BATCH) for start in range(0, max(1, len(rows)), _BATCH))
-        return self._within_range(np.concatenate([self._values(self._terms(rows[own]), cols[own]) for own in parts]))
+        return self._within_range(np.concatenate([self._values(self._terms(rows[part]), cols[part]) for part in parts]))
 
     def recommend(
         self,
@@ -99,14 +100,14 @@ class Serving(Intake):
             rated, changed = self._with_news(rated, wanted, *news)
             terms[changed] = self._solved(rated[changed])
         offered, cold = self._offered(allow, block), np.flatnonzero(np.diff(rated.indptr) == 0)
-        seen = scipy.sparse.csr_array(rated.shape) if keep_seen else Rows.pattern_of(rated)
+        seen = scipy.sparse.csr_array(rated.shape) if keep_seen else KeptRows.pattern_of(rated)
         V, seen = self._item_side[offered], seen if isinstance(offered, slice) else seen[:, offered]
         U = biased_product(terms, terms[:0], self.mean_)[0]
         columns, scores = best_unseen(self.optimize, seen, U, V, n)
         if len(cold):
             popular = most_popular(seen[cold[:1]], self.item_counts_[offered], n)[0]
-            order = np.argsort(-(own := V[popular] @ U[cold[0]]), kind="stable")
-            columns[cold], scores[cold] = popular[order], own[order]
+            order = np.argsort(-(predicted := V[popular] @ U[cold[0]]), kind="stable")
+            columns[cold], scores[cold] = popular[order], predicted[order]
         return self._listed("user", wanted, offered, columns, self._within_range(scores))
 
     def similar_items(self, items: Any, n: int = 10, *, allow: Any = None, block: Any = None) -> pd.DataFrame:
@@ -142,7 +143,7 @@ class Serving(Intake):
     ) -> pd.DataFrame:
         filled = columns >= 0
         askers, items = np.repeat(wanted, filled.sum(axis=1)), self.item_ids_[offered][columns[filled]]
-        askers, items = (own.astype(object) if own.dtype.kind == "T" else own for own in (askers, items))
+        askers, items = (ids.astype(object) if ids.dtype.kind == "T" else ids for ids in (askers, items))
         return pd.DataFrame({name: askers, "item": items, "score": scores[filled]})
 
     def _offered(self, allow: Any, block: Any) -> Any:
@@ -181,7 +182,7 @@ class Serving(Intake):
         items: np.ndarray,
         values: np.ndarray,
     ) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-        """And which of its rows have changed."""
+        """The rated entries with the new ones merged in, and the rows that have changed."""
         self._check_values(values.min(initial=0), values.max(initial=0))
         if len(pd.unique(wanted)) < len(wanted):
             raise ValueError("With ratings, each user may be named only once")
@@ -193,15 +194,15 @@ class Serving(Intake):
             warnings.warn(
                 f"{unknown:,} ratings are of items that the model does not know, and say nothing", stacklevel=3
             )
-        own = merged(rated, rows[known], cols[known], values[known], rated.shape, self._duplicates == "sum")
-        return own, np.unique(rows[known])
+        updated = merged(rated, rows[known], cols[known], values[known], rated.shape, self._duplicates == "sum")
+        return updated, np.unique(rows[known])
 
     def _solved(self, rated: scipy.sparse.csr_array) -> np.ndarray:
         """The exact terms of some users: one small system of equations for each."""
         k = self.item_factors_.shape[1]
         terms = np.zeros((rated.shape[0], k + 1))
         for n in range(len(terms)):
-            items, values = (own[rated.indptr[n] : rated.indptr[n + 1]] for own in (rated.indices, rated.data))
+            items, values = (array[rated.indptr[n] : rated.indptr[n + 1]] for array in (rated.indices, rated.data))
             V = self.item_factors_[items]
             if self.feedback == "implicit":
                 extra = self.alpha_ * confidence(self._summary.typical, values)
@@ -217,7 +218,7 @@ class Serving(Intake):
         return terms
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: own for name, own in super().__getstate__().items() if name not in self._CACHES}
+        return {name: value for name, value in super().__getstate__().items() if name not in self._CACHES}
 
     @property
     def _summary(self) -> Summary:

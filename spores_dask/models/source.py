@@ -6,7 +6,8 @@ import numpy as np
 
 
 class Source(NamedTuple):
-    """A field is None if it is not known. The model keeps each as a fitted attribute, such as `row_ids_`."""
+    """What is known of the data that a model was fitted to. A field is None if it is not known. The model keeps each as
+    a fitted attribute, such as `row_ids_`."""
 
     row_ids: np.ndarray | None = None  # the id of the row at each position
     col_ids: np.ndarray | None = None

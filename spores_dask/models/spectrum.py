@@ -29,7 +29,8 @@ def projected_gram(X: Array, mean: Array, V: Array) -> tuple[Array, Array]:
 def leading(
     engine: Engine, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's projection on each."""
+    """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
+    projection on each."""
     width, divisors = X.shape[1], scale[:, None]
 
     def product(V: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def write(
     if texts := {key: arrays.pop(key).tolist() for key in list(arrays) if arrays[key].dtype.kind == "T"}:
         header["texts"] = texts
     with write_atomically(path, overwrite) as file:
-        write_archive(file, {"header": json.dumps(header, default=lambda own: own.tolist()), **arrays})
+        write_archive(file, {"header": json.dumps(header, default=lambda array: array.tolist()), **arrays})
 
 
 def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], dict[str, np.ndarray]], T]) -> T:
@@ -42,7 +42,7 @@ def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], d
             if header["format"] != FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
             if header["version"] <= VERSION:
-                texts = {key: np.array(own, "T") for key, own in dict(header.get("texts", {})).items()}
+                texts = {key: np.array(strings, "T") for key, strings in dict(header.get("texts", {})).items()}
                 return restore(header["model"], header["parameters"], stored | texts)
         except _DAMAGE as error:
             raise ValueError(f"{path} is damaged, or is not a saved model: {error}") from None

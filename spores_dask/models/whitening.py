@@ -57,7 +57,7 @@ def _picked(row_of_chunks: list[Any], columns: np.ndarray) -> Any:
 
 
 class Directions(NamedTuple):
-    """Each has a column for a direction, and a row for a parameter."""
+    """The directions that whitening finds. Each array has a column for a direction, and a row for a parameter."""
 
     whitened: np.ndarray  # times its transpose, this is the inverse of the Hessian
     flat: np.ndarray  # in which the columns are dependent, for columns of unit length

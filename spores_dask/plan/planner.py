@@ -64,7 +64,8 @@ def plan(problem: Problem) -> Planned:
             return extract(options, search.outputs, outputs, budgets["improve"], ceiling, by_nonzeros)
 
     def is_near_floor(found: Extraction) -> bool:
-        """Each call also has a fixed cost. Among workers there is traffic to save, which these prices leave out."""
+        """Whether a plan's price is near the floor. Each call also has a fixed cost. Among workers there is traffic to
+        save, which these prices leave out."""
         fixed = machine.call * machine.threads
         return floor > 0 and machine.workers <= 1 and found.price + fixed <= _NEAR * (floor + fixed)
 

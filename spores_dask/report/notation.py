@@ -15,7 +15,7 @@ _LONGEST_REPEAT = 3  # a shared value with more operands than this gets a name
 _DEEPEST = 12
 _INDICES = "ijklmnpqrs"
 
-Frame = tuple[int | None, int | None]  # the labels that run down and across
+Orientation = tuple[int | None, int | None]  # the labels that run down and across
 
 
 class Text(NamedTuple):
@@ -27,7 +27,8 @@ class Text(NamedTuple):
 
 
 class Notation:
-    """With `relational`, every array shows its indices, and every sum what it runs over."""
+    """Writes a program's values as formulas. With `relational`, every array shows its indices, and every sum what it
+    runs over."""
 
     def __init__(self, program: Program, leaves: Sequence[str], scalars: Sequence[object], relational: bool) -> None:
         self.program, self.nodes, self.relational = program, program.nodes, relational
@@ -70,7 +71,7 @@ class Notation:
                 names[at], length[at], depth[at] = f"t{len(names) + 1}", 1, 1
         return names
 
-    def _text(self, ref: Ref, frame: Frame | None) -> Text:
+    def _text(self, ref: Ref, frame: Orientation | None) -> Text:
         node = self.nodes[ref.node]
         if ref.node in self.names or node.op in ("leaf", "eye"):
             name = self.names.get(ref.node) or (self.leaves[node.attr] if node.op == "leaf" else "I")
@@ -79,7 +80,7 @@ class Notation:
             return Text(name + "'" * (node.op != "eye" and bool(ref.labels) and ref.labels[0] == frame[1]))
         return self._operator(ref, frame)
 
-    def _operator(self, ref: Ref, frame: Frame | None) -> Text:
+    def _operator(self, ref: Ref, frame: Orientation | None) -> Text:
         node = self.nodes[ref.node]
         if node.op in ("const", "scalar"):
             value = node.attr if node.op == "const" else self.scalars[node.attr]
@@ -108,7 +109,7 @@ class Notation:
             return Text(f"({parts[0].text} {symbol} {parts[1].text})")
         return Text(f"{node.attr.name.removeprefix('special.')}({', '.join(part.text for part in parts)})")
 
-    def _named(self, node: Node, ref: Ref, frame: Frame | None) -> Text:
+    def _named(self, node: Node, ref: Ref, frame: Orientation | None) -> Text:
         """An operator that has no sign."""
         if node.op == "table":
             listed = f"arange({len(node.attr)})" if node.attr == range(len(node.attr)) else str(node.attr)
@@ -120,7 +121,7 @@ class Notation:
         name = name_of(node.op, node.attr) + "_" * bool(reduced) + "".join(map(index_name, reduced))
         return Text(f"{name}({' where '.join(operands)})")
 
-    def _terms(self, ref: Ref, frame: Frame | None) -> Text:
+    def _terms(self, ref: Ref, frame: Orientation | None) -> Text:
         def terms(term: Ref, top: bool) -> Iterator[Ref]:
             node = self.nodes[term.node]
             if node.op == "add" and (top or term.node not in self.names):
@@ -148,7 +149,7 @@ class Notation:
             coefficient, factors = coefficient * more[0], factors + more[1]
         return coefficient, factors
 
-    def _product(self, coefficient: Fraction, factors: list[Ref], frame: Frame | None) -> Text:
+    def _product(self, coefficient: Fraction, factors: list[Ref], frame: Orientation | None) -> Text:
         above, below = [Text(_number(coefficient.numerator))] * (abs(coefficient.numerator) != 1), list[Text]()
         for factor, power in sorted(Counter(factors).items(), key=lambda pair: bool(pair[0].labels)):
             node, side = self.nodes[factor.node], above
@@ -163,7 +164,7 @@ class Notation:
         bottom = "".join(f" / {part.within(_POWER)}" for part in below)
         return Text("-" * (coefficient.numerator == -1) + top + bottom, _PRODUCT)
 
-    def _sum(self, node: Node, ref: Ref, frame: Frame | None) -> Text:
+    def _sum(self, node: Node, ref: Ref, frame: Orientation | None) -> Text:
         summed = [next(self._fresh) for _ in node.summed]
         body = node.operands[0].relabel([*ref.labels, *summed])
         if (inner := self.nodes[body.node]).op == "map" and self.nodes[inner.operands[-1].node].op == "top":
@@ -184,7 +185,7 @@ class Notation:
                 return Text(f"{'rowsums' if down else 'colsums'}({self._text(body, lines).text})")
         return Text(f"Σ_{''.join(map(index_name, summed))}({self._text(body, None).text})")
 
-    def _matrix_product(self, body: Ref, inner: int, frame: Frame) -> Text | None:
+    def _matrix_product(self, body: Ref, inner: int, frame: Orientation) -> Text | None:
         coefficient, factors = self._factors(body)
         left = [factor for factor in factors if frame[0] in factor.labels]
         right = [factor for factor in factors if frame[1] in factor.labels]
@@ -207,7 +208,7 @@ def letters(taken: Sequence[str]) -> Iterator[str]:
     return (name for name in names if name not in taken)
 
 
-def _frame(labels: Sequence[int | None]) -> Frame:
+def _frame(labels: Sequence[int | None]) -> Orientation:
     down, across, *_ = *labels, None, None
     return down, across
 

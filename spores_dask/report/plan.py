@@ -15,7 +15,12 @@ from .notation import Notation, letters
 from .stages import StageSummary, StepLeft, further_inputs, summarize, summarize_left
 
 _SHOWN_ALTERNATIVES = 4
-_HOMES = {"memory": "in memory", "cluster": "on the cluster", "tasks": "beside its tasks", "lazy": "not computed yet"}
+_PLACEMENTS = {
+    "memory": "in memory",
+    "cluster": "on the cluster",
+    "tasks": "beside its tasks",
+    "lazy": "not computed yet",
+}
 _CANCELLATION = (
     "Sums were multiplied out, so their terms may cancel. Cells that lose their digits are computed again as "
     "written. Set spores.expand to false to forbid this."
@@ -63,7 +68,10 @@ class Plan:
         self._solutions = [part.lowered for part in parts if part.lowered]
         stock = [stock_seconds(*part.lifted.stock, machine) for part in parts]
         self.cost_before: float = sum(stock, 0.0)
-        after = (part.lowered.schedule.seconds if part.lowered else own for part, own in zip(parts, stock, strict=True))
+        after = (
+            part.lowered.schedule.seconds if part.lowered else seconds
+            for part, seconds in zip(parts, stock, strict=True)
+        )
         self.cost_after: float = sum(after, 0.0)
         self.before: str = self._notation(after=False, relational=False)
         self.after: str = self._notation(after=True, relational=False)
@@ -178,7 +186,7 @@ class Plan:
         for part in self._parts:
             if once := part.lowered and part.lowered.once:
                 leaves = self._leaves(part)
-                yield from (f"{leaves[slot]}', a transposed copy of {leaves[slot]}" for slot in once.turned)
+                yield from (f"{leaves[slot]}', a transposed copy of {leaves[slot]}" for slot in once.transposed)
                 leaves += further_inputs(once, leaves)
                 named = dict(
                     zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True)
@@ -190,10 +198,13 @@ class Plan:
     def _inputs(self, part: Part) -> Iterator[str]:
         for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
             kind = f"sparse with about {leaf.stored:,} entries" if leaf.sparse else "dense"
-            home, guessed = _HOMES[leaf.home], leaf.sparse and leaf.home == "lazy" and not leaf.counted
+            placement, guessed = (
+                _PLACEMENTS[leaf.placement],
+                leaf.sparse and leaf.placement == "lazy" and not leaf.counted,
+            )
             guess = " (so the entries are a guess: persist it first)" * guessed
             blocks = _shape(tuple(map(len, leaf.chunks)))
-            yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {home}{guess}"
+            yield f"{name}: {_shape(leaf.shape)} in {blocks} chunks, {kind}, {placement}{guess}"
 
     def _stage_lines(self) -> Iterator[str]:
         group = None
@@ -208,7 +219,7 @@ class Plan:
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
             if solution.alternatives[0].name.startswith("for these partitions"):
-                yield "The integer program chose this form together with its cuts, for its traffic and memory."
+                yield "The integer program chose this form together with its shardings, for its traffic and memory."
             kinds = {other.name.partition(",")[0]: other for other in solution.alternatives[::-1]}
             for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *kinds.values()])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"

@@ -23,7 +23,7 @@ _METHODS = {
     "lapack": "LAPACK",
     "select": "lists the cells that lost their digits",
     "recompute": "as written, for the listed cells only",
-    "settle": "with lost digits mended",
+    "patch": "with lost digits mended",
 }
 
 
@@ -62,7 +62,7 @@ def further_inputs(once: Once | None, leaves: Sequence[str]) -> list[str]:
     """Names for what a loop makes before its first iteration."""
     if once is None:
         return []
-    return [f"{leaves[slot]}'" for slot in once.turned] + [f"c{n + 1}" for n in range(len(once.outputs))]
+    return [f"{leaves[slot]}'" for slot in once.transposed] + [f"c{n + 1}" for n in range(len(once.outputs))]
 
 
 def summarize(
@@ -85,7 +85,7 @@ def summarize(
         for stage in step.stages
     }
     rows: list[StageSummary] = []
-    for number, (group, cut) in enumerate(schedule.groups, 1):
+    for number, (group, sharding) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
             names[stage.target] = (called or {}).get(stage.target, f"{prefix}{len(rows) + 1}")
             shape = pipeline.buffers[stage.target].shape
@@ -99,9 +99,9 @@ def summarize(
                     pipeline.steps[at].seconds,
                     tuple(dict.fromkeys(names[op.attr] for op in stage.loads if op.attr in names)),
                     number,
-                    cut.tasks,
-                    int(cut.moved),
-                    int(cut.memory),
+                    sharding.tasks,
+                    int(sharding.moved),
+                    int(sharding.memory),
                 )
             )
     return rows
@@ -110,7 +110,7 @@ def summarize(
 def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
     if stage.method != "loop":
         return _METHODS[stage.method]
-    patterns = " or ".join(names[stage.ops[at].attr] for at in stage.drivers)
+    patterns = " or ".join(names[stage.ops[at].attr] for at in stage.iterated)
     return ("kernel" if compiled else "NumPy") + (f" on entries of {patterns}" if patterns else ", dense")
 
 

@@ -34,7 +34,7 @@ def slices(box: Box, inside: Box | None = None) -> tuple[Any, ...]:
 
 @cache
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    """Of a permutation of axes."""
+    """The inverse of a permutation of axes."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
@@ -43,5 +43,5 @@ def ranges(sizes: Sequence[int]) -> list[Range]:
 
 
 def chunk_boxes(chunks: Sequence[Sequence[int]]) -> Iterable[Box]:
-    """Row by row."""
+    """The box of each chunk, row by row."""
     return itertools.product(*map(ranges, chunks))

@@ -1,4 +1,4 @@
-"""Between users' chunks, of any supported type, and the runtime's own tiles."""
+"""Converts between users' chunks, of any supported type, and the runtime's own tiles."""
 
 import math
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def is_sparse(chunk: Any) -> bool:
 
 
 def coo(coords: np.ndarray, data: np.ndarray, shape: tuple[int, ...], fill_value: Any = None) -> sparse.COO:
-    """Without sparse's checks: the entries must be sorted row by row, without duplicates."""
+    """A `COO` made without sparse's checks: the entries must be sorted row by row, without duplicates."""
     return sparse.COO(coords, data, shape=shape, sorted=True, has_duplicates=False, fill_value=fill_value)
 
 
@@ -49,7 +49,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def ordered_coo(chunk: Any) -> sparse.COO:
-    """With its entries sorted row by row, which a `COO` made without checks need not have."""
+    """The chunk with its entries sorted row by row, which a `COO` made without checks need not have."""
     chunk = to_coo(chunk)
     if _in_order.get([chunk.coords], lambda: _check_order(chunk.coords, chunk.shape), chunk.shape):
         return chunk
@@ -64,7 +64,7 @@ def known_to_be_ordered(chunk: sparse.COO) -> sparse.COO:
 
 
 def usable(chunk: Any, box: Box) -> Any:
-    """As a NumPy or sparse array that fills the box."""
+    """The chunk as a NumPy or sparse array that fills the box."""
     if isinstance(chunk, np.ma.MaskedArray):
         raise TypeError("a chunk is a masked array, but its Dask array declares unmasked chunks")
     if not is_sparse(chunk):
@@ -97,7 +97,8 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
 
 
 def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | None:
-    """The usual chunk needs no conversion. Every call reads every chunk, so that is worth knowing soon."""
+    """A chunk's tile, if it needs no conversion. The usual chunk needs no conversion. Every call reads every chunk, so
+    that is worth knowing soon."""
     box = block.box
     kind: Any = sparse.COO if buffer.sparse else np.ndarray
     if type(chunk) is not kind or block.fill or block.pattern_only or chunk.shape != extents(box):
@@ -112,7 +113,8 @@ def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | None
 
 
 def _fits(chunk: Any, dtype: str) -> bool:
-    """Floats may be rounded to the declared precision, but integers must not wrap around."""
+    """Whether a chunk's values fit the declared dtype. Floats may be rounded to the declared precision, but integers
+    must not wrap around."""
     if chunk.dtype.kind not in "iu" or np.can_cast(chunk.dtype, dtype) or np.dtype(dtype).kind not in "iu":
         return np.can_cast(chunk.dtype, dtype, "same_kind")
     values, limits = to_coo(chunk).data if is_sparse(chunk) else chunk, np.iinfo(dtype)

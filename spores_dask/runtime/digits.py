@@ -1,8 +1,8 @@
 """Recomputes, as they were written, the cells of a multiplied-out sum that lost their digits.
 
-Three stages do it. "select" lists the cells in doubt, "recompute" evaluates them, and "settle" puts them in
-place. The two lists are sparse arrays with one more axis than the sum, of length 2. With no cell in doubt
-they are empty, and the stages do nothing.
+Three stages do it. "select" lists the suspect cells, "recompute" evaluates them, and "patch" puts them in place. The
+two lists are sparse arrays with one more axis than the sum, of length 2. With no suspect cell they are empty, and the
+stages do nothing.
 
 A cell may also be small because its written terms cancel, as a gradient's do at a minimum. Computing it as written
 would gain no digit. So a long recomputation *clears* a cell as soon as the terms that it has seen prove that.
@@ -23,7 +23,7 @@ from .entries import Entries, keys
 from .interruption import stop_if_unwanted
 from .program import SINGLE, Box, Labels, Op, Stage
 from .store import Store
-from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, evaluate
+from .vectorized import BATCH_ELEMENTS, ENTRY, LabelledArray, evaluate
 
 LOST_BELOW = 1e-7  # a cell below this share of its terms has kept fewer than nine digits
 SINGLE_LOST_BELOW = 1e-4  # in float32, which leaves three digits
@@ -40,9 +40,9 @@ _NEIGHBOURS = 64  # cells of a line by which one of them is judged
 
 
 def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
-    """The cells in doubt, each with the magnitude of its terms. That is NaN for a cell whose inf or NaN is a term's."""
+    """The suspect cells, each with the magnitude of its terms. That is NaN for a cell whose inf or NaN is a term's."""
     magnitudes, total = (_read(stage, op, store, slab) for op in stage.ops)
-    cells = _in_doubt(magnitudes, total)
+    cells = _suspect_cells(magnitudes, total)
     if not len(cells):
         return None
     index, box = tuple(cells.T), stage.box_of(stage.labels, slab)
@@ -50,7 +50,7 @@ def select(stage: Stage, store: Store, slab: Box, _: Box) -> Entries | None:
     return Entries(np.pad(cells, ((0, 0), (0, 1))).T.copy(), listed, corner(box), box)
 
 
-def _in_doubt(magnitudes: np.ndarray, total: np.ndarray) -> np.ndarray:
+def _suspect_cells(magnitudes: np.ndarray, total: np.ndarray) -> np.ndarray:
     """The cells, in order. In float32, one is cleared if half of its row and half of its column have the size that it
     should have had: its error is then as small beside those as a sound cell's own."""
     if magnitudes.max() == 0:
@@ -69,7 +69,8 @@ def _in_doubt(magnitudes: np.ndarray, total: np.ndarray) -> np.ndarray:
 
 
 def _true_cells(flags: np.ndarray) -> np.ndarray:
-    """As `np.argwhere`, which is slow for several axes, and slower against the order of memory."""
+    """The positions of the true cells. `np.argwhere` is slow for several axes, and slower against the order of
+    memory."""
     order: Any = "F" if flags.flags.f_contiguous else "C"
     cells = np.unravel_index(np.flatnonzero(flags.ravel(order)), flags.shape, order)
     return np.stack(cells, axis=1)[np.lexsort(cells[::-1])]
@@ -110,13 +111,13 @@ def recompute(stage: Stage, store: Store, slab: Box, task: Box) -> Entries | Non
     return Entries(coords, np.stack([totals, ~is_open], axis=1).ravel(), corner(box), box)
 
 
-def settle(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
-    """The sum, with its recomputed cells in place. Without a list of those, any doubt is an error."""
+def patch(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
+    """The sum, with its recomputed cells in place. Without a list of those, any suspect cell is an error."""
     *others, values = stage.ops
     total = _read(stage, values, store, slab)
     if len(others) == 1:
         magnitudes = _read(stage, others[0], store, slab)
-        for cell in map(tuple, _in_doubt(magnitudes, total)):
+        for cell in map(tuple, _suspect_cells(magnitudes, total)):
             if np.isfinite(magnitudes[cell]):  # an inf or NaN among the terms comes from the data
                 raise AccuracyError(
                     f"A sum was multiplied out, and a value of {total[cell]:.3g} lost its digits to cancellation. "
@@ -196,10 +197,10 @@ class _Batch:
     def __init__(self, stage: Stage, store: Store, ranges: Box, cells: dict[int, np.ndarray]) -> None:
         self.stage, self.store, self.cells = stage, store, cells
         self.ranges = [
-            (int(cells[n].min()), int(cells[n].max()) + 1) if n in cells else own for n, own in enumerate(ranges)
+            (int(cells[n].min()), int(cells[n].max()) + 1) if n in cells else span for n, span in enumerate(ranges)
         ]
 
-    def load(self, at: int) -> Labelled:
+    def load(self, at: int) -> LabelledArray:
         op = self.stage.ops[at]
         box = tuple(self.ranges[label] for label in op.labels)
         picked = tuple(label for label in op.labels if label in self.cells)
@@ -208,8 +209,8 @@ class _Batch:
         if self.store.buffers[op.attr].sparse:
             values = self._densified(op, box, picked, rest, index)
         else:
-            values = Labelled(self.store.dense(op.attr, box), op.labels).spread(picked + rest)[(*index, ...)]
-        return Labelled(values, (ENTRY,) * bool(picked) + rest)
+            values = LabelledArray(self.store.dense(op.attr, box), op.labels).spread(picked + rest)[(*index, ...)]
+        return LabelledArray(values, (ENTRY,) * bool(picked) + rest)
 
     def _densified(self, op: Op, box: Box, picked: Labels, rest: Labels, index: list[np.ndarray]) -> np.ndarray:
         shape = extents(tuple(self.ranges[label] for label in picked))
@@ -217,8 +218,8 @@ class _Batch:
         lines = np.zeros((len(wanted), *extents(tuple(self.ranges[label] for label in rest))), op.dtype)
         for piece in self.store.pieces(op.attr, box):
             along = {label: piece.positions(axis, box[axis][0]) for axis, label in enumerate(op.labels)}
-            own = keys([along[label] for label in picked], shape, len(piece.data))
-            line = np.minimum(wanted.searchsorted(own), len(wanted) - 1)
-            hit = wanted[line] == own
+            entry_keys = keys([along[label] for label in picked], shape, len(piece.data))
+            line = np.minimum(wanted.searchsorted(entry_keys), len(wanted) - 1)
+            hit = wanted[line] == entry_keys
             lines[(line[hit], *(along[label][hit] for label in rest))] = piece.data[hit]
         return lines[inverse] if picked else lines[0]

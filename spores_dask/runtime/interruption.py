@@ -28,7 +28,7 @@ _CALLBACK = Callback(start=_start, finish=_finish)
 
 
 def follow_local_schedulers() -> None:
-    """From now on, tasks on this process's threads learn when the call that started them has ended."""
+    """Lets tasks on this process's threads learn, from now on, when the call that started them has ended."""
     _CALLBACK.register()
 
 

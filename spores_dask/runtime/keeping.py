@@ -38,8 +38,8 @@ def dealt(boxes: Sequence[Box], edges: Sequence[int], *chunks: Any) -> list[scip
     """The transpose of whole rows of chunks, cut at these edges of its own rows."""
     by_rows = itertools.groupby(zip(chunks, boxes, strict=True), lambda pair: pair[1][0])
     rows = [_joined([_as_csr(_matrix(*pair)) for pair in row], 1) for _, row in by_rows]
-    turned = _joined(rows, 0).tocsc().T
-    return [turned[low:high] for low, high in itertools.pairwise(edges)]
+    transposed = _joined(rows, 0).tocsc().T
+    return [transposed[low:high] for low, high in itertools.pairwise(edges)]
 
 
 def side_by_side(*pieces: scipy.sparse.csr_array) -> sparse.COO:

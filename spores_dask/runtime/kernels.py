@@ -23,8 +23,8 @@ _BLOCK_CELLS = 2**21  # in the scratch space of a block of rows
 
 
 def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -> None:
-    """`spans` gives, for each target, the box that its tile covers."""
-    call = _Call(kernel, store, slab)
+    """Runs a kernel on a slab. `spans` gives, for each target, the box that its tile covers."""
+    call = _KernelCall(kernel, store, slab)
     rows = [array("q", row) for row in call.piece_rows()]
     pieces = array("q", [row.buffer_info()[0] for row in rows])
     table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
@@ -38,7 +38,7 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
         store.tiles[stage.target].append(emit(stage, piece, values, slab))
 
 
-class _Call:
+class _KernelCall:
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
         self.entries = self.height = 0  # of the slab, and the rows of a block
@@ -52,12 +52,12 @@ class _Call:
         return address_of(values)
 
     def piece_rows(self) -> list[list[int]]:
-        """They come first, since some words depend on the number of entries."""
-        if (driven := next((stage for stage in self.kernel.stages if stage.drivers), None)) is None:
+        """The row of words for each sparse piece. They come first, since some words depend on the number of entries."""
+        if (iterating := next((stage for stage in self.kernel.stages if stage.iterated), None)) is None:
             return []
-        box = driven.box_of(driven.driver_labels, self.slab)
-        if (rows := self._known_rows(driven, box)) is None:
-            self.alive.append(pieces := pieces_of(driven, self.store, self.slab))
+        box = iterating.box_of(iterating.iterated_labels, self.slab)
+        if (rows := self._known_rows(iterating, box)) is None:
+            self.alive.append(pieces := pieces_of(iterating, self.store, self.slab))
             self.entries = sum(len(piece.data) for piece in pieces)
             rows = [pattern_words(piece, box, self.kernel.flat) + self._value_words(piece) for piece in pieces]
         if self.kernel.block_entries:
@@ -74,7 +74,7 @@ class _Call:
         if role == "height":
             return self.height
         if role == "batch":
-            cells = math.prod(extents(stage.box_of(stage.driver_labels[1:], self.slab)))
+            cells = math.prod(extents(stage.box_of(stage.iterated_labels[1:], self.slab)))
             return self.address(np.empty(min(cells, self.entries) + BATCH_BYTES))
         if role in ("scratch", "block"):
             cells = math.prod(extents(box)) * (self.height if role == "block" else 1)
@@ -83,7 +83,7 @@ class _Call:
         target = store.target(slot.buffer, box, whole, slot.order, role == "assign").transpose(slot.order)
         if role == "staged":
             is_last = box != whole or all(
-                own[1] == last[1] for own, last in zip(self.slab, spans[slot.buffer], strict=True)
+                span[1] == last[1] for span, last in zip(self.slab, spans[slot.buffer], strict=True)
             )
             return self.address(self._subtotals(slot.buffer, target, is_last))
         if target.flags.c_contiguous:
@@ -92,7 +92,8 @@ class _Call:
         return self.address(self.copies[-1][1])
 
     def _subtotals(self, buffer: int, target: np.ndarray, is_last: bool) -> np.ndarray:
-        """They join the target after the last slab that adds to this region of it."""
+        """The float32 subtotals of a staged sum. They join the target after the last slab that adds to this region of
+        it."""
         if (subtotals := self.store.subtotals.pop(buffer, None)) is None:
             subtotals = self.store.memory(("staged", buffer), target.shape, SINGLE, np.zeros)
         if is_last:
@@ -101,19 +102,20 @@ class _Call:
             self.store.subtotals[buffer] = subtotals
         return subtotals
 
-    def _known_rows(self, driven: Stage, box: Box) -> list[list[int]] | None:
-        """If the kernel reads the tiles of one sparse buffer as they are, only their values' addresses are new."""
-        driver, slots, store = driven.ops[driven.drivers[0]], self.kernel.piece_slots, self.store
-        if len(driven.drivers) > 1 or len(driver.labels) != len(box) or driver.attr in store.partial:
+    def _known_rows(self, iterating: Stage, box: Box) -> list[list[int]] | None:
+        """The pieces' rows from an earlier call, if they still serve. If the kernel reads the tiles of one sparse
+        buffer as they are, only their values' addresses are new."""
+        operand, slots, store = iterating.ops[iterating.iterated[0]], self.kernel.piece_slots, self.store
+        if len(iterating.iterated) > 1 or len(operand.labels) != len(box) or operand.attr in store.partial:
             return None
         for slot in slots:
             if (slot.role, slot.buffer, slot.labels) != (
                 "aligned",
-                driver.attr,
-                self.kernel.stages[slot.stage].driver_labels,
+                operand.attr,
+                self.kernel.stages[slot.stage].iterated_labels,
             ):
                 return None
-        tiles, dtype, rows = store.tiles[driver.attr], store.buffers[driver.attr].dtype, []
+        tiles, dtype, rows = store.tiles[operand.attr], store.buffers[operand.attr].dtype, []
         if (parts := known_parts(tiles, box, self.kernel.flat)) is None:
             return None
         for tile, start, _, words in parts:

@@ -14,7 +14,7 @@ from .store import Store
 from .top import insert, rank_lines
 
 
-class Rows(NamedTuple):
+class CompressedRows(NamedTuple):
     """Compressed rows. `starts` may be a slice of a longer matrix's, and so need not begin at 0."""
 
     starts: np.ndarray
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 _SCATTERED_CELLS = 2**21  # adding anywhere into a result of this size is quicker than transposing an operand
 _SCANNED_SHARE = 16  # cells that are scanned and cleared in the time that one is ranked by itself
-_patterns: IdentityMemo[Rows] = IdentityMemo()  # whose data say where each entry lies among the pieces'
+_patterns: IdentityMemo[CompressedRows] = IdentityMemo()  # whose data say where each entry lies among the pieces'
 
 
 def is_matrix_product(a: Labels, b: Labels, kept: Labels) -> bool:
@@ -77,13 +77,13 @@ def rank_product(step: RankedProduct, store: Store, slab: Box, whole: Box) -> No
     store.put(ranking.target, box, ranking.box_of(ranking.labels, whole), best.reshape(extents(box)), finished=True)
 
 
-def _as_scipy(rows: Rows, shape: tuple[int, int]) -> scipy.sparse.csr_array:
-    own = slice(rows.starts[0], rows.starts[-1])
-    return scipy.sparse.csr_array((rows.data[own], rows.columns[own], rows.starts - rows.starts[0]), shape)
+def _as_scipy(rows: CompressedRows, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    span = slice(rows.starts[0], rows.starts[-1])
+    return scipy.sparse.csr_array((rows.data[span], rows.columns[span], rows.starts - rows.starts[0]), shape)
 
 
-def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Rows:
-    """An operand by the label given. Its columns are turned into rows once, for all the slabs that need some."""
+def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> CompressedRows:
+    """An operand by the label given. It is transposed once, for all the slabs that need some."""
     box, axis, tiles = stage.box_of(op.labels, slab), op.labels.index(label), store.tiles[op.attr]
     held = box
     if axis:
@@ -108,26 +108,26 @@ def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Rows:
     return rows._replace(starts=rows.starts[box[axis][0] - held[axis][0] : box[axis][1] - held[axis][0] + 1])
 
 
-def _compress(pieces: list[Entries], box: Box, axis: int) -> Rows:
-    """Without data if the entries are in order already."""
+def _compress(pieces: list[Entries], box: Box, axis: int) -> CompressedRows:
+    """The pieces as compressed rows. They have no data if the entries are in order already."""
     index = np.int32 if max(extents(box)) < 2**31 else np.int64
     if len(pieces) == 1 and not axis:
         (piece,), rows = pieces, np.arange(box[0][0], box[0][1] + 1)
         columns = np.add(piece.coords[1], piece.origin[1] - box[1][0], dtype=index, casting="unsafe")
-        return Rows(piece.coords[0].searchsorted(rows - piece.origin[0]), columns, rows[:0])
+        return CompressedRows(piece.coords[0].searchsorted(rows - piece.origin[0]), columns, rows[:0])
     along = [
         np.concatenate([[], *(piece.positions(n, box[n][0]) for piece in pieces)], dtype=np.int64, casting="unsafe")
         for n in (axis, 1 - axis)
     ]
     places = scipy.sparse.csr_array((np.arange(len(along[0])), along), extents((box[axis], box[1 - axis])))
     in_order = (places.data[1:] > places.data[:-1]).all()
-    return Rows(
+    return CompressedRows(
         places.indptr.astype(np.int64), places.indices.astype(index), places.data[:0] if in_order else places.data
     )
 
 
 @jit
-def _scatter(left: Rows, right: Rows, out: np.ndarray) -> None:
+def _scatter(left: CompressedRows, right: CompressedRows, out: np.ndarray) -> None:
     for i in range(len(out)):
         row = out[i]
         for at in range(left.starts[i], left.starts[i + 1]):
@@ -137,7 +137,7 @@ def _scatter(left: Rows, right: Rows, out: np.ndarray) -> None:
 
 
 @jit
-def _add_outer_products(left: Rows, right: Rows, out: np.ndarray) -> None:
+def _add_outer_products(left: CompressedRows, right: CompressedRows, out: np.ndarray) -> None:
     """`left.T @ right`"""
     for k in range(len(left.starts) - 1):
         for other in range(right.starts[k], right.starts[k + 1]):
@@ -147,15 +147,18 @@ def _add_outer_products(left: Rows, right: Rows, out: np.ndarray) -> None:
 
 
 @jit
-def _rank_rows(left: Rows, right: Rows, row: np.ndarray, best: np.ndarray, largest: bool, nan_wins: bool) -> None:
-    """`row` begins as zeros. A row with few products is ranked by the cells that they reach, and the first others."""
+def _rank_rows(
+    left: CompressedRows, right: CompressedRows, row: np.ndarray, best: np.ndarray, largest: bool, nan_wins: bool
+) -> None:
+    """Ranks each row of a sparse product. `row` begins as zeros. A row with few products is ranked by the cells that
+    they reach, and the first others."""
     width, places = row.shape[1], best.shape[1]
     reached_in, reached = np.full(width, -1), np.empty(width, np.int64)
     for i in range(len(best)):
         products = 0
         for at in range(left.starts[i], left.starts[i + 1]):
             products += right.starts[left.columns[at] + 1] - right.starts[left.columns[at]]
-        _scatter(Rows(left.starts[i:], left.columns, left.data), right, row)
+        _scatter(CompressedRows(left.starts[i:], left.columns, left.data), right, row)
         if products * _SCANNED_SHARE > width:
             rank_lines(row, 0, best[i : i + 1], largest, nan_wins)
             row[:] = 0
@@ -175,9 +178,15 @@ def _rank_rows(left: Rows, right: Rows, row: np.ndarray, best: np.ndarray, large
 
 @jit
 def _sample(
-    rows: np.ndarray, columns: np.ndarray, left: Rows, right: Rows, spread: np.ndarray, out: np.ndarray
+    rows: np.ndarray,
+    columns: np.ndarray,
+    left: CompressedRows,
+    right: CompressedRows,
+    spread: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """Each left row is spread out once, and each of its cells is then a gather along a right row."""
+    """Computes a product at some cells only. Each left row is spread out once, and each of its cells is then a gather
+    along a right row."""
     begin = 0
     while begin < len(rows):
         i, end = rows[begin], begin

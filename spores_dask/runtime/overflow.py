@@ -44,7 +44,7 @@ _FLAGS = {
 
 
 class OutOfRangeError(Exception):
-    """The job has to run again in extended precision."""
+    """Raised when the job has to run again in extended precision."""
 
 
 class History(NamedTuple):
@@ -77,7 +77,8 @@ class RangeMonitor:
         _clear_flags(_ALL_FLAGS)
 
     def end_step(self, stages: list[Stage], store: Store, slab: Box) -> None:
-        """`stages` are those of the step that have reordered products."""
+        """Raises if a step has left the range of its floats. `stages` are those of the step that have reordered
+        products."""
         report_flags()
         self.underflowed |= "underflow" in self._raised
         if not (self._raised or self.underflowed):
@@ -154,7 +155,7 @@ def _extended_pass(work: Pass, slabs: tuple[Box, ...]) -> tuple[Pass, tuple[Box,
     if not slabs[0]:
         return work._replace(steps=tuple(steps)), slabs
     # The values that a kernel had in registers are now stored, so the slabs are cut finer.
-    dense = (stage for stage in work.stages if is_extensible(stage) and not stage.drivers)
+    dense = (stage for stage in work.stages if is_extensible(stage) and not stage.iterated)
     row_cells = max((math.prod(stage.sizes) // stage.sizes[stage.split[0]] for stage in dense), default=1)
     rows = max(1, _SLAB_CELLS // row_cells)
     finer = (

@@ -13,14 +13,14 @@ from .boxes import corner, extents, overlap
 from .entries import Entries, merge, within
 from .memo import IdentityMemo
 from .program import Box, Stage
-from .stages import driving_pieces
+from .stages import iterated_pieces
 from .store import Store
 
 # Below this many entries for each row of each piece, stepping through rows costs more than merging.
 MERGE_BELOW = 4
 
 
-class Part(NamedTuple):
+class TileRun(NamedTuple):
     """A piece that is a run of a tile's entries."""
 
     tile: int
@@ -31,11 +31,11 @@ class Part(NamedTuple):
 
 _compressed: IdentityMemo[tuple[np.ndarray, np.ndarray | None]] = IdentityMemo()
 _merged: IdentityMemo[tuple[np.ndarray, np.ndarray]] = IdentityMemo()
-_parts: IdentityMemo[list[Part] | None] = IdentityMemo()
+_parts: IdentityMemo[list[TileRun] | None] = IdentityMemo()
 
 
 def address_of(array: np.ndarray) -> int:
-    """Of a contiguous array."""
+    """The address of a contiguous array."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only or empty, and takes three times as long
@@ -52,17 +52,17 @@ def pattern_words(piece: Entries, box: Box, flat: bool) -> list[int]:
     return words
 
 
-def known_parts(tiles: Sequence[Entries], box: Box, flat: bool) -> list[Part] | None:
-    """The pieces of a stage's only driver, which the next call finds ready. None if they are copies."""
+def known_parts(tiles: Sequence[Entries], box: Box, flat: bool) -> list[TileRun] | None:
+    """The pieces of a stage's only iterated operand, which the next call finds ready. None if they are copies."""
 
-    def find() -> list[Part] | None:
+    def find() -> list[TileRun] | None:
         inside = [(at, tile) for at, tile in enumerate(tiles) if overlap(tile.box, box) is not None]
         if any(tile.whole is not None or overlap(tile.box[1:], box[1:]) != tile.box[1:] for _, tile in inside):
             return None
         pieces = [(at, piece) for at, tile in inside for piece in within([tile], box) if len(piece.data)]
         if _are_thin([piece for _, piece in pieces], box):
             return None
-        return [Part(at, piece.start, len(piece.data), pattern_words(piece, box, flat)) for at, piece in pieces]
+        return [TileRun(at, piece.start, len(piece.data), pattern_words(piece, box, flat)) for at, piece in pieces]
 
     return (
         _parts.get([tile.coords for tile in tiles], find, (box, flat, *[tile[2:4] for tile in tiles])) if tiles else []
@@ -74,8 +74,8 @@ def _are_thin(pieces: Sequence[Entries], box: Box) -> bool:
 
 
 def pieces_of(stage: Stage, store: Store, slab: Box) -> list[Entries]:
-    pieces = [piece for piece in driving_pieces(stage, store, slab) if len(piece.data)]
-    box = stage.box_of(stage.driver_labels, slab)
+    pieces = [piece for piece in iterated_pieces(stage, store, slab) if len(piece.data)]
+    box = stage.box_of(stage.iterated_labels, slab)
     if not _are_thin(pieces, box):
         return pieces
 

@@ -23,7 +23,7 @@ def sparse_product(
     shared = [label for label in left_labels if label in right_labels]
     kept = [[label for label in side if label in labels] for side in (left_labels, right_labels)]
     left_inner, right_inner, inner_count = _number(
-        *(_select(side, own, shared) for side, own in ((left, left_labels), (right, right_labels)))
+        *(_select(side, labels, shared) for side, labels in ((left, left_labels), (right, right_labels)))
     )
     rows, row_coords = _distinct(left, left_labels, kept[0])
     columns, column_coords = _distinct(right, right_labels, kept[1])
@@ -48,15 +48,15 @@ def identity(box: Box, dtype: str) -> Entries:
     return Entries(np.stack([diagonal - low for low in corner(box)]), np.ones(len(diagonal), dtype), corner(box), box)
 
 
-def _select(piece: Entries, own: Labels, wanted: list[int]) -> tuple[np.ndarray, int]:
+def _select(piece: Entries, labels: Labels, wanted: list[int]) -> tuple[np.ndarray, int]:
     """A key for each entry from its positions along the wanted labels, and the number of possible keys."""
-    axes = [own.index(label) for label in wanted]
+    axes = [labels.index(label) for label in wanted]
     shape = [extents(piece.box)[axis] for axis in axes]
     return keys(piece.coords[axes], shape, len(piece.data)), math.prod(shape)
 
 
 def _number(left: tuple[np.ndarray, int], right: tuple[np.ndarray, int]) -> tuple[np.ndarray, np.ndarray, int]:
-    """Both sides' keys in a range that is no longer than the data."""
+    """Numbers both sides' keys within a range that is no longer than the data."""
     count = len(left[0])
     if left[1] <= 4 * (count + len(right[0])):
         return left[0], right[0], left[1]
@@ -64,10 +64,10 @@ def _number(left: tuple[np.ndarray, int], right: tuple[np.ndarray, int]) -> tupl
     return numbers[:count], numbers[count:], len(distinct)
 
 
-def _distinct(piece: Entries, own: Labels, wanted: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _distinct(piece: Entries, labels: Labels, wanted: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """A number for each entry's positions along the wanted labels, and the positions for each number."""
-    key, possible = _select(piece, own, wanted)
+    key, possible = _select(piece, labels, wanted)
     if len(wanted) == 1 and possible <= 4 * len(key):
         return key, np.arange(possible)[None]
     _, firsts, numbers = np.unique(key, return_index=True, return_inverse=True)
-    return numbers, piece.coords[[own.index(label) for label in wanted]][:, firsts]
+    return numbers, piece.coords[[labels.index(label) for label in wanted]][:, firsts]

@@ -44,14 +44,14 @@ class Op(NamedTuple):
 class Stage(NamedTuple):
     """`target[labels]` is the last of `ops`, reduced over its other labels.
 
-    With `drivers`, which are loads of sparse buffers, only their stored entries are visited.
+    If some loads of sparse buffers are `iterated`, only their stored entries are visited.
     """
 
     target: int
     labels: Labels
     sizes: tuple[int, ...]  # by label
     ops: tuple[Op, ...]
-    drivers: tuple[int, ...] = ()
+    iterated: tuple[int, ...] = ()
     method: str = "loop"  # one of `stages.METHODS`, or loop, or blas: a loop that is a dense matrix product
     reducer: Any = "add"  # the name of a function with an identity, or a `Top`
     cell_work: float = 0  # of a "recompute": the operations that one cell takes
@@ -59,16 +59,16 @@ class Stage(NamedTuple):
     reordered: tuple[int, ...] = ()  # the positions in `ops` of the products that the user did not write
 
     @property
-    def driver_labels(self) -> Labels:
-        return tuple(dict.fromkeys(self.ops[self.drivers[0]].labels)) if self.drivers else ()
+    def iterated_labels(self) -> Labels:
+        return tuple(dict.fromkeys(self.ops[self.iterated[0]].labels)) if self.iterated else ()
 
     @property
     def summed(self) -> Labels:
-        return tuple(sorted({*self.ops[-1].labels, *self.driver_labels} - set(self.labels)))
+        return tuple(sorted({*self.ops[-1].labels, *self.iterated_labels} - set(self.labels)))
 
     @property
     def whole_labels(self) -> set[int]:
-        """Those that no task or slab may cut."""
+        """The labels that no task or slab may cut."""
         inner = {label for op in self.ops if op.kind == "reduce" for label in op.attr[1]}
         if self.method == "lapack":
             return {self.ops[at].labels[0] for at in self.ops[-1].args[2:]}
@@ -87,7 +87,7 @@ class Stage(NamedTuple):
 
 
 def is_long(stage: Stage, reducer: str, labels: Labels) -> bool:
-    """Does the reduction need a float64 total? A product of few factors may overflow already."""
+    """Whether the reduction needs a float64 total. A product of few factors may overflow already."""
     return reducer == "multiply" or math.prod(stage.sizes[label] for label in labels) > LONG_SUM
 
 
@@ -122,7 +122,7 @@ class RankedProduct(NamedTuple):
 
     @property
     def row_label(self) -> int:
-        """Of the product."""
+        """The label of the rows of the product."""
         product, ranking = self.stages
         return product.labels[ranking.loads[0].labels.index(0)]
 

@@ -12,7 +12,8 @@ from .chunks import is_sparse, to_coo, to_numpy
 
 
 def on_arrays(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """SciPy's matrices take `*` and `**` for matrix products, and NumPy takes them for single objects."""
+    """Calls a function with SciPy's matrices converted to arrays. SciPy's matrices take `*` and `**` for matrix
+    products, and NumPy takes them for single objects."""
     arguments = tuple(np.asarray(given) if isinstance(given, np.matrix) else given for given in arguments)
     kinds = [type(given) for given in arguments if scipy.sparse.issparse(given)]
     if not kinds:
@@ -50,7 +51,7 @@ def _on_stored(function: Callable[..., Any], arguments: tuple[Any, ...], keyword
 
 
 def as_vector(chunk: Any, keep_sparse: bool) -> Any:
-    """SciPy's types keep two axes, or turn to another type, where indexing should drop one."""
+    """A chunk as a vector. SciPy's types keep two axes, or turn to another type, where indexing should drop one."""
     if not (scipy.sparse.issparse(chunk) or isinstance(chunk, np.matrix)):
         return chunk
     values = to_numpy(chunk).ravel()

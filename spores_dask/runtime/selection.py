@@ -54,7 +54,7 @@ def marked(shape: tuple[int], _: None, index: Any) -> np.ndarray:
 def by_dense(index: Callable[..., Any], /, chunk: Any, *indices: Any, **keywords: Any) -> Any:
     """Dask's own indexing, which takes no sparse mask."""
     chunk = ordered_coo(chunk) if isinstance(chunk, sparse.GCXS) else chunk
-    return index(chunk, *(to_numpy(own) if is_sparse(own) else own for own in indices), **keywords)
+    return index(chunk, *(to_numpy(part) if is_sparse(part) else part for part in indices), **keywords)
 
 
 def filtered(axes: Sequence[int], chunk: Any, *masks: np.ndarray) -> Any:
@@ -81,7 +81,7 @@ def raveled(shape: tuple[int, ...], windows: Sequence[tuple[int, int]], *chunks:
 
 
 def sliced(box: Box, axis: int, positions: range, chunk: Any) -> Any:
-    """`box` is where the chunk lies in its array."""
+    """The part of a chunk that a slice takes. `box` is where the chunk lies in its array."""
     if is_sparse(chunk):
         return split(
             box, (axis,), slice(None), chunk, np.arange(positions.start, positions.stop, positions.step)
@@ -107,25 +107,27 @@ def split(box: Box, axes: Sequence[int], window: slice, chunk: Any, *indices: np
 def take(boxes: Sequence[Box], axes: Sequence[int], window: slice, *given: Any) -> Any:
     """Splits and merges in one task. A chunk is given for each box, and then the indices."""
     chunks, indices = [_as_declared(*pair) for pair in zip(given, boxes, strict=False)], given[len(boxes) :]
-    are_plain = all(type(own) is sparse.COO and own.ndim == 2 and own.fill_value == 0 for own in chunks)
+    are_plain = all(type(chunk) is sparse.COO and chunk.ndim == 2 and chunk.fill_value == 0 for chunk in chunks)
     if are_plain and axes == (0,) and chunks[0].dtype != np.float16:
-        rows, entries = indices[0][window], sum(own.nnz for own in chunks)
-        if (height := sum(own.shape[0] for own in chunks)) < entries and len(rows) * entries / height > _MANY:
+        rows, entries = indices[0][window], sum(chunk.nnz for chunk in chunks)
+        if (height := sum(chunk.shape[0] for chunk in chunks)) < entries and len(rows) * entries / height > _MANY:
             return _whole_rows(list(map(ordered_coo, chunks)), np.array([box[0][0] for box in boxes]), rows)
-    return merge(axes[0], *(split(box, axes, window, own, *indices) for box, own in zip(boxes, chunks, strict=True)))
+    return merge(
+        axes[0], *(split(box, axes, window, chunk, *indices) for box, chunk in zip(boxes, chunks, strict=True))
+    )
 
 
 def _whole_rows(chunks: Sequence[sparse.COO], tops: np.ndarray, rows: np.ndarray) -> sparse.COO:
-    """Each is copied once, straight to its place."""
+    """Takes whole rows out of several chunks. Each is copied once, straight to its place."""
     owners, bounds = tops.searchsorted(rows, "right") - 1, np.empty((2, len(rows)), np.int64)
     places = [np.flatnonzero(owners == n) for n in range(len(chunks))]
-    for chunk, top, own in zip(chunks, tops, places, strict=True):
-        bounds[:, own] = _row_starts(chunk)[rows[own] - top + np.arange(2)[:, None]]
+    for chunk, top, picked in zip(chunks, tops, places, strict=True):
+        bounds[:, picked] = _row_starts(chunk)[rows[picked] - top + np.arange(2)[:, None]]
     ends, shape = np.cumsum(bounds[1] - bounds[0]), (len(rows), chunks[0].shape[1])
     coords = np.empty((2, ends[-1]), np.int32 if max(shape) < 2**31 else np.int64)
     data = np.empty(ends[-1], np.result_type(*(chunk.dtype for chunk in chunks)))
-    for chunk, own in zip(chunks, places, strict=True):
-        _copy_rows(chunk.coords[1], chunk.data, own, bounds, ends, coords, data)
+    for chunk, picked in zip(chunks, places, strict=True):
+        _copy_rows(chunk.coords[1], chunk.data, picked, bounds, ends, coords, data)
     return known_to_be_ordered(coo(coords, data, shape))
 
 
@@ -138,7 +140,7 @@ def _copy_rows(columns: Any, values: Any, places: Any, bounds: Any, ends: Any, c
 
 
 def _row_starts(chunk: sparse.COO) -> np.ndarray:
-    """Kept for the next minibatch."""
+    """Where each row of a chunk starts. That is kept for the next minibatch."""
     rows, height = chunk.coords[0], chunk.shape[0]
     dtype = rows.dtype if height < np.iinfo(rows.dtype).max else np.int64
     return _starts.get([chunk.coords], lambda: rows.searchsorted(np.arange(height + 1, dtype=dtype)), height)
@@ -153,8 +155,8 @@ def merge(axis: int, *splits: Split) -> Any:
     pieces = [piece for places, piece in splits if len(places)]
     if len(pieces) == 1:
         return pieces[0]
-    places = np.concatenate([own.places for own in splits])
-    splits = tuple(own for own in splits if len(own.places))
+    places = np.concatenate([part.places for part in splits])
+    splits = tuple(part for part in splits if len(part.places))
     fills = [piece.fill_value for piece in pieces if is_sparse(piece)]
     if len(fills) < len(pieces) or len(np.unique(fills)) > 1:
         joined = np.concatenate([to_numpy(piece) if is_sparse(piece) else piece for piece in pieces], axis)
@@ -198,7 +200,7 @@ def _from_entries(chunk: sparse.COO, axes: list[int], positions: np.ndarray) -> 
 
 
 def _rows(chunk: sparse.COO, rows: np.ndarray) -> sparse.COO:
-    """SciPy copies whole rows at once."""
+    """Takes some rows of a chunk. SciPy copies whole rows at once."""
     across, starts = chunk.coords[1], _row_starts(chunk)
     view = scipy.sparse.csr_array(chunk.shape, dtype=chunk.dtype)  # whose constructor would copy and check
     view.data, view.indices, view.indptr = chunk.data, across, starts.astype(across.dtype, copy=False)

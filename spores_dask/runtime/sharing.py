@@ -24,7 +24,7 @@ _allocated: IdentityMemo[bool] = IdentityMemo()
 
 
 def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
-    """Uninitialised, with its axes laid out in `order`."""
+    """An uninitialised array, with its axes laid out in `order`."""
     shape, dtype = [buffer.shape[axis] for axis in order], np.dtype(buffer.dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     memory = _recycled(nbytes, shape, dtype) if _RECYCLED[0] <= nbytes <= _RECYCLED[1] else np.empty(shape, dtype)
@@ -33,7 +33,8 @@ def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
 
 
 def _recycled(nbytes: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
-    """Fresh pages cost a fault each, and wait for whoever else is mapping or freeing memory."""
+    """An array in memory that was used before, if there is some. Fresh pages cost a fault each, and wait for whoever
+    else is mapping or freeing memory."""
     block = None
     with suppress(IndexError):  # other threads take them too
         for _ in range(len(_spare)):

@@ -19,7 +19,7 @@ from .products import identity, sparse_product
 from .program import Box, Labels, Op, Range, Stage
 from .store import Store
 from .top import rank_dense, rank_sparse
-from .vectorized import BATCH_ELEMENTS, ENTRY, Labelled, Memory, evaluate
+from .vectorized import BATCH_ELEMENTS, ENTRY, LabelledArray, Memory, evaluate
 
 _LEAST_TILE = 2**15  # cells; smaller tiles are joined sooner than a stage starts
 
@@ -28,7 +28,7 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     """Adds the slab's share to the stage's target, whose tile spans the box `whole`."""
     if stage.method not in ("loop", "blas"):
         values = METHODS[stage.method](stage, store, slab, whole)
-    elif stage.drivers:
+    elif stage.iterated:
         return _run_on_entries(stage, store, slab, whole)
     else:
         values = _dense(stage, store, slab, partial(store.memory, ("product", stage.target)))
@@ -45,7 +45,7 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
 def _dense(stage: Stage, store: Store, slab: Box, memory: Memory = np.empty) -> np.ndarray:
     if (seams := _seams(stage, store, slab)) is not None:
         label, ranges = seams
-        parts = (_dense(stage._replace(split=(*stage.split, label)), store, (*slab, own)) for own in ranges)
+        parts = (_dense(stage._replace(split=(*stage.split, label)), store, (*slab, span)) for span in ranges)
         return (
             np.concatenate(list(parts), stage.labels.index(label)) if label in stage.labels else reduce(np.add, parts)
         )
@@ -91,12 +91,12 @@ def _top(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
         pattern = store.entries(others[0].attr, stage.box_of(others[0].labels, slab))
         axes = list(map(others[0].labels.index, body.labels))
         values = look_up(store.pieces(body.attr, stage.box_of(body.labels, slab)), pattern, axes, body.dtype)
-        background, stored = (
+        fill_value, stored = (
             _dense_operand(stage, others[1], store, slab).spread(labels).astype(dtype),
             pattern.data != 0,
         )
         coords = [pattern.coords[others[0].labels.index(label)][stored] for label in labels]
-        ranking = rank_sparse(coords, values[stored].astype(dtype), extents(box), background, box[-1][0], stage.reducer)
+        ranking = rank_sparse(coords, values[stored].astype(dtype), extents(box), fill_value, box[-1][0], stage.reducer)
     else:
         lines = _dense_operand(stage, body, store, slab).spread(labels).astype(dtype, copy=False)
         ranking = rank_dense(
@@ -123,7 +123,7 @@ METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | Non
     "lapack": _lapack,
     "select": digits.select,
     "recompute": digits.recompute,
-    "settle": digits.settle,
+    "patch": digits.patch,
 }
 
 
@@ -139,7 +139,7 @@ def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | N
             ranges = sorted({tile.box[axis] for tile in store.tiles[op.attr] if overlap(tile.box, box) is not None})
             added = math.prod(extents(stage.box_of(stage.labels, slab)))
             if len(ranges) > 1 and math.prod(extents(box)) > len(ranges) * max(_LEAST_TILE, added):
-                return label, list(itertools.pairwise(sorted({edge for own in ranges for edge in own})))
+                return label, list(itertools.pairwise(sorted({edge for span in ranges for edge in span})))
     return None
 
 
@@ -148,24 +148,24 @@ def _target(stage: Stage, store: Store, slab: Box, whole: Box) -> np.ndarray:
     return store.target(stage.target, *boxes, tuple(range(len(stage.labels))))  # type: ignore[call-arg, arg-type]
 
 
-def _dense_operand(stage: Stage, op: Op, store: Store, slab: Box) -> Labelled:
+def _dense_operand(stage: Stage, op: Op, store: Store, slab: Box) -> LabelledArray:
     values = store.dense(op.attr, stage.box_of(op.labels, slab))
     distinct = tuple(dict.fromkeys(op.labels))
     if distinct != op.labels:
         values = np.einsum(values, [distinct.index(label) for label in op.labels], list(range(len(distinct))))
-    return Labelled(values, distinct)
+    return LabelledArray(values, distinct)
 
 
-def driving_pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
-    """The entries that the stage visits: its driver's, or the union of its drivers'."""
-    first = stage.ops[stage.drivers[0]]
-    labels = stage.driver_labels
-    if len(stage.drivers) == 1:
+def iterated_pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
+    """The entries that the stage visits: those of its iterated operand, or their union if it has several."""
+    first = stage.ops[stage.iterated[0]]
+    labels = stage.iterated_labels
+    if len(stage.iterated) == 1:
         pieces = store.pieces(first.attr, stage.box_of(first.labels, slab))
         return pieces if labels == first.labels else [_diagonal(piece, first.labels) for piece in pieces]
     patterns = [
         permute(piece._replace(data=np.ones(len(piece.data), bool)), [op.labels.index(n) for n in labels])
-        for op in (stage.ops[at] for at in stage.drivers)
+        for op in (stage.ops[at] for at in stage.iterated)
         for piece in store.pieces(op.attr, stage.box_of(op.labels, slab))
     ]
     return [merge(patterns, stage.box_of(labels, slab), "bool")]
@@ -181,39 +181,39 @@ def _diagonal(piece: Entries, labels: Labels) -> Entries:
 
 def aligned(stage: Stage, op: Op, piece: Entries, store: Store, slab: Box) -> np.ndarray:
     """The values of a sparse operand at the piece's entries."""
-    if len(stage.drivers) == 1 and op == stage.ops[stage.drivers[0]]:
+    if len(stage.iterated) == 1 and op == stage.ops[stage.iterated[0]]:
         return piece.data
-    axes = [stage.driver_labels.index(label) for label in op.labels]
+    axes = [stage.iterated_labels.index(label) for label in op.labels]
     return look_up(store.pieces(op.attr, stage.box_of(op.labels, slab)), piece, axes, op.dtype)
 
 
 def emit(stage: Stage, piece: Entries, values: np.ndarray, slab: Box) -> Entries:
     """A piece of a sparse target, from one row of `values` for each visited entry."""
-    driver = stage.driver_labels
-    if stage.labels == driver:
+    iterated_labels = stage.iterated_labels
+    if stage.labels == iterated_labels:
         return piece._replace(data=values)
-    dense = [label for label in stage.labels if label not in driver]
+    dense = [label for label in stage.labels if label not in iterated_labels]
     box = tuple(
-        piece.box[driver.index(label)] if label in driver else edges
+        piece.box[iterated_labels.index(label)] if label in iterated_labels else edges
         for label, edges in zip(stage.labels, stage.box_of(stage.labels, slab), strict=True)
     )
     grid: Any = np.indices(values.shape, sparse=True)
     coords = np.empty((len(box), *values.shape), np.int64)
     for axis, label in enumerate(stage.labels):
-        if label in driver:
-            coords[axis] = piece.positions(driver.index(label), box[axis][0])[grid[0]]
+        if label in iterated_labels:
+            coords[axis] = piece.positions(iterated_labels.index(label), box[axis][0])[grid[0]]
         else:
             coords[axis] = grid[1 + dense.index(label)]
     return canonical(coords.reshape(len(box), -1), values.ravel(), box)
 
 
 def _run_on_entries(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
-    driver, target = stage.driver_labels, store.buffers[stage.target]
-    dense = tuple(label for label in stage.labels if label not in driver)
-    widest = max(math.prod(stage.sizes[n] for n in op.labels if n not in driver) for op in stage.ops)
+    iterated_labels, target = stage.iterated_labels, store.buffers[stage.target]
+    dense = tuple(label for label in stage.labels if label not in iterated_labels)
+    widest = max(math.prod(stage.sizes[n] for n in op.labels if n not in iterated_labels) for op in stage.ops)
     step = max(1, BATCH_ELEMENTS // widest)
     out = None if target.sparse else _target(stage, store, slab, whole)
-    for piece in driving_pieces(stage, store, slab):
+    for piece in iterated_pieces(stage, store, slab):
         batches = _EntryBatches(stage, piece, store, slab)
         shape = (len(piece.data), *extents(stage.box_of(dense, slab)))
         emitted = np.empty(shape if out is None else 0, target.dtype)
@@ -230,16 +230,16 @@ def _run_on_entries(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
 
 
 class _EntryBatches:
-    """A sparse stage on runs of one piece's entries, with the driver's labels folded into one axis."""
+    """A sparse stage on runs of one piece's entries, with the iterated labels folded into one axis."""
 
     def __init__(self, stage: Stage, piece: Entries, store: Store, slab: Box) -> None:
         self.stage, self.piece = stage, piece
-        corners = stage.box_of(stage.driver_labels, slab)
+        corners = stage.box_of(stage.iterated_labels, slab)
         self.positions = {
-            label: piece.positions(axis, corners[axis][0]) for axis, label in enumerate(stage.driver_labels)
+            label: piece.positions(axis, corners[axis][0]) for axis, label in enumerate(stage.iterated_labels)
         }
         self.operands = {
-            at: Labelled(aligned(stage, op, piece, store, slab), (ENTRY,))
+            at: LabelledArray(aligned(stage, op, piece, store, slab), (ENTRY,))
             if store.buffers[op.attr].sparse
             else _dense_operand(stage, op, store, slab)
             for at, op in enumerate(stage.ops)
@@ -254,20 +254,20 @@ class _EntryBatches:
         return np.broadcast_to(values, (len(self.piece.data[batch]), *values.shape[1:]))
 
     def scatter(self, batch: slice, values: np.ndarray, out: np.ndarray) -> None:
-        view, index, _ = self._index(Labelled(out, self.stage.labels), batch)
+        view, index, _ = self._index(LabelledArray(out, self.stage.labels), batch)
         reducer: Any = named(self.stage.reducer)
         if index:
             reducer.at(view, index, values.astype(out.dtype, copy=False))
         else:
             reducer(view, reducer.reduce(values, 0, out.dtype), out=view)
 
-    def _gather(self, operand: Labelled, batch: slice) -> Labelled:
+    def _gather(self, operand: LabelledArray, batch: slice) -> LabelledArray:
         if operand.labels == (ENTRY,):
-            return Labelled(operand.values[batch], operand.labels)
+            return LabelledArray(operand.values[batch], operand.labels)
         view, index, rest = self._index(operand, batch)
-        return Labelled(view[index], (ENTRY, *rest)) if index else operand
+        return LabelledArray(view[index], (ENTRY, *rest)) if index else operand
 
-    def _index(self, array: Labelled, batch: slice) -> tuple[np.ndarray, tuple[np.ndarray, ...], Labels]:
+    def _index(self, array: LabelledArray, batch: slice) -> tuple[np.ndarray, tuple[np.ndarray, ...], Labels]:
         visited = tuple(label for label in array.labels if label in self.positions)
         rest = tuple(label for label in array.labels if label not in self.positions)
         return array.spread(visited + rest), tuple(self.positions[label][batch] for label in visited), rest

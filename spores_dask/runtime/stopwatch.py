@@ -47,7 +47,7 @@ def timed_job(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def timed_steps(steps: Iterable[Stage | Fused]) -> Iterable[Stage | Fused]:
-    """A step lasts until the next is asked for."""
+    """The steps, timed if the stopwatch runs. A step lasts until the next is asked for."""
     return steps if (laps := _laps) is None else _timed(steps, laps)
 
 

@@ -20,7 +20,7 @@ def _blas() -> ThreadpoolController:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The limit is process-wide, so the first task sets it and the last one lifts it."""
+    """Limits BLAS to one thread. The limit is process-wide, so the first task sets it and the last one lifts it."""
     global _running, _limit
     with _lock:
         _limit = _limit if _running else _blas().limit(limits=1)

@@ -17,32 +17,32 @@ _RUN = 64  # values that are compared with the last place at once, in vectors
 
 
 def rank_dense(lines: np.ndarray, first: int, top: Top) -> np.ndarray:
-    """Along the last axis, which begins at position `first`."""
+    """Ranks dense lines along the last axis, which begins at position `first`."""
     ranking = np.zeros((math.prod(lines.shape[:-1]), top.places, 2), lines.dtype)
     rank_lines(np.ascontiguousarray(lines).reshape(len(ranking), -1), first, ranking, top.largest, top.nan_wins)
     return ranking
 
 
 def rank_sparse(
-    coords: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...], background: np.ndarray, first: int, top: Top
+    coords: list[np.ndarray], values: np.ndarray, shape: tuple[int, ...], fill_value: np.ndarray, first: int, top: Top
 ) -> np.ndarray:
-    """The same for entries, and a background with a value for each line or one for each position."""
+    """Ranks lines of entries, and a fill value with a value for each line or one for each position."""
     count, length = math.prod(shape[:-1]), shape[-1]
     lines = scipy.sparse.csr_array((values, (keys(coords[:-1], shape[:-1], len(values)), coords[-1])), (count, length))
     order = np.arange(length)
-    if background.shape[-1] > 1:
-        line = background.ravel()
+    if fill_value.shape[-1] > 1:
+        line = fill_value.ravel()
         worse = line if not top.largest else -line if line.dtype.kind == "f" else ~line
         order = np.lexsort((worse, np.isnan(line) != top.nan_wins))
-    backgrounds = np.broadcast_to(background, (*shape[:-1], 1) if background.shape[-1] == 1 else background.shape)
+    fill_values = np.broadcast_to(fill_value, (*shape[:-1], 1) if fill_value.shape[-1] == 1 else fill_value.shape)
     ranking = np.zeros((count, top.places, 2), values.dtype)
-    arguments = lines.indptr.astype(np.int64), lines.indices.astype(np.int64), lines.data, backgrounds.flatten(), order
-    _rank_sparse(*arguments, background.shape[-1] > 1, first, ranking, top.largest, top.nan_wins)
+    arguments = lines.indptr.astype(np.int64), lines.indices.astype(np.int64), lines.data, fill_values.flatten(), order
+    _rank_sparse(*arguments, fill_value.shape[-1] > 1, first, ranking, top.largest, top.nan_wins)
     return ranking
 
 
 def merged(a: np.ndarray, b: np.ndarray, top: Top) -> np.ndarray:
-    """Of two rankings of the same lines, over different positions."""
+    """Merges two rankings of the same lines, over different positions."""
     both = np.array(a, order="C")
     _merge(
         both.reshape(-1, top.places, 2), np.ascontiguousarray(b).reshape(-1, top.places, 2), top.largest, top.nan_wins
@@ -99,7 +99,7 @@ def _rank_sparse(
     starts: np.ndarray,
     positions: np.ndarray,
     values: np.ndarray,
-    backgrounds: np.ndarray,
+    fill_values: np.ndarray,
     order: np.ndarray,
     by_position: bool,
     first: int,
@@ -115,7 +115,7 @@ def _rank_sparse(
             insert(places, values[at], first + positions[at], largest, nan_wins)
         for position in order:
             if stored_in[position] != n:
-                insert(places, backgrounds[position if by_position else n], first + position, largest, nan_wins)
+                insert(places, fill_values[position if by_position else n], first + position, largest, nan_wins)
                 wanted -= 1
                 if not wanted:
                     break

@@ -17,7 +17,7 @@ BATCH_ELEMENTS = 2**19  # in a temporary of a loop over entries, which so stays 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "neg": np.negative, "mul": np.multiply, "div": np.divide}
 
 
-class Labelled(NamedTuple):
+class LabelledArray(NamedTuple):
     values: np.ndarray
     labels: Labels
 
@@ -30,12 +30,16 @@ class Labelled(NamedTuple):
 
 
 def evaluate(
-    ops: tuple[Op, ...], keep: Labels, load: Callable[[int], Labelled], reducer: str = "add", memory: Memory = np.empty
-) -> Labelled:
+    ops: tuple[Op, ...],
+    keep: Labels,
+    load: Callable[[int], LabelledArray],
+    reducer: str = "add",
+    memory: Memory = np.empty,
+) -> LabelledArray:
     """The last operation, reduced over the labels that are not in `keep`. If it is a product, it goes into `memory`."""
-    done: dict[int, Labelled] = {}
+    done: dict[int, LabelledArray] = {}
 
-    def value(at: int) -> Labelled:
+    def value(at: int) -> LabelledArray:
         if at not in done:
             op = ops[at]
             if op.kind == "load":
@@ -46,12 +50,14 @@ def evaluate(
                 done[at] = _elementwise(op, [value(arg) for arg in op.args])
         return done[at]
 
-    def total(at: int, kept: Callable[[int], bool], dtype: str, reducer: str, memory: Memory = np.empty) -> Labelled:
+    def total(
+        at: int, kept: Callable[[int], bool], dtype: str, reducer: str, memory: Memory = np.empty
+    ) -> LabelledArray:
         op = ops[at]
         if reducer != "add":
             axes = tuple(axis for axis, label in enumerate(value(at).labels) if not kept(label))
             function: Any = named(reducer)
-            return Labelled(
+            return LabelledArray(
                 np.asarray(function.reduce(value(at).values, axes, dtype)), tuple(filter(kept, value(at).labels))
             )
         if op.kind == "mul" and op.dtype in (dtype, SINGLE) and at not in done:
@@ -65,24 +71,24 @@ def evaluate(
     return total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer, memory)
 
 
-def _elementwise(op: Op, args: list[Labelled]) -> Labelled:
+def _elementwise(op: Op, args: list[LabelledArray]) -> LabelledArray:
     if op.kind == "const":
-        return Labelled(np.asarray(op.attr, op.dtype), ())
+        return LabelledArray(np.asarray(op.attr, op.dtype), ())
     widest_first = sorted(args, key=lambda arg: -len(arg.labels))
     labels = tuple(dict.fromkeys(label for arg in widest_first for label in arg.labels))
     arrays = [arg.spread(labels) for arg in args]
     if op.kind == "map":
-        return Labelled(apply(op.attr, op.dtype, arrays), labels)
+        return LabelledArray(apply(op.attr, op.dtype, arrays), labels)
     if op.kind not in _ARITHMETIC:
         raise UnknownOperatorError(op, "the runtime")
     values = np.asarray(_ARITHMETIC[op.kind](*arrays, dtype=op.dtype, casting="unsafe"))
     if op.attr and np.isnan(values).any():
         for position in op.attr:
             values = np.where(arrays[position] == 0, 0.0, values)
-    return Labelled(values, labels)
+    return LabelledArray(values, labels)
 
 
-def _sum(array: Labelled, kept: Callable[[int], bool], dtype: str) -> Labelled:
+def _sum(array: LabelledArray, kept: Callable[[int], bool], dtype: str) -> LabelledArray:
     axes = tuple(axis for axis, label in enumerate(array.labels) if not kept(label))
     if not axes:
         return array
@@ -92,11 +98,13 @@ def _sum(array: Labelled, kept: Callable[[int], bool], dtype: str) -> Labelled:
     if array.values.ndim == 2 and len(axes) == 1 and array.values.dtype == dtype and "float" in dtype:
         # BLAS is several times faster than NumPy's reduction along or across short rows.
         ones = np.ones(array.values.shape[axes[0]], dtype)
-        return Labelled(array.values @ ones if axes[0] else ones @ array.values, labels)
-    return Labelled(np.asarray(array.values.sum(axes, dtype)), labels)
+        return LabelledArray(array.values @ ones if axes[0] else ones @ array.values, labels)
+    return LabelledArray(np.asarray(array.values.sum(axes, dtype)), labels)
 
 
-def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: Op, memory: Memory) -> Labelled:
+def _contract(
+    left: LabelledArray, right: LabelledArray, kept: Callable[[int], bool], op: Op, memory: Memory
+) -> LabelledArray:
     """The sum of a product, without the product."""
     shared = [label for label in left.labels if label in right.labels]
     a, b = (_sum(side, lambda label: kept(label) or label in shared, op.dtype) for side in (left, right))
@@ -104,7 +112,7 @@ def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: 
     rows, columns = (tuple(label for label in side.labels if label not in shared) for side in (a, b))
     size = dict(zip(a.labels + b.labels, a.values.shape + b.values.shape, strict=True))
 
-    def stacked(side: Labelled, *groups: Labels) -> np.ndarray:
+    def stacked(side: LabelledArray, *groups: Labels) -> np.ndarray:
         values = side.spread(sum(groups, ())).astype(op.dtype, copy=False)
         return values.reshape([math.prod(size[label] for label in group) for group in groups])
 
@@ -118,7 +126,7 @@ def _contract(left: Labelled, right: Labelled, kept: Callable[[int], bool], op: 
     if op.attr and np.isnan(product).any():
         product = _product_of_entries(x, y, op)
     labels = batch + rows + columns
-    return Labelled(product.reshape([size[label] for label in labels]), labels)
+    return LabelledArray(product.reshape([size[label] for label in labels]), labels)
 
 
 def _long_product(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -139,5 +147,7 @@ def _product_of_entries(x: np.ndarray, y: np.ndarray, op: Op) -> np.ndarray:
     hostile = ~(np.isfinite(x).all(axis=(0, 1)) & np.isfinite(y).all(axis=(0, 2)))
     product = x[:, :, ~hostile] @ y[:, ~hostile]
     for k in np.flatnonzero(hostile):
-        product += _elementwise(op, [Labelled(x[:, :, k], (0, 1)), Labelled(y[:, k], (0, 2))]).spread((0, 1, 2))
+        product += _elementwise(op, [LabelledArray(x[:, :, k], (0, 1)), LabelledArray(y[:, k], (0, 2))]).spread(
+            (0, 1, 2)
+        )
     return product

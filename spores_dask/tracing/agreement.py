@@ -57,7 +57,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def kind_of(value: Any) -> Any:
-    """Its type in the plain function. `Array` if that may be a Dask array."""
+    """The value's type in the plain function. It is `Array` if that may be a Dask array."""
     return getattr(value, "plain_type", Array) if isinstance(value, Array) else type(value)
 
 
@@ -66,12 +66,13 @@ def is_unusual(value: Any) -> bool:
 
 
 def is_basic(part: Any) -> bool:
-    """Is this part of an index no array?"""
+    """Whether this part of an index is no array."""
     return part is None or part is ... or isinstance(part, slice | int | np.integer) or getattr(part, "ndim", 1) == 0
 
 
 def is_listed_index(index: Any) -> bool:
-    """Beside another array or an integer, NumPy pairs an array with it and may move its axis."""
+    """Whether the index means the same to Dask as to NumPy. Beside another array or an integer, NumPy pairs an array
+    with it and may move its axis."""
     parts = index if type(index) is tuple else (index,)
     if any(isinstance(part, bool) or (is_basic(part) and getattr(part, "dtype", None) == "?") for part in parts):
         return False
@@ -81,8 +82,8 @@ def is_listed_index(index: Any) -> bool:
 
 def is_listed(operation: Operation) -> bool:
     name, _, args, options, is_elementwise = operation
-    arrays = [own for own in operation.operands() if isinstance(own, Array | np.ndarray)]
-    is_masked = any(issubclass(kind_of(own), np.ma.MaskedArray) for own in arrays)
+    arrays = [operand for operand in operation.operands() if isinstance(operand, Array | np.ndarray)]
+    is_masked = any(issubclass(kind_of(array), np.ma.MaskedArray) for array in arrays)
     if is_masked and (name == "matmul" or not (is_elementwise or name in _MASKED)):
         return False
     if is_elementwise:
@@ -91,11 +92,11 @@ def is_listed(operation: Operation) -> bool:
         return False
     if name == "getitem":
         return is_listed_index(args[1])
-    if any(own.dtype == np.float16 or not own.size for own in arrays):  # NumPy adds halves in single precision
+    if any(array.dtype == np.float16 or not array.size for array in arrays):  # NumPy adds halves in single precision
         return False
     if (dtype := options.get("dtype")) is not None and name in REDUCTIONS | {"einsum", "trace"}:
         is_exact = np.dtype(dtype).kind in "fc" or name in ("sum", "einsum")
-        if not is_exact or not all(np.can_cast(own.dtype, dtype) for own in arrays):
+        if not is_exact or not all(np.can_cast(array.dtype, dtype) for array in arrays):
             return False
     if name in ("argmax", "argmin", "nanargmax", "nanargmin") and (*args, options.get("axis"))[1] is None:
         return all(n == 1 for n in arrays[0].numblocks[1:])  # type: ignore[union-attr]  # or ties go by chunks
@@ -108,42 +109,43 @@ def is_listed(operation: Operation) -> bool:
 
 
 def computes_in_double(operation: Operation) -> bool:
-    """Does NumPy or SciPy first cast the first operand to float64, where Dask does not?"""
+    """Whether NumPy or SciPy first casts the first operand to float64, where Dask does not."""
     first = operation.args[0] if operation.args else None
     if not isinstance(first, Array):
         return False
     if operation.name == "truediv" and is_unusual(first) and first.dtype == np.float32:
         tried = [trial(operation, as_dense) for as_dense in (False, True)]
-        return [own and own[0].dtype for own in tried] == [np.float64, np.float32]
+        return [results and results[0].dtype for results in tried] == [np.float64, np.float32]
     return operation.name == "norm" and first.dtype.kind in "biu"
 
 
 def plain_types(operation: Operation, result: Any) -> list[type] | None:
     """The type of each result in the plain function, or `Array` if only Dask can do this. None if they differ."""
-    ours = leaves(result)
-    if (dense := trial(operation, as_dense=True)) is None or len(dense) != len(ours):
+    lazy = leaves(result)
+    if (dense := trial(operation, as_dense=True)) is None or len(dense) != len(lazy):
         return None
-    for own, other in zip(ours, dense, strict=True):
-        sizes = zip(own.shape, other.shape, strict=False) if operation.name in _NAME_SIZES else ()
-        if (own.dtype, own.ndim) != (other.dtype, other.ndim) or any(n != m and not math.isnan(n) for n, m in sizes):
+    for leaf, other in zip(lazy, dense, strict=True):
+        sizes = zip(leaf.shape, other.shape, strict=False) if operation.name in _NAME_SIZES else ()
+        if (leaf.dtype, leaf.ndim) != (other.dtype, other.ndim) or any(n != m and not math.isnan(n) for n, m in sizes):
             return None
     if not any(map(is_unusual, operation.operands())):
         return list(map(type, dense))
     plain = trial(operation, as_dense=False)
     # Most of NumPy takes a SciPy array for one object. That gives no number, or for `norm` a meaningless one.
     is_one_object = operation.name == "norm" and kind_of(operation.operands()[0]) is not np.matrix
-    if plain is None or is_one_object or any(getattr(own, "dtype", object) == np.dtype(object) for own in plain):
-        return [Array] * len(ours)
-    for own, other in zip(plain, dense, strict=True):
-        if (own.dtype, own.shape) != (other.dtype, other.shape):
+    if plain is None or is_one_object or any(getattr(leaf, "dtype", object) == np.dtype(object) for leaf in plain):
+        return [Array] * len(lazy)
+    for leaf, other in zip(plain, dense, strict=True):
+        if (leaf.dtype, leaf.shape) != (other.dtype, other.shape):
             return None
-        if operation.name not in _NAME_SIZES and not np.allclose(to_numpy(own), other, equal_nan=True):
+        if operation.name not in _NAME_SIZES and not np.allclose(to_numpy(leaf), other, equal_nan=True):
             return None
     return list(map(type, plain))
 
 
 def fails_everywhere(operation: Operation) -> bool:
-    """Do both NumPy and SciPy refuse it? For a `csr_matrix`, `*` takes other shapes than for an array."""
+    """Whether both NumPy and SciPy refuse the operation. For a `csr_matrix`, `*` takes other shapes than for an
+    array."""
     return trial(operation, as_dense=True) is None and trial(operation, as_dense=False) is None
 
 
@@ -152,7 +154,7 @@ def trial(operation: Operation, as_dense: bool) -> list[Any] | None:
     sizes: dict[Any, int] = {0: 0, 1: 1}
 
     def sample(value: Any) -> Any:
-        if hasattr(type(value), "to_dask_array"):  # a number's stand-in, which is only peeked at
+        if hasattr(type(value), "to_dask_array"):  # a number's tracer, which is only peeked at
             return value._value
         if not isinstance(value, Array | np.ndarray) and not is_sparse(value):
             return value
@@ -183,7 +185,7 @@ def trial(operation: Operation, as_dense: bool) -> list[Any] | None:
 
 
 def _list_as_array(value: Any) -> Any:
-    is_data = type(value) in (list, tuple) and not any(isinstance(own, Array) for own in leaves(value))
+    is_data = type(value) in (list, tuple) and not any(isinstance(leaf, Array) for leaf in leaves(value))
     return np.array(value) if is_data else value
 
 

@@ -26,7 +26,7 @@ class Unchanging(np.ndarray):
     """An argument that nothing will write to, and that need not be copied."""
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     f: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

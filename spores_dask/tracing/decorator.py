@@ -16,7 +16,7 @@ from ..config import settings
 from ..cost.machine import current_machine
 from ..io.arrays import asarray
 from ..ir.inputs import Input
-from .arguments import Call, bound, holds_arguments, is_argument, is_in_memory, is_worth_fusing, prepared
+from .arguments import Invocation, bound, holds_arguments, is_argument, is_in_memory, is_worth_fusing, prepared
 from .checks import changed_error
 from .replay import Replay
 from .trace import KEPT_TRACES, Trace, is_tracing, trace
@@ -40,7 +40,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def steady(f: Callable[..., Any], subject: str) -> Callable[..., Any]:
-    """As `function`, for a caller that needs `f` to stay one function of its arguments.
+    """Decorates as `function` does, for a caller that needs `f` to stay one function of its arguments.
 
     A call raises `TracingError`, which begins with `subject`, if `f` would now compute something else than before.
     """
@@ -72,7 +72,7 @@ class _Traced:
         given, structure = flatten((args, kwargs), is_argument, holds_arguments)
         if any(map(is_worth_fusing, given)):
             return optimize(self.f(*args, **kwargs))[0]
-        call = Call(self.f, args, kwargs, structure, given, list(map(prepared, given)))
+        call = Invocation(self.f, args, kwargs, structure, given, list(map(prepared, given)))
         found, values = self._find(call)
         if found is None:
             leaves, structure = flatten(self.f(*args, **kwargs), _is_numeric_data)
@@ -83,7 +83,7 @@ class _Traced:
         # Arrays in memory are copied, since the caller may change them.
         return unflatten(found.structure, [next(lazy) if isinstance(x, Array) else x.copy() for x in found.results])
 
-    def _find(self, call: Call) -> tuple[Trace | None, Any]:
+    def _find(self, call: Invocation) -> tuple[Trace | None, Any]:
         """The trace that holds for the call, and the values of its slots."""
         with self.lock:
             fixed = self.fixed.get(call.structure, frozenset())

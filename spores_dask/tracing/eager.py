@@ -1,4 +1,4 @@
-"""Stand-ins for arrays in memory, which notice where NumPy or SciPy would not do what Dask does.
+"""Tracers for arrays in memory, which notice where NumPy or SciPy would not do what Dask does.
 
 In Dask `y += 1` makes a new array, and a slice is a copy. In NumPy both reach every name for that memory. Nothing of
 that is imitated: a write makes the other names *stale*, and a result that is made from a stale array is not trusted.
@@ -69,13 +69,13 @@ _DASKS_OWN |= {"__dask_graph__", "__dask_keys__"}
 _ANSWERED = {name for name in dir(Array) if not name.startswith("_")} - {"dtype", "ndim"} | {"__class__", *_DASKS_OWN}
 
 
-class Eager(ArrayLikeNumpy):
+class Tracer(ArrayLikeNumpy):
     """A Dask array where the plain function has one in memory."""
 
     recording: Recording
-    sharers: WeakValueDictionary[int, "Eager"]  # all in the same memory. A NumPy scalar cannot change, and has none.
+    sharers: WeakValueDictionary[int, "Tracer"]  # all in the same memory. A NumPy scalar cannot change, and has none.
     plain_type: type  # in the plain function, or `Array` if Dask or pydata/sparse made it
-    slice_of: tuple["Eager", Any, Array] | None = None  # an array, an index, and what the array held then
+    slice_of: tuple["Tracer", Any, Array] | None = None  # an array, an index, and what the array held then
 
     def __getattribute__(self, name: str) -> Any:
         """Answers the function's own questions as the array in memory would."""
@@ -139,7 +139,7 @@ class Eager(ArrayLikeNumpy):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = function.__name__
         if function in (np.ndim, np.result_type, np.iscomplexobj, np.isrealobj, np.shape, np.size):
-            given = [own for own in args if isinstance(own, Eager)]
+            given = [arg for arg in args if isinstance(arg, Tracer)]
             if function in (np.shape, np.size) and any(math.isnan(x.size) or is_unusual(x) for x in given):
                 self.recording.difference = f"uses `{name}` on a SciPy array, or where it depends on the values"
             return function(*mapped(_hollow, args), **options)
@@ -156,7 +156,7 @@ class Eager(ArrayLikeNumpy):
     def __getitem__(self, index: Any) -> Array:
         made = _apply(Operation("getitem", operator.getitem, (self, index), {}, False))
         parts = index if type(index) is tuple else (index,)
-        if isinstance(made, Eager) and made.sharers and all(map(is_basic, parts)):
+        if isinstance(made, Tracer) and made.sharers and all(map(is_basic, parts)):
             made.slice_of = self, index, snapshot(self)
             _share(made, self)
         return made
@@ -175,8 +175,8 @@ class Eager(ArrayLikeNumpy):
         if isinstance(value, np.number) and self.dtype.kind in "iu" and not np.can_cast(value.dtype, self.dtype):
             self.recording.doubt = f"assigns {value.dtype} to {self.dtype}, where NumPy checks the range"
         is_number = hasattr(type(value), "to_dask_array") and self.dtype.kind == "f"  # Dask would read its value
-        lazy = [own for own in leaves(index) if isinstance(own, Array)]
-        if not is_listed_index(index) or (lazy and (np.ndim(value) or any(own.dtype != bool for own in lazy))):
+        lazy = [leaf for leaf in leaves(index) if isinstance(leaf, Array)]
+        if not is_listed_index(index) or (lazy and (np.ndim(value) or any(part.dtype != bool for part in lazy))):
             self.recording.difference = "assigns at an array of positions"
         try:
             changed[mapped(_plain, index)] = value.to_dask_array() if is_number else _plain(value)
@@ -188,16 +188,16 @@ class Eager(ArrayLikeNumpy):
     def _update(self, name: str, other: Any) -> Array:
         """An in-place operator, which gives a new array as in Dask."""
         result = getattr(operator, f"__{name}__")(self, other)
-        if self.sharers and isinstance(result, Eager):  # NumPy cannot take a Dask array in place
+        if self.sharers and isinstance(result, Tracer):  # NumPy cannot take a Dask array in place
             if result.dtype != self.dtype and result.dtype.kind == self.dtype.kind and not is_sparse(meta_of(self)):
-                result = eager(snapshot(result).astype(self.dtype), self.recording, result.plain_type)
+                result = tracer(snapshot(result).astype(self.dtype), self.recording, result.plain_type)
                 self.recording.assumes_numpy = True
             self._make_stale(result)
             result.slice_of = self.slice_of
             _share(result, self)
         return result
 
-    def _write(self, contents: Array) -> "Eager":
+    def _write(self, contents: Array) -> "Tracer":
         self._make_stale(contents)
         self.recording.assumes_numpy, self.slice_of = True, None
         return become(self, contents)
@@ -209,31 +209,31 @@ class Eager(ArrayLikeNumpy):
             become(sharer, placeholder(sharer, f"{STALE}-{contents.name}"))
 
 
-def eager(array: Array, recording: Recording, plain_type: type) -> Eager:
-    made = become(object.__new__(Eager), array)
+def tracer(array: Array, recording: Recording, plain_type: type) -> Tracer:
+    made = become(object.__new__(Tracer), array)
     made.recording, made.plain_type = recording, plain_type
     made.sharers = WeakValueDictionary({} if issubclass(plain_type, np.generic) else {id(made): made})
     recording.largest = max(recording.largest, 0 if is_sparse(meta_of(array)) else array.size)
     return made
 
 
-def _share(*arrays: Eager) -> None:
-    sharers = WeakValueDictionary({key: own for array in arrays for key, own in array.sharers.items()})
+def _share(*arrays: Tracer) -> None:
+    sharers = WeakValueDictionary({key: sharer for array in arrays for key, sharer in array.sharers.items()})
     for sharer in sharers.values():
         sharer.sharers = sharers
 
 
 def _apply(operation: Operation) -> Any:
-    recording = next(own for own in operation.operands() if isinstance(own, Eager)).recording
+    recording = next(operand for operand in operation.operands() if isinstance(operand, Tracer)).recording
     return recording.around(operation, _applied) if recording.around else _applied(operation)
 
 
 def _applied(operation: Operation) -> Any:
-    """Runs the operation on plain Dask arrays. The result is eager if all the arrays were."""
+    """Runs the operation on plain Dask arrays. The result is a tracer if all the arrays were."""
     name, operands = operation.name, operation.operands()
-    sources = [own for own in operands if isinstance(own, Eager)]
-    recording, plain = sources[0].recording, {id(own): snapshot(own) for own in sources}
-    is_lazy = any(type(own) is Array for own in operands)
+    sources = [operand for operand in operands if isinstance(operand, Tracer)]
+    recording, plain = sources[0].recording, {id(source): snapshot(source) for source in sources}
+    is_lazy = any(type(operand) is Array for operand in operands)
     # Within Dask, and beside a Dask array, the plain function gets Dask's meaning too. SciPy gives way to nothing.
     is_checked = is_users(sys._getframe()) and (not is_lazy or is_unusual(operands[0]))
     difference = f"uses `{name}` in a way that may mean something else to Dask than to NumPy or SciPy"
@@ -243,19 +243,21 @@ def _applied(operation: Operation) -> Any:
         recording.is_ambiguous |= recording.has_converted
         return _apply(operation._replace(args=(operation.args[0].astype(np.float64), *operation.args[1:])))
     try:
-        result = operation.run(lambda own: plain.get(id(own), own))
+        result = operation.run(lambda operand: plain.get(id(operand), operand))
     except Exception:
         if is_checked and not (is_listed(operation) and fails_everywhere(operation)):
             recording.difference = difference
         raise
     types: list[type] | None = [Array] * len(leaves(result))
     is_view = name in _VIEWS or (name == "einsum" and len(sources) == 1) or operation.options.get("copy") is False
-    written = [own for own in sources if plain[id(own)].name != own.name]  # as `out`
+    written = [source for source in sources if plain[id(source)].name != source.name]  # as `out`
     if is_checked and (types := plain_types(operation, result) if is_listed(operation) else None):
         recording.needs_dask |= Array in types
-        is_foreign = any(own.plain_type is Array or own.plain_type.__module__.startswith("sparse") for own in sources)
-        masked = [np.ma.MaskedArray for own in operands if kind_of(own) is np.ma.MaskedArray]
-        types = [Array if is_foreign else masked[0] if masked and own is np.ndarray else own for own in types]
+        is_foreign = any(
+            source.plain_type is Array or source.plain_type.__module__.startswith("sparse") for source in sources
+        )
+        masked = [np.ma.MaskedArray for operand in operands if kind_of(operand) is np.ma.MaskedArray]
+        types = [Array if is_foreign else masked[0] if masked and kind is np.ndarray else kind for kind in types]
     elif is_checked and recording.is_derived:
         recording.difference = recording.difference if name in _DERIVED_ALIKE else difference
     elif is_checked and not written and (made := by_numpy(operation, result)):
@@ -272,7 +274,7 @@ def _applied(operation: Operation) -> Any:
     def wrap(array: Any) -> Any:
         if not isinstance(array, Array):
             return array
-        made = eager(array, recording, next(kinds, Array))
+        made = tracer(array, recording, next(kinds, Array))
         if made.sharers:
             _share(made, *sources if is_view else ())
         return made
@@ -281,7 +283,7 @@ def _applied(operation: Operation) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return snapshot(value) if isinstance(value, Eager) else value
+    return snapshot(value) if isinstance(value, Tracer) else value
 
 
 def _hollow(value: Any) -> Any:
@@ -303,7 +305,7 @@ def _operator(name: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 def _member(name: str) -> Any:
     if isinstance(getattr(Array, name), property):
-        return property(lambda own: _apply(Operation(name, operator.attrgetter(name), (own,), {}, False)))
+        return property(lambda array: _apply(Operation(name, operator.attrgetter(name), (array,), {}, False)))
     return lambda *args, **options: _apply(Operation(name, partial(_call_method, name), args, options, False))
 
 
@@ -312,12 +314,12 @@ def _call_method(name: str, array: Any, /, *args: Any, **options: Any) -> Any:
 
 
 for _name in (*ARITHMETIC, "matmul", "divmod", *COMPARISONS, *UNARY):
-    setattr(Eager, f"__{_name}__", method(partial(_operator, _name), _name))
+    setattr(Tracer, f"__{_name}__", method(partial(_operator, _name), _name))
 for _name in (*ARITHMETIC, "matmul", "divmod"):
-    setattr(Eager, f"__r{_name}__", method(partial(_operator, _name), _name, reflected=True))
+    setattr(Tracer, f"__r{_name}__", method(partial(_operator, _name), _name, reflected=True))
 for _name in (*ARITHMETIC, "matmul"):
-    setattr(Eager, f"__i{_name}__", partialmethod(Eager._update, _name))
+    setattr(Tracer, f"__i{_name}__", partialmethod(Tracer._update, _name))
 for _name in {*vars(Array)} & {*vars(np.ndarray)}:
     if not _name.startswith("_") and (callable(vars(Array)[_name]) or _name in _VIEWS):
-        setattr(Eager, _name, _member(_name))
-Eager.__copy__ = Eager.copy
+        setattr(Tracer, _name, _member(_name))
+Tracer.__copy__ = Tracer.copy

@@ -22,7 +22,8 @@ def digest(description: Any) -> str:
 
 
 def fingerprint(graph: HighLevelGraph, results: Sequence[str], known: Mapping[str, str]) -> str:
-    """Equal for graphs whose results come from the same tasks. A `known` layer counts as the text that is given."""
+    """A digest that is equal for graphs whose results come from the same tasks. A `known` layer counts as the text that
+    is given."""
     describer, pending = _Describer(dict(known)), list(results)
     while pending:
         name = pending[-1]
@@ -92,7 +93,7 @@ class _Describer:
         return self._objects[id(value)][1]
 
     def _object(self, value: Any) -> Any:
-        """A user's function counts by its code and by what it reads. Dask would go by its name."""
+        """Describes an object. A user's function counts by its code and by what it reads. Dask would go by its name."""
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, CodeType):

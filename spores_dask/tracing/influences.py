@@ -19,7 +19,7 @@ from .outside import GENERATORS, Outside
 from .reach import SERVICES, Reach, is_own_module, package
 
 # *Machinery* reads the clock and draws names for its own ends. A *relay* acts for whoever calls it.
-Role = Literal["own", "library", "relay", "machinery"]
+ModuleRole = Literal["own", "library", "relay", "machinery"]
 _MACHINERY = SERVICES | {"spores_dask", "dask", "sparse", "numba", "importlib", "_frozen_importlib", "warnings"}
 _RELAYS = {"numpy", "scipy", "pandas", "toolz", "cytoolz", "tlz", *sys.stdlib_module_names}
 _CALLERS = ("spores_dask.tracing.", "spores_dask.loops.", "spores_dask.derivatives.")  # of the traced function
@@ -47,7 +47,7 @@ class Influences:
         self._has_read_unwatched = is_compiled and self.may_draw()
 
     def may_draw(self) -> bool:
-        """Does the code mention random numbers? That is all we know of what runs compiled, or later in a task."""
+        """Whether the code mentions random numbers. That is all we know of what runs compiled, or later in a task."""
         has_generator = any(isinstance(value, GENERATORS) for value in self.reach.objects.values())
         return has_generator or not _DRAWING.isdisjoint([*self.reach.names, *self.reach.mentioned])
 
@@ -90,8 +90,8 @@ class Influences:
             if role != "machinery" and self._reads_unwatched(function, frame, role):
                 self._has_read_unwatched |= self._is_asked(frame)
 
-    def _reads_unwatched(self, function: Any, frame: FrameType, role: Role) -> bool:
-        """Does this compiled function, called from that frame, read what nothing can watch?"""
+    def _reads_unwatched(self, function: Any, frame: FrameType, role: ModuleRole) -> bool:
+        """Whether this compiled function, called from that frame, reads what nothing can watch."""
         name, owner = function.__name__, function.__self__
         module = function.__module__ or type(owner).__module__
         if module in _COMPILED_SOURCES:
@@ -103,7 +103,7 @@ class Influences:
         return function.__module__ is not None and _role(module, self.reach.home)[0] == "library"
 
     def _is_asked(self, frame: FrameType | None) -> bool:
-        """Does the frame work for the function, and not for the machinery that traces it?"""
+        """Whether the frame works for the function, and not for the machinery that traces it."""
         is_in_library = False
         while frame is not None:
             role, _ = _role(module := _module_of(frame), self.reach.home)
@@ -133,7 +133,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 @cache
-def _role(module: str, home: str) -> tuple[Role, bool]:
+def _role(module: str, home: str) -> tuple[ModuleRole, bool]:
     """The module's role, and whether it is a source."""
     top = package(module)
     if module == "dask.array.random":

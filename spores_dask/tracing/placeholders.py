@@ -65,13 +65,14 @@ def placeholder(value: Any, prefix: str = "argument") -> Array:
 
 
 def named_placeholder(name: str, chunks: Any, meta: Any) -> Array:
-    keys = itertools.product([name], *(range(len(own)) for own in chunks))
+    keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
     graph = HighLevelGraph({name: {key: Task(key, refuse, name) for key in keys}}, {name: set()})
     return make_array(graph, name, chunks, meta)
 
 
 def with_placeholders_apart(graph: HighLevelGraph) -> HighLevelGraph:
-    """Dask copies the tasks of an assigned value into the assignment's layer, where no argument would reach them."""
+    """The graph with each placeholder in a layer of its own. Dask copies the tasks of an assigned value into the
+    assignment's layer, where no argument would reach them."""
     layers, dependencies = dict(graph.layers), dict(graph.dependencies)
     for name, layer in graph.layers.items():
         tasks = layer.mapping if isinstance(layer, MaterializedLayer) else {}

@@ -164,7 +164,7 @@ def _mentions(code: CodeType) -> Iterator[tuple[str, str, dis.Instruction]]:
 
 
 def variables_of(owner: Any) -> Mapping[str, Any]:
-    """The owner is a function's globals, a closure's cell, or any object."""
+    """The variables that an owner holds. The owner is a function's globals, a closure's cell, or any object."""
     if type(owner) is CellType:
         return dict(zip(["cell_contents"], gc.get_referents(owner), strict=False))
     if type(owner) is FunctionType:
@@ -184,7 +184,7 @@ def reach_of(f: Any, others: Iterable[Any], ignored: Iterable[Any] = ()) -> Reac
 
 
 def is_table(value: Any) -> bool:
-    """Those of pandas change their own caches when they are read."""
+    """Whether the value is one of pandas' tables, which change their own caches when they are read."""
     return package(type(value).__module__) == "pandas" and hasattr(value, "to_numpy")
 
 

@@ -1,4 +1,4 @@
-"""What the stand-ins note during one run of a function."""
+"""What the tracers note during one run of a function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from dask.array.core import Array
 MOST_CELLS = 2**27  # a gigabyte: NumPy is not left to build a larger array that no argument is as large as
 
 
-class Slot(int):
+class ValueSlot(int):
     """A position among a call's values: first its arguments, then the result of each step of arithmetic."""
 
 
@@ -17,14 +17,14 @@ class Slot(int):
 class Recording:
     arguments: int
     steps: list[tuple[Callable[..., Any], list[Any], type]] = field(default_factory=list)  # with operands, and a type
-    casts: dict[tuple[Slot, Any], tuple[Slot, Array]] = field(default_factory=dict)  # of a slot to a dtype
+    casts: dict[tuple[ValueSlot, Any], tuple[ValueSlot, Array]] = field(default_factory=dict)  # of a slot to a dtype
     needed: set[int] = field(default_factory=set)  # the arguments whose values were read in any other way
     has_branched: bool = False  # on a float
     is_open: bool = True
     doubt: str = ""  # what the function does that a trace cannot repeat
     difference: str = ""  # what it does that may mean something else to Dask than to NumPy or SciPy
     needs_dask: bool = False  # does it do to an array in memory what only Dask can?
-    has_converted: bool = False  # may `asarray` have run? It hands a stand-in back, where there would be a Dask array.
+    has_converted: bool = False  # may `asarray` have run? It hands a tracer back, where there would be a Dask array.
     is_ambiguous: bool = False  # was NumPy's answer given after that, where Dask's may be another?
     assumes_numpy: bool = False  # was there a write that means something else for a Dask array?
     is_derived: bool = False  # is it for `grad`? A task of NumPy's would have no derivative.
@@ -32,7 +32,8 @@ class Recording:
     largest: float = 0  # cells of a dense array that the plain function would build in memory
 
     def is_for_dask(self) -> bool:
-        """Does the plain function fail on arrays in memory? Then it was written for Dask's, and has their meaning."""
+        """Whether the plain function fails on arrays in memory. Then it was written for Dask's, and has their
+        meaning."""
         return self.needs_dask and not self.has_converted
 
     def objection(self) -> str:
@@ -44,7 +45,7 @@ class Recording:
         values = list(arguments)
         for function, operands, kind in self.steps:
             try:
-                values.append(function(*[values[item] if type(item) is Slot else item for item in operands]))
+                values.append(function(*[values[item] if type(item) is ValueSlot else item for item in operands]))
             except Exception:
                 return None
             if type(values[-1]) is not kind:

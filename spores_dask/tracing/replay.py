@@ -26,7 +26,7 @@ class Replay:
         old = rewriting.repaired_graph()
         made = {name: set(b.leaves) for b in rewriting.bindings for name in b.results}
         needs = _closure([name for name, _, _ in self.outputs], old.dependencies | made)
-        users = {name: {user for user, own in needs.items() if name in own} for name in needs}
+        users = {name: {user for user, needed in needs.items() if name in needed} for name in needs}
         self.varying = set(_closure([name for name in (*placeholders, *made) if name in users], users)) | made.keys()
         constant = needs.keys() - self.varying
         self.layers = {name: old.layers[name] for name in constant}
@@ -47,9 +47,9 @@ class Replay:
         names = {name: f"spores-result-{name_token(name, token)}" for name in self.varying}
         names |= dict(zip(self.placeholders, given, strict=True))
         graph = HighLevelGraph(dict(self.layers), dict(self.dependencies))
-        for _, own in arguments:
-            graph.layers.update(own.layers)
-            graph.dependencies.update(own.dependencies)
+        for _, argument_graph in arguments:
+            graph.layers.update(argument_graph.layers)
+            graph.dependencies.update(argument_graph.dependencies)
         for binding in self.rewriting.bindings:
             leaves = [names.get(leaf, leaf) for leaf in binding.leaves]
             results = [names[name] for name in binding.results]
@@ -59,14 +59,15 @@ class Replay:
         return [self._output(at, graph, names) for at in range(len(self.outputs))]
 
     def _output(self, at: int, graph: HighLevelGraph, names: dict[str, str]) -> Array:
-        """Dask's constructor would take a quarter of each call, to work out the same annotations."""
+        """Builds one of the result's arrays. Dask's constructor would take a quarter of each call, to work out the same
+        annotations."""
         old, chunks, meta = self.outputs[at]
         name = names.get(old, old)
-        own, layer = graph.cull_layers([name]), graph.layers[name]
+        culled, layer = graph.cull_layers([name]), graph.layers[name]
         if at in self.annotations and layer.collection_annotations is None and not dask.config.get("array_plugins", ()):
             layer.collection_annotations = dict(self.annotations[at])
-            return unchecked_array(own, name, chunks, meta)
-        array = make_array(own, name, chunks, meta)
+            return unchecked_array(culled, name, chunks, meta)
+        array = make_array(culled, name, chunks, meta)
         self.annotations[at] = dict(layer.collection_annotations)
         return array
 

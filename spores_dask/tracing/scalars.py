@@ -1,4 +1,4 @@
-"""Stand-ins for numbers. Their arithmetic is recorded, and Python repeats it at each call.
+"""Tracers for numbers. Their arithmetic is recorded, and Python repeats it at each call.
 
 A number enters the graph only where it meets an array, as a 0-d array of the dtype that NumPy would give it there.
 """
@@ -20,9 +20,9 @@ from ..compat.stand_ins import calling_function, literals, with_operands
 from ..lift.roles import function_of
 from .agreement import is_unusual
 from .arguments import NUMBERS
-from .eager import ARITHMETIC, COMPARISONS, UNARY, eager, method
+from .eager import ARITHMETIC, COMPARISONS, UNARY, method, tracer
 from .placeholders import placeholder, refuse
-from .recording import Recording, Slot
+from .recording import Recording, ValueSlot
 from .trees import mapped
 
 _SCALARS = NUMBERS | {bool, complex, np.bool_}
@@ -34,7 +34,7 @@ class Number:
     """Passes for the number that it holds. Whatever reads the value makes that a part of the signature."""
 
     def __init__(self, recording: Recording, slot: int, value: Any, sources: dict[int, type]) -> None:
-        self.recording, self.slot, self._value = recording, Slot(slot), value
+        self.recording, self.slot, self._value = recording, ValueSlot(slot), value
         self.sources = sources  # the arguments that it is made from, and their types
 
     @property  # type: ignore[misc]
@@ -67,7 +67,7 @@ class Number:
         return np.array(_read(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and all(name == "out" and isinstance(own[0], Array) for name, own in options.items()):
+        if method == "__call__" and all(name == "out" and isinstance(arg[0], Array) for name, arg in options.items()):
             return _elementwise(ufunc, *inputs, **options)
         return _with_values(getattr(ufunc, method), *inputs, **options)
 
@@ -88,7 +88,7 @@ class Number:
         return type(self._value), (_read(self),)
 
     def to_dask_array(self) -> Array:
-        """`da.asarray` calls this."""
+        """The number as a Dask array. `da.asarray` calls this."""
         return snapshot(made) if isinstance(made := as_array(self), Array) else placeholder(np.asarray(made))
 
 
@@ -105,14 +105,14 @@ def as_array(number: Number, dtype: Any = None) -> Any:
             casts[number.slot, dtype] = cast.slot, placeholder(cast._value)
         except (OverflowError, ValueError, TypeError, AttributeError):
             return _read(number)
-    return eager(casts[number.slot, dtype][1], number.recording, dtype.type)
+    return tracer(casts[number.slot, dtype][1], number.recording, dtype.type)
 
 
 def without_numbers(graph: HighLevelGraph) -> HighLevelGraph:
-    """Puts arrays in place of the stand-ins that Dask kept as literals, as in `da.maximum(X, t)`."""
+    """Puts arrays in place of the tracers that Dask kept as literals, as in `da.maximum(X, t)`."""
     layers, needs = dict(graph.layers), dict(graph.dependencies)
     for name, layer in graph.layers.items():
-        if (held := [own for own in literals(layer) if type(own) is Number]) and isinstance(layer, Blockwise):
+        if (held := [value for value in literals(layer) if type(value) is Number]) and isinstance(layer, Blockwise):
             given = [
                 x if axes is None else np.empty(0, declaration(layers[x]).get("dtype")) for x, axes in layer.indices
             ]
@@ -126,7 +126,7 @@ def without_numbers(graph: HighLevelGraph) -> HighLevelGraph:
 
 
 def _as_operands(function: Any, operands: Sequence[Any]) -> list[Any]:
-    """The operands of an elementwise function, with arrays in place of the stand-ins."""
+    """The operands of an elementwise function, with arrays in place of the tracers."""
 
     def convert(at: int, item: Number) -> Any:
         # An integer power can be multiplied out and keeps zeros, and NumPy refuses a negative one of integers.
@@ -192,7 +192,7 @@ def _with_values(function: Callable[..., Any], /, *args: Any, **options: Any) ->
 
 
 def _peek(item: Any) -> Any:
-    """The value, for what does not depend on it. A stand-in that outlived its run has none."""
+    """The value, for what does not depend on it. A tracer that outlived its run has none."""
     return item if type(item) is not Number else item._value if item.recording.is_open else refuse()
 
 

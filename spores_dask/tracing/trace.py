@@ -1,4 +1,4 @@
-"""Runs a function on stand-ins, and keeps all that is needed to answer later calls without it."""
+"""Runs a function on tracers, and keeps all that is needed to answer later calls without it."""
 
 import inspect
 import warnings
@@ -16,9 +16,9 @@ from ..api.enabled import suspended
 from ..compat.dask_internals import snapshot
 from ..compat.stand_ins import literals
 from ..exceptions import OptimizerWarning, TracingError
-from .arguments import NUMBERS, Call, Unchanging, holds_arguments, is_argument, is_array, is_in_memory
+from .arguments import NUMBERS, Invocation, Unchanging, holds_arguments, is_argument, is_array, is_in_memory
 from .checks import STALE_USE, guarded, is_stale
-from .eager import eager
+from .eager import tracer
 from .fingerprints import fingerprint, layers_of
 from .influences import Influences
 from .outside import Outside
@@ -30,9 +30,9 @@ from .trees import Structure, fixed_parts, flatten, mapped, unflatten
 
 is_tracing = ContextVar("spores_tracing", default=False)
 KEPT_TRACES = 32  # for each function, and as many plans for each trace
-TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a stand-in cannot notice
+TO_DASK = {"asarray", "asanyarray"}  # Dask's, which a tracer cannot notice
 AMBIGUOUS = "counts on NumPy's ways with an array that `asarray` may have made a Dask array"
-TYPE_TEST = "tests an array's type in a way that no stand-in can answer"
+TYPE_TEST = "tests an array's type in a way that no tracer can answer"
 
 
 class Trace(NamedTuple):
@@ -51,10 +51,10 @@ class Trace(NamedTuple):
         return fingerprint(self.graph, names, self.foreign | {name: f"slot {at}" for name, at in self.inputs.items()})
 
     def still_holds(self) -> bool:
-        return self.outside is not None and not any(own.has_changed() for own in self.outside)
+        return self.outside is not None and not any(watched.has_changed() for watched in self.outside)
 
 
-def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
+def trace(call: Invocation, fixed: frozenset[int]) -> Trace | None:
     """Runs the function until the numbers whose values it needs are known. None if it has to run at each call."""
     numbers = {at for at, leaf in enumerate(call.leaves) if type(leaf) in NUMBERS}
     integers, as_arrays = {at for at in numbers if is_integer(type(call.leaves[at]))}, set[int]()
@@ -76,7 +76,7 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
             if type(lacking) is Number and lacking.sources.keys() - as_arrays:
                 as_arrays.update(lacking.sources)  # as in `n.astype(float)`
             elif not recording.needed and not recording.has_branched and numbers - fixed:
-                fixed |= (integers - fixed) or numbers  # a library may reject a stand-in without asking for its value
+                fixed |= (integers - fixed) or numbers  # a library may reject a tracer without asking for its value
             elif not recording.needed:
                 is_refused = in_memory and not isinstance(error, TracingError) and _is_refusal(error)
                 doubt = recording.objection() or (f"does what Dask refuses ({error})" if is_refused else "")
@@ -92,18 +92,20 @@ def trace(call: Call, fixed: frozenset[int]) -> Trace | None:
         fixed |= recording.needed
 
 
-def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Influences, recording: Recording) -> Trace:
-    stand_ins, slots = [], {}
+def _run(
+    call: Invocation, fixed: frozenset[int], as_arrays: set[int], influences: Influences, recording: Recording
+) -> Trace:
+    tracers, slots = [], {}
     for at, (given, leaf) in enumerate(zip(call.given, call.leaves, strict=True)):
         if type(leaf) in NUMBERS:
             number = Number(recording, at, leaf, {at: type(leaf)})
-            stand_ins.append(leaf if at in fixed else as_array(number) if at in as_arrays else number)
+            tracers.append(leaf if at in fixed else as_array(number) if at in as_arrays else number)
         else:
             array, kind = placeholder(leaf), np.ndarray if type(given) in (Unchanging, np.memmap) else type(given)
-            stand_ins.append(array if isinstance(given, Array) else eager(array, recording, kind))
+            tracers.append(array if isinstance(given, Array) else tracer(array, recording, kind))
             note_subclass(kind, recording)
             slots[array.name] = at
-    args, kwargs = arguments = unflatten(call.structure, stand_ins)
+    args, kwargs = arguments = unflatten(call.structure, tracers)
     foreign = layers_of(influences.reach.objects.values())
     before, token = _contents(arguments), is_tracing.set(True)
     try:
@@ -122,7 +124,7 @@ def _run(call: Call, fixed: frozenset[int], as_arrays: set[int], influences: Inf
     returned = Reach(fixed_parts(structure), reach.home, is_reflective=True)  # every call returns these very objects
     if _contents(arguments) != before or (has_changed and _shares_memory(reach, call.given)):
         recording.doubt = "changes an argument"
-    elif _holds_stand_ins(returned, slots) or (has_changed and _holds_stand_ins(_reach(call), slots)):
+    elif _holds_tracers(returned, slots) or (has_changed and _holds_tracers(_reach(call), slots)):
         recording.doubt = "stores a traced value in an object, a global or a closure"
     elif is_stale(graph):
         recording.doubt = STALE_USE
@@ -144,7 +146,8 @@ def note_subclass(kind: type, recording: Recording) -> None:
 
 
 def _check_as_written(doubt: str, recording: Recording, in_memory: list[Any], outside: Outside) -> None:
-    """On Dask arrays the plain function is lazy too. On others it computes at once, and could exhaust memory."""
+    """Warns or raises before a function runs as written. On Dask arrays the plain function is lazy too. On others it
+    computes at once, and could exhaust memory."""
     cause = f"A function under spores_dask.function {doubt}, which a trace cannot repeat."
     if outside.has_iterator:
         raise TracingError(f"{cause} Nor can it be run again, since it reads an iterator.")
@@ -156,7 +159,7 @@ def _check_as_written(doubt: str, recording: Recording, in_memory: list[Any], ou
 
 
 def _is_refusal(error: Exception) -> bool:
-    """May Dask have refused what NumPy and SciPy can do?"""
+    """Whether Dask may have refused what NumPy and SciPy can do."""
     return isinstance(error, TypeError | AttributeError | NotImplementedError) or "dask" in str(error).lower()
 
 
@@ -169,17 +172,17 @@ def _results(result: Any) -> tuple[list[Any], Structure]:
     return [snapshot(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves], structure
 
 
-def _reach(call: Call) -> Reach:
+def _reach(call: Invocation) -> Reach:
     return reach_of(call.f, fixed_parts(call.structure))
 
 
-def _asks_type(call: Call, reach: Reach) -> bool:
-    """May a number be passed to `type`, which no stand-in can deceive?"""
+def _asks_type(call: Invocation, reach: Reach) -> bool:
+    """Whether a number may be passed to `type`, which no tracer can deceive."""
     given = _parameters(call)
     return any(type(given[name]) in NUMBERS if name in given else name != "self" for name in reach.typed)
 
 
-def _parameters(call: Call) -> dict[str, Any]:
+def _parameters(call: Invocation) -> dict[str, Any]:
     try:
         return dict(inspect.signature(call.f).bind(*call.args, **call.kwargs).arguments)
     except (TypeError, ValueError):  # there is no signature, or the call itself will raise
@@ -187,20 +190,26 @@ def _parameters(call: Call) -> dict[str, Any]:
 
 
 def asks_for_dask(reach: Reach, given: dict[str, Any]) -> bool:
-    """May the code use `type(x)` or `isinstance(x, da.Array)`, which never ask `x`? `given` has its parameters."""
+    """Whether the code may use `type(x)` or `isinstance(x, da.Array)`, which never ask `x`. `given` has its
+    parameters."""
     names_array = "isinstance" in reach.names and ("Array" in reach.names or id(Array) in reach.objects)
     is_typed = any(is_array(given[name]) if name in given else name != "self" for name in reach.typed)
     return names_array or is_typed or "is_dask_collection" in reach.names
 
 
-def _holds_stand_ins(reach: Reach, slots: dict[str, int]) -> bool:
+def _holds_tracers(reach: Reach, slots: dict[str, int]) -> bool:
     graphs = [with_placeholders_apart(value.dask) for value in reach.objects.values() if isinstance(value, Array)]
-    values = [*reach.objects.values(), *(x for graph in graphs for own in graph.layers.values() for x in literals(own))]
+    values = [
+        *reach.objects.values(),
+        *(x for graph in graphs for layer in graph.layers.values() for x in literals(layer)),
+    ]
     return Number in map(type, values) or any(slots.keys() & graph.layers.keys() for graph in graphs)
 
 
 def _shares_memory(reach: Reach, given: list[Any]) -> bool:
-    arrays = [[own for own in values if isinstance(own, np.ndarray)] for values in (reach.objects.values(), given)]
+    arrays = [
+        [value for value in values if isinstance(value, np.ndarray)] for values in (reach.objects.values(), given)
+    ]
     return any(np.may_share_memory(a, b) for a in arrays[0] for b in arrays[1])
 
 

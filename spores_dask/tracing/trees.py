@@ -30,13 +30,13 @@ class Constant:
         return type(other) is Constant and self.key == other.key
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
     kind: type
     labels: tuple[str | Constant, ...] | None  # keys or attribute names; None for a sequence
     children: tuple["Structure", ...]
 
 
-Structure = int | Constant | Node  # an int is a leaf's position
+Structure = int | Constant | TreeNode  # an int is a leaf's position
 
 
 def is_record(value: Any) -> bool:
@@ -69,7 +69,7 @@ def _flatten(
     if not isinstance(item, (tuple, list)):
         named = item if kind in (dict, OrderedDict) else attributes(item)
         labels, parts = tuple([key if type(key) is str else Constant(key) for key in named]), named.values()
-    return Node(kind, labels, tuple([_flatten(part, is_leaf, opens, leaves, inside, shares) for part in parts]))
+    return TreeNode(kind, labels, tuple([_flatten(part, is_leaf, opens, leaves, inside, shares) for part in parts]))
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -94,17 +94,17 @@ def fixed_parts(structure: Structure) -> Iterator[Any]:
     """The constants, and the classes of the containers."""
     if isinstance(structure, Constant):
         yield structure.value
-    elif isinstance(structure, Node):
+    elif isinstance(structure, TreeNode):
         yield structure.kind
         for child in structure.children:
             yield from fixed_parts(child)
 
 
 def paths(structure: Structure) -> Iterator[str]:
-    """To each leaf, as in `[0]['w']`."""
+    """The path to each leaf, as in `[0]['w']`."""
     if isinstance(structure, int):
         yield ""
-    elif isinstance(structure, Node):
+    elif isinstance(structure, TreeNode):
         for label, child in zip(structure.labels or range(len(structure.children)), structure.children, strict=True):
             yield from (f"[{getattr(label, 'value', label)!r}]{rest}" for rest in paths(child))
 
@@ -119,13 +119,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots."""
+    """The attributes in a value's `__dict__` and its slots."""
     state: Any = object.__getstate__(value)
     return {**(state[0] or {}), **state[1]} if type(state) is tuple else dict(state or {})
 
 
 def value_key(value: Any, depth: int = 0) -> tuple[Any, ...] | None:
-    """Equal for values that can stand for each other, unlike 1 and 1.0, or 0.0 and -0.0.
+    """A key that is equal for values that can stand for each other, unlike 1 and 1.0, or 0.0 and -0.0.
 
     None for what has no hash, such as a list or an array, and for what holds one.
     """
@@ -136,7 +136,7 @@ def value_key(value: Any, depth: int = 0) -> tuple[Any, ...] | None:
         return kind, repr(value)
     if issubclass(kind, np.generic):
         return kind, value.dtype, value.tobytes()
-    # A stand-in has no value to hash, and `==` on a Dask collection gives no answer.
+    # A tracer has no value to hash, and `==` on a Dask collection gives no answer.
     if kind.__hash__ is None or depth > _DEEPEST_KEY or value.__class__ is not kind or hasattr(kind, "__dask_graph__"):
         return None
     parts = value if isinstance(value, tuple) else attributes(value).values()

@@ -39,16 +39,16 @@ def signatures():
         for name in module.__all__:
             found[f"{module.__name__}.{name}"] = value = getattr(module, name)
             for owner in reversed(value.__mro__) if isinstance(value, type) else ():
-                members = [own for own in vars(owner) if owner.__module__.startswith("spores_dask") and own[0] != "_"]
-                found |= {f"{module.__name__}.{name}.{own}": getattr(value, own) for own in members}
+                members = [key for key in vars(owner) if owner.__module__.startswith("spores_dask") and key[0] != "_"]
+                found |= {f"{module.__name__}.{name}.{member}": getattr(value, member) for member in members}
     return {name: parameters(value) for name, value in found.items() if not name.endswith("_request")}  # scikit-learn's
 
 
 def parameters(value):
     if not callable(value) or (isinstance(value, type) and issubclass(value, Exception | sd.Plan)):  # we make those
         return None
-    own = inspect.signature(value).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in own]
+    declared = inspect.signature(value).parameters.values()
+    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in declared]
 
 
 def flags(parser=None, command="spores-dask"):
@@ -61,8 +61,8 @@ def flags(parser=None, command="spores-dask"):
     found = {}
     for action in parser._actions:
         if action.nargs == argparse.PARSER:
-            for name, own in action.choices.items():
-                found |= flags(own, f"{command} {name}")
+            for name, subparser in action.choices.items():
+                found |= flags(subparser, f"{command} {name}")
         else:
             names = action.option_strings or [action.dest]
             found |= {f"{command} {name}": [action.nargs, action.required] for name in names}
@@ -86,7 +86,7 @@ def answers(model):
 
 def record(folder):
     folder.mkdir(exist_ok=True)
-    models = {name: getattr(sd.models, name)(max_iter=5, tol=0, **own).fit(X, Y) for name, own in KINDS.items()}
+    models = {name: getattr(sd.models, name)(max_iter=5, tol=0, **params).fit(X, Y) for name, params in KINDS.items()}
     for name, model in models.items():
         model.save(folder / f"{name}.npz", overwrite=True)
     shown = {word for page in Path("docs").glob("*.md") for word in re.findall(r"\w+", page.read_text("utf-8"))}

@@ -11,7 +11,7 @@ from .values import WIDEST, Position, Value, constant, strips
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
 _CACHED_CELLS = 2**16  # an array of this size stays in the second-level cache
-Positions = dict[int, Position]
+LabelPositions = dict[int, Position]
 
 
 class Array(NamedTuple):
@@ -30,7 +30,7 @@ class Arguments:
         self.structures: dict[object, int] = {}  # numbers for sums, by which stages share them
         self.gathered: dict[
             object, tuple[Pointer, int, Value, int]
-        ] = {}  # with the driver's axis, a row's length and cells
+        ] = {}  # with the iterated axis, a row's length and cells
         self._words: dict[object, Value] = {}
         self._piece_columns: dict[object, int] = {}
 
@@ -43,7 +43,7 @@ class Arguments:
             return self.number(size)
         return self._word((size, split), Slot("extent", stage, -1, (label,)))
 
-    def read(self, stage: int, buffer: int, labels: Labels, positions: Positions) -> Array:
+    def read(self, stage: int, buffer: int, labels: Labels, positions: LabelPositions) -> Array:
         if buffer in self.written:
             return self.written[buffer]
         order = _memory_order(labels, positions)
@@ -52,36 +52,36 @@ class Arguments:
     def block_height(self) -> Value:
         return self._word("block", Slot("height", 0, -1, ()))
 
-    def write(self, stage: int, positions: Positions, role: str) -> Array:
+    def write(self, stage: int, positions: LabelPositions, role: str) -> Array:
         target, labels = self.stages[stage].target, self.stages[stage].labels
         order = _memory_order(labels, positions)
         return self._written(target, self._pointer(Slot(role, stage, target, labels, order)), order)
 
-    def scratch_row(self, stage: int, positions: Positions, row: int) -> Array:
+    def scratch_row(self, stage: int, positions: LabelPositions, row: int) -> Array:
         """Room for one row of the target, without that label."""
         target, labels = self.stages[stage].target, self.stages[stage].labels
         order = tuple(axis for axis in _memory_order(labels, positions) if labels[axis] != row)
         slot = Slot("scratch", stage, target, tuple(labels[axis] for axis in order))
         return self._written(target, self._pointer(slot), order)
 
-    def scratch_block(self, stage: int, positions: Positions, first: Value, end: Value, clear: bool) -> Array:
+    def scratch_block(self, stage: int, positions: LabelPositions, first: Value, end: Value, clear: bool) -> Array:
         """Room for those rows of the target. With `clear`, they start as the reducer's identity."""
-        own = self.stages[stage]
-        order = _memory_order(own.labels, positions)
-        across = tuple(own.labels[axis] for axis in order[1:])
-        pointer, length = self._pointer(Slot("block", stage, own.target, across)), self._cells(stage, across)
+        writer = self.stages[stage]
+        order = _memory_order(writer.labels, positions)
+        across = tuple(writer.labels[axis] for axis in order[1:])
+        pointer, length = self._pointer(Slot("block", stage, writer.target, across)), self._cells(stage, across)
         if clear:
             cells = strips(first.scope, 0, (end - first) * length, WIDEST)
-            identity = constant(identity_of(own.reducer, pointer.dtype), pointer.dtype, self.root)
+            identity = constant(identity_of(writer.reducer, pointer.dtype), pointer.dtype, self.root)
             pointer.store(cells, cells.place.scope, identity)
             cells.place.scope.close(first.scope)
-        return self._written(own.target, pointer.moved(-first * length), order)
+        return self._written(writer.target, pointer.moved(-first * length), order)
 
     def batch(self, stage: int, identity: int, dtype: str) -> Pointer:
         """Scratch space for one float at each entry of a row."""
         return Pointer.at(self._word(("batch", identity), Slot("batch", stage, -1, ())), dtype)
 
-    def offset(self, stage: int, labels: Labels, positions: Positions) -> Position:
+    def offset(self, stage: int, labels: Labels, positions: LabelPositions) -> Position:
         """Where an element lies in a contiguous array with these labels. Only the last may have lanes."""
         if not labels:
             return Position(self.number(0))
@@ -92,8 +92,8 @@ class Arguments:
 
     def piece_column(self, slot: Slot) -> int:
         """The slot's place among the piece slots."""
-        driver = self.stages[slot.stage].driver_labels
-        key = slot if slot.role == "emit" else (slot.buffer, tuple(map(driver.index, slot.labels)))
+        iterated_labels = self.stages[slot.stage].iterated_labels
+        key = slot if slot.role == "emit" else (slot.buffer, tuple(map(iterated_labels.index, slot.labels)))
         if key not in self._piece_columns:
             self._piece_columns[key] = len(self.piece_slots)
             self.piece_slots.append(slot)
@@ -109,7 +109,7 @@ class Arguments:
         pointer = Pointer.at(self._word(key, slot), dtype)
         stage = self.stages[slot.stage]
         if slot.order and (row := gathered_row(stage, slot.labels)):
-            across = tuple(label for label in slot.labels if label not in stage.driver_labels)
+            across = tuple(label for label in slot.labels if label not in stage.iterated_labels)
             self.gathered[key] = pointer, row[0], self._cells(slot.stage, across), row[1]
         return pointer
 
@@ -128,16 +128,17 @@ class Arguments:
 
 
 def gathered_row(stage: Stage, labels: Labels) -> tuple[int, int] | None:
-    """The driver's axis and the row's length, if each entry picks a row of a matrix that outgrows the cache."""
-    visited = [label for label in labels if label in stage.driver_labels]
-    if len(visited) != 1 or visited[0] == stage.driver_labels[0]:
+    """The iterated operand's axis and the row's length, if each entry picks a row of a matrix that outgrows the
+    cache."""
+    visited = [label for label in labels if label in stage.iterated_labels]
+    if len(visited) != 1 or visited[0] == stage.iterated_labels[0]:
         return None
     length = math.prod(stage.sizes[label] for label in labels if label != visited[0])
     large = length > 1 and length * stage.sizes[visited[0]] > _CACHED_CELLS
-    return (stage.driver_labels.index(visited[0]), length) if large else None
+    return (stage.iterated_labels.index(visited[0]), length) if large else None
 
 
-def _memory_order(labels: Labels, positions: Positions) -> tuple[int, ...]:
+def _memory_order(labels: Labels, positions: LabelPositions) -> tuple[int, ...]:
     """The label with lanes goes last, and before it that of the innermost loop."""
     bound = [positions[label] for label in labels]
     return tuple(sorted(range(len(labels)), key=lambda axis: (bound[axis].lanes, bound[axis].place.scope.depth)))

@@ -30,7 +30,7 @@ def _compiled(code: str) -> Any:
 
 
 def exp(argument: Value) -> Value:
-    """2^k times the Taylor series of the remainder."""
+    """The exponential, as 2^k times the Taylor series of the remainder."""
     x = argument.to("float64")
     clamped = where(x < -746.0, -746.0, where(x > 710.0, 710.0, x))  # NaN passes, and stays NaN to the end
     rounded = _fma(clamped, 1 / math.log(2), _ROUNDER)
@@ -45,7 +45,8 @@ def exp(argument: Value) -> Value:
 
 
 def log(argument: Value) -> Value:
-    """k ln 2 plus the series of 2 artanh((m - 1) / (m + 1)), for the mantissa m that is nearest to 1."""
+    """The logarithm, as k ln 2 plus the series of 2 artanh((m - 1) / (m + 1)), for the mantissa m that is nearest to
+    1."""
     x = argument.to("float64")
     bits = _bits(where(x < _SMALLEST_NORMAL, x * 2.0**54, x))
     power = (bits - _bits_of(math.sqrt(0.5))).combined("ashr", 52)
@@ -61,7 +62,7 @@ def _fma(a: Value, b: Any, c: Any) -> Value:
 
 
 def _series(x: Value, coefficients: list[float]) -> Value:
-    """Even and odd powers apart, which halves the chain of dependent steps."""
+    """A power series, with even and odd powers summed apart, which halves the chain of dependent steps."""
     halves = []
     for *rest, last in (coefficients[0::2], coefficients[1::2]):
         total = x.like(last)

@@ -13,7 +13,7 @@ _MOST_ASKED = 256  # cells of a row; the hardware follows the rest
 _STREAM_AHEAD, _STREAM_RUN = 384, 32  # entries of a piece that are asked for at the start of each row
 
 
-class Piece:
+class PieceLoop:
     """A loop over the sparse pieces, each of which has a row of words."""
 
     def __init__(self, arguments: Arguments, scope: Scope) -> None:
@@ -26,13 +26,13 @@ class Piece:
         return self._words.load(self.arguments.number(column))
 
 
-class Entries:
+class EntryLoop:
     """A loop over a row's entries in a piece. The loop over pieces is inside the row's, or around it.
 
     With `in_runs`, it takes a long row a *run* at a time: as many entries as may be added up in float32.
     """
 
-    def __init__(self, piece: Piece, row: Value, rank: int, in_runs: bool, is_first: bool) -> None:
+    def __init__(self, piece: PieceLoop, row: Value, rank: int, in_runs: bool, is_first: bool) -> None:
         self.piece, self.row, self.is_first = piece, row, is_first
         self.first, self.last = piece.starts.load(row), piece.starts.load(row + 1)
         self.scope = self.run = self.first.scope

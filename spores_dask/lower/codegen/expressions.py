@@ -7,7 +7,7 @@ from functools import partial
 from ...ir.functions import FUNCTIONS, code_of, identity_of
 from ...ir.nodes import UnknownOperatorError
 from ...runtime.program import Labels, Op, Slot
-from .arrays import Arguments, Positions
+from .arrays import Arguments, LabelPositions
 from .elementary import evaluated
 from .memory import Pointer
 from .scopes import Scope, innermost
@@ -37,7 +37,9 @@ class StageCode:
         self._done: dict[object, Value] = {}
         self.batched: dict[int, Callable[[], Value]] = {}  # operations that are known already for the row's entries
 
-    def bind(self, labels: Sequence[int], at: int, positions: Positions, scope: Scope, lanes: bool = True) -> Scope:
+    def bind(
+        self, labels: Sequence[int], at: int, positions: LabelPositions, scope: Scope, lanes: bool = True
+    ) -> Scope:
         """Opens loops over the labels, within `scope`. With `lanes`, one of them may be held in vectors."""
         active = any(positions[label].lanes for label in self.ops[at].labels if label in positions)
         fitting = [label for label in labels if lanes and not active and self._fits_lanes(label, at)]
@@ -55,7 +57,7 @@ class StageCode:
         positions[lane] = strips(scope, 0, self.arguments.extent(self.number, lane), _STRIP)
         return positions[lane].place.scope
 
-    def value(self, at: int, positions: Positions) -> Value:
+    def value(self, at: int, positions: LabelPositions) -> Value:
         op = self.ops[at]
         key = at, tuple(positions[label].key for label in op.labels)
         if key not in self._done:
@@ -69,42 +71,47 @@ class StageCode:
                 self._done[key] = self._elementwise(op, [self.value(arg, positions) for arg in op.args])
         return self._done[key]
 
-    def total(self, at: int, reducer: str, reduced: Labels, dtype: str, positions: Positions) -> Value:
+    def total(self, at: int, reducer: str, reduced: Labels, dtype: str, positions: LabelPositions) -> Value:
         """An operation, reduced over some of its labels."""
         kept = [positions[label] for label in self.ops[at].labels if label not in reduced]
         floor = self.row if self._reads_own_results(at) else self.root
-        home, lanes = innermost(floor, *(p.place.scope for p in kept)), max((p.lanes for p in kept), default=0)
+        enclosing, lanes = innermost(floor, *(p.place.scope for p in kept)), max((p.lanes for p in kept), default=0)
         places = {label: position.key for label, position in positions.items()}
         key = self._structure(at, places | {label: (f"#{n}", 0) for n, label in enumerate(reduced)}), reducer, dtype
-        if key not in home.known:
+        if key not in enclosing.known:
             inner = dict(positions)
-            body = self.bind(reduced, at, inner, home)
+            body = self.bind(reduced, at, inner, enclosing)
             across = max((inner[label] for label in reduced), key=lambda position: position.lanes)
-            if body is home:
+            if body is enclosing:
                 total = self._term(at, reducer, dtype, inner)
             else:
-                running = Variable(home, constant(identity_of(reducer, dtype), dtype, home), lanes or across.lanes)
+                running = Variable(
+                    enclosing, constant(identity_of(reducer, dtype), dtype, enclosing), lanes or across.lanes
+                )
                 before = running.get(body)
                 after = self.plus(before, at, reducer, inner)
                 running.set(body, where(across.mask, after, before) if across.mask else after)
-                body.close(home)
-                total = running.get(home)
-            home.known[key] = across_lanes(total, partial(combined, reducer, free=False)) if across.lanes else total
-        return home.known[key]  # type: ignore[return-value]
+                body.close(enclosing)
+                total = running.get(enclosing)
+            enclosing.known[key] = (
+                across_lanes(total, partial(combined, reducer, free=False)) if across.lanes else total
+            )
+        return enclosing.known[key]  # type: ignore[return-value]
 
-    def plus(self, total: Value, at: int, reducer: str, positions: Positions) -> Value:
+    def plus(self, total: Value, at: int, reducer: str, positions: LabelPositions) -> Value:
         """An accumulator with an operation reduced into it."""
         return combined(reducer, total, self._term(at, reducer, total.dtype, positions))
 
-    def _term(self, at: int, reducer: str, dtype: str, positions: Positions) -> Value:
-        """Only a product that is added up may be fused with that: elementwise results round as NumPy's do."""
+    def _term(self, at: int, reducer: str, dtype: str, positions: LabelPositions) -> Value:
+        """A term of a reduction. Only a product that is added up may be fused with that: elementwise results round as
+        NumPy's do."""
         op = self.ops[at]
         if reducer == "add" and op.kind == "mul" and not op.attr and op.dtype == dtype and "float" in dtype:
             a, b = (self.value(arg, positions).to(dtype) for arg in op.args)
             return a.combined("fmul contract", b)
         return self.value(at, positions).to(dtype)
 
-    def _load(self, op: Op, positions: Positions) -> Value:
+    def _load(self, op: Op, positions: LabelPositions) -> Value:
         if self.arguments.buffers[op.attr].sparse:
             values, entry = self.at_entry(Slot("aligned", self.number, op.attr, op.labels))
             return values.load(entry)
@@ -138,14 +145,14 @@ class StageCode:
         for op in (op for op in self._below(at) if label in op.labels):
             if (op.kind == "map" and "library" in op.attr.function.code) or op.labels.count(label) > 1:
                 return False
-            own = self.arguments.written.get(op.attr) if op.kind == "load" else None
-            if own is not None and op.labels[own.axes[-1]] != label:
+            written = self.arguments.written.get(op.attr) if op.kind == "load" else None
+            if written is not None and op.labels[written.axes[-1]] != label:
                 return False
         return label in self.ops[at].labels
 
     def identity(self, at: int) -> int:
-        """The same for equal operations on the same entries."""
-        labels = dict.fromkeys([*self.stage.driver_labels, *(n for op in self._below(at) for n in op.labels)])
+        """A key that is the same for equal operations on the same entries."""
+        labels = dict.fromkeys([*self.stage.iterated_labels, *(n for op in self._below(at) for n in op.labels)])
         return self._structure(at, {label: (f"@{n}", 0) for n, label in enumerate(labels)})
 
     def _structure(self, at: int, places: dict[int, tuple[str, int]]) -> int:
@@ -159,7 +166,7 @@ class StageCode:
 
 
 def is_series(op: Op) -> bool:
-    """Is it a costly function that takes whole vectors?"""
+    """Whether the operation is a costly function that takes whole vectors."""
     return op.kind == "map" and not op.attr.function.rounds_as_numpy and "library" not in op.attr.function.code
 
 

@@ -16,9 +16,9 @@ from ...ir.functions import code_of, identity_of
 from ...ir.nodes import FLOAT
 from ...runtime.program import BATCH_BYTES, SINGLE, Buffer, Kernel, Slot, Stage, is_long
 from ..groups import accesses
-from .arrays import Arguments, Positions
+from .arrays import Arguments, LabelPositions
 from .elementary import evaluated
-from .entries import Entries, Piece
+from .entries import EntryLoop, PieceLoop
 from .expressions import StageCode, combined, is_series
 from .memory import Pointer
 from .scopes import Scope
@@ -35,25 +35,25 @@ def can_compile(stage: Stage) -> bool:
     small = (
         stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
     )
-    if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.driver_labels:
+    if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.iterated_labels:
         return False
     if len(stage.ops) > _MOST_OPS or max(stage.sizes) >= 2**31:
         return False
-    if stage.drivers and stage.ops[stage.drivers[0]].labels != stage.driver_labels:
+    if stage.iterated and stage.ops[stage.iterated[0]].labels != stage.iterated_labels:
         return False
     return all(op.kind != "map" or code_of(op.attr, op.dtype) for op in stage.ops)
 
 
 def can_stage(stage: Stage, buffers: dict[int, Buffer]) -> bool:
-    """A scalar is sooner widened."""
-    into_columns = [label in stage.labels for label in stage.driver_labels] == [False, True]
+    """Whether a stage's float32 sum into columns can be staged. A scalar is sooner widened."""
+    into_columns = [label in stage.labels for label in stage.iterated_labels] == [False, True]
     return into_columns and len(stage.labels) > 1 and _widens(stage, buffers) and not buffers[stage.target].sparse
 
 
 def row_label(stage: Stage) -> int:
     """The label of the outermost loop."""
     outer = (tuple(label for label in op.labels if label in stage.ops[-1].labels) for op in stage.loads)
-    return (stage.driver_labels or stage.split or max(outer, key=len))[0]
+    return (stage.iterated_labels or stage.split or max(outer, key=len))[0]
 
 
 def write_kernel(
@@ -70,7 +70,7 @@ def write_kernel(
 
 
 def _ignores_rows(stage: Stage, buffers: dict[int, Buffer]) -> bool:
-    if len(stage.driver_labels) < 2 or buffers[stage.target].sparse or _batched_ops(stage):
+    if len(stage.iterated_labels) < 2 or buffers[stage.target].sparse or _batched_ops(stage):
         return False
     dense = (op.labels for op in stage.loads if not buffers[op.attr].sparse)
     return all(row_label(stage) not in labels for labels in (stage.labels, *dense))
@@ -78,11 +78,11 @@ def _ignores_rows(stage: Stage, buffers: dict[int, Buffer]) -> bool:
 
 def _batched_ops(stage: Stage) -> list[int]:
     """The costly functions that the stage evaluates once for each entry."""
-    visited = set(stage.driver_labels)
+    visited = set(stage.iterated_labels)
     once = (
         at for at, op in enumerate(stage.ops) if len(visited) > 1 and visited >= set(op.labels) and len(op.args) == 1
     )
-    return [at for at in once if is_series(op := stage.ops[at]) and stage.driver_labels[-1] in op.labels]
+    return [at for at in once if is_series(op := stage.ops[at]) and stage.iterated_labels[-1] in op.labels]
 
 
 def _sweeps(stages: Sequence[Stage]) -> list[list[int]]:
@@ -90,17 +90,17 @@ def _sweeps(stages: Sequence[Stage]) -> list[list[int]]:
     sweeps: list[list[int]] = []
     for number, stage in enumerate(stages):
         before = [stages[n] for n in sweeps[-1]] if sweeps else []
-        waits = any(op.attr == other.target for other in before for op in stage.loads if other.drivers)
-        if not before or waits or bool(stage.drivers) != bool(before[0].drivers):
+        waits = any(op.attr == other.target for other in before for op in stage.loads if other.iterated)
+        if not before or waits or bool(stage.iterated) != bool(before[0].iterated):
             sweeps.append([])
         sweeps[-1].append(number)
     return sweeps
 
 
 def _reads_columns(stage: Stage, buffers: dict[int, Buffer]) -> bool:
-    """Does it gather or scatter?"""
+    """Whether the stage gathers or scatters."""
     dense = (labels for buffer, labels in accesses(stage) if not buffers[buffer].sparse)
-    return any(label in stage.driver_labels[1:] for labels in dense for label in labels)
+    return any(label in stage.iterated_labels[1:] for labels in dense for label in labels)
 
 
 def _widens(stage: Stage, buffers: dict[int, Buffer]) -> bool:
@@ -108,9 +108,9 @@ def _widens(stage: Stage, buffers: dict[int, Buffer]) -> bool:
 
 
 def _sums_in_runs(stage: Stage, buffers: dict[int, Buffer]) -> bool:
-    """Does it add float32 terms along a row's entries, into a float64 total? A scalar is sooner widened."""
-    has_lanes = bool(stage.drivers) and bool(set(stage.labels) - set(stage.driver_labels))
-    return _widens(stage, buffers) and has_lanes and not set(stage.driver_labels[1:]) & set(stage.labels)
+    """Whether the stage adds float32 terms along a row's entries, into a float64 total. A scalar is sooner widened."""
+    has_lanes = bool(stage.iterated) and bool(set(stage.labels) - set(stage.iterated_labels))
+    return _widens(stage, buffers) and has_lanes and not set(stage.iterated_labels[1:]) & set(stage.labels)
 
 
 class _KernelWriter:
@@ -127,14 +127,14 @@ class _KernelWriter:
             height = self.arguments.block_height()
             self.block = loop(self.root, 0, self.rows, height.code)
             self.block_end = least(self.block + height, self.rows)
-        self.rank = max(len(stage.driver_labels) for stage in stages)
-        self.entries: Entries | None = None  # the open loop
+        self.rank = max(len(stage.iterated_labels) for stage in stages)
+        self.entries: EntryLoop | None = None  # the open loop
         self.after_rows: list[Callable[[], None]] = []
 
     def sweep(self, numbers: Sequence[int], needed_outside: Collection[int]) -> None:
         """One loop over the block's rows."""
         stages = [self.stages[number] for number in numbers]
-        self.piece = Piece(self.arguments, self.block.scope) if self.blocked and stages[0].drivers else None
+        self.piece = PieceLoop(self.arguments, self.block.scope) if self.blocked and stages[0].iterated else None
         self.index = loop(self.piece.scope if self.piece else self.block.scope, self.block, self.block_end)
         self.in_runs, self.is_first_loop = any(_sums_in_runs(stage, self.buffers) for stage in stages), True
         self.reads_columns = any(_reads_columns(stage, self.buffers) for stage in stages)
@@ -164,8 +164,8 @@ class _KernelWriter:
         for at in _batched_ops(stage):
             expressions.batched[at] = self._batch(expressions, at)
         positions, outer = self._enter(stage)
-        own = [label for label in stage.labels if label not in positions]
-        inner = expressions.bind(own, last, positions, outer, lanes=not target.sparse)
+        unbound = [label for label in stage.labels if label not in positions]
+        inner = expressions.bind(unbound, last, positions, outer, lanes=not target.sparse)
         reduced = tuple(label for label in stage.summed if label not in positions)
 
         def term(dtype: str = target.dtype) -> Value:
@@ -180,13 +180,15 @@ class _KernelWriter:
             return expressions.plus(total, last, stage.reducer, positions)
 
         if target.sparse:
-            values, entry = self._at_entry(Slot("emit", number, stage.target, tuple(own)))
-            values.store(self.arguments.offset(number, (-1, *own), positions | {-1: Position(entry)}), inner, term())
+            values, entry = self._at_entry(Slot("emit", number, stage.target, tuple(unbound)))
+            values.store(
+                self.arguments.offset(number, (-1, *unbound), positions | {-1: Position(entry)}), inner, term()
+            )
         else:
-            scatters = any(label in stage.driver_labels[1:] for label in stage.labels)
-            in_register = inner is outer and not scatters and (bool(stage.drivers) or row not in stage.labels)
-            finished = row in stage.labels and not self.piece and (in_register or not stage.drivers)  # in one turn
-            assigned = finished and (private or (not stage.drivers and set(stage.split) <= set(stage.labels)))
+            scatters = any(label in stage.iterated_labels[1:] for label in stage.labels)
+            in_register = inner is outer and not scatters and (bool(stage.iterated) or row not in stage.labels)
+            finished = row in stage.labels and not self.piece and (in_register or not stage.iterated)  # in one turn
+            assigned = finished and (private or (not stage.iterated and set(stage.split) <= set(stage.labels)))
             if private and finished and not outlives_row:
                 array = self.arguments.scratch_row(number, positions, row)
             elif private and self.blocked and row in stage.labels:
@@ -202,25 +204,28 @@ class _KernelWriter:
                 value = term() if assigned else plus(array.pointer.load(cell, inner, changes=True))
                 array.pointer.store(cell, inner, value)
         inner.close(outer)
-        if stage.drivers and self.entries:
+        if stage.iterated and self.entries:
             self.entries.unfinished.add(stage.target)
 
     def _is_staged(self, stage: Stage) -> bool:
         return stage.target in self.staged and not self.flat
 
     def _move_subtotals(self, numbers: Sequence[int]) -> None:
-        """The rows are sampled by a hash, which no period in the pattern can dodge."""
+        """Moves the subtotals of some rows' columns on to float64. The rows are sampled by a hash, which no period in
+        the pattern can dodge."""
         is_sampled = (self.index * _GOLDEN & 2**32 - 1) < 2**32 // _SAMPLED_ROWS
         scope = loop(self.index.scope, 0, is_sampled.to("int64")).scope
         row = Value(self.index.parts, self.index.dtype, scope)
-        entries = Entries(self.piece or Piece(self.arguments, scope), row, self.rank, in_runs=False, is_first=False)
+        entries = EntryLoop(
+            self.piece or PieceLoop(self.arguments, scope), row, self.rank, in_runs=False, is_first=False
+        )
         entries.index.scope.keep_plain()
         for number in numbers:
             stage, body = self.stages[number], entries.index.scope
-            positions = dict(zip(stage.driver_labels, map(Position, (row, *entries.columns)), strict=True))
-            own = [label for label in stage.labels if label not in positions]
+            positions = dict(zip(stage.iterated_labels, map(Position, (row, *entries.columns)), strict=True))
+            unbound = [label for label in stage.labels if label not in positions]
             inner = StageCode(self.arguments, number, scope, self._at_entry).bind(
-                own, len(stage.ops) - 1, positions, body
+                unbound, len(stage.ops) - 1, positions, body
             )
             (subtotals, axes, _), (totals, _, _) = (
                 self.arguments.write(number, positions, role) for role in ("staged", "add")
@@ -237,33 +242,33 @@ class _KernelWriter:
         self, stage: Stage, array: Pointer, cell: Position, body: Scope, plus: Callable[[Value], Value], assigned: bool
     ) -> None:
         """Reduces in registers, and writes to the array once the loop has ended."""
-        entries = self.entries if stage.drivers else None
-        home, dtype = self.index.scope if entries else self.root, array.dtype
-        total = running = Variable(home, constant(identity_of(stage.reducer, dtype), dtype, home), cell.lanes)
+        entries = self.entries if stage.iterated else None
+        enclosing, dtype = self.index.scope if entries else self.root, array.dtype
+        total = running = Variable(enclosing, constant(identity_of(stage.reducer, dtype), dtype, enclosing), cell.lanes)
         if entries and _sums_in_runs(stage, self.buffers):
-            run, running = entries.run, Variable(entries.run, constant(0, SINGLE, home), cell.lanes)
+            run, running = entries.run, Variable(entries.run, constant(0, SINGLE, enclosing), cell.lanes)
             entries.after_run.append(lambda: total.set(run, total.get(run) + running.get(run).to(dtype)))
         running.set(body, plus(running.get(body)))
 
         def finish() -> None:
-            value = total.get(home)
+            value = total.get(enclosing)
             if not assigned:
-                value = combined(stage.reducer, array.load(cell, home, changes=True), value)
-            array.store(cell, home, value)
+                value = combined(stage.reducer, array.load(cell, enclosing, changes=True), value)
+            array.store(cell, enclosing, value)
 
         (entries.after if entries else self.after_rows).append(finish)
 
-    def _enter(self, stage: Stage) -> tuple[Positions, Scope]:
+    def _enter(self, stage: Stage) -> tuple[LabelPositions, Scope]:
         """The positions that the stage is given, and the loop in which it runs."""
         positions = {row_label(stage): Position(self.index)}
-        if not stage.drivers:
+        if not stage.iterated:
             return positions, self.index.scope
         if self.entries is None:
-            piece = self.piece or Piece(self.arguments, self.index.scope)
-            self.entries = Entries(piece, self.index, self.rank, self.in_runs, self.is_first_loop)
+            piece = self.piece or PieceLoop(self.arguments, self.index.scope)
+            self.entries = EntryLoop(piece, self.index, self.rank, self.in_runs, self.is_first_loop)
             if self.reads_columns:  # a vector's gather is no quicker, and few rows are long enough to unroll
                 self.entries.index.scope.keep_plain()
-        columns = zip(stage.driver_labels[1:], map(Position, self.entries.columns), strict=False)
+        columns = zip(stage.iterated_labels[1:], map(Position, self.entries.columns), strict=False)
         return positions | dict(columns), self.entries.index.scope
 
     def _batch(self, expressions: StageCode, at: int) -> Callable[[], Value]:

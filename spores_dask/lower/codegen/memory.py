@@ -21,7 +21,7 @@ class Pointer(NamedTuple):
         return cls(word.converted("inttoptr", "pointer"), dtype)
 
     def load(self, at: Position | Value, scope: Scope | None = None, changes: bool = False) -> Value:
-        """In `scope` or further in. With `changes`, the same load may give something else each time."""
+        """Loads a value, in `scope` or further in. With `changes`, the same load may give something else each time."""
         at = Position(at) if isinstance(at, Value) else at
         masked = [at.mask.scope] if at.mask else []
         scope = innermost(self.address.scope, at.place.scope, scope or at.place.scope, *masked)
@@ -69,7 +69,7 @@ class Pointer(NamedTuple):
 
     def _parts(self, at: Position) -> Iterator[tuple[str, str, str, str]]:
         """Each part's type, the suffix of LLVM's functions for it, its address, and its mask if it has one."""
-        own = widths(at.lanes)
-        for n, (width, start) in enumerate(zip(own, itertools.accumulate([0, *own]), strict=False)):
+        part_widths = widths(at.lanes)
+        for n, (width, start) in enumerate(zip(part_widths, itertools.accumulate([0, *part_widths]), strict=False)):
             mask = f"{type_of('bool', width)} {at.mask.parts[n]}" if at.mask else ""
             yield type_of(self._stored, width), suffix_of(self._stored, width), self._element(at.place, start), mask

@@ -31,7 +31,7 @@ class Scope:
         return name
 
     def once(self, instruction: str) -> str:
-        """For an instruction that gives the same whenever it runs in this block."""
+        """Emits an instruction only once. It has to give the same whenever it runs in this block."""
         if instruction not in self.known:
             self.known[instruction] = self.fresh(instruction)
         return str(self.known[instruction])

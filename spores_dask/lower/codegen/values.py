@@ -17,7 +17,7 @@ _TYPES = {"bool": "i1", "float32": "float", "float64": "double", "pointer": "ptr
 
 
 def widths(lanes: int) -> list[int]:
-    """Of the parts. A scalar has one part, of width 0."""
+    """The widths of the parts. A scalar has one part, of width 0."""
     return [WIDEST] * (lanes // WIDEST) + [width for width in (8, 4, 2, 1) if lanes & width] or [0]
 
 
@@ -27,7 +27,7 @@ def type_of(dtype: str, width: int = 0) -> str:
 
 
 def suffix_of(dtype: str, width: int) -> str:
-    """Of the name of one of LLVM's own functions."""
+    """The suffix of the name of one of LLVM's own functions."""
     return f"v{width}" * bool(width) + (dtype.replace("loat", "") if "float" in dtype else type_of(dtype))
 
 
@@ -37,7 +37,7 @@ class Value:
 
     @property
     def code(self) -> str:
-        """Of a scalar."""
+        """The code of a scalar."""
         return self.parts[0]
 
     @property
@@ -217,7 +217,7 @@ def library(name: str, first: Value, *others: Value) -> Value:
     first.scope.declare(f"declare double @{name}({', '.join(['double'] * (1 + len(others)))}) nounwind memory(none)")
     arguments = (value.to("float64") for value in (first, *others))
     called = lanewise(
-        lambda _, *own: f"call double @{name}({', '.join(f'double {a}' for a in own)})", "float64", *arguments
+        lambda _, *operands: f"call double @{name}({', '.join(f'double {a}' for a in operands)})", "float64", *arguments
     )
     return called.to(first.dtype)
 

@@ -1,4 +1,4 @@
-"""From a value graph to the cheapest choice of options."""
+"""Finds the cheapest choice of options in a value graph."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,8 @@ class Extraction(NamedTuple):
         return price(self.choice)
 
     def solved(self, seconds: float) -> "Extraction":
-        """The same, or a cheaper choice that the integer program finds with these seconds of work."""
+        """The extraction with its own choice, or a cheaper one that the integer program finds with these seconds of
+        work."""
         return self._replace(choice=ilp.solve(self.table, self.roots, self.choice, seconds))
 
 
@@ -43,14 +44,14 @@ def extract(
 ) -> Extraction | None:
     """The greedy choice, improved. None if there is none whose options each cost less than `ceiling`."""
     patterns = options.patterns
-    sparse = [own.sparse is not False and patterns.is_sparse(r.node) for r, own in zip(outputs, wanted, strict=True)]
+    sparse = [out.sparse is not False and patterns.is_sparse(r.node) for r, out in zip(outputs, wanted, strict=True)]
     roots = [
         Goal("sparse" if is_sparse and not patterns.fills_up(ref.node) else "dense", ref.node)
         for ref, is_sparse in zip(outputs, sparse, strict=True)
     ]
     table = options.reachable(roots, math.inf if by_nonzeros else ceiling)
     if by_nonzeros:
-        table = {goal: [_priced_by_nonzeros(goal, o, options) for o in own] for goal, own in table.items()}
+        table = {goal: [_priced_by_nonzeros(goal, o, options) for o in offered] for goal, offered in table.items()}
     choice = greedy(table)
     if not all(root in choice for root in roots):
         return None

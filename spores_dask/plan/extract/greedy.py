@@ -15,7 +15,7 @@ def greedy(options: dict[Goal, list[Option]]) -> Choice:
     """An option for each goal that can be met. A goal is settled after all that it needs, so there are
     no cycles, and a value that it needs twice is counted once."""
     number = {goal: n for n, goal in enumerate(options)}
-    flat = [(number[goal], goal, option) for goal, own in options.items() for option in own]
+    flat = [(number[goal], goal, option) for goal, offered in options.items() for option in offered]
     needs = [{number[need] for need in option.needs} for _, _, option in flat]
     missing, users = list(map(len, needs)), defaultdict(list)
     for at, needed in enumerate(needs):
@@ -102,8 +102,8 @@ def _uses(used: Choice, roots: Sequence[Goal]) -> Counter[Goal]:
 
 
 def _change(choice: Choice, uses: Counter[Goal], old: Option, new: Option, budget: Budget) -> float:
-    """In the plan's price, if a switch makes no cycle. Only the goals that come or go are visited, so a switch takes
-    no longer in a long program."""
+    """The change in the plan's price, if a switch makes no cycle. Only the goals that come or go are visited, so a
+    switch takes no longer in a long program."""
     change, counts = new.price - old.price, dict[Goal, int]()
     for step, pending in ((1, list(new.needs)), (-1, list(old.needs))):
         for goal in pending:

@@ -58,7 +58,7 @@ def _prune(
 def _floors(options: dict[Goal, list[Option]]) -> dict[Goal, float]:
     """The least that each goal's dearest chain can cost. Goals are settled cheapest first, so the need that an option
     waits for last is its dearest."""
-    flat = [(goal, option) for goal, own in options.items() for option in own]
+    flat = [(goal, option) for goal, offered in options.items() for option in offered]
     missing, users = [len(option.needs) for _, option in flat], defaultdict(list)
     for at, (_, option) in enumerate(flat):
         for need in option.needs:
@@ -77,13 +77,14 @@ def _floors(options: dict[Goal, list[Option]]) -> dict[Goal, float]:
 
 
 class _Model:
-    """Columns: whether each goal is met, whether each option is taken, and each goal's place in the order."""
+    """The integer program. Its columns are whether each goal is met, whether each option is taken, and each goal's
+    place in the order."""
 
     def __init__(
         self, options: dict[Goal, list[Option]], roots: Sequence[Goal], incumbent: Choice, bound: float
     ) -> None:
         number = {goal: n for n, goal in enumerate(options)}
-        self.flat = [(goal, option) for goal, own in options.items() for option in own]
+        self.flat = [(goal, option) for goal, offered in options.items() for option in offered]
         self.first_option, first_place = len(number), len(number) + len(self.flat)
         self.rows: list[tuple[dict[int, float], float, float]] = []
         taken, using = defaultdict(list), defaultdict(list)
@@ -113,7 +114,7 @@ class _Model:
         self.binaries = first_place
 
     def solve(self, seconds: float) -> Choice | None:
-        """None if HiGHS refuses the model, or ends without a feasible choice."""
+        """The best choice that HiGHS finds, or None if HiGHS refuses the model, or ends without a feasible choice."""
         import highspy
 
         solver, columns = highspy.Highs(), np.arange(len(self.cost), dtype=np.int32)

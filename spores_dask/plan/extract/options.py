@@ -5,9 +5,9 @@ pattern's entries. An *option* meets a goal, given other goals. A fused operator
 inline goals, and needs no rule of its own. A *sampled* goal is a product of sparse matrices that is stored at a
 pattern's entries only.
 
-An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a
-*watched* value, where its operands' magnitudes show what was lost. So is a sum over a squared product whose sums
-were interchanged.
+An addition that comes of multiplying out can cancel. It is only ever one of the *terms* at the top of a *checked*
+value, which has a cancellation check, where its operands' magnitudes show what was lost. So is a sum over a squared
+product whose sums were interchanged.
 """
 
 import math
@@ -22,7 +22,7 @@ from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
 from ...runtime.matrices import is_matrix_product
 from ..search.values import Form, Origin
 from .patterns import Pattern, Patterns, labels_of, relabel
-from .recipes import Recipes
+from .recipes import ExactFormulas
 
 LANE = -1  # an axis of an inline value that the pattern does not have
 ANYWHERE = -3
@@ -35,19 +35,19 @@ _REWRITTEN = 1.1  # a rewrite has to pay for itself
 
 class Goal(NamedTuple):
     # dense, sparse, inline, sampled, terms; loop: the pass over a pattern, which its visits share;
-    # written: a value inside the recomputing of a watched sum, which only lowering asks for
+    # written: a value inside the recomputing of a checked sum, which only lowering asks for
     storage: str
     value: int
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
-    is_term: bool = False  # of a dense goal: only a watch reads it, so its sums may be interchanged
-    cut: int = ANYWHERE  # see `partitions`
+    is_term: bool = False  # of a dense goal: only a cancellation check reads it, so its sums may be interchanged
+    sharding: int = ANYWHERE  # see `partitions`
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, top, one_hot, lapack, visit, watched.
+    """Methods of stored goals: source, loop, blas, product, top, one_hot, lapack, visit, checked.
 
-    Of the others: driver, read, compute.
+    Of the others: iterated, read, compute.
     """
 
     method: str
@@ -79,10 +79,10 @@ class Options:
     ) -> None:
         self.inputs, self.rates, self.loop = inputs, rates, loop
         self.patterns = Patterns(forms, inputs)
-        self.all_forms = {value: _usable(own, forms) for value, own in forms.items()}
-        self.squaring = {value for value, own in forms.items() if any(Origin.SQUARING in f.origin for f in own)}
-        self.forms = {value: _accurate(own, value in self.squaring) for value, own in self.all_forms.items()}
-        self.recipes = Recipes(self.all_forms, inputs, rates.machine)
+        self.all_forms = {value: _usable(found, forms) for value, found in forms.items()}
+        self.squaring = {value for value, found in forms.items() if any(Origin.SQUARING in f.origin for f in found)}
+        self.forms = {value: _accurate(found, value in self.squaring) for value, found in self.all_forms.items()}
+        self.exact_formulas = ExactFormulas(self.all_forms, inputs, rates.machine)
         self._regrouped = _regrouped(self.all_forms, self.forms)
         self._constant = _constant(self.all_forms, loop.constant) if loop else set()
 
@@ -104,15 +104,15 @@ class Options:
                     "sampled": self._sampled,
                 }[goal.storage]
                 times = ITERATIONS if self.is_made_once(goal) else 1
-                own = (option for option in make(goal) if option.seconds <= ceiling * times)
+                affordable = (option for option in make(goal) if option.seconds <= ceiling * times)
                 found[goal] = [
-                    o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in own
+                    o._replace(bias=o.bias / times) if times > 1 and self._reads_constants(o) else o for o in affordable
                 ]
                 pending += [need for option in found[goal] for need in option.needs]
         return found
 
     def is_made_once(self, goal: Goal) -> bool:
-        """Will a loop keep it from one iteration to the next?"""
+        """Whether a loop will keep the value from one iteration to the next."""
         if goal.value not in self._constant or goal.storage != "dense":
             return False
         return math.prod(self.shape(goal.value)) <= max((leaf.stored for leaf in self.inputs), default=0)
@@ -141,16 +141,16 @@ class Options:
                 if node.op in ("sum", "copy") or (node.op == "fold" and node.operands[1:]):
                     yield from self._visits(node.operands[0], form, sparse=False)
         yield from self._visits(self._whole(goal.value), None, sparse=False)
-        if not goal.is_term and goal.value in self._regrouped and self.recipes.is_sum(goal.value):
-            recipe = self.recipes.of(goal.value)
-            needs = (Goal("terms", goal.value), *map(self.stored, recipe.leaves if recipe else ()))
-            yield Option("watched", needs, self.rates.watch(math.prod(self.shape(goal.value))))
+        if not goal.is_term and goal.value in self._regrouped and self.exact_formulas.is_sum(goal.value):
+            formula = self.exact_formulas.of(goal.value)
+            needs = (Goal("terms", goal.value), *map(self.stored, formula.leaves if formula else ()))
+            yield Option("checked", needs, self.rates.cancellation_check(math.prod(self.shape(goal.value))))
 
     def _streams(self, node: Node) -> bool:
-        """Does it work on a large value that is made piece by piece in the cache? A leaf that is far smaller than
-        the work is read many times, and so from the cache too."""
+        """Whether the node works on a large value that is made piece by piece in the cache. A leaf that is far smaller
+        than the work is read many times, and so from the cache too."""
         operands = (self.all_forms[ref.node][0].node for ref in node.operands)
-        least, cells = self.recipes.least_large, math.prod(node.sizes)
+        least, cells = self.exact_formulas.least_large, math.prod(node.sizes)
         return cells > _STREAMS * least and not any(
             n.op == "leaf" and n.is_large(max(least, cells / _REREAD)) for n in operands
         )
@@ -291,7 +291,7 @@ class Options:
     def _inline(self, goal: Goal) -> Iterator[Option]:
         value, pattern, labels = goal.value, goal.pattern, goal.labels
         if pattern == (Ref(value, labels),):
-            yield Option("driver", (Goal("sparse", value),))
+            yield Option("iterated", (Goal("sparse", value),))
             return
         shape, entries = self.shape(value), self.patterns.entries(pattern)
         lanes = math.prod(n for label, n in zip(labels, shape, strict=True) if label == LANE)
@@ -310,8 +310,8 @@ class Options:
                 yield Option("read", (goal._replace(storage="sampled"),), self.rates.look_up(entries, entries, True))
         for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot", "lapack")):
             node = form.node
-            own = [*labels, *[LANE] * len(node.summed)]
-            operands = [ref.relabel(own) for ref in node.operands]
+            axes = [*labels, *[LANE] * len(node.summed)]
+            operands = [ref.relabel(axes) for ref in node.operands]
             if node.attr == AT:
                 if pattern != (operands[0],):
                     continue
@@ -338,20 +338,21 @@ def _bias(form: Form) -> float:
     return 1.0 if form.written else _REWRITTEN
 
 
-def _accurate(own: list[Form], is_squaring: bool) -> list[Form]:
-    """Without the additions and interchanges that can cancel. A user may also have written a sum both ways."""
-    own = [form for form in own if not is_squaring or Origin.ACCURATE in form.origin or not form.node.operands]
-    summed = any(form.written and form.node.op == "sum" for form in own)
-    return [f for f in own if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
+def _accurate(forms: list[Form], is_squaring: bool) -> list[Form]:
+    """The forms without the additions and interchanges that can cancel. A user may also have written a sum both
+    ways."""
+    forms = [form for form in forms if not is_squaring or Origin.ACCURATE in form.origin or not form.node.operands]
+    summed = any(form.written and form.node.op == "sum" for form in forms)
+    return [f for f in forms if f.node.op != "add" or (Origin.ACCURATE in f.origin and not (summed and f.written))]
 
 
 def _regrouped(forms: dict[int, list[Form]], accurate: dict[int, list[Form]]) -> set[int]:
     """The values that have such an addition, or are made of one elementwise."""
     users = defaultdict(set)
-    for value, own in forms.items():
-        for ref in (ref for form in own if form.node.op in _TERM_OPERATORS for ref in form.node.operands):
+    for value, candidates in forms.items():
+        for ref in (ref for form in candidates if form.node.op in _TERM_OPERATORS for ref in form.node.operands):
             users[ref.node].add(value)
-    pending = [value for value, own in forms.items() if len(own) > len(accurate[value])]
+    pending = [value for value, candidates in forms.items() if len(candidates) > len(accurate[value])]
     found = set(pending)
     while pending:
         pending += (fresh := users[pending.pop()] - found)
@@ -359,11 +360,12 @@ def _regrouped(forms: dict[int, list[Form]], accurate: dict[int, list[Form]]) ->
     return found
 
 
-def _usable(own: list[Form], forms: dict[int, list[Form]]) -> list[Form]:
-    """A source needs no other form. A product with a reciprocal is a "div": x * (1 / y) rounds twice."""
-    if sources := [form for form in own if not form.node.operands]:
+def _usable(candidates: list[Form], forms: dict[int, list[Form]]) -> list[Form]:
+    """The forms that may be offered. A source needs no other form. A product with a reciprocal is a "div": x * (1 / y)
+    rounds twice."""
+    if sources := [form for form in candidates if not form.node.operands]:
         return sources[:1]
-    return [division for form in own for division in _divisions(form, forms) or [form]]
+    return [division for form in candidates for division in _divisions(form, forms) or [form]]
 
 
 def _divisions(form: Form, forms: dict[int, list[Form]]) -> list[Form]:

@@ -1,9 +1,9 @@
-"""Extraction for a cluster: the form of each value is chosen together with the way that it is cut.
+"""Extraction for a cluster: the form of each value is chosen together with its sharding.
 
 Each stored goal becomes several: in pieces along one of its axes, whole on one worker, or whole on all of them. An
-option becomes one for each label along which its work can be split, and a *move* turns one cut into another. Prices are
-then seconds of the whole cluster, with traffic and skew, and what exceeds a task's memory has no option at all. The
-integer program is the same.
+option becomes one for each label along which its work can be split, and a *move* turns one sharding into another.
+Prices are then seconds of the whole cluster, with traffic and skew, and what exceeds a task's memory has no option at
+all. The integer program is the same.
 """
 
 import math
@@ -19,11 +19,11 @@ from .greedy import greedy, improve, in_order, price
 from .options import ANYWHERE, Choice, Goal, Option, Options
 from .patterns import Pattern, labels_of
 
-ONE, ALL = -1, -2  # cuts, besides an axis
-_LEAST_LENGTH = 256  # of an axis that is worth cutting
+ONE, ALL = -1, -2  # shardings, besides an axis
+_LEAST_LENGTH = 256  # of an axis that is worth sharding
 _WORTH_CHOOSING = 0.15  # the share of a plan's time that has to be traffic
 _CLEARLY = 0.9
-Table = Mapping[Goal, Sequence[Option]]
+OptionTable = Mapping[Goal, Sequence[Option]]
 
 
 def for_partitions(best: Extraction, widest: Extraction, budget: Budget, seconds: float) -> Extraction | None:
@@ -43,7 +43,7 @@ def for_partitions(best: Extraction, widest: Extraction, budget: Budget, seconds
 
 
 class _Placed:
-    def __init__(self, options: Options, plain: Table, roots: Sequence[Goal]) -> None:
+    def __init__(self, options: Options, plain: OptionTable, roots: Sequence[Goal]) -> None:
         self.options, self.machine, self.plain, self.roots = options, options.rates.machine, plain, list(roots)
         self.table: dict[Goal, list[Option]] = {}
         self.origin: dict[tuple[Goal, Option], tuple[Option, int]] = {}  # the plain option, and its split label
@@ -59,51 +59,53 @@ class _Placed:
         return improve(choice, self.table, self.roots, budget) if all(r in choice for r in self.roots) else None
 
     def unplaced(self, choice: Choice, like: Extraction) -> Extraction | None:
-        """A value that is made in two cuts is made in the first, and moved."""
+        """A value that is made in two shardings is made in the first, and moved."""
         plain, splits = dict[Goal, Option](), dict[Goal, int]()
         for goal, option in choice.items():
-            if option.method != "move" and (own := goal._replace(cut=ANYWHERE)) not in plain:
-                plain[own], splits[own] = self.origin[goal, option]
+            if option.method != "move" and (anywhere := goal._replace(sharding=ANYWHERE)) not in plain:
+                plain[anywhere], splits[anywhere] = self.origin[goal, option]
         if (ordered := in_order(plain, like.roots)) is None:
             return None
         return like._replace(choice=ordered, splits={goal: label for goal, label in splits.items() if label >= 0})
 
     def _options(self, goal: Goal) -> Iterator[Option]:
-        plain = goal._replace(cut=ANYWHERE)
+        plain = goal._replace(sharding=ANYWHERE)
         if goal.storage in ("inline", "loop", "sampled"):
             for option in self.plain.get(plain, ()):
                 yield self._noted(goal, option, ONE, self._in_pass(goal, option), self._shared(option, goal.pattern))
             return
-        if goal.cut == ANYWHERE:
-            yield from (Option("move", (goal._replace(cut=cut),)) for cut in self._cuts(goal.value))
+        if goal.sharding == ANYWHERE:
+            yield from (Option("move", (goal._replace(sharding=sharding),)) for sharding in self._shardings(goal.value))
             return
-        if goal.cut < 0 and self._nbytes(goal) > self.machine.task_memory:
+        if goal.sharding < 0 and self._nbytes(goal) > self.machine.task_memory:
             return
         for option in self.plain.get(plain, ()):
             yield from self._native(goal, option)
-        for cut in self._cuts(goal.value) if goal.storage != "terms" else ():
-            if cut != goal.cut:
-                yield Option("move", (goal._replace(cut=cut),), self._move(goal, cut))
+        for sharding in self._shardings(goal.value) if goal.storage != "terms" else ():
+            if sharding != goal.sharding:
+                yield Option("move", (goal._replace(sharding=sharding),), self._move(goal, sharding))
 
     def _native(self, goal: Goal, option: Option) -> Iterator[Option]:
-        """The ways in which the option makes the value in this very cut."""
+        """The ways in which the option makes the value in this very sharding."""
         rank, node = len(self.options.shape(goal.value)), option.form.node if option.form else None
         if option.method == "source":
-            if node is None or node.op != "leaf" or goal.cut == self._cut_of_input(node.attr):
+            if node is None or node.op != "leaf" or goal.sharding == self._sharding_of_input(node.attr):
                 yield self._noted(goal, option, ONE, (), option.seconds)
-        elif node is None and option.method != "visit":  # a watch or a term, which is cut as its value is
-            needs = [need._replace(cut=goal.cut) if need.value == goal.value else need for need in option.needs]
-            yield self._noted(goal, option, goal.cut, needs, option.seconds / self._threads(goal.cut))
+        elif node is None and option.method != "visit":  # a check or a term, which is sharded as its value is
+            needs = [
+                need._replace(sharding=goal.sharding) if need.value == goal.value else need for need in option.needs
+            ]
+            yield self._noted(goal, option, goal.sharding, needs, option.seconds / self._threads(goal.sharding))
         elif option.method == "visit":
             row, *columns = labels_of(option.pattern)
-            if goal.cut == (row if row < rank else ONE):
+            if goal.sharding == (row if row < rank else ONE):
                 seconds = self._shared(option, option.pattern)  # which has the adding up of scattered copies
                 yield self._noted(goal, option, row, option.needs, seconds, 0, any(n < rank for n in columns))
-        elif node is not None and goal.cut != ALL:
+        elif node is not None and goal.sharding != ALL:
             long = [label for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
-            for label in [goal.cut] if goal.cut >= 0 else [ONE, *long]:
+            for label in [goal.sharding] if goal.sharding >= 0 else [ONE, *long]:
                 needs = [_read(need, ref, label) for need, ref in zip(option.needs, node.operands, strict=False)]
-                adding = self._move(goal._replace(cut=ALL), ONE) * (label >= rank)
+                adding = self._move(goal._replace(sharding=ALL), ONE) * (label >= rank)
                 seconds = option.seconds / self._threads(label)
                 yield self._noted(goal, option, label, (*needs, *option.needs[len(needs) :]), seconds, adding)
 
@@ -123,7 +125,8 @@ class _Placed:
         return placed
 
     def _in_pass(self, goal: Goal, option: Option) -> list[Goal]:
-        """A pass over a pattern is split along the pattern's label 0."""
+        """The goals that an option needs within a sharded pass. A pass over a pattern is split along the pattern's
+        label 0."""
         if goal.storage == "loop":
             return [_read(need, ref, 0) for need, ref in zip(option.needs, goal.pattern, strict=True)]
         if goal.storage == "sampled":
@@ -131,12 +134,12 @@ class _Placed:
         stored = ("dense", "sparse")
         return [_read(n, Ref(n.value, goal.labels), 0) if n.storage in stored else n for n in option.needs]
 
-    def _cuts(self, value: int) -> list[int]:
+    def _shardings(self, value: int) -> list[int]:
         return [ONE, *(axis for axis, n in enumerate(self.options.shape(value)) if n >= _LEAST_LENGTH)]
 
-    def _cut_of_input(self, slot: int) -> int:
+    def _sharding_of_input(self, slot: int) -> int:
         leaf = self.options.inputs[slot]
-        counts = [len(own) * (sum(own) >= _LEAST_LENGTH) for own in leaf.chunks]
+        counts = [len(sizes) * (sum(sizes) >= _LEAST_LENGTH) for sizes in leaf.chunks]
         if leaf.sparse and counts and counts[0] > 1:
             return 0
         return int(np.argmax(counts)) if max(counts, default=0) > 1 else ONE
@@ -160,10 +163,10 @@ class _Placed:
     def _move(self, goal: Goal, source: int) -> float:
         """Workers send and receive side by side, unless one of them has the whole."""
         machine = self.machine
-        sharing = machine.workers if goal.cut >= 0 and source >= 0 else 1
+        sharing = machine.workers if goal.sharding >= 0 and source >= 0 else 1
         return self._nbytes(goal) * (1 - 1 / machine.workers) * machine.byte / sharing + machine.hop * (source >= 0)
 
 
 def _read(need: Goal, ref: Ref, label: int) -> Goal:
-    """By work that is split along the label."""
-    return need._replace(cut=ONE if label < 0 else ref.labels.index(label) if label in ref.labels else ALL)
+    """The goal that is read by work that is split along the label."""
+    return need._replace(sharding=ONE if label < 0 else ref.labels.index(label) if label in ref.labels else ALL)

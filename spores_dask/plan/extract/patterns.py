@@ -1,4 +1,4 @@
-"""For each value, the sparse patterns outside which it is zero."""
+"""The sparse patterns outside which each value is zero."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ class Patterns:
         self.with_exact_zeros = self._spread_exact_zeros()
 
     def of(self, ref: Ref) -> list[Pattern]:
-        """With the fewest entries first."""
+        """A value's patterns, with the fewest entries first."""
         return [relabel(pattern, ref.labels) for pattern in self._patterns[ref.node]]
 
     def is_sparse(self, value: int) -> bool:
@@ -54,7 +54,8 @@ class Patterns:
         return self._cells(self._patterns[value][0], self._shape(value))
 
     def fills_up(self, value: int) -> bool:
-        """Is it a sum that is expected to reach all its cells? Those are quicker to add up densely than to sort."""
+        """Whether the value is a sum that is expected to reach all its cells. Those are quicker to add up densely than
+        to sort."""
         summed = any(form.node.op == "sum" for form in self.forms[value])
         return summed and value in self.stored and self.stored_in(value) >= math.prod(self._shape(value))
 
@@ -66,7 +67,7 @@ class Patterns:
         return stored[0] * stored[1] / shared * (1 if diagonal else SKEW)
 
     def is_product(self, node: Node) -> bool:
-        """Does it multiply two sparse values that each have a label of their own?"""
+        """Whether the node multiplies two sparse values that each have a label of their own."""
         if node.op != "mul" or not all(map(self._is_sparse_throughout, node.operands)):
             return False
         a, b = (set(ref.labels) for ref in node.operands)
@@ -88,7 +89,9 @@ class Patterns:
                 for ref in form.node.operands:
                     users[ref.node].add(value)
         pending = [
-            value for value in values if any(not form.node.operands or form.node.own for form in self.forms[value])
+            value
+            for value in values
+            if any(not form.node.operands or form.node.new_labels for form in self.forms[value])
         ]
         for _ in range(_ROUNDS):
             changed = [value for value in sorted(pending) if self._update(value)]

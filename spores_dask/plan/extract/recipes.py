@@ -1,4 +1,5 @@
-"""How to compute single cells of a multiplied-out sum as they were written, should they lose their digits."""
+"""Exact formulas, which compute single cells of a multiplied-out sum as they were written, should they lose their
+digits."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,13 @@ _SMALL_CELLS = 2**22  # a sparse input of this size can be brought together, and
 _BLAS_GAIN = 20  # how much cheaper a product is inside a sum
 
 
-class Recipe(NamedTuple):
+class ExactFormula(NamedTuple):
     forms: dict[int, Form]  # of the sum, and of the large values under it
     leaves: tuple[int, ...]  # the values that it reads
     cell_work: float  # operations for one cell
 
 
-class Recipes:
+class ExactFormulas:
     def __init__(self, forms: dict[int, list[Form]], inputs: Sequence[Input], machine: Machine) -> None:
         self.inputs, self.machine, self.least_large = inputs, machine, least_large(inputs)
         self.basis = _basis(forms)
@@ -44,8 +45,8 @@ class Recipes:
                 pending += [below.relabel(ref.labels) for below in form.node.operands]
         return False
 
-    def of(self, value: int) -> Recipe | None:
-        """None if a cell would need a long inner sum, or all of an input in one place."""
+    def of(self, value: int) -> ExactFormula | None:
+        """A sum's exact formula, or None if a cell would need a long inner sum, or all of an input in one place."""
         top = self.basis[value].node
         sizes, rank = [*top.shape, *top.summed], len(top.shape)
         outer, forms, leaves, work = len(sizes), {value: self.basis[value]}, dict[int, None](), 0.0
@@ -60,7 +61,7 @@ class Recipes:
             else:
                 return None
         fits = math.prod(sizes[outer:]) <= _LONGEST_INNER_SUM
-        return Recipe(forms, tuple(leaves), work) if fits else None
+        return ExactFormula(forms, tuple(leaves), work) if fits else None
 
     def _walk(self, start: Ref, sizes: list[int]) -> Iterator[tuple[Ref, float]]:
         """Each use of a value, and the share of an operation that a cell of it costs. Adds inner sums to `sizes`."""
@@ -79,7 +80,7 @@ class Recipes:
 
     def _is_computed(self, value: int) -> bool:
         form = self.basis.get(value)
-        if form is None or form.node.own or form.node.op == "lapack":
+        if form is None or form.node.new_labels or form.node.op == "lapack":
             return False
         return bool(form.node.operands) and form.node.is_large(self.least_large)
 
@@ -93,19 +94,21 @@ class Recipes:
             return True
         leaf, memory = self.inputs[node.attr], self.machine.task_memory * self.machine.threads
         # An input that streams through memory would have to stay there until the sum over its rows is known.
-        streams = leaf.home == "lazy" and ref.labels[0] >= rank and 24 * leaf.stored > memory / 2
+        streams = leaf.placement == "lazy" and ref.labels[0] >= rank and 24 * leaf.stored > memory / 2
         return not streams and not (leaf.sparse and max(ref.labels) >= outer and node.size > _SMALL_CELLS)
 
 
 def _basis(forms: dict[int, list[Form]]) -> dict[int, Form]:
-    """The search may have found that two nodes of the basis are equal, as a and (a - b) + b are. A value's form
-    must not lead back to it, so they are chosen from the inputs up."""
-    pending = {value: found for value, own in forms.items() if (found := [f for f in own if Origin.BASIS in f.origin])}
+    """A form for each value of the basis, without a cycle. The search may have found that two nodes of the basis are
+    equal, as a and (a - b) + b are. A value's form must not lead back to it, so they are chosen from the inputs up."""
+    pending = {
+        value: found for value, known in forms.items() if (found := [f for f in known if Origin.BASIS in f.origin])
+    }
     basis: dict[int, Form] = {}
     while True:
         count = len(basis)
-        for value, own in list(pending.items()):
-            if ready := [form for form in own if not any(ref.node in pending for ref in form.node.operands)]:
+        for value, candidates in list(pending.items()):
+            if ready := [form for form in candidates if not any(ref.node in pending for ref in form.node.operands)]:
                 basis[value] = max(ready, key=lambda form: form.node.op == "sum")
                 del pending[value]
         if len(basis) == count:

@@ -2,8 +2,8 @@
 
 
 class Budget:
-    """Work is counted in the seconds that it takes an idle core, and never read off a clock. So a busy
-    machine takes longer, and makes the same plan."""
+    """A limit on the search. Work is counted in the seconds that it takes an idle core, and never read off a clock. So
+    a busy machine takes longer, and makes the same plan."""
 
     def __init__(self, seconds: float) -> None:
         self.left = seconds

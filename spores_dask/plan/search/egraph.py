@@ -49,7 +49,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def saturate(*arguments: Any) -> tuple[list[Tables], float]:
-    """As `_saturate`. egglog's threads do not survive a fork, so a forked child asks a new process."""
+    """Saturates an e-graph with `_saturate`. egglog's threads do not survive a fork, so a forked child asks a new
+    process."""
     if not _has_lost_threads:
         return _saturate(*arguments)
     done = subprocess.run([sys.executable, "-P", __file__], input=pickle.dumps(arguments), capture_output=True)

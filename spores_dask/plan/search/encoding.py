@@ -1,4 +1,4 @@
-"""From linear algebra to relational terms for egglog, and from its e-graph back to values."""
+"""Translates linear algebra into relational terms for egglog, and its e-graph back into values."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +22,8 @@ def _rational(value: Fraction | int) -> str:
 
 
 class Encoded(NamedTuple):
-    """A region. Its text numbers the values as they occur, so it is the same for each repetition of an expression."""
+    """A region as text for egglog. Its text numbers the values as they occur, so it is the same for each repetition of
+    an expression."""
 
     text: str  # commands that put it into an e-graph
     values: tuple[int, ...]  # by that number
@@ -84,9 +85,9 @@ class Encoding:
         self._width = max(self._width, len(node.shape) + len(bound))
         before, parts = taken.copy(), []
         for ref in node.operands:
-            own = before.copy() if node.op == "add" else taken
-            parts.append(self._term(ref.node, ref.relabel([*indices, *bound]).labels, own, maps))
-            taken |= own
+            in_use = before.copy() if node.op == "add" else taken
+            parts.append(self._term(ref.node, ref.relabel([*indices, *bound]).labels, in_use, maps))
+            taken |= in_use
         term = parts[0]
         if node.op in ("add", "mul"):
             term = f"({'Union' if node.op == 'add' else 'Join'} {parts[0]} {parts[1]})"

@@ -9,7 +9,7 @@ from ...ir.zeros import SPARSE_BELOW, densities
 from .budget import Budget
 from .encoding import Encoding
 from .regions import Regions, cut, squared_products
-from .rules.backgrounds import split_backgrounds
+from .rules.backgrounds import split_fill_values
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE
 from .saturation import saturate
@@ -55,16 +55,16 @@ class Search:
         known = len(self.graph.nodes)
         program, values = self._prepare(basis, values)
         found = len(self.graph.nodes) > known  # reordering may have made a sum that visits the entries only
-        innermost, outermost = (split_backgrounds(program, self.inputs, own) for own in (False, True))
+        innermost, outermost = (split_fill_values(program, self.inputs, outer) for outer in (False, True))
         for rewritten in (innermost, outermost)[: 1 + (innermost.program != outermost.program)]:
             regions, squaring = self._sums_of_sums(rewritten.program)
             if regions.roots:
-                own, found = self._offer(rewritten, values), True
+                offered, found = self._offer(rewritten, values), True
                 for at in squaring:
-                    self.graph.mark(rewritten.program.nodes[at].on(own), Origin.SQUARING)
-                self._seed(rewritten.program, own, regions, expanding=True)
+                    self.graph.mark(rewritten.program.nodes[at].on(offered), Origin.SQUARING)
+                self._seed(rewritten.program, offered, regions, expanding=True)
                 if rewritten is innermost:
-                    self._saturate(rewritten.program, own, regions, "reorder-and-expand", budget)
+                    self._saturate(rewritten.program, offered, regions, "reorder-and-expand", budget)
         if found:
             self.graph.flatten_sums()
         return found
@@ -100,7 +100,8 @@ class Search:
         return regions._replace(roots=roots), squaring
 
     def _seed(self, program: Program, values: dict[int, Ref], regions: Regions, expanding: bool) -> None:
-        """Seeds are quick, and hold most of the gain. So they are made whatever the budget."""
+        """Adds the seeds of each region. Seeds are quick, and hold most of the gain. So they are made whatever the
+        budget."""
         seeder, nodes = Seeder(program, self.inputs, self.graph, values), program.nodes
         inside = (
             at for root in regions.roots for at in regions.interior(nodes, root) if at == root or nodes[at].op == "sum"

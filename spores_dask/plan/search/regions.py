@@ -27,7 +27,7 @@ class Regions(NamedTuple):
 
 
 def cut(program: Program, large: set[int], opaque: Collection[int] = ()) -> Regions:
-    """No region looks into the nodes in `opaque`."""
+    """Cuts a program into regions. No region looks into the nodes in `opaque`."""
     nodes = program.nodes
     needed = program.needed
     limit = LONE_LEAVES if len(needed) <= LONE_OPERATORS else PROGRAM_LEAVES

@@ -33,7 +33,8 @@ class Seeder:
         self.densities = densities(program, inputs)
 
     def seed(self, at: int, atoms: set[int], expanding: bool) -> None:
-        """Without `expanding`, sums are atoms, so that only the order of products changes."""
+        """Adds the forms of a value's polynomial to the graph. Without `expanding`, sums are atoms, so that only the
+        order of products changes."""
 
         def atom(below: int) -> Polynomial | None:
             node = self.nodes[below]

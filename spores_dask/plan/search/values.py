@@ -87,8 +87,8 @@ class ValueGraph(Builder):
                 continue  # a roundabout way to a value that has fewer axes
             axes = [*map(value.labels.index, range(rank)), *range(rank, rank + len(node.summed))]
             operands = tuple([ref.relabel(axes) for ref in node.operands])
-            turned = node._replace(operands=operands, shape=self.shape(value.node))
-            forms[value.node].append(Form(turned, self._origins.get(node, Origin(0))))
+            transposed = node._replace(operands=operands, shape=self.shape(value.node))
+            forms[value.node].append(Form(transposed, self._origins.get(node, Origin(0))))
         return forms
 
     def flatten_sums(self) -> None:
@@ -119,12 +119,18 @@ class ValueGraph(Builder):
         return self.find(value)
 
     def normalize(
-        self, op: str, operands: Sequence[Ref], summed: Collection[int], attr: Any, dtype: str, own: Mapping[int, int]
+        self,
+        op: str,
+        operands: Sequence[Ref],
+        summed: Collection[int],
+        attr: Any,
+        dtype: str,
+        new_labels: Mapping[int, int],
     ) -> tuple[Node, list[int]]:
         operands = [self.find(ref) for ref in operands]
-        normal = super().normalize(op, operands, summed, attr, dtype, own)
+        normal = super().normalize(op, operands, summed, attr, dtype, new_labels)
         if op in COMMUTATIVE and operands[0].node == operands[1].node:
-            swapped = super().normalize(op, operands[::-1], summed, attr, dtype, own)
+            swapped = super().normalize(op, operands[::-1], summed, attr, dtype, new_labels)
             return min(normal, swapped, key=lambda pair: pair[0].operands)
         return normal
 
@@ -139,5 +145,5 @@ class ValueGraph(Builder):
 
     def mark(self, node: Node, origin: Origin) -> None:
         if node.operands:
-            node = self.normalize(node.op, node.operands, node.over, node.attr, node.dtype, node.own)[0]
+            node = self.normalize(node.op, node.operands, node.over, node.attr, node.dtype, node.new_labels)[0]
         self._origins[node] = self._origins.get(node, Origin(0)) | origin

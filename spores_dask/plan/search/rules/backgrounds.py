@@ -11,8 +11,9 @@ from .rewrites import absent_cells
 _SUBTRACT = Call("subtract", (FLOAT, FLOAT))
 
 
-def split_backgrounds(old: Program, inputs: Sequence[Input], outermost: bool) -> Rewritten:
-    """With `outermost`, whole elementwise expressions are split, so that each takes one term for its entries.
+def split_fill_values(old: Program, inputs: Sequence[Input], outermost: bool) -> Rewritten:
+    """Splits values into their fill value and the difference at their entries. With `outermost`, whole elementwise
+    expressions are split, so that each takes one term for its entries.
 
     Otherwise only what cannot be multiplied out as it is: a map, and the shift of a full line, which may be
     far larger than what it leaves.
@@ -24,14 +25,14 @@ def split_backgrounds(old: Program, inputs: Sequence[Input], outermost: bool) ->
         node = old.nodes[at]
         split[at] = program.like(node, node.on(split if node.is_algebraic else whole).operands)
         whole[at] = split[at] if node.summed else program.like(node, node.on(whole).operands)
-        value, labels = (background := program.background(whole[at])).value, background.labels
-        if not program.has_background(whole[at]) or not labels:
+        value, labels = (fill_value := program.fill_value(whole[at])).value, fill_value.labels
+        if not program.has_fill_value(whole[at]) or not labels:
             continue
         if node.attr == RECIPROCAL:
-            has_pole = program.background(node.operands[0].on(whole)).value == program.zero
+            has_pole = program.fill_value(node.operands[0].on(whole)).value == program.zero
         else:
             has_pole = (
-                node.attr.background == "pole" if node.op == "map" else any(r.node in poles for r in node.operands)
+                node.attr.fill_kind == "pole" if node.op == "map" else any(r.node in poles for r in node.operands)
             )
         may_be_untaken = has_full_lines and set() < set(value.labels) < labels
         if has_pole:  # the correction would be inf - inf
@@ -41,8 +42,8 @@ def split_backgrounds(old: Program, inputs: Sequence[Input], outermost: bool) ->
             or (may_be_untaken and node.op == "add")
             or (outermost and len(labels) == len(node.shape))
         ):
-            pattern = program.pattern(background)
-            if may_be_untaken:  # a line in which no cell takes the background gets none
+            pattern = program.pattern(fill_value)
+            if may_be_untaken:  # a line in which no cell takes the fill value gets none
                 value = program.map(mask(), (absent_cells(program, pattern, labels - set(value.labels)), value))
             split[at] = program.add(value, program.map(mask(), (pattern, program.map(_SUBTRACT, (whole[at], value)))))
             cancelling.add(split[at].node)

@@ -23,7 +23,8 @@ def _lacks(relation: str, index: str) -> str:
 
 
 def _narrow(a: str, b: str) -> str:
-    """Joins of many indices are never part of a good plan, and there are very many of them."""
+    """A condition that limits the indices of a join. Joins of many indices are never part of a good plan, and there are
+    very many of them."""
     return f"(<= (set-length (set-union (free {a}) (free {b}))) (width))"
 
 

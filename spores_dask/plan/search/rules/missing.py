@@ -1,6 +1,6 @@
 """Skips NaN in a large product of small arrays by skipping it in those, which leaves algebra to multiply out.
 
-The NaN of inf - inf is not foreseen. It stays in the result, where the watch finds it.
+The NaN of inf - inf is not foreseen. It stays in the result, where the cancellation check finds it.
 """
 
 from functools import reduce
@@ -45,7 +45,7 @@ def _cleaned(program: "Rewriter", ref: Ref, depth: int) -> tuple[Ref, set[Ref]] 
     if not parts or len(parts) < len(below):
         return None
     found = set()
-    for own in set().union(*(part[1] for part in parts)):
-        over = {label: size for label, size in node.over.items() if label in own.labels}
-        found.add(program.fold("maximum", (own,), over, "bool").relabel(ref.labels))
+    for operand in set().union(*(part[1] for part in parts)):
+        over = {label: size for label, size in node.over.items() if label in operand.labels}
+        found.add(program.fold("maximum", (operand,), over, "bool").relabel(ref.labels))
     return program.like(node, [part[0] for part in parts]).relabel(ref.labels), found

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ....ir import zeros
 from ....ir.inputs import Input, least_large
 from ....ir.nodes import EITHER, Builder, Node, Program, Ref
-from ....ir.zeros import Background
+from ....ir.zeros import FillValue
 from .missing import without_nan
 
 
@@ -22,9 +22,9 @@ Rewrite = Callable[["Rewriter", Node], Ref | None]
 
 
 class Rewriter(Builder):
-    """A builder that knows the density and the background of what it has built.
+    """A builder that knows the density and the fill value of what it has built.
 
-    Only large values that are all but empty are sources of backgrounds, unless `every_source` is given.
+    Only large values that are all but empty are sources of fill values, unless `every_source` is given.
     """
 
     def __init__(self, old: Program, inputs: Sequence[Input], every_source: bool = False) -> None:
@@ -35,7 +35,7 @@ class Rewriter(Builder):
         self.at = -1  # the node of `old` that is being rewritten
         self._sparse: list[bool] = []
         self._varies: list[bool] = []  # does it depend on an array?
-        self._backgrounds: dict[int, Background] = {}
+        self._fill_values: dict[int, FillValue] = {}
         self.zero = self.const(0)
 
     def run(self, *rewrites: Rewrite) -> Rewritten:
@@ -44,7 +44,7 @@ class Rewriter(Builder):
             node = self.old.nodes[self.at].on(values)
             found = (rewrite(self, node) for rewrite in rewrites)
             values[self.at] = next(filter(None, found), None) or self.like(node, node.operands)
-            self.background(values[self.at])  # in order, so that a long chain does not recurse
+            self.fill_value(values[self.at])  # in order, so that a long chain does not recurse
         return self.finish(values)
 
     def finish(self, values: dict[int, Ref]) -> Rewritten:
@@ -53,7 +53,7 @@ class Rewriter(Builder):
     def intern(self, node: Node) -> Ref:
         ref = super().intern(node)
         if ref.node == len(self.densities):
-            below = [own.node for own in node.operands]
+            below = [ref.node for ref in node.operands]
             self.densities.append(zeros.density(node, [self.densities[n] for n in below], self.inputs))
             self._sparse.append(zeros.has_absent_cells(node, [self._sparse[n] for n in below], self.inputs))
             self._varies.append(bool(node.sizes) or node.op == "leaf" or any(self._varies[n] for n in below))
@@ -63,44 +63,46 @@ class Rewriter(Builder):
         """The node that `ref` names, in the labels of `ref`, if it has this elementwise operator."""
         node = self.nodes[ref.node]
         return (
-            node._replace(operands=tuple(own.relabel(ref.labels) for own in node.operands)) if node.op == op else None
+            node._replace(operands=tuple(inner.relabel(ref.labels) for inner in node.operands))
+            if node.op == op
+            else None
         )
 
-    def background(self, ref: Ref) -> Background:
-        if ref.node not in self._backgrounds:
-            self._backgrounds[ref.node] = self._background(ref.node)
-        return self._backgrounds[ref.node].relabel(ref.labels)
+    def fill_value(self, ref: Ref) -> FillValue:
+        if ref.node not in self._fill_values:
+            self._fill_values[ref.node] = self._fill_value(ref.node)
+        return self._fill_values[ref.node].relabel(ref.labels)
 
     def is_sparse(self, ref: Ref) -> bool:
         return self._sparse[ref.node]
 
-    def has_background(self, ref: Ref) -> bool:
-        value, sources = self.background(ref)
+    def has_fill_value(self, ref: Ref) -> bool:
+        value, sources = self.fill_value(ref)
         return bool(sources) and value != self.zero
 
-    def pattern(self, background: Background) -> Ref:
-        """It is not zero in the cells that do not take the background."""
-        return reduce(lambda a, b: self.map(EITHER, (a, b), "bool"), sorted(background.sources))
+    def pattern(self, fill_value: FillValue) -> Ref:
+        """A value that is not zero in the cells that do not take the fill value."""
+        return reduce(lambda a, b: self.map(EITHER, (a, b), "bool"), sorted(fill_value.sources))
 
-    def _background(self, at: int) -> Background:
+    def _fill_value(self, at: int) -> FillValue:
         node = self.nodes[at]
         whole = Ref(at, tuple(range(len(node.shape))))
         if not (self.every_source or node.is_large(self.least_large)):
-            return Background(whole)
+            return FillValue(whole)
         if self._sparse[at] if self.every_source else self.densities[at] < zeros.SPARSE_BELOW:
-            return Background(self.zero, frozenset([whole]))
-        parts = [self.background(ref) for ref in node.operands] if node.operator.elementwise else []
+            return FillValue(self.zero, frozenset([whole]))
+        parts = [self.fill_value(ref) for ref in node.operands] if node.operator.elementwise else []
         if not any(part.sources for part in parts):
-            return Background(whole)
+            return FillValue(whole)
         first = self.nodes[node.operands[0].node]
         # The lifter's verdict takes every sparse operand for zero, also a small one, which is no source here.
         is_constant = parts[0].sources and not self._varies[parts[0].value.node]
-        known = first.attr.background if first.op == "map" and is_constant else ""
+        known = first.attr.fill_kind if first.op == "map" and is_constant else ""
         truth = False if parts[0].value == self.zero else known != "zero" if known else None
-        return zeros.background(node, parts, self.zero, self._symbolic, truth)
+        return zeros.fill_value(node, parts, self.zero, self._symbolic, truth)
 
     def _symbolic(self, node: Node, values: list[Ref]) -> Ref:
         if node.op == "add" and self.zero in values:
             return values[1 - values.index(self.zero)]
-        own = node._replace(operands=tuple(values))
-        return without_nan(self, own) or self.like(node, values)
+        symbolic = node._replace(operands=tuple(values))
+        return without_nan(self, symbolic) or self.like(node, values)

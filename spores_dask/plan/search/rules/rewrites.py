@@ -1,4 +1,4 @@
-"""The rewrites that need more than egglog's patterns see: a node's background, or a value across regions.
+"""The rewrites that need more than egglog's patterns see: a node's fill value, or a value across regions.
 
 To add one, write a function and list it in a table below. The tests check each row numerically.
 """
@@ -25,9 +25,9 @@ def _mask_vanishing(program: Rewriter, node: Node) -> Ref | None:
     if program.at not in program.old.vanishing:
         return None
     value = program.like(node, node.operands)
-    if not program.background(value).sources or program.is_sparse(value):
+    if not program.fill_value(value).sources or program.is_sparse(value):
         return None
-    return program.map(mask(node.dtype), (program.pattern(program.background(value)), value), node.dtype)
+    return program.map(mask(node.dtype), (program.pattern(program.fill_value(value)), value), node.dtype)
 
 
 def _drop_absolute(program: Rewriter, node: Node) -> Ref | None:
@@ -46,7 +46,7 @@ def _split_reciprocal(program: Rewriter, node: Node) -> Ref | None:
     if any(len(factor.labels) == len(product.shape) for factor in product.operands):
         return None
     inverses = (node._replace(operands=(factor,)) for factor in product.operands)
-    a, b = (_split_reciprocal(program, own) or program.like(own, own.operands) for own in inverses)
+    a, b = (_split_reciprocal(program, inverse) or program.like(inverse, inverse.operands) for inverse in inverses)
     return program.mul(a, b)
 
 
@@ -55,21 +55,21 @@ def _count_absent_cells(program: Rewriter, node: Node) -> Ref | None:
     if node.op not in ("sum", "fold") or len(node.operands) > 1:
         return None
     body, over, dtype = node.operands[0], node.over, node.dtype
-    background = program.background(body)
-    along = (background.labels & over.keys()) - set(background.value.labels)
-    if not along or len(background.labels - along) > 1 or (node.op == "sum" and background.value == program.zero):
+    fill_value = program.fill_value(body)
+    along = (fill_value.labels & over.keys()) - set(fill_value.value.labels)
+    if not along or len(fill_value.labels - along) > 1 or (node.op == "sum" and fill_value.value == program.zero):
         return None
-    pattern = program.pattern(background)
+    pattern = program.pattern(fill_value)
     absent, rest = absent_cells(program, pattern, along), {n: size for n, size in over.items() if n not in along}
     if node.op == "sum":
         at_entries = program.map(mask(dtype), (pattern, body), dtype)
-        elsewhere = program.map(mask(dtype), (absent, program.mul(absent, background.value, dtype)), dtype)
+        elsewhere = program.map(mask(dtype), (absent, program.mul(absent, fill_value.value, dtype)), dtype)
         return program.add(program.sum(at_entries, over, dtype), program.sum(elsewhere, rest, dtype), dtype)
-    value = background.value
+    value = fill_value.value
     if node.attr == "multiply":
         value = program.map(Call("power", (dtype, dtype)), (value, absent), dtype)
     parts = program.fold(node.attr, (body, pattern), over, dtype), program.fold(node.attr, (value, absent), rest, dtype)
-    if node.attr == "multiply" and dtype == FLOAT and background.value == program.zero:
+    if node.attr == "multiply" and dtype == FLOAT and fill_value.value == program.zero:
         # The entries may overflow, where in NumPy's order a zero comes first.
         overflows = program.map(Call("isinf", (dtype,)), parts[:1], "bool")
         is_zero = program.map(Call("greater", (dtype, dtype)), (overflows, parts[1]), "bool")
@@ -91,7 +91,8 @@ def _sum_terms_apart(program: Rewriter, node: Node) -> Ref | None:
 
 
 def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
-    """A count is exact in floats too, where the equalities can work on it."""
+    """Rewrites a large count as a sum of floats. A count is exact in floats too, where the equalities can work on
+    it."""
     if node.op != "sum" or node.dtype != _COUNT or math.prod(node.summed) > 2**53:
         return None
     body = program.nodes[node.operands[0].node]
@@ -101,25 +102,26 @@ def _count_in_floats(program: Rewriter, node: Node) -> Ref | None:
 
 
 def _rank_entries(program: Rewriter, node: Node) -> Ref | None:
-    """The best of f(X) are among its entries and the best few of its background. An extreme is a ranking too."""
+    """Ranks a function of a sparse array by its entries. The best of f(X) are among its entries and the best few of its
+    fill value. An extreme is a ranking too."""
     if (node.op != "top" and (node.op != "fold" or node.attr not in _EXTREMES)) or len(node.operands) > 1:
         return None
     body, (label, *others) = node.operands[0], node.over
-    background = program.background(body)
+    fill_value = program.fill_value(body)
     if (
         others
-        or background.labels != {*body.labels, label}
-        or (label in background.value.labels and background.value.labels[1:])
+        or fill_value.labels != {*body.labels, label}
+        or (label in fill_value.value.labels and fill_value.value.labels[1:])
     ):
         return None
     if node.op == "fold" and node.dtype == "uint64":
         return None
-    pattern, dtype = program.pattern(background), FLOAT if "float" in node.dtype else "int64"
-    if background.value != program.zero:
+    pattern, dtype = program.pattern(fill_value), FLOAT if "float" in node.dtype else "int64"
+    if fill_value.value != program.zero:
         body = program.map(mask(dtype), (pattern, body), dtype)
-    operands = body, pattern, background.value
+    operands = body, pattern, fill_value.value
     if node.op == "top":
-        return program.make("top", operands, node.over, node.attr, dtype, node.own)
+        return program.make("top", operands, node.over, node.attr, dtype, node.new_labels)
     values = program.ranked(_EXTREMES[node.attr], operands, label, node.summed[0], dtype)[0]
     return program.map(Call("cast", (dtype,)), (values,), node.dtype)
 
@@ -135,7 +137,7 @@ def _equal_to_position(program: Rewriter, node: Node) -> Ref | None:
 
 
 def absent_cells(program: Rewriter, pattern: Ref, along: set[int]) -> Ref:
-    """Their number along some labels, in integers, which are exact and are not rewritten."""
+    """The number of absent cells along some labels, in integers, which are exact and are not rewritten."""
     over = {label: size for label, size in program.sizes([pattern]).items() if label in along}
     stored = program.sum(program.map(_IS_STORED, (pattern,), "bool"), over, _COUNT)
     return program.add(program.const(math.prod(over.values())), program.scale(-1, stored, _COUNT), _COUNT)
