@@ -15,20 +15,20 @@ from dask.highlevelgraph import HighLevelGraph
 from matplotlib.figure import Figure
 
 import spores_dask as sd
-from spores_dask.api.rewriting import Rewriting, solve
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.data import Operands
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.config import settings
-from spores_dask.cost.machine import current_machine
+from spores_dask.execute.placeholders import placeholder
+from spores_dask.execute.rewriting import Rewriting, solve
+from spores_dask.execute.sharding import task_count
 from spores_dask.ir.inputs import Input, Output
 from spores_dask.ir.loops import Loop, ShardedAxis
 from spores_dask.lift.lifting import lift
-from spores_dask.loops.cutting import task_count
 from spores_dask.models.als import sweep
+from spores_dask.plan.machine import current_machine
 from spores_dask.plan.planner import Problem
-from spores_dask.tracing.placeholders import placeholder
 
 from .environment import SIZE
 

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import spores_dask as sd
-from spores_dask.api.rewriting import solve
 from spores_dask.bench.cases import CASES
 from spores_dask.cluster.timing import timed_median
+from spores_dask.execute.rewriting import solve
 
 from . import environment
 

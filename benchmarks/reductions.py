@@ -15,7 +15,7 @@ from spores_dask.bench.data import Operands, Size, settled
 from spores_dask.bench.meters import metered
 from spores_dask.cluster.connections import connected
 from spores_dask.cluster.timing import timed_median
-from spores_dask.io.metas import empty_meta
+from spores_dask.io.arrays import empty_meta
 
 from . import environment
 

@@ -18,17 +18,17 @@ if TYPE_CHECKING:
     from .api.explanation import equivalent as equivalent
     from .api.explanation import explain as explain
     from .cluster.connections import connect as connect
-    from .derivatives.gradients import grad as grad
-    from .derivatives.gradients import value_and_grad as value_and_grad
-    from .derivatives.minimizing import minimize as minimize
     from .io.arrays import asarray as asarray
     from .io.files import read_matrix as read_matrix
     from .io.files import read_svmlight as read_svmlight
     from .io.files import read_triplets as read_triplets
     from .io.writing import write_matrix as write_matrix
-    from .loops.states import iterate as iterate
     from .report.plan import Plan as Plan
-    from .tracing.decorator import function as function
+    from .solvers.minimizing import minimize as minimize
+    from .trace.decorator import function as function
+    from .trace.gradients import grad as grad
+    from .trace.gradients import value_and_grad as value_and_grad
+    from .trace.iteration import iterate as iterate
 
 # These are imported when they are first used, so that a worker loads only what its tasks need.
 _MODULES = {
@@ -36,14 +36,14 @@ _MODULES = {
     "api.compute": ("compute", "optimize", "persist"),
     "api.explanation": ("check", "equivalent", "explain"),
     "cluster.connections": ("connect",),
-    "derivatives.gradients": ("grad", "value_and_grad"),
-    "derivatives.minimizing": ("minimize",),
+    "trace.gradients": ("grad", "value_and_grad"),
+    "solvers.minimizing": ("minimize",),
     "io.arrays": ("asarray",),
     "io.files": ("read_matrix", "read_svmlight", "read_triplets"),
     "io.writing": ("write_matrix",),
-    "loops.states": ("iterate",),
+    "trace.iteration": ("iterate",),
     "report.plan": ("Plan",),
-    "tracing.decorator": ("function",),
+    "trace.decorator": ("function",),
 }
 __all__ = [
     "AccuracyError",

@@ -49,6 +49,7 @@ _CHOICES = {
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
+is_suspended = ContextVar("spores_suspended", default=False)
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("spores_overrides", default=MappingProxyType({}))
 
 dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
@@ -70,6 +71,16 @@ def overriding(**options: Any) -> Iterator[None]:
         yield
     finally:
         _overrides.reset(token)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Uses stock Dask in this thread, whatever is enabled."""
+    token = is_suspended.set(True)
+    try:
+        yield
+    finally:
+        is_suspended.reset(token)
 
 
 def input_precision(wanted: bool) -> AbstractContextManager[None]:

@@ -15,7 +15,7 @@ import numpy as np
 import sparse
 
 import spores_dask as sd
-from spores_dask.tracing.replay import Replay
+from spores_dask.execute.replay import Replay
 
 from .helpers import FORMATS, as_if_large, dense, optimized
 
@@ -175,11 +175,15 @@ def applied(operation, operands, rng):
     if not np.abs(value * 1.0).max() < (1e30 if value.dtype.itemsize < 8 else 1e100):
         return None
     contracts = any(word in operation for word in CONTRACTIONS)
-    if contracts and sum(operand.value.dtype.itemsize == 1 for operand in used) >= min(2, len(used) - ("b@b.T" in operation)):
+    if contracts and sum(operand.value.dtype.itemsize == 1 for operand in used) >= min(
+        2, len(used) - ("b@b.T" in operation)
+    ):
         return None  # stock Dask's own answer depends on the chunks
     if re.search("log|tanh|exp", operation) and any(operand.value.dtype.itemsize == 1 for operand in used):
         return None  # NumPy takes it in float16
-    if any(np.isnan(operand.array.size) for operand in used) and (len(used) > 1 or operation not in listed(WORK, NARROW)):
+    if any(np.isnan(operand.array.size) for operand in used) and (
+        len(used) > 1 or operation not in listed(WORK, NARROW)
+    ):
         return None  # the chunks of two filtered arrays need not match
     sums = any(word in operation for word in SUMS)
     summed = sums or any(operand.summed for operand in used)
@@ -194,7 +198,8 @@ def applied(operation, operands, rng):
     replicas, exact = [], operation
     for n in range(REPLICAS):
         inputs = {
-            name: disturbed(operand.replicas[n], rng) if several else operand.replicas[n] for name, operand in operands.items()
+            name: disturbed(operand.replicas[n], rng) if several else operand.replicas[n]
+            for name, operand in operands.items()
         }
         if operation in listed(MASKS):  # the mask is that of the true values
             exact = re.sub(r"\b([ab])((\[.{1,3}\])?[<>!]=?\d[\d.]*\])", r"\1_\2", operation)

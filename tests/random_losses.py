@@ -95,7 +95,9 @@ def random_loss(seed, only=None):
         f"a, b = {only or random.choice(choices(MATRICES))}, a" for _ in range(1 if only else random.integers(1, 4))
     ]
     source = "\n".join(["gram = U.T @ U + xp.eye(K)", *lines, f"loss = {random.choice(choices(ENDS))}"])
-    direction = {name: np.asarray(random.uniform(-1, 1, np.shape(value)) * (value != 0)) for name, value in values.items()}
+    direction = {
+        name: np.asarray(random.uniform(-1, 1, np.shape(value)) * (value != 0)) for name, value in values.items()
+    }
 
     def loss(parameters, data, words):
         exec(source, names := {"M": M, "N": N, "K": K, **words, **indices, **data, **parameters})
@@ -105,7 +107,9 @@ def random_loss(seed, only=None):
 
     def lazy(arrays):
         chunks = {name: (rows, -1)[: array.ndim] for name, array in arrays.items()}
-        return {name: to_dask(array, chunks[name], "coo" if name in "XS" else "numpy") for name, array in arrays.items()}
+        return {
+            name: to_dask(array, chunks[name], "coo" if name in "XS" else "numpy") for name, array in arrays.items()
+        }
 
     return SimpleNamespace(source=source, loss=loss, values=values, data=data, direction=direction, lazy=lazy)
 

@@ -73,7 +73,8 @@ def test_rewritten_expressions_stay_equivalent_and_equivalent_ones_agree(rnd):
             return [rnd.choice("ABC")] * 2
         parts, forms = [pair(depth - 1) for _ in "abc"], rnd.sample(rnd.choice(REWRITES), 2)
         return [
-            f"({form.format(**dict(zip('abc', operands, strict=True)))})" for form, *operands in zip(forms, *parts, strict=True)
+            f"({form.format(**dict(zip('abc', operands, strict=True)))})"
+            for form, *operands in zip(forms, *parts, strict=True)
         ]
 
     values = {name: np.random.default_rng(n).random((4, 4)) for n, name in enumerate("ABC")}
@@ -102,7 +103,8 @@ def test_the_integer_program_matches_brute_force_despite_cycles(seed):
         for goal in goals
     }
     choices = (
-        greedy.in_order(dict(zip(goals, chosen, strict=True)), goals[:3]) for chosen in itertools.product(*options.values())
+        greedy.in_order(dict(zip(goals, chosen, strict=True)), goals[:3])
+        for chosen in itertools.product(*options.values())
     )
     best = min(greedy.price(choice) for choice in choices if choice)
     start = greedy.in_order({goal: offered[0] for goal, offered in options.items()}, goals[:3])

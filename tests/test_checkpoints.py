@@ -13,9 +13,9 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
-from spores_dask.loops import states as loops
-from spores_dask.loops.checkpoints import FitCheckpoint, Saved
-from spores_dask.loops.contents import contents_of
+from spores_dask.trace import iteration as loops
+from spores_dask.trace.checkpoints import FitCheckpoint, Saved
+from spores_dask.trace.contents import contents_of
 
 from .helpers import dense
 

@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster, worker_client
 import spores_dask as sd
 from spores_dask import models
 from spores_dask.cluster import placement
-from spores_dask.compat import closing
+from spores_dask.compat import clusters
 from spores_dask.models import kept
 
 VALUES = np.arange(60.0).reshape(12, 5)
@@ -98,8 +98,8 @@ def test_a_busy_worker_delays_no_rescue_and_a_value_that_never_comes_is_given_up
     busy = client.submit(occupy, priority=1)
     try:
         with monkeypatch.context() as impatient, pytest.raises(TimeoutError):
-            impatient.setattr(closing, "_PATIENCE_SECONDS", 0.1)
-            closing.result_in_time(busy, 0)
+            impatient.setattr(clusters, "_PATIENCE_SECONDS", 0.1)
+            clusters.result_in_time(busy, 0)
         in_time(client.close)
     finally:
         _task_may_end.set()

@@ -9,8 +9,8 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
-from spores_dask.plan.extract.recipes import ExactFormulas
-from spores_dask.runtime import digits
+from spores_dask.plan.extract.exact_formulas import ExactFormulas
+from spores_dask.runtime import cancellation
 
 from .helpers import as_if_large, optimized, random_sparse, to_dask
 
@@ -104,8 +104,8 @@ def test_dense_distances_far_from_the_origin(kernels):
 @pytest.fixture
 def as_if_long(monkeypatch):
     """Any recomputing of small arrays counts as long."""
-    monkeypatch.setattr(digits, "_QUICK_WORK", 0)
-    monkeypatch.setattr(digits, "_LONG_WORK", 1000)
+    monkeypatch.setattr(cancellation, "_QUICK_WORK", 0)
+    monkeypatch.setattr(cancellation, "_LONG_WORK", 1000)
     with as_if_large(expand_gain=1), warnings.catch_warnings(action="ignore", category=sd.CancellationWarning):
         yield
 
@@ -123,7 +123,7 @@ def test_long_recomputing_is_announced_and_finished(summed, as_if_long):
 
 
 def test_hopeless_recomputing_is_refused(as_if_long, monkeypatch):
-    monkeypatch.setattr(digits, "_HOPELESS_WORK", 1000)
+    monkeypatch.setattr(cancellation, "_HOPELESS_WORK", 1000)
     with pytest.raises(sd.AccuracyError, match=r"spores\.expand"):
         compare("((X - U @ V.T) ** 2).sum()", nearly_exact_fit())
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spores_dask.io import atomic
-from spores_dask.io.atomic import write_atomically, write_folder_atomically
+from spores_dask import atomic
+from spores_dask.atomic import write_atomically, write_folder_atomically
 
 # It loads the one module, which spares the seconds that the package takes to import.
 WRITER = """

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import spores_dask as sd
-from spores_dask.api import plan_files, records, rewriting
 from spores_dask.compat.machine_code import private_folder
 from spores_dask.config import Settings
-from spores_dask.lower.cuts import Sharder
+from spores_dask.execute import plan_cache, records, rewriting
+from spores_dask.lower.sharding import Sharder
 from spores_dask.plan import planner
 from spores_dask.plan.search import egraph
 
@@ -65,10 +65,10 @@ def test_a_new_process_needs_no_search_and_gets_the_same_answer(tmp_path):
 
 def test_random_programs_run_on_plans_that_were_read_back(plans, monkeypatch):
     rewriting.solve.cache_clear()
-    saved = counted(monkeypatch, plan_files, "_save")
+    saved = counted(monkeypatch, plan_cache, "_save")
     ways = list(map(check, seeds := range(8)))
     for path, fresh, _ in saved:
-        read = plan_files._load(path)
+        read = plan_cache._load(path)
         assert [template.packed.job for template in read.templates] == [template.job for template in fresh.templates]
         assert records.dumps(read) == records.dumps(fresh) and read.schedule == fresh.schedule
     rewriting.solve.cache_clear()
@@ -109,15 +109,15 @@ def test_another_problem_gets_another_plan(plans, searches):
 
 
 def test_other_source_gets_other_plans_and_source_that_changed_under_us_none(plans, searches, monkeypatch, tmp_path):
-    source = shutil.copytree(plan_files._SOURCE, tmp_path / "source", ignore=shutil.ignore_patterns("*.pyc"))
-    monkeypatch.setattr(plan_files, "_SOURCE", source)
-    monkeypatch.setattr(plan_files, "__file__", str(source / "api" / "plan_files.py"))
-    monkeypatch.setattr(plan_files, "_code_digest", plan_files._code_digest.__wrapped__)
+    source = shutil.copytree(plan_cache._SOURCE, tmp_path / "source", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(plan_cache, "_SOURCE", source)
+    monkeypatch.setattr(plan_cache, "__file__", str(source / "execute" / "plan_cache.py"))
+    monkeypatch.setattr(plan_cache, "_code_digest", plan_cache._code_digest.__wrapped__)
     assert searches() and not searches()
     for name in ("lower/jobs.py", "plan/search/relations.egg"):
         (source / name).write_bytes((source / name).read_bytes() + b"\n")
         assert searches() and searches()
-        monkeypatch.setattr(plan_files, "IMPORTED_AT", (source / name).stat().st_mtime)
+        monkeypatch.setattr(plan_cache, "IMPORTED_AT", (source / name).stat().st_mtime)
         assert searches() and not searches()
         time.sleep(0.02)  # file times are coarse
 
@@ -130,7 +130,7 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(plans, searches):
     good = path.read_bytes()
     sealed = (pickle.dumps(1), zlib.compress(b"[1]"), zlib.compress(b"{"))
     bad = [b"", good[:-1], good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], other.read_bytes()]
-    for contents in bad + [plan_files._seal(path, body) + body for body in sealed]:
+    for contents in bad + [plan_cache._seal(path, body) + body for body in sealed]:
         path.write_bytes(contents)
         assert searches() and not searches()
     path.unlink(), path.mkdir()
@@ -138,11 +138,11 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(plans, searches):
 
 
 def test_writers_and_readers_at_once_see_whole_files(plans, searches, monkeypatch):
-    saved = counted(monkeypatch, plan_files, "_save")
+    saved = counted(monkeypatch, plan_cache, "_save")
     searches()
     ((path, fresh, limit),) = saved
     with ThreadPoolExecutor(4) as pool:
-        read = pool.map(lambda _: plan_files._save(path, fresh, limit) or plan_files._load(path), range(40))
+        read = pool.map(lambda _: plan_cache._save(path, fresh, limit) or plan_cache._load(path), range(40))
         assert {plan.token for plan in read} == {fresh.token}
     assert list(plans.iterdir()) == [path]
 

@@ -19,7 +19,7 @@ import scipy.sparse
 from sklearn.base import BaseEstimator
 
 import spores_dask as sd
-from spores_dask.tracing.agreement import LISTED, REDUCTIONS
+from spores_dask.trace.numpy.agreement import LISTED, REDUCTIONS
 
 from .helpers import assert_optimized, dense, random_sparse, to_dask
 from .random_functions import compare
@@ -396,7 +396,7 @@ def how_it_runs(expressions, given):
         return "as written"
     tasks = (task for result in results if isinstance(result, da.Array) for task in dict(result.dask).values())
     modules = {getattr(getattr(getattr(task, "func", 0), "func", 0), "__module__", "") for task in tasks}
-    return "numpy" if "spores_dask.tracing.whole" in modules else "dask"
+    return "numpy" if "spores_dask.trace.numpy.agreement" in modules else "dask"
 
 
 ON_THE_LIST = [

@@ -22,7 +22,7 @@ import scipy.stats
 from numpy.random import default_rng
 
 import spores_dask as sd
-from spores_dask.tracing import steady
+from spores_dask.trace import steady
 
 from .helpers import dense
 

@@ -21,8 +21,8 @@ import spores_dask as sd
 from spores_dask import models
 from spores_dask.bench.meters import bytes_sent
 from spores_dask.io import archives, pieces
-from spores_dask.loops import checkpoints, states
 from spores_dask.models import als, engine, kept, storage
+from spores_dask.trace import checkpoints, iteration
 
 from .helpers import as_if_large
 from .test_iterate import STEPS, assert_as_in_numpy, last
@@ -49,7 +49,7 @@ def power_steps(x):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_states_are_those_of_numpy(name, client, monkeypatch):
-    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 2)
+    monkeypatch.setattr(iteration, "SNAPSHOT_EVERY", 2)
     with as_if_large():
         plan = assert_as_in_numpy(name)
     assert any(stage.tasks > 1 for stage in plan.stages)
@@ -176,7 +176,7 @@ def test_workers_read_a_large_checkpoint(client, tmp_path, monkeypatch):
 
 
 def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypatch):
-    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 4)
+    monkeypatch.setattr(iteration, "SNAPSHOT_EVERY", 4)
     # What earlier tests left to the garbage collector is made again too.
     others = client.run_on_scheduler(lambda dask_scheduler: {key[0] for key in dask_scheduler.tasks})
     expected, loop, sizes = last(power_steps(TALL), 22)[0].compute(), power_steps(TALL), []
@@ -205,8 +205,8 @@ def test_a_loop_outlives_workers_that_go_while_it_saves(client, tmp_path, monkey
         return checkpoints.witness(state)
 
     client.wait_for_workers(2, 60)
-    monkeypatch.setattr(states, "SNAPSHOT_EVERY", 4)
-    monkeypatch.setattr(states, "witness", witness)
+    monkeypatch.setattr(iteration, "SNAPSHOT_EVERY", 4)
+    monkeypatch.setattr(iteration, "witness", witness)
     killed, start = [], (np.zeros(6), 0.0)
     loop = sd.iterate(lambda a, _: (a + 1, a.sum()), start, checkpoint=tmp_path, checkpoint_every=2)
     _, early = last(loop, 6)

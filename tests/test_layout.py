@@ -19,7 +19,10 @@ def imports():
         for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level):
             source = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
             named = [source, *(f"{source}.{alias.name}" for alias in node.names)]
-            found[name] |= {*named, *(f"{package}.__init__" for package in named[bool(not node.module) :])} & paths.keys()
+            found[name] |= {
+                *named,
+                *(f"{package}.__init__" for package in named[bool(not node.module) :]),
+            } & paths.keys()
     return found
 
 

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 import spores_dask as sd
-from spores_dask.derivatives import objectives
+from spores_dask.solvers import objectives
 
 from .helpers import Ran
 

@@ -22,7 +22,7 @@ from sklearn.preprocessing import MaxAbsScaler
 
 import spores_dask as sd
 from spores_dask import models
-from spores_dask.loops.stepping import Stepper
+from spores_dask.execute.stepping import Stepper
 from spores_dask.lower import lowering
 from spores_dask.models.engine import Engine
 

@@ -8,7 +8,7 @@ import scipy.sparse
 import sparse
 
 import spores_dask as sd
-from spores_dask.api import rewriting
+from spores_dask.execute import rewriting
 
 from .helpers import as_if_large, assert_optimized, dense, random_sparse, to_dask
 

@@ -9,12 +9,12 @@ import pytest
 import scipy.special
 
 import spores_dask as sd
-from spores_dask.cost.machine import Machine
-from spores_dask.cost.operators import Rates
 from spores_dask.ir import functions, interpreter, polynomial, zeros
 from spores_dask.ir.nodes import Builder, Node, Program, Ref, UnknownOperatorError
 from spores_dask.lift.lifting import lift
 from spores_dask.lower.codegen import kernel
+from spores_dask.plan.cost import Rates
+from spores_dask.plan.machine import Machine
 from spores_dask.plan.search.rules import rewrites
 from spores_dask.plan.search.rules.rewriter import Rewriter
 from spores_dask.report.notation import Notation

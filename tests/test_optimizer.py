@@ -12,7 +12,7 @@ import scipy.sparse
 import sparse
 
 import spores_dask as sd
-from spores_dask.api import rewriting
+from spores_dask.execute import rewriting
 from spores_dask.models.als import improve_rows
 
 from .helpers import as_if_large, assert_optimized, dense, optimized, random_sparse, to_dask
@@ -213,7 +213,7 @@ def test_annotations_reach_the_fused_tasks(operands):
 
 
 def test_a_planner_error_gives_a_warning_and_the_stock_graph(operands, monkeypatch):
-    monkeypatch.setattr("spores_dask.api.rewriting.solve", lambda problem: 1 / 0)
+    monkeypatch.setattr("spores_dask.execute.rewriting.solve", lambda problem: 1 / 0)
     array = operands[1]["X"] @ operands[1]["V"]
     with pytest.raises(ZeroDivisionError):
         sd.compute(array)

@@ -14,7 +14,7 @@ import sparse
 from dask.delayed import Delayed
 
 import spores_dask as sd
-from spores_dask.compat.wrapping import wrap_in_place
+from spores_dask.compat.patching import wrap_in_place
 
 from .helpers import dense, random_sparse, to_dask
 from .test_processes import run

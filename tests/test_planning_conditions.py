@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse
 
 import spores_dask as sd
-from spores_dask.api import rewriting
+from spores_dask.execute import rewriting
 
 
 @pytest.fixture

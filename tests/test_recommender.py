@@ -119,7 +119,9 @@ def test_an_update_learns_new_users_and_items(implicit):
 
 def test_stock_dask_and_a_search(explicit):
     given = {"reg": explicit.reg_, "bias_reg": explicit.bias_reg_, "max_iter": 2}
-    model, stock = (models.Recommender("explicit", 3, optimize=optimize, **given).fit(TRAIN) for optimize in (True, False))
+    model, stock = (
+        models.Recommender("explicit", 3, optimize=optimize, **given).fit(TRAIN) for optimize in (True, False)
+    )
     np.testing.assert_allclose(model.predict(TEST.user, TEST.item), stock.predict(TEST.user, TEST.item), atol=1e-8)
     search = GridSearchCV(model.set_params(max_iter=6), {"reg": [1e3, 2]}, cv=KFold(2, shuffle=True, random_state=0))
     assert search.fit(TRAIN).best_params_ == {"reg": 2}

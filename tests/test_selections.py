@@ -183,7 +183,7 @@ def test_a_lazy_index_out_of_range_raises(index):
 
 
 def test_each_minibatch_reuses_the_plan():
-    from spores_dask.api.rewriting import solve
+    from spores_dask.execute.rewriting import solve
 
     step = sd.function(lambda X, U, V, batch: ((X != 0) * (U @ V.T - X))[batch] @ V)
     given, (x, u, v) = arrays(), map(VALUES.get, "XUV")

@@ -9,20 +9,19 @@ import dask
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from ..bind.binding import bind
-from ..bind.parts import Part
-from ..cost.machine import Machine
 from ..exceptions import OptimizerWarning
-from ..io.arrays import to_coo
-from ..io.metas import sparse_or_dense
+from ..execute.binding import bind
+from ..execute.rewriting import Rewriting, solve
+from ..io.arrays import sparse_or_dense, to_coo
 from ..ir.functions import Call
 from ..ir.inputs import Input, Output
 from ..ir.interpreter import interpret
 from ..ir.nodes import Node
 from ..ir.routines import ROUTINES
+from ..lower.parts import Part
+from ..plan.machine import Machine
 from ..plan.planner import Problem
 from ..runtime.chunks import is_sparse
-from .rewriting import Rewriting, solve
 
 CORNER = 32  # positions along each axis
 # So slow that the corner is rewritten, cut and compiled as the whole would be.

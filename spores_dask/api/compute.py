@@ -9,18 +9,17 @@ from dask.array.core import Array
 from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
+from ..compat.clusters import allowing, bytes_on_purpose
 from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare, warn_of_expression_arrays
-from ..compat.large_graphs import allowing, bytes_on_purpose
-from ..config import overriding, settings
-from ..cost.machine import current_machine
+from ..config import overriding, settings, suspended
 from ..exceptions import AccuracyError
-from ..io.metas import empty_meta
-from ..lift.facts import Facts
+from ..execute.gathering import are_planned, gather
+from ..execute.rewriting import Rewriting
+from ..io.arrays import empty_meta
+from ..lift.statistics import Facts
+from ..plan.machine import current_machine
 from .checking import check_if_asked
-from .enabled import suspended
 from .facts import Computed
-from .gathering import are_planned, gather
-from .rewriting import Rewriting
 
 
 def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import dask
@@ -12,12 +11,11 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_hook import install_hook
 from ..compat.dask_internals import check_back_end
-from ..config import settings
+from ..config import is_suspended, settings
 from ..ir.marks import has_variables
 
 _lock = threading.Lock()
 _open_blocks = 0
-_suspended = ContextVar("spores_suspended", default=False)
 
 
 @contextmanager
@@ -38,19 +36,9 @@ def enabled() -> Iterator[None]:
             _open_blocks -= 1
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Uses stock Dask in this thread, whatever is enabled."""
-    token = _suspended.set(True)
-    try:
-        yield
-    finally:
-        _suspended.reset(token)
-
-
 def _is_on(collections: Iterable[Any]) -> bool:
     """Whether these collections are to be optimized. Stock Dask cannot compute a gradient."""
-    if _suspended.get():
+    if is_suspended.get():
         return False
     graphs = (getattr(array.dask, "layers", ()) for array in collections if isinstance(array, Array))
     return _open_blocks > 0 or bool(dask.config.get("spores.enabled", False)) or any(map(has_variables, graphs))
@@ -58,10 +46,10 @@ def _is_on(collections: Iterable[Any]) -> bool:
 
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
     # Every process that imports the package installs the hook. A worker never needs the planner.
-    from ..cost.machine import current_machine
+    from ..execute.rewriting import Rewriting
+    from ..plan.machine import current_machine
     from .checking import check_if_asked
     from .facts import Computed
-    from .rewriting import Rewriting
 
     current = settings()
     rewriting = Rewriting(

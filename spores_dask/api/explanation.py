@@ -10,10 +10,9 @@ from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
 from ..config import settings
-from ..ir.equivalence import same_value
-from ..ir.polynomial import TooLargeError
-from ..lift.facts import Guesses
+from ..ir.polynomial import TooLargeError, same_value
 from ..lift.lifting import Lifted, lift_roots
+from ..lift.statistics import Guesses
 from ..lift.survey import Survey
 from ..report.plan import Plan
 from .checking import Check, check_rewriting

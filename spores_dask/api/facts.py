@@ -12,8 +12,8 @@ from ..cluster.connections import any_client
 from ..compat.dask_internals import declaration, unchecked_array
 from ..config import settings
 from ..ir.inputs import Chunks
-from ..lift.facts import Facts
 from ..lift.layers import Layers
+from ..lift.statistics import Facts
 from ..runtime.chunks import to_numpy
 
 

@@ -9,7 +9,7 @@ import dask.array as da
 from dask.array.core import Array
 
 from ..api.compute import compute
-from ..api.enabled import suspended
+from ..config import suspended
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from .data import Operands

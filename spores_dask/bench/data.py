@@ -14,9 +14,8 @@ from ..api.compute import persist
 from ..cluster.connections import current_client
 from ..cluster.placement import wait_for
 from ..compat.dask_internals import make_array, meta_of
-from ..io.arrays import as_rows, asarray
+from ..io.arrays import as_rows, asarray, empty_meta
 from ..io.files import read_matrix
-from ..io.metas import empty_meta
 from ..runtime.chunks import coo, is_sparse
 
 _SKEW = 1.5  # a position is a uniform number to this power, so the first rows and columns are popular

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..io.atomic import write_atomically
+from ..atomic import write_atomically
 from .results import (
     HEADINGS,
     STAGE_HEADINGS,

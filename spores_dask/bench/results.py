@@ -9,7 +9,7 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time
 
-from ..io.atomic import write_atomically
+from ..atomic import write_atomically
 from .answers import distance
 from .runner import SIDES, median_seconds
 

@@ -10,7 +10,7 @@ from ..api.compute import rewriting_of
 from ..api.explanation import explain
 from ..cluster.connections import current_client
 from ..cluster.timing import let_cluster_forget, samples_in_turns
-from ..cost.stock import stock_bytes
+from ..plan.stock import stock_bytes
 from ..report.plan import Plan
 from .answers import error_between, fingerprint
 from .cases import Case, arrays_of

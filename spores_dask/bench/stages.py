@@ -14,8 +14,8 @@ from ..api.compute import rewriting_of
 from ..cluster.connections import current_client
 from ..cluster.timing import let_cluster_forget
 from ..config import settings
-from ..cost.machine import current_machine
-from ..lift.facts import Guesses
+from ..lift.statistics import Guesses
+from ..plan.machine import current_machine
 from ..report.plan import Plan
 from ..report.stages import StageSummary
 from ..runtime import stopwatch

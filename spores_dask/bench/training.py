@@ -13,8 +13,8 @@ import numpy as np
 
 from ..cluster.connections import connected, current_client
 from ..config import settings
-from ..cost.machine import current_machine
 from ..io.arrays import as_rows
+from ..plan.machine import current_machine
 from .cases import CASES, outcome
 from .data import Operands, Size
 from .meters import bytes_sent, metered

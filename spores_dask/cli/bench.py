@@ -13,6 +13,7 @@ from pathlib import Path
 from dask.system import CPU_COUNT
 from tqdm import tqdm
 
+from ..atomic import check_outputs
 from ..bench import scaling, training
 from ..bench.cases import CASES, Case
 from ..bench.comparison import compare
@@ -22,9 +23,8 @@ from ..bench.results import Run, load_run, save_run, table
 from ..bench.runner import BASELINE_SECONDS, measure
 from ..cluster.connections import connected
 from ..config import settings
-from ..cost.machine import current_machine
-from ..io.atomic import check_outputs
 from ..io.files import find_parts
+from ..plan.machine import current_machine
 from . import two_dasks
 from .options import add_overwrite, add_reading, add_scheduler, positive, reading
 

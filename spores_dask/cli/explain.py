@@ -9,10 +9,10 @@ import dask.array as da
 from dask.array.core import Array
 
 from ..api.explanation import explain
+from ..atomic import check_outputs, write_atomically
 from ..bench.cases import CASES, arrays_of
 from ..bench.data import SIZES, Operands
 from ..cluster.connections import connected
-from ..io.atomic import check_outputs, write_atomically
 from ..io.files import ReadOptions, load
 from .formulas import build
 from .options import add_overwrite, add_reading, add_scheduler, reading

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..api.compute import persist
+from ..atomic import check_outputs, write_atomically
 from ..cluster.connections import connected
 from ..io.arrays import asarray
-from ..io.atomic import check_outputs, write_atomically
 from ..io.files import find_parts
 from ..io.formats import TABLES
 from ..io.tables import is_frame

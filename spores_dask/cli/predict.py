@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 
+from ..atomic import check_outputs, write_atomically
 from ..cluster.connections import connected
 from ..io.arrays import asarray
-from ..io.atomic import check_outputs, write_atomically
 from ..io.features import Feature
 from ..io.files import find_parts, load
 from ..io.formats import TABLES

@@ -8,11 +8,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from ..atomic import check_outputs
 from ..bench.comparison import changed_times, compare
 from ..bench.environments import check_choice, python_for
 from ..bench.results import Run, load_run
 from ..bench.runner import SIDES, median_seconds
-from ..io.atomic import check_outputs
 
 _AGES = ("old", "new")
 _PASSED_ON = (

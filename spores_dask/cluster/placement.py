@@ -16,10 +16,9 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode
 from distributed.worker import thread_state
 
+from ..compat.clusters import allowing, bytes_on_purpose, free_stranded_tasks
 from ..compat.dask_internals import make_array, meta_of
-from ..compat.large_graphs import allowing, bytes_on_purpose
 from ..compat.patches import check_clusters_keep_fill_values
-from ..compat.stranded import free_stranded_tasks
 from ..runtime.chunks import SPARSE_TYPES
 from .connections import current_client
 

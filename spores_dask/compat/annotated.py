@@ -12,8 +12,7 @@ import sparse
 from dask.array.core import Array
 
 from .dask_internals import meta_of
-from .private import patching
-from .wrapping import wrap_in_place
+from .patching import patching, wrap_in_place
 
 _read: set[str] = set()  # the names of the readers' arrays
 

@@ -18,8 +18,7 @@ from .dask_internals import (
     warn_of_expression_arrays,
     why_unsupported,
 )
-from .private import patching
-from .wrapping import wrap_in_place
+from .patching import patching, wrap_in_place
 
 # Takes the merged graph of one call and the names of its arrays, and returns a graph with the same keys
 # and the layers that it replaced.

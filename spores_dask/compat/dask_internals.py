@@ -17,7 +17,7 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.utils import typename
 
 from ..exceptions import OptimizerWarning
-from .private import private
+from .patching import private
 from .sparse_cache import load_sparse_code
 
 _missing: list[str] = []

@@ -3,11 +3,9 @@
 No patch changes a value that they give without it, unless that value is wrong. None only saves time or noise.
 """
 
-from .concatenation import allow_mixed_concatenation, allow_mixed_stacking
+from .array_patches import allow_mixed_concatenation, allow_mixed_stacking, allow_sparse_indexing, allow_stacked_solves
 from .fill_values import keep_fill_values
-from .indexing import allow_sparse_indexing
-from .private import losses, patching
-from .stacked_solves import allow_stacked_solves
+from .patching import losses, patching
 from .workers import prepare_every_cluster
 
 _FILL_VALUES_LOST = "Clusters lose the fill values of sparse chunks, so spores_dask cannot run on one"

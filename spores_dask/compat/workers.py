@@ -17,7 +17,7 @@ from distributed import Client, Future, WorkerPlugin
 from sparse import SparseArray
 
 from . import fill_values
-from .wrapping import wrap_in_place
+from .patching import wrap_in_place
 
 # How a pickle names this package, a module of sparse, or sparse itself (after the length of that name).
 _OURS = re.compile(rb"spores_dask")

@@ -13,9 +13,8 @@ import scipy.sparse
 from ..io.arrays import as_rows, asarray
 from ..io.tables import is_frame
 from ..models import ALS, PNMF, Recommender
-from ..models.measures import Hits, hits, root_mean_square, rows_with_entries
-from ..models.ranking import check_count
-from ..models.ratings import without_sums
+from ..models.entries import without_sums
+from ..models.ranking import Hits, check_count, hits, root_mean_square, rows_with_entries
 
 
 def rmse(model: Any, test: Any) -> float:

@@ -16,8 +16,7 @@ from ..io.arrays import as_rows, asarray
 from ..io.columns import NUMBER, choose, positions
 from ..io.tables import Table, column_of, frame_table, is_frame
 from ..io.triplets import Triplets
-from ..models.entries import held_out, lots, split_entries
-from ..models.ratings import repeated_entries
+from ..models.entries import held_out, lots, repeated_entries, split_entries
 
 _WAYS = ("entry", "user", "time")
 

@@ -1,4 +1,9 @@
-"""`asarray`: data in memory as a Dask array with COO or dense chunks."""
+"""The empty arrays by which Dask knows a chunk's type.
+
+The chunks that "auto" gives a sparse array.
+
+`asarray`: data in memory as a Dask array with COO or dense chunks.
+"""
 
 import itertools
 import math
@@ -13,13 +18,46 @@ import scipy.sparse
 import sparse
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
 
+from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import make_array, meta_of, redeclare, warn_of_expression_arrays
-from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
 from ..runtime.chunks import coo, is_sparse, to_coo
-from .chunking import Chunks, auto_chunks
-from .metas import empty_meta
+
+
+def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:
+    shape = (0,) * ndim
+    return coo(np.empty((ndim, 0), np.intp), np.empty(0, dtype), shape) if is_sparse else np.empty(shape, dtype)
+
+
+def sparse_or_dense(values: np.ndarray, is_sparse: bool) -> Any:
+    return coo(np.argwhere(values).T.copy(), values[values != 0], values.shape) if is_sparse and values.ndim else values
+
+
+Chunks = tuple[tuple[int, ...], ...]
+MOST_ENTRIES = 2_000_000  # in a chunk: about 32 MB
+LEAST_ENTRIES = 50_000  # below this, a task costs more than its work
+
+
+def chunk_count(entries: int) -> int:
+    """The number of chunks for so many entries: a few for each core, where the data allows."""
+    return max(1, math.ceil(entries / MOST_ENTRIES), min(4 * CPU_COUNT, entries // LEAST_ENTRIES))
+
+
+def auto_chunks(shape: tuple[int, ...], ends: np.ndarray) -> Chunks:
+    """Chunks of whole rows, with about equally many entries in each. `ends` counts the entries up to each row's end."""
+    entries = int(ends[-1]) if len(ends) else 0
+    cuts = ends.searchsorted(np.linspace(0, entries, chunk_count(entries) + 1)[1:-1].astype(ends.dtype)) + 1
+    rows = np.diff(np.unique([0, *cuts, shape[0]])).tolist()
+    return (tuple(rows) or (0,), *((n,) for n in shape[1:]))
+
+
+def sampled_chunks(shape: tuple[int, int], rows: np.ndarray, entries: int) -> Chunks:
+    """Chunks like those of `auto_chunks`, from the rows of an even sample of the entries."""
+    cuts = np.sort(rows)[np.linspace(0, len(rows), chunk_count(entries) + 1)[1:-1].astype(int)]
+    return tuple(np.diff(np.unique([0, *cuts, shape[0]])).tolist()) or (0,), (shape[1],)
+
 
 _repeats: dict[tuple[str, str], int] = {}  # by an array's name, which is all that `persist` keeps of it
 

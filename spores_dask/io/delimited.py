@@ -15,8 +15,7 @@ from .columns import NUMBER
 from .dialect import Dialect, Record, Stated, check_comment, is_filled, is_quoted, records, sniff, without_counts
 from .sources import File
 from .tables import MISSING_NUMBERS, Batch, Kinds, NumberError, Table, as_sample, with_partition
-from .text import Span, TextBlock, blocks, head, is_western, later_blocks, shown, spans
-from .words import Words, split_columns
+from .text import Span, TextBlock, Words, blocks, head, is_western, later_blocks, shown, spans, split_columns
 
 _TEXT = pa.dictionary(pa.int32(), pa.binary())
 _ODD_ID = r'^\s*($|["#%])|\xef\xbb\xbf|\x1a|\x00|\x1b\$'  # needs a closer look than Arrow's

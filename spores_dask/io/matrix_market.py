@@ -13,8 +13,7 @@ from dask.array.core import Array
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, empty_piece, joined
 from .sources import File
-from .text import Span, TextBlock, blocks, head, shown, spans
-from .words import split_columns, split_words
+from .text import Span, TextBlock, blocks, head, shown, spans, split_columns, split_words
 
 _WORDS = {
     "object": ("matrix",),

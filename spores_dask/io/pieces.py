@@ -15,12 +15,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from ..cluster.connections import call_on_each, current_client
+from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import make_array
-from ..compat.large_graphs import sent_on_purpose
 from ..runtime.boxes import ranges
-from .arrays import is_auto, normalize, split_columns, with_repeats
-from .chunking import sampled_chunks
-from .metas import empty_meta
+from .arrays import empty_meta, is_auto, normalize, sampled_chunks, split_columns, with_repeats
 from .sources import File
 
 ON_WORKERS_ABOVE = 2**26  # bytes; one smaller file is read on the client, where it surely is

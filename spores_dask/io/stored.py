@@ -25,11 +25,9 @@ from fsspec.implementations.zip import ZipFileSystem
 from ..compat.dask_internals import make_array
 from ..lift.statistics import CountedLayer
 from ..runtime.boxes import ranges
-from .arrays import as_chunk, is_auto, normalize, with_repeats
-from .chunking import Chunks, auto_chunks, chunk_count
+from .arrays import Chunks, as_chunk, auto_chunks, chunk_count, empty_meta, is_auto, normalize, with_repeats
 from .ids import as_numpy
 from .matrix_market import Header, check_count, parse, read_header
-from .metas import empty_meta
 from .pieces import LONGEST_AXIS
 from .sources import ZARR_MARKERS, File
 from .text import Span, blocks

@@ -13,8 +13,7 @@ from pyarrow import compute
 
 from .pieces import LONGEST_AXIS, Parsed, Piece, Shift, empty_piece, joined
 from .sources import File
-from .text import BLOCK_BYTES, Span, blocks, head, spans
-from .words import split_words
+from .text import BLOCK_BYTES, Span, blocks, head, spans, split_words
 
 _NO_PAIR = "{} is not an index:value pair of numbers"
 _BEYOND_LIMIT = f"it must be from 0 to the limit of {LONGEST_AXIS - 1:,}"

@@ -9,8 +9,8 @@ from typing import Any
 import dask
 import numpy as np
 
+from ..atomic import write_folder_atomically
 from .arrays import asarray, joined_row, repeats_in
-from .atomic import write_folder_atomically
 from .ids import checked
 from .pieces import LONGEST_AXIS
 from .sources import ZARR_MARKERS

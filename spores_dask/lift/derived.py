@@ -1,4 +1,4 @@
-"""Leaves that the user's graph does not have. `bind.derived` writes their tasks."""
+"""Leaves that the user's graph does not have. `execute.derived` writes their tasks."""
 
 import hashlib
 import itertools

@@ -13,14 +13,13 @@ from ..ir.marks import GRADIENT
 from ..ir.nodes import Program, Ref
 from .chunk_types import stock_chunk_type
 from .derived import Derived, sources_of
-from .exposure import expose
-from .facts import Facts
 from .layers import depth_first, is_sparse_type
 from .leftovers import ArraySize, Leftover, leftovers, size_of
 from .nans import cells_of_strict_products, looked_at, relaxed, speculating
+from .nominal import expose
 from .non_finite import keeping_non_finite
 from .pushdown import Selecting
-from .statistics import statistics
+from .statistics import Facts, statistics
 from .survey import Survey
 
 _FILLED_CELLS = 2**23  # a larger sparse result with a fill value is not made dense

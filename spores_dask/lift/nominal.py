@@ -3,20 +3,32 @@
 What a lazy mask filters is planned as its *nominal* array, from which nothing is removed, and the mask is applied where
 an axis is summed. A raveled array keeps its axes in the same way. Both are *hidden*: their own chunks are made only if
 they are needed (see `exposure`).
+
+Decides which arrays are planned as nominal ones, and which sizes are worth finding out first.
+
+A hidden array whose own chunks are needed is computed as its nominal array and its masks, and then filtered.
 """
 
+import math
 import operator
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from dask.blockwise import Blockwise
 from dask.utils import M
 
-from ..ir.inputs import Chunks
+from ..ir.inputs import Chunks, Output
+from ..ir.nodes import Ref
+from .chunk_types import COO, DENSE, stock_chunk_type
+from .derived import Exposed, name_of
 from .filters import filter_of
-from .layers import Described, FilteredAxis, Layers, UnsupportedError
+from .layers import Described, FilteredAxis, Layers, Reading, UnsupportedError, depth_first, is_sparse_type
+from .pushdown import Selecting
 from .reductions import reduced
 from .roles import function_of, operands, role_of
+from .statistics import Facts, guessed_chunks
 
 
 def nominal(layers: Layers, name: str) -> Described | None:
@@ -107,3 +119,87 @@ def _is_line(sizes: tuple[tuple[int, ...] | None, ...]) -> bool:
 
 def _long(sizes: tuple[tuple[int, ...] | None, ...]) -> tuple[int, ...]:
     return max((chunks for chunks in sizes if chunks), key=sum)
+
+
+class Unknowns:
+    """The survey alternates `assume` and `revise`, until nothing changes."""
+
+    def __init__(self, layers: Layers, facts: Facts, order: list[str]) -> None:
+        self.layers, self.facts, self.order = layers, facts, order
+        self._plain: set[str] = set()  # taken as Dask declares them
+        self._sized: dict[str, Chunks] | None = None  # until it is decided, they are guessed
+
+    def assume(self) -> None:
+        layers = self.layers
+        layers.forget()
+        for name in self.order:
+            with suppress(UnsupportedError):
+                if name not in self._plain and (found := nominal(layers, name)):
+                    layers.assumed[name] = found
+            with suppress(UnsupportedError):
+                if name in layers.assumed or None not in layers.sizes(name):
+                    continue
+                if chunks := guessed_chunks(layers, name) if self._sized is None else self._sized.get(name):
+                    layers.assumed[name] = layers.described_as(name, chunks)
+                    layers.unread.add(name)
+
+    def revise(self, visited: list[str], readings: Mapping[str, Reading], wanted: set[str]) -> bool:
+        layers = self.layers
+        if unread := {name for name in visited if name in layers.assumed} - readings.keys() - layers.unread:
+            self._plain |= unread
+            return True
+        if self._sized is None and layers.unread:
+            read = sorted(layers.unread.intersection(name for reading in readings.values() for name in reading.inputs))
+            grows = any(self._grows(name, reading) for name, reading in readings.items() if name in layers.assumed)
+            self._sized = self.facts.chunks(layers, read) if grows else {}
+            return True
+        return any(self._avoids(name, readings) for name in visited if name in wanted and layers.is_hidden(name))
+
+    def _grows(self, name: str, reading: Reading) -> bool:
+        """Whether the layer grows its inputs into something large. Otherwise Dask does well enough without reading the
+        data twice."""
+        result, sources = self.layers.describe(name), map(self.layers.describe, reading.inputs)
+        return not result.is_thin and any(math.prod(source.shape) < math.prod(result.shape) for source in sources)
+
+    def _avoids(self, name: str, readings: Mapping[str, Reading]) -> bool:
+        """Takes a better way to make a hidden array than by filtering its nominal one, and says whether there is
+        one."""
+        layers, described = self.layers, self.layers.describe(name)
+        source = readings[name].inputs[0]
+        is_idle = filter_of(layers, name) and not (source in readings and readings[source].inputs)
+        if has_sparse_mask(layers, name) or (described.filters and described.is_thin and not is_idle):
+            return False
+        masks = [] if described.flat or is_idle else sorted(set[str]().union(*described.filters))
+        found = {mask: self.facts.values(layers, mask) for mask in masks if not layers.is_hidden(mask)}
+        if found and all(values is not None and values.sum() > 1 for values in found.values()):
+            layers.counted |= {mask: values for mask, values in found.items() if values is not None}
+        else:
+            self._plain.update(depth_first([name], lambda user: list(filter(layers.is_hidden, readings[user].inputs))))
+        return True
+
+
+def has_sparse_mask(layers: Layers, name: str) -> bool:
+    """Whether the array is a mask of cells that keeps only entries of a sparse array."""
+    described = layers.describe(name)
+    masks = described.filters[0] if described.flat and described.filters else ()
+    return any(is_sparse_type(stock_chunk_type(layers, mask)) and not layers.made[mask].values.any() for mask in masks)
+
+
+def expose(e: Selecting, name: str, ref: Ref, wanted: Output) -> tuple[Exposed, dict[str, tuple[Ref, Output]]]:
+    """How to filter, and the results that this needs. `wanted` has the type of the chunks."""
+    described, kept = e.layers.describe(name), e.kept(name)
+    if described.flat:
+        is_sparse = has_sparse_mask(e.layers, name)
+        wanted = wanted._replace(sparse=is_sparse, chunk_type=COO if is_sparse else DENSE)
+        ref = e.masked(ref, kept[0][1], described.dtype)
+        masks = [(kept[0][1], wanted._replace(dtype="bool"))]
+    else:
+        wanted = wanted if wanted.chunk_type else wanted._replace(sparse=False, chunk_type=DENSE)
+        masks = [
+            (chosen.relabel({axis: 0}), Output((described.chunks[axis],), "bool", False, DENSE))
+            for (axis,), chosen in kept
+        ]
+    results = {name_of("nominal", name, n, result[1]): result for n, result in enumerate([(ref, wanted), *masks])}
+    axes = tuple(labels[0] for labels, _ in kept)
+    shape = tuple(1 if sizes == (1,) else -1 for sizes in e.layers.sizes(name))
+    return Exposed(tuple(results), axes, described.chunks, described.flat, e.layers.keys(name), shape), results

@@ -1,4 +1,7 @@
-"""What a leaf's chunks hold, read from memory or asked of the cluster. A lazy leaf is never computed."""
+"""What planning may need to know of an array that is not computed yet.
+
+What a leaf's chunks hold, read from memory or asked of the cluster. A lazy leaf is never computed.
+"""
 
 import itertools
 import math
@@ -11,12 +14,58 @@ from dask.task_spec import DataNode
 from distributed import Future
 
 from ..cluster.connections import call_on_each, client_of
-from ..ir.inputs import Input, rounded
+from ..ir.inputs import Chunks, Input, rounded
 from ..runtime.chunks import SPARSE_TYPES, is_sparse
 from ..runtime.memo import IdentityMemo
 from .chunk_types import sliced_array, stock_chunk_type, stock_fill_value
-from .facts import Facts
 from .layers import Described, Layers, UnsupportedError, is_sparse_type
+
+GUESSED_LENGTH = 100_000  # of a chunk, along an axis of unknown size
+
+
+class Facts:
+    """Knows what is in memory, and computes nothing."""
+
+    has_guessed = False
+
+    def values(self, layers: Layers, name: str) -> np.ndarray | None:
+        """The values of an array with one long axis, if they are at hand."""
+        layer, described = layers.layers[name], layers.describe(name)
+        if layers.dependencies[name] or not isinstance(layer, MaterializedLayer):
+            return None
+        blocks = [layer.mapping.get(key) for key in layers.keys(name)]
+        blocks = [block.value if isinstance(block, DataNode) else block for block in blocks]
+        is_at_hand = all(type(block) is np.ndarray and block.dtype == described.dtype for block in blocks)
+        return np.concatenate(blocks, axis=None) if is_at_hand else None
+
+    def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
+        """The chunks of those arrays whose chunk sizes can be had."""
+        return {}
+
+    def pydata_fill_value(self, layers: Layers, name: str) -> Any:
+        """The fill value of a lazy sparse array's first chunk, or None if it is to be assumed."""
+        return None
+
+
+class Guesses(Facts):
+    """Facts that are guessed, for a plan that is only looked at."""
+
+    def values(self, layers: Layers, name: str) -> np.ndarray | None:
+        """An array's values, known or guessed. A mask keeps every other position, and there are a hundred labels."""
+        known, described = super().values(layers, name), layers.describe(name)
+        self.has_guessed |= known is None
+        kinds = 2 if described.dtype == "bool" else 100
+        return known if known is not None else (np.arange(max(described.shape)) % kinds).astype(described.dtype)
+
+    def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
+        self.has_guessed = True
+        return {name: guessed_chunks(layers, name) for name in names}
+
+
+def guessed_chunks(layers: Layers, name: str) -> Chunks:
+    axes = zip(layers.sizes(name), layers.grid(name), strict=True)
+    return tuple(sizes or (GUESSED_LENGTH,) * blocks for sizes, blocks in axes)
+
 
 # What a lazy sparse array is taken to hold, if nothing that it is made from says better.
 ASSUMED_DENSITY = 0.01

@@ -9,23 +9,11 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_internals import declaration
-from . import (
-    assignments,
-    contractions,
-    elementwise,
-    filters,
-    gradients,
-    labels,
-    reductions,
-    reshapes,
-    selections,
-    solves,
-    structure,
-)
-from .facts import Facts
+from . import assignments, contractions, elementwise, filters, gradients, reductions, selections, solves, structure
 from .idle import idle_maps, idle_moves
 from .layers import Layers, Reading, UnsupportedError, depth_first, is_sparse_type
-from .unknowns import Unknowns
+from .nominal import Unknowns
+from .statistics import Facts
 
 # To lift another operation, add its reader here. A reader returns None for a layer that is not its own.
 _BLOCKWISE_READERS = (
@@ -45,7 +33,7 @@ _OTHER_READERS = (
     filters.read_flat,
     structure.read_rechunk,
     reductions.read_reduction,
-    reshapes.read_reshape,
+    structure.read_reshape,
     solves.read_solve,
     structure.read_unit_axes,
     structure.read_broadcast,
@@ -176,7 +164,7 @@ class Survey(Layers):
                 raise UnsupportedError(self._left.get(name, "its chunk sizes are unknown"))
             readers: Any = _BLOCKWISE_READERS if isinstance(layer, Blockwise) else _OTHER_READERS
             if isinstance(layer, Blockwise) and name not in self.names:  # a result needs all its cells anyway
-                readers = partial(labels.read_equality, self.facts), *readers
+                readers = partial(selections.read_equality, self.facts), *readers
             for reader in readers:
                 if (reading := reader(self, name)) is not None:
                     _check_annotations(layer.annotations or {})

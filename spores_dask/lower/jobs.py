@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from ..cluster.placement import Place
 from ..config import Settings
-from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
 from ..ir.nodes import Top
+from ..plan.machine import Machine
 from ..runtime.boxes import chunk_boxes, extents, overlap
 from ..runtime.program import Block, Box, Chunk, Job, Pass, Stage
 from ..runtime.task import Packed
-from .cuts import Sharding
 from .groups import Group
 from .passes import Slabber, build_pass
 from .schedule import Schedule
+from .sharding import Sharding
 
 ChunkIndex = tuple[int, ...]
 Region = tuple[int, Box]

@@ -5,18 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..cost.operators import Rates
 from ..ir.inputs import Input, Output
 from ..ir.loops import ITERATIONS
 from ..ir.nodes import Program
-from ..plan.extract.chosen import chosen_program
+from ..plan.cost import Rates
+from ..plan.extract.extractor import chosen_program
 from ..plan.planner import Planned, Problem, timed
-from .hoisting import hoist
 from .jobs import Template, write_jobs
+from .loops import hoist, with_transposed_copy
 from .precision import narrowed
 from .schedule import Schedule, schedules
 from .stages import Pipeline, build_pipeline
-from .turning import with_transposed_copy
 
 _MORE_TRAFFIC = 2  # times that without it, which a transposed copy may cause
 

@@ -5,14 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ..cost.machine import Machine
 from ..ir.inputs import Input
+from ..plan.machine import Machine
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
 from .codegen.arrays import gathered_row
 from .codegen.kernel import can_compile, can_stage, row_label, write_kernel
-from .cuts import kept_buffers
 from .groups import Group, accesses, split_axes
+from .sharding import kept_buffers
 from .stages import Pipeline
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.

@@ -8,13 +8,13 @@ float64 array goes into it. A long sum has float32 terms and a float64 total.
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
-from ..cost.operators import STAGE
 from ..ir.functions import Call
 from ..ir.inputs import Output
 from ..ir.nodes import FLOAT
+from ..plan.cost import STAGE
 from ..runtime.program import SINGLE, Buffer, Op, Stage, is_long
+from .cancellation import in_single
 from .stages import CostedStage, Pipeline
-from .watches import in_single
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 _ROUNDED_CELLS = 2**16  # a smaller result is rounded as its chunks are made

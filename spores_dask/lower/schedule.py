@@ -1,16 +1,19 @@
-"""Makes the physical choices for a pipeline, by predicted time: its layout, and what to recompute."""
+"""Makes the physical choices for a pipeline, by predicted time: its layout, and what to recompute.
+
+Gives each user of a very large dense value its own copy, which it can make piece by piece and forget.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ..cost.machine import Machine
 from ..ir.inputs import Input, Output
 from ..ir.loops import Loop
-from .cuts import Sharder, Sharding, kept_by_each
+from ..plan.machine import Machine
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes
-from .stages import Pipeline
-from .unsharing import unshare
+from .sharding import Sharder, Sharding, kept_by_each
+from .stages import CostedStage, Pipeline
 
 _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
 
@@ -101,3 +104,43 @@ def _schedule(
     seconds += machine.call + machine.hop + chunks * machine.task
     memory = max((sharding.memory for _, sharding in groups), default=0)
     return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))
+
+
+_MOST_COPIES = 200
+
+
+def unshare(pipeline: Pipeline) -> Pipeline | None:
+    """The pipeline with those copies, or None if no very large dense value is shared."""
+    biggest = max((pipeline.stored[buffer] for buffer in pipeline.leaves), default=0)
+    large = {
+        step.stage.target: step
+        for step in pipeline.steps
+        if pipeline.stored[step.stage.target] > 4 * biggest and not pipeline.buffers[step.stage.target].sparse
+    }
+    results = {ref.node for ref in pipeline.outputs}
+    uses = Counter(op.attr for step in pipeline.steps for op in step.stage.loads)
+    if not any(uses[buffer] + (buffer in results) > 1 for buffer in large):
+        return None
+    steps: list[CostedStage] = []
+    buffers, stored = dict(pipeline.buffers), dict(pipeline.stored)
+
+    def copy(step: CostedStage, target: int, copies: dict[object, int], view: tuple[object, ...]) -> None:
+        """`copies` holds those that serve one user. A value that is read two ways round has two."""
+        ops = list(step.stage.ops)
+        for at, op in enumerate(ops):
+            if op.kind != "load" or op.attr not in large or len(buffers) > len(pipeline.buffers) + _MOST_COPIES:
+                continue
+            seen = tuple(view[n] if n < len(view) else (target, n) for n in op.labels)
+            if (op.attr, seen) not in copies:
+                fresh = copies[op.attr, seen] = max(buffers) + 1
+                buffers[fresh], stored[fresh] = buffers[op.attr], stored[op.attr]
+                copy(large[op.attr], fresh, copies, seen)
+            ops[at] = op._replace(attr=copies[op.attr, seen])
+        steps.append(step._replace(stage=step.stage._replace(target=target, ops=tuple(ops))))
+
+    for step in pipeline.steps:
+        if step.stage.target not in large or step.stage.target in results:
+            copy(step, step.stage.target, {}, ())
+    if len(buffers) > len(pipeline.buffers) + _MOST_COPIES:
+        return None
+    return pipeline._replace(steps=tuple(steps), buffers=buffers, stored=stored)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from ..ir.functions import Call, identity_of
 from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
 from ..ir.zeros import absorbing_operands
+from ..plan.extract.exact_formulas import ExactFormula
 from ..plan.extract.extractor import Extraction
 from ..plan.extract.options import Choice, Goal, Option, Options
 from ..plan.extract.patterns import Pattern, relabel
-from ..plan.extract.recipes import ExactFormula
 from ..plan.search.values import Form
 from ..runtime.program import Buffer, Labels, Op, Stage
-from .watches import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
+from .cancellation import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
 _SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed

@@ -18,11 +18,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..loops.checkpoints import Checkpoint, FitCheckpoint
+from ..trace.checkpoints import Checkpoint, FitCheckpoint
 from . import storage
 from .engine import Engine, place
 from .kept import kept_of
-from .source import Source
+from .storage import Source
 
 _FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start"}
 Method = TypeVar("Method", bound=Callable[..., Any])

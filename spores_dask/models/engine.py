@@ -20,20 +20,19 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task
 
 from ..api import compute as api
-from ..api.enabled import suspended
 from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept, of_layer, worker_addresses
-from ..cluster.residency import held_copy
-from ..config import input_precision, settings
-from ..cost.machine import current_machine
+from ..config import input_precision, settings, suspended
+from ..execute.residency import held_copy
+from ..execute.sharding import choose_axes, pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
 from ..ir.loops import Loop, ShardedAxis
-from ..loops.cutting import choose_axes, pinned_to_workers, sample_of
-from ..loops.states import iterate
+from ..plan.machine import current_machine
 from ..runtime.chunks import to_numpy
-from ..tracing import Unchanging, function
-from ..tracing.arguments import bound
+from ..trace import Unchanging, function
+from ..trace.arguments import bound
+from ..trace.iteration import iterate
 
 StepFunction = Callable[..., Any]
 _traced = cache(function)

@@ -17,9 +17,8 @@ from .base import Model
 from .engine import StepFunction, value_of
 from .entries import INNER, split_entries
 from .kept import Gathered, KeptRows, kept_of
-from .measures import PLACES, hits, root_mean_square, rows_with_entries
 from .pairing import check_order
-from .ranking import best_unseen, check_count, most_popular
+from .ranking import PLACES, best_unseen, check_count, hits, most_popular, root_mean_square, rows_with_entries
 
 _HIDDEN = 0.2  # of each new row's entries, for its score
 _LIST_WIDTH = 5  # the most columns of a frame that may be a list of entries, and not a matrix

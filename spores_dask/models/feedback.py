@@ -14,8 +14,7 @@ from .als import ALS
 from .engine import place
 from .entries import INNER, Summary, split_entries, with_values
 from .kept import KeptRows
-from .measures import PLACES, hits, root_mean_square, rows_with_entries
-from .ranking import best_unseen
+from .ranking import PLACES, best_unseen, hits, root_mean_square, rows_with_entries
 from .spectrum import leading
 
 USUAL = {"alpha": 10.0, "bias_reg": 3.0, "popularity": 1.0}

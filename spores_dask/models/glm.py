@@ -13,7 +13,6 @@ from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from ..io.features import Feature
 from .base import all_or_nothing
-from .binomial import as_numbers, count_columns, shares_and_trials, two_words
 from .inference import fit_statistics, unit_errors
 from .linear import LinearModel
 from .losses import LINKS, Deviance
@@ -21,7 +20,16 @@ from .newton import scores
 from .pairing import in_step
 from .paths import cross_validated
 from .regression import Regression, solved, total_loss
-from .targets import as_vector, mean_of, per_row, per_row_or_constant
+from .targets import (
+    as_numbers,
+    as_vector,
+    count_columns,
+    mean_of,
+    per_row,
+    per_row_or_constant,
+    shares_and_trials,
+    two_words,
+)
 from .whitening import Hessian
 
 _ERRORS_UP_TO = 500  # coefficients, for which a fit without a penalty finds the standard errors unasked

@@ -19,7 +19,7 @@ from ..io.ids import checked
 from ..io.tables import column_of, frame_table, is_frame
 from ..io.triplets import Triplets
 from ..runtime.chunks import is_sparse
-from .ratings import without_sums
+from .entries import without_sums
 
 
 def is_matrix(table: Any) -> bool:

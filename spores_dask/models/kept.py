@@ -17,11 +17,11 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task
 from distributed import Future
 
-from ..api.enabled import suspended
 from ..cluster.connections import current_client
 from ..cluster.placement import of_layer
-from ..compat.closing import before_closing, result_in_time
+from ..compat.clusters import before_closing, result_in_time
 from ..compat.dask_internals import meta_of
+from ..config import suspended
 from ..io.archives import pieces
 
 MAPPED_BYTES = 2**28  # a larger array of a saved model is read from the disk as it is used

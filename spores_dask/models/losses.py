@@ -9,8 +9,8 @@ import numpy as np
 from dask.array.core import Array
 from scipy import special
 
-from ..derivatives.gradients import grad
-from ..tracing.trace import is_tracing
+from ..trace.gradients import grad
+from ..trace.tracing import is_tracing
 from .engine import tiny
 
 _TINY = 1e-300

@@ -17,7 +17,7 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
-from ..loops.checkpoints import Checkpoint, Saved
+from ..trace.checkpoints import Checkpoint, Saved
 from .engine import Engine
 from .preconditioners import HessianBlock, Preconditioner
 from .whitening import OUT_OF_RANGE, Hessian, columns_of

@@ -17,7 +17,7 @@ from .entries import Summary, summary_of
 from .feedback import Hyperparameters, HyperparameterSearch, counts_of, fitted, prepared
 from .interactions import Names, chosen_names, merged
 from .kept import Kept, KeptRows, kept_of
-from .measures import PLACES, Hits, hits, root_mean_square, rows_with_entries
+from .ranking import PLACES, Hits, hits, root_mean_square, rows_with_entries
 from .serving import Serving
 
 _RATINGS = ("indptr", "indices", "data")

@@ -6,8 +6,8 @@ import numpy as np
 from dask.array.core import Array
 
 from ..runtime.threads import single_threaded_blas
+from ..solvers.lanczos import Product, largest
 from .engine import Engine
-from .lanczos import Product, largest
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
 

@@ -1,4 +1,7 @@
-"""The file of a fitted model: a zip of NumPy arrays with a JSON header, and no pickle. docs/files.md has the format."""
+"""What a model keeps of the file that it was fitted to, so that the command line can speak in that file's terms.
+
+The file of a fitted model: a zip of NumPy arrays with a JSON header, and no pickle. docs/files.md has the format.
+"""
 
 import json
 import os
@@ -6,13 +9,25 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..atomic import write_atomically
 from ..io.archives import read_archive, write_archive
-from ..io.atomic import write_atomically
 from .kept import MAPPED_BYTES, Kept
+
+
+class Source(NamedTuple):
+    """What is known of the data that a model was fitted to. A field is None if it is not known. The model keeps each as
+    a fitted attribute, such as `row_ids_`."""
+
+    row_ids: np.ndarray | None = None  # the id of the row at each position
+    col_ids: np.ndarray | None = None
+    id_columns: np.ndarray | None = None  # the two columns of the table that held those ids
+    zero_based: bool | None = None  # whether svmlight's feature indices counted from 0
+    file_format: str | None = None
+
 
 T = TypeVar("T")
 FORMAT, VERSION = "spores-dask model", 2

@@ -7,16 +7,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..config import Settings
-from ..cost.machine import Machine
-from ..cost.operators import Rates
 from ..ir.inputs import Input, Output
 from ..ir.loops import Loop
 from ..ir.nodes import Program
-from .extract.chosen import chosen_program
-from .extract.extractor import Extraction, extract
+from .cost import Rates, floor_of
+from .extract.extractor import Extraction, chosen_program, extract
 from .extract.options import Options
 from .extract.partitions import for_partitions
-from .floor import floor_of
+from .machine import Machine
 from .search.budget import Budget
 from .search.explore import Search
 

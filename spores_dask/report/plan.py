@@ -7,10 +7,10 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time, key_split
 
-from ..bind.parts import Part
-from ..cost.machine import Machine
-from ..cost.stock import stock_seconds
 from ..lift.lifting import Lifting
+from ..lower.parts import Part
+from ..plan.machine import Machine
+from ..plan.stock import stock_seconds
 from .notation import Notation, letters
 from .stages import StageSummary, StepLeft, further_inputs, summarize, summarize_left
 

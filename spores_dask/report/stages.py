@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..cost.machine import Machine
-from ..cost.stock import leftover_seconds
 from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
 from ..lower.lowering import Once
 from ..lower.schedule import Schedule
+from ..plan.machine import Machine
+from ..plan.stock import leftover_seconds
 from ..runtime.program import Kernel, Stage
 from .notation import Text, index_name, name_of
 

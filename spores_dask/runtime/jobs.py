@@ -10,8 +10,8 @@ from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
 from .interruption import stop_if_unwanted
 from .kernels import run_kernel
-from .matrices import rank_product
 from .overflow import History, OutOfRangeError, RangeMonitor, in_extended_precision
+from .products import rank_product
 from .program import Box, Job, Kernel, Pass, RankedProduct, stages_of
 from .sharing import allocate
 from .stages import run_stage

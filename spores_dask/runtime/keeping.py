@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 import sparse
 
-from ..compat.fetching import first_found
+from ..compat.clusters import first_found
 from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
 from .program import Box
 

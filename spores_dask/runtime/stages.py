@@ -10,12 +10,11 @@ import numpy as np
 
 from ..ir.functions import named
 from ..ir.routines import run_routine
-from . import digits
+from . import cancellation
 from .boxes import extents, overlap
 from .entries import Entries, canonical, look_up, merge, permute
 from .interruption import stop_if_unwanted
-from .matrices import is_matrix_product, multiply
-from .products import identity, sparse_product
+from .products import identity, is_matrix_product, multiply, sparse_product
 from .program import Box, Labels, Op, Range, Stage
 from .store import Store
 from .top import rank_dense, rank_sparse
@@ -121,9 +120,9 @@ METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | Non
     "product": _product,
     "top": _top,
     "lapack": _lapack,
-    "select": digits.select,
-    "recompute": digits.recompute,
-    "patch": digits.patch,
+    "select": cancellation.select,
+    "recompute": cancellation.recompute,
+    "patch": cancellation.patch,
 }
 
 

@@ -13,8 +13,8 @@ from spores_dask.config import Settings
 from spores_dask.ir.nodes import Program
 from spores_dask.plan.search.budget import Budget
 from spores_dask.plan.search.encoding import Encoding
+from spores_dask.plan.search.explore import saturate
 from spores_dask.plan.search.regions import roots_of
-from spores_dask.plan.search.saturation import saturate
 from spores_dask.plan.search.values import Origin, ValueGraph
 
 SIZES = {"m": 7, "n": 5, "k": 3, "l": 4}

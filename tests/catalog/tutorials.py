@@ -40,7 +40,9 @@ def operands(m, n, entries):
         "g": rng.integers(0, n // 50, n),
     }
     chunks = {m: m // 4 + 1, n: n // 2 + 1}
-    arrays = {name.upper(): sd.asarray(array, tuple(chunks.get(k, k) for k in array.shape)) for name, array in data.items()}
+    arrays = {
+        name.upper(): sd.asarray(array, tuple(chunks.get(k, k) for k in array.shape)) for name, array in data.items()
+    }
     picks = {"users": rng.integers(0, m, m // 10), "items": rng.integers(0, n, m // 10), "order": rng.permutation(m)}
     return SimpleNamespace(m=m, n=n, **data, **arrays, **picks)
 

@@ -29,7 +29,7 @@ plan = sd.explain(((X - λ) ** 2).sum())
 print(plan, plan.relational(), sep="\n")
 
 from spores_dask.config import settings  # noqa: E402 (the threads were to import these first)
-from spores_dask.cost.machine import current_machine  # noqa: E402
+from spores_dask.plan.machine import current_machine  # noqa: E402
 
 machine = current_machine(settings())
 assert machine.threads * machine.task_memory == LIMIT / 2

@@ -8,7 +8,7 @@ import scipy.sparse
 from numba.core.event import install_recorder
 
 import spores_dask as sd
-from spores_dask.api import rewriting
+from spores_dask.execute import rewriting
 from spores_dask.plan.search import egraph
 
 searched, plan = [], rewriting.plan

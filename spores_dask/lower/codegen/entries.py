@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 from ...runtime.program import LONG_SUM
-from .arrays import Arguments
-from .memory import Pointer
-from .scopes import Scope
-from .values import Shifted, Value, Variable, least, loop
+from .arrays import Arguments, Pointer
+from .values import Scope, Shifted, Value, Variable, least, loop
 
 _AHEAD = 12  # entries: about the latency of the last-level cache
 _MOST_ASKED = 256  # cells of a row; the hardware follows the rest

@@ -7,11 +7,9 @@ from functools import partial
 from ...ir.functions import FUNCTIONS, code_of, identity_of
 from ...ir.nodes import UnknownOperatorError
 from ...runtime.program import Labels, Op, Slot
-from .arrays import Arguments, LabelPositions
+from .arrays import Arguments, LabelPositions, Pointer
 from .elementary import evaluated
-from .memory import Pointer
-from .scopes import Scope, innermost
-from .values import Position, Value, Variable, across_lanes, constant, equal, loop, strips, where
+from .values import Position, Scope, Value, Variable, across_lanes, constant, equal, innermost, loop, strips, where
 
 MOST_LANES = 512  # those that outgrow the registers go to the stack; still more take too long to compile
 _STRIP = 16  # a longer label is taken this many places at a time: two vectors hide each other's latency

@@ -16,13 +16,11 @@ from ...ir.functions import code_of, identity_of
 from ...ir.nodes import FLOAT
 from ...runtime.program import BATCH_BYTES, SINGLE, Buffer, Kernel, Slot, Stage, is_long
 from ..groups import accesses
-from .arrays import Arguments, LabelPositions
+from .arrays import Arguments, LabelPositions, Pointer
 from .elementary import evaluated
 from .entries import EntryLoop, PieceLoop
 from .expressions import StageCode, combined, is_series
-from .memory import Pointer
-from .scopes import Scope
-from .values import Position, Value, Variable, constant, least, loop
+from .values import Position, Scope, Value, Variable, constant, least, loop
 
 _SMALL_MATRIX = 256  # rows and columns
 _SAMPLED_ROWS, _GOLDEN = 128, 2654435769  # one row in so many moves its subtotals; 2**32 over the golden ratio

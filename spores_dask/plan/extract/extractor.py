@@ -1,4 +1,4 @@
-"""Finds the cheapest choice of options in a value graph."""
+"""From a value graph to the cheapest choice of options, and from that choice back to a program."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ...ir.inputs import Output
-from ...ir.nodes import Ref
+from ...ir.nodes import AT, Builder, Program, Ref
 from ..search.budget import Budget
 from . import ilp
 from .greedy import greedy, improve, price
@@ -65,3 +65,17 @@ def _priced_by_nonzeros(goal: Goal, option: Option, options: Options) -> Option:
     patterns = options.patterns
     count = patterns.stored_in(goal.value) if goal.storage == "sparse" else math.prod(options.shape(goal.value))
     return option._replace(bias=1 + count / option.seconds)
+
+
+def chosen_program(extraction: Extraction) -> Program:
+    builder, made = Builder(), dict[Goal, Ref]()
+    for goal, option in extraction.choice.items():
+        below = [made[need] for need in option.needs]
+        if option.form is None or option.form.node.attr == AT:
+            made[goal] = below[0]
+            continue
+        node = option.form.node
+        operands = [value.relabel(ref.labels) for value, ref in zip(below, node.operands, strict=False)]
+        made[goal] = builder.like(node, operands)
+    outputs = [made[root].relabel(ref.labels) for root, ref in zip(extraction.roots, extraction.outputs, strict=True)]
+    return Program(tuple(builder.nodes), tuple(outputs))

@@ -15,14 +15,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...cost.operators import Rates
 from ...ir.inputs import Input
 from ...ir.loops import ITERATIONS, Loop
 from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
-from ...runtime.matrices import is_matrix_product
+from ...runtime.products import is_matrix_product
+from ..cost import Rates
 from ..search.values import Form, Origin
+from .exact_formulas import ExactFormulas
 from .patterns import Pattern, Patterns, labels_of, relabel
-from .recipes import ExactFormulas
 
 LANE = -1  # an axis of an inline value that the pattern does not have
 ANYWHERE = -3

@@ -1,20 +1,47 @@
-"""The search of one program: first by reordering alone, then, on request, by multiplying sums out."""
+"""Runs the rules on one region after another, within limits of size, iterations and work.
+
+The search of one program: first by reordering alone, then, on request, by multiplying sums out.
+"""
 
 from collections.abc import Sequence
+from importlib.resources import files
 
 from ...config import Settings
 from ...ir.inputs import Input
 from ...ir.nodes import Program, Ref
 from ...ir.zeros import SPARSE_BELOW, densities
+from . import egraph
 from .budget import Budget
 from .encoding import Encoding
 from .regions import Regions, cut, squared_products
-from .rules.backgrounds import split_fill_values
+from .rules.equalities import declarations
 from .rules.rewriter import Rewriter, Rewritten
-from .rules.rewrites import ALWAYS, PREPARE
-from .saturation import saturate
+from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
 from .seeds import Seeder
 from .values import Origin, ValueGraph
+
+_RELATIONS = files(__package__).joinpath("relations.egg").read_text()
+
+
+def saturate(encoding: Encoding, regions: Regions, ruleset: str, settings: Settings, budget: Budget) -> None:
+    """Adds what the ruleset finds to the encoding's value graph."""
+    if not regions.roots or not budget.allows_more():
+        return
+    sampled = settings.matching == "sample"
+    encoded = [encoding.encode(root, regions.atoms) for root in regions.roots]
+    found, budget.left = egraph.saturate(
+        _RELATIONS + declarations(sampled),
+        [region.text for region in encoded],
+        ruleset,
+        sampled,
+        int(settings.iteration_limit),
+        int(settings.node_limit),
+        budget.left,
+    )
+    budget.allows_more()
+    for tables, region in zip(found, encoded, strict=False):
+        encoding.decode(tables, region.values)
+
 
 LEAST_NODE_LIMIT = 300  # for each region of a long program: fewer terms do not reach a product's other orders
 

@@ -1,2 +1,1 @@
-"""Every rewrite: `equalities` are the rules that egglog saturates. `rewrites` lists those of whole nodes, and
-`backgrounds` has the one that comes before multiplying out."""
+"""`equalities` has the rules that egglog applies, and `rewrites` those of whole nodes."""

@@ -1,1 +1,0 @@
-"""Predicts seconds: the machine, the work of each operator, and what stock Dask would take."""

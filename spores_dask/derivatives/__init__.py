@@ -1,1 +1,0 @@
-"""`grad`, `value_and_grad` and `minimize`."""

@@ -1,0 +1,1 @@
+"""Step 4: runs compiled programs, once or in a loop."""

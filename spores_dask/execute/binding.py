@@ -1,0 +1,129 @@
+"""`bind`: gives jobs the keys of actual arrays."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sparse
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+
+from ..cluster.placement import Addresses, pinned
+from ..ir.inputs import Input
+from ..lower.jobs import Template
+from ..lower.lowering import Lowered
+from ..plan.machine import Machine
+from ..runtime.interruption import follow_local_schedulers
+from ..runtime.task import run_task
+from .residency import Shard, resident_shards
+
+_INLINE_CELLS = 2**17  # in all the tasks together
+
+
+class Binding(NamedTuple):
+    """Jobs, with a layer's name for each input and each result."""
+
+    templates: Sequence[Template]
+    token: str
+    inputs: Sequence[Input]
+    leaves: Sequence[str]
+    scalars: Sequence[Any]
+    results: Sequence[str]
+    machine: Machine
+    annotations: dict[str, Any] | None
+    addresses: Addresses = ()  # if jobs that run side by side are to keep to their workers
+
+    def add_to(self, graph: HighLevelGraph) -> None:
+        """Adds one layer for each result, and one for all the jobs in between."""
+        if not self.machine.is_cluster:
+            follow_local_schedulers()
+        inner = f"spores-stages-{self.token}"
+        tasks: dict[str, dict[Any, Any]] = {name: {} for name in (inner, *self.results)}
+        needs: dict[str, set[str]] = {name: set() for name in tasks}
+        shards = [self._shards(template) for template in self.templates]
+        held, at_hand = self._hold(graph, shards), self._chunks_at_hand(graph)
+        keys: list[Any] = []
+        for at, template in enumerate(self.templates):
+            layer = self.results[template.result[0]] if template.result else inner
+            key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
+            arguments: list[Any] = []
+            for slot, shard in shards[at].items():
+                if (resident := held.get(shard)) is not None:
+                    tasks[inner][resident.key] = resident
+                    arguments.append(TaskRef(resident.key))
+                    needs[layer].add(inner)
+                elif slot in at_hand:
+                    arguments += [_value(at_hand[slot][chunk]) for chunk in shard]
+                else:
+                    arguments += map(TaskRef, shard)
+                    needs[layer].add(self.leaves[slot])
+            needs[layer].update([inner] if template.after else ())
+            arguments += [TaskRef(keys[earlier]) for earlier in template.after]
+            values = tuple([self.scalars[slot] for slot in template.scalars])
+            tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
+            keys.append(key)
+        places = {
+            key: template.place
+            for key, template in zip(keys, self.templates, strict=True)
+            if self.addresses and template.place
+        }
+        for name, layer_tasks in tasks.items():
+            if layer_tasks:
+                graph.layers[name] = MaterializedLayer(
+                    layer_tasks, (self.annotations or {}) | pinned(places, self.addresses) or None
+                )
+                graph.dependencies[name] = needs[name] - {name}
+
+    def _shards(self, template: Template) -> dict[int, Shard]:
+        by_input = itertools.groupby(template.chunks, key=lambda chunk: chunk[0])
+        return {slot: tuple([(self.leaves[slot], *index) for _, index in chunks]) for slot, chunks in by_input}
+
+    def _hold(self, graph: HighLevelGraph, shards: list[dict[int, Shard]]) -> dict[Shard, Any]:
+        held: dict[Shard, Any] = {}
+        for slot, leaf in enumerate(self.inputs):
+            if self.machine.holds_in_place(leaf):
+                working = (shard for shard, template in zip(shards, self.templates, strict=True) if template.job.passes)
+                if wanted := tuple(dict.fromkeys(shard[slot] for shard in working if slot in shard)):
+                    held |= resident_shards(graph, self.leaves[slot], wanted)
+        return held
+
+    def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
+        """The chunks that are passed to tasks directly, by slot. Within one process a chunk can be an argument, and
+        need not be a key that Dask orders and tracks. So can a small one on a cluster, which saves a round of tasks."""
+        most = _INLINE_CELLS / self.machine.threads if self.machine.is_cluster else math.inf
+        in_memory = (
+            slot for slot, leaf in enumerate(self.inputs) if leaf.placement == "memory" and leaf.stored <= most
+        )
+        mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
+        return {
+            slot: mapping
+            for slot, mapping in mappings.items()
+            if mapping and all(isinstance(_value(chunk), np.ndarray | sparse.SparseArray) for chunk in mapping.values())
+        }
+
+
+def bind(
+    lowered: Lowered,
+    inputs: Sequence[Input],
+    leaves: Sequence[str],
+    scalars: Sequence[Any],
+    names: Sequence[str | None],
+    machine: Machine,
+    annotations: dict[str, Any] | None = None,
+) -> Binding:
+    """A result whose name is None gets one that is the same for the same work."""
+    token = name_token(lowered.token, leaves, scalars, names)
+    results = [name or f"spores-{n}-{token}" for n, name in enumerate(names)]
+    return Binding(lowered.templates, token, inputs, leaves, scalars, results, machine, annotations)
+
+
+def name_token(*parts: Any) -> str:
+    """A token for the names of tasks. Equal work gets equal keys, so that a cluster does it once."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _value(chunk: Any) -> Any:
+    return chunk.value if isinstance(chunk, DataNode) else chunk

@@ -1,0 +1,297 @@
+"""Shards a group of stages into tasks, and predicts their time, traffic and memory."""
+
+import itertools
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir.inputs import Input, Output
+from ..ir.loops import Loop
+from ..plan.machine import Machine
+from ..runtime.program import Box, Labels, Stage
+from .groups import Group, accesses, split_axes
+from .stages import Pipeline
+
+MOST_TASKS = 100_000
+_LEAST_TASK_SECONDS = 50e-6  # finer shards would save no memory worth having
+_STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask can free or spill them in pieces
+_CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
+_COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operations
+_SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, and saves a chunk's handling
+# If no sharding fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
+_WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
+_DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
+_UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
+
+
+class Sharding(NamedTuple):
+    """How a group is divided among tasks, and what that is predicted to cost."""
+
+    edges: tuple[tuple[int, ...], ...]  # along each split label
+    seconds: float
+    moved: float  # bytes between workers
+    memory: float  # bytes in the largest task
+    fan_in: int  # how many partial results one task adds up
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(len(edges) - 1 for edges in self.edges)
+
+    @property
+    def boxes(self) -> list[Box]:
+        return list(itertools.product(*map(itertools.pairwise, self.edges)))
+
+
+class _Guide(NamedTuple):
+    """The chunks of the largest array along one split label, and how its entries are spread."""
+
+    edges: np.ndarray
+    filled: np.ndarray  # the share of the entries before each edge
+    rigid: bool  # must cuts fall on the edges?
+
+
+class _Traffic(NamedTuple):
+    buffer: int
+    nbytes: float
+    axes: tuple[int | None, ...]  # along which each split label cuts it
+    leaf: Input | None
+    written: bool
+
+    @property
+    def split(self) -> tuple[bool, ...]:
+        return tuple(axis is not None for axis in self.axes)
+
+
+def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
+    """The group's targets that are needed outside it."""
+    needed = {op.attr for at, step in enumerate(pipeline.steps) if at not in group for op in step.stage.loads}
+    needed.update(ref.node for ref in pipeline.outputs)
+    return frozenset(stage.target for stage in group.values() if stage.target in needed)
+
+
+def kept_by_each(pipeline: Pipeline, groups: Sequence[Group]) -> list[frozenset[int]]:
+    """`kept_buffers` of all the groups, in one pass."""
+    maker = {stage.target: n for n, group in enumerate(groups) for stage in group.values()}
+    loads = ((n, op.attr) for n, group in enumerate(groups) for stage in group.values() for op in stage.loads)
+    needed = {buffer for n, buffer in loads if maker.get(buffer) != n} | {ref.node for ref in pipeline.outputs}
+    return [frozenset(stage.target for stage in group.values() if stage.target in needed) for group in groups]
+
+
+class Sharder:
+    """Prices the shardings of one group.
+
+    In a loop on a cluster, all groups shard an axis at the same *agreed* edges. A buffer that is `beside` the tasks
+    along one of its axes then need not move. Nor does one that is `at_hand` for a single task, which joins the one
+    before it.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        group: Group,
+        kept: Collection[int],
+        inputs: Sequence[Input],
+        outputs: Sequence[Output],
+        machine: Machine,
+        loop: Loop | None,
+        beside: Mapping[int, int],
+        at_hand: Collection[int],
+    ) -> None:
+        self.at_hand = at_hand
+        self.pipeline, self.group, self.machine, self.beside = pipeline, group, machine, beside
+        self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
+        self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
+        first = next(iter(group.values()))
+        self.sizes = [first.sizes[label] for label in first.split]
+        self.agreed = loop.edges(self.sizes[0]) if loop and machine.is_cluster and len(self.sizes) == 1 else None
+        self.guides = [self._guide(dimension) for dimension in range(len(self.sizes))]
+        steps = [pipeline.steps[at] for at in group]
+        self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
+        self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
+        made = {stage.target for stage in group.values()}
+        self.traffic = {  # in order, so that sums over it round alike in every process
+            _Traffic(b, pipeline.nbytes(b), _axes(stage, labels), self.leaves.get(b), b in made): None
+            for stage in group.values()
+            for b, labels in accesses(stage)
+            if b not in made or (b in kept and b == stage.target)
+        }
+        copying = {b: self._copying(stage, b, labels) for stage in group.values() for b, labels in accesses(stage)}
+        outside = {item.buffer for item in self.traffic}
+        self.dense_seconds += sum(pipeline.stored[b] * copying[b] for b in outside) * machine.element
+
+    @property
+    def likeness(self) -> Hashable:
+        """All that `best` depends on. It is equal for the repeated groups of a long program."""
+        guides = tuple((guide.edges.tobytes(), guide.filled.tobytes(), guide.rigid) for guide in self.guides)
+        traffic = tuple(
+            (*rest, self.pipeline.buffers[buffer], self.beside.get(buffer), buffer in self.at_hand)
+            for buffer, *rest in self.traffic
+        )
+        return guides, traffic, self.agreed, self.sparse_seconds, self.dense_seconds
+
+    def best(self) -> Sharding:
+        """The fastest sharding among those that fit in memory, or else the one that comes closest."""
+        threads, ceiling = self.machine.threads, self.machine.task_memory
+        if self.agreed is not None:
+            offered = (self._priced([np.array(edges)])[0] for edges in (self.agreed, (0, self.sizes[0])))
+            if fitting := [sharding for sharding in offered if sharding.memory <= ceiling]:
+                return min(fitting, key=lambda sharding: sharding.seconds)
+        counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
+        shardings = [self._sharding(count) for count in (counts if self.sizes else [1])]
+        count = counts[-1]
+        most = min(MOST_TASKS, (self.sparse_seconds + self.dense_seconds) / _LEAST_TASK_SECONDS)
+        while self.sizes and count < most and not self._fits(*shardings[-1]):
+            count *= 2
+            shardings.append(self._sharding(count))
+            if shardings[-1][0].edges == shardings[-2][0].edges:
+                break
+        least = min(sharding.memory for sharding, _ in shardings)
+        fitting = [sharding for sharding, streamed in shardings if self._fits(sharding, streamed)]
+        close = [
+            sharding
+            for sharding, _ in shardings
+            if sharding.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)
+        ]
+        return min(fitting or close, key=lambda sharding: sharding.seconds)
+
+    def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
+        """Operations for each element, if a loop needs a dense array's rows concatenated, cut or transposed first."""
+        if self.pipeline.buffers[buffer].sparse or stage.method != "loop" or stage.iterated:
+            return 0
+        axes, leaf = [axis for axis in split_axes(stage, labels) if axis is not None], self.leaves.get(buffer)
+        if leaf is None or not axes:
+            return _COPY * (len(axes) > 1)
+        if axes[0] and len(stage.split) == len(axes):
+            return _TRANSPOSE
+        return _COPY * any((axis in axes) == (len(chunks) == 1) for axis, chunks in enumerate(leaf.chunks) if axis)
+
+    def _fits(self, sharding: Sharding, streamed: float) -> bool:
+        return sharding.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
+
+    def _guide(self, dimension: int) -> _Guide:
+        size, best = self.sizes[dimension], 0.0
+        guide = _Guide(np.array([0, size]), np.array([0.0, 1.0]), False)
+        for stage in self.group.values():
+            for buffer, labels in accesses(stage):
+                axis, leaf = split_axes(stage, labels)[dimension], self.leaves.get(buffer)
+                weight = self.pipeline.weight(buffer)
+                if axis is None or weight <= best:
+                    continue
+                if leaf is not None:
+                    guide, best = _guide_of(leaf, axis), weight
+                elif buffer in self.results:
+                    ref, output = self.results[buffer]
+                    edges = np.cumsum([0, *output.chunks[ref.labels[axis]]])
+                    guide, best = _Guide(edges, edges / size, False), weight
+        return guide
+
+    def _edges(self, dimension: int, count: int) -> np.ndarray:
+        guide = self.guides[dimension]
+        total = self.sparse_seconds + self.dense_seconds
+        done = (guide.filled * self.sparse_seconds + guide.edges / guide.edges[-1] * self.dense_seconds) / total
+        wanted = np.linspace(0, 1, count + 1)
+        after = np.clip(done.searchsorted(wanted), 1, len(done) - 1)
+        nearest = np.where(wanted - done[after - 1] < done[after] - wanted, after - 1, after)
+        snaps = guide.rigid | (np.abs(done[nearest] - wanted) < _SNAP / count)
+        edges = np.where(snaps, guide.edges[nearest], np.interp(wanted, done, guide.edges).round())
+        return np.unique([0, *edges.astype(np.int64), guide.edges[-1]])
+
+    def _sharding(self, count: int) -> tuple[Sharding, float]:
+        """A sharding into about `count` tasks, and the bytes of lazy input and result in the largest."""
+        counts = [count] * len(self.sizes)
+        if len(self.sizes) == 2:
+            rows = min(count, max(1, round(math.sqrt(count * self.sizes[0] / self.sizes[1]))))
+            counts = [rows, math.ceil(count / rows)]
+        edges = [self._edges(dimension, n) for dimension, n in enumerate(counts)]
+        if len(edges) == 2 and len(edges[0]) <= counts[0]:
+            edges[1] = self._edges(1, math.ceil(count / (len(edges[0]) - 1)))
+        return self._priced(edges)
+
+    def _priced(self, edges: list[np.ndarray]) -> tuple[Sharding, float]:
+        machine, pieces = self.machine, [len(bounds) - 1 for bounds in edges]
+        is_agreed = self.agreed is not None and np.array_equal(edges[0], self.agreed)
+        tasks = math.prod(pieces)
+        volumes = [np.diff(bounds).max() / bounds[-1] for bounds in edges]
+        entries = [
+            np.diff(np.interp(bounds, g.edges, g.filled)).max() for bounds, g in zip(edges, self.guides, strict=True)
+        ]
+
+        workers = min(machine.workers, tasks)
+        remote = 1 - 1 / machine.workers if machine.is_cluster else 0
+        memory = streamed = moved = spared = handling = partial = 0.0
+        follows_data = False
+        for item in self.traffic:
+            shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
+            held = item.nbytes * math.prod(
+                share for share, is_split in zip(shares, item.split, strict=True) if is_split
+            )
+            copies = math.prod(n for n, is_split in zip(pieces, item.split, strict=True) if not is_split)
+            lazy = item.leaf is not None and item.leaf.placement == "lazy"
+            chunks = math.prod(map(len, item.leaf.chunks)) if item.leaf else 1
+            resident = item.leaf is not None and not lazy and all(item.split) and not machine.is_cluster
+            memory += 0 if resident else held
+            streamed += held if (lazy or item.written) and all(item.split) else 0
+            handling += chunks * copies * _CHUNK_SECONDS
+            if item.written:
+                partial += held * (copies > 1)
+                moved += item.nbytes * remote * (copies - 1)
+                handling += item.nbytes / 8 * (copies - 1) * 2 * machine.element
+                continue
+            handling += (
+                item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
+            )
+            stays = item.leaf is not None and machine.holds_in_place(item.leaf)
+            stays |= is_agreed and item.axes == (self.beside.get(item.buffer, -1),)
+            follows_data |= stays
+            moved += 0 if stays else item.nbytes * remote * min(copies, workers)
+            spared += item.nbytes * remote * (tasks == 1 and not stays and item.buffer in self.at_hand)
+            if machine.is_cluster and item.leaf is not None and item.leaf.placement == "memory":
+                moved += 2 * item.nbytes  # from the client, by way of the scheduler
+
+        largest = self.sparse_seconds * math.prod(entries) + self.dense_seconds * math.prod(volumes) + handling / tasks
+        total = self.sparse_seconds + self.dense_seconds + handling
+        rounds = math.ceil(tasks / machine.threads)
+        busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
+        fan_in, adding = _reduction(tasks, partial, machine)
+        seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
+        seconds += _DEALING_HOPS * machine.hop * (is_agreed and tasks > 1 and not follows_data)
+        # What is spared stays in the time. Groups are sharded one by one, and would else be drawn into a single task.
+        bounds = tuple(tuple(bounds.tolist()) for bounds in edges)
+        return Sharding(bounds, float(seconds), float(moved - spared), float(memory), fan_in), streamed
+
+
+def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
+    return tuple(labels.index(label) if label in labels else None for label in stage.split)
+
+
+def _guide_of(leaf: Input, axis: int) -> _Guide:
+    edges = np.cumsum([0, *leaf.chunks[axis]])
+    filled = edges / edges[-1]
+    if leaf.entries is not None and leaf.stored:
+        counts = np.reshape(leaf.entries, [len(chunks) for chunks in leaf.chunks])
+        filled = np.cumsum([0, *np.moveaxis(counts, axis, 0).reshape(len(edges) - 1, -1).sum(axis=1)]) / leaf.stored
+    # Rows of a chunk in memory can be taken for free. Other cuts copy it, or move it twice.
+    return _Guide(
+        edges, filled, (leaf.sparse and axis > 0) or ((axis > 0 or leaf.placement != "memory") and len(edges) > 2)
+    )
+
+
+def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]:
+    """The fan-in that adds up one partial result from each task soonest, and the time that it takes."""
+    if not nbytes or tasks == 1:
+        return tasks, 0.0
+    each = nbytes * (machine.element / 8 + machine.byte * machine.is_cluster)
+
+    def seconds(fan_in: int) -> float:
+        levels = math.ceil(math.log(tasks) / math.log(fan_in) - 1e-9)
+        return (
+            (levels - 1) * (machine.hop + fan_in * each)
+            + (tasks // fan_in) * machine.task * (levels > 1)
+            + fan_in * each / 2
+        )
+
+    fitting = [n for n in (4, 8, 16, 64, tasks) if n <= tasks and n * nbytes <= machine.task_memory]
+    fan_in = min(fitting or [2], key=seconds)
+    return fan_in, seconds(fan_in)

@@ -1,0 +1,207 @@
+"""A loss as a function of one vector, which is NumPy's, or a list of arrays on a cluster."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.array.core import Array
+
+from ..api.compute import compute, optimize
+from ..cluster.connections import current_client
+from ..cluster.placement import is_data, kept
+from ..compat.dask_internals import snapshot
+from ..config import overriding
+from ..exceptions import AccuracyError
+from ..io.arrays import asarray
+from ..runtime.chunks import is_sparse, to_numpy
+from ..trace import function, steady
+from ..trace.arguments import is_array
+from ..trace.checks import changed_error
+from ..trace.gradients import grad, has_pattern, in_place_of, leaves_of, parameters, value_and_grad
+from ..trace.numpy.agreement import kind_of
+from ..trace.numpy.operations import standing_for
+from ..trace.numpy.substitutes import call_substituted
+from ..trace.outside import Outside
+from ..trace.reach import Reach
+from ..trace.trees import Structure, flatten, paths, unflatten
+
+_SUBJECT = "The loss that `minimize` was given"
+CLIENT_BYTES = 2**25  # of parameters. SciPy holds some 30 copies, and each evaluation sends them to the workers.
+
+
+class Point(NamedTuple):
+    x: Any
+    value: float
+    gradient: Any
+    norm: float  # of the gradient
+
+    @property
+    def is_in_domain(self) -> bool:
+        return bool(np.isfinite([self.value, self.norm]).all())
+
+
+def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "Objective":
+    if not callable(loss):
+        raise TypeError(f"minimize needs a callable loss, but was given {type(loss).__name__}")
+    arrays, structure = parameters(start, "start")
+    if not arrays or any(map(has_pattern, arrays)):
+        raise TypeError("start must hold at least one array or float, and no sparse array")
+    is_large = current_client() is not None and 8 * sum(array.size for array in arrays) > CLIENT_BYTES
+    return (OnWorkers if is_large else Objective)(loss, start, arrays, structure, tuple(args))
+
+
+def _held(value: Any) -> Any:
+    """An argument as it is kept between iterations. Data is computed or sent once. Indices stay NumPy's, which is all
+    that `vindex` takes."""
+    if not is_array(value) or (isinstance(value, np.ndarray) and value.dtype.kind != "f"):
+        return value
+    array = asarray(value)
+    is_huge = not is_sparse(value) and array.ndim > 1 and array.size > 1000 * max(array.shape)
+    return array if is_huge or is_data(array.dask, array.name, current_client() is not None) else _kept([array])[0]
+
+
+def _kept(arrays: Sequence[Array]) -> list[Array]:
+    return kept(optimize(*arrays))
+
+
+def _inner(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    return sum((x * y).sum() for x, y in zip(a, b, strict=True))
+
+
+class Objective:
+    """A loss as a function of one vector, in float64, whatever the dtypes of the start."""
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        given_start: Any,
+        start: list[Array],
+        structure: Structure,
+        args: tuple[Any, ...],
+    ) -> None:
+        self._like, self._structure = start, structure
+        self.evaluations = self.products = 0
+        self._remedies: dict[str, Any] = {}  # the options under which its plans are right
+
+        given, around = flatten(args, is_array)
+        held, kinds = list(map(_held, given)), list(map(kind_of, given))
+        in_memory = [value for value, kept in zip(given, held, strict=True) if value is not kept]
+        self._arguments = Outside(Reach([value for value in in_memory if not isinstance(value, Array)], ""))
+        starts = [
+            np.empty(0) if type(value) is np.ndarray else value for value in leaves_of(given_start)[0]
+        ]  # for their types
+
+        def of_leaves(leaves: list[Array]) -> Any:
+            params = unflatten(structure, list(map(in_place_of, starts, leaves)))
+            data = [standing_for(kind, x) if isinstance(x, Array) else x for x, kind in zip(held, kinds, strict=True)]
+            return call_substituted(loss, params, *unflatten(around, data))
+
+        def slope(leaves: list[Array], direction: list[Array]) -> Any:
+            return _inner(grad(of_leaves)(leaves), direction)
+
+        self._both, self._product = steady(value_and_grad(of_leaves), _SUBJECT), steady(grad(slope), _SUBJECT)
+        self.start = self._vector([leaf.astype(float) for leaf in start])
+
+    def at(self, x: Any) -> Point:
+        self.evaluations += 1
+        return self._accurately(lambda: self._at(x))
+
+    def hessian_times(self, x: Any, direction: Any) -> Any:
+        self.products += 1
+        return self._accurately(lambda: self._vector(self._product(self._leaves(x), self._leaves(direction))))
+
+    def check_arguments(self) -> None:
+        """Raises if an array among the arguments was changed in place. The loss reads a copy."""
+        if self._arguments.has_changed():
+            raise changed_error(_SUBJECT)
+
+    def shaped(self, x: Any) -> Any:
+        pairs = zip(self._leaves(x), self._like, strict=True)
+        return unflatten(self._structure, [leaf.astype(like.dtype)[()] for leaf, like in pairs])
+
+    def dot(self, a: Any, b: Any) -> float:
+        return float(a @ b)
+
+    def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
+        return np.array([vector @ other for vector in vectors])
+
+    def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
+        return sum(weight * vector for weight, vector in zip(weights, vectors, strict=True))
+
+    def random(self) -> Any:
+        """A vector without any symmetry, which is the same in each run."""
+        rng = da.random.default_rng(0)
+        return self._vector([rng.standard_normal(like.shape, chunks=like.chunks) for like in self._like])
+
+    def largest_of(self, x: Any) -> Any:
+        """The vector with zeros for its entries that are far below the largest."""
+        least = 0.1 * float(max(compute(*(abs(leaf).max() for leaf in self._leaves(x)))))
+        return self._vector([np.where(abs(leaf) >= least, leaf, 0) for leaf in self._leaves(x)])
+
+    def unmoved(self, x: Any) -> list[str]:
+        """The paths of the arrays that are as at the start."""
+        same = compute(*((a == b).all() for a, b in zip(self._leaves(x), self._leaves(self.start), strict=True)))
+        return list(itertools.compress(paths(self._structure), same))
+
+    def _accurately(self, evaluate: Callable[[], Any]) -> Any:
+        """Where a plan finds that it cannot be right, it is made again under options that then stay."""
+        while True:
+            try:
+                with overriding(**self._remedies):
+                    return evaluate()
+            except AccuracyError as error:
+                if error.remedy.items() <= self._remedies.items():
+                    raise
+                self._remedies |= error.remedy
+
+    def _at(self, x: Any) -> Point:
+        value, gradient = compute(*self._both(self._leaves(x)))
+        gradient = np.concatenate(gradient, axis=None)
+        with np.errstate(over="ignore"):
+            return Point(x, float(to_numpy(value)), gradient, float(np.linalg.norm(gradient)))
+
+    def _vector(self, leaves: Sequence[Array]) -> Any:
+        return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)
+
+    def _leaves(self, x: Any) -> list[Any]:
+        parts = np.split(x, list(itertools.accumulate(leaf.size for leaf in self._like))[:-1])
+        return [part.reshape(like.shape) for part, like in zip(parts, self._like, strict=True)]
+
+
+class OnWorkers(Objective):
+    """An objective whose vectors stay on the workers. Only numbers come to the client."""
+
+    _products = staticmethod(function(lambda vectors, other: [_inner(vector, other) for vector in vectors]))
+
+    @staticmethod
+    @function
+    def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
+        return [sum(w * part for w, part in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
+
+    def _at(self, x: Any) -> Point:
+        value, gradient = self._both(x)
+        value, *gradient = _kept([value, *gradient])
+        return Point(x, float(to_numpy(compute(value)[0])), gradient, np.sqrt(self.dot(gradient, gradient)))
+
+    def dot(self, a: Any, b: Any) -> float:
+        return float(self.dots([a], b)[0])
+
+    def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
+        return np.array(compute(*self._products([_apart(vector) for vector in vectors], _apart(other))), float)
+
+    def combined(self, weights: Sequence[float], vectors: list[Any]) -> list[Array]:
+        return self._vector(self._weighted(list(map(float, weights)), [_apart(vector) for vector in vectors]))
+
+    def _vector(self, leaves: Sequence[Array]) -> list[Array]:
+        return _kept(leaves)
+
+    def _leaves(self, x: Any) -> list[Any]:
+        return x
+
+
+def _apart(vector: list[Array]) -> list[Array]:
+    """The vector's arrays as distinct objects. `function` would trace again for each way in which its arguments are the
+    same objects."""
+    return list(map(snapshot, vector))

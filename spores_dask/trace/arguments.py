@@ -1,0 +1,113 @@
+"""The arrays and numbers of one call: what tells them apart, and the layers that they become."""
+
+import uuid
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode
+
+from ..api.compute import optimize
+from ..compat.clusters import sent_on_purpose
+from ..compat.dask_internals import meta_of
+from ..io.arrays import asarray
+from ..ir.inputs import Input
+from ..lift.layers import DTYPES, Layers, UnsupportedError
+from ..lift.statistics import statistics
+from ..lift.survey import Survey
+from ..runtime.chunks import is_sparse
+from .trees import Structure, is_record, value_key
+
+NUMBERS = {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"])}
+
+
+class Unchanging(np.ndarray):
+    """An argument that nothing will write to, and that need not be copied."""
+
+
+class Invocation(NamedTuple):
+    f: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    structure: Structure  # of `(args, kwargs)`
+    given: list[Any]  # its leaves
+    leaves: list[Any]  # the same, prepared
+
+    def signature(self, fixed: frozenset[int]) -> tuple[Any, ...]:
+        """All that a trace knows of the call. Of the numbers in `fixed`, that includes the values."""
+        values = tuple([(at, value_key(self.leaves[at])) for at in sorted(fixed)])
+        return self.structure, tuple(map(type, self.given)), tuple(map(_description, self.leaves)), values
+
+
+class Bound(NamedTuple):
+    """An array or number, as one layer of a graph."""
+
+    name: str
+    graph: HighLevelGraph
+    statistics: Input | None
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, (Array, np.ndarray)) or is_sparse(value)
+
+
+def is_in_memory(value: Any) -> bool:
+    return is_array(value) and not isinstance(value, Array)
+
+
+def is_argument(value: Any) -> bool:
+    return type(value) in NUMBERS or is_array(value)
+
+
+def holds_arguments(value: Any) -> bool:
+    """A record of settings, or one that is known by its identity, is passed as it is instead."""
+    return is_record(value) and value_key(value) is None
+
+
+def is_worth_fusing(value: Any) -> bool:
+    """A sparse or large expression, such as `X.T` or `U @ V.T`, must not be computed on its own first."""
+    if not _is_unplanned(value):
+        return False
+    large = value.ndim > 1 and value.size > 1000 * max(value.shape)
+    return (large or is_sparse(meta_of(value))) and value.name in Survey(value.dask, [value.name]).readings
+
+
+def prepared(value: Any) -> Any:
+    """A number, a NumPy array, or a Dask array that needs no more planning."""
+    if type(value) in NUMBERS:
+        return value
+    if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
+        if value.dtype.kind not in "biufc":
+            raise TypeError(f"an argument has dtype {value.dtype}, which is not numeric")
+        return value
+    array = value if isinstance(value, Array) else asarray(value)
+    return optimize(array)[0] if _is_unplanned(array) else array
+
+
+def bound(value: Any) -> Bound:
+    if isinstance(value, Array):
+        try:
+            return Bound(value.name, value.dask, statistics(Layers(value.dask), value.name))
+        except UnsupportedError:
+            return Bound(value.name, value.dask, None)
+    # The result is lazy, and must not see later changes to the argument.
+    chunk = np.asarray(value) if isinstance(value, Unchanging) else np.array(value)
+    name = f"spores-argument-{uuid.uuid4().hex if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
+    key = (name, *[0] * chunk.ndim)
+    graph = HighLevelGraph({name: MaterializedLayer({key: DataNode(key, chunk)})}, {name: set()})
+    sent_on_purpose(graph.layers[name], chunk.nbytes)
+    axes = tuple(axis for axis, n in enumerate(chunk.shape) if n != 1)
+    chunks = tuple((chunk.shape[axis],) for axis in axes)
+    return Bound(name, graph, Input(chunks, axes, chunk.ndim, DTYPES.get(chunk.dtype, ""), None, "memory"))
+
+
+def _description(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, Array):
+        return value.chunks, value.dtype, type(meta_of(value))
+    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
+
+
+def _is_unplanned(value: Any) -> bool:
+    is_derived = isinstance(value, Array) and bool(value.dask.dependencies.get(value.name))
+    return is_derived and not value.name.startswith("spores-")
