@@ -113,7 +113,7 @@ def _dask_arrays(case: Case, operands: Any) -> tuple[Array, ...]:
 
 def _outline(plan: Plan) -> list[str]:
     """The plan without its predictions, and without the names that Dask gives its layers."""
-    stages = (f"{stage.formula}  ({stage.method}; tasks: {stage.tasks})" for stage in plan.stages)
+    stages = (f"{stage.formula}  ({stage.method}; tasks: {stage.tasks})" for stage in plan.stages if not stage.is_check)
     return [*stages, *sorted(f"left to Dask: {reason}" for reason in plan.left_to_dask.values())]
 
 

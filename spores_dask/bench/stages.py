@@ -17,7 +17,7 @@ from ..config import settings
 from ..lift.statistics import Guesses
 from ..plan.machine import current_machine
 from ..report.plan import Plan
-from ..report.stages import StageSummary
+from ..report.stages import StageSummary, formula_lines
 from ..runtime import stopwatch
 from .data import settled
 
@@ -39,7 +39,7 @@ def time_stages(arrays: Sequence[Array], plan: Plan, repeats: int) -> list[dict[
     for marks, stages in _together(_marks(arrays), plan.stages, call.laps):
         laps = [lap.seconds for lap in call.laps if not marks.isdisjoint(lap.marks)]
         row = _row(", ".join(s.name for s in stages), sum(laps) if laps else None, sum(s.seconds for s in stages))
-        rows.append(row | {"formulas": [f"{stage.formula}  ({stage.method})" for stage in stages]})
+        rows.append(row | {"formulas": formula_lines(stages)})
         listed |= marks
     if unlisted := [lap.seconds for lap in call.laps if lap.marks and listed.isdisjoint(lap.marks)]:
         rows.append(_row("stages planned during the call", sum(unlisted)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..ir.nodes import RECIPROCAL, Node, Program, Ref, Top, UnknownOperatorError
 
-_SUM, _PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
+SUM, PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
 _REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "fmax": "nanmax", "fmin": "nanmin"}
 _LONGEST_REPEAT = 3  # a shared value with more operands than this gets a name
 _DEEPEST = 12
@@ -84,7 +84,7 @@ class Notation:
         node = self.nodes[ref.node]
         if node.op in ("const", "scalar"):
             value = node.attr if node.op == "const" else self.scalars[node.attr]
-            return Text(_number(value), _ATOM if value >= 0 else _SUM)  # type: ignore[operator]
+            return Text(_number(value), _ATOM if value >= 0 else SUM)  # type: ignore[operator]
         if node.op == "sum":
             return self._sum(node, ref, frame)
         if node.op in ("fold", "top", "one_hot", "table", "lapack"):
@@ -104,7 +104,7 @@ class Notation:
             )
         parts = [self._text(operand, frame) for operand in operands]
         if node.attr == RECIPROCAL:
-            return Text(f"1 / {parts[0].within(_MATMUL)}", _PRODUCT)
+            return Text(f"1 / {parts[0].within(_MATMUL)}", PRODUCT)
         if symbol := node.attr.function.symbol:
             return Text(f"({parts[0].text} {symbol} {parts[1].text})")
         return Text(f"{node.attr.name.removeprefix('special.')}({', '.join(part.text for part in parts)})")
@@ -133,11 +133,11 @@ class Notation:
         signed = []
         for term in terms(ref, True):
             coefficient, factors = self._factors(term)
-            signed.append((coefficient < 0, self._product(abs(coefficient), factors, frame).within(_PRODUCT)))
+            signed.append((coefficient < 0, self._product(abs(coefficient), factors, frame).within(PRODUCT)))
         if signed[0][0]:
             signed.sort(key=lambda pair: pair[0])
         text = "".join(f" {'-' if negative else '+'} {term}" for negative, term in signed)
-        return Text("-" * signed[0][0] + text[3:], _SUM)
+        return Text("-" * signed[0][0] + text[3:], SUM)
 
     def _factors(self, ref: Ref, top: bool = False) -> tuple[Fraction, list[Ref]]:
         node = self.nodes[ref.node]
@@ -162,7 +162,7 @@ class Notation:
             return above[0]
         top = " * ".join(part.within(_POWER) for part in above) or "1"
         bottom = "".join(f" / {part.within(_POWER)}" for part in below)
-        return Text("-" * (coefficient.numerator == -1) + top + bottom, _PRODUCT)
+        return Text("-" * (coefficient.numerator == -1) + top + bottom, PRODUCT)
 
     def _sum(self, node: Node, ref: Ref, frame: Orientation | None) -> Text:
         summed = [next(self._fresh) for _ in node.summed]

@@ -12,7 +12,7 @@ from ..lower.parts import Part
 from ..plan.machine import Machine
 from ..plan.stock import stock_seconds
 from .notation import Notation, letters
-from .stages import StageSummary, StepLeft, further_inputs, summarize, summarize_left
+from .stages import CHECK, StageSummary, StepLeft, further_inputs, summarize, summarize_left
 
 _SHOWN_ALTERNATIVES = 4
 _PLACEMENTS = {
@@ -101,13 +101,12 @@ class Plan:
         import graphviz
 
         drawing = graphviz.Digraph(graph_attr={"rankdir": "BT"}, node_attr={"shape": "box", "fontname": "sans-serif"})
-        made = {stage.name for stage in self.stages}
-        numbers = {
-            name: str(n) for n, name in enumerate(dict.fromkeys([*made, *(n for s in self.stages for n in s.needs)]))
-        }
+        stages = [stage for stage in self.stages if not stage.is_check]
+        made = {stage.name for stage in stages}
+        numbers = {name: str(n) for n, name in enumerate(dict.fromkeys([*made, *(n for s in stages for n in s.needs)]))}
         for name in numbers.keys() - made:
             drawing.node(numbers[name], graphviz.escape(name), shape="ellipse")
-        for stage in self.stages:
+        for stage in stages:
             with drawing.subgraph(name=f"cluster_{stage.name[0]}{stage.group}") as box:
                 box.attr(label=_count(stage.tasks, "task"), color="grey")
                 lines = stage.formula, stage.method, f"{_size(stage)}, {format_time(stage.seconds)}"
@@ -193,7 +192,7 @@ class Plan:
                 )
                 called = {ref.node: name for ref, name in named.items()}
                 stages = summarize(once.schedule, once.templates, leaves, part.lifted.scalars, "t", called)
-                yield from (stage.formula for stage in stages)
+                yield from (stage.formula for stage in stages if not stage.is_check)
 
     def _inputs(self, part: Part) -> Iterator[str]:
         for name, leaf in zip(self._leaves(part), part.lifted.inputs, strict=True):
@@ -208,13 +207,15 @@ class Plan:
 
     def _stage_lines(self) -> Iterator[str]:
         group = None
-        for stage in self.stages:
+        for stage in (stage for stage in self.stages if not stage.is_check):
             if stage.group != group:
                 moved = f", {format_bytes(stage.bytes_moved)} moved" * self._machine.is_cluster
                 yield f"{_count(stage.tasks, 'task')} of up to {format_bytes(stage.task_bytes)}{moved}"
             group = stage.group
             yield f"  {stage.formula}"
             yield f"      {stage.method}; {_size(stage)}; {format_time(stage.seconds)}"
+        if checks := [stage.seconds for stage in self.stages if stage.is_check]:
+            yield f"and {CHECK}; {format_time(sum(checks))}"
 
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:

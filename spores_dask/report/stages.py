@@ -8,11 +8,13 @@ from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
 from ..lower.lowering import Once
 from ..lower.schedule import Schedule
+from ..lower.stages import Pipeline
 from ..plan.machine import Machine
 from ..plan.stock import leftover_seconds
 from ..runtime.program import Kernel, Stage
-from .notation import Text, index_name, name_of
+from .notation import PRODUCT, SUM, Text, index_name, name_of
 
+CHECK = "a check for cancellation"
 _METHODS = {
     "blas": "BLAS",
     "product": "sparse product",
@@ -21,9 +23,7 @@ _METHODS = {
     "one_hot": "one entry for each index",
     "top": "ranking",
     "lapack": "LAPACK",
-    "select": "lists the cells that lost their digits",
-    "recompute": "as written, for the listed cells only",
-    "patch": "with lost digits mended",
+    **dict.fromkeys(("select", "recompute", "patch"), "as written, for the cells that lost their digits"),
 }
 
 
@@ -41,6 +41,7 @@ class StageSummary(NamedTuple):
     tasks: int
     bytes_moved: int
     task_bytes: int
+    is_check: bool = False  # does it only serve the check for cancellation?
 
 
 class StepLeft(NamedTuple):
@@ -84,10 +85,13 @@ def summarize(
         if isinstance(step, Kernel)
         for stage in step.stages
     }
-    rows: list[StageSummary] = []
+    rows, checks = list[StageSummary](), _checks(pipeline)
     for number, (group, sharding) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
-            names[stage.target] = (called or {}).get(stage.target, f"{prefix}{len(rows) + 1}")
+            is_check = stage.target in checks
+            count = 1 + sum(row.is_check == is_check for row in rows)
+            name = f"{prefix}{count}" if not is_check else f"{prefix}-check{count}"
+            names[stage.target] = (called or {}).get(stage.target, name)
             shape = pipeline.buffers[stage.target].shape
             rows.append(
                 StageSummary(
@@ -102,9 +106,35 @@ def summarize(
                     sharding.tasks,
                     int(sharding.moved),
                     int(sharding.memory),
+                    is_check,
                 )
             )
+            if stage.method == "patch":  # later formulas read the sum under its own name
+                names[stage.target] = names[stage.ops[-1].attr]
+            elif [op.kind for op in stage.ops] == ["const"]:
+                constants[stage.target] = f"{stage.ops[0].attr:g}"
     return rows
+
+
+def formula_lines(stages: Sequence[StageSummary]) -> list[str]:
+    """Each stage's formula and method, with one line for all that check for cancellation."""
+    lines = [f"{stage.formula}  ({stage.method})" for stage in stages if not stage.is_check]
+    if len(lines) < len(stages):
+        lines.append(CHECK)
+    return lines
+
+
+def _checks(pipeline: Pipeline) -> set[int]:
+    """The buffers that the results would not need if no sum were checked."""
+    needed, checks = {ref.node for ref in pipeline.outputs}, set()
+    for stage in (step.stage for step in reversed(pipeline.steps)):
+        if stage.method == "patch":
+            needed.add(stage.ops[-1].attr)
+        if stage.method == "patch" or stage.target not in needed:
+            checks.add(stage.target)
+        else:
+            needed.update(op.attr for op in stage.loads)
+    return checks
 
 
 def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
@@ -136,10 +166,23 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
             over = f"_{indices(op.attr[1])}" if op.kind == "reduce" else ""
             text = Text(f"{name}{over}({', '.join(arg.text for arg in args)})")
         else:
-            sign = {"add": " + ", "sub": " - ", "mul": " ", "div": " / ", "neg": ""}[op.kind]
-            text = Text("-" * (op.kind == "neg") + sign.join(arg.within(1) for arg in args), binding=0)
+            text = _arithmetic(op.kind, args)
         texts.append(text if len(text.text) < 150 else text._replace(text=text.text[:100] + "..."))
     whole = (
         f"{name_of('', stage.reducer)}_{indices(stage.summed)}({texts[-1].text})" if stage.summed else texts[-1].text
     )
     return names[stage.target] + (f"[{indices(stage.labels)}]" if stage.labels else "") + f" = {whole}"
+
+
+def _arithmetic(kind: str, args: list[Text]) -> Text:
+    """An operator on its operands, with no more parentheses than it needs."""
+    if kind == "neg":
+        return Text(f"-{args[0].within(PRODUCT)}", SUM)
+    left, right = args
+    if kind == "add":
+        return Text(f"{left.text} + {right.text}", SUM)
+    if kind == "sub":
+        return Text(f"{left.text} - {right.within(PRODUCT)}", SUM)
+    if kind == "mul":
+        return Text(f"{left.within(PRODUCT)} * {right.within(PRODUCT)}", PRODUCT)
+    return Text(f"{left.within(PRODUCT)} / {right.within(PRODUCT + 1)}", PRODUCT)
