@@ -11,6 +11,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,14 +60,17 @@ def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str], overwrite: bool) -> Iterator[BinaryIO]:
-    """A file that is replaced keeps its permissions, and the links to it."""
+def write_atomically(path: str | os.PathLike[str], overwrite: bool, private: bool = False) -> Iterator[BinaryIO]:
+    """Yields a new file. One that it replaces keeps its permissions and the links to it, unless the new one is
+    `private`: only its owner can read that, and it is never written through a link."""
     check_writable(path, overwrite)
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.abspath(path) if private else os.path.realpath(path))
     _clear_abandoned(target.parent)
     with _draft_in(target.parent) as draft:
-        with (draft / "new").open("xb") as file:
-            if target.exists():
+        with open(draft / "new", "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            if private and os.name == "posix" and os.fstat(file.fileno()).st_mode & 0o077:
+                raise PermissionError(f"{path} cannot be kept from other users on its file system. Choose another.")
+            if target.exists() and not private:
                 shutil.copymode(target, draft / "new")
             yield file
             file.flush()
@@ -103,7 +107,7 @@ def _draft_in(folder: Path) -> Iterator[Path]:
     """A new draft, which is locked until it is removed."""
     while True:
         draft = folder / f".spores-{uuid.uuid4().hex}.part"
-        draft.mkdir()
+        draft.mkdir(mode=0o700)
         with ExitStack() as stack:
             with suppress(OSError):  # on a file system without locks, nobody can take the draft for abandoned either
                 stack.enter_context(locket.lock_file(str(draft / "lock")))

@@ -87,8 +87,13 @@ def input_precision(wanted: bool) -> AbstractContextManager[None]:
     return overriding(precision="input") if wanted else overriding()
 
 
-def plan_cache_bytes() -> int:
-    return _bytes(dask.config.get("spores.plan-cache", _DEFAULTS["plan_cache"]))
+def keeps_plans_on_disk() -> bool:
+    return _bytes(dask.config.get("spores.plan-cache", _DEFAULTS["plan_cache"])) > 0
+
+
+def cache_bytes() -> int:
+    """The bound of the cache folder. Machine code is kept also where plans are not."""
+    return _bytes(dask.config.get("spores.plan-cache", None)) or _bytes(_DEFAULTS["plan_cache"])
 
 
 def _bytes(size: Any) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import spores_dask as sd
-from spores_dask.compat.machine_code import private_folder
+from spores_dask import disk_cache
 from spores_dask.config import Settings
 from spores_dask.execute import plan_cache, records, rewriting
 from spores_dask.lower.sharding import Sharder
@@ -32,9 +32,8 @@ X, V = to_dask(x, (10, 20)), to_dask(v, 20, "numpy")
 
 @pytest.fixture
 def plans(tmp_path):
-    """The folder of an empty disk cache that is turned on. Compiled code is still shared."""
-    (tmp_path / "numba").symlink_to(private_folder("numba"))
-    with as_if_large(cache_dir=str(tmp_path), plan_cache="1 MB", extraction="greedy"):
+    """The folder of an empty disk cache that is turned on."""
+    with as_if_large(cache_dir=str(tmp_path), plan_cache="10 MB", extraction="greedy"):
         yield tmp_path / "plans"
 
 
@@ -59,7 +58,7 @@ def searches(monkeypatch):
 
 def test_a_new_process_needs_no_search_and_gets_the_same_answer(tmp_path):
     first, second = (json.loads(run("kept_plans.py", DASK_SPORES__CACHE_DIR=str(tmp_path))) for _ in range(2))
-    assert first[1] >= 2 and first[2] == ["egglog", "highspy"]
+    assert first[1] >= 2 and first[2] == ["egglog", "highspy", "numba"]
     assert second == [first[0], 0, []]
 
 
@@ -67,8 +66,8 @@ def test_random_programs_run_on_plans_that_were_read_back(plans, monkeypatch):
     rewriting.solve.cache_clear()
     saved = counted(monkeypatch, plan_cache, "_save")
     ways = list(map(check, seeds := range(8)))
-    for path, fresh, _ in saved:
-        read = plan_cache._load(path)
+    for name, fresh in saved:
+        read = plan_cache._load(name)
         assert [template.packed.job for template in read.templates] == [template.job for template in fresh.templates]
         assert records.dumps(read) == records.dumps(fresh) and read.schedule == fresh.schedule
     rewriting.solve.cache_clear()
@@ -130,7 +129,7 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(plans, searches):
     good = path.read_bytes()
     sealed = (pickle.dumps(1), zlib.compress(b"[1]"), zlib.compress(b"{"))
     bad = [b"", good[:-1], good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], other.read_bytes()]
-    for contents in bad + [plan_cache._seal(path, body) + body for body in sealed]:
+    for contents in bad + [disk_cache._digest(path.stem, body) + body for body in sealed]:
         path.write_bytes(contents)
         assert searches() and not searches()
     path.unlink(), path.mkdir()
@@ -140,11 +139,11 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_replaced(plans, searches):
 def test_writers_and_readers_at_once_see_whole_files(plans, searches, monkeypatch):
     saved = counted(monkeypatch, plan_cache, "_save")
     searches()
-    ((path, fresh, limit),) = saved
+    ((name, fresh),) = saved
     with ThreadPoolExecutor(4) as pool:
-        read = pool.map(lambda _: plan_cache._save(path, fresh, limit) or plan_cache._load(path), range(40))
+        read = pool.map(lambda _: plan_cache._save(name, fresh) or plan_cache._load(name), range(40))
         assert {plan.token for plan in read} == {fresh.token}
-    assert list(plans.iterdir()) == [path]
+    assert [path.stem for path in plans.iterdir()] == [name]
 
 
 def test_the_plans_that_were_used_longest_ago_make_room(plans, searches):
@@ -180,7 +179,7 @@ def test_the_folder_is_private_and_may_be_read_only(plans, searches, monkeypatch
     searches()
     assert not any(path.stat().st_mode & 0o077 for path in (plans, *plans.iterdir()))
     with monkeypatch.context() as read_only:
-        read_only.setattr(os, "utime", refuse), read_only.setattr(os, "open", refuse)
+        read_only.setattr(os, "utime", refuse), read_only.setattr(os, "mkdir", refuse)
         assert not searches() and searches(X @ V, x @ v) and len(list(plans.iterdir())) == 1
     plans.chmod(0o777)
     assert searches()

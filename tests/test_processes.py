@@ -57,4 +57,3 @@ def test_no_two_variants_of_cached_code_share_a_path(tmp_path):
     hits = [run("compile_variants.py", **cache, **cpu) for cpu in ({}, {"NUMBA_CPU_NAME": "generic"}, {})]
     assert list(map(int, hits)) == [0, 0, 2]
     assert len(list(tmp_path.glob("kernels/*.o"))) == 2
-    assert all(path.name.endswith(".1.nbc") for path in tmp_path.rglob("*.nbc"))

@@ -6,7 +6,6 @@ A launcher also notes the path of its file in the user's state folder, which is 
 import json
 import os
 import socket
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import platformdirs
 import psutil
 
+from ..atomic import write_atomically
 from .credentials import Credentials
 
 FORMAT, VERSION = "spores-dask connection", 1
@@ -142,12 +142,5 @@ def _check_free(path: Path) -> None:
 
 
 def _write_privately(path: Path, content: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".spores-dask-")
-    try:
-        with open(descriptor, "wb") as file:
-            if os.name == "posix" and os.fstat(descriptor).st_mode & 0o077:
-                raise PermissionError(f"{path} cannot be kept from other users on its file system. Choose another.")
-            file.write(content)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with write_atomically(path, overwrite=True, private=True) as file:
+        file.write(content)

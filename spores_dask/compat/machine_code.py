@@ -1,40 +1,24 @@
-"""Where machine code is kept on disk, and how processes share numba's cache safely."""
+"""The target of machine code, and numba's code in our cache folder."""
 
 import contextlib
 import hashlib
 import os
+import pickle
+import sys
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import dask
 import llvmlite
 import numba
-import platformdirs
 from llvmlite import binding
 
-
-def private_folder(name: str) -> Path | None:
-    """A folder in the cache. None if it cannot be made, or if others could plant code in it."""
-    root = dask.config.get("spores.cache-dir", None) or platformdirs.user_cache_dir("spores-dask")
-    folder = Path(root).expanduser() / name
-    try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return None
-    return None if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022) else folder
+from .. import disk_cache
+from ..version import BUILD
 
 
 @cache
 def target() -> str:
-    """The compiler and the processor, which have to be part of the path of all cached code.
-
-    numba numbers a function's variants in an index, and writes the index and the code apart, without a lock.
-    So two processes that save at once can file one variant's code under another, for good. That cannot
-    happen where a path only ever has one variant.
-    """
+    """The compiler and the processor, which have to be part of the name of all cached code."""
     overrides = os.environ.get("NUMBA_ENABLE_AVX")
     return f"{numba.__version__} {llvmlite.__version__} {binding.get_process_triple()} {processor()} {overrides}"
 
@@ -54,42 +38,54 @@ def processor() -> tuple[str, str]:
 def jit(function: Any) -> Any:
     """Compiles a function with numba at its first call for each signature, and keeps it in our cache."""
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
-    dispatcher._cache = DiskCache(function, "")
+    dispatcher._cache = NumbaCache(function, BUILD)
     return dispatcher
 
 
-class DiskCache:
-    """A cache of compiled code that replaces numba's, with a folder for each signature: see `target`."""
+class NumbaCache:
+    """Takes the place of numba's cache of one function, with a file for each signature.
+
+    numba's own writes an index and the code apart, without a lock. So two processes that save at once can file one
+    signature's code under another, for good.
+    """
 
     cache_path = None
 
     def __init__(self, function: Any, version: str) -> None:
-        self._function, self._version = function, version
-
-    def _disk(self, signature: Any) -> Any:
-        from numba.core.caching import FunctionCache, NullCache
-
-        if (folder := private_folder("numba")) is None:
-            return NullCache()
-        key = hashlib.sha256(f"{target()} {self._version} {signature}".encode()).hexdigest()[:24]
-        # numba runs this under its compiler lock, and reads the folder only now.
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder / key)
-        try:
-            return FunctionCache(self._function)
-        finally:
-            numba.config.CACHE_DIR = usual
+        self._source = f"{function.__module__}.{function.__qualname__} {version} {sys.version}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            return self._disk(signature).load_overload(signature, context)
-        except Exception:
-            with contextlib.suppress(Exception):
-                self._disk(signature).flush()
-            return None
+        return self._load(self._name(signature), context)
+
+    def load_all(self, context: Any) -> list[Any]:
+        results = (self._load(name, context) for name in disk_cache.names("numba", self._prefix()))
+        return [result for result in results if result is not None]
 
     def save_overload(self, signature: Any, result: Any) -> None:
+        from numba.core.serialize import dumps
+
         with contextlib.suppress(Exception):
-            self._disk(signature).save_overload(signature, result)
+            if not result.library.has_dynamic_globals:  # which are addresses in this process
+                disk_cache.save("numba", self._name(signature), dumps(result._reduce()))
 
     def flush(self) -> None:
-        """Does nothing. numba calls this to recompile, which cannot change the code."""
+        """numba calls this to recompile, which cannot change the code."""
+
+    def _load(self, name: str, context: Any) -> Any:
+        from numba.core.compiler import CompileResult
+
+        with contextlib.suppress(Exception):
+            if (contents := disk_cache.load("numba", name)) is not None:
+                context.refresh()
+                return CompileResult._rebuild(context, *pickle.loads(contents))
+        return None
+
+    def _prefix(self) -> str:
+        return _digest(f"{target()} {self._source}")
+
+    def _name(self, signature: Any) -> str:
+        return f"{self._prefix()}-{_digest(str(signature))}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

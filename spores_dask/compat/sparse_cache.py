@@ -8,15 +8,12 @@ code, as it would compile it again, and no function is replaced. A cache that fa
 import atexit
 import contextlib
 import functools
-import hashlib
-import pickle
 import sys
-from pathlib import Path
 from typing import Any
 
 import sparse
 
-from .machine_code import DiskCache, private_folder, target
+from .machine_code import NumbaCache
 
 # Those that Dask reaches with empty arrays. One that this version of sparse lacks is passed over.
 _FUNCTIONS = (
@@ -32,44 +29,25 @@ _FUNCTIONS = (
 @functools.cache
 def load_sparse_code() -> None:
     """Loads the saved code, and has what is compiled from now on saved when the process ends."""
-    if (folder := private_folder("sparse")) is None:
-        return
+    from numba.core.compiler_lock import global_compiler_lock
+
     for module, name in _FUNCTIONS:
-        dispatcher = getattr(sys.modules.get(f"sparse.numba_backend.{module}"), name, None)
+        dispatcher: Any = getattr(sys.modules.get(f"sparse.numba_backend.{module}"), name, None)
         if not hasattr(dispatcher, "overloads"):
             continue
-        stem = f"{name}-{_digest(f'{target()} {sparse.__version__} {sys.version}')}"
-        loaded = set()
-        for path in folder.glob(f"{stem}-*"):
-            with contextlib.suppress(Exception):
-                loaded.add(_load(dispatcher, pickle.loads(path.read_bytes())))
-        atexit.register(_save, dispatcher, loaded, folder / stem)
+        saved, loaded = NumbaCache(dispatcher.py_func, sparse.__version__), set()
+        with contextlib.suppress(Exception), global_compiler_lock:
+            for code in saved.load_all(dispatcher.targetctx):
+                loaded.add(tuple(code.signature.args))
+                if tuple(code.signature.args) not in dispatcher.overloads:  # as numba adds code from its own cache
+                    dispatcher.targetctx.insert_user_function(code.entry_point, code.fndesc, [code.library])
+                    dispatcher.add_overload(code)
+        atexit.register(_save, dispatcher, saved, loaded)
 
 
-def _load(dispatcher: Any, signature: Any) -> Any:
-    """Adds the code for a signature, as numba does from its own cache. Returns the signature, or None for a miss."""
+def _save(dispatcher: Any, saved: NumbaCache, loaded: set[Any]) -> None:
     from numba.core.compiler_lock import global_compiler_lock
 
     with global_compiler_lock:
-        if signature in dispatcher.overloads:
-            return None
-        code = DiskCache(dispatcher.py_func, sparse.__version__).load_overload(signature, dispatcher.targetctx)
-        if code is None:
-            return None
-        dispatcher.targetctx.insert_user_function(code.entry_point, code.fndesc, [code.library])
-        dispatcher.add_overload(code)
-    return signature
-
-
-def _save(dispatcher: Any, loaded: set[Any], stem: Path) -> None:
-    """Saves each new variant's code in numba's form, and its signature in a file whose name begins with `stem`."""
-    from numba.core.compiler_lock import global_compiler_lock
-
-    with contextlib.suppress(Exception), global_compiler_lock:
         for signature in dispatcher.overloads.keys() - loaded:
-            DiskCache(dispatcher.py_func, sparse.__version__).save_overload(signature, dispatcher.overloads[signature])
-            Path(f"{stem}-{_digest(str(signature))}").write_bytes(pickle.dumps(signature))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+            saved.save_overload(signature, dispatcher.overloads[signature])

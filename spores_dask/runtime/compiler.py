@@ -1,20 +1,18 @@
 """Compiles a kernel's LLVM text for this processor, once for each process, and keeps the machine code on disk."""
 
-import contextlib
 import ctypes
 import ctypes.util
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from llvmlite import binding
 
-from ..compat.machine_code import private_folder, processor, target
+from .. import disk_cache
+from ..compat.machine_code import processor, target
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _lock = threading.Lock()
@@ -27,10 +25,9 @@ def compiled(source: str) -> Callable[[int], None]:
     with _lock:
         machine, engine = _toolchain()
         if not engine.get_function_address(name):
-            path = (folder := private_folder("kernels")) and folder / f"{name}.o"
-            if (code := _load(path)) is None:
+            if (code := disk_cache.load("kernels", name)) is None:
                 code = _compile(source.replace("@kernel(", f"@{name}("), machine)
-                _save(path, code)
+                disk_cache.save("kernels", name, code)
             engine.add_object_file(binding.ObjectFileRef.from_data(code))
             engine.finalize_object()
         return _KERNEL(engine.get_function_address(name))
@@ -54,19 +51,3 @@ def _compile(source: str, machine: Any) -> bytes:
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)
-
-
-def _load(path: Path | None) -> bytes | None:
-    """A file begins with a digest of its name and code, so that a damaged one only costs a compilation."""
-    with contextlib.suppress(OSError):
-        if path and (saved := path.read_bytes())[:32] == hashlib.sha256(path.name.encode() + saved[32:]).digest():
-            return saved[32:]
-    return None
-
-
-def _save(path: Path | None, code: bytes) -> None:
-    with contextlib.suppress(OSError):
-        if path:
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-                draft.write(hashlib.sha256(path.name.encode() + code).digest() + code)
-            os.replace(draft.name, path)
