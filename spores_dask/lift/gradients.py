@@ -81,7 +81,7 @@ def _compared_with_numbers(layers: Layers, loss: str, variable: str) -> dict[str
 
 
 def _sides(e: Selecting, refs: list[Ref], sides: Iterable[set[tuple[float, int]]]) -> dict[tuple[int, float], int]:
-    """By node and value. Comparisons that disagree give 0."""
+    """The side that the loss takes at a tie, by node and value. Comparisons that disagree give 0."""
     found = defaultdict[tuple[int, float], set[int]](set)
     for ref, of_array in zip(refs, sides, strict=True):
         at, factor = unscaled(e, ref)
