@@ -12,7 +12,8 @@ import numpy as np
 
 import spores_dask as sd
 from spores_dask.bench.cases import CASES
-from spores_dask.models import als, losses, newton, pnmf
+from spores_dask.models import als, losses, pnmf
+from spores_dask.solvers import linear
 
 from . import environment
 from .textbook import CATALOG
@@ -35,8 +36,8 @@ def programs() -> Iterator[tuple[str, Any]]:
         yield f"{feedback} ALS loss", als.squared_error(d.X, d.U, d.V, feedback == "implicit", 10.0)
     yield "PNMF step", pnmf.update_both(d.X, d.U, d.V.T)
     yield "PNMF divergence", pnmf.divergence(d.X, d.U, d.V.T)
-    yield "GLM point", newton.evaluate(d.X, losses.Deviance(1, "log"), d.v, d.v.mean(), d.w, 2 * d.w, 0.0, None)
-    yield "MLR product", newton.hessian_product(d.X, losses.Softmax(), d.P, d.V, np.ones(d.rank))
+    yield "GLM point", linear.evaluate(d.X, losses.Deviance(1, "log"), d.v, d.v.mean(), d.w, 2 * d.w, 0.0, None)
+    yield "MLR product", linear.hessian_product(d.X, losses.Softmax(), d.P, d.V, np.ones(d.rank))
 
 
 def ratios() -> dict[str, dict[str, float]]:

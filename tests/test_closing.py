@@ -18,7 +18,7 @@ import spores_dask as sd
 from spores_dask import models
 from spores_dask.cluster import placement
 from spores_dask.compat import clusters
-from spores_dask.models import kept
+from spores_dask.solvers import kept
 
 VALUES = np.arange(60.0).reshape(12, 5)
 _task_may_end = threading.Event()

@@ -14,8 +14,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 import spores_dask as sd
 from spores_dask import models
-from spores_dask.models import newton
-from spores_dask.models.engine import Engine
+from spores_dask.solvers import linear
+from spores_dask.solvers.runners import Runner
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # no false alarm, of separation or of anything else
 
@@ -52,7 +52,7 @@ def widened(request, monkeypatch):
     """Makes a table sparse, and wider than the limits up to which all columns are whitened."""
     if request.param == "narrow":
         return lambda X: X
-    monkeypatch.setattr(newton, "_MOST_CELLS", 30**2)
+    monkeypatch.setattr(linear, "_MOST_CELLS", 30**2)
     return lambda X: scipy.sparse.hstack([OTHERS, X], format="csr")
 
 
@@ -158,8 +158,8 @@ def test_cross_validation_sees_what_parallel_columns_tell():
 
 
 def test_a_fit_that_cannot_tell_what_is_left_says_so(monkeypatch):
-    monkeypatch.setattr(newton, "_MOST_CELLS", 1)
-    monkeypatch.setattr(newton, "_MOST_FULL_CG_STEPS", 2)
+    monkeypatch.setattr(linear, "_MOST_CELLS", 1)
+    monkeypatch.setattr(linear, "_MOST_FULL_CG_STEPS", 2)
     X, _, scores = TABLES["times"]
     with pytest.warns(ConvergenceWarning, match="stopped short"):
         models.GLM().fit(scipy.sparse.hstack([OTHERS, X]), drawn("gaussian", scores))
@@ -180,7 +180,7 @@ def test_a_small_column_that_follows_from_large_ones_has_no_standard_error():
 
 @pytest.mark.parametrize("model", [models.GLM("binomial", alpha=1e-2), models.L2SVM()])
 def test_a_penalty_proves_an_ordinary_fit_without_a_gram_matrix(model):
-    with mock.patch.object(Engine, "_build", autospec=True, side_effect=Engine._build) as build:
+    with mock.patch.object(Runner, "_build", autospec=True, side_effect=Runner._build) as build:
         model.fit(OTHERS, drawn("binomial", OTHERS @ np.linspace(-1, 1, 40)))
     steps = [call.args[1].__name__ for call in build.call_args_list]
     assert "gram" not in steps and "hessian_product" in steps and len(steps) <= 25

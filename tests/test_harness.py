@@ -30,9 +30,9 @@ from spores_dask.cli import two_dasks
 from spores_dask.cli.main import main
 from spores_dask.cluster.connections import connected
 from spores_dask.models import serving
-from spores_dask.models.engine import Engine
 from spores_dask.runtime import jobs, stopwatch
 from spores_dask.runtime.chunks import coo
+from spores_dask.solvers.runners import Runner, StockRunner
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -82,27 +82,28 @@ def test_nobody_is_blamed_for_a_difference_that_no_corner_shows(operands):
 
 @pytest.mark.parametrize(("optimized", "blamed"), [(True, "optimized"), (False, "baseline")])
 def test_a_fit_that_steps_wrongly_is_named_though_it_reports_its_true_loss(operands, monkeypatch, optimized, blamed):
-    def iterate(engine, step, *arguments):
+    def iterate(runner, step, *arguments):
         def wrongly(W, *rest):
             return step(W + 0.01, *rest)
 
-        return right(engine, wrongly if engine.optimize == optimized else step, *arguments)
+        return right(runner, wrongly, *arguments)
 
-    right = Engine.iterate
-    monkeypatch.setattr(Engine, "iterate", iterate)
+    kind = Runner if optimized else StockRunner
+    right = kind.iterate
+    monkeypatch.setattr(kind, "iterate", iterate)
     assert measure(CASES["PNMF"], operands, 1)["wrong"] == [blamed]
 
 
 @pytest.mark.filterwarnings("error::spores_dask.exceptions.PoorFitWarning")
 @pytest.mark.parametrize("name", ["PCA", "Recommender"])
 def test_a_model_agrees_with_numpy_on_both_sides_and_a_wrong_step_is_named(operands, monkeypatch, name):
-    def build(engine, step, X, arguments):
-        return right(engine, step, X if engine.optimize else 1.01 * X, arguments)
+    def build(runner, step, X, arguments):
+        return right(runner, step, 1.01 * X, arguments)
 
-    case, right = CASES[name], Engine._build
+    case, right = CASES[name], StockRunner._build
     monkeypatch.setattr(operands, "iterations", 1)
     answers = {side: case.run(operands, side == "optimized") for side in ("baseline", "optimized")}
-    monkeypatch.setattr(Engine, "_build", build)
+    monkeypatch.setattr(StockRunner, "_build", build)
     assert wrong_sides(case, operands, answers | {"faulty": case.run(operands, False)}) == ["faulty"]
 
 
@@ -121,7 +122,9 @@ def test_the_recommenders_series_fail_on_lists_that_are_not_the_best(operands, m
 def test_every_benchmark_has_a_third_answer_that_needs_neither_side(operands, monkeypatch, name):
     expected = CASES[name].run(operands, True)
     assert operands.scores.any()  # inputs are made first
-    for module, function in ((Engine, "_build"), (cases, "compute"), (da.Array, "__matmul__"), (da.Array, "__mul__")):
+    for kind in (Runner, StockRunner):
+        monkeypatch.delattr(kind, "_build")
+    for module, function in ((cases, "compute"), (da.Array, "__matmul__"), (da.Array, "__mul__")):
         monkeypatch.delattr(module, function)
     for value, right in zip(third_answer(CASES[name], operands), expected, strict=True):
         np.testing.assert_allclose(value, right, rtol=1e-5, atol=1e-9 * np.abs(right).max())

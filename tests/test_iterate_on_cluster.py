@@ -21,7 +21,8 @@ import spores_dask as sd
 from spores_dask import models
 from spores_dask.bench.meters import bytes_sent
 from spores_dask.io import archives, pieces
-from spores_dask.models import als, engine, kept, storage
+from spores_dask.models import als, storage
+from spores_dask.solvers import kept, runners
 from spores_dask.trace import checkpoints, iteration
 
 from .helpers import as_if_large
@@ -248,7 +249,7 @@ def test_a_worker_that_joins_is_put_to_use(client):
 def test_large_factors_stay_on_the_workers_and_outlive_their_cluster(client, tmp_path, monkeypatch):
     for module, name in ((kept, "GATHERED_BYTES"), (storage, "MAPPED_BYTES"), (kept, "MAPPED_BYTES")):
         monkeypatch.setattr(module, name, 2**16)
-    monkeypatch.setattr(engine, "PIECE_BYTES", 2**20)
+    monkeypatch.setattr(runners, "PIECE_BYTES", 2**20)
     model, rows = models.ALS(4, max_iter=2, tol=0, random_state=0), np.array([70_000, 3, 3, 119_999])
     with on_threads():
         expected = pickle.loads(pickle.dumps(model.fit(TALL)))

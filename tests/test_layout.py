@@ -6,6 +6,8 @@ from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
+import spores_dask
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -36,3 +38,16 @@ def test_imports_follow_the_documented_order():
     for name, sources in imports().items():
         for source in sources:
             assert order.index(name.split(".")[1]) <= order.index(source.split(".")[1]), f"{name} imports {source}"
+
+
+def test_the_models_need_only_public_names_files_and_solvers():
+    for path in [*ROOT.glob("spores_dask/models/*.py"), *ROOT.glob("spores_dask/evaluation/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(alias.name.startswith("spores_dask") for alias in node.names), path.name
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), f"spores_dask.{path.parent.name}")
+                package, folder, *_ = *source.split("."), ""
+                if package == "spores_dask" and folder not in ("models", "evaluation", "solvers", "io"):
+                    private = {alias.name for alias in node.names} - set(spores_dask.__all__)
+                    assert not private, f"{path.name} imports {private} from {source}"

@@ -24,7 +24,7 @@ import spores_dask as sd
 from spores_dask import models
 from spores_dask.execute.stepping import Stepper
 from spores_dask.lower import lowering
-from spores_dask.models.engine import Engine
+from spores_dask.solvers.runners import runner_for
 
 from .helpers import Ran, random_sparse, to_dask
 
@@ -115,7 +115,8 @@ def test_stock_dask_gives_the_same_losses_and_a_saved_model_the_same_answers(kin
 
 def _steps_of_a_fit(model, data, y, monkeypatch):
     """For each step of the iterations, whether our tasks made its results. Totals of X are always optimized."""
-    steps, build, advance = {}, Engine._build, Stepper.advance
+    kind = type(runner_for(model.optimize))
+    steps, build, advance = {}, kind._build, Stepper.advance
 
     def advancing(stepper, state):
         with Ran() as ran:
@@ -123,8 +124,8 @@ def _steps_of_a_fit(model, data, y, monkeypatch):
         steps.setdefault("loop", set()).add(bool(ran.names) and all(name.startswith("spores-") for name in ran.names))
         return state
 
-    def spying(engine, step, *arguments):
-        results = build(engine, step, *arguments)
+    def spying(runner, step, *arguments):
+        results = build(runner, step, *arguments)
         if step.__name__ not in ("_faults", "_counts", "_totals"):
             arrays = results if isinstance(results, tuple) else (results,)
             steps.setdefault(step.__name__.replace("<lambda>", "loop"), set()).update(
@@ -133,7 +134,7 @@ def _steps_of_a_fit(model, data, y, monkeypatch):
         return results
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_build", spying)
+        patch.setattr(kind, "_build", spying)
         patch.setattr(Stepper, "advance", advancing)
         model.fit(data, y)
     return steps
@@ -249,7 +250,7 @@ def test_als_does_not_recommend_what_was_rated_zero():
 
 
 def test_a_line_search_that_finds_no_way_down_warns(monkeypatch):
-    monkeypatch.setattr("spores_dask.models.newton._MOST_HALVINGS", 1)
+    monkeypatch.setattr("spores_dask.solvers.linear._MOST_HALVINGS", 1)
     rng = np.random.default_rng(0)
     x = rng.random((50, 3))
     with pytest.warns(ConvergenceWarning, match="stopped short"):

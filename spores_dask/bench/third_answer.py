@@ -39,7 +39,7 @@ def third_answer(case: Case, corner: Any) -> list[np.ndarray]:
                 return list(map(to_numpy, dask.compute(*arrays)))
     model, data = case.fit(dense)
     # For all models, since one may be built of others.
-    with dask.config.set(_PLAIN), mock.patch.object(Model, "_engine", _NumPyEngine):
+    with dask.config.set(_PLAIN), mock.patch.object(Model, "_engine", _NumPyRunner):
         return outcome(model, data)
 
 
@@ -68,8 +68,8 @@ class _Densified:
         return value
 
 
-class _NumPyEngine:
-    """An engine like `models.engine.Engine`, which calls a model's steps on NumPy arrays."""
+class _NumPyRunner:
+    """A runner like `solvers.runners.Runner`, which calls a model's steps on NumPy arrays."""
 
     def __init__(self, optimize: bool) -> None:
         pass

@@ -9,14 +9,13 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..compat.array_patches import densified
-from ..config import suspended
 from ..exceptions import PoorFitWarning
+from ..solvers.internals import densified, suspended
+from ..solvers.kept import Gathered, Kept, kept_of
+from ..solvers.runners import drawn, tiny
 from .base import all_or_nothing
-from .engine import drawn, tiny
 from .entries import with_zeros_observed, without_sums
 from .factors import FactorModel
-from .kept import Gathered, Kept, kept_of
 
 _CG_STEPS = 3
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows

@@ -18,10 +18,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..trace.checkpoints import Checkpoint, FitCheckpoint
+from ..solvers.internals import Checkpoint, FitCheckpoint
+from ..solvers.kept import kept_of
+from ..solvers.runners import place, runner_for
 from . import storage
-from .engine import Engine, place
-from .kept import kept_of
 from .storage import Source
 
 _FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start"}
@@ -62,7 +62,7 @@ class Model(BaseEstimator):
     checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
-    _engine = Engine  # what runs the steps; the benchmarks' third answer has NumPy run them
+    _engine = staticmethod(runner_for)  # what runs the steps; the benchmarks' third answer has NumPy run them
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the fitted model to a file that `spores_dask.models.load` reads."""

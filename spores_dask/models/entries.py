@@ -13,11 +13,9 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 
-from ..compat.dask_internals import meta_of
-from ..config import suspended
 from ..io.arrays import as_sparse, repeats_in
-from ..runtime.chunks import coo, is_sparse, to_coo
-from .engine import place
+from ..solvers.internals import coo, is_sparse, meta_of, suspended, to_coo
+from ..solvers.runners import place
 
 INNER = 2**32  # is added to a model's seed: with the seed of the user's own split, nothing would be left to hold out
 

@@ -10,13 +10,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from ..cluster.connections import current_client
 from ..io.arrays import as_rows, asarray, lazy_rows
 from ..io.columns import id_names
+from ..solvers.internals import current_client
+from ..solvers.kept import Gathered, KeptRows, kept_of
+from ..solvers.runners import StepFunction, value_of
 from .base import Model
-from .engine import StepFunction, value_of
 from .entries import INNER, split_entries
-from .kept import Gathered, KeptRows, kept_of
 from .pairing import check_order
 from .ranking import PLACES, best_unseen, check_count, hits, most_popular, root_mean_square, rows_with_entries
 

@@ -10,10 +10,10 @@ from dask.array.core import Array
 
 from ..exceptions import PoorFitWarning
 from ..io.arrays import as_rows
+from ..solvers.kept import KeptRows
+from ..solvers.runners import place
 from .als import ALS
-from .engine import place
 from .entries import INNER, Summary, split_entries, with_values
-from .kept import KeptRows
 from .ranking import PLACES, best_unseen, hits, root_mean_square, rows_with_entries
 from .spectrum import leading
 

@@ -12,11 +12,12 @@ from ..api.compute import compute
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
 from ..io.features import Feature
+from ..solvers.linear import scores
+from ..solvers.whitening import Hessian
 from .base import all_or_nothing
 from .inference import fit_statistics, unit_errors
 from .linear import LinearModel
 from .losses import LINKS, Deviance
-from .newton import scores
 from .pairing import in_step
 from .paths import cross_validated
 from .regression import Regression, solved, total_loss
@@ -30,7 +31,6 @@ from .targets import (
     shares_and_trials,
     two_words,
 )
-from .whitening import Hessian
 
 _ERRORS_UP_TO = 500  # coefficients, for which a fit without a penalty finds the standard errors unasked
 _OPTIONAL = ("alphas_", "coef_path_", "cv_deviance_", "std_errors_", "theta_", "classes_")

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 
+from ..solvers.linear import scores
+from ..solvers.whitening import Hessian
 from .losses import Deviance
-from .newton import scores
 from .regression import Regression
-from .whitening import Hessian
 
 MOST_COEFFICIENTS = 10_000  # the information is a dense square matrix
 _LOOSE = 1e-11  # of a coefficient's error: a smaller part in a dependence among the columns is rounding

@@ -18,7 +18,7 @@ from ..io.files import ReadOptions, load
 from ..io.ids import checked
 from ..io.tables import column_of, frame_table, is_frame
 from ..io.triplets import Triplets
-from ..runtime.chunks import is_sparse
+from ..solvers.internals import is_sparse
 from .entries import without_sums
 
 

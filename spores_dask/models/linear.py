@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..api.compute import compute
 from ..io.features import Feature
+from ..solvers.runners import place
 from .base import Model
-from .engine import place
 from .frames import as_frame
 from .targets import as_vector, row_weights
 

@@ -9,9 +9,9 @@ import numpy as np
 from dask.array.core import Array
 from scipy import special
 
+from ..solvers.internals import is_tracing
+from ..solvers.runners import tiny
 from ..trace.gradients import grad
-from ..trace.tracing import is_tracing
-from .engine import tiny
 
 _TINY = 1e-300
 

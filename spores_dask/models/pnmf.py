@@ -7,10 +7,10 @@ import numpy as np
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
+from ..solvers.kept import Gathered, Kept
+from ..solvers.runners import drawn
 from .base import all_or_nothing
-from .engine import drawn
 from .factors import FactorModel
-from .kept import Gathered, Kept
 from .spectrum import leading, project
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0

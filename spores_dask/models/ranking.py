@@ -12,8 +12,8 @@ import scipy.sparse
 from dask.array.core import Array
 
 from ..io.arrays import asarray
-from ..lift.reductions import MOST_PLACES
-from .engine import Engine
+from ..solvers.internals import MOST_PLACES
+from ..solvers.runners import Runner
 
 _BATCH_CELLS = 2**22  # scores that NumPy holds at once
 _PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
@@ -30,7 +30,7 @@ def best_unseen(
     """The columns, best first, and their scores. -1 and -inf fill up where a row has fewer than `n` unseen."""
     n = int(min(n, len(V)))
     if optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
-        columns, scores = Engine(optimize=True).compute(_best_unseen, asarray(seen), U, V, n)
+        columns, scores = Runner().compute(_best_unseen, asarray(seen), U, V, n)
     else:
         columns, scores = _best_unseen_in_numpy(seen, U, V, n)
     return np.where(scores == -np.inf, -1, columns), scores

@@ -7,16 +7,16 @@ import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..cluster.connections import current_client
 from ..io.arrays import as_float, as_rows, asarray, lazy_rows
 from ..io.triplets import Triplets
+from ..solvers.internals import current_client
+from ..solvers.kept import Kept, KeptRows, kept_of
+from ..solvers.runners import place
 from .als import ALS
 from .base import all_or_nothing
-from .engine import place
 from .entries import Summary, summary_of
 from .feedback import Hyperparameters, HyperparameterSearch, counts_of, fitted, prepared
 from .interactions import Names, chosen_names, merged
-from .kept import Kept, KeptRows, kept_of
 from .ranking import PLACES, Hits, hits, root_mean_square, rows_with_entries
 from .serving import Serving
 

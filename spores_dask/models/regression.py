@@ -10,10 +10,10 @@ from scipy import optimize, special
 from sklearn.exceptions import ConvergenceWarning
 
 from ..api.compute import compute
-from .engine import Engine
+from ..solvers.linear import Newton, scores
+from ..solvers.orthants import SparseNewton
+from ..solvers.runners import Runner
 from .losses import LINKS, Deviance, IntervalDistance
-from .newton import Newton, scores
-from .orthants import SparseNewton
 from .targets import mean_of
 
 _MARGINS = (0.5, 1e-2, 1e-4, 1e-6)  # of the way from a bound of the scores to the mean's score
@@ -41,7 +41,7 @@ class Regression:
     """A regression problem. `theta` is the negative binomial's, and None for the other families."""
 
     def __init__(
-        self, engine: Engine, X: Array, loss: Deviance, rows: tuple[Any, Any, Any], theta: float | None, intercept: bool
+        self, engine: Runner, X: Array, loss: Deviance, rows: tuple[Any, Any, Any], theta: float | None, intercept: bool
     ) -> None:
         self.engine, self.X, self.loss, self.theta, self.intercept = engine, X, loss, theta, intercept
         self.y, self.weights, self.offset = rows

@@ -11,12 +11,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..io.columns import choose
 from ..io.tables import column_of, frame_table
+from ..solvers.kept import Gathered, KeptRows, kept_of
 from .als import biased_product
 from .entries import Summary
 from .feedback import confidence
 from .intake import Intake
 from .interactions import Names, as_list, merged
-from .kept import Gathered, KeptRows, kept_of
 from .pairing import check_order
 from .ranking import best_unseen, check_count, most_popular
 

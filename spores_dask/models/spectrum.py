@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 from dask.array.core import Array
 
-from ..runtime.threads import single_threaded_blas
+from ..solvers.internals import single_threaded_blas
 from ..solvers.lanczos import Product, largest
-from .engine import Engine
+from ..solvers.runners import Runner
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
 
@@ -27,7 +27,7 @@ def projected_gram(X: Array, mean: Array, V: Array) -> tuple[Array, Array]:
 
 
 def leading(
-    engine: Engine, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
+    engine: Runner, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
     projection on each."""

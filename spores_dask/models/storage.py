@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..atomic import write_atomically
 from ..io.archives import read_archive, write_archive
-from .kept import MAPPED_BYTES, Kept
+from ..solvers.internals import write_atomically
+from ..solvers.kept import MAPPED_BYTES, Kept
 
 
 class Source(NamedTuple):

@@ -15,10 +15,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from ..api.compute import compute
-from ..cluster.connections import current_client
-from ..compat.array_patches import densified
 from ..io.arrays import asarray
-from .engine import place
+from ..solvers.internals import current_client, densified
+from ..solvers.runners import place
 
 
 def as_vector(values: Any) -> Any:

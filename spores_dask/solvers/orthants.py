@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .newton import MOST_CG_STEPS, SLACK, Newton, NewtonPoint, NewtonStep
+from .linear import MOST_CG_STEPS, SLACK, Newton, NewtonPoint, NewtonStep
 
 _PROJECTIONS = (1, 1 / 4, 1 / 16)  # of a step that crosses zero, each tried with those coefficients held there
 

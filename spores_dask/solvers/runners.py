@@ -1,8 +1,4 @@
-"""Runs a model's steps, through the optimizer or on stock Dask.
-
-Through the optimizer, whatever has a value for each row of X stays beside X. On stock Dask, what changes from one
-iteration to the next comes back to the client, so that the graph does not grow.
-"""
+"""Runs a step, which is a function of X and further arrays, through `function` and `iterate` or on stock Dask."""
 
 import copy
 import uuid
@@ -38,9 +34,12 @@ StepFunction = Callable[..., Any]
 _traced = cache(function)
 
 
-class Engine:
-    def __init__(self, optimize: bool) -> None:
-        self.optimize = optimize
+class Runner:
+    """Runs steps through the optimizer. Whatever has a value for each row of X stays beside X."""
+
+    optimize = True
+
+    def __init__(self) -> None:
         self._loop = Loop(frozenset(), ())
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
@@ -75,33 +74,45 @@ class Engine:
         return kept([pinned_to_workers(array, self._loop, worker_addresses(current_client()), True)])[0]
 
     def transposed(self, X: Array) -> Array:
-        """The transpose of X. The planner makes a copy where that pays. Someone who writes for stock Dask has to."""
-        return X.T if self.optimize else place(transposed(X))
+        """The transpose of X. The planner makes a copy where that pays."""
+        return X.T
 
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         """The states of `step(*state, X, *arguments)`."""
-        if self.optimize:
-            with _as_precise_as(X):
-                return iterate(step, state, (X, *arguments), **checkpoints)
+        with _as_precise_as(X):
+            return iterate(step, state, (X, *arguments), **checkpoints)
+
+    def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
+        return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
+
+    def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
+        return tuple(map(to_numpy, api.compute(*results)))
+
+
+class StockRunner(Runner):
+    """Runs the same steps on stock Dask. A loop's state comes back to the client, so that the graph does not grow."""
+
+    optimize = False
+
+    def transposed(self, X: Array) -> Array:
+        return place(transposed(X))
+
+    def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         with _quietly():
             state = tuple(to_numpy(dask.compute(part)[0]) for part in state)
-        return self._through_the_client(step, state, X, arguments)
-
-    def _through_the_client(
-        self, step: StepFunction, state: tuple[Any, ...], X: Array, arguments: Any
-    ) -> Iterator[Any]:
         while True:
             state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
             yield state
 
     def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
-        if self.optimize:
-            return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
         return step(X, *(_cut_like(X, value) if isinstance(value, np.ndarray) else value for value in arguments))
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
-        values = api.compute(*results) if self.optimize else dask.compute(*results)
-        return tuple(map(to_numpy, values))
+        return tuple(map(to_numpy, dask.compute(*results)))
+
+
+def runner_for(optimize: bool) -> Runner:
+    return Runner() if optimize else StockRunner()
 
 
 def place(array: Array) -> Array:

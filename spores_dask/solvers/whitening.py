@@ -13,7 +13,7 @@ from dask.array.core import Array
 from ..compat.dask_internals import meta_of
 from ..io.arrays import as_chunk, as_sparse, joined_row
 from ..runtime.chunks import is_sparse
-from .engine import Engine, place
+from .runners import Runner, place
 
 OUT_OF_RANGE = "A column of X is so large or so small that its squares overflow or vanish. Scale it."
 _RESOLVED = 1e-9  # of the scaled Gram matrix's largest eigenvalue: a smaller one has too few digits
@@ -67,7 +67,7 @@ class Directions(NamedTuple):
 class Hessian:
     """`X.T @ (weights * X)` with a last column of ones in X, plus a diagonal of `penalties`."""
 
-    def __init__(self, engine: Engine, X: Array, weights: Any, penalties: np.ndarray) -> None:
+    def __init__(self, engine: Runner, X: Array, weights: Any, penalties: np.ndarray) -> None:
         self.engine, self.X, self.weights, self.penalties = engine, X, weights, penalties
         products, sums, total = engine.compute(gram, X, weights)
         self.matrix = np.block([[products, sums[:, None]], [sums[None], np.reshape(total, (1, 1))]])

@@ -18,8 +18,8 @@ from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
 from ..trace.checkpoints import Checkpoint, Saved
-from .engine import Engine
 from .preconditioners import HessianBlock, Preconditioner
+from .runners import Runner
 from .whitening import OUT_OF_RANGE, Hessian, columns_of
 
 MOST_CG_STEPS, _MOST_FULL_CG_STEPS, _MOST_HALVINGS = 250, 1000, 40
@@ -104,7 +104,7 @@ class Newton:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Runner,
         X: Array,
         loss: Loss,
         data: tuple[Any, ...],

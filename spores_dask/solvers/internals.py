@@ -1,0 +1,31 @@
+"""The private names of the package that the models need, beside those of `io` and `solvers`.
+
+A model that a user writes cannot have these, so each one marks a gap in the public functions. Keep the list short.
+"""
+
+from ..atomic import write_atomically
+from ..cluster.connections import current_client
+from ..compat.array_patches import densified
+from ..compat.dask_internals import meta_of
+from ..config import suspended
+from ..lift.reductions import MOST_PLACES
+from ..runtime.chunks import coo, is_sparse, to_coo
+from ..runtime.threads import single_threaded_blas
+from ..trace.checkpoints import Checkpoint, FitCheckpoint
+from ..trace.tracing import is_tracing
+
+__all__ = [
+    "MOST_PLACES",
+    "Checkpoint",
+    "FitCheckpoint",
+    "coo",
+    "current_client",
+    "densified",
+    "is_sparse",
+    "is_tracing",
+    "meta_of",
+    "single_threaded_blas",
+    "suspended",
+    "to_coo",
+    "write_atomically",
+]
