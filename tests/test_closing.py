@@ -133,6 +133,17 @@ def test_waiting_works_in_a_task_and_raises_a_tasks_error(connect):
         placement.kept([da.ones(4, chunks=2).map_blocks(lambda block: 1 // 0, meta=np.empty(0))])
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:ALS fits its training data")
+def test_a_fit_sends_its_start_without_dasks_warning(connect, tmp_path):
+    connect()
+    X = sd.asarray(scipy.sparse.random_array((8000, 50), density=0.02, rng=0, dtype=np.float32)).persist()
+    model = models.ALS(20, max_iter=1, warm_start=True)
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "400kB"}), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Sending large graph")
+        models.ALS(20, max_iter=1, checkpoint=tmp_path).fit(X)
+        assert model.fit(X).fit(X).row_factors_.nbytes > 400_000
+
+
 def test_only_our_own_calls_send_data_without_dasks_warning(connect):
     connect()
     values = np.random.default_rng(0).random((1500, 1000))

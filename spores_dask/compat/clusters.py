@@ -148,6 +148,11 @@ def bytes_on_purpose(graph: HighLevelGraph) -> int:
     return sum(getattr(layer, "spores_nbytes", 0) for layer in graph.layers.values())
 
 
+def allowing_arrays(arrays: Sequence[Any]) -> Any:
+    """A context in which a graph may hold these arrays' values, also in float64 if they have a narrower dtype."""
+    return allowing(sum(array.size * max(8, array.dtype.itemsize) for array in arrays))
+
+
 def allowing(nbytes: int) -> Any:
     """A context in which a graph may be this much larger."""
     return dask.config.set(

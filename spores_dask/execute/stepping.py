@@ -10,6 +10,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from ..cluster.connections import current_client
 from ..cluster.placement import Addresses, kept, of_layer
+from ..compat.clusters import allowing_arrays
 from ..compat.dask_internals import Alias, declaration, make_array, meta_of, unchecked_array
 from ..config import Settings
 from ..io.arrays import empty_meta
@@ -67,7 +68,8 @@ class Stepper:
         self._held = {}
 
     def placed(self, state: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(kept([self._pinned(self._sharded(array)) for array in state]))
+        with allowing_arrays(state):  # a first state is often made from NumPy arrays
+            return tuple(kept([self._pinned(self._sharded(array)) for array in state]))
 
     def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
         made = self._replay.bind([(array.name, array.dask) for array in (*state, *self._held.values())])

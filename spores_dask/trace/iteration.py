@@ -14,6 +14,7 @@ from distributed import futures_of
 from ..cluster.connections import any_client, current_client
 from ..cluster.placement import Addresses, is_data, kept, of_layer, recount, worker_addresses
 from ..compat.array_patches import densified
+from ..compat.clusters import allowing_arrays
 from ..compat.dask_internals import check_back_end, declaration, meta_of
 from ..compat.dask_internals import snapshot as copy_of
 from ..config import settings
@@ -207,7 +208,8 @@ class States(Generator[State, None, None]):
                 if meta.dtype.kind in "biufc" and not np.isnan(facts["shape"]).any():
                     data.append(of_layer(MaterializedLayer(layer.mapping), name, facts["chunks"], meta))
         known = dict(zip((array.name for array in data), contents_of(data), strict=True))
-        contents = {"the first state": digest(contents_of(self._start))}
+        with allowing_arrays(self._start):
+            contents = {"the first state": digest(contents_of(self._start))}
         for at, value in enumerate(self._step.arguments()):
             if isinstance(value, Array) and value.name in known:
                 contents[f"args[{at}]"] = known[value.name]
