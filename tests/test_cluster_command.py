@@ -20,6 +20,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from cryptography.hazmat.primitives import serialization
 from distributed import Client, Security
 from distributed.comm import connect
 from distributed.versions import error_message
@@ -251,6 +252,39 @@ def test_mistakes_are_refused_before_anything_starts(tmp_path, capsys):
         sd.connect(notes)
     with pytest.raises(FileNotFoundError, match="only while its cluster runs"):
         sd.connect(tmp_path / "absent")
+
+
+def test_credentials_that_cannot_be_used_are_named_before_connecting(tmp_path, capsys, closed_port):
+    whole, address = Authority().new_credentials(), f"tls://127.0.0.1:{closed_port}"
+    cases = [(whole._replace(**{name: text[:100]}), "undamaged PEM") for name, text in whole._asdict().items()]
+    cases.append((whole._replace(key=None), "not a scheduler file or a connection file"))
+    cases.append((whole._replace(authority=str(tmp_path / "moved.pem")), "moved.pem, which is not a file"))
+    for credentials, message in cases:
+        path = tmp_path / "cluster.json"
+        with (
+            connection_files.published(path, address, credentials),
+            pytest.raises((ValueError, OSError), match=message),
+        ):
+            sd.connect(path)
+        path.unlink(missing_ok=True)
+    with pytest.raises(ValueError, match="is an address"):
+        sd.connect(address)
+    key = serialization.load_pem_private_key(whole.key.encode(), None).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(b"word")
+    )
+    files = [tmp_path / name for name in whole._fields]
+    for file, text in zip(files, whole._replace(key=key.decode()), strict=True):
+        file.write_text(text)
+    assert "needs a passphrase" in error_of(capsys, "cluster", "--tls", *files)
+
+
+def test_a_killed_launcher_has_ended_before_its_parent_waits_for_it():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        connection = connection_files.Connection("", None, (socket.gethostname(), process.pid))
+        assert not connection.has_ended()
+        process.kill()
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
+        assert connection.has_ended()
 
 
 def test_the_last_cluster_is_one_that_runs_and_a_killed_launchers_file_is_removed(tmp_path):

@@ -32,7 +32,12 @@ class Connection(NamedTuple):
         if self.launcher is None:
             return False
         machine, pid = self.launcher
-        return machine == socket.gethostname() and not psutil.pid_exists(pid)
+        if machine != socket.gethostname():
+            return False
+        try:
+            return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:  # it is another user's, and hidden from us, or has just gone
+            return not psutil.pid_exists(pid)
 
 
 def read(path: Path) -> Connection:
@@ -46,6 +51,8 @@ def read(path: Path) -> Connection:
             return Connection(fields["address"])
         if fields["version"] <= VERSION:
             credentials = Credentials(**fields["tls"]) if fields["tls"] else None
+            if not all(isinstance(field, str) for field in credentials or ()):
+                raise TypeError
             return Connection(fields["address"], credentials, (fields["machine"], int(fields["pid"])))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no connection file {path}. It exists only while its cluster runs.") from None

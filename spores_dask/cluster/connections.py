@@ -17,7 +17,7 @@ from distributed.comm.core import FatalCommClosedError
 
 from . import connection_files
 from .connection_files import Connection, last_path
-from .credentials import Authority, security_of
+from .credentials import Authority, check_credentials, security_of
 from .servers import local_cluster
 
 CONNECT_SECONDS = 5
@@ -64,6 +64,11 @@ def connect(path: str | os.PathLike[str] | None = None) -> Client:
     `path` is the cluster's connection file. Without it, the cluster is the last one that you started and that still
     runs. Like any client, this one becomes Dask's default, and closing it leaves the cluster running.
     """
+    if isinstance(path, str) and "://" in path:
+        raise ValueError(
+            f"connect takes a connection file, and {path} is an address. Call it without an argument for your last "
+            "cluster from `spores-dask cluster`, or use `distributed.Client(address)` for any other."
+        )
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     return _client(connection_files.read(Path(path).expanduser() if path is not None else last_path()), seconds)
 
@@ -97,6 +102,8 @@ def _client(connection: Connection, seconds: float) -> Client:
     address = connection.address
     if connection.has_ended():
         raise ConnectionError(f"The cluster at {address} has ended")
+    if connection.credentials:
+        check_credentials(connection.credentials, "The connection file")
     # For a cluster that is not ours, certificates come from Dask's configuration.
     security = security_of(connection.credentials) if connection.launcher else None
     advice = "A cluster from `spores-dask cluster` admits only clients that have its connection file."

@@ -1,7 +1,9 @@
 """The certificates by which the processes of one cluster know each other."""
 
 import datetime
-from typing import NamedTuple
+import os
+import ssl
+from typing import NamedTuple, NoReturn
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -28,6 +30,29 @@ def security_of(credentials: Credentials | None) -> Security:
     for role in ("client", "scheduler", "worker"):
         options |= {f"tls_{role}_cert": credentials.certificate, f"tls_{role}_key": credentials.key}
     return Security(require_encryption=True, **options)
+
+
+def check_credentials(credentials: Credentials, source: str) -> None:
+    """Raises what would otherwise look like a scheduler that does not answer. `source` is what named them."""
+    paths = [field for field in credentials if "\n" not in field]  # which is how Dask tells a path from PEM text
+    for path in paths:
+        if not os.path.isfile(path) or not os.access(path, os.R_OK):
+            raise FileNotFoundError(f"{source} names {path}, which is not a file that can be read")
+
+    def refuse_passphrase() -> NoReturn:
+        raise ValueError(
+            f"{source} names the key {credentials.key}, which needs a passphrase that workers cannot ask for. "
+            "`openssl pkey -in KEY -out NEW` writes a copy without one."
+        )
+
+    try:
+        if credentials.key in paths:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_cert_chain(credentials.certificate, credentials.key, password=refuse_passphrase)
+        security_of(credentials).get_listen_args("scheduler")
+    except ssl.SSLError as error:
+        wanted = "the PEM files" if paths else "the undamaged PEM text"
+        raise ValueError(f"{source} must give {wanted} of an authority, a certificate and its key: {error}") from None
 
 
 def new_key_pair() -> tuple[str, str]:

@@ -14,7 +14,6 @@ import logging
 import os
 import signal
 import socket
-import ssl
 import sys
 import tempfile
 from contextlib import suppress
@@ -27,7 +26,7 @@ from distributed import Nanny
 from distributed.comm import CommClosedError, connect, get_address_host
 
 from ..version import BUILD
-from .credentials import Credentials, new_key_pair, security_of
+from .credentials import Credentials, check_credentials, new_key_pair, security_of
 from .servers import Scheduler, nanny_options, print_logs_from
 
 MARK = "spores-dask report: "  # A login script may print other lines.
@@ -151,13 +150,7 @@ def _credentials(orders: Orders, private_key: str) -> Credentials | None:
 def site_credentials(authority: str, certificate: str, key: str) -> Credentials:
     """Checks the files that `--tls` names."""
     credentials = Credentials(*map(os.path.abspath, (authority, certificate, key)))
-    for path in credentials:
-        if not os.path.isfile(path) or not os.access(path, os.R_OK):
-            raise FileNotFoundError(f"--tls names {path}, which is not a file that can be read")
-    try:
-        security_of(credentials).get_listen_args("scheduler")
-    except ssl.SSLError as error:
-        raise ValueError(f"--tls takes the PEM files of an authority, a certificate and its key: {error}") from None
+    check_credentials(credentials, "--tls")
     return credentials
 
 
