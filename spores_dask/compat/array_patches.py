@@ -1,9 +1,7 @@
-"""The patches of indexing and assignment.
+"""The patches that let Dask build array expressions on which it would raise.
 
-The patch that lets Dask join COO arrays with dense ones, as an intercept column needs. Stock Dask raises.
-
-The patch that lets `solve`, `inv` and `cholesky` take stacks of matrices, as NumPy's do, and sparse ones such as
-`X.T @ X`. Stock Dask raises.
+Sparse arrays can be indexed and assigned to, and joined with dense ones, as an intercept column needs. `solve`, `inv`
+and `cholesky` take stacks of matrices, as NumPy's do, and sparse ones such as `X.T @ X`.
 """
 
 from collections.abc import Callable

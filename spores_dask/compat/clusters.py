@@ -1,15 +1,11 @@
-"""The patch that lets data be rescued from a cluster that is about to close. Dask has no hook for that.
+"""What we need of a cluster, and distributed has no hook for.
 
-The scheduler plugin that lets a task leave a worker that is gone.
-
-A task that only prefers a worker runs on any other. But once it has found none at all, as when all are restarting or
-paused, Dask offers it to the preferred one alone, and waits for ever.
-
-Lets a task read a value by its key, without Dask knowing it as a dependency.
-
-Keeps Dask's warning of a large graph, in our own calls, for graphs that are large by accident.
-
-Data from the client's memory goes by way of the scheduler on purpose: only then can Dask restore it when a worker dies.
+- Data is rescued from a cluster that is about to close.
+- A task leaves a preferred worker that is gone. Once it has found no worker at all, as when all are restarting or
+  paused, Dask would offer it to the preferred one alone, and wait for ever.
+- A task reads a value by its key, without Dask knowing it as a dependency.
+- In our own calls, only a graph that is large by accident brings Dask's warning. Data from the client's memory goes by
+  way of the scheduler on purpose: only then can Dask restore it when a worker dies.
 """
 
 import asyncio

@@ -1,9 +1,10 @@
-"""Looks up names that other libraries may drop without notice, so that a loss never stops an import.
+"""The means of patching other libraries.
 
-Wraps another library's function in place.
+Names that a library may drop without notice are looked up so that a loss never stops an import.
 
-Binding its name to a wrapper would not do. Code that imported the function before us would keep the old one, so that
-results would depend on the order of imports. And pickle refuses a function that its name no longer leads to.
+A function is wrapped in place. Binding its name to a wrapper would not do. Code that imported the function before us
+would keep the old one, so that results would depend on the order of imports. And pickle refuses a function that its
+name no longer leads to.
 """
 
 import functools

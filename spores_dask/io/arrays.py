@@ -1,8 +1,6 @@
-"""The empty arrays by which Dask knows a chunk's type.
+"""`asarray`: data in memory as a Dask array with COO or dense chunks.
 
-The chunks that "auto" gives a sparse array.
-
-`asarray`: data in memory as a Dask array with COO or dense chunks.
+It also has the chunks that "auto" gives a sparse array, and the empty arrays by which Dask knows a chunk's type.
 """
 
 import itertools

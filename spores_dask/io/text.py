@@ -1,6 +1,7 @@
-"""Text files as blocks of whole lines. xopen unpacks them, and chardet names their encoding.
+"""Text files as blocks of whole lines, and those lines as words and numbers.
 
-Arrow splits the lines of a block and reads their numbers. What it refuses is traced back to its line.
+xopen unpacks a file, chardet names its encoding, and Arrow splits the lines and reads their numbers. What Arrow refuses
+is traced back to its line.
 """
 
 import bisect

@@ -1,10 +1,8 @@
-"""The paper's canonical form: a polynomial of sum-product terms with rational coefficients.
+"""The paper's canonical form, which decides whether two values are equal: a polynomial of sum-product terms.
 
-A term is a product of indexed atoms, summed over its bound indices. Free indices count from 0 and
-bound ones from -1 downwards, numbered canonically, so terms that differ only in the names of their
-bound indices are equal tuples.
-
-Decides whether two outputs of a program are equal, by their canonical forms.
+Its coefficients are rational. A term is a product of indexed atoms, summed over its bound indices. Free indices count
+from 0 and bound ones from -1 downwards, numbered canonically, so terms that differ only in the names of their bound
+indices are equal tuples.
 """
 
 import itertools

@@ -121,7 +121,7 @@ def _rebuilt(e: Expressions, at: int, operands: Sequence[Ref]) -> Ref:
     if node.op != "map" or node.attr == RECIPROCAL:
         return e.like(node, operands)
     if is_strict and not e.strict_calls[node.attr] and node.attr.name == "multiply":
-        return e.mul(*operands)
+        return e.mul(operands[0], operands[1])
     if is_strict and not e.strict_calls[node.attr] and node.attr.name == "divide":
         return e.mul(operands[0], e.reciprocal(operands[1]))
     ordered, e.ordered = e.ordered, node.attr.exact

@@ -1,12 +1,8 @@
 """Gives a size to arrays that Dask declares without one, and the original axes to those that it ravels.
 
 What a lazy mask filters is planned as its *nominal* array, from which nothing is removed, and the mask is applied where
-an axis is summed. A raveled array keeps its axes in the same way. Both are *hidden*: their own chunks are made only if
-they are needed (see `exposure`).
-
-Decides which arrays are planned as nominal ones, and which sizes are worth finding out first.
-
-A hidden array whose own chunks are needed is computed as its nominal array and its masks, and then filtered.
+an axis is summed. A raveled array keeps its axes in the same way. Both are *hidden*. If their own chunks are needed,
+the nominal array and its masks are computed, and then filtered. Other unknown sizes are found out first.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Reads indexing, and its opposites: `concatenate`, `stack` and `block`.
 
-Reads equality of labels, `z[:, None] == z`, as the product of two one-hot matrices.
+Equality of labels, `z[:, None] == z`, selects too. It is read as the product of two one-hot matrices.
 """
 
 import itertools

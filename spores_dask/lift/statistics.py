@@ -1,6 +1,6 @@
-"""What planning may need to know of an array that is not computed yet.
+"""What planning knows of a leaf's chunks, read from memory or asked of the cluster.
 
-What a leaf's chunks hold, read from memory or asked of the cluster. A lazy leaf is never computed.
+A lazy leaf is not computed here. `Facts` gives the few things that a plan may need to know of one.
 """
 
 import itertools

@@ -1,6 +1,6 @@
-"""Reads operations that move or make values without arithmetic: axes, chunks, diagonals and constants.
+"""Reads operations that move or make values without arithmetic: axes, reshapes, chunks, diagonals and constants.
 
-Reads a `reshape` that merges or splits some axes. One that ravels them all is in `nominal`.
+A `reshape` that ravels all the axes is in `nominal`.
 """
 
 import math

@@ -1,6 +1,7 @@
-"""Takes the stages that give the same in every iteration out of a loop.
+"""What a loop does only once.
 
-Lets the stages that add into a sparse input's columns run along the rows of a transposed copy.
+The stages that give the same in every iteration are hoisted out of it. Those that add into a sparse input's columns
+may run along the rows of a transposed copy.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Makes the physical choices for a pipeline, by predicted time: its layout, and what to recompute.
 
-Gives each user of a very large dense value its own copy, which it can make piece by piece and forget.
+Recomputing gives each user of a very large dense value its own copy, which it can make piece by piece and forget.
 """
 
 import math

@@ -1,6 +1,6 @@
 """A matrix's stored entries, zeros among them: their summary, new values for them, and a share to hold out.
 
-What makes a matrix one of ratings: repeats of a cell are never added up, and a stored zero is a rating.
+As ratings, the repeats of a cell are never added up, and a stored zero counts.
 """
 
 import itertools

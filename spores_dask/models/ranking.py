@@ -1,6 +1,6 @@
 """Each row's best columns under the scores `U @ V.T`, without holding all of those.
 
-How well lists of columns, or predicted values, meet cells that were held out.
+The measures here say how well such lists, or predicted values, meet cells that were held out.
 """
 
 import numbers

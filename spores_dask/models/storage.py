@@ -1,6 +1,6 @@
-"""What a model keeps of the file that it was fitted to, so that the command line can speak in that file's terms.
+"""The file of a fitted model: a zip of NumPy arrays with a JSON header, and no pickle. docs/files.md has the format.
 
-The file of a fitted model: a zip of NumPy arrays with a JSON header, and no pickle. docs/files.md has the format.
+It includes what the model keeps of its training file, so that the command line can speak in that file's terms.
 """
 
 import json

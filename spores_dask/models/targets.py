@@ -1,6 +1,6 @@
 """Labels, weights and offsets: one value for each row of X. A Dask array of numbers stays where it is.
 
-A binomial target that is not given as shares: two columns of counts, or two words.
+A binomial target may also be two columns of counts, or two words.
 """
 
 import re

@@ -1,6 +1,6 @@
-"""Converts between users' chunks, of any supported type, and the runtime's own tiles.
+"""Users' chunks, of any supported type: to and from the runtime's own tiles, and under Dask's own functions.
 
-Runs Dask's own functions on SciPy's chunks as if those were arrays. `execute.repairs` says where.
+Those functions run on SciPy's chunks as if they were arrays, where `execute.repairs` says so.
 """
 
 import math

@@ -62,10 +62,10 @@ def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: H
         if job.chunk is not None:
             return write_chunk(store.region(job.chunk.buffer, job.chunk.box), job.chunk)
         combined = {buffer: [_as_tile(store.region(buffer, box), box)] for buffer, box in job.combine}
-    result: dict[int, Any] = {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
+    kept: dict[int, Any] = {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
     if monitor.underflowed or earlier.extended:
-        result[_HISTORY] = History(monitor.underflowed, earlier.extended)
-    return result
+        kept[_HISTORY] = History(monitor.underflowed, earlier.extended)
+    return kept
 
 
 def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMonitor) -> None:

@@ -1,6 +1,7 @@
-"""Products of two sparse matrices, row by row: sparse, dense, at a mask's entries only, or into a ranking.
+"""Products of two sparse arrays.
 
-The product of two sparse arrays of any rank, as one SciPy matrix product.
+Those of matrices run row by row: sparse, dense, at a mask's entries only, or into a ranking. Those of any other rank
+become one SciPy matrix product.
 """
 
 import math

@@ -1,6 +1,6 @@
-"""Loads and stores in generated code. Nothing is checked: `runtime.kernels` settles every extent.
+"""A kernel's arrays: the table of words that `runtime.kernels` fills, addresses, loads and stores.
 
-A kernel's arguments: the table of words that `runtime.kernels` fills, and addresses within arrays.
+Generated code checks nothing, since `runtime.kernels` settles every extent.
 """
 
 import itertools

@@ -1,9 +1,8 @@
-"""Nested blocks of generated code. A value is computed once, in the outermost block that can.
+"""Numbers in generated code, with Python's operators, and the nested blocks in which they are computed.
 
-Numbers in generated code, with Python's operators. Each operation lands in its operands' innermost block.
-
-A value may have *lanes*: it then holds that many numbers, such as a row of a factor matrix, in vector registers.
-They lie in *parts* whose widths are powers of two, so that every load and store is exact.
+A value is computed once, in the outermost block that has all its operands. It may have *lanes*: it then holds that many
+numbers, such as a row of a factor matrix, in vector registers. They lie in *parts* whose widths are powers of two, so
+that every load and store is exact.
 """
 
 import itertools

@@ -1,6 +1,6 @@
-"""Runs the rules on one region after another, within limits of size, iterations and work.
+"""The search of one program: first by reordering alone, then, on request, by multiplying sums out.
 
-The search of one program: first by reordering alone, then, on request, by multiplying sums out.
+The rules run on one region after another, within limits of size, iterations and work.
 """
 
 from collections.abc import Sequence

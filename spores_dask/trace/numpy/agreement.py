@@ -1,8 +1,8 @@
-"""The closed list of operations that mean the same to Dask as to NumPy and SciPy, and the trial of each use of one.
+"""How a traced operation keeps NumPy's and SciPy's meaning.
 
-A *trial* runs an operation on small samples of the types that the plain function has. The tests run the whole list.
-
-An operation that is not on the list, as one task that calls NumPy's own function on whole arrays.
+A closed list has the operations that mean the same to Dask. Each use of one gets a *trial*, which runs it on small
+samples of the types that the plain function has. The tests run the whole list. Any other operation becomes one task
+that calls NumPy's own function on whole arrays.
 """
 
 import copy

@@ -1,8 +1,8 @@
-"""Copies a program node by node, and lets a rewrite replace each.
+"""Copies a program node by node, with each node's density and fill value, and lets a rewrite replace each.
 
-Skips NaN in a large product of small arrays by skipping it in those, which leaves algebra to multiply out.
-
-The NaN of inf - inf is not foreseen. It stays in the result, where the cancellation check finds it.
+One rewrite is here, since fill values need it too: `without_nan` skips NaN in a large product of small arrays by
+skipping it in those, which leaves algebra to multiply out. The NaN of inf - inf is not foreseen. It stays in the
+result, where the cancellation check finds it.
 """
 
 from collections.abc import Callable, Sequence

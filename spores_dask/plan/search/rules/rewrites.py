@@ -1,8 +1,7 @@
 """The rewrites that need more than egglog's patterns see: a node's fill value, or a value across regions.
 
-To add one, write a function and list it in a table below. The tests check each row numerically.
-
-The rewrite that comes before multiplying out: `exp(X)` becomes `1 + mask(X, exp(X) - 1)`.
+To add one, write a function and list it in a table below. The tests check each row numerically. The rewrite at the end
+comes before multiplying out, and turns `exp(X)` into `1 + mask(X, exp(X) - 1)`.
 """
 
 import math
