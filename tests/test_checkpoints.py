@@ -67,7 +67,7 @@ def test_a_loop_that_differs_only_before_the_checkpoint_is_refused(other, versio
 
 PROGRAM = """
 import itertools, sys, numpy as np, scipy.sparse, spores_dask as sd
-from spores_dask.loops.stepping import Stepper
+from spores_dask.execute.stepping import Stepper
 advance, steps = Stepper.advance, []
 Stepper.advance = lambda *args: steps.append(1) or advance(*args)
 X, shift = scipy.sparse.random_array((30, 8), density=0.5, rng=0), np.arange(8.0)

@@ -45,7 +45,7 @@ def solve(problem: Problem) -> Lowered:
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock())
 def _price(problem: Problem) -> float:
     """The seconds of the best plan on one thread. A hopeless plan would take long to lower."""
-    return min(candidate.price for candidate in plan(problem).candidates.values())
+    return min(candidate.extraction.price for candidate in plan(problem).candidates)
 
 
 class Rewriting:

@@ -15,15 +15,13 @@ from ..compat.dask_internals import Alias, declaration, make_array, meta_of, unc
 from ..config import Settings
 from ..io.arrays import empty_meta
 from ..ir.inputs import Chunks, Input, Output
-from ..ir.loops import ITERATIONS, Loop, reading_transposed
+from ..ir.loops import Loop
 from ..lift.chunk_types import DENSE
 from ..lift.layers import Layers
 from ..lift.lifting import Lifted, Lifting
 from ..lift.statistics import statistics
 from ..lower.lowering import Lowered, Once
-from ..plan.cost import Rates
 from ..plan.machine import Machine
-from ..plan.planner import Problem
 from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
 from . import sharding
@@ -33,9 +31,8 @@ from .derived import add_derived
 from .placeholders import named_placeholder
 from .replay import Replay
 from .residency import held_copy
-from .rewriting import Rewriting, solve
+from .rewriting import Rewriting
 
-_SLOW_LINKS = 4  # times the price of traffic once more: the orientation that moves less is the one that scales
 _WORTH_TRANSPOSING = 0.1  # of a task's overhead: a quicker pass over a matrix gains nothing from a transposed copy
 
 
@@ -136,7 +133,7 @@ class Stepper:
                 frozenset(), sharding.choose_axes(leaves[anchor], sample, [*leaves.values()], self.machine)
             )
             self._largest = max(leaf.stored for leaf in leaves.values())
-        return lifting._replace(parts=[self._best_orientation(self._in_loop(part)) for part in lifting.parts])
+        return lifting._replace(parts=[self._in_loop(part) for part in lifting.parts])
 
     def _in_loop(self, part: Lifted) -> Lifted:
         """The program with the arrays that the loop keeps in the place of those that it was traced on."""
@@ -154,7 +151,7 @@ class Stepper:
                     copy = sharding.transposed_copy(leaf, self._samples[name], self.loop, self.machine)
                     other = _held_name(name, transposed=True)
                     self._makers[other] = partial(self._transposed, leaves[slot], copy)
-                    self._other_orientation |= {leaves[slot]: other, other: leaves[slot]}
+                    self._other_orientation |= {leaves[slot]: other}
                     transposed.append((slot, copy))
         constant = frozenset(slot for slot, name in enumerate(part.leaves) if name in self._constants)
         outputs = tuple(self._state_output(name, out, part) for name, out in zip(part.roots, part.outputs, strict=True))
@@ -174,30 +171,6 @@ class Stepper:
             return output
         dense = Output(self._chunks(old), output.dtype, False, DENSE)
         return output._replace(chunks=dense.chunks) if is_sparse(meta_of(old)) else dense
-
-    def _best_orientation(self, part: Lifted) -> Lifted:
-        """The part with each matrix read as it is or transposed, whichever is faster. Tasks take rows. So a wide matrix
-        competes with a transposed copy that stands in for it altogether."""
-        assert part.loop is not None
-        for slot, copy in part.loop.transposed:
-            if copy.shape[0] > copy.shape[1]:
-                loop = part.loop or self.loop
-                others = tuple((at, part.inputs[slot] if at == slot else copied) for at, copied in loop.transposed)
-                other = part._replace(
-                    program=reading_transposed(part.program, slot),
-                    inputs=(*part.inputs[:slot], copy, *part.inputs[slot + 1 :]),
-                    leaves=(*part.leaves[:slot], self._other_orientation[part.leaves[slot]], *part.leaves[slot + 1 :]),
-                    loop=loop._replace(transposed=others),
-                )
-                copying = Rates(self.machine).transpose(copy) / ITERATIONS
-                part = other if self._rank(other, copying) < self._rank(part, 0) else part
-        return part
-
-    def _rank(self, part: Lifted, more: float) -> tuple[float, float]:
-        lowered = solve(Problem(part.program, part.inputs, part.outputs, self.machine, self.settings, part.loop))
-        excess, seconds = lowered.schedule.rank(self.machine)
-        seconds += _SLOW_LINKS * lowered.schedule.moved * self.machine.byte
-        return excess, seconds + more + (lowered.once.seconds / ITERATIONS if lowered.once else 0)
 
     def _beside_tasks(self, source: Array, leaf: Input, held: Input) -> Array:
         array, layer = (

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .inputs import Chunks, Input
@@ -45,12 +46,14 @@ def sizes(edges: Edges) -> tuple[int, ...]:
     return tuple(high - low for low, high in itertools.pairwise(edges))
 
 
-def reading_transposed(program: Program, slot: int) -> Program:
-    """The program, rewritten for an input that holds the transpose."""
+def reading_transposed(program: Program, slots: Collection[int]) -> Program:
+    """The program, rewritten for inputs in these slots that hold their transposes."""
+    if not slots:
+        return program
     builder, new = Builder(), dict[int, Ref]()
     for at, node in enumerate(program.nodes):
-        if node.op == "leaf" and node.attr == slot:
-            new[at] = builder.source("leaf", (1, 0), node.shape[::-1], slot, node.dtype)
+        if node.op == "leaf" and node.attr in slots:
+            new[at] = builder.source("leaf", (1, 0), node.shape[::-1], node.attr, node.dtype)
         else:
             new[at] = builder.like(node, node.on(new).operands)
     vanishing = frozenset(new[at].node for at in program.vanishing)

@@ -5,7 +5,7 @@ may run along the rows of a transposed copy.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ..ir.inputs import Input, Output, rounded
@@ -58,8 +58,34 @@ def _needed_for(pipeline: Pipeline, outputs: Sequence[Ref], given: Collection[in
     return pipeline._replace(steps=tuple(steps[::-1]), outputs=tuple(outputs)), needed
 
 
-def with_transposed_copy(pipeline: Pipeline, slot: int, copy_slot: int, rates: Rates) -> Pipeline | None:
-    """The pipeline reading a transposed copy of an input, or None if no stage gains a direction."""
+class Oriented(NamedTuple):
+    """A pipeline that may read transposed copies of its inputs. The copies take the slots after the inputs."""
+
+    pipeline: Pipeline
+    copied: tuple[int, ...]  # the slots whose copies it reads
+    doubled: tuple[int, ...]  # those of them that it reads in both orientations
+
+
+def orientations(
+    pipeline: Pipeline, transposed: tuple[int, ...], input_count: int, loop: Loop, rates: Rates
+) -> Iterator[Oriented]:
+    """The pipeline, which was planned on copies of the `transposed` slots, and then the same with one more matrix at a
+    time read in both orientations."""
+    copy_slots, doubled = {slot: input_count + n for n, slot in enumerate(transposed)}, list[int]()
+    leaves = {buffer: copy_slots.get(slot, slot) for buffer, slot in pipeline.leaves.items()}
+    pipeline = pipeline._replace(leaves=leaves)
+    yield Oriented(pipeline, transposed, ())
+    for slot, _ in loop.transposed:
+        copy_slot = copy_slots.get(slot, input_count + len(copy_slots))
+        planned, other = (copy_slot, slot) if slot in transposed else (slot, copy_slot)
+        if (both := _in_both_orientations(pipeline, planned, other, rates)) is not None:
+            pipeline, copy_slots[slot] = both, copy_slot
+            doubled.append(slot)
+            yield Oriented(pipeline, tuple(copy_slots), tuple(doubled))
+
+
+def _in_both_orientations(pipeline: Pipeline, slot: int, copy_slot: int, rates: Rates) -> Pipeline | None:
+    """The pipeline that also reads an input's transpose from `copy_slot`, or None if no stage gains a direction."""
     source = next((buffer for buffer, leaf in pipeline.leaves.items() if leaf == slot), None)
     copy = max(pipeline.buffers) + 1
     transposing = [_adds_into_columns(step.stage, source, pipeline) for step in pipeline.steps]

@@ -1,7 +1,6 @@
 """`lower`: schedules each candidate on the real partitions, and writes the best as jobs."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,15 +8,13 @@ from ..ir.inputs import Input, Output
 from ..ir.loops import ITERATIONS
 from ..ir.nodes import Program
 from ..plan.cost import Rates
-from ..plan.extract.extractor import chosen_program
-from ..plan.planner import Planned, Problem, timed
+from ..plan.machine import Machine
+from ..plan.planner import Candidate, Planned, Problem, timed
 from .jobs import Template, write_jobs
-from .loops import hoist, with_transposed_copy
+from .loops import hoist, orientations
 from .precision import narrowed
 from .schedule import Schedule, schedules
-from .stages import Pipeline, build_pipeline
-
-_MORE_TRAFFIC = 2  # times that without it, which a transposed copy may cause
+from .stages import build_pipeline
 
 
 class Alternative(NamedTuple):
@@ -58,15 +55,26 @@ class Lowered(NamedTuple):
 
 
 class _Way(NamedTuple):
-    candidate: str
+    candidate: Candidate
     schedule: Schedule
-    once: Once | None
+    once: Once | None = None
+    doubled: tuple[int, ...] = ()  # the slots that it reads in both orientations
+
+    def rank(self, machine: Machine) -> tuple[float, float]:
+        """The schedule's rank, with an iteration's share of the work that is done once."""
+        excess, seconds = self.schedule.rank(machine)
+        if self.once is None:
+            return excess, seconds
+        return max(excess, self.once.schedule.rank(machine)[0]), seconds + self.once.seconds / ITERATIONS
 
     @property
     def described(self) -> Alternative:
-        copying = ", with a transposed copy" * bool(self.once and self.once.transposed)
         schedule = self.schedule
-        name = f"{self.candidate}, {schedule.name}{copying}"
+        name = f"{self.candidate.name}, {schedule.name}"
+        if self.candidate.transposed:
+            name += ", on the transpose"
+        if self.doubled:
+            name += ", with a transposed copy"
         return Alternative(name, schedule.seconds, schedule.memory, schedule.moved)
 
 
@@ -74,20 +82,9 @@ def lower(planned: Planned) -> Lowered:
     problem, candidates, cut_short, timings = planned
     _, inputs, outputs, machine, settings, _ = problem
 
-    def rank(way: _Way) -> tuple[float, float]:
-        excess, seconds = way.schedule.rank(machine)
-        if way.once is None:
-            return excess, seconds
-        return max(excess, way.once.schedule.rank(machine)[0]), seconds + way.once.seconds / ITERATIONS
-
     with timed(timings, "lowering"):
-        # The paper's cost is the last word on the algebra.
-        names = list(candidates)[-1:] if settings.cost == "nonzeros" else candidates
-        pipelines = {name: build_pipeline(candidates[name]) for name in names}
-        if settings.precision == "input":
-            pipelines = {name: narrowed(pipeline, outputs) for name, pipeline in pipelines.items()}
-        ways = sorted((way for name in names for way in _ways(name, pipelines[name], problem)), key=rank)
-        chosen, (_, schedule, once) = candidates[ways[0].candidate], ways[0]
+        ways = _best_first([way for candidate in candidates for way in _ways(candidate, problem)], machine)
+        chosen, schedule, once, _ = ways[0]
         if once is not None:
             inputs = once.inputs
             once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, settings, machine)))
@@ -95,43 +92,58 @@ def lower(planned: Planned) -> Lowered:
     outline = (
         [(group, sharding.edges, sharding.fan_in) for group, sharding in schedule.groups],
         schedule.pipeline.outputs,
+        schedule.pipeline.leaves,
+        once and once.transposed,
     )
     options = settings.kernels, settings.precision, machine.is_cluster
     return Lowered(
         templates,
         hashlib.sha256(repr((problem[:3], options, outline)).encode()).hexdigest(),
-        chosen_program(chosen),
+        chosen.program,
         schedule,
         tuple(way.described for way in ways),
-        any(option.method == "checked" for option in chosen.choice.values()),
+        any(option.method == "checked" for option in chosen.extraction.choice.values()),
         cut_short,
         timings,
         once,
     )
 
 
-def _ways(name: str, pipeline: Pipeline, problem: Problem) -> Iterator[_Way]:
+def _best_first(ways: list[_Way], machine: Machine) -> list[_Way]:
+    """The chosen way, and then the others by rank.
+
+    Each orientation of a loop's matrices offers its fastest way, and those compete on time and traffic together. One
+    that has the long state sent around may save a few rounds of tasks on a few workers, but it does not scale.
+    """
+
+    def price(way: _Way) -> tuple[float, float]:
+        """Half the time is worth eight times the traffic. The loops of tests/test_sharding.py bound that rate."""
+        excess, seconds = way.rank(machine)
+        return excess, seconds * max(1, way.schedule.moved) ** (1 / 3)
+
+    ranked, fastest = sorted(ways, key=lambda way: way.rank(machine)), dict[object, _Way]()
+    for way in ranked:
+        fastest.setdefault((way.candidate.transposed, way.doubled), way)
+    chosen = min(fastest.values(), key=price)
+    return [chosen, *(way for way in ranked if way is not chosen)]
+
+
+def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
     _, inputs, outputs, machine, settings, loop = problem
+    pipeline, rates = build_pipeline(candidate.extraction), Rates(machine)
+    if settings.precision == "input":
+        pipeline = narrowed(pipeline, outputs)
     if loop is None:
-        yield from (
-            _Way(name, schedule, None) for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout)
-        )
+        for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout):
+            yield _Way(candidate, schedule)
         return
-    rates, least_moved = Rates(machine), math.inf
-    variants: list[tuple[Pipeline, dict[int, Input]]] = [(pipeline, {})]
-    for slot, copy in loop.transposed:
-        last, copies = variants[-1]
-        if (transposed := with_transposed_copy(last, slot, len(inputs) + len(copies), rates)) is not None:
-            variants.append((transposed, copies | {slot: copy}))
-    for variant, copies in variants:
-        given = (*inputs, *copies.values())
-        with_copies = loop._replace(constant=loop.constant.union(range(len(inputs), len(given))))
-        once, made, body, further = hoist(variant, given, with_copies, machine.loop_placement)
+    for variant, copied, doubled in orientations(pipeline, candidate.transposed, len(inputs), loop, rates):
+        copies = [dict(loop.transposed)[slot] for slot in copied]
+        given = (*inputs, *copies)
+        constant = loop.constant.union(range(len(inputs), len(given)))
+        once, made, body, further = hoist(variant, given, loop._replace(constant=constant), machine.loop_placement)
         first = schedules(once, given, made, machine, settings.layout, loop)[0]
-        seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies.values()))
-        before = Once(tuple(copies), (*given, *further), made, first, seconds)
-        found = schedules(body, before.inputs, outputs, machine, settings.layout, loop)
-        # A copy that has the long state sent around may be quicker on a few workers, but does not scale.
-        if found[0].moved <= _MORE_TRAFFIC * least_moved:
-            least_moved = min(least_moved, found[0].moved)
-            yield from (_Way(name, schedule, before) for schedule in found)
+        seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies))
+        before = Once(copied, (*given, *further), made, first, seconds)
+        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, loop):
+            yield _Way(candidate, schedule, before, doubled)

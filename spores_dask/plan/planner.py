@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..config import Settings
 from ..ir.inputs import Input, Output
-from ..ir.loops import Loop
+from ..ir.loops import Loop, reading_transposed
 from ..ir.nodes import Program
 from .cost import Rates, floor_of
 from .extract.extractor import Extraction, chosen_program, extract
@@ -36,9 +36,22 @@ class Problem(NamedTuple):
     loop: Loop | None = None
 
 
+class Candidate(NamedTuple):
+    """A way to compute a program, for lowering to schedule."""
+
+    name: str  # "as written", or the kind of rewrite that found it
+    extraction: Extraction
+    transposed: tuple[int, ...] = ()  # the slots in which it reads the input's transposed copy
+
+    @property
+    def program(self) -> Program:
+        """The chosen program, on the problem's own inputs."""
+        return reading_transposed(chosen_program(self.extraction), self.transposed)
+
+
 class Planned(NamedTuple):
     problem: Problem
-    candidates: dict[str, Extraction]  # as written, and each kind of rewrite that is cheaper than the one before
+    candidates: list[Candidate]  # as written, and each kind of rewrite that is cheaper than the one before
     cut_short: bool  # did the search use up its budget?
     timings: dict[str, float]  # seconds of planning, by phase
 
@@ -51,9 +64,31 @@ def timed(timings: dict[str, float], phase: str) -> Iterator[None]:
 
 
 def plan(problem: Problem) -> Planned:
+    """Plans the problem as it is, and in each other orientation that its loop offers."""
+    timings = dict[str, float]()
+    planned = _search(problem, timings)
+    for copies in _orientations(problem.loop):
+        inputs = tuple(copies.get(slot, leaf) for slot, leaf in enumerate(problem.inputs))
+        other = _search(problem._replace(program=reading_transposed(problem.program, copies), inputs=inputs), timings)
+        candidates = [candidate._replace(transposed=tuple(copies)) for candidate in other.candidates]
+        planned = planned._replace(
+            candidates=[*planned.candidates, *candidates], cut_short=planned.cut_short or other.cut_short
+        )
+    return planned
+
+
+def _orientations(loop: Loop | None) -> list[dict[int, Input]]:
+    """The sets of transposed copies, by slot, that may stand in for their inputs altogether. Tasks take rows, so those
+    are the copies of wide matrices: each alone, and all together."""
+    tall = {slot: copy for slot, copy in (loop.transposed if loop else ()) if copy.shape[0] > copy.shape[1]}
+    alone = [{slot: copy} for slot, copy in tall.items()]
+    return [*alone, tall] if len(tall) > 1 else alone
+
+
+def _search(problem: Problem, timings: dict[str, float]) -> Planned:
     program, inputs, outputs, machine, settings, loop = problem
     budgets = {phase: Budget(share * settings.time_budget) for phase, share in _SHARES.items()}
-    search, timings = Search(program, inputs, settings), dict[str, float]()
+    search = Search(program, inputs, settings)
 
     def cheapest(ceiling: float) -> Extraction | None:
         with timed(timings, "greedy"):
@@ -92,4 +127,7 @@ def plan(problem: Problem) -> Planned:
                     found = for_partitions(best, widest, Budget(seconds), seconds)
                     candidates |= {"for these partitions": found} if found else {}
     cut_short = any(budget.ran_out for budget in budgets.values())
-    return Planned(problem._replace(outputs=outputs), candidates, cut_short, timings)
+    offered = [Candidate(name, extraction) for name, extraction in candidates.items()]
+    if settings.cost == "nonzeros":  # the paper's cost is the last word on the algebra
+        offered = offered[-1:]
+    return Planned(problem._replace(outputs=outputs), offered, cut_short, timings)
