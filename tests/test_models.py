@@ -250,7 +250,7 @@ def test_als_does_not_recommend_what_was_rated_zero():
 
 
 def test_a_line_search_that_finds_no_way_down_warns(monkeypatch):
-    monkeypatch.setattr("spores_dask.solvers.linear._MOST_HALVINGS", 1)
+    monkeypatch.setattr("spores_dask.solvers.line_search._MOST_TRIALS", 1)
     rng = np.random.default_rng(0)
     x = rng.random((50, 3))
     with pytest.warns(ConvergenceWarning, match="stopped short"):

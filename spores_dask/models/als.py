@@ -10,6 +10,7 @@ from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..exceptions import PoorFitWarning
+from ..solvers.cg import ConjugateGradients
 from ..solvers.internals import densified, suspended
 from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
@@ -46,17 +47,22 @@ def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, a
     """Improves the rows of U by conjugate gradients. Each row of U has its own least-squares problem, and takes its own
     step lengths."""
     (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
-    direction = residual = (W * errors(T, U, V, base)) @ V - penalty * U
-    size = (residual * residual).sum(axis=1, keepdims=True)
+    cg = ConjugateGradients(
+        U,
+        (W * errors(T, U, V, base)) @ V - penalty * U,
+        _row_dots,
+        divide=lambda size, previous: size / da.maximum(previous, tiny(U)),
+    )
     for _ in range(_CG_STEPS):
-        curved = (W * (direction @ V.T)) @ V + penalty * direction
+        curved = (W * (cg.direction @ V.T)) @ V + penalty * cg.direction
         # Without a penalty, what rounding leaves of a solved row's residual may meet no curvature.
-        curvature = (direction * curved).sum(axis=1, keepdims=True)
-        step = size * (curvature > 0) / da.maximum(curvature, tiny(U))
-        U, residual = U + step * direction, residual - step * curved
-        size, previous = (residual * residual).sum(axis=1, keepdims=True), size
-        direction = residual + size / da.maximum(previous, tiny(U)) * direction
-    return U
+        curvature = _row_dots(cg.direction, curved)
+        cg.advance(cg.size * (curvature > 0) / da.maximum(curvature, tiny(U)), curved)
+    return cg.x
+
+
+def _row_dots(A: Array, B: Array) -> Array:
+    return (A * B).sum(axis=1, keepdims=True)
 
 
 def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any) -> tuple[Array, Array, Array]:

@@ -8,7 +8,7 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..solvers.linear import Newton, scores
+from ..solvers.linear import LinearNewton, scores
 from ..solvers.runners import Runner
 from .base import all_or_nothing
 from .linear import LinearModel
@@ -91,7 +91,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         super()._restore(arrays)
         self.class_weight = dict(self.class_weight) if isinstance(self.class_weight, list) else self.class_weight
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
+    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         """The solver for a fit. `plain` has the weights without the classes', if there are such and over two
         classes."""
         raise NotImplementedError
@@ -118,9 +118,9 @@ class L2SVM(_Classifier):
         checkpoint_every: The iterations from one checkpoint to the next.
     """
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
+    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         classes = 1.0 if count == 1 else np.arange(count, dtype=float)
-        return Newton(
+        return LinearNewton(
             engine, X, SquaredHinge(), (labels, classes, weights, plain), 1.0, 1.0 if self.fit_intercept else None
         )
 
@@ -135,8 +135,12 @@ class MLR(_Classifier):
         found = self.decision_function(X)
         return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> Newton:
+    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         intercept_penalty = 0.0 if self.fit_intercept else None
         if count == 1:
-            return Newton(engine, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty)
-        return Newton(engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty)
+            return LinearNewton(
+                engine, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty
+            )
+        return LinearNewton(
+            engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty
+        )

@@ -10,7 +10,7 @@ from scipy import optimize, special
 from sklearn.exceptions import ConvergenceWarning
 
 from ..api.compute import compute
-from ..solvers.linear import Newton, scores
+from ..solvers.linear import LinearNewton, scores
 from ..solvers.orthants import SparseNewton
 from ..solvers.runners import Runner
 from .losses import LINKS, Deviance, IntervalDistance
@@ -58,7 +58,7 @@ class Regression:
             step, self.X, self.loss, parameters[:-1], parameters[-1, ...], *more, *self.data(shares)
         )
 
-    def newton(self, alpha: float, l1_ratio: float, shares: Any = None) -> Newton:
+    def newton(self, alpha: float, l1_ratio: float, shares: Any = None) -> LinearNewton:
         args = (
             self.engine,
             self.X,
@@ -67,7 +67,7 @@ class Regression:
             alpha * (1 - l1_ratio),
             0.0 if self.intercept else None,
         )
-        return SparseNewton(*args, l1=alpha * l1_ratio) if alpha * l1_ratio else Newton(*args)
+        return SparseNewton(*args, l1=alpha * l1_ratio) if alpha * l1_ratio else LinearNewton(*args)
 
     def start(self) -> np.ndarray:
         """The parameters to start from. The coefficients are zero if all means are then within the family's range."""
@@ -82,11 +82,11 @@ class Regression:
             start[-1] = middle - mean_of(self.offset, self.weights)
         bounds = self.loss.bounds(middle)
         for margin in _MARGINS if np.isfinite(bounds).any() and np.isfinite(middle) else ():
-            if np.isfinite([(point := self.newton(0, 0).point(start)).value, *point.gradient]).all():
+            if np.isfinite([(point := self.newton(0, 0).at(start)).value, *point.gradient]).all():
                 break
             inner = (float(bound if np.isinf(bound) else bound + margin * (middle - bound)) for bound in bounds)
             data = self.shares, self._offset, *inner
-            search = Newton(self.engine, self.X, IntervalDistance(), data, 0.0, 0.0 if self.intercept else None)
+            search = LinearNewton(self.engine, self.X, IntervalDistance(), data, 0.0, 0.0 if self.intercept else None)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # any start in range will do
                 start = solved(search, start, 1e-9)
         return start
@@ -121,7 +121,7 @@ class Regression:
             )
         return start
 
-    def separated_rows(self, newton: Newton, first_loss: float, tol: float) -> int:
+    def separated_rows(self, newton: LinearNewton, first_loss: float, tol: float) -> int:
         """The number of rows whose scores grow without bound. At a minimum, the next step moves no score by much.
         Without one, it moves some as far as the last did."""
         point = newton.last
@@ -134,7 +134,7 @@ class Regression:
         return int(self.run(escaping, point.parameters, step[:-1], step[-1, ...]))
 
 
-def solved(newton: Newton, start: np.ndarray, tol: float) -> np.ndarray:
+def solved(newton: LinearNewton, start: np.ndarray, tol: float) -> np.ndarray:
     for _, converged in itertools.islice(newton.resumed(start, tol)[0], _MOST_STEPS):
         if converged:
             break

@@ -1,4 +1,4 @@
-"""Newton's method with conjugate gradients, for any loss of the scores `X @ coef + intercept`.
+"""A loss of the scores `X @ coef + intercept` as a problem for Newton's method: its preconditioner, and when to stop.
 
 The columns are centred, scaled and whitened in the preconditioner only, so X stays as it is. Parameters are one
 array: the coefficients, with the intercept as a last row.
@@ -18,13 +18,13 @@ from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
 from ..trace.checkpoints import Checkpoint, Saved
+from .line_search import search_line
+from .newton import MOST_CG_STEPS, NewtonStep, newton_step
 from .preconditioners import HessianBlock, Preconditioner
 from .runners import Runner
 from .whitening import OUT_OF_RANGE, Hessian, columns_of
 
-MOST_CG_STEPS, _MOST_FULL_CG_STEPS, _MOST_HALVINGS = 250, 1000, 40
-_SUFFICIENT = 1e-4  # of the decrease that the slope promises
-_STEEP = 0.9  # of the first slope, as in Wolfe's condition
+_MOST_FULL_CG_STEPS, _MOST_LENGTHENINGS = 1000, 40
 _ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
 _FINEST = 1e-12  # of the objective: a smaller `tol` is sought, but not proved
 SLACK = 1e3  # a bound on what is left may be so many times `tol`, which is for its estimate
@@ -88,13 +88,12 @@ class NewtonPoint(NamedTuple):
     smooth_gradient: np.ndarray  # without an L1 penalty's part
     signs: Any = 1  # that an L1 penalty holds the coefficients to. Those with 0 stay at zero.
 
+    @property
+    def is_in_domain(self) -> bool:
+        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
 
-class NewtonStep(NamedTuple):
-    change: np.ndarray
-    solved: bool  # to the accuracy that was asked for
 
-
-class Newton:
+class LinearNewton:
     """Minimizes the loss plus `penalty / 2` times the squared coefficients.
 
     `intercept_penalty` is that weight for the intercept, or None to hold the intercept at 0.
@@ -123,7 +122,7 @@ class Newton:
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
         saved = checkpoint.read([start.shape]) if checkpoint else None
-        point = self.point(np.asarray(saved.state[0]) if saved else start)
+        point = self.at(np.asarray(saved.state[0]) if saved else start)
         if not np.isfinite(point.value):
             raise ValueError(
                 "The loss is not finite at the start: no coefficients keep all means within the family's range, or "
@@ -157,7 +156,7 @@ class Newton:
                 accuracy = np.sqrt(max(size / (first_size or 1), enough / (size or 1), 1e-12))
                 step = self.direction(point, min(0.1, accuracy))
             decrement = -np.vdot(point.gradient, step.change)
-            point, before = self._search_line(point, step.change, decrement), point
+            point, before = search_line(self, point, step.change, is_scaled=True), point
             stalled = point is before
             if stalled and final:
                 break
@@ -227,17 +226,17 @@ class Newton:
         along the step, so the step is lengthened in such columns.
         """
         step = self.precondition(point, -point.gradient)
-        fading = self.point(point.parameters + step).preconditioner.inverse > 1.5 * point.preconditioner.inverse
+        fading = self.at(point.parameters + step).preconditioner.inverse > 1.5 * point.preconditioner.inverse
         best, change = point, self.loss.constrain(self._stack(step[:-1] * fading, 0 * step[-1]))
-        for _ in range(_MOST_HALVINGS if fading.any() else 0):
-            trial = self.point(point.parameters + (change := 4 * change))
+        for _ in range(_MOST_LENGTHENINGS if fading.any() else 0):
+            trial = self.at(point.parameters + (change := 4 * change))
             best = trial if trial.value < best.value and np.isfinite(trial.gradient).all() else best
             if not -np.vdot(trial.gradient, change) > 1e-20 * point.value:
                 break
         return best if best.value < point.value - 10 * goal else None
 
     def _full_step(self, point: NewtonPoint, enough: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
-        step = self._conjugate_gradients(point, enough, _MOST_FULL_CG_STEPS)
+        step = newton_step(self, point, enough, _MOST_FULL_CG_STEPS)
         return point, step, abs(np.vdot(point.gradient, step.change)), step.solved
 
     def _is_narrow(self, point: NewtonPoint, struggling: bool = False) -> bool:
@@ -288,6 +287,9 @@ class Newton:
         preconditioner = self.last.preconditioner
         return preconditioner.blocks[0].hessian if len(preconditioner.columns) == self.X.shape[1] else None
 
+    def dot(self, a: np.ndarray, b: np.ndarray) -> float:
+        return np.vdot(a, b)
+
     def size(self, point: NewtonPoint) -> float:
         return float(np.vdot(point.gradient, self.precondition(point, point.gradient)))
 
@@ -295,7 +297,7 @@ class Newton:
         free = point.signs != 0 if free is None else free
         return self.loss.constrain(point.preconditioner.solve(self.loss.constrain(residual), free))
 
-    def point(self, parameters: np.ndarray) -> NewtonPoint:
+    def at(self, parameters: np.ndarray) -> NewtonPoint:
         results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
         state, value, by_coef, by_intercept, total, sums, squares = results
         shrink = self._shrink(parameters)
@@ -310,7 +312,7 @@ class Newton:
     def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.concatenate([coef, [np.zeros_like(intercept) if self.intercept_penalty is None else intercept]])
 
-    def product(self, point: NewtonPoint, change: np.ndarray) -> np.ndarray:
+    def hessian_times(self, point: NewtonPoint, change: np.ndarray) -> np.ndarray:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
         given = change.astype(self._precision, copy=False)
@@ -319,42 +321,4 @@ class Newton:
 
     def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
         most_steps = min(MOST_CG_STEPS, 2 * point.gradient.size)
-        return self._conjugate_gradients(point, accuracy**2 * self.size(point), most_steps)
-
-    def _conjugate_gradients(self, point: NewtonPoint, enough: float, most_steps: int) -> NewtonStep:
-        """Newton's step, up to a residual whose size is `enough`."""
-        step, residual = np.zeros_like(point.gradient), -point.gradient
-        direction = self.precondition(point, residual)
-        size = np.vdot(residual, direction)
-        for _ in range(most_steps):
-            if size <= enough:
-                break
-            curved = self.product(point, direction)
-            if not (curvature := np.vdot(direction, curved)) > 0:
-                return NewtonStep(step if step.any() else direction, solved=False)
-            step, residual = step + size / curvature * direction, residual - size / curvature * curved
-            improved = self.precondition(point, residual)
-            size, previous = np.vdot(residual, improved), size
-            direction = improved + size / previous * direction
-        return NewtonStep(step, size <= enough)
-
-    def _search_line(self, point: NewtonPoint, step: np.ndarray, decrement: float) -> NewtonPoint:
-        """A lower point along the step, or the point itself if rounding leaves no way down.
-
-        A shortened step that still falls as steeply as at first has stopped before a bend, such as a row's hinge, which
-        the next step would meet again. So the search bisects until it has entered the bend.
-        """
-        best, short, long, length, bends = point, 0.0, 1.0, 1.0, False
-        for _ in range(_MOST_HALVINGS):
-            if (length - short) * decrement <= 1e-16 * abs(point.value):
-                break
-            trial = self.point(point.parameters + length * step)
-            lower = trial.value <= min(best.value, point.value - _SUFFICIENT * length * decrement)
-            if lower and np.isfinite(trial.gradient).all():
-                best, short = trial, length
-                if not bends or -np.vdot(trial.gradient, step) <= _STEEP * decrement:
-                    break
-            else:
-                long, bends = length, bool(np.isfinite(trial.value))
-            length = (short + long) / 2
-        return best
+        return newton_step(self, point, accuracy**2 * self.size(point), most_steps)

@@ -10,9 +10,12 @@ from scipy.optimize import OptimizeResult
 from sklearn.exceptions import ConvergenceWarning
 from tqdm.auto import tqdm
 
-from . import methods
+from . import probes
+from .lbfgs import lbfgs
+from .newton import newton
 from .objectives import Objective, Point, objective_of
 
+_METHODS = {"newton-cg": newton, "l-bfgs": lbfgs}
 _MOST_ITERATIONS = {"newton-cg": 200, "l-bfgs": 2000}
 _ALIASES = {"l-bfgs-b": "l-bfgs", "lbfgs": "l-bfgs"}
 _STALLED = 1e-4  # of the first gradient: with no more than this left, a line search that fails has met rounding
@@ -73,14 +76,15 @@ def minimize(
         progress = _Progress(objective, first, tol, max_iter, callback, bar)
         while True:
             if progress.last.norm:
-                methods.run(name, objective, progress.last, progress.is_over)
+                with np.errstate(all="ignore"):
+                    any(map(progress.is_over, _METHODS[name](objective, progress.last)))
             if not progress.goes_on(name):
                 break
         bar.total = len(progress.history)
     if (status := progress.status) in (1, 2, 3):
         message = f"minimize did not converge in {len(progress.history)} iterations. {_ENDS[status]}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    elif not status and (unmoved := objective.unmoved(progress.last.x)):
+    elif not status and (unmoved := objective.unmoved(progress.last.parameters)):
         message = (
             f"minimize never moved start{unmoved[0]}, whose gradient is zero there. Unless that is its minimum, "
             "it is a saddle point, as it is for factors that are all 0: start from small random numbers."
@@ -106,7 +110,7 @@ class _Progress:
         self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
         self.last, self.steepest, self.history = first, first.norm, list[float]()
         self._status: int | None = None
-        self._first, self._size = first, max(1.0, np.sqrt(objective.dot(first.x, first.x)))
+        self._first, self._size = first, max(1.0, objective.norm(first.parameters))
         self._tested_at = 1.0  # how many times the start the parameters or the loss were then
         self._negligible = tol * min(1.0, abs(first.value))  # for a loss whose minimum is 0
 
@@ -116,7 +120,7 @@ class _Progress:
         return 2 if status == 0 and self._has_run_away(self.last, _ROUNDED_AWAY) else status
 
     def so_far(self) -> dict[str, Any]:
-        return {"x": self.objective.shaped(self.last.x), "fun": self.last.value, "nit": len(self.history)}
+        return {"x": self.objective.shaped(self.last.parameters), "fun": self.last.value, "nit": len(self.history)}
 
     def is_over(self, point: Point) -> bool:
         gain, self.last, self.steepest = self.last.value - point.value, point, max(self.steepest, point.norm)
@@ -139,10 +143,10 @@ class _Progress:
         return self._status is not None
 
     def goes_on(self, method: str) -> bool:
-        """If there is a point that is clearly lower than where the solver stopped, it becomes the last."""
-        for probe in (methods.probed, methods.off_saddle) if self.status in (0, 2) else ():
+        """Resumes from a point that is clearly lower than where the solver stopped, and says whether to go on."""
+        for probe in (probes.probed, probes.off_saddle) if self.status in (0, 2) else ():
             point = probe(method, self.objective, self.last)
-            least = max(self.tol, methods.ROUNDING) * max(abs(point.value), self._negligible)
+            least = max(self.tol, probes.ROUNDING) * max(abs(point.value), self._negligible)
             if self.last.value - point.value > least:
                 self._status = None
                 return not self.is_over(point)
@@ -160,21 +164,20 @@ class _Progress:
         if growth < _FURTHER * self._tested_at:
             return False
         self._tested_at = growth
-        return methods.falls_without_end(self.objective, self._first, point)
+        return probes.falls_without_end(self.objective, self._first, point)
 
     def _has_run_away(self, point: Point, times: float) -> bool:
         is_on_slope = point.value < 0 and point.norm > _STALLED * self._first.norm
         return is_on_slope and self._distance(point) > times * self._size
 
     def _distance(self, point: Point) -> float:
-        moved = self.objective.combined([1, -1], [point.x, self._first.x])
-        return float(np.sqrt(self.objective.dot(moved, moved)))
+        return self.objective.norm(point.parameters - self._first.parameters)
 
     def _has_converged(self, point: Point, gain: float) -> bool:
         """Whether the point is a minimum, within the tolerance. After a very steep start, a gradient is small long
         before the loss is near its minimum."""
         is_flat = point.norm <= self.tol * self.steepest and gain <= self.tol * max(abs(point.value), self._negligible)
-        return is_flat or not point.norm or (gain <= methods.ROUNDING * abs(point.value) and not self._stalled())
+        return is_flat or not point.norm or (gain <= probes.ROUNDING * abs(point.value) and not self._stalled())
 
     def _stalled(self) -> int:
         return 0 if self.last.norm <= _STALLED * self.steepest else 2

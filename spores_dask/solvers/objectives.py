@@ -1,4 +1,4 @@
-"""A loss as a function of one vector, which is NumPy's, or a list of arrays on a cluster."""
+"""A loss as a function of one vector, which is NumPy's, or stays on a cluster."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -28,11 +28,11 @@ from ..trace.reach import Reach
 from ..trace.trees import Structure, flatten, paths, unflatten
 
 _SUBJECT = "The loss that `minimize` was given"
-CLIENT_BYTES = 2**25  # of parameters. SciPy holds some 30 copies, and each evaluation sends them to the workers.
+CLIENT_BYTES = 2**25  # of parameters. L-BFGS holds some 25 copies, and each evaluation sends them to the workers.
 
 
 class Point(NamedTuple):
-    x: Any
+    parameters: Any
     value: float
     gradient: Any
     norm: float  # of the gradient
@@ -104,13 +104,17 @@ class Objective:
         self._both, self._product = steady(value_and_grad(of_leaves), _SUBJECT), steady(grad(slope), _SUBJECT)
         self.start = self._vector([leaf.astype(float) for leaf in start])
 
-    def at(self, x: Any) -> Point:
+    def at(self, parameters: Any) -> Point:
         self.evaluations += 1
-        return self._accurately(lambda: self._at(x))
+        return self._accurately(lambda: self._at(parameters))
 
-    def hessian_times(self, x: Any, direction: Any) -> Any:
+    def hessian_times(self, point: Point, direction: Any) -> Any:
         self.products += 1
-        return self._accurately(lambda: self._vector(self._product(self._leaves(x), self._leaves(direction))))
+        leaves = self._leaves(point.parameters), self._leaves(direction)
+        return self._accurately(lambda: self._vector(self._product(*leaves)))
+
+    def precondition(self, point: Point, residual: Any) -> Any:
+        return residual
 
     def check_arguments(self) -> None:
         """Raises if an array among the arguments was changed in place. The loss reads a copy."""
@@ -122,7 +126,10 @@ class Objective:
         return unflatten(self._structure, [leaf.astype(like.dtype)[()] for leaf, like in pairs])
 
     def dot(self, a: Any, b: Any) -> float:
-        return float(a @ b)
+        return a @ b
+
+    def norm(self, vector: Any) -> float:
+        return np.sqrt(self.dot(vector, vector))
 
     def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
         return np.array([vector @ other for vector in vectors])
@@ -170,38 +177,68 @@ class Objective:
         return [part.reshape(like.shape) for part, like in zip(parts, self._like, strict=True)]
 
 
+class RemoteVector:
+    """A number times arrays on the workers. A multiple costs nothing, and a sum one call."""
+
+    __array_ufunc__ = None  # so that NumPy's numbers leave their products to this class
+
+    def __init__(self, leaves: list[Array], scale: float = 1.0) -> None:
+        self.leaves, self.scale = leaves, float(scale)
+
+    def __rmul__(self, factor: float) -> "RemoteVector":
+        return RemoteVector(self.leaves, factor * self.scale)
+
+    def __neg__(self) -> "RemoteVector":
+        return -1 * self
+
+    def __add__(self, other: "RemoteVector") -> "RemoteVector":
+        return _total([self, other])
+
+    def __sub__(self, other: "RemoteVector") -> "RemoteVector":
+        return _total([self, -other])
+
+    def apart(self) -> list[Array]:
+        """The arrays as distinct objects. `function` would trace again for each way in which its arguments are the same
+        objects."""
+        return list(map(snapshot, self.leaves))
+
+
+@function
+def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
+    return [sum(w * part for w, part in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
+
+
+@function
+def _inner_products(vectors: list[Any], other: list[Array]) -> list[Array]:
+    return [_inner(vector, other) for vector in vectors]
+
+
+def _total(vectors: list[RemoteVector]) -> RemoteVector:
+    scales, leaves = [vector.scale for vector in vectors], [vector.apart() for vector in vectors]
+    return RemoteVector(_kept(_weighted(scales, leaves)))
+
+
 class OnWorkers(Objective):
     """An objective whose vectors stay on the workers. Only numbers come to the client."""
 
-    _products = staticmethod(function(lambda vectors, other: [_inner(vector, other) for vector in vectors]))
-
-    @staticmethod
-    @function
-    def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
-        return [sum(w * part for w, part in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
-
     def _at(self, x: Any) -> Point:
-        value, gradient = self._both(x)
-        value, *gradient = _kept([value, *gradient])
-        return Point(x, float(to_numpy(compute(value)[0])), gradient, np.sqrt(self.dot(gradient, gradient)))
+        value, leaves = self._both(self._leaves(x))
+        value, *leaves = _kept([value, *leaves])
+        gradient = RemoteVector(leaves)
+        return Point(x, float(to_numpy(compute(value)[0])), gradient, self.norm(gradient))
 
     def dot(self, a: Any, b: Any) -> float:
-        return float(self.dots([a], b)[0])
+        return self.dots([a], b)[0]
 
     def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
-        return np.array(compute(*self._products([_apart(vector) for vector in vectors], _apart(other))), float)
+        products = np.array(compute(*_inner_products([vector.apart() for vector in vectors], other.apart())), float)
+        return products * [vector.scale for vector in vectors] * other.scale
 
-    def combined(self, weights: Sequence[float], vectors: list[Any]) -> list[Array]:
-        return self._vector(self._weighted(list(map(float, weights)), [_apart(vector) for vector in vectors]))
+    def combined(self, weights: Sequence[float], vectors: list[Any]) -> RemoteVector:
+        return _total([weight * vector for weight, vector in zip(weights, vectors, strict=True)])
 
-    def _vector(self, leaves: Sequence[Array]) -> list[Array]:
-        return _kept(leaves)
+    def _vector(self, leaves: Sequence[Array]) -> RemoteVector:
+        return RemoteVector(_kept(leaves))
 
     def _leaves(self, x: Any) -> list[Any]:
-        return x
-
-
-def _apart(vector: list[Array]) -> list[Array]:
-    """The vector's arrays as distinct objects. `function` would trace again for each way in which its arguments are the
-    same objects."""
-    return list(map(snapshot, vector))
+        return x.leaves if x.scale == 1 else _total([x]).leaves

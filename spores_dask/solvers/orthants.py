@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from .linear import MOST_CG_STEPS, SLACK, Newton, NewtonPoint, NewtonStep
+from .cg import ConjugateGradients
+from .linear import SLACK, LinearNewton, NewtonPoint
+from .newton import MOST_CG_STEPS, NewtonStep
 
 _PROJECTIONS = (1, 1 / 4, 1 / 16)  # of a step that crosses zero, each tried with those coefficients held there
 
 
-class SparseNewton(Newton):
+class SparseNewton(LinearNewton):
     """Newton's method with an L1 penalty. Each step keeps the coefficients' signs, or ends at zero. One at zero may
     leave it only downhill."""
 
@@ -17,8 +19,8 @@ class SparseNewton(Newton):
         super().__init__(*arguments)
         self.l1 = l1
 
-    def point(self, parameters: np.ndarray) -> NewtonPoint:
-        smooth = super().point(parameters)
+    def at(self, parameters: np.ndarray) -> NewtonPoint:
+        smooth = super().at(parameters)
         point = smooth._replace(value=smooth.value + self.l1 * abs(parameters[:-1]).sum())
         return self._with_signs(point, smooth.gradient[:-1])
 
@@ -47,7 +49,7 @@ class SparseNewton(Newton):
         of a column that is nearly parallel to them is mostly theirs."""
         held = self._with_signs(point, np.zeros(len(point.signs)))
         _, step, left, solved = super()._full_step(held, enough)
-        point = self._with_signs(point, (point.smooth_gradient + self.product(point, step.change))[:-1])
+        point = self._with_signs(point, (point.smooth_gradient + self.hessian_times(point, step.change))[:-1])
         if (point.signs != held.signs).any():
             _, step, left, solved = super()._full_step(point, enough)
         if (point.signs * (point.parameters + step.change)[:-1] < 0).any():
@@ -57,35 +59,40 @@ class SparseNewton(Newton):
 
     def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
         """Newton's step by conjugate gradients, which start afresh without the coefficients that reach zero."""
-        at, residual = point.parameters.copy(), -point.gradient
         signs, free = np.append(point.signs, 0), point.signs != 0
-        direction = self.precondition(point, residual, free)
-        size = first = np.vdot(residual, direction)
+        cg = ConjugateGradients(
+            point.parameters, -point.gradient, precondition=lambda residual: self.precondition(point, residual, free)
+        )
+        first = cg.size
         for _ in range(MOST_CG_STEPS):
-            if size <= accuracy**2 * first:
+            if cg.size <= accuracy**2 * first:
                 break
-            curved = self.product(point, direction)
-            length = size / max(np.vdot(direction, curved), 1e-30 * size)
-            crossing = signs * (at + length * direction) < 0
+            curved = self.hessian_times(point, cg.direction)
+            length = cg.size / max(np.vdot(cg.direction, curved), 1e-30 * cg.size)
+            crossing = signs * (cg.x + length * cg.direction) < 0
             if crossing.any():
-                limits = np.where(crossing, -at / np.where(crossing, direction, 1), np.inf)
-                limit = limits.min()
-                move, change = np.where(limits <= limit, -at, limit * direction), limit * curved
-                for share in (fraction for fraction in _PROJECTIONS if fraction * length > limit):
-                    held = np.where(limits <= share * length, -at, share * length * direction)
-                    product = self.product(point, held)
-                    if np.vdot(held, residual - product / 2) >= np.vdot(move, residual - change / 2):
-                        move, change = held, product
-                        break
-                at, residual = at + move, residual - change
-                free &= ~(crossing & (at == 0))[:-1]
+                move, change = self._up_to_zero(point, cg, length, curved, crossing)
+                free &= ~(crossing & (cg.x + move == 0))[:-1]
+                cg.restart(cg.x + move, cg.residual - change)
             else:
-                at, residual = at + length * direction, residual - length * curved
-            improved = self.precondition(point, residual, free)
-            size, previous = np.vdot(residual, improved), size
-            if np.array_equal(at, point.parameters):  # only coefficients at zero were dropped, which is no progress
-                first = size
+                cg.advance(length, curved)
+            if np.array_equal(cg.x, point.parameters):  # only coefficients at zero were dropped, which is no progress
+                first = cg.size
             elif crossing.any() and point.preconditioner.blocks:  # the first size was for a step far beyond zero
-                first = min(first, size)
-            direction = improved if crossing.any() else improved + size / previous * direction
-        return NewtonStep(at - point.parameters, size <= accuracy**2 * first)
+                first = min(first, cg.size)
+        return NewtonStep(cg.x - point.parameters, cg.size <= accuracy**2 * first)
+
+    def _up_to_zero(
+        self, point: NewtonPoint, cg: ConjugateGradients, length: float, curved: np.ndarray, crossing: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A move along the direction in which the `crossing` coefficients go no further than zero, and the Hessian
+        times that move."""
+        limits = np.where(crossing, -cg.x / np.where(crossing, cg.direction, 1), np.inf)
+        limit = limits.min()
+        move, change = np.where(limits <= limit, -cg.x, limit * cg.direction), limit * curved
+        for share in (fraction for fraction in _PROJECTIONS if fraction * length > limit):
+            held = np.where(limits <= share * length, -cg.x, share * length * cg.direction)
+            product = self.hessian_times(point, held)
+            if np.vdot(held, cg.residual - product / 2) >= np.vdot(move, cg.residual - change / 2):
+                return held, product
+        return move, change

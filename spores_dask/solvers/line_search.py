@@ -1,0 +1,56 @@
+"""The line search of Newton's method and L-BFGS."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+_MOST_TRIALS = 40
+_LONGEST = 1e6  # times the step: a loss that still falls there may have no minimum, which the caller has to test
+_SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
+
+
+class Smooth(Protocol):
+    """A function to minimize. Its points have `parameters`, `value`, `gradient` and `is_in_domain`."""
+
+    def at(self, parameters: Any) -> Any: ...
+
+    def dot(self, a: Any, b: Any) -> Any: ...
+
+    def hessian_times(self, point: Any, direction: Any) -> Any: ...
+
+    def precondition(self, point: Any, residual: Any) -> Any: ...
+
+
+def search_line(problem: Smooth, point: Any, step: Any, is_scaled: bool = False) -> Any:
+    """A lower point along the step, or the point itself if there is none.
+
+    A shortened step that still falls as steeply as at first has stopped before a bend, such as a row's hinge, which the
+    next step would meet again. So the search goes on until it has entered the bend. Only at the edge of the domain,
+    where little room is left, does it take the first lower point.
+
+    A step that `is_scaled` is Newton's for a convex loss, and so is only ever halved. Any other may be of quite the
+    wrong length.
+    """
+    slope, longest = problem.dot(point.gradient, step), 1 if is_scaled else _LONGEST
+    best, short, long, length, is_at_edge = point, 0.0, np.inf, 1.0, False
+    for _ in range(_MOST_TRIALS):
+        if not (short - length) * slope > 1e-16 * abs(point.value):
+            break
+        trial = problem.at(point.parameters + length * step)
+        if trial.is_in_domain and trial.value <= min(best.value, point.value + _SUFFICIENT * length * slope):
+            best, short = trial, length
+            if is_at_edge or length >= longest or problem.dot(trial.gradient, step) >= _FLATTER * slope:
+                break
+        else:
+            long, is_at_edge = length, not np.isfinite(trial.value)
+        if is_scaled:
+            length = (short + long) / 2
+        elif long == np.inf:
+            length *= 4
+        elif not trial.is_in_domain:
+            length = short + (long - short) / 4
+        elif short:
+            length = (short + long) / 2
+        else:  # the minimum of a parabola
+            length *= max(0.1, -slope * length / (2 * (trial.value - point.value - slope * length)))
+    return best
