@@ -39,7 +39,7 @@ def third_answer(case: Case, corner: Any) -> list[np.ndarray]:
                 return list(map(to_numpy, dask.compute(*arrays)))
     model, data = case.fit(dense)
     # For all models, since one may be built of others.
-    with dask.config.set(_PLAIN), mock.patch.object(Model, "_engine", _NumPyRunner):
+    with dask.config.set(_PLAIN), mock.patch.object(Model, "_runner", _NumPyRunner):
         return outcome(model, data)
 
 

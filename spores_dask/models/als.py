@@ -151,12 +151,12 @@ class ALS(FactorModel):
         if self.biases and self._implicit:
             raise ValueError("biases are for explicit feedback")
         X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, observed, total, magnitude, squares = self._engine(optimize=True).keep_first(_counts, X, count=2)
-        observed, engine, counts = max(1, observed), self._engine(self.optimize), list(map(densified, counts))
+        *counts, observed, total, magnitude, squares = self._runner(optimize=True).keep_first(_counts, X, count=2)
+        observed, runner, counts = max(1, observed), self._runner(self.optimize), list(map(densified, counts))
         mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
         penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
-        constants = X, engine.transposed(X), *penalties, *self._feedback(mean)
+        constants = X, runner.transposed(X), *penalties, *self._feedback(mean)
         terms = self._factors(sweep, self._start(counts, size), constants, self._has_converged)
         self._keep_terms(terms)
         self.mean_ = mean
@@ -233,11 +233,11 @@ class ALS(FactorModel):
     def _solved(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
-        penalty, engine = self._penalty(self._engine(optimize=True).compute(_counts, X)[0]), self._engine(self.optimize)
+        penalty, runner = self._penalty(self._runner(optimize=True).compute(_counts, X)[0]), self._runner(self.optimize)
         V = self._terms(np.arange(X.shape[1]), 1).astype(float, copy=False)
         U = np.zeros((X.shape[0], V.shape[1]))
         for _ in range(_SOLVE_ROUNDS):
-            U, before = engine.compute(improve_rows, X, U, V, penalty, *self._feedback(self.mean_)), U
+            U, before = runner.compute(improve_rows, X, U, V, penalty, *self._feedback(self.mean_)), U
             if np.abs(U - before).max() <= _SOLVED * np.abs(U).max():
                 break
         return U

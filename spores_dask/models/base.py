@@ -62,7 +62,7 @@ class Model(BaseEstimator):
     checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
-    _engine = staticmethod(runner_for)  # what runs the steps; the benchmarks' third answer has NumPy run them
+    _runner = staticmethod(runner_for)  # what runs the steps; the benchmarks' third answer has NumPy run them
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes the fitted model to a file that `spores_dask.models.load` reads."""
@@ -152,7 +152,7 @@ class Model(BaseEstimator):
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
         X = place(as_float(X, self._dtype))
-        nans, infinities, negatives = self._engine(optimize=True).compute(_faults, X)
+        nans, infinities, negatives = self._runner(optimize=True).compute(_faults, X)
         if nans or infinities:
             kind = "NaN" if nans else f"infinity or a value too large for {X.dtype}"
             raise ValueError(f"Input X contains {kind}, in {int(nans or infinities):,} entries.")

@@ -48,18 +48,18 @@ class _Classifier(ClassifierMixin, LinearModel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_loop()
         self._check("C", strictly=True)
-        engine = self._engine(self.optimize)
+        runner = self._runner(self.optimize)
         X, y, sample_weight = in_step(X, y=y, sample_weight=sample_weight)
         X, weights = self._weighted(X, sample_weight, reset=True)
-        X = engine.sharded_as_tasks(X)
+        X = runner.sharded_as_tasks(X)
         classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
-        weighted = engine.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
-        plain = None if self.class_weight is None or len(classes) == 2 else engine.rows(self.C * weights, X)
+        weighted = runner.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
+        plain = None if self.class_weight is None or len(classes) == 2 else runner.rows(self.C * weights, X)
         count = 1 if len(classes) == 2 else len(classes)
         start = np.zeros((X.shape[1] + 1, count))
         if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
             start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
-        newton = self._newton(engine, X, engine.rows(labels, X), count, weighted, plain)
+        newton = self._newton(runner, X, runner.rows(labels, X), count, weighted, plain)
         start, checkpoint = start[:, 0] if count == 1 else start, self._checkpoint_of(X, *newton.data, coef)
         self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
         parameters = newton.last.parameters.reshape(-1, count)
@@ -69,7 +69,7 @@ class _Classifier(ClassifierMixin, LinearModel):
     def decision_function(self, X: Any) -> np.ndarray:
         """Each row's score for each class, or for the second class if there are two."""
         check_is_fitted(self, "coef_")
-        found = self._engine(self.optimize).compute(scores, self._design(X), self.coef_.T, self.intercept_)
+        found = self._runner(self.optimize).compute(scores, self._design(X), self.coef_.T, self.intercept_)
         return found[:, 0] if found.shape[1] == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:
@@ -91,7 +91,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         super()._restore(arrays)
         self.class_weight = dict(self.class_weight) if isinstance(self.class_weight, list) else self.class_weight
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
+    def _newton(self, runner: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         """The solver for a fit. `plain` has the weights without the classes', if there are such and over two
         classes."""
         raise NotImplementedError
@@ -118,10 +118,10 @@ class L2SVM(_Classifier):
         checkpoint_every: The iterations from one checkpoint to the next.
     """
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
+    def _newton(self, runner: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         classes = 1.0 if count == 1 else np.arange(count, dtype=float)
         return LinearNewton(
-            engine, X, SquaredHinge(), (labels, classes, weights, plain), 1.0, 1.0 if self.fit_intercept else None
+            runner, X, SquaredHinge(), (labels, classes, weights, plain), 1.0, 1.0 if self.fit_intercept else None
         )
 
 
@@ -135,12 +135,12 @@ class MLR(_Classifier):
         found = self.decision_function(X)
         return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
 
-    def _newton(self, engine: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
+    def _newton(self, runner: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         intercept_penalty = 0.0 if self.fit_intercept else None
         if count == 1:
             return LinearNewton(
-                engine, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty
+                runner, X, Deviance(None, "logit"), (labels, weights, 0.0, None), 1.0, intercept_penalty
             )
         return LinearNewton(
-            engine, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty
+            runner, X, Softmax(), (labels, np.arange(count, dtype=float), weights), 1.0, intercept_penalty
         )

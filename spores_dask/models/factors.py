@@ -190,7 +190,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         X = constants[0]
         checkpoint = self._checkpoint_of(X, *start) if self._start_is_given else self._checkpoint_of(X)
         saving = {"checkpoint": checkpoint, "checkpoint_every": self.checkpoint_every} if checkpoint else {}
-        states = self._engine(self.optimize).iterate(step, (*start, X.dtype.type(0)), *constants, **saving)
+        states = self._runner(self.optimize).iterate(step, (*start, X.dtype.type(0)), *constants, **saving)
         history, last = getattr(states, "notes", {}).setdefault("losses", []), list[Any]()
 
         def losses() -> Iterator[tuple[float, bool]]:

@@ -67,8 +67,8 @@ def vanishing_reg(model: ALS, X: Array, mean: float, alpha: float) -> float:
     """The largest singular value of the loss's slope at zero factors, which no larger penalty lets grow."""
     transform = partial(_strength, alpha) if model.feedback == "implicit" else partial(np.add, -mean)
     slope, n = place(with_values(X, transform)), X.shape[1]
-    engine, random = model._engine(model.optimize), np.random.RandomState(0)
-    (top,), *_ = leading(engine, slope, 1, np.zeros(n), np.ones(n), 1e-3, random)
+    runner, random = model._runner(model.optimize), np.random.RandomState(0)
+    (top,), *_ = leading(runner, slope, 1, np.zeros(n), np.ones(n), 1e-3, random)
     return float(f"{top:.3g}") or 1.0  # rounded, so that the order of a sum decides nothing
 
 
@@ -167,7 +167,7 @@ class HyperparameterSearch:
 
 def counts_of(X: Array) -> np.ndarray:
     """The number of each column's stored entries."""
-    return ALS._engine(optimize=True).compute(_column_sums, place(with_values(X, np.ones_like)))
+    return ALS._runner(optimize=True).compute(_column_sums, place(with_values(X, np.ones_like)))
 
 
 def _column_sums(X: Array) -> Array:

@@ -169,7 +169,7 @@ class GLM(RegressorMixin, LinearModel):
         self._check_offset(offset)
         X, offset = in_step(X, offset=offset)
         X = self._design(X)
-        found = self._engine(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
+        found = self._runner(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
         return LINKS[self._loss().link].mean(found + compute(per_row_or_constant(offset, "offset", X, 0.0))[0])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
@@ -188,7 +188,7 @@ class GLM(RegressorMixin, LinearModel):
             else:
                 nothing = asarray(np.zeros((problem.X.shape[0], 1)), (problem.X.chunks[0], 1))
                 alone = Regression(
-                    problem.engine, nothing, loss, (problem.y, problem.weights, problem.offset), problem.theta, True
+                    problem.runner, nothing, loss, (problem.y, problem.weights, problem.offset), problem.theta, True
                 )
                 null = alone.run(total_loss, solved(alone.newton(0, 0), alone.start(), 1e-12))
             return float(1 - fitted / null) if null > 0 else float(fitted == 0)
@@ -311,15 +311,15 @@ class GLM(RegressorMixin, LinearModel):
         return self._problem(X, y, sample_weight, offset, reset=False)
 
     def _problem(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Regression:
-        loss, engine = self._loss(), self._engine(self.optimize)
+        loss, runner = self._loss(), self._runner(self.optimize)
         X, weights = self._weighted(X, sample_weight, reset)
-        X = engine.sharded_as_tasks(X)
+        X = runner.sharded_as_tasks(X)
         if loss.power is None:
             y, weights = self._binomial_targets(y, X, weights, reset)
         rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0, weights)
         theta = float(getattr(self, "theta_", 1.0 if self.theta == "auto" else self.theta))
         return Regression(
-            engine, X, loss, rows, theta if self.family == "negative_binomial" else None, self.fit_intercept
+            runner, X, loss, rows, theta if self.family == "negative_binomial" else None, self.fit_intercept
         )
 
     def _loss(self) -> Deviance:

@@ -45,12 +45,12 @@ def unit_errors(
         raise ValueError(
             f"Standard errors are limited to {MOST_COEFFICIENTS:,} coefficients, not {len(parameters) - 1:,}"
         )
-    engine, X, width = problem.engine, problem.X, len(parameters) - 1
+    runner, X, width = problem.runner, problem.X, len(parameters) - 1
 
     def matrix(observed: bool, penalty: float) -> Hessian:
         coef, intercept = parameters[:-1], parameters[-1, ...]
-        (weights,) = engine.keep_first(information, X, problem.loss, coef, intercept, observed, *problem.data())
-        return Hessian(engine, X, weights, np.append(np.full(width, penalty), 0))
+        (weights,) = runner.keep_first(information, X, problem.loss, coef, intercept, observed, *problem.data())
+        return Hessian(runner, X, weights, np.append(np.full(width, penalty), 0))
 
     expected = expected or matrix(False, penalty)
     whitened, flat, remeasured = expected.directions(np.append(np.ones(width, bool), bool(problem.intercept)))

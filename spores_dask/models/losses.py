@@ -1,4 +1,7 @@
-"""The losses of the linear models, as array algebra on each row's scores."""
+"""The losses of the linear models, as array algebra on each row's scores.
+
+Their slopes are written out, since the same source runs on stock Dask, which cannot derive them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,17 +12,9 @@ import numpy as np
 from dask.array.core import Array
 from scipy import special
 
-from ..solvers.internals import is_tracing
 from ..solvers.runners import tiny
-from ..trace.gradients import grad
 
 _TINY = 1e-300
-
-
-def _slope(of: Callable[[Array], Array], at: Array, by_hand: Array) -> Array:
-    """The derivative of a function of each row alone. Stock Dask cannot derive it, so someone who writes for that has
-    to."""
-    return grad(lambda point: of(point).sum())(at) if is_tracing.get() else by_hand
 
 
 class Link(NamedTuple):
@@ -32,7 +27,7 @@ class Link(NamedTuple):
 
 
 LINKS = {
-    "identity": Link(lambda mu: mu, lambda eta: eta, lambda eta, mu: da.ones_like(eta)),
+    "identity": Link(lambda mu: mu, lambda eta: eta, lambda eta, mu: 1.0),
     "log": Link(np.log, np.exp, lambda eta, mu: mu),
     "sqrt": Link(np.sqrt, np.square, lambda eta, mu: 2 * eta),
     "inverse": Link(lambda mu: 1 / mu, lambda eta: 1 / eta, lambda eta, mu: -(mu**2)),
@@ -122,8 +117,6 @@ class Deviance(_Separable):
         """Each row's curvature, loss and slope."""
         mu = LINKS[self.link].mean(eta)
         slope = LINKS[self.link].slope(eta, mu)
-        if self.link != "cloglog":  # whose chain rule multiplies 0 by inf for large scores
-            slope = _slope(LINKS[self.link].mean, eta, slope)
         gain = slope / self._variance(eta, mu, theta)
         return gain * slope, self.of(y, eta, mu, theta), gain * (mu - y)
 
@@ -191,15 +184,8 @@ class SquaredHinge(_Separable):
         if among_the_rest is not None:
             weight = np.where(labels == classes, weight, among_the_rest[:, None])
         sign = np.where(labels == classes, 1.0, -1.0)
-
-        def loss(scores: Array) -> Array:
-            return weight * da.maximum(1 - sign * scores, 0) ** 2
-
-        def slope(scores: Array) -> Array:
-            return _slope(loss, scores, -2 * weight * sign * da.maximum(1 - sign * scores, 0))
-
-        curvature = _slope(slope, scores, 2 * weight * (sign * scores < 1))
-        return curvature, loss(scores).sum(), slope(scores), curvature
+        shortfall, curvature = da.maximum(1 - sign * scores, 0), 2 * weight * (sign * scores < 1)
+        return curvature, (weight * shortfall**2).sum(), -2 * weight * sign * shortfall, curvature
 
 
 @dataclass(frozen=True)
@@ -209,12 +195,8 @@ class Softmax:
         Y, weight = labels[:, None] == classes, weight[:, None]
         shifted = scores - scores.max(axis=1, keepdims=True)
         odds = da.exp(shifted)
-
-        def log_total(shifted: Array) -> Array:
-            return da.log(da.exp(shifted).sum(axis=1, keepdims=True))
-
-        P = _slope(log_total, shifted, odds / odds.sum(axis=1, keepdims=True))
-        loss = log_total(shifted) - (Y * shifted).sum(axis=1, keepdims=True)
+        total = odds.sum(axis=1, keepdims=True)
+        P, loss = odds / total, da.log(total) - (Y * shifted).sum(axis=1, keepdims=True)
         return weight * P, (weight * loss).sum(), weight * (P - Y), weight * P * (1 - P)
 
     def curve(self, state: Array, change: Array) -> Array:

@@ -86,5 +86,5 @@ def _folds(problem: Regression, cv: Any, groups: Any) -> list[list[Any]]:
         parts = [weights * np.bincount(np.arange(len(y))[rows], minlength=len(y)) for rows in split]
         if not all(part.any() for part in parts):
             raise ValueError("A fold of cv has no row with any weight")
-        folds.append([problem.engine.rows(part / part.sum(), problem.X) for part in parts])
+        folds.append([problem.runner.rows(part / part.sum(), problem.X) for part in parts])
     return folds

@@ -54,18 +54,18 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def fit(self, X: Any, y: Any = None) -> "PCA":
         self._check("n_components", 1, whole=True)
         self._check("tol")
-        engine, k = self._engine(self.optimize), self.n_components
+        runner, k = self._runner(self.optimize), self.n_components
         X = self._matrix(X, reset=True)
         if k > min(X.shape) or X.shape[0] < 1 + self.center:
             raise ValueError(f"n_components={k} is too many for {X.shape[0]} sample(s) with {X.shape[1]} feature(s)")
-        m, X = X.shape[0], engine.sharded_as_tasks(X)
-        mean, variance = self._engine(optimize=True).compute(_moments, X)
+        m, X = X.shape[0], runner.sharded_as_tasks(X)
+        mean, variance = self._runner(optimize=True).compute(_moments, X)
         if not np.isfinite(variance).all():
             raise ValueError("A column's variance overflows: the data is too large in magnitude. Scale it down.")
         varies = np.sqrt(variance) > _ROUNDING * abs(mean)
         self.mean_, self.scale_ = mean * bool(self.center), np.where(varies & bool(self.scale), np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
-        values, components, means = leading(engine, X, k, self.mean_, self.scale_, self.tol, random)
+        values, components, means = leading(runner, X, k, self.mean_, self.scale_, self.tol, random)
         sizes = np.sqrt(m * (variance + (mean - self.mean_) ** 2)) / self.scale_
         self.singular_values_ = values * (values >= _NOISE * abs(components) @ sizes)
         self.components_ = components.astype(X.dtype, copy=False)
@@ -81,7 +81,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
-        projected = self._engine(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
+        projected = self._runner(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
         return projected.astype(self._dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:

@@ -131,7 +131,7 @@ class PNMF(FactorModel):
         if self.alpha_H != "same":
             self._check("alpha_H")
         X = self._matrix(X, reset=True, nonnegative=True)
-        total, entropy = self._engine(optimize=True).compute(_totals, X)
+        total, entropy = self._runner(optimize=True).compute(_totals, X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
         first, constants = [factor.astype(X.dtype, copy=False) for factor in start], (X, constant, *self._penalties(X))
         self.row_factors_, self.components_ = map(Kept, self._factors(update, first, constants, self._has_converged))
@@ -147,12 +147,12 @@ class PNMF(FactorModel):
 
     def _solved(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X, engine = self._matrix(X, reset=False, nonnegative=True), self._engine(self.optimize)
+        X, runner = self._matrix(X, reset=False, nonnegative=True), self._runner(self.optimize)
         W = np.ones((X.shape[0], len(self.components_)))
         # Each row stops on its own, so that its factors do not depend on the rows that come with it.
         moving = np.ones((len(W), 1), bool)
         for _ in range(max(self.max_iter, 200)):
-            better = engine.compute(update_rows, X, W, self.components_, self._penalties(X)[0])
+            better = runner.compute(update_rows, X, W, self.components_, self._penalties(X)[0])
             W, before = np.where(moving, better, W), W
             moving = np.abs(W - before).max(axis=1, keepdims=True) > self.tol * W.max(axis=1, keepdims=True)
             if not moving.any():
@@ -182,9 +182,9 @@ class PNMF(FactorModel):
             self._check_choice("init", ("random", "nndsvda"))
             if k > min(m, n):
                 raise ValueError(f"init='nndsvda' allows at most {min(m, n)} components for X of shape {X.shape}")
-            engine = self._engine(self.optimize)
-            right = leading(engine, X, k, np.zeros(n), np.ones(n), 1e-6, random)[1].T
-            return nndsvda(engine.compute(project, X, np.zeros(n), right), right, mean)
+            runner = self._runner(self.optimize)
+            right = leading(runner, X, k, np.zeros(n), np.ones(n), 1e-6, random)[1].T
+            return nndsvda(runner.compute(project, X, np.zeros(n), right), right, mean)
         H = np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
         return np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (m, k))) if W is None else W, H
 

@@ -161,7 +161,7 @@ class Recommender(Serving):
 
     def _als(self, seed: int, verbose: bool = False) -> ALS:
         model = ALS(self.n_components, self.feedback, penalty="plain", biases=self.feedback == "explicit", tol=0)
-        model._engine, model.dtype = self._engine, self._dtype
+        model._runner, model.dtype = self._runner, self._dtype
         return model.set_params(max_iter=self.max_iter, optimize=self.optimize, verbose=verbose, random_state=seed)
 
     def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Hyperparameters) -> None:

@@ -41,26 +41,26 @@ class Regression:
     """A regression problem. `theta` is the negative binomial's, and None for the other families."""
 
     def __init__(
-        self, engine: Runner, X: Array, loss: Deviance, rows: tuple[Any, Any, Any], theta: float | None, intercept: bool
+        self, runner: Runner, X: Array, loss: Deviance, rows: tuple[Any, Any, Any], theta: float | None, intercept: bool
     ) -> None:
-        self.engine, self.X, self.loss, self.theta, self.intercept = engine, X, loss, theta, intercept
+        self.runner, self.X, self.loss, self.theta, self.intercept = runner, X, loss, theta, intercept
         self.y, self.weights, self.offset = rows
         self.total_weight, self.count = map(float, compute(self.weights.sum(), (self.weights > 0).sum()))
         self._y, self.shares, self._offset = (
-            engine.rows(column, X) for column in (self.y, self.weights / self.total_weight, self.offset)
+            runner.rows(column, X) for column in (self.y, self.weights / self.total_weight, self.offset)
         )
 
     def data(self, shares: Any = None) -> tuple[Any, ...]:
         return self._y, self.shares if shares is None else shares, self._offset, self.theta
 
     def run(self, step: Any, parameters: np.ndarray, *more: Any, shares: Any = None) -> Any:
-        return self.engine.compute(
+        return self.runner.compute(
             step, self.X, self.loss, parameters[:-1], parameters[-1, ...], *more, *self.data(shares)
         )
 
     def newton(self, alpha: float, l1_ratio: float, shares: Any = None) -> LinearNewton:
         args = (
-            self.engine,
+            self.runner,
             self.X,
             self.loss,
             self.data(shares),
@@ -86,7 +86,7 @@ class Regression:
                 break
             inner = (float(bound if np.isinf(bound) else bound + margin * (middle - bound)) for bound in bounds)
             data = self.shares, self._offset, *inner
-            search = LinearNewton(self.engine, self.X, IntervalDistance(), data, 0.0, 0.0 if self.intercept else None)
+            search = LinearNewton(self.runner, self.X, IntervalDistance(), data, 0.0, 0.0 if self.intercept else None)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # any start in range will do
                 start = solved(search, start, 1e-9)
         return start
@@ -109,7 +109,7 @@ class Regression:
         for _ in range(_MOST_STEPS):
             start = solved(self.newton(alpha, l1_ratio), start, tol)
             mu = LINKS[self.loss.link].mean(
-                self.engine.compute(scores, self.X, start[:-1], start[-1, ...])[counted] + offset
+                self.runner.compute(scores, self.X, start[:-1], start[-1, ...])[counted] + offset
             )
             found = optimize.minimize_scalar(loss, bounds=_THETAS, args=(mu,), options={"xatol": 1e-7})
             self.theta, before = float(np.exp(found.x)), self.theta or 0

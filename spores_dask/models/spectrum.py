@@ -27,14 +27,14 @@ def projected_gram(X: Array, mean: Array, V: Array) -> tuple[Array, Array]:
 
 
 def leading(
-    engine: Runner, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
+    runner: Runner, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
     projection on each."""
     width, divisors = X.shape[1], scale[:, None]
 
     def product(V: np.ndarray) -> np.ndarray:
-        return engine.compute(covariance_product, X, mean, V / divisors) / divisors
+        return runner.compute(covariance_product, X, mean, V / divisors) / divisors
 
     V = np.empty((width, 0))
     for passes_left in reversed(range(_PASSES)):
@@ -44,7 +44,7 @@ def leading(
         if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
             break
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
-    gram, sums = engine.compute(projected_gram, X, mean, V / divisors)
+    gram, sums = runner.compute(projected_gram, X, mean, V / divisors)
     values = np.sqrt(np.maximum(np.diag(gram), 0))
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]

@@ -12,7 +12,6 @@ from ..lift.reductions import MOST_PLACES
 from ..runtime.chunks import coo, is_sparse, to_coo
 from ..runtime.threads import single_threaded_blas
 from ..trace.checkpoints import Checkpoint, FitCheckpoint
-from ..trace.tracing import is_tracing
 
 __all__ = [
     "MOST_PLACES",
@@ -22,7 +21,6 @@ __all__ = [
     "current_client",
     "densified",
     "is_sparse",
-    "is_tracing",
     "meta_of",
     "single_threaded_blas",
     "suspended",

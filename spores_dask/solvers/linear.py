@@ -103,14 +103,14 @@ class LinearNewton:
 
     def __init__(
         self,
-        engine: Runner,
+        runner: Runner,
         X: Array,
         loss: Loss,
         data: tuple[Any, ...],
         penalty: float,
         intercept_penalty: float | None,
     ) -> None:
-        self.engine, self.X, self.loss, self.data = engine, X, loss, data
+        self.runner, self.X, self.loss, self.data = runner, X, loss, data
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
         self.proves = True  # or else the fit ends on a small gradient alone
         self.was_misled = False  # whether a small gradient hid much to gain
@@ -272,12 +272,12 @@ class LinearNewton:
         weights = [point.state]
         if point.parameters.ndim == 2:
             weights = [
-                self.engine.keep_first(curvatures, self.X, self.loss, point.state, chosen.copy())[0]
+                self.runner.keep_first(curvatures, self.X, self.loss, point.state, chosen.copy())[0]
                 for chosen in np.eye(point.parameters.shape[1])
             ]
         penalties = np.append(np.full(len(self._whitened), self.penalty), self.intercept_penalty or 0)
         blocks = [
-            HessianBlock(Hessian(self.engine, self._whitened_X, each, penalties), bool(self.l1)) for each in weights
+            HessianBlock(Hessian(self.runner, self._whitened_X, each, penalties), bool(self.l1)) for each in weights
         ]
         return point._replace(preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
 
@@ -298,7 +298,7 @@ class LinearNewton:
         return self.loss.constrain(point.preconditioner.solve(self.loss.constrain(residual), free))
 
     def at(self, parameters: np.ndarray) -> NewtonPoint:
-        results = self.engine.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
+        results = self.runner.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
         state, value, by_coef, by_intercept, total, sums, squares = results
         shrink = self._shrink(parameters)
         value = float(value) + np.vdot(parameters, shrink) / 2
@@ -316,7 +316,7 @@ class LinearNewton:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
         given = change.astype(self._precision, copy=False)
-        parts = self.engine.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
+        parts = self.runner.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
         return self._stack(*parts) + self._shrink(change)
 
     def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:

@@ -67,9 +67,9 @@ class Directions(NamedTuple):
 class Hessian:
     """`X.T @ (weights * X)` with a last column of ones in X, plus a diagonal of `penalties`."""
 
-    def __init__(self, engine: Runner, X: Array, weights: Any, penalties: np.ndarray) -> None:
-        self.engine, self.X, self.weights, self.penalties = engine, X, weights, penalties
-        products, sums, total = engine.compute(gram, X, weights)
+    def __init__(self, runner: Runner, X: Array, weights: Any, penalties: np.ndarray) -> None:
+        self.runner, self.X, self.weights, self.penalties = runner, X, weights, penalties
+        products, sums, total = runner.compute(gram, X, weights)
         self.matrix = np.block([[products, sums[:, None]], [sums[None], np.reshape(total, (1, 1))]])
         self.matrix += np.diag(penalties)
         if not squares_are_in_range(sums, np.diag(self.matrix)[:-1]):
@@ -84,8 +84,8 @@ class Hessian:
         padded, images = np.pad(directions, ((0, 0), (0, -count % width))), []
         for batch in np.hsplit(padded, padded.shape[1] // width):
             coef, intercept = batch[:-1].copy(), batch[-1].copy()
-            scores, totals = self.engine.keep_first(weighted_scores, self.X, self.weights, coef, intercept)
-            images.append(np.vstack([self.engine.compute(by_columns, self.X, scores), totals]))
+            scores, totals = self.runner.keep_first(weighted_scores, self.X, self.weights, coef, intercept)
+            images.append(np.vstack([self.runner.compute(by_columns, self.X, scores), totals]))
         return np.hstack(images)[:, :count] + self.penalties[:, None] * directions
 
     def directions(self, free: np.ndarray) -> Directions:
