@@ -15,7 +15,7 @@ import numpy as np
 import sparse
 
 import spores_dask as sd
-from spores_dask.execute.replay import Replay
+from spores_dask.execute.executable import Executable
 
 from .helpers import FORMATS, as_if_large, dense, optimized
 
@@ -277,10 +277,10 @@ def check(seed, kernels="never", precision="double"):
 
 
 def _traced(run, leaves, wanted):
-    with mock.patch.object(Replay, "bind", autospec=True, side_effect=Replay.bind) as bind:
+    with mock.patch.object(Executable, "__call__", autospec=True, side_effect=Executable.__call__) as called:
         results = sd.compute(*sd.function(run)(*(source.array for source in leaves)))
     if all(term.lifted for term in wanted):
-        assert not any(call.args[0].copied for call in bind.call_args_list), bind.call_args.args[0].rewriting.reasons
+        assert not {name for call in called.call_args_list for name in call.args[0].steps_left_to_dask}
     return results
 
 

@@ -11,11 +11,11 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.clusters import allowing, bytes_on_purpose
 from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare, warn_of_expression_arrays
+from ..compat.deferred import deferred_values
 from ..config import overriding, settings, suspended
 from ..exceptions import AccuracyError
-from ..execute.gathering import are_planned, gather
+from ..execute.executors import are_planned, direct_threads, run_on_scheduler
 from ..execute.rewriting import Rewriting
-from ..io.arrays import empty_meta
 from ..lift.statistics import Facts
 from ..plan.machine import current_machine
 from .checking import check_if_asked
@@ -29,12 +29,14 @@ def optimize(*arrays: Any, traverse: bool = True) -> tuple[Any, ...]:
     `traverse` is false. Anything else passes through.
     """
     collections, repack = _unpack(arrays, traverse)
-    return repack(_optimized(collections, {}, gathered=False))
+    return repack(_optimized(collections, _planned(collections, {}, gathered=False)))
 
 
 def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and computes. Returns a tuple, in order. Keywords are those of `dask.compute`."""
     collections, repack = _unpack(arrays, traverse)
+    if not kwargs and (values := deferred_values(collections)) is not None:
+        return repack(values)
     return repack(_with_remedies(partial(_compute, collections, kwargs)))
 
 
@@ -45,16 +47,23 @@ def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 
 
 def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
-    if not are_planned(collections):
-        collections = _optimized(collections, options, True, Computed(partial(compute, **options)))
-        if not are_planned(collections):
-            return _in_order(dask.compute, collections, options)
-    return gather(collections, **options)
+    if are_planned(collections):
+        return run_on_scheduler(collections, **options)
+    rewriting = _planned(collections, options, True, Computed(partial(compute, **options)))
+    only_arrays = all(isinstance(collection, Array) for collection in collections)
+    if rewriting and rewriting.bindings and only_arrays and not options and (threads := direct_threads()):
+        launches = rewriting.executable(collections).launches(tuple(range(len(collections))))
+        if launches is not None:
+            return launches.run((), threads)
+    optimized = _optimized(collections, rewriting)
+    if are_planned(optimized):
+        return run_on_scheduler(optimized, **options)
+    return _in_order(dask.compute, optimized, options)
 
 
 def _persist(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
-    optimized = _optimized(collections, options, False, Computed(partial(compute, **options)))
-    return _in_order(dask.persist, optimized, options)
+    rewriting = _planned(collections, options, False, Computed(partial(compute, **options)))
+    return _in_order(dask.persist, _optimized(collections, rewriting), options)
 
 
 def _with_remedies(run: Callable[[], list[Any]]) -> list[Any]:
@@ -87,27 +96,31 @@ def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], 
     return unpack_collections(*arguments, traverse=traverse)
 
 
-def _optimized(
+def _planned(
     collections: Sequence[Any], options: dict[str, Any], gathered: bool, facts: Facts | None = None
-) -> list[Any]:
+) -> Rewriting | None:
+    """The plan for the arrays among the collections, if any are to be optimized."""
     check_back_end()
     warn_of_expression_arrays(collections)
     arrays = [collection for collection in collections if isinstance(collection, Array)]
     if not arrays or not options.get("optimize_graph", True):
-        return list(collections)
+        return None
     rewriting = rewriting_of(arrays, options, gathered, facts)
     rewriting.warn()
     check_if_asked(rewriting)
-    if not rewriting.replaced:
+    return rewriting
+
+
+def _optimized(collections: Sequence[Any], rewriting: Rewriting | None) -> list[Any]:
+    if rewriting is None or not rewriting.replaced:
         return list(collections)
     whole = rewriting.new_graph()
 
     def replaced(array: Array) -> Array:
-        result = rewriting.results.get(array.name)
-        name = result.name if result else array.name
+        name, chunks, meta = rewriting.declared(array)
         graph = whole.cull_layers([name])
-        if result is not None and name != array.name:
-            return make_array(graph, name, result.chunks, empty_meta(array.ndim, array.dtype, result.sparse))
+        if name != array.name:
+            return make_array(graph, name, chunks, meta)
         if rewriting.replaced.isdisjoint(graph.layers):
             return array
         return make_array(graph, name, array.chunks, meta_of(array))

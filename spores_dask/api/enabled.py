@@ -11,6 +11,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ..compat.dask_hook import install_hook
 from ..compat.dask_internals import check_back_end
+from ..compat.deferred import install_shortcut
 from ..config import is_suspended, settings
 from ..ir.marks import has_variables
 
@@ -62,3 +63,4 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
 
 def install() -> None:
     install_hook(_is_on, _rewrite)
+    install_shortcut()

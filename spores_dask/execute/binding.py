@@ -1,4 +1,4 @@
-"""`bind`: gives jobs the keys of actual arrays."""
+"""`bind`: gives jobs the names of actual arrays. `Binding.add_to` is the one place where jobs become Dask's tasks."""
 
 import hashlib
 import itertools
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import sparse
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -16,11 +15,13 @@ from ..ir.inputs import Input
 from ..lower.jobs import Template
 from ..lower.lowering import Lowered
 from ..plan.machine import Machine
+from ..runtime.chunks import SPARSE_TYPES
 from ..runtime.interruption import follow_local_schedulers
 from ..runtime.task import run_task
 from .residency import Shard, resident_shards
 
 _INLINE_CELLS = 2**17  # in all the tasks together
+ChunkValues = dict[tuple[int, ...], Any]  # an array's chunks, by index
 
 
 class Binding(NamedTuple):
@@ -56,7 +57,7 @@ class Binding(NamedTuple):
                     arguments.append(TaskRef(resident.key))
                     needs[layer].add(inner)
                 elif slot in at_hand:
-                    arguments += [_value(at_hand[slot][chunk]) for chunk in shard]
+                    arguments += [at_hand[slot][key[1:]] for key in shard]
                 else:
                     arguments += map(TaskRef, shard)
                     needs[layer].add(self.leaves[slot])
@@ -90,19 +91,14 @@ class Binding(NamedTuple):
                     held |= resident_shards(graph, self.leaves[slot], wanted)
         return held
 
-    def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, Any]:
+    def _chunks_at_hand(self, graph: HighLevelGraph) -> dict[int, ChunkValues]:
         """The chunks that are passed to tasks directly, by slot. Within one process a chunk can be an argument, and
         need not be a key that Dask orders and tracks. So can a small one on a cluster, which saves a round of tasks."""
         most = _INLINE_CELLS / self.machine.threads if self.machine.is_cluster else math.inf
         in_memory = (
             slot for slot, leaf in enumerate(self.inputs) if leaf.placement == "memory" and leaf.stored <= most
         )
-        mappings = {slot: getattr(graph.layers[self.leaves[slot]], "mapping", {}) for slot in in_memory}
-        return {
-            slot: mapping
-            for slot, mapping in mappings.items()
-            if mapping and all(isinstance(_value(chunk), np.ndarray | sparse.SparseArray) for chunk in mapping.values())
-        }
+        return {slot: values for slot in in_memory if (values := chunk_values(graph, self.leaves[slot])) is not None}
 
 
 def bind(
@@ -125,5 +121,12 @@ def name_token(*parts: Any) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
-def _value(chunk: Any) -> Any:
-    return chunk.value if isinstance(chunk, DataNode) else chunk
+def chunk_values(graph: HighLevelGraph, name: str) -> ChunkValues | None:
+    """A layer's chunks, if it holds nothing but arrays in this process's memory."""
+    values = {}
+    for key, node in getattr(graph.layers.get(name), "mapping", {}).items():
+        chunk = node.value if isinstance(node, DataNode) else node
+        if type(key) is not tuple or key[0] != name or not isinstance(chunk, (np.ndarray, np.generic, *SPARSE_TYPES)):
+            return None
+        values[key[1:]] = chunk
+    return values or None

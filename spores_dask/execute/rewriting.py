@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
 from cachetools import LRUCache, cached
+from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes, format_time
 
+from ..compat.dask_internals import meta_of
 from ..config import Settings
 from ..exceptions import OptimizerWarning
+from ..io.arrays import empty_meta
 from ..ir.inputs import Input, Output
 from ..lift.derived import IndexArray
 from ..lift.layers import MeaninglessError, UnsupportedError
@@ -25,6 +28,7 @@ from ..plan.stock import stock_seconds, stock_task_seconds
 from ..report.cliffs import cliffs
 from .binding import Binding, bind
 from .derived import add_derived
+from .executable import Declared, Executable
 from .plan_cache import kept_or_made
 from .repairs import layers_to_repair, repaired
 
@@ -105,9 +109,26 @@ class Rewriting:
         derived = (name for part in self.parts if part.lowered for name in part.lifted.derived)
         return {*self.results, *self.repairs, *derived}
 
-    def repaired_graph(self) -> HighLevelGraph:
-        layers = {**self.graph.layers, **{name: repaired(self.graph, name) for name in self.repairs}}
-        graph = HighLevelGraph(layers, dict(self.graph.dependencies))
+    def executable(self, outputs: Sequence[Array], parameters: Sequence[str] = ()) -> Executable:
+        """The plan as a function of the layers called `parameters`."""
+        declared = tuple(map(self.declared, outputs))
+        return Executable(
+            tuple(self.bindings), self.repaired_graph(), tuple(parameters), declared, tuple(self.concerns)
+        )
+
+    def declared(self, array: Array) -> Declared:
+        """What the plan gives in the place of the array."""
+        if (result := self.results.get(array.name)) is None:
+            return Declared(array.name, array.chunks, meta_of(array))
+        return Declared(result.name, result.chunks, empty_meta(array.ndim, array.dtype, result.sparse))
+
+    def repaired_graph(self, source: HighLevelGraph | None = None) -> HighLevelGraph:
+        """The graph, or another with the same steps, with the repairs and the leaves that lifting added."""
+        source, repairs = (
+            (self.graph, self.repairs) if source is None else (source, layers_to_repair(source, self.results))
+        )
+        layers = {**source.layers, **{name: repaired(source, name) for name in repairs}}
+        graph = HighLevelGraph(layers, dict(source.dependencies))
         for part in self.parts:
             add_derived(graph, part.lifted.derived if part.lowered else {})
         return graph

@@ -11,7 +11,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from ..cluster.connections import current_client
 from ..cluster.placement import Addresses, kept, of_layer
 from ..compat.clusters import allowing_arrays
-from ..compat.dask_internals import Alias, declaration, make_array, meta_of, unchecked_array
+from ..compat.dask_internals import Alias, declaration, make_array, meta_of
 from ..config import Settings
 from ..io.arrays import empty_meta
 from ..ir.inputs import Chunks, Input, Output
@@ -28,8 +28,8 @@ from . import sharding
 from .binding import Binding
 from .constants import Traced, varying, with_computed
 from .derived import add_derived
+from .executable import Argument, Executable
 from .placeholders import named_placeholder
-from .replay import Replay
 from .residency import held_copy
 from .rewriting import Rewriting
 
@@ -52,13 +52,12 @@ class Stepper:
         self._largest = 0  # cells or entries of an input
         names = [array.name for array in traced.after]
         self.rewriting = Rewriting(traced.graph, names, self.settings, machine, adapt=self._adapted)
-        self._replay = self._replayed()
+        self._executable = self._compiled()
 
     def settle(self, addresses: Addresses) -> None:
         """Makes all that stays the same from one iteration to the next."""
         self._addresses, self._held = addresses, {}
-        self.rewriting.bindings[:] = [binding._replace(addresses=addresses) for binding in self.rewriting.bindings]
-        needed = [name for name in self._replay.placeholders if name in self._makers]
+        needed = [name for name in self._executable.parameters if name in self._makers]
         self._held = dict(zip(needed, map(self._made, needed), strict=True))
 
     def release(self) -> None:
@@ -69,7 +68,8 @@ class Stepper:
             return tuple(kept([self._pinned(self._sharded(array)) for array in state]))
 
     def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
-        made = self._replay.bind([(array.name, array.dask) for array in (*state, *self._held.values())])
+        arguments = [Argument(array.name, array.dask) for array in (*state, *self._held.values())]
+        made = self._executable(arguments, self._addresses)
         same = dict(zip(self._state, state, strict=True))
         arrays = (same.get(old.name, new) for old, new in zip(self._traced.after, made, strict=True))
         pairs = zip(arrays, state, strict=True)
@@ -218,17 +218,18 @@ class Stepper:
         self._makers |= {name: partial(self._computed_once, first, once.outputs, n) for n, name in enumerate(results)}
         return binding
 
-    def _replayed(self) -> Replay:
-        rewriting, reads = self.rewriting, set[str]()
+    def _compiled(self) -> Executable:
+        """The step as a function of the state and of the arrays that the loop keeps."""
+        rewriting, reads, bindings = self.rewriting, set[str](), []
         planned: list[Lowered] = [part.lowered for part in rewriting.parts if part.lowered]
-        for n, (binding, lowered) in enumerate(zip(rewriting.bindings, planned, strict=True)):
+        for binding, lowered in zip(rewriting.bindings, planned, strict=True):
             assert lowered.once is not None
             binding = self._with_further_inputs(binding, lowered.once)
             slots = {slot for template in binding.templates for slot, _ in template.chunks}
             inputs = [
                 leaf if slot in slots else leaf._replace(placement="lazy") for slot, leaf in enumerate(binding.inputs)
             ]
-            rewriting.bindings[n] = binding._replace(inputs=inputs)
+            bindings.append(binding._replace(inputs=inputs))
             reads.update(binding.leaves[slot] for slot in slots)
         layers, dependencies = dict(rewriting.graph.layers), dict(rewriting.graph.dependencies)
         layers |= {name: MaterializedLayer({}) for name in self._makers}
@@ -244,14 +245,10 @@ class Stepper:
                 traced.name: MaterializedLayer(aliases, None, declaration(layers[traced.name])),
             }
             dependencies |= {**source.dask.dependencies, traced.name: {source.name}}
-        rewriting.graph = HighLevelGraph(layers, dependencies)
-        outputs = [
-            unchecked_array(array.dask, array.name, result.chunks, meta_of(array))
-            if (result := rewriting.results.get(array.name))
-            else array
-            for array in self._traced.after
-        ]
-        return Replay(rewriting, outputs, [*map(_held_name, self._state), *sorted(reads & self._makers.keys())])
+        graph = rewriting.repaired_graph(HighLevelGraph(layers, dependencies))
+        parameters = (*map(_held_name, self._state), *sorted(reads & self._makers.keys()))
+        outputs = tuple(map(rewriting.declared, self._traced.after))
+        return Executable(tuple(bindings), graph, parameters, outputs, tuple(rewriting.concerns))
 
 
 def _held_name(name: str, transposed: bool = False) -> str:

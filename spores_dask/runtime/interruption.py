@@ -1,7 +1,9 @@
 """Lets a long task end soon after its result stops being wanted, as after Ctrl-C or another task's error."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,6 +32,21 @@ _CALLBACK = Callback(start=_start, finish=_finish)
 def follow_local_schedulers() -> None:
     """Lets tasks on this process's threads learn, from now on, when the call that started them has ended."""
     _CALLBACK.register()
+
+
+def has_other_callbacks() -> bool:
+    """Whether Dask's local schedulers have callbacks besides ours, such as a progress bar."""
+    return any(callback[0] is not _start for callback in Callback.active)
+
+
+@contextmanager
+def abandoned_by(event: threading.Event) -> Iterator[None]:
+    """A context whose jobs stop once the event is set, also on threads that run in a copy of it."""
+    token = _abandoned.set((*_abandoned.get(), event))
+    try:
+        yield
+    finally:
+        _abandoned.reset(token)
 
 
 def stop_if_unwanted() -> None:

@@ -1,22 +1,24 @@
 """The arrays and numbers of one call: what tells them apart, and the layers that they become."""
 
-import uuid
+import os
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import DataNode
 
 from ..api.compute import optimize
-from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import meta_of
+from ..execute.binding import ChunkValues, chunk_values
+from ..execute.executable import Argument
 from ..io.arrays import asarray
 from ..ir.inputs import Input
 from ..lift.layers import DTYPES, Layers, UnsupportedError
 from ..lift.statistics import statistics
 from ..lift.survey import Survey
 from ..runtime.chunks import is_sparse
+from ..runtime.memo import IdentityMemo
 from .trees import Structure, is_record, value_key
 
 NUMBERS = {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"])}
@@ -41,11 +43,13 @@ class Invocation(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """An array or number, as one layer of a graph."""
+    """An array or number, as an executable takes it and as planning sees it."""
 
-    name: str
-    graph: HighLevelGraph
+    argument: Argument
     statistics: Input | None
+
+
+_known: IdentityMemo[tuple[Input | None, ChunkValues | None]] = IdentityMemo()
 
 
 def is_array(value: Any) -> bool:
@@ -87,19 +91,38 @@ def prepared(value: Any) -> Any:
 
 def bound(value: Any) -> Bound:
     if isinstance(value, Array):
-        try:
-            return Bound(value.name, value.dask, statistics(Layers(value.dask), value.name))
-        except UnsupportedError:
-            return Bound(value.name, value.dask, None)
+        graph, name = value.dask, value.name
+        layer = graph.layers.get(name)
+        if type(layer) is MaterializedLayer and not graph.dependencies[name]:
+            notes = layer.collection_annotations or {}
+            declared = name, notes.get("chunks"), notes.get("dtype"), notes.get("chunk_type")
+            leaf, chunks = _known.get([layer], partial(_in_memory, graph, name), declared)
+            if chunks is not None:
+                return Bound(Argument(name, graph, chunks), leaf)
+        return Bound(Argument(name, graph), _statistics(graph, name))
     # The result is lazy, and must not see later changes to the argument.
     chunk = np.asarray(value) if isinstance(value, Unchanging) else np.array(value)
-    name = f"spores-argument-{uuid.uuid4().hex if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
-    key = (name, *[0] * chunk.ndim)
-    graph = HighLevelGraph({name: MaterializedLayer({key: DataNode(key, chunk)})}, {name: set()})
-    sent_on_purpose(graph.layers[name], chunk.nbytes)
-    axes = tuple(axis for axis, n in enumerate(chunk.shape) if n != 1)
-    chunks = tuple((chunk.shape[axis],) for axis in axes)
-    return Bound(name, graph, Input(chunks, axes, chunk.ndim, DTYPES.get(chunk.dtype, ""), None, "memory"))
+    name = f"spores-argument-{os.urandom(16).hex() if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
+    return Bound(Argument(name, None, {(0,) * chunk.ndim: chunk}), _one_chunk(chunk.shape, chunk.dtype))
+
+
+def _statistics(graph: HighLevelGraph, name: str) -> Input | None:
+    try:
+        return statistics(Layers(graph), name)
+    except UnsupportedError:
+        return None
+
+
+def _in_memory(graph: HighLevelGraph, name: str) -> tuple[Input | None, ChunkValues | None]:
+    """The statistics and the chunks of a layer of data, neither of which will change."""
+    chunks = chunk_values(graph, name)
+    return (None, None) if chunks is None else (_statistics(graph, name), chunks)
+
+
+@lru_cache(maxsize=1024)
+def _one_chunk(shape: tuple[int, ...], dtype: np.dtype) -> Input:
+    axes = tuple(axis for axis, n in enumerate(shape) if n != 1)
+    return Input(tuple((shape[axis],) for axis in axes), axes, len(shape), DTYPES.get(dtype, ""), None, "memory")
 
 
 def _description(value: Any) -> tuple[Any, ...] | None:

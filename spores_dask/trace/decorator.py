@@ -12,7 +12,7 @@ from dask.array.core import Array
 from ..api.compute import optimize
 from ..compat.dask_internals import check_back_end
 from ..config import settings
-from ..execute.replay import Replay
+from ..execute.executable import Executable
 from ..execute.rewriting import Rewriting
 from ..io.arrays import asarray
 from ..ir.inputs import Input
@@ -78,8 +78,8 @@ class _Traced:
             leaves, structure = flatten(self.f(*args, **kwargs), _is_numeric_data)
             return optimize(unflatten(structure, list(map(asarray, leaves))))[0]
         inputs = [bound(values[slot]) for slot in found.inputs.values()]
-        replay = self._replay(found, tuple([argument.statistics for argument in inputs]))
-        lazy = iter(replay.bind([(argument.name, argument.graph) for argument in inputs]))
+        executable = self._executable(found, tuple([leaf for _, leaf in inputs]))
+        lazy = iter(executable([argument for argument, _ in inputs]))
         # Arrays in memory are copied, since the caller may change them.
         return unflatten(found.structure, [next(lazy) if isinstance(x, Array) else x.copy() for x in found.results])
 
@@ -103,20 +103,20 @@ class _Traced:
             self.traces[signature] = found
         return found, found and found.recording.repeat(call.leaves)
 
-    def _replay(self, found: Trace, known: tuple[Input | None, ...]) -> Replay:
+    def _executable(self, found: Trace, known: tuple[Input | None, ...]) -> Executable:
         """The trace's plan for this kind of data, and the present settings and machine."""
         key = known, (current := settings()), (machine := current_machine(current))
         with self.lock:
-            replay = found.replays.get(key)
-        if replay is None:
+            executable = found.executables.get(key)
+        if executable is None:
             outputs = [result for result in found.results if isinstance(result, Array)]
             stats = {name: leaf for name, leaf in zip(found.inputs, known, strict=True) if leaf is not None}
             always = current._replace(dense="always")
             rewriting = Rewriting(found.graph, [array.name for array in outputs], always, machine, known=stats)
-            replay = Replay(rewriting, outputs, list(found.inputs))
+            executable = rewriting.executable(outputs, list(found.inputs))
             with self.lock:
-                found.replays[key] = replay
-        return replay
+                found.executables[key] = executable
+        return executable
 
 
 def _is_numeric_data(value: Any) -> bool:

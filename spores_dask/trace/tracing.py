@@ -43,7 +43,7 @@ class Trace(NamedTuple):
     graph: HighLevelGraph
     structure: Structure  # of the result
     results: list[Any]  # its leaves
-    replays: LRUCache  # a plan for each kind of data and machine
+    executables: LRUCache  # one for each kind of data and machine
     foreign: dict[str, str]  # the layers of the Dask arrays that it found outside
 
     def fingerprint(self) -> str:
