@@ -15,6 +15,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, get_client
 from distributed.comm.core import FatalCommClosedError
 
+from ..compat.deferred import has_default_scheduler
 from . import connection_files
 from .connection_files import Connection, last_path
 from .credentials import Authority, check_credentials, security_of
@@ -33,6 +34,8 @@ def current_client(scheduler: Any = None) -> Any:
 
 def any_client(scheduler: Any = None) -> Any:
     """The current client, which unlike that of `current_client` may be asynchronous."""
+    if scheduler is None and has_default_scheduler():
+        return None
     try:
         owner = getattr(dask.base.get_scheduler(scheduler=scheduler), "__self__", None)
     except ValueError:  # Dask raises it again, in its own words, when it computes

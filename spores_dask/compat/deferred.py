@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+import dask
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
+from distributed import Client, Worker
 
 from .patching import patching, wrap_in_place
 
@@ -19,15 +21,16 @@ class Source(Protocol):
 
     def graph(self, number: int) -> HighLevelGraph: ...
 
-    def values(self, numbers: tuple[int, ...]) -> list[Any] | None:
-        """The arrays' values, or None if Dask has to compute them."""
+    def values(self, numbers: tuple[int, ...], joined: bool) -> list[Any] | None:
+        """The arrays' values, or None if Dask has to compute them. Unless `joined`, each is its chunks, row by row."""
 
 
 class DeferredGraph(HighLevelGraph):
     """The graph of the source's array that has this number and name."""
 
     def __init__(self, source: Source, number: int, name: str) -> None:
-        self.source, self.number, self.name, self.key_dependencies = source, number, name, {}
+        self.source, self.number, self.name = source, number, name
+        self.key_dependencies: dict[Any, Any] = {}
 
     @cached_property
     def _built(self) -> HighLevelGraph:
@@ -46,7 +49,7 @@ class DeferredGraph(HighLevelGraph):
         return HighLevelGraph, (self.layers, self.dependencies)
 
 
-def deferred_values(collections: Sequence[Any]) -> list[Any] | None:
+def deferred_values(collections: Sequence[Any], joined: bool = True) -> list[Any] | None:
     """The values of the collections, if they are arrays of one source that can compute them now."""
     source, numbers = None, []
     for array in collections:
@@ -56,7 +59,15 @@ def deferred_values(collections: Sequence[Any]) -> list[Any] | None:
             return None
         source = graph.source
         numbers.append(graph.number)
-    return None if source is None else source.values(tuple(numbers))
+    return None if source is None else source.values(tuple(numbers), joined)
+
+
+def has_default_scheduler() -> bool:
+    """Whether nothing can have taken the place of Dask's threads. Dask is far slower to find that it has no client."""
+    config = dask.config.config
+    if config.get("scheduler") or config.get("get"):
+        return False
+    return not (getattr(Client, "_instances", True) or getattr(Worker, "_instances", True))
 
 
 def install_shortcut() -> None:

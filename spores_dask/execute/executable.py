@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import dask
 from dask.array.core import Array
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode
 
-from ..cluster.placement import Addresses
+from ..cluster.placement import Addresses, kept, of_layer
 from ..compat.clusters import sent_on_purpose
-from ..compat.dask_internals import as_tasks, make_array, unchecked_array
-from ..compat.deferred import DeferredGraph
+from ..compat.dask_internals import as_tasks, make_array, meta_of, unchecked_array
+from ..compat.deferred import DeferredGraph, deferred_values
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
@@ -122,6 +123,15 @@ class Executable:
         return _Layout(constant, copied, {name: number for number, name in enumerate(renamed)}, token)
 
 
+def persisted(arrays: Sequence[Array]) -> list[Array]:
+    """Computes the arrays and keeps their chunks: directly if they come from one call that allows it."""
+    if (values := deferred_values(arrays, joined=False)) is None:
+        return kept(arrays)
+    keys = (flatten(array.__dask_keys__()) for array in arrays)
+    layers = (MaterializedLayer(dict(zip(*pair, strict=True))) for pair in zip(keys, values, strict=True))
+    return [of_layer(layer, a.name, a.chunks, meta_of(a)) for layer, a in zip(layers, arrays, strict=True)]
+
+
 class _Call:
     """An executable with its arguments."""
 
@@ -137,10 +147,10 @@ class _Call:
         parameters = self.executable.parameters
         return self.arguments[parameters.index(layer)].name if layer in parameters else layer
 
-    def values(self, numbers: tuple[int, ...]) -> list[Any] | None:
+    def values(self, numbers: tuple[int, ...], joined: bool) -> list[Any] | None:
         if not (threads := direct_threads()) or (launches := self.executable.launches(numbers)) is None:
             return None
-        return launches.run([argument.chunks for argument in self.arguments], threads)
+        return launches.run([argument.chunks for argument in self.arguments], threads, joined)
 
     def graph(self, number: int) -> HighLevelGraph:
         return self.arrays[number].dask

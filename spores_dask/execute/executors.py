@@ -19,12 +19,14 @@ from dask.system import CPU_COUNT
 from distributed import Future
 
 from ..compat.clusters import allowing, bytes_on_purpose
+from ..compat.deferred import has_default_scheduler
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
 from ..runtime.boxes import chunk_boxes
 from ..runtime.interruption import abandoned_by, has_other_callbacks
 from ..runtime.jobs import run_job
 from ..runtime.sharing import rejoined
+from ..runtime.workspaces import repeated
 from .binding import Binding, ChunkValues, chunk_values
 
 
@@ -32,7 +34,7 @@ def direct_threads() -> int:
     """The number of threads for a direct run, or 0 if the user's scheduler, pool or callbacks have to see the tasks."""
     if has_other_callbacks() or dask.config.get("pool", None):
         return 0
-    get = dask.base.get_scheduler(cls=Array)
+    get = dask.threaded.get if has_default_scheduler() else dask.base.get_scheduler(cls=Array)
     if get is dask.threaded.get:
         return dask.config.get("num_workers", None) or CPU_COUNT
     return 1 if get is dask.local.get_sync else 0
@@ -58,16 +60,19 @@ class Launches(NamedTuple):
     kept: frozenset[int]  # places that outlive their users
     allocations: tuple[int, ...]  # the places of memory that results are written into
 
-    def run(self, arguments: Sequence[Any], threads: int) -> list[Any]:
-        """The arrays' values. Each argument is given by its chunks."""
+    def run(self, arguments: Sequence[Any], threads: int, joined: bool = True) -> list[Any]:
+        """The arrays' values, or unless `joined` their chunks. Each argument is given by its chunks."""
         sources = (*arguments, *self.constants)
-        values = [None] * len(self.launches) + [sources[source][index] for source, index in self.chunks]
+        values: list[Any] = [None] * len(self.launches)
+        values += [sources[source][index] for source, index in self.chunks]
         if len(self.launches) == 1:
             run, reads, _, _ = self.launches[0]
             values[0] = run(*[values[place] for place in reads])
         else:
             # With one job of stages, the others only cut an output from its result.
             _Run(self, values).finish(threads if len(self.launches) > len(self.outputs) + 1 else 1)
+        if not joined:
+            return [[values[place] for place in flatten(places)] for places, _ in self.outputs]
         unclaimed = _memory_of([values[place] for place in self.allocations])
         return [_joined(_picked(places, values), chunks, unclaimed) for places, chunks in self.outputs]
 
@@ -105,7 +110,8 @@ def prepare_launches(
 
     def launch(job: Any) -> Launch:
         scalars = tuple([bindings[job[0]].scalars[slot] for slot in jobs[job].scalars])
-        run, waits = partial(run_job, jobs[job].job, scalars), sum(item in jobs for item in reads[job])
+        run = repeated(jobs[job].job, scalars) if parameters else partial(run_job, jobs[job].job, scalars)
+        waits = sum(item in jobs for item in reads[job])
         return Launch(run, tuple([places[item] for item in reads[job]]), tuple(users[job]), waits)
 
     def nested(name: str, sizes: Chunks, index: tuple[int, ...] = ()) -> Any:

@@ -25,10 +25,10 @@ from ..plan.machine import Machine
 from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
 from . import sharding
-from .binding import Binding
+from .binding import Binding, chunk_values
 from .constants import Traced, varying, with_computed
 from .derived import add_derived
-from .executable import Argument, Executable
+from .executable import Argument, Executable, persisted
 from .placeholders import named_placeholder
 from .residency import held_copy
 from .rewriting import Rewriting
@@ -68,13 +68,14 @@ class Stepper:
             return tuple(kept([self._pinned(self._sharded(array)) for array in state]))
 
     def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
-        arguments = [Argument(array.name, array.dask) for array in (*state, *self._held.values())]
+        given = (*state, *self._held.values())
+        arguments = [Argument(array.name, array.dask, chunk_values(array.dask, array.name)) for array in given]
         made = self._executable(arguments, self._addresses)
         same = dict(zip(self._state, state, strict=True))
         arrays = (same.get(old.name, new) for old, new in zip(self._traced.after, made, strict=True))
         pairs = zip(arrays, state, strict=True)
         return tuple(
-            kept([new if new.chunks == old.chunks else self._pinned(self._sharded(new)) for new, old in pairs])
+            persisted([new if new.chunks == old.chunks else self._pinned(self._sharded(new)) for new, old in pairs])
         )
 
     def is_dense(self, at: int) -> bool:

@@ -17,6 +17,8 @@ from .stages import Pipeline
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
+# In the place of spores.kernels' "auto", for a plan that will run many times: then so few entries repay a kernel.
+REPEATED, _COMPILE_ENTRIES = "repeated", 2000  # benchmarks/small_calls.py
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
 _LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _LEAST_COLUMN_ENTRIES = 32  # to repay clearing and adding a second array of the columns
@@ -49,7 +51,12 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(stage.iterated for stage in run.values()) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
-        if not lone_product and (kernels == "always" or sum(pipeline.steps[at].seconds for at in run) > least):
+        is_repaid = kernels == REPEATED and any(
+            stage.iterated and pipeline.steps[at].entries >= _COMPILE_ENTRIES for at, stage in run.items()
+        )
+        if not lone_product and (
+            kernels == "always" or is_repaid or sum(pipeline.steps[at].seconds for at in run) > least
+        ):
             needed = kept | {op.attr for stage in waiting.values() for op in stage.loads}
             staged = {
                 stage.target

@@ -29,6 +29,7 @@ class Tile(NamedTuple):
 SPARSE_TYPES = sparse.SparseArray, scipy.sparse.sparray, scipy.sparse.spmatrix
 _MOST_DENSIFIED = 2**27  # cells of a chunk whose fill value the plan did not foresee
 _in_order: IdentityMemo[bool] = IdentityMemo()
+_listed: IdentityMemo[list[tuple[np.ndarray, np.ndarray]]] = IdentityMemo()  # the last pattern, in a list
 
 
 def is_sparse(chunk: Any) -> bool:
@@ -157,14 +158,29 @@ def _from_dense(values: np.ndarray, box: Box, buffer: Buffer) -> Tile | Entries:
 def _from_sparse(chunk: Any, block: Block, dtype: str) -> Entries:
     if isinstance(chunk, sparse.GCXS) and chunk.ndim == 2 and chunk.compressed_axes == (0,):
         chunk = scipy.sparse.csr_array((chunk.data, chunk.indices, chunk.indptr), chunk.shape)  # which converts sooner
-    if not isinstance(chunk, sparse.COO):
-        chunk = chunk.asformat("coo")
-    coords, data, shape = np.asarray(chunk.coords), np.asarray(chunk.data, dtype), extents(block.box)
+    if getattr(chunk, "format", "") == "csr" and scipy.sparse.issparse(chunk) and chunk.ndim == 2:
+        coords, data = _coordinates_of_rows(chunk), chunk.data[: chunk.nnz]
+    else:
+        chunk = chunk if isinstance(chunk, sparse.COO) else chunk.asformat("coo")
+        coords, data = np.asarray(chunk.coords), chunk.data
+    data, shape = np.asarray(data, dtype), extents(block.box)
     if len(shape) != chunk.ndim:
         coords = coords[list(block.axes)]
     if _in_order.get([coords], lambda: _check_order(coords, shape), shape):
         return Entries(coords, data, corner(block.box), block.box)
     return canonical(coords, data, block.box)
+
+
+def _coordinates_of_rows(chunk: Any) -> np.ndarray:
+    """The coordinates of a CSR chunk's entries. They stay one array while its pattern does, so that what is known of
+    them holds for later calls."""
+    known = _listed.get([chunk.indptr, chunk.indices], list)
+    for pointers, coords in known[:1]:
+        if np.array_equal(pointers, chunk.indptr) and np.array_equal(coords[1], chunk.indices[: chunk.nnz]):
+            return coords
+    coords = np.stack(chunk.tocoo(copy=False).coords)
+    known[:] = [(chunk.indptr.copy(), coords)]
+    return coords
 
 
 def _check_order(coords: np.ndarray, shape: tuple[int, ...]) -> bool:
@@ -198,6 +214,9 @@ def write_chunk(value: np.ndarray | Entries, chunk: Chunk) -> Any:
 
 
 def _write(value: np.ndarray | Entries, chunk: Chunk) -> Any:
+    is_laid_out = bool(chunk.shape) and chunk.axes == tuple(range(len(chunk.shape)))
+    if is_laid_out and isinstance(value, np.ndarray) and not chunk.sparse:
+        return value.astype(chunk.dtype, copy=False)
     repeated = any(n > 1 for axis, n in enumerate(chunk.shape) if axis not in chunk.axes)
     if isinstance(value, Entries):
         if chunk.sparse and not repeated:

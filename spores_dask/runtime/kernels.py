@@ -38,6 +38,17 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
         store.tiles[stage.target].append(emit(stage, piece, values, slab))
 
 
+def values_in_place(kernel: Kernel, iterating: Stage) -> bool:
+    """Whether all that the kernel needs at each entry is the value that its one iterated operand stores there."""
+    operand = iterating.ops[iterating.iterated[0]]
+    if len(iterating.iterated) > 1 or operand.labels != iterating.iterated_labels:
+        return False
+    return all(
+        (slot.role, slot.buffer, slot.labels) == ("aligned", operand.attr, kernel.stages[slot.stage].iterated_labels)
+        for slot in kernel.piece_slots
+    )
+
+
 class _KernelCall:
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
@@ -105,16 +116,9 @@ class _KernelCall:
     def _known_rows(self, iterating: Stage, box: Box) -> list[list[int]] | None:
         """The pieces' rows from an earlier call, if they still serve. If the kernel reads the tiles of one sparse
         buffer as they are, only their values' addresses are new."""
-        operand, slots, store = iterating.ops[iterating.iterated[0]], self.kernel.piece_slots, self.store
-        if len(iterating.iterated) > 1 or len(operand.labels) != len(box) or operand.attr in store.partial:
+        operand, store = iterating.ops[iterating.iterated[0]], self.store
+        if operand.attr in store.partial or not values_in_place(self.kernel, iterating):
             return None
-        for slot in slots:
-            if (slot.role, slot.buffer, slot.labels) != (
-                "aligned",
-                operand.attr,
-                self.kernel.stages[slot.stage].iterated_labels,
-            ):
-                return None
         tiles, dtype, rows = store.tiles[operand.attr], store.buffers[operand.attr].dtype, []
         if (parts := known_parts(tiles, box, self.kernel.flat)) is None:
             return None

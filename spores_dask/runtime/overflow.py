@@ -76,6 +76,12 @@ class RangeMonitor:
         self._raised.clear()
         _clear_flags(_ALL_FLAGS)
 
+    def raise_if_flagged(self) -> None:
+        """Raises if the step may have left the range of its floats, without looking at its values."""
+        report_flags()
+        if self._raised:
+            raise OutOfRangeError
+
     def end_step(self, stages: list[Stage], store: Store, slab: Box) -> None:
         """Raises if a step has left the range of its floats. `stages` are those of the step that have reordered
         products."""

@@ -48,10 +48,14 @@ def _dense(stage: Stage, store: Store, slab: Box, memory: Memory = np.empty) -> 
         return (
             np.concatenate(list(parts), stage.labels.index(label)) if label in stage.labels else reduce(np.add, parts)
         )
+    return dense_evaluator(stage, store, slab, memory)()
+
+
+def dense_evaluator(stage: Stage, store: Store, slab: Box, memory: Memory = np.empty) -> Callable[[], np.ndarray]:
+    """A function that evaluates a dense stage, on whatever the arrays that are in the store now hold by then."""
     rows_first = tuple(sorted(stage.labels, key=lambda n: (n not in stage.split[:1], -stage.sizes[n])))
-    return evaluate(
-        stage.ops, rows_first, lambda at: _dense_operand(stage, stage.ops[at], store, slab), stage.reducer, memory
-    ).spread(stage.labels)
+    operands = {at: _dense_operand(stage, op, store, slab) for at, op in enumerate(stage.ops) if op.kind == "load"}
+    return lambda: evaluate(stage.ops, rows_first, operands.__getitem__, stage.reducer, memory).spread(stage.labels)
 
 
 def _eye(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:

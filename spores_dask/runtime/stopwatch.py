@@ -29,6 +29,10 @@ def stop() -> list[Lap]:
     return laps or []
 
 
+def is_running() -> bool:
+    return _laps is not None
+
+
 def mark(stage: Stage) -> Hashable:
     """What tells a stage from the others of its plan, in any process."""
     return stage.target, stage.sizes, tuple((op.kind, op.args, op.labels) for op in stage.ops)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,45 +38,49 @@ def evaluate(
     memory: Memory = np.empty,
 ) -> LabelledArray:
     """The last operation, reduced over the labels that are not in `keep`. If it is a product, it goes into `memory`."""
-    done: dict[int, LabelledArray] = {}
+    return _Evaluation(ops, keep, load).total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer, memory)
 
-    def value(at: int) -> LabelledArray:
-        if at not in done:
-            op = ops[at]
+
+class _Evaluation:
+    """The values of a stage's operations. Closures that call each other would keep them until garbage is collected."""
+
+    def __init__(self, ops: tuple[Op, ...], keep: Labels, load: Callable[[int], LabelledArray]) -> None:
+        self.ops, self.keep, self.load = ops, keep, load
+        self.done: dict[int, LabelledArray] = {}
+
+    def value(self, at: int) -> LabelledArray:
+        if at not in self.done:
+            op = self.ops[at]
             if op.kind == "load":
-                done[at] = load(at)
+                self.done[at] = self.load(at)
             elif op.kind == "reduce":
-                done[at] = total(op.args[0], lambda label: label not in op.attr[1], op.dtype, op.attr[0])
+                self.done[at] = self.total(op.args[0], lambda label: label not in op.attr[1], op.dtype, op.attr[0])
             else:
-                done[at] = _elementwise(op, [value(arg) for arg in op.args])
-        return done[at]
+                self.done[at] = _elementwise(op, [self.value(arg) for arg in op.args])
+        return self.done[at]
 
     def total(
-        at: int, kept: Callable[[int], bool], dtype: str, reducer: str, memory: Memory = np.empty
+        self, at: int, kept: Callable[[int], bool], dtype: str, reducer: str, memory: Memory = np.empty
     ) -> LabelledArray:
-        op = ops[at]
+        op = self.ops[at]
         if reducer != "add":
-            axes = tuple(axis for axis, label in enumerate(value(at).labels) if not kept(label))
+            values, labels = self.value(at)
+            axes = tuple(axis for axis, label in enumerate(labels) if not kept(label))
             function: Any = named(reducer)
-            return LabelledArray(
-                np.asarray(function.reduce(value(at).values, axes, dtype)), tuple(filter(kept, value(at).labels))
-            )
-        if op.kind == "mul" and op.dtype in (dtype, SINGLE) and at not in done:
-            left, right = map(value, op.args)
+            return LabelledArray(np.asarray(function.reduce(values, axes, dtype)), tuple(filter(kept, labels)))
+        if op.kind == "mul" and op.dtype in (dtype, SINGLE) and at not in self.done:
+            left, right = map(self.value, op.args)
             if not all(map(kept, left.labels + right.labels)):
-                if keep and keep[0] not in left.labels:  # so that the product's rows run along that label
+                if self.keep and self.keep[0] not in left.labels:  # so that the product's rows run along that label
                     return _contract(right, left, kept, op._replace(attr=tuple(1 - n for n in op.attr)), memory)
                 return _contract(left, right, kept, op, memory)
-        return _sum(value(at), kept, dtype)
-
-    return total(len(ops) - 1, keep.__contains__, ops[-1].dtype, reducer, memory)
+        return _sum(self.value(at), kept, dtype)
 
 
 def _elementwise(op: Op, args: list[LabelledArray]) -> LabelledArray:
     if op.kind == "const":
         return LabelledArray(np.asarray(op.attr, op.dtype), ())
-    widest_first = sorted(args, key=lambda arg: -len(arg.labels))
-    labels = tuple(dict.fromkeys(label for arg in widest_first for label in arg.labels))
+    labels = _joined_labels(*[arg.labels for arg in args])
     arrays = [arg.spread(labels) for arg in args]
     if op.kind == "map":
         return LabelledArray(apply(op.attr, op.dtype, arrays), labels)
@@ -88,10 +93,16 @@ def _elementwise(op: Op, args: list[LabelledArray]) -> LabelledArray:
     return LabelledArray(values, labels)
 
 
+@lru_cache(maxsize=1024)
+def _joined_labels(*operands: Labels) -> Labels:
+    """The operands' labels, first those of the widest."""
+    return tuple(dict.fromkeys(label for labels in sorted(operands, key=len, reverse=True) for label in labels))
+
+
 def _sum(array: LabelledArray, kept: Callable[[int], bool], dtype: str) -> LabelledArray:
-    axes = tuple(axis for axis, label in enumerate(array.labels) if not kept(label))
-    if not axes:
+    if all(map(kept, array.labels)):
         return array
+    axes = tuple(axis for axis, label in enumerate(array.labels) if not kept(label))
     labels = tuple(filter(kept, array.labels))
     if dtype == SINGLE and math.prod(array.values.shape[axis] for axis in axes) > LONG_SUM:
         dtype = "float64"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from scipy.sparse import csr_array, csr_matrix
 
 from ..api.compute import optimize
 from ..compat.dask_internals import meta_of
@@ -49,6 +50,35 @@ class Bound(NamedTuple):
     statistics: Input | None
 
 
+class _Copy(NamedTuple):
+    """A CSR matrix as a Dask array, whose chunks are runs of its rows."""
+
+    array: Array
+    pointers: np.ndarray
+    chunks: list[Any]
+
+    def is_of(self, matrix: Any) -> bool:
+        """Whether the matrix lists exactly these entries, in this order."""
+        if (matrix.shape, matrix.dtype) != (self.array.shape, self.array.dtype):
+            return False
+        if not _have_equal_bits(matrix.indptr, self.pointers):
+            return False
+        start = 0
+        for chunk in self.chunks:
+            run = slice(start, start := start + len(chunk.data))
+            if not (
+                _have_equal_bits(matrix.data[run], chunk.data) and np.array_equal(matrix.indices[run], chunk.coords[1])
+            ):
+                return False
+        return start == self.pointers[-1]
+
+
+def _have_equal_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    bits = f"u{first.itemsize}"
+    return first.dtype == second.dtype and np.array_equal(first.view(bits), second.view(bits))
+
+
+_copies: IdentityMemo[list[_Copy]] = IdentityMemo()  # the last, in a list
 _known: IdentityMemo[tuple[Input | None, ChunkValues | None]] = IdentityMemo()
 
 
@@ -85,8 +115,23 @@ def prepared(value: Any) -> Any:
         if value.dtype.kind not in "biufc":
             raise TypeError(f"an argument has dtype {value.dtype}, which is not numeric")
         return value
-    array = value if isinstance(value, Array) else asarray(value)
+    array = value if isinstance(value, Array) else _converted(value)
     return optimize(array)[0] if _is_unplanned(array) else array
+
+
+def _converted(value: Any) -> Array:
+    """A copy of a sparse argument. That of a CSR matrix serves again for as long as the matrix holds the same."""
+    if not (isinstance(value, csr_array | csr_matrix) and value.ndim == 2 and value.dtype.itemsize <= 8):
+        return asarray(value)
+    known = _copies.get([value], list)
+    for copy in known[:1]:
+        if copy.is_of(value):
+            return copy.array
+    known.clear()
+    array = asarray(value)
+    chunks = chunk_values(array.dask, array.name) or {}
+    known[:] = [_Copy(array, value.indptr.copy(), [chunks[index] for index in sorted(chunks)])]
+    return array
 
 
 def bound(value: Any) -> Bound:

@@ -16,6 +16,7 @@ from ..execute.executable import Executable
 from ..execute.rewriting import Rewriting
 from ..io.arrays import asarray
 from ..ir.inputs import Input
+from ..lower.passes import REPEATED
 from ..plan.machine import current_machine
 from .arguments import Invocation, bound, holds_arguments, is_argument, is_in_memory, is_worth_fusing, prepared
 from .checks import changed_error
@@ -111,7 +112,9 @@ class _Traced:
         if executable is None:
             outputs = [result for result in found.results if isinstance(result, Array)]
             stats = {name: leaf for name, leaf in zip(found.inputs, known, strict=True) if leaf is not None}
-            always = current._replace(dense="always")
+            always = current._replace(
+                dense="always", kernels=REPEATED if current.kernels == "auto" else current.kernels
+            )
             rewriting = Rewriting(found.graph, [array.name for array in outputs], always, machine, known=stats)
             executable = rewriting.executable(outputs, list(found.inputs))
             with self.lock:
