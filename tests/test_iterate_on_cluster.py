@@ -198,16 +198,16 @@ def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypat
 
 
 def test_a_loop_outlives_workers_that_go_while_it_saves(client, tmp_path, monkeypatch):
-    def witness(state):
+    def sketch(state):
         if loop.iteration == 6 and not killed:
             killed.extend(client.run(os.getpid).values())
             for pid in killed:
                 os.kill(pid, signal.SIGKILL)
-        return checkpoints.witness(state)
+        return checkpoints.sketch(state)
 
     client.wait_for_workers(2, 60)
     monkeypatch.setattr(iteration, "SNAPSHOT_EVERY", 4)
-    monkeypatch.setattr(iteration, "witness", witness)
+    monkeypatch.setattr(iteration, "sketch", sketch)
     killed, start = [], (np.zeros(6), 0.0)
     loop = sd.iterate(lambda a, _: (a + 1, a.sum()), start, checkpoint=tmp_path, checkpoint_every=2)
     _, early = last(loop, 6)
