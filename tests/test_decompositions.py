@@ -53,6 +53,24 @@ def test_singular_values_agree_with_a_dense_svd(matrix, center):
     np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-6, atol=1e-6 * expected[0])
 
 
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (scipy.sparse.csr_array, {}),
+        (scipy.sparse.csr_array, {"optimize": False}),
+        (np.asarray, {"scale": True}),
+    ],
+)
+def test_constant_and_far_columns_change_no_component(form, options):
+    near = np.c_[x, np.zeros((300, 2)), np.arange(300) % 7]
+    far = near + np.r_[np.zeros(150), 1.7e18, 1e13 + 0.1, 1e12]
+    centred = StandardScaler(with_std="scale" in options).fit_transform(near)
+    peer, model = decomposition.PCA(3, svd_solver="full").fit(centred), models.PCA(3, **options).fit(form(far))
+    np.testing.assert_allclose(model.components_, peer.components_, atol=1e-6)
+    np.testing.assert_allclose(model.explained_variance_ratio_, peer.explained_variance_ratio_, rtol=1e-8)
+    np.testing.assert_allclose(model.transform(form(far)), peer.transform(centred), atol=1e-3)  # `mean_` is rounded
+
+
 @pytest.mark.parametrize("width", [40, 150])
 def test_a_huge_column_drowns_no_component_and_a_redundant_one_adds_none(width):
     matrix = np.c_[x[:, :width], np.linspace(1e9, 2e9, 300)]

@@ -8,7 +8,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
 from .base import Model, all_or_nothing
-from .spectrum import leading, project
+from .spectrum import leading, project, without_offsets
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
 _NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
@@ -16,6 +16,11 @@ _NOISE = 1e-7  # of the columns that a component adds up: a smaller singular val
 
 def _moments(X: Array) -> tuple[Array, Array]:
     return X.mean(axis=0, dtype=float), X.astype(float).var(axis=0)
+
+
+def _least(spreads: np.ndarray) -> float:
+    """The least spread that is not 0, if there is one."""
+    return spreads[spreads > 0].min() if spreads.any() else 0.0
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -58,15 +63,23 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         X = self._matrix(X, reset=True)
         if k > min(X.shape) or X.shape[0] < 1 + self.center:
             raise ValueError(f"n_components={k} is too many for {X.shape[0]} sample(s) with {X.shape[1]} feature(s)")
-        m, X = X.shape[0], runner.sharded_as_tasks(X)
-        mean, variance = self._runner(optimize=True).compute(_moments, X)
+        m, X, optimized = X.shape[0], runner.sharded_as_tasks(X), self._runner(optimize=True)
+        mean, variance = optimized.compute(_moments, X)
         if not np.isfinite(variance).all():
             raise ValueError("A column's variance overflows: the data is too large in magnitude. Scale it down.")
         varies = np.sqrt(variance) > _ROUNDING * abs(mean)
-        self.mean_, self.scale_ = mean * bool(self.center), np.where(varies & bool(self.scale), np.sqrt(variance), 1)
+        is_scaled = varies & bool(self.scale)
+        spreads = _least(np.where(is_scaled, 1, np.sqrt(variance) * varies)) * np.where(is_scaled, np.sqrt(variance), 1)
+        spreads = np.maximum(spreads, np.sqrt(variance) / 100)  # a column that spreads widely gains little by a shift
+        X, offsets = without_offsets(optimized, X, mean * bool(self.center), spreads)
+        if offsets.any():
+            X = runner.sharded_as_tasks(X)
+            mean, variance = optimized.compute(_moments, X)
+        centre = mean * bool(self.center)
+        self.mean_, self.scale_ = offsets + centre, np.where(is_scaled, np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
-        values, components, means = leading(runner, X, k, self.mean_, self.scale_, self.tol, random)
-        sizes = np.sqrt(m * (variance + (mean - self.mean_) ** 2)) / self.scale_
+        values, components, means = leading(runner, X, k, centre, self.scale_, self.tol, random)
+        sizes = np.sqrt(m * (variance + (mean - centre) ** 2)) / self.scale_
         self.singular_values_ = values * (values >= _NOISE * abs(components) @ sizes)
         self.components_ = components.astype(X.dtype, copy=False)
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this
@@ -81,7 +94,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
-        projected = self._runner(self.optimize).compute(project, self._matrix(X, reset=False), self.mean_, directions)
+        spreads = _least(np.sqrt(self.explained_variance_)) * self.scale_
+        X, offsets = without_offsets(self._runner(optimize=True), self._matrix(X, reset=False), self.mean_, spreads)
+        projected = self._runner(self.optimize).compute(project, X, self.mean_ - offsets, directions)
         return projected.astype(self._dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:

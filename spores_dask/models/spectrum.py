@@ -1,4 +1,8 @@
-"""The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only."""
+"""The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only.
+
+The centring is multiplied out here, since stock Dask would make `X - mean` dense, and the optimizer's check for
+cancellation would make each product up to 1.6 times as slow. `without_offsets` first removes what could cancel.
+"""
 
 from functools import partial
 
@@ -10,6 +14,29 @@ from ..solvers.lanczos import Product, largest
 from ..solvers.runners import Runner
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
+
+_FAR = 1e5  # times the least spread that matters: a larger mean would cancel too many digits
+
+
+def _full_columns(X: Array) -> Array:
+    return (X != 0).sum(axis=0) == X.shape[0]
+
+
+def _shifted(X: Array, offsets: Array) -> tuple[Array]:
+    return (X - (X != 0) * offsets,)
+
+
+def without_offsets(runner: Runner, X: Array, mean: np.ndarray, spreads: np.ndarray) -> tuple[Array, np.ndarray]:
+    """X less the means that are far above their columns' `spreads`, and what was taken from each column.
+
+    Only columns without a zero are shifted, so a sparse X gains no entry. One with a zero deviates by at least its mean
+    over the root of its length.
+    """
+    is_far = abs(mean) > _FAR * spreads
+    if is_far.any():
+        is_far &= runner.compute(_full_columns, X)
+    offsets = (mean * is_far).astype(X.dtype)
+    return runner.keep_first(_shifted, X, offsets)[0] if is_far.any() else X, offsets
 
 
 def project(X: Array, mean: Array, V: Array) -> Array:
