@@ -89,8 +89,9 @@ def test_pnmf_starts_and_penalizes_as_scikit_learn_does():
     assert (np.diff(model.loss_history_) <= 1e-9).all()
     given = models.PNMF(3, **options | {"init": (model.row_factors_, model.components_), "max_iter": 1}).fit(counts)
     np.testing.assert_allclose(given.loss_history_[0], model.loss_history_[-1], rtol=1e-6)
-    columns = model.recommend(np.arange(60), 3, exclude_seen=True)
-    assert not np.take_along_axis(counts, columns, 1).any() and counts[0, model.recommend(0, 3)].all()
+    columns = model.recommend(np.arange(60), 3)
+    assert not np.take_along_axis(counts, columns, 1).any()
+    assert counts[0, model.recommend(0, 3, exclude_seen=False)].all()
 
 
 def test_biases_alone_are_ridge_regression():
