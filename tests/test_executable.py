@@ -14,6 +14,7 @@ from dask.callbacks import Callback
 import spores_dask as sd
 from spores_dask.execute import binding, executors
 from spores_dask.runtime import workspaces
+from spores_dask.runtime.memo import IdentityMemo
 
 from .helpers import dense
 
@@ -139,3 +140,9 @@ def test_an_error_on_one_thread_ends_the_run_and_the_next_succeeds(monkeypatch):
             patch.setattr(executors, "run_job", lambda *given: (failing if len(threads) < 2 else run_job)(*given))
             sd.compute(total)
         np.testing.assert_allclose(sd.compute(total)[0], np.tanh(A @ A.T).sum())
+
+
+def test_callers_that_race_for_a_memo_get_one_value():
+    memo, first = IdentityMemo(), []
+    second = memo.get([w], lambda: first.append(memo.get([w], list)) or [])
+    assert second is first[0] is memo.get([w], list)

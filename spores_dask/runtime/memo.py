@@ -21,8 +21,9 @@ class IdentityMemo(Generic[T]):
         if (known := self._values.get(key)) is not None:
             return known[1]
         value, values = make(), self._values
-        values[key] = [weakref.ref(owner, lambda _: values.pop(key, None)) for owner in owners], value
-        return value
+        watchers = [weakref.ref(owner, lambda _: values.pop(key, None)) for owner in owners]
+        # Threads that both made a value get the same one. Kernels hold addresses within it, which must stay valid.
+        return values.setdefault(key, (watchers, value))[1]
 
     def __len__(self) -> int:
         return len(self._values)
