@@ -1,5 +1,6 @@
 """Every option, as `dask.config` keys under `spores.`. docs/configuration.md describes them."""
 
+import copy
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -51,16 +52,23 @@ _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache"
 _DEFAULTS = Settings()._asdict() | _OTHER_KEYS
 is_suspended = ContextVar("spores_suspended", default=False)
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("spores_overrides", default=MappingProxyType({}))
+_checked: tuple[Any, Settings] = None, Settings()  # the configuration that was last checked, and its options
 
 dask.config.update_defaults({"spores": {key.replace("_", "-"): value for key, value in _DEFAULTS.items()}})
 
 
 def settings() -> Settings:
-    """The current options, checked."""
-    given = {key.replace("-", "_"): value for key, value in dask.config.get("spores", {}).items()}
-    for key, value in given.items():
-        _check(key, value)
-    return Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS} | dict(_overrides.get()))
+    """The current options, checked. Every call of a traced function asks, so they are checked again only if changed."""
+    global _checked
+    (known, current), config = _checked, dask.config.get("spores", {})
+    if config != known:
+        config = copy.deepcopy(config)
+        given = {key.replace("-", "_"): value for key, value in config.items()}
+        for key, value in given.items():
+            _check(key, value)
+        current = Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
+        _checked = config, current
+    return current._replace(**overrides) if (overrides := _overrides.get()) else current
 
 
 @contextmanager

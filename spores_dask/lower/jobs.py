@@ -1,4 +1,4 @@
-"""Writes a schedule out as jobs, each of which becomes one Dask task."""
+"""Writes a schedule out as jobs, each of which runs directly or becomes one Dask task."""
 
 import bisect
 import itertools

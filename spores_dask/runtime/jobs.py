@@ -1,4 +1,4 @@
-"""The body of every Dask task that we emit."""
+"""Runs one job, directly or as the body of a Dask task."""
 
 from contextlib import nullcontext, suppress
 from typing import Any
