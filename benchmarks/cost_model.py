@@ -22,13 +22,14 @@ from spores_dask.cluster.timing import timed_in_turns
 from spores_dask.config import settings
 from spores_dask.execute.placeholders import placeholder
 from spores_dask.execute.rewriting import Rewriting, solve
-from spores_dask.execute.sharding import task_count
 from spores_dask.ir.inputs import Input, Output
-from spores_dask.ir.loops import Loop, ShardedAxis
+from spores_dask.ir.loops import Loop
+from spores_dask.ir.sharding import Axis, Mesh
 from spores_dask.lift.lifting import lift
 from spores_dask.models.als import sweep
 from spores_dask.plan.machine import current_machine
 from spores_dask.plan.planner import Problem
+from spores_dask.plan.sharding import task_count, ties_of
 
 from .environment import SIZE
 
@@ -129,21 +130,23 @@ def _sweep_figures(workers: int) -> tuple[float, ...]:
     with dask.config.set({"spores.machine": {"workers": workers, "threads": 4 * workers, "task-memory": 4e9}}):
         machine = current_machine(settings())
     tasks = task_count(2 * entries + m * rank, machine)
-    axes = tuple(ShardedAxis(tuple(length * at // tasks for at in range(tasks + 1))) for length in (m, n))
-    loop = Loop(frozenset(), axes)
-
-    def kept(shape: tuple[int, int], is_sparse: bool) -> Input:
-        stored = (entries // tasks,) * tasks if is_sparse else None
-        return Input(loop.chunks(shape, is_sparse), (0, 1), 2, "float64", stored, "tasks")
-
     X, U, V = (placeholder(da.empty(shape, chunks=-1)) for shape in ((m, n), (m, rank), (n, rank)))
-    inputs = {a.name: kept(a.shape, a is X) for a in (X, U, V)}
+    edges = [tuple(length * at // tasks for at in range(tasks + 1)) for length in (m, n)]
+    mesh = Mesh(tuple(Axis(frozenset([(X.name, at)]), edges[at]) for at in range(2)))
+
+    def kept(array: Any, is_sparse: bool) -> Input:
+        stored = (entries // tasks,) * tasks if is_sparse else None
+        chunks = mesh.sharding(array.name, array.shape, is_sparse).chunks(array.shape)
+        return Input(chunks, (0, 1), 2, "float64", stored, "tasks")
+
+    inputs = {a.name: kept(a, a is X) for a in (X, U, V)}
     results = sweep(U, V, U, X, X.T, 0.1, 0.1, False, 1.0)
     known = {X.name: inputs[X.name]._replace(chunks=X.chunks, entries=(entries,))}
     (part,) = lift(results[-1].dask, [result.name for result in results], (), known).parts
     slot = part.leaves.index(X.name)
-    outputs = tuple(Output(loop.chunks(result.shape), "float64", False) for result in results)
-    loop = loop._replace(constant=frozenset([slot]), transposed=((slot, kept((n, m), True)),))
+    outputs = tuple(Output(kept(result, False).chunks, "float64", False) for result in results)
+    mesh = mesh.extended(ties_of(part.program, part.leaves, part.roots, part.outputs))
+    loop = Loop(frozenset([slot]), mesh.renamed(dict(enumerate(part.leaves))), ((slot, kept(X.T, True)),))
     plan = solve(Problem(part.program, tuple(map(inputs.__getitem__, part.leaves)), outputs, machine, settings(), loop))
     return _figures(plan, machine)
 

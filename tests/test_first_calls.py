@@ -18,7 +18,7 @@ import spores_dask as sd
 from spores_dask import disk_cache
 from spores_dask.config import Settings
 from spores_dask.execute import plan_cache, records, rewriting
-from spores_dask.lower.sharding import Sharder
+from spores_dask.lower.tiling import Tiler
 from spores_dask.plan import planner
 from spores_dask.plan.search import egraph
 
@@ -192,7 +192,7 @@ def steps(X, v, count):
 
 
 def test_a_repeated_step_is_saturated_and_cut_once(monkeypatch):
-    work = counted(monkeypatch, egraph, "_grown"), counted(monkeypatch, Sharder, "best")
+    work = counted(monkeypatch, egraph, "_grown"), counted(monkeypatch, Tiler, "best")
     counts, costs = [], []
     for count in (6, 12):
         rewriting.solve.cache_clear()

@@ -71,3 +71,32 @@ def test_a_wide_matrix_gives_the_same_states_in_either_orientation(shape, double
         assert "X', a transposed copy of X" in str(loop.explain())
         assert ("with a transposed copy" in chosen(loop.explain())) == doubled
         assert_descends(loop, x, *factors(x, 8))
+
+
+def test_the_two_axes_of_a_square_matrix_are_each_cut_by_their_own_entries():
+    x = skewed((70_000, 70_000), 500_000)
+    with on_workers(4):
+        loop = sd.iterate(descend, factors(x, 32), (x,))
+        assert_descends(loop, x, *factors(x, 32))
+        rows, columns = (factor.chunks[0] for factor in next(loop))
+    assert len(rows) == len(columns) == 4
+    assert 2 * rows[0] < rows[-1] and columns[0] > 2 * columns[-1]
+
+
+def test_a_state_that_goes_round_a_square_matrix_ties_its_axes():
+    x, start = skewed((70_000, 70_000), 500_000) / 1e3, np.ones((70_000, 4))
+    with on_workers(4):
+        (found,) = last(sd.iterate(lambda V, X: X.T @ V, (start,), (x,)), 2)
+    assert len(found.chunks[0]) == 4 and 2 * found.chunks[0][0] < found.chunks[0][-1]
+    np.testing.assert_allclose(found.compute(), x.T @ (x.T @ start))
+
+
+def test_a_state_whose_ties_are_hidden_in_a_step_of_dask_is_still_sharded():
+    x, start = skewed((70_000, 1000), 500_000), np.ones((70_000, 4))
+
+    def step(A, B, X):
+        return A + X @ (X.T @ A) / 1e9, B.map_blocks(np.sqrt, dtype=float)
+
+    with on_workers(4):
+        A, B = next(sd.iterate(step, (start, 4 * start), (x,)))
+    assert A.chunks == B.chunks and len(B.chunks[0]) == 4 and (B.compute() == 2).all()

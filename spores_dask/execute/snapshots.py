@@ -14,8 +14,7 @@ from dask.task_spec import DataNode, Task
 
 from ..cluster.placement import Addresses, kept, of_layer, on_workers, worker_for
 from ..compat.dask_internals import meta_of
-from ..ir.loops import Loop
-from ..runtime.chunks import is_sparse
+from ..ir.sharding import Sharding
 from ..runtime.keeping import fetched
 from ..runtime.task import Portable
 from .sharding import places_of
@@ -23,13 +22,13 @@ from .sharding import places_of
 _FETCHED = Portable(fetched)
 
 
-def snapshot(state: Sequence[Array], loop: Loop, addresses: Addresses) -> tuple[Array, ...]:
+def snapshot(state: Sequence[Array], shardings: Sequence[Sharding], addresses: Addresses) -> tuple[Array, ...]:
     """The state, and after it the replicas, which have to be held for as long as it is."""
     workers, firsts, seconds = list(dict.fromkeys(addresses)), [], []
     neighbour = dict(zip(workers, workers[1:] + workers[:1], strict=True))
-    for array in state:
+    for array, sharding in zip(state, shardings, strict=True):
         names = [f"spores-{kind}-{uuid.uuid4().hex}" for kind in ("snapshot", "replica")]
-        places = places_of(array.name, array.chunks, loop, is_sparse(meta_of(array)))
+        places = places_of(array.name, array.chunks, sharding)
         at = {key: worker_for(places.get(key, (0, 1)), addresses) for key in flatten(array.__dask_keys__())}
         firsts.append(_copy(array, names[0], names[1], at))
         seconds.append(_copy(array, names[1], names[0], {key: neighbour[worker] for key, worker in at.items()}))

@@ -16,15 +16,16 @@ from ..config import Settings
 from ..io.arrays import empty_meta
 from ..ir.inputs import Chunks, Input, Output
 from ..ir.loops import Loop
+from ..ir.sharding import Mesh, Sharding, alike, transposes
 from ..lift.chunk_types import DENSE
 from ..lift.layers import Layers
 from ..lift.lifting import Lifted, Lifting
 from ..lift.statistics import statistics
 from ..lower.lowering import Lowered, Once
 from ..plan.machine import Machine
+from ..plan.sharding import Sample, beside_tasks, choose_mesh, may_be_transposed, ties_of, transposed_copy
 from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
-from . import sharding
 from .binding import Binding, chunk_values
 from .constants import Traced, varying, with_computed
 from .derived import add_derived
@@ -32,21 +33,19 @@ from .executable import Argument, Executable, persisted
 from .placeholders import named_placeholder
 from .residency import held_copy
 from .rewriting import Rewriting
-
-_WORTH_TRANSPOSING = 0.1  # of a task's overhead: a quicker pass over a matrix gains nothing from a transposed copy
+from .sharding import pinned_to_workers, resharded, sample_of, transposed, user_chunks
 
 
 class Stepper:
     """The arrays that it keeps have names of their own in the plan, and `_makers` says how each is made."""
 
     def __init__(self, traced: Traced, state: Sequence[Array], machine: Machine, settings: Settings) -> None:
-        self.machine, self.loop, self._traced = machine, Loop(frozenset(), ()), traced
+        self.machine, self._mesh, self._traced = machine, Mesh(), traced
         self.settings = settings._replace(dense="always")
         self._state = {tracer.name: array for tracer, array in zip(traced.before, state, strict=True)}
         self._makers: dict[str, Callable[[], Array]] = {}
         self._constants: dict[str, Array] = {}
-        self._samples: dict[str, sharding.Sample] = {}
-        self._other_orientation: dict[str, str] = {}  # for a held matrix, the name of its other orientation
+        self._samples: dict[str, Sample] = {}
         self._held: dict[str, Array] = {}
         self._addresses: Addresses = ()
         self._largest = 0  # cells or entries of an input
@@ -65,7 +64,11 @@ class Stepper:
 
     def placed(self, state: Sequence[Array]) -> tuple[Array, ...]:
         with allowing_arrays(state):  # a first state is often made from NumPy arrays
-            return tuple(kept([self._pinned(self._sharded(array)) for array in state]))
+            return tuple(kept([self._placed(name, array) for name, array in zip(self._state, state, strict=True)]))
+
+    def shardings(self, state: Sequence[Array]) -> list[Sharding]:
+        """Where each item of a state lies."""
+        return [self._sharding(name, array) for name, array in zip(self._state, state, strict=True)]
 
     def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
         given = (*state, *self._held.values())
@@ -73,10 +76,9 @@ class Stepper:
         made = self._executable(arguments, self._addresses)
         same = dict(zip(self._state, state, strict=True))
         arrays = (same.get(old.name, new) for old, new in zip(self._traced.after, made, strict=True))
-        pairs = zip(arrays, state, strict=True)
-        return tuple(
-            persisted([new if new.chunks == old.chunks else self._pinned(self._sharded(new)) for new, old in pairs])
-        )
+        items = zip(self._state, arrays, state, strict=True)
+        placed = [new if new.chunks == old.chunks else self._placed(name, new) for name, new, old in items]
+        return tuple(persisted(placed))
 
     def is_dense(self, at: int) -> bool:
         """Whether that item of the next state is planned to be dense."""
@@ -85,23 +87,21 @@ class Stepper:
 
     def plan(self, names: dict[str, str]) -> Plan:
         rewriting, results = self.rewriting, [array.name for array in self._traced.after]
-        names = names | {
-            _held_name(name, is_transposed): called + "'" * is_transposed
-            for name, called in names.items()
-            for is_transposed in (False, True)
-        }
+        names = names | {_held_name(name): called for name, called in names.items()}
         dependencies = self._traced.graph.dependencies
         left = {name: why for name, why in rewriting.reasons.items() if dependencies.get(name)}
         return Plan(rewriting.parts, self.machine, left, results, names, rewriting.lifting, rewriting.concerns)
 
-    def _sharded(self, array: Array) -> Array:
-        return sharding.resharded(array, self._chunks(array))
+    def _sharding(self, name: str, array: Array) -> Sharding:
+        """The sharding of an array that takes the place of the traced one of that name."""
+        return self._mesh.sharding(name, array.shape, is_sparse(meta_of(array)))
 
-    def _chunks(self, array: Array) -> Chunks:
-        return self.loop.chunks(array.shape, is_sparse(meta_of(array))) if array.size else array.chunks
+    def _chunks(self, name: str, array: Array) -> Chunks:
+        return self._sharding(name, array).chunks(array.shape) if array.size else array.chunks
 
-    def _pinned(self, array: Array) -> Array:
-        return sharding.pinned_to_workers(array, self.loop, self._addresses, is_sparse(meta_of(array)))
+    def _placed(self, name: str, array: Array) -> Array:
+        sharded = resharded(array, self._chunks(name, array))
+        return pinned_to_workers(sharded, self._sharding(name, array), self._addresses)
 
     def _made(self, name: str) -> Array:
         if name not in self._held:
@@ -123,68 +123,70 @@ class Stepper:
         for name in constant:
             leaf, layer = leaves[name], MaterializedLayer(graph.layers[name].mapping)
             meta = empty_meta(leaf.ndim, declaration(graph.layers[name]).get("dtype", leaf.dtype), leaf.sparse)
-            self._constants[name] = of_layer(layer, name, sharding.user_chunks(leaf), meta)
-            is_matrix = leaf.sparse and leaf.ndim == len(leaf.axes) == 2 and leaf.fill is None
-            if is_matrix and leaf.stored * self.machine.entry > _WORTH_TRANSPOSING * self.machine.task:
-                self._samples[name] = sharding.sample_of(self._constants[name], leaf.stored, self.machine)
-        if leaves:
-            anchor = max(leaves, key=lambda name: (name in self._samples, leaves[name].stored))
-            sample = self._samples.get(anchor, sharding.NO_ENTRIES)
-            self.loop = Loop(
-                frozenset(), sharding.choose_axes(leaves[anchor], sample, [*leaves.values()], self.machine)
-            )
-            self._largest = max(leaf.stored for leaf in leaves.values())
+            self._constants[name] = of_layer(layer, name, user_chunks(leaf), meta)
+            if may_be_transposed(leaf, self.machine):
+                self._samples[name] = sample_of(self._constants[name], leaf.stored, self.machine)
+        ties = [tie for part in lifting.parts for tie in ties_of(part.program, part.leaves, part.roots, part.outputs)]
+        ties += [transposes(name, _transposed_name(_held_name(name))) for name in self._samples]
+        for old, new in zip(self._traced.before, self._traced.after, strict=True):
+            ties.append(alike(old.name, new.name, old.ndim))
+        self._mesh = choose_mesh(leaves, self._samples, ties, self.machine)
+        self._largest = max((leaf.stored for leaf in leaves.values()), default=0)
         return lifting._replace(parts=[self._in_loop(part) for part in lifting.parts])
 
     def _in_loop(self, part: Lifted) -> Lifted:
         """The program with the arrays that the loop keeps in the place of those that it was traced on."""
-        leaves, inputs, transposed = list(part.leaves), list(part.inputs), []
+        leaves, inputs, copies = list(part.leaves), list(part.inputs), []
         for slot, (name, leaf) in enumerate(zip(part.leaves, part.inputs, strict=True)):
             if name in self._state:
                 leaves[slot], inputs[slot] = _held_name(name), self._state_input(name, leaf)
             elif name in self._constants:
                 source = self._constants[name]
                 keeps_chunks = leaf.sparse or leaf.stored == self._largest or not self.machine.is_cluster
-                held = inputs[slot] = sharding.beside_tasks(leaf, self.loop, self.machine, keeps_chunks)
+                sharding = self._mesh.sharding(name, leaf.shape, leaf.sparse)
+                held = inputs[slot] = beside_tasks(leaf, sharding, self.machine, keeps_chunks)
                 leaves[slot] = _held_name(name)
                 self._makers[leaves[slot]] = partial(self._beside_tasks, source, leaf, held)
                 if name in self._samples:
-                    copy = sharding.transposed_copy(leaf, self._samples[name], self.loop, self.machine)
-                    other = _held_name(name, transposed=True)
-                    self._makers[other] = partial(self._transposed, leaves[slot], copy)
-                    self._other_orientation |= {leaves[slot]: other}
-                    transposed.append((slot, copy))
+                    columns = self._mesh.axis((name, 1), leaf.shape[1])
+                    copy = transposed_copy(leaf, self._samples[name], columns, self.machine)
+                    self._makers[_transposed_name(_held_name(name))] = partial(self._transposed, name, copy)
+                    copies.append((slot, copy))
         constant = frozenset(slot for slot, name in enumerate(part.leaves) if name in self._constants)
         outputs = tuple(self._state_output(name, out, part) for name, out in zip(part.roots, part.outputs, strict=True))
-        loop = self.loop._replace(constant=constant, transposed=tuple(transposed))
+        loop = Loop(constant, self._mesh.renamed(dict(enumerate(part.leaves))), tuple(copies))
         return part._replace(leaves=tuple(leaves), inputs=tuple(inputs), outputs=outputs, loop=loop)
 
     def _state_input(self, name: str, leaf: Input) -> Input:
-        start, chunks = self._state[name], self._chunks(self._state[name])
+        start, chunks = self._state[name], self._chunks(name, self._state[name])
         if leaf.sparse and not start.dask.dependencies[start.name]:
             leaf = leaf._replace(entries=statistics(Layers(start.dask), start.name).entries or leaf.entries)
-        held = sharding.beside_tasks(leaf, self.loop, self.machine, False)
+        held = beside_tasks(leaf, self._mesh.sharding(name, leaf.shape, leaf.sparse), self.machine, False)
         return held._replace(chunks=tuple(chunks[axis] for axis in leaf.axes))
 
     def _state_output(self, name: str, output: Output, part: Lifted) -> Output:
         pairs = zip(self._traced.before, self._traced.after, strict=True)
         if name in part.fixed or (old := next((old for old, new in pairs if new.name == name), None)) is None:
             return output
-        dense = Output(self._chunks(old), output.dtype, False, DENSE)
+        dense = Output(self._chunks(old.name, old), output.dtype, False, DENSE)
         return output._replace(chunks=dense.chunks) if is_sparse(meta_of(old)) else dense
 
     def _beside_tasks(self, source: Array, leaf: Input, held: Input) -> Array:
-        array, layer = (
-            sharding.resharded(source, sharding.user_chunks(held)),
-            self._traced.graph.layers.get(source.name),
-        )
+        array, sharding = resharded(source, user_chunks(held)), self._sharding(source.name, source)
+
+        def pinned() -> Array:
+            return kept([pinned_to_workers(array, sharding, self._addresses)])[0]
+
+        layer = self._traced.graph.layers.get(source.name)
         if layer is not None and self.machine.holds_in_place(leaf):
-            how = array.chunks, self.loop.axes, self._addresses
-            return held_copy(layer, current_client(), how, lambda: kept([self._pinned(array)])[0])
-        return kept([self._pinned(array)])[0] if self._addresses or array is not source else source
+            return held_copy(layer, current_client(), (array.chunks, sharding, self._addresses), pinned)
+        return pinned() if self._addresses or array is not source else source
 
     def _transposed(self, name: str, copy: Input) -> Array:
-        return kept([sharding.transposed(self._made(name), copy, self.loop, self._addresses, self.machine.threads)])[0]
+        matrix = self._made(_held_name(name))
+        source = self._sharding(name, matrix)
+        target = self._mesh.sharding(_transposed_name(_held_name(name)), copy.shape, sparse=True)
+        return kept([transposed(matrix, source, copy, target, self._addresses, self.machine.threads)])[0]
 
     def _computed_once(self, binding: Binding, outputs: Sequence[Output], at: int) -> Array:
         """One of a program's constant values. All of a program's constant values are made together."""
@@ -211,7 +213,7 @@ class Stepper:
         results = [f"once-{n}-{binding.token}" for n in range(len(once.outputs))]
         leaves = [
             *binding.leaves,
-            *(self._other_orientation[binding.leaves[slot]] for slot in once.transposed),
+            *(_transposed_name(binding.leaves[slot]) for slot in once.transposed),
             *results,
         ]
         binding = binding._replace(inputs=once.inputs, leaves=leaves)
@@ -238,8 +240,8 @@ class Stepper:
         for (
             traced
         ) in self._traced.before:  # steps that stay Dask's read the state in the chunks that they were traced on
-            held = named_placeholder(_held_name(traced.name), self._chunks(traced), meta_of(traced))
-            source = sharding.resharded(held, traced.chunks)
+            held = named_placeholder(_held_name(traced.name), self._chunks(traced.name, traced), meta_of(traced))
+            source = resharded(held, traced.chunks)
             aliases = {key: Alias(key, (source.name, *key[1:])) for key in flatten(traced.__dask_keys__())}
             layers |= {
                 **source.dask.layers,
@@ -252,5 +254,9 @@ class Stepper:
         return Executable(tuple(bindings), graph, parameters, outputs, tuple(rewriting.concerns))
 
 
-def _held_name(name: str, transposed: bool = False) -> str:
-    return f"{'transposed' if transposed else 'held'}-{name}"
+def _held_name(name: str) -> str:
+    return f"held-{name}"
+
+
+def _transposed_name(held_name: str) -> str:
+    return f"transposed-{held_name}"

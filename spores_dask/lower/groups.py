@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
+from ..ir.sharding import Tie
 from ..runtime.program import Labels, Stage
 from .stages import CostedStage, Pipeline
 
@@ -21,6 +22,11 @@ def accesses(stage: Stage) -> Iterator[tuple[int, Labels]]:
     """Each buffer that the stage touches, with its labels there. The target comes first."""
     yield stage.target, stage.labels
     yield from ((op.attr, op.labels) for op in stage.loads)
+
+
+def ties_of(pipeline: Pipeline) -> Iterator[Tie]:
+    """The ties among the pipeline's buffers."""
+    return (accesses(step.stage) for step in pipeline.steps)
 
 
 def split_axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:

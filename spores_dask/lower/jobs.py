@@ -18,7 +18,7 @@ from ..runtime.task import Packed
 from .groups import Group
 from .passes import Slabber, build_pass
 from .schedule import Schedule
-from .sharding import Sharding
+from .tiling import Tiling
 
 ChunkIndex = tuple[int, ...]
 Region = tuple[int, Box]
@@ -45,25 +45,25 @@ def write_jobs(
 ) -> list[Template]:
     writer = _JobWriter(schedule, inputs, settings, machine)
     for level in _levels(schedule):
-        writer.add_single([group for group, sharding in level if sharding.tasks == 1])
-        for group, sharding in level:
-            if sharding.tasks > 1:
-                writer.add_parallel(group, sharding)
+        writer.add_single([group for group, tiling in level if tiling.tasks == 1])
+        for group, tiling in level:
+            if tiling.tasks > 1:
+                writer.add_parallel(group, tiling)
     for number, output in enumerate(outputs):
         writer.add_result(number, output)
     return writer.finish()
 
 
-def _levels(schedule: Schedule) -> list[list[tuple[Group, Sharding]]]:
+def _levels(schedule: Schedule) -> list[list[tuple[Group, Tiling]]]:
     """Groups by how many rounds of tasks come before them. Groups of one task share their round's."""
     made: dict[int, tuple[int, bool]] = {}
     levels = defaultdict(list)
-    for group, sharding in schedule.groups:
-        single = sharding.tasks == 1
+    for group, tiling in schedule.groups:
+        single = tiling.tasks == 1
         below = [made[op.attr] for stage in group.values() for op in stage.loads if op.attr in made]
         level = max((level + (not (single and alone)) for level, alone in below), default=0)
         made.update({stage.target: (level, single) for stage in group.values()})
-        levels[level].append((group, sharding))
+        levels[level].append((group, tiling))
     return [levels[level] for level in sorted(levels)]
 
 
@@ -98,24 +98,24 @@ class _JobWriter:
             is_monitored = any(stage.reordered and stage.method == "blas" for stage in merged.values())
             self._add_stages(merged, passes, reads, made, is_monitored)
 
-    def add_parallel(self, group: Group, sharding: Sharding) -> None:
+    def add_parallel(self, group: Group, tiling: Tiling) -> None:
         work = build_pass(self.pipeline, group, self.inputs, self.kernels)
         slabber = Slabber(work, group, self.pipeline, self.inputs, self.machine)
         uses_blas = any(isinstance(step, Stage) for step in work.steps)
         if self.shares_memory:
-            self._gather_whole_inputs(group, sharding)
+            self._gather_whole_inputs(group, tiling)
             self._allocate_results(group)
-        for n, box in enumerate(sharding.boxes):
+        for n, box in enumerate(tiling.boxes):
             made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
             self._add_stages(
-                group, [(work, slabber.slabs(box))], _reads(group, box), made, uses_blas, (n, sharding.tasks)
+                group, [(work, slabber.slabs(box))], _reads(group, box), made, uses_blas, (n, tiling.tasks)
             )
         together = defaultdict(list)
         for buffer in sorted(work.outputs):
             for box, jobs in self.tiles[buffer].items():
                 together[tuple(jobs)].append((buffer, box))
         for makers, regions in together.items():
-            self._add_up(list(makers), regions, sharding.fan_in)
+            self._add_up(list(makers), regions, tiling.fan_in)
 
     def add_result(self, number: int, output: Output) -> None:
         ref = self.pipeline.outputs[number]
@@ -144,11 +144,11 @@ class _JobWriter:
         finished = (self.templates[at] for at in kept)
         return [t._replace(after=tuple(number[n] for n in t.after), packed=Packed(t.job)) for t in finished]
 
-    def _gather_whole_inputs(self, group: Group, sharding: Sharding) -> None:
+    def _gather_whole_inputs(self, group: Group, tiling: Tiling) -> None:
         """An input that every task reads whole is put together once."""
-        for buffer, box in dict.fromkeys(_reads(group, sharding.boxes[0])):
+        for buffer, box in dict.fromkeys(_reads(group, tiling.boxes[0])):
             leaf = self.inputs[self.pipeline.leaves[buffer]] if buffer in self.pipeline.leaves else None
-            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or sharding.tasks <= 2:
+            if leaf is None or leaf.sparse or box != self._whole(buffer) or self.tiles[buffer] or tiling.tasks <= 2:
                 continue
             if leaf.stored > _SHARED_CELLS[0] and max(map(len, leaf.chunks)) > 1:
                 template = self._template("combine", [(buffer, box)], set())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..ir.inputs import Input, Output, rounded
 from ..ir.loops import Loop
 from ..ir.nodes import Ref
+from ..ir.sharding import Mesh
 from ..plan.cost import Rates
 from ..runtime.program import Labels, Stage
 from .stages import CostedStage, Pipeline
@@ -25,9 +26,11 @@ class Hoisted(NamedTuple):
     inputs: tuple[Input, ...]  # the same, as further inputs of the body
 
 
-def hoist(pipeline: Pipeline, inputs: Sequence[Input], loop: Loop, placement: str) -> Hoisted:
+def hoist(
+    pipeline: Pipeline, inputs: Sequence[Input], constant_slots: Collection[int], mesh: Mesh, placement: str
+) -> Hoisted:
     """A value that is larger than any input is made piece by piece in each iteration, and never kept."""
-    constant = {*pipeline.scalars, *(buffer for buffer, slot in pipeline.leaves.items() if slot in loop.constant)}
+    constant = {*pipeline.scalars, *(buffer for buffer, slot in pipeline.leaves.items() if slot in constant_slots)}
     most, keepable = max((leaf.stored for leaf in inputs), default=0), set()
     for stage, _, _ in pipeline.steps:
         if constant.issuperset(op.attr for op in stage.loads):
@@ -40,7 +43,7 @@ def hoist(pipeline: Pipeline, inputs: Sequence[Input], loop: Loop, placement: st
     outputs, further = [], []
     for buffer in kept:
         shape, dtype, sparse, _ = pipeline.buffers[buffer]
-        count = math.prod(map(len, chunks := loop.chunks(shape, sparse)))
+        count = math.prod(map(len, chunks := mesh.sharding(buffer, shape, sparse).chunks(shape)))
         entries = rounded([pipeline.stored[buffer] / count] * count) if sparse else None
         outputs.append(Output(chunks, dtype, sparse))
         further.append(Input(chunks, tuple(range(len(shape))), len(shape), dtype, entries, placement))

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ..ir.inputs import Input, Output
 from ..ir.loops import ITERATIONS
 from ..ir.nodes import Program
+from ..ir.sharding import Mesh, transposes
 from ..plan.cost import Rates
 from ..plan.machine import Machine
 from ..plan.planner import Candidate, Planned, Problem, timed
+from .groups import ties_of
 from .jobs import Template, write_jobs
 from .loops import hoist, orientations
 from .precision import narrowed
@@ -90,7 +92,7 @@ def lower(planned: Planned) -> Lowered:
             once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, settings, machine)))
         templates = tuple(write_jobs(schedule, inputs, outputs, settings, machine))
     outline = (
-        [(group, sharding.edges, sharding.fan_in) for group, sharding in schedule.groups],
+        [(group, tiling.edges, tiling.fan_in) for group, tiling in schedule.groups],
         schedule.pipeline.outputs,
         schedule.pipeline.leaves,
         once and once.transposed,
@@ -117,7 +119,7 @@ def _best_first(ways: list[_Way], machine: Machine) -> list[_Way]:
     """
 
     def price(way: _Way) -> tuple[float, float]:
-        """Half the time is worth eight times the traffic. The loops of tests/test_sharding.py bound that rate."""
+        """Half the time is worth eight times the traffic. The loops of tests/test_tiling.py bound that rate."""
         excess, seconds = way.rank(machine)
         return excess, seconds * max(1, way.schedule.moved) ** (1 / 3)
 
@@ -134,16 +136,18 @@ def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
     if settings.precision == "input":
         pipeline = narrowed(pipeline, outputs)
     if loop is None:
-        for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout):
+        for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout, Mesh()):
             yield _Way(candidate, schedule)
         return
     for variant, copied, doubled in orientations(pipeline, candidate.transposed, len(inputs), loop, rates):
         copies = [dict(loop.transposed)[slot] for slot in copied]
         given = (*inputs, *copies)
         constant = loop.constant.union(range(len(inputs), len(given)))
-        once, made, body, further = hoist(variant, given, loop._replace(constant=constant), machine.loop_placement)
-        first = schedules(once, given, made, machine, settings.layout, loop)[0]
+        by_slot = loop.mesh.extended(transposes(slot, copy) for copy, slot in enumerate(copied, len(inputs)))
+        mesh = by_slot.renamed(variant.leaves).extended(ties_of(variant))
+        once, made, body, further = hoist(variant, given, constant, mesh, machine.loop_placement)
+        first = schedules(once, given, made, machine, settings.layout, mesh)[0]
         seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies))
         before = Once(copied, (*given, *further), made, first, seconds)
-        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, loop):
+        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, mesh):
             yield _Way(candidate, schedule, before, doubled)

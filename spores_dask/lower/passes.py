@@ -12,8 +12,8 @@ from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, St
 from .codegen.arrays import gathered_row
 from .codegen.kernel import can_compile, can_stage, row_label, write_kernel
 from .groups import Group, accesses, split_axes
-from .sharding import kept_buffers
 from .stages import Pipeline
+from .tiling import kept_buffers
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6

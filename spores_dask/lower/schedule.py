@@ -9,20 +9,20 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ..ir.inputs import Input, Output
-from ..ir.loops import Loop
+from ..ir.sharding import Mesh, Sharding
 from ..plan.machine import Machine
-from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes
-from .sharding import Sharder, Sharding, kept_by_each
+from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes, ties_of
 from .stages import CostedStage, Pipeline
+from .tiling import Tiler, Tiling, kept_by_each
 
 _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
 
 
 class Schedule(NamedTuple):
-    """A pipeline's groups in order, each with its sharding. The *layout* says along which axes groups are split."""
+    """A pipeline's groups in order, each with its tiling. The *layout* says along which axes groups are split."""
 
     pipeline: Pipeline
-    groups: tuple[tuple[Group, Sharding], ...]
+    groups: tuple[tuple[Group, Tiling], ...]
     layout: str
     recomputes: bool
     seconds: float
@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
 
     @property
     def moved(self) -> float:
-        return sum(sharding.moved for _, sharding in self.groups)
+        return sum(tiling.moved for _, tiling in self.groups)
 
     @property
     def name(self) -> str:
@@ -52,15 +52,16 @@ def schedules(
     outputs: Sequence[Output],
     machine: Machine,
     only: str,
-    loop: Loop | None = None,
+    mesh: Mesh,
 ) -> list[Schedule]:
-    """The ways to run the pipeline, best first. `only` is a layout, or "auto"."""
+    """The ways to run the pipeline, best first. `only` is a layout, or "auto". The mesh knows its buffers."""
     layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
     if only != "auto":
         layouts = (only,)
-    found = [_schedule(pipeline, inputs, outputs, machine, layout, False, loop) for layout in layouts]
+    found = [_schedule(pipeline, inputs, outputs, machine, layout, False, mesh) for layout in layouts]
     if (unshared := unshare(pipeline)) is not None:
-        found += [_schedule(unshared, inputs, outputs, machine, layout, True, loop) for layout in layouts]
+        mesh = mesh.extended(ties_of(unshared))
+        found += [_schedule(unshared, inputs, outputs, machine, layout, True, mesh) for layout in layouts]
     return sorted(found, key=lambda schedule: schedule.rank(machine))
 
 
@@ -71,38 +72,34 @@ def _schedule(
     machine: Machine,
     layout: str,
     recomputes: bool,
-    loop: Loop | None,
+    mesh: Mesh,
 ) -> Schedule:
-    groups, beside, at_hand = [], dict[int, int](), set[int]()
-    for buffer, slot in pipeline.leaves.items():
-        if (
-            loop
-            and inputs[slot].placement == "tasks"
-            and (axis := loop.sharded_axis(inputs[slot].shape, inputs[slot].sparse)) is not None
-        ):
-            beside[buffer] = axis
-    grouped, shardings = group_steps(pipeline, layout), dict[Hashable, Sharding]()
+    groups, at_hand = [], set[int]()
+    shardings = {
+        buffer: mesh.sharding(buffer, inputs[slot].shape, inputs[slot].sparse)
+        for buffer, slot in pipeline.leaves.items()
+        if inputs[slot].placement == "tasks"
+    }
+    grouped, tilings = group_steps(pipeline, layout), dict[Hashable, Tiling]()
     kept_by = kept_by_each(pipeline, grouped)
     for group, buffers in zip(grouped, kept_by, strict=True):
-        sharder = Sharder(pipeline, group, buffers, inputs, outputs, machine, loop, beside, at_hand)
-        if (likeness := sharder.likeness) not in shardings:
-            shardings[likeness] = sharder.best()
-        groups.append((group, sharding := shardings[likeness]))
-        at_hand = at_hand | {item.buffer for item in sharder.traffic} if sharding.tasks == 1 else set()
-        if sharding.edges == (sharder.agreed,):
+        tiler = Tiler(pipeline, group, buffers, inputs, outputs, machine, mesh, shardings, at_hand)
+        if (likeness := tiler.likeness) not in tilings:
+            tilings[likeness] = tiler.best()
+        groups.append((group, tiling := tilings[likeness]))
+        at_hand = at_hand | {item.buffer for item in tiler.traffic} if tiling.tasks == 1 else set()
+        if tiling.edges == (tiler.agreed,):
             axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
-            beside |= {buffer: axis for buffer, axis in axes if axis is not None}
+            shardings |= {buffer: Sharding((axis,), tiling.edges) for buffer, axis in axes if axis is not None}
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for buffers in kept_by for b in buffers - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
-    singles = sum(sharding.tasks == 1 for _, sharding in groups)
+    singles = sum(tiling.tasks == 1 for _, tiling in groups)
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
     chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
-    seconds = (
-        sum(sharding.seconds for _, sharding in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
-    )
+    seconds = sum(tiling.seconds for _, tiling in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
     seconds += machine.call + machine.hop + chunks * machine.task
-    memory = max((sharding.memory for _, sharding in groups), default=0)
+    memory = max((tiling.memory for _, tiling in groups), default=0)
     return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))
 
 

@@ -60,9 +60,9 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
     for goal in choice:
         if goal.storage in ("dense", "sparse", "sampled") and goal not in writer.absorbed:
             writer.store(goal)
-            if goal in extraction.splits and choice[goal].method in ("loop", "blas"):
+            if extraction.splits.get(goal) and choice[goal].method in ("loop", "blas"):
                 last = writer.steps[-1]
-                writer.steps[-1] = last._replace(stage=last.stage._replace(split=(extraction.splits[goal],)))
+                writer.steps[-1] = last._replace(stage=last.stage._replace(split=extraction.splits[goal]))
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     described = writer.buffers, writer.stored, writer.leaves, writer.scalars
     return Pipeline(tuple(writer.steps), *described, results, writer.cancellation_checks)

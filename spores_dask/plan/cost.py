@@ -74,7 +74,7 @@ class Rates:
         """The seconds for adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
         adding = (0.7 + 2 * _LANE * lanes + 2 * _misses(lanes, cells)) if scattered else _LANE * lanes
         # Each thread scatters into a copy of its own, and the copies are moved and added.
-        copies = self.machine.threads * (1 + 8 * self.machine.byte / self.machine.element) if scattered else 1
+        copies = self.machine.threads * (1 + self.machine.transfer(8) / self.machine.element) if scattered else 1
         return STAGE + entries * (0.3 + adding) * self.machine.entry + cells * copies * self.machine.element
 
     def emit(self, entries: float, lanes: float, sorts: bool) -> float:
@@ -94,7 +94,7 @@ class Rates:
     def transpose(self, copy: Input) -> float:
         """The seconds for making a transposed copy, on all threads. Each task deals a piece to every other."""
         machine = self.machine
-        each = 25 * machine.entry + 16 * machine.byte
+        each = 25 * machine.entry + machine.transfer(16)
         return (
             copy.stored * each / machine.threads + machine.call + len(copy.chunks[0]) * machine.threads * machine.task
         )

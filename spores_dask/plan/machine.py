@@ -39,6 +39,15 @@ class Machine(NamedTuple):
     def loop_placement(self) -> str:
         return "tasks" if self.is_cluster else "memory"
 
+    @property
+    def remote_share(self) -> float:
+        """The share of a value that lies on other workers than the one that reads it."""
+        return 1 - 1 / self.workers if self.is_cluster else 0
+
+    def transfer(self, nbytes: float, links: int = 1) -> float:
+        """The seconds for moving bytes between workers, of which `links` receive side by side."""
+        return nbytes * self.byte / links
+
     def holds_in_place(self, leaf: Input) -> bool:
         """Whether each task's shard of this input is kept on its worker. That may take a second copy of it."""
         fits = 24 * leaf.stored < self.task_memory * self.threads / 2

@@ -86,7 +86,7 @@ def summarize(
         for stage in step.stages
     }
     rows, checks = list[StageSummary](), _checks(pipeline)
-    for number, (group, sharding) in enumerate(schedule.groups, 1):
+    for number, (group, tiling) in enumerate(schedule.groups, 1):
         for at, stage in group.items():
             is_check = stage.target in checks
             count = 1 + sum(row.is_check == is_check for row in rows)
@@ -103,9 +103,9 @@ def summarize(
                     pipeline.steps[at].seconds,
                     tuple(dict.fromkeys(names[op.attr] for op in stage.loads if op.attr in names)),
                     number,
-                    sharding.tasks,
-                    int(sharding.moved),
-                    int(sharding.memory),
+                    tiling.tasks,
+                    int(tiling.moved),
+                    int(tiling.memory),
                     is_check,
                 )
             )

@@ -20,11 +20,12 @@ from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept, of_layer, worker_addresses
 from ..config import input_precision, settings, suspended
 from ..execute.residency import held_copy
-from ..execute.sharding import choose_axes, pinned_to_workers, sample_of
+from ..execute.sharding import pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
-from ..ir.loops import Loop, ShardedAxis
+from ..ir.sharding import Sharding
 from ..plan.machine import current_machine
+from ..plan.sharding import by_rows
 from ..runtime.chunks import to_numpy
 from ..trace import Unchanging, function
 from ..trace.arguments import bound
@@ -40,7 +41,7 @@ class Runner:
     optimize = True
 
     def __init__(self) -> None:
-        self._loop = Loop(frozenset(), ())
+        self._sharding: Sharding | None = None  # of X, once it is kept beside its tasks
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
@@ -59,19 +60,15 @@ class Runner:
         machine, leaf = current_machine(settings()), bound(X).statistics
         if not (self.optimize and leaf and len(leaf.shape) == 2 and machine.holds_in_place(leaf)):
             return X
-        axes = choose_axes(leaf, sample_of(X, leaf.stored, machine), [leaf], machine)
-        self._loop = Loop(frozenset(), tuple(ShardedAxis(axis.edges) for axis in axes if axis.edges[-1] == len(X)))
-        chunks, client = self._loop.chunks(X.shape, True), current_client()
-        how = chunks, worker_addresses(client)
-        return held_copy(X.dask.layers[X.name], client, how, lambda: self._pinned(api.optimize(X.rechunk(chunks))[0]))
+        sharding = self._sharding = by_rows(leaf, sample_of(X, leaf.stored, machine), machine)
+        client, layer = current_client(), X.dask.layers[X.name]
+        how = sharding, worker_addresses(client)
+        return held_copy(layer, client, how, lambda: _pinned(X.rechunk(sharding.chunks(X.shape)), sharding))
 
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
         array = asarray(values, (X.chunks[0], *values.shape[1:]))
-        return self._pinned(api.optimize(array)[0]) if self._loop.axes else place(array)
-
-    def _pinned(self, array: Array) -> Array:
-        return kept([pinned_to_workers(array, self._loop, worker_addresses(current_client()), True)])[0]
+        return place(array) if self._sharding is None else _pinned(array, self._sharding)
 
     def transposed(self, X: Array) -> Array:
         """The transpose of X. The planner makes a copy where that pays."""
@@ -113,6 +110,10 @@ class StockRunner(Runner):
 
 def runner_for(optimize: bool) -> Runner:
     return Runner() if optimize else StockRunner()
+
+
+def _pinned(array: Array, sharding: Sharding) -> Array:
+    return kept([pinned_to_workers(api.optimize(array)[0], sharding, worker_addresses(current_client()))])[0]
 
 
 def place(array: Array) -> Array:

@@ -300,8 +300,8 @@ class States(Generator[State, None, None]):
         if not self._addresses:
             return state
         try:
-            self._replicas = snapshot(state, self._stepper.loop, self._addresses)
+            self._replicas = snapshot(state, self._stepper.shardings(state), self._addresses)
         except LostStateError as error:  # a worker has just gone, and Dask is still making its chunks again
             error.__traceback__ = None
-            self._replicas = snapshot(kept(state), self._stepper.loop, self._addresses)
+            self._replicas = snapshot(kept(state), self._stepper.shardings(state), self._addresses)
         return self._replicas[: len(state)]

@@ -22,7 +22,7 @@ class Extraction(NamedTuple):
     options: Options
     table: dict[Goal, list[Option]]
     sparse: list[bool]  # is each output zero outside a pattern?
-    splits: Mapping[Goal, int] = MappingProxyType({})  # the label along which a goal's work is to be cut
+    splits: Mapping[Goal, tuple[int, ...]] = MappingProxyType({})  # the labels along which a goal's work is to be cut
 
     @property
     def price(self) -> float:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from ...ir.inputs import Input
 from ...ir.loops import ITERATIONS, Loop
 from ...ir.nodes import AT, FLOAT, RECIPROCAL, Node, Ref
+from ...ir.sharding import Sharding
 from ...runtime.products import is_matrix_product
 from ..cost import Rates
 from ..search.values import Form, Origin
@@ -25,7 +26,6 @@ from .exact_formulas import ExactFormulas
 from .patterns import Pattern, Patterns, labels_of, relabel
 
 LANE = -1  # an axis of an inline value that the pattern does not have
-ANYWHERE = -3
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
@@ -41,7 +41,7 @@ class Goal(NamedTuple):
     pattern: Pattern = ()
     labels: tuple[int, ...] = ()  # for each axis, the pattern's label or LANE
     is_term: bool = False  # of a dense goal: only a cancellation check reads it, so its sums may be interchanged
-    sharding: int = ANYWHERE  # see `partitions`
+    sharding: Sharding | None = None  # where it is wanted, or None for anywhere; see `partitions`
 
 
 class Option(NamedTuple):

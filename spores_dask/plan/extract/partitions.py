@@ -12,14 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...ir.nodes import Ref
+from ...ir.sharding import REPLICATED, WHOLE, Sharding
+from ...runtime.program import Labels
 from ..search.budget import Budget
 from . import ilp
 from .extractor import Extraction
 from .greedy import greedy, improve, in_order, price
-from .options import ANYWHERE, Choice, Goal, Option, Options
+from .options import Choice, Goal, Option, Options
 from .patterns import Pattern, labels_of
 
-ONE, ALL = -1, -2  # shardings, besides an axis
 _LEAST_LENGTH = 256  # of an axis that is worth sharding
 _WORTH_CHOOSING = 0.15  # the share of a plan's time that has to be traffic
 _CLEARLY = 0.9
@@ -46,7 +47,7 @@ class _Placed:
     def __init__(self, options: Options, plain: OptionTable, roots: Sequence[Goal]) -> None:
         self.options, self.machine, self.plain, self.roots = options, options.rates.machine, plain, list(roots)
         self.table: dict[Goal, list[Option]] = {}
-        self.origin: dict[tuple[Goal, Option], tuple[Option, int]] = {}  # the plain option, and its split label
+        self.origin: dict[tuple[Goal, Option], tuple[Option, Labels]] = {}  # the plain option, and its split
         self.adding: dict[tuple[Goal, Option], float] = {}  # seconds that partial results travel
         pending = list(roots)
         while pending:
@@ -60,92 +61,90 @@ class _Placed:
 
     def unplaced(self, choice: Choice, like: Extraction) -> Extraction | None:
         """A value that is made in two shardings is made in the first, and moved."""
-        plain, splits = dict[Goal, Option](), dict[Goal, int]()
+        plain, splits = dict[Goal, Option](), dict[Goal, Labels]()
         for goal, option in choice.items():
-            if option.method != "move" and (anywhere := goal._replace(sharding=ANYWHERE)) not in plain:
+            if option.method != "move" and (anywhere := goal._replace(sharding=None)) not in plain:
                 plain[anywhere], splits[anywhere] = self.origin[goal, option]
         if (ordered := in_order(plain, like.roots)) is None:
             return None
-        return like._replace(choice=ordered, splits={goal: label for goal, label in splits.items() if label >= 0})
+        return like._replace(choice=ordered, splits=splits)
 
     def _options(self, goal: Goal) -> Iterator[Option]:
-        plain = goal._replace(sharding=ANYWHERE)
+        plain = goal._replace(sharding=None)
         if goal.storage in ("inline", "loop", "sampled"):
             for option in self.plain.get(plain, ()):
-                yield self._noted(goal, option, ONE, self._in_pass(goal, option), self._shared(option, goal.pattern))
+                yield self._noted(goal, option, (), self._in_pass(goal, option), self._shared(option, goal.pattern))
             return
-        if goal.sharding == ANYWHERE:
+        if goal.sharding is None:
             yield from (Option("move", (goal._replace(sharding=sharding),)) for sharding in self._shardings(goal.value))
             return
-        if goal.sharding < 0 and self._nbytes(goal) > self.machine.task_memory:
+        if not goal.sharding.split and self._nbytes(goal) > self.machine.task_memory:
             return
         for option in self.plain.get(plain, ()):
-            yield from self._native(goal, option)
+            yield from self._native(goal, goal.sharding, option)
         for sharding in self._shardings(goal.value) if goal.storage != "terms" else ():
             if sharding != goal.sharding:
-                yield Option("move", (goal._replace(sharding=sharding),), self._move(goal, sharding))
+                yield Option("move", (goal._replace(sharding=sharding),), self._move(goal, sharding, goal.sharding))
 
-    def _native(self, goal: Goal, option: Option) -> Iterator[Option]:
+    def _native(self, goal: Goal, sharding: Sharding, option: Option) -> Iterator[Option]:
         """The ways in which the option makes the value in this very sharding."""
         rank, node = len(self.options.shape(goal.value)), option.form.node if option.form else None
         if option.method == "source":
-            if node is None or node.op != "leaf" or goal.sharding == self._sharding_of_input(node.attr):
-                yield self._noted(goal, option, ONE, (), option.seconds)
+            if node is None or node.op != "leaf" or sharding == self._sharding_of_input(node.attr):
+                yield self._noted(goal, option, (), (), option.seconds)
         elif node is None and option.method != "visit":  # a check or a term, which is sharded as its value is
-            needs = [
-                need._replace(sharding=goal.sharding) if need.value == goal.value else need for need in option.needs
-            ]
-            yield self._noted(goal, option, goal.sharding, needs, option.seconds / self._threads(goal.sharding))
+            needs = [need._replace(sharding=sharding) if need.value == goal.value else need for need in option.needs]
+            yield self._noted(goal, option, sharding.split, needs, option.seconds / self._threads(sharding.split))
         elif option.method == "visit":
             row, *columns = labels_of(option.pattern)
-            if goal.sharding == (row if row < rank else ONE):
+            if sharding == (Sharding((row,)) if row < rank else WHOLE):
                 seconds = self._shared(option, option.pattern)  # which has the adding up of scattered copies
-                yield self._noted(goal, option, row, option.needs, seconds, 0, any(n < rank for n in columns))
-        elif node is not None and goal.sharding != ALL:
-            long = [label for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
-            for label in [goal.sharding] if goal.sharding >= 0 else [ONE, *long]:
-                needs = [_read(need, ref, label) for need, ref in zip(option.needs, node.operands, strict=False)]
-                adding = self._move(goal._replace(sharding=ALL), ONE) * (label >= rank)
-                seconds = option.seconds / self._threads(label)
-                yield self._noted(goal, option, label, (*needs, *option.needs[len(needs) :]), seconds, adding)
+                yield self._noted(goal, option, (row,), option.needs, seconds, 0, any(n < rank for n in columns))
+        elif node is not None and not sharding.is_replicated:
+            long = [(label,) for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
+            for split in [sharding.split] if sharding.split else [(), *long]:
+                needs = [_read(need, ref, split) for need, ref in zip(option.needs, node.operands, strict=False)]
+                adding = self._move(goal, WHOLE, REPLICATED) if split in long else 0
+                seconds = option.seconds / self._threads(split)
+                yield self._noted(goal, option, split, (*needs, *option.needs[len(needs) :]), seconds, adding)
 
     def _noted(
         self,
         goal: Goal,
         option: Option,
-        label: int,
+        split: Labels,
         needs: Sequence[Goal],
         seconds: float,
         adding: float = 0,
         scatters: bool = False,
     ) -> Option:
         placed = option._replace(needs=tuple(needs), seconds=seconds + adding)
-        self.origin[goal, placed] = option, label
-        self.adding[goal, placed] = self._nbytes(goal) * self.machine.byte if scatters else adding
+        self.origin[goal, placed] = option, split
+        self.adding[goal, placed] = self.machine.transfer(self._nbytes(goal)) if scatters else adding
         return placed
 
     def _in_pass(self, goal: Goal, option: Option) -> list[Goal]:
         """The goals that an option needs within a sharded pass. A pass over a pattern is split along the pattern's
         label 0."""
         if goal.storage == "loop":
-            return [_read(need, ref, 0) for need, ref in zip(option.needs, goal.pattern, strict=True)]
+            return [_read(need, ref, (0,)) for need, ref in zip(option.needs, goal.pattern, strict=True)]
         if goal.storage == "sampled":
             return list(option.needs)
         stored = ("dense", "sparse")
-        return [_read(n, Ref(n.value, goal.labels), 0) if n.storage in stored else n for n in option.needs]
+        return [_read(n, Ref(n.value, goal.labels), (0,)) if n.storage in stored else n for n in option.needs]
 
-    def _shardings(self, value: int) -> list[int]:
-        return [ONE, *(axis for axis, n in enumerate(self.options.shape(value)) if n >= _LEAST_LENGTH)]
+    def _shardings(self, value: int) -> list[Sharding]:
+        return [WHOLE, *(Sharding((axis,)) for axis, n in enumerate(self.options.shape(value)) if n >= _LEAST_LENGTH)]
 
-    def _sharding_of_input(self, slot: int) -> int:
+    def _sharding_of_input(self, slot: int) -> Sharding:
         leaf = self.options.inputs[slot]
         counts = [len(sizes) * (sum(sizes) >= _LEAST_LENGTH) for sizes in leaf.chunks]
         if leaf.sparse and counts and counts[0] > 1:
-            return 0
-        return int(np.argmax(counts)) if max(counts, default=0) > 1 else ONE
+            return Sharding((0,))
+        return Sharding((int(np.argmax(counts)),)) if max(counts, default=0) > 1 else WHOLE
 
-    def _threads(self, label: int) -> int:
-        return self.machine.threads if label >= 0 else 1
+    def _threads(self, split: Labels) -> int:
+        return self.machine.threads if split else 1
 
     def _shared(self, option: Option, pattern: Pattern) -> float:
         """A pass ends with its slowest task, which takes at least one whole row of chunks."""
@@ -160,13 +159,16 @@ class _Placed:
             return self.options.patterns.stored_in(goal.value) * 8 * (1 + len(shape))
         return 8 * math.prod(shape)
 
-    def _move(self, goal: Goal, source: int) -> float:
-        """Workers send and receive side by side, unless one of them has the whole."""
+    def _move(self, goal: Goal, source: Sharding, target: Sharding) -> float:
+        """The seconds of a move. Workers send and receive side by side, unless one of them has the whole."""
         machine = self.machine
-        sharing = machine.workers if goal.sharding >= 0 and source >= 0 else 1
-        return self._nbytes(goal) * (1 - 1 / machine.workers) * machine.byte / sharing + machine.hop * (source >= 0)
+        links = machine.workers if source.split and target.split else 1
+        return machine.transfer(self._nbytes(goal) * machine.remote_share, links) + machine.hop * bool(source.split)
 
 
-def _read(need: Goal, ref: Ref, label: int) -> Goal:
-    """The goal that is read by work that is split along the label."""
-    return need._replace(sharding=ONE if label < 0 else ref.labels.index(label) if label in ref.labels else ALL)
+def _read(need: Goal, ref: Ref, split: Labels) -> Goal:
+    """The goal that is read by work that is split along these labels."""
+    if not split:
+        return need._replace(sharding=WHOLE)
+    axes = tuple(ref.labels.index(label) for label in split if label in ref.labels)
+    return need._replace(sharding=Sharding(axes) if axes else REPLICATED)

@@ -1,4 +1,4 @@
-"""Shards a group of stages into tasks, and predicts their time, traffic and memory."""
+"""Divides a group of stages among tasks, and predicts their time, traffic and memory."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.inputs import Input, Output
-from ..ir.loops import Loop
+from ..ir.sharding import Edges, Mesh, Sharding
 from ..plan.machine import Machine
 from ..runtime.program import Box, Labels, Stage
 from .groups import Group, accesses, split_axes
@@ -20,16 +20,16 @@ _STREAMED_BYTES = 2**28  # of lazy input and result in one task, so that Dask ca
 _CHUNK_SECONDS = 65e-6  # to check a chunk and hand it to a kernel
 _COPY, _TRANSPOSE = 2.0, 6.0  # of a dense element to fresh memory, in operations
 _SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, and saves a chunk's handling
-# If no sharding fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
+# If no tiling fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
 _WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
 _DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
 
 
-class Sharding(NamedTuple):
+class Tiling(NamedTuple):
     """How a group is divided among tasks, and what that is predicted to cost."""
 
-    edges: tuple[tuple[int, ...], ...]  # along each split label
+    edges: tuple[Edges, ...]  # along each split label
     seconds: float
     moved: float  # bytes between workers
     memory: float  # bytes in the largest task
@@ -79,11 +79,11 @@ def kept_by_each(pipeline: Pipeline, groups: Sequence[Group]) -> list[frozenset[
     return [frozenset(stage.target for stage in group.values() if stage.target in needed) for group in groups]
 
 
-class Sharder:
-    """Prices the shardings of one group.
+class Tiler:
+    """Prices the tilings of one group.
 
-    In a loop on a cluster, all groups shard an axis at the same *agreed* edges. A buffer that is `beside` the tasks
-    along one of its axes then need not move. Nor does one that is `at_hand` for a single task, which joins the one
+    In a loop on a cluster, all groups cut an axis at the same *agreed* edges, which are the mesh's. A buffer whose
+    sharding matches the tasks then need not move. Nor does one that is `at_hand` for a single task, which joins the one
     before it.
     """
 
@@ -95,17 +95,17 @@ class Sharder:
         inputs: Sequence[Input],
         outputs: Sequence[Output],
         machine: Machine,
-        loop: Loop | None,
-        beside: Mapping[int, int],
+        mesh: Mesh,
+        shardings: Mapping[int, Sharding],
         at_hand: Collection[int],
     ) -> None:
         self.at_hand = at_hand
-        self.pipeline, self.group, self.machine, self.beside = pipeline, group, machine, beside
+        self.pipeline, self.group, self.machine, self.shardings = pipeline, group, machine, shardings
         self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
         self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
         first = next(iter(group.values()))
         self.sizes = [first.sizes[label] for label in first.split]
-        self.agreed = loop.edges(self.sizes[0]) if loop and machine.is_cluster and len(self.sizes) == 1 else None
+        self.agreed = _agreed_edges(first, mesh)
         self.guides = [self._guide(dimension) for dimension in range(len(self.sizes))]
         steps = [pipeline.steps[at] for at in group]
         self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
@@ -126,35 +126,35 @@ class Sharder:
         """All that `best` depends on. It is equal for the repeated groups of a long program."""
         guides = tuple((guide.edges.tobytes(), guide.filled.tobytes(), guide.rigid) for guide in self.guides)
         traffic = tuple(
-            (*rest, self.pipeline.buffers[buffer], self.beside.get(buffer), buffer in self.at_hand)
+            (*rest, self.pipeline.buffers[buffer], self.shardings.get(buffer), buffer in self.at_hand)
             for buffer, *rest in self.traffic
         )
         return guides, traffic, self.agreed, self.sparse_seconds, self.dense_seconds
 
-    def best(self) -> Sharding:
-        """The fastest sharding among those that fit in memory, or else the one that comes closest."""
+    def best(self) -> Tiling:
+        """The fastest tiling among those that fit in memory, or else the one that comes closest."""
         threads, ceiling = self.machine.threads, self.machine.task_memory
         if self.agreed is not None:
             offered = (self._priced([np.array(edges)])[0] for edges in (self.agreed, (0, self.sizes[0])))
-            if fitting := [sharding for sharding in offered if sharding.memory <= ceiling]:
-                return min(fitting, key=lambda sharding: sharding.seconds)
+            if fitting := [tiling for tiling in offered if tiling.memory <= ceiling]:
+                return min(fitting, key=lambda tiling: tiling.seconds)
         counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
-        shardings = [self._sharding(count) for count in (counts if self.sizes else [1])]
+        tilings = [self._tiling(count) for count in (counts if self.sizes else [1])]
         count = counts[-1]
         most = min(MOST_TASKS, (self.sparse_seconds + self.dense_seconds) / _LEAST_TASK_SECONDS)
-        while self.sizes and count < most and not self._fits(*shardings[-1]):
+        while self.sizes and count < most and not self._fits(*tilings[-1]):
             count *= 2
-            shardings.append(self._sharding(count))
-            if shardings[-1][0].edges == shardings[-2][0].edges:
+            tilings.append(self._tiling(count))
+            if tilings[-1][0].edges == tilings[-2][0].edges:
                 break
-        least = min(sharding.memory for sharding, _ in shardings)
-        fitting = [sharding for sharding, streamed in shardings if self._fits(sharding, streamed)]
+        least = min(tiling.memory for tiling, _ in tilings)
+        fitting = [tiling for tiling, streamed in tilings if self._fits(tiling, streamed)]
         close = [
-            sharding
-            for sharding, _ in shardings
-            if sharding.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)
+            tiling
+            for tiling, _ in tilings
+            if tiling.memory <= max(min(ceiling, _WITHIN_LIMIT * least), _PAST_LIMIT * least)
         ]
-        return min(fitting or close, key=lambda sharding: sharding.seconds)
+        return min(fitting or close, key=lambda tiling: tiling.seconds)
 
     def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
         """Operations for each element, if a loop needs a dense array's rows concatenated, cut or transposed first."""
@@ -167,8 +167,8 @@ class Sharder:
             return _TRANSPOSE
         return _COPY * any((axis in axes) == (len(chunks) == 1) for axis, chunks in enumerate(leaf.chunks) if axis)
 
-    def _fits(self, sharding: Sharding, streamed: float) -> bool:
-        return sharding.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
+    def _fits(self, tiling: Tiling, streamed: float) -> bool:
+        return tiling.memory <= self.machine.task_memory and streamed <= _STREAMED_BYTES
 
     def _guide(self, dimension: int) -> _Guide:
         size, best = self.sizes[dimension], 0.0
@@ -198,8 +198,8 @@ class Sharder:
         edges = np.where(snaps, guide.edges[nearest], np.interp(wanted, done, guide.edges).round())
         return np.unique([0, *edges.astype(np.int64), guide.edges[-1]])
 
-    def _sharding(self, count: int) -> tuple[Sharding, float]:
-        """A sharding into about `count` tasks, and the bytes of lazy input and result in the largest."""
+    def _tiling(self, count: int) -> tuple[Tiling, float]:
+        """A tiling into about `count` tasks, and the bytes of lazy input and result in the largest."""
         counts = [count] * len(self.sizes)
         if len(self.sizes) == 2:
             rows = min(count, max(1, round(math.sqrt(count * self.sizes[0] / self.sizes[1]))))
@@ -209,7 +209,7 @@ class Sharder:
             edges[1] = self._edges(1, math.ceil(count / (len(edges[0]) - 1)))
         return self._priced(edges)
 
-    def _priced(self, edges: list[np.ndarray]) -> tuple[Sharding, float]:
+    def _priced(self, edges: list[np.ndarray]) -> tuple[Tiling, float]:
         machine, pieces = self.machine, [len(bounds) - 1 for bounds in edges]
         is_agreed = self.agreed is not None and np.array_equal(edges[0], self.agreed)
         tasks = math.prod(pieces)
@@ -219,7 +219,7 @@ class Sharder:
         ]
 
         workers = min(machine.workers, tasks)
-        remote = 1 - 1 / machine.workers if machine.is_cluster else 0
+        remote = machine.remote_share
         memory = streamed = moved = spared = handling = partial = 0.0
         follows_data = False
         for item in self.traffic:
@@ -243,7 +243,8 @@ class Sharder:
                 item.nbytes / 8 * copies * machine.element * (not all(item.split) and (chunks > 1 or not item.leaf))
             )
             stays = item.leaf is not None and machine.holds_in_place(item.leaf)
-            stays |= is_agreed and item.axes == (self.beside.get(item.buffer, -1),)
+            if is_agreed and (sharding := self.shardings.get(item.buffer)):
+                stays |= sharding.split == item.axes and sharding.edges == (self.agreed,)
             follows_data |= stays
             moved += 0 if stays else item.nbytes * remote * min(copies, workers)
             spared += item.nbytes * remote * (tasks == 1 and not stays and item.buffer in self.at_hand)
@@ -255,11 +256,22 @@ class Sharder:
         rounds = math.ceil(tasks / machine.threads)
         busy = max(largest, total / tasks * rounds) + _UNEVEN * largest * (tasks > 1 and machine.threads > 1)
         fan_in, adding = _reduction(tasks, partial, machine)
-        seconds = machine.hop + tasks * machine.task + busy + moved * machine.byte / max(1, workers) + adding
+        seconds = machine.hop + tasks * machine.task + busy + machine.transfer(moved, max(1, workers)) + adding
         seconds += _DEALING_HOPS * machine.hop * (is_agreed and tasks > 1 and not follows_data)
         # What is spared stays in the time. Groups are sharded one by one, and would else be drawn into a single task.
         bounds = tuple(tuple(bounds.tolist()) for bounds in edges)
-        return Sharding(bounds, float(seconds), float(moved - spared), float(memory), fan_in), streamed
+        return Tiling(bounds, float(seconds), float(moved - spared), float(memory), fan_in), streamed
+
+
+def _agreed_edges(stage: Stage, mesh: Mesh) -> Edges | None:
+    """The edges of the mesh's axis along which the stage is split, if it is split along just one."""
+    if len(stage.split) != 1:
+        return None
+    (label,) = stage.split
+    for buffer, labels in accesses(stage):
+        if label in labels and (axis := mesh.axis((buffer, labels.index(label)), stage.sizes[label])):
+            return axis.edges
+    return None
 
 
 def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
@@ -282,7 +294,7 @@ def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]
     """The fan-in that adds up one partial result from each task soonest, and the time that it takes."""
     if not nbytes or tasks == 1:
         return tasks, 0.0
-    each = nbytes * (machine.element / 8 + machine.byte * machine.is_cluster)
+    each = nbytes * machine.element / 8 + machine.transfer(nbytes) * machine.is_cluster
 
     def seconds(fan_in: int) -> float:
         levels = math.ceil(math.log(tasks) / math.log(fan_in) - 1e-9)
