@@ -31,7 +31,7 @@ from .constants import Traced, varying, with_computed
 from .derived import add_derived
 from .executable import Argument, Executable, persisted
 from .placeholders import named_placeholder
-from .residency import held_copy
+from .residency import resident
 from .rewriting import Rewriting
 from .sharding import pinned_to_workers, resharded, sample_of, transposed, user_chunks
 
@@ -179,7 +179,7 @@ class Stepper:
 
         layer = self._traced.graph.layers.get(source.name)
         if layer is not None and self.machine.holds_in_place(leaf):
-            return held_copy(layer, current_client(), (array.chunks, sharding, self._addresses), pinned)
+            return resident(layer, current_client(), (array.chunks, sharding, self._addresses), pinned)
         return pinned() if self._addresses or array is not source else source
 
     def _transposed(self, name: str, copy: Input) -> Array:

@@ -19,7 +19,7 @@ from ..api import compute as api
 from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept, of_layer, worker_addresses
 from ..config import input_precision, settings, suspended
-from ..execute.residency import held_copy
+from ..execute.residency import resident
 from ..execute.sharding import pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
 from ..io.arrays import asarray, transposed
@@ -62,8 +62,8 @@ class Runner:
             return X
         sharding = self._sharding = by_rows(leaf, sample_of(X, leaf.stored, machine), machine)
         client, layer = current_client(), X.dask.layers[X.name]
-        how = sharding, worker_addresses(client)
-        return held_copy(layer, client, how, lambda: _pinned(X.rechunk(sharding.chunks(X.shape)), sharding))
+        where = sharding, worker_addresses(client)
+        return resident(layer, client, where, lambda: _pinned(X.rechunk(sharding.chunks(X.shape)), sharding))
 
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
