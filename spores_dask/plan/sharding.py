@@ -82,7 +82,8 @@ def choose_mesh(
         if axis.dimensions:  # else the step ties it to the first
             along = [leaf for other, leaf in kept.items() if axis in uncut.axes_of(other, leaf.shape).values()]
             edges = _balanced_edges(anchor, at, sample, along, machine)
-            axes.append(Axis(axis.dimensions, edges, _SHORT_CELLS if axes else 0))
+            is_shorter = anchor.shape[at] < max(anchor.shape)
+            axes.append(Axis(axis.dimensions, edges, _SHORT_CELLS if is_shorter else 0))
     return Mesh(tuple(axes))
 
 
