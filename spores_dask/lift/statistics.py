@@ -42,7 +42,7 @@ class Facts:
         """The chunks of those arrays whose chunk sizes can be had."""
         return {}
 
-    def pydata_fill_value(self, layers: Layers, name: str) -> Any:
+    def fill_value(self, layers: Layers, name: str) -> Any:
         """The fill value of a lazy sparse array's first chunk, or None if it is to be assumed."""
         return None
 
@@ -92,7 +92,7 @@ def statistics(layers: Layers, name: str, facts: Facts | None = None) -> Input:
     density = _inherited_density(layers, name)
     sizes = map(math.prod, itertools.product(*described.chunks))
     counts = [min(ASSUMED_DENSITY * n, ASSUMED_CHUNK_ENTRIES) if density is None else density * n for n in sizes]
-    fill = facts.pydata_fill_value(layers, name) if facts else None
+    fill = facts.fill_value(layers, name) if facts else None
     leaf = _filled(_summary(described, counts, "lazy"), stock_fill_value(layers, name) if fill is None else fill)
     return leaf if (whole := sliced_array(layers, name)) is None else with_non_finite(leaf, [whole])
 
