@@ -119,9 +119,14 @@ def prepared(value: Any) -> Any:
     return optimize(array)[0] if _is_unplanned(array) else array
 
 
+def is_copied_once(value: Any) -> bool:
+    """Whether calls share one copy of the argument."""
+    return isinstance(value, csr_array | csr_matrix) and value.ndim == 2 and value.dtype.itemsize <= 8
+
+
 def _converted(value: Any) -> Array:
     """A copy of a sparse argument. That of a CSR matrix serves again for as long as the matrix holds the same."""
-    if not (isinstance(value, csr_array | csr_matrix) and value.ndim == 2 and value.dtype.itemsize <= 8):
+    if not is_copied_once(value):
         return asarray(value)
     known = _copies.get([value], list)
     for copy in known[:1]:

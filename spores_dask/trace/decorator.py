@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from dask.array.core import Array
 
 from ..api.compute import optimize
-from ..compat.dask_internals import check_back_end
+from ..compat.dask_internals import check_back_end, meta_of
 from ..config import settings
 from ..execute.executable import Executable
 from ..execute.rewriting import Rewriting
@@ -18,7 +18,17 @@ from ..io.arrays import asarray
 from ..ir.inputs import Input
 from ..lower.passes import REPEATED
 from ..plan.machine import current_machine
-from .arguments import Invocation, bound, holds_arguments, is_argument, is_in_memory, is_worth_fusing, prepared
+from ..runtime.chunks import is_sparse
+from .arguments import (
+    Invocation,
+    bound,
+    holds_arguments,
+    is_argument,
+    is_copied_once,
+    is_in_memory,
+    is_worth_fusing,
+    prepared,
+)
 from .checks import changed_error
 from .tracing import KEPT_TRACES, Trace, is_tracing, trace
 from .trees import flatten, unflatten
@@ -78,6 +88,9 @@ class _Traced:
         if found is None:
             leaves, structure = flatten(self.f(*args, **kwargs), _is_numeric_data)
             return optimize(unflatten(structure, list(map(asarray, leaves))))[0]
+        if any(map(is_copied_once, given)) and any(map(_is_lazy_sparse, found.results)):
+            # Its chunks may be views of an argument's. A change to them must not reach the results of other calls.
+            values[: len(given)] = [asarray(x) if is_copied_once(x) else values[at] for at, x in enumerate(given)]
         inputs = [bound(values[slot]) for slot in found.inputs.values()]
         executable = self._executable(found, tuple([leaf for _, leaf in inputs]))
         lazy = iter(executable([argument for argument, _ in inputs]))
@@ -120,6 +133,10 @@ class _Traced:
             with self.lock:
                 found.executables[key] = executable
         return executable
+
+
+def _is_lazy_sparse(result: Any) -> bool:
+    return isinstance(result, Array) and result.ndim > 0 and is_sparse(meta_of(result))
 
 
 def _is_numeric_data(value: Any) -> bool:
