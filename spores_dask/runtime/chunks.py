@@ -6,6 +6,7 @@ Those functions run on SciPy's chunks as if they were arrays, where `execute.rep
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import sparse
 
 from ..exceptions import AccuracyError
 from .boxes import corner, extents, inverse
+from .csr import CsrTile
 from .entries import Entries, canonical, keys
 from .memo import IdentityMemo
 from .program import Block, Box, Buffer, Chunk
@@ -27,6 +29,7 @@ class Tile(NamedTuple):
 
 
 SPARSE_TYPES = sparse.SparseArray, scipy.sparse.sparray, scipy.sparse.spmatrix
+_CSR_TYPES = scipy.sparse.csr_array, scipy.sparse.csr_matrix
 _MOST_DENSIFIED = 2**27  # cells of a chunk whose fill value the plan did not foresee
 _in_order: IdentityMemo[bool] = IdentityMemo()
 _listed: IdentityMemo[list[tuple[np.ndarray, np.ndarray]]] = IdentityMemo()  # the last pattern, in a list
@@ -84,7 +87,7 @@ def usable(chunk: Any, box: Box) -> Any:
     return chunk
 
 
-def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
+def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | CsrTile:
     """The chunk in the buffer's format. The plan's beliefs about the chunk are checked, not trusted."""
     if (ready := _as_it_is(chunk, block, buffer)) is not None:
         return ready
@@ -102,13 +105,15 @@ def read_chunk(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries:
     return _from_dense(_densified(chunk, 0) if buffer.sparse else to_numpy(chunk), block.box, buffer)
 
 
-def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | None:
-    """A chunk's tile, if it needs no conversion. The usual chunk needs no conversion. Every call reads every chunk, so
-    that is worth knowing soon."""
-    box = block.box
-    kind: Any = sparse.COO if buffer.sparse else np.ndarray
-    if type(chunk) is not kind or block.fill or block.pattern_only or chunk.shape != extents(box):
+def _as_it_is(chunk: Any, block: Block, buffer: Buffer) -> Tile | Entries | CsrTile | None:
+    """A chunk's tile, if it needs no conversion, as is usual. Every call reads every chunk, so that is worth knowing
+    soon."""
+    box, kinds = block.box, (sparse.COO, *_CSR_TYPES) if buffer.sparse else (np.ndarray,)
+    if type(chunk) not in kinds or block.fill or block.pattern_only or chunk.shape != extents(box):
         return None
+    if type(chunk) in _CSR_TYPES:
+        is_ready = len(box) == 2 and chunk.dtype == buffer.dtype
+        return CsrTile(chunk, box, partial(_from_sparse, chunk, block, buffer.dtype)) if is_ready else None
     if not buffer.sparse:
         return Tile(chunk, box) if chunk.dtype == buffer.dtype else None
     coords, data = chunk.coords, chunk.data
@@ -172,8 +177,8 @@ def _from_sparse(chunk: Any, block: Block, dtype: str) -> Entries:
 
 
 def _coordinates_of_rows(chunk: Any) -> np.ndarray:
-    """The coordinates of a CSR chunk's entries. They stay one array while its pattern does, so that what is known of
-    them holds for later calls."""
+    """The coordinates of a CSR chunk's entries, for stages that cannot read it in place. They stay one array while its
+    pattern does, so that what is known of them holds for later calls."""
     known = _listed.get([chunk.indptr, chunk.indices], list)
     for pointers, coords in known[:1]:
         if np.array_equal(pointers, chunk.indptr) and np.array_equal(coords[1], chunk.indices[: chunk.nnz]):

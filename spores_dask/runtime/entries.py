@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,8 +68,10 @@ def crop(piece: Entries, box: Box) -> Entries:
     return Entries(coords.compress(inside, axis=1), data[inside], piece.origin, box)
 
 
-def within(pieces: Sequence[Entries], box: Box) -> list[Entries]:
-    return [crop(piece, common) for piece in pieces if (common := overlap(piece.box, box)) is not None]
+def within(tiles: Sequence[Any], box: Box) -> list[Entries]:
+    """The pieces of sparse tiles that lie inside `box`. A tile is `Entries`, or has some."""
+    touching = [(tile, common) for tile in tiles if (common := overlap(tile.box, box)) is not None]
+    return [crop(tile if isinstance(tile, Entries) else tile.entries, common) for tile, common in touching]
 
 
 def merge(pieces: Sequence[Entries], box: Box, dtype: str) -> Entries:

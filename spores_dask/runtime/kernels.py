@@ -12,9 +12,10 @@ import numpy as np
 
 from .boxes import extents
 from .compiler import compiled
+from .csr import CsrTile
 from .entries import Entries
 from .overflow import report_flags
-from .pieces import address_of, known_parts, pattern_words, pieces_of
+from .pieces import address_of, csr_runs, known_parts, pattern_words, pieces_of, run_words
 from .program import BATCH_BYTES, SINGLE, Box, Kernel, Op, Slot, Stage
 from .stages import aligned, emit
 from .store import Store
@@ -67,7 +68,7 @@ class _KernelCall:
         if (iterating := next((stage for stage in self.kernel.stages if stage.iterated), None)) is None:
             return []
         box = iterating.box_of(iterating.iterated_labels, self.slab)
-        if (rows := self._known_rows(iterating, box)) is None:
+        if (rows := self._rows_in_place(iterating, box)) is None:
             self.alive.append(pieces := pieces_of(iterating, self.store, self.slab))
             self.entries = sum(len(piece.data) for piece in pieces)
             rows = [pattern_words(piece, box, self.kernel.flat) + self._value_words(piece) for piece in pieces]
@@ -113,13 +114,15 @@ class _KernelCall:
             self.store.subtotals[buffer] = subtotals
         return subtotals
 
-    def _known_rows(self, iterating: Stage, box: Box) -> list[list[int]] | None:
-        """The pieces' rows from an earlier call, if they still serve. If the kernel reads the tiles of one sparse
-        buffer as they are, only their values' addresses are new."""
+    def _rows_in_place(self, iterating: Stage, box: Box) -> list[list[int]] | None:
+        """The pieces' rows, if the kernel reads the tiles of one sparse buffer as they are. Of tiles with coordinates,
+        only the values' addresses are new since an earlier call."""
         operand, store = iterating.ops[iterating.iterated[0]], self.store
         if operand.attr in store.partial or not values_in_place(self.kernel, iterating):
             return None
         tiles, dtype, rows = store.tiles[operand.attr], store.buffers[operand.attr].dtype, []
+        if any(type(tile) is CsrTile for tile in tiles):
+            return self._csr_rows(tiles, box) if all(type(tile) is CsrTile for tile in tiles) else None
         if (parts := known_parts(tiles, box, self.kernel.flat)) is None:
             return None
         for tile, start, _, words in parts:
@@ -127,6 +130,12 @@ class _KernelCall:
             rows.append([*words, self.address(values) + start * values.itemsize])
         self.entries = sum([part.entries for part in parts])
         return rows
+
+    def _csr_rows(self, tiles: list[CsrTile], box: Box) -> list[list[int]] | None:
+        if (runs := csr_runs(tiles, box)) is None:
+            return None
+        self.entries = sum([len(run.data) for run, _ in runs])
+        return [run_words(run, offset, self.kernel.flat, self.alive) for run, offset in runs]
 
     def _value_words(self, piece: Entries) -> list[int]:
         words = []

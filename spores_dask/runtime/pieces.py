@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .boxes import corner, extents, overlap
+from .csr import CsrTile, RowRun
 from .entries import Entries, merge, within
 from .memo import IdentityMemo
 from .program import Box, Stage
@@ -69,7 +70,27 @@ def known_parts(tiles: Sequence[Entries], box: Box, flat: bool) -> list[TileRun]
     )
 
 
-def _are_thin(pieces: Sequence[Entries], box: Box) -> bool:
+def csr_runs(tiles: Sequence[CsrTile], box: Box) -> list[tuple[RowRun, int]] | None:
+    """The box's rows in each tile, with the offset of its columns. None if they cannot be read in place."""
+    runs = []
+    for tile in tiles:
+        if (common := overlap(tile.box, box)) is None:
+            continue
+        if common[1] != tile.box[1] or (run := tile.rows(box[0])) is None:
+            return None
+        if len(run.data):
+            runs.append((run, tile.box[1][0] - box[1][0]))
+    return None if _are_thin([run for run, _ in runs], box) else runs
+
+
+def run_words(run: RowRun, offset: int, flat: bool, alive: list[object]) -> list[int]:
+    """The row of words for a run of CSR rows. They hold for as long as what is added to `alive` lives."""
+    pointers = run.pointers[[0, -1]] if flat else run.pointers
+    alive += pointers, run
+    return [address_of(pointers), address_of(run.columns), offset, address_of(run.data)]
+
+
+def _are_thin(pieces: Sequence[Entries | RowRun], box: Box) -> bool:
     return len(pieces) > 1 and sum(len(p.data) for p in pieces) < MERGE_BELOW * len(pieces) * extents(box)[0]
 
 

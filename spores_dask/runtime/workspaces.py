@@ -19,10 +19,11 @@ from . import stopwatch
 from .boxes import extents, inverse
 from .chunks import Tile, read_chunk, write_chunk
 from .compiler import compiled
+from .csr import CsrTile
 from .jobs import run_job
 from .kernels import values_in_place
 from .overflow import History, OutOfRangeError, RangeMonitor
-from .pieces import address_of, pattern_words
+from .pieces import address_of, pattern_words, run_words
 from .program import BATCH_BYTES, Box, Fused, Job, Kernel, Slot, Stage, stages_of
 from .stages import dense_evaluator
 from .store import Store
@@ -100,6 +101,15 @@ class _SparseInput:
 
     def point_at(self, piece: Any) -> Any:
         """Returns what has to live until the kernels have run."""
+        if isinstance(piece, CsrTile):
+            if not self.readers or (run := piece.rows(self.box[0])) is None:
+                return self.point_at(piece.entries)
+            self._last, alive = (), list[object]()
+            for table, row, flat in self.readers:
+                table[0] = 1 if len(run.data) else 0
+                for at, word in enumerate(run_words(run, 0, flat, alive)):
+                    row[at] = word
+            return alive
         values = np.ascontiguousarray(piece.data, self.dtype)
         if not (self._last and self._last[0]() is piece.coords and self._last[1]() is values):
             self._last = ()
@@ -135,7 +145,9 @@ class _Workspace:
             elif type(chunk) is np.ndarray and chunk.shape == place.shape and chunk.dtype == place.dtype:
                 place[...] = chunk
             else:
-                place[...] = read_chunk(chunk, block, job.buffers[block.buffer])[0]
+                tile = read_chunk(chunk, block, job.buffers[block.buffer])
+                assert isinstance(tile, Tile)
+                place[...] = tile.values
         errors = np.errstate(all="ignore", over="call", under="call", call=self.monitor)
         with errors, single_threaded_blas() if job.single_threaded else nullcontext():
             for call in self.calls:
