@@ -32,7 +32,7 @@ def test_pca_agrees_with_scikit_learn_on_the_dense_matrix(options, tmp_path):
         np.testing.assert_allclose(getattr(model, name), getattr(peer, name), rtol=1e-7, atol=1e-7)
     with Ran() as ran:
         projected = model.transform(scipy.sparse.csr_array(x))
-    assert any(name.startswith("sub") for name in ran.names) != model.optimize
+    assert any("matmul" in name for name in ran.names) != model.optimize
     np.testing.assert_allclose(projected, expected.transform(x), atol=1e-6)
     np.testing.assert_allclose(model.inverse_transform(projected), expected.inverse_transform(projected), atol=1e-6)
 

@@ -156,16 +156,10 @@ def _implicit_gradient(d: Operands) -> Array:
     return ((1 + d.X) * (d.U @ d.V.T - (d.X > 0))) @ d.V + REG * d.U
 
 
-def _covariance_product(d: Operands) -> Array:
-    mean = d.v  # any vector costs the same
-    scores = d.X @ d.V - mean @ d.V
-    return d.X.T @ scores - mean[:, None] * scores.sum(axis=0)
-
-
 _fit("ALS", als_masked_gradient, 9, tol=0)
 _fit("PNMF", pnmf_update, 3, tol=0)
 _fit("GLM", glm_hessian_product, 10, tol=0, family="poisson", alpha=1e-4)
 _fit("L2SVM", glm_hessian_product, 10, tol=0)
 _fit("MLR", mlr_hessian_product, 10, tol=0)
 _fit("Recommender", _implicit_gradient, 9, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
-_fit("PCA", _covariance_product, 20)  # it runs until it converges
+_fit("PCA", centred_power_step, 20)  # it runs until it converges

@@ -83,6 +83,9 @@ class _NumPyRunner:
     def sharded_as_tasks(self, X: Array) -> Array:
         return X
 
+    def for_dense_sums(self, X: Array) -> Array:
+        return X
+
     def transposed(self, X: Array) -> np.ndarray:
         return _dense(X).T
 

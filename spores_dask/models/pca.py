@@ -8,7 +8,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
 from .base import Model, all_or_nothing
-from .spectrum import leading, project, without_offsets
+from .spectrum import centring, leading, project, without_offsets
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
 _NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
@@ -33,7 +33,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         whiten: Gives each column of `transform`'s result a variance of 1, unless it has none.
         tol: Stops when each component's residual is below this share of its variance.
         dtype: With float32, X and the components are stored as such. The products stay float64.
-        optimize: False runs the same source on stock Dask.
+        optimize: False runs the same source on stock Dask, which centres X as a dense matrix, some rows at a time.
         random_state: Seeds the first vectors.
     """
 
@@ -96,7 +96,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
         spreads = _least(np.sqrt(self.explained_variance_)) * self.scale_
         X, offsets = without_offsets(self._runner(optimize=True), self._matrix(X, reset=False), self.mean_, spreads)
-        projected = self._runner(self.optimize).compute(project, X, self.mean_ - offsets, directions)
+        runner = self._runner(self.optimize)
+        projected = runner.compute(project, *centring(runner, X, self.mean_ - offsets), directions)
         return projected.astype(self._dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:

@@ -184,7 +184,7 @@ class PNMF(FactorModel):
                 raise ValueError(f"init='nndsvda' allows at most {min(m, n)} components for X of shape {X.shape}")
             runner = self._runner(self.optimize)
             right = leading(runner, X, k, np.zeros(n), np.ones(n), 1e-6, random)[1].T
-            return nndsvda(runner.compute(project, X, np.zeros(n), right), right, mean)
+            return nndsvda(runner.compute(project, X, None, right), right, mean)
         H = np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
         return np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (m, k))) if W is None else W, H
 

@@ -1,8 +1,4 @@
-"""The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only.
-
-The centring is multiplied out here, since stock Dask would make `X - mean` dense, and the optimizer's check for
-cancellation would make each product up to 1.6 times as slow. `without_offsets` first removes what could cancel.
-"""
+"""The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only."""
 
 from functools import partial
 
@@ -29,6 +25,7 @@ def _shifted(X: Array, offsets: Array) -> tuple[Array]:
 def without_offsets(runner: Runner, X: Array, mean: np.ndarray, spreads: np.ndarray) -> tuple[Array, np.ndarray]:
     """X less the means that are far above their columns' `spreads`, and what was taken from each column.
 
+    The optimizer would find that every cell of a product had lost its digits to such a mean, and compute it again.
     Only columns without a zero are shifted, so a sparse X gains no entry. One with a zero deviates by at least its mean
     over the root of its length.
     """
@@ -39,18 +36,27 @@ def without_offsets(runner: Runner, X: Array, mean: np.ndarray, spreads: np.ndar
     return runner.keep_first(_shifted, X, offsets)[0] if is_far.any() else X, offsets
 
 
-def project(X: Array, mean: Array, V: Array) -> Array:
-    return X @ V - mean @ V
+def _centred(X: Array, mean: Array | None) -> Array:
+    return X if mean is None else X - mean
 
 
-def covariance_product(X: Array, mean: Array, V: Array) -> Array:
-    T = project(X, mean, V)
-    return X.T @ T - mean[:, None] * T.sum(axis=0)
+def project(X: Array, mean: Array | None, V: Array) -> Array:
+    return _centred(X, mean) @ V
 
 
-def projected_gram(X: Array, mean: Array, V: Array) -> tuple[Array, Array]:
+def covariance_product(X: Array, mean: Array | None, V: Array) -> Array:
+    C = _centred(X, mean)
+    return C.T @ (C @ V)
+
+
+def projected_gram(X: Array, mean: Array | None, V: Array) -> tuple[Array, Array]:
     T = project(X, mean, V)
     return T.T @ T, T.sum(axis=0)
+
+
+def centring(runner: Runner, X: Array, mean: np.ndarray) -> tuple[Array, np.ndarray | None]:
+    """The first two arguments of the steps above."""
+    return (runner.for_dense_sums(X), mean) if mean.any() else (X, None)
 
 
 def leading(
@@ -59,9 +65,10 @@ def leading(
     """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
     projection on each."""
     width, divisors = X.shape[1], scale[:, None]
+    X, centre = centring(runner, X, mean)
 
     def product(V: np.ndarray) -> np.ndarray:
-        return runner.compute(covariance_product, X, mean, V / divisors) / divisors
+        return runner.compute(covariance_product, X, centre, V / divisors) / divisors
 
     V = np.empty((width, 0))
     for passes_left in reversed(range(_PASSES)):
@@ -71,7 +78,7 @@ def leading(
         if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
             break
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
-    gram, sums = runner.compute(projected_gram, X, mean, V / divisors)
+    gram, sums = runner.compute(projected_gram, X, centre, V / divisors)
     values = np.sqrt(np.maximum(np.diag(gram), 0))
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]

@@ -33,6 +33,7 @@ from ..trace.iteration import iterate
 
 StepFunction = Callable[..., Any]
 _traced = cache(function)
+_DENSE_CHUNK_BYTES = 2**26
 
 
 class Runner:
@@ -74,6 +75,10 @@ class Runner:
         """The transpose of X. The planner makes a copy where that pays."""
         return X.T
 
+    def for_dense_sums(self, X: Array) -> Array:
+        """X, for steps that add a dense array to it. The planner keeps it sparse."""
+        return X
+
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         """The states of `step(*state, X, *arguments)`."""
         with _as_precise_as(X):
@@ -93,6 +98,11 @@ class StockRunner(Runner):
 
     def transposed(self, X: Array) -> Array:
         return place(transposed(X))
+
+    def for_dense_sums(self, X: Array) -> Array:
+        """X in lazy dense chunks of a bounded size, since pydata/sparse refuses such a sum."""
+        bounded = X.rechunk({0: "auto"}, block_size_limit=_DENSE_CHUNK_BYTES)
+        return bounded.map_blocks(to_numpy, meta=np.empty((0, 0), X.dtype))
 
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         with _quietly():
