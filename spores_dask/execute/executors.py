@@ -25,7 +25,7 @@ from ..lift.layers import depth_first
 from ..runtime.boxes import chunk_boxes
 from ..runtime.interruption import abandoned_by, has_other_callbacks
 from ..runtime.jobs import run_job
-from ..runtime.sharing import rejoined
+from ..runtime.results import rejoined
 from ..runtime.workspaces import repeated
 from .binding import Binding, ChunkValues, chunk_values
 

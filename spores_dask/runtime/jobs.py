@@ -13,7 +13,7 @@ from .kernels import run_kernel
 from .overflow import History, OutOfRangeError, RangeMonitor, in_extended_precision
 from .products import rank_product
 from .program import Box, Job, Kernel, Pass, RankedProduct, stages_of
-from .sharing import allocate
+from .results import allocate
 from .stages import run_stage
 from .stopwatch import timed_job, timed_steps
 from .store import Store

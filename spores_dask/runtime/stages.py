@@ -42,8 +42,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
 
 
 def _dense(stage: Stage, store: Store, slab: Box, memory: Memory = np.empty) -> np.ndarray:
-    if (seams := _seams(stage, store, slab)) is not None:
-        label, ranges = seams
+    if (tiled := _tiled_label(stage, store, slab)) is not None:
+        label, ranges = tiled
         parts = (_dense(stage._replace(split=(*stage.split, label)), store, (*slab, span)) for span in ranges)
         return (
             np.concatenate(list(parts), stage.labels.index(label)) if label in stage.labels else reduce(np.add, parts)
@@ -130,7 +130,7 @@ METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | Non
 }
 
 
-def _seams(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | None:
+def _tiled_label(stage: Stage, store: Store, slab: Box) -> tuple[int, list[Range]] | None:
     """A label along which a product's operand lies in large tiles, and their ranges. Joining them costs a pass."""
     if stage.method != "blas":
         return None

@@ -13,7 +13,7 @@ from .boxes import extents, inverse, overlap, slices
 from .chunks import Tile
 from .entries import Entries, merge, within
 from .program import Box, Buffer
-from .sharing import rejoined
+from .results import rejoined
 from .top import merged
 
 
