@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -6,6 +7,8 @@ import dask
 import pytest
 from distributed import Client
 from hypothesis import HealthCheck, Phase, settings
+
+from .startup import sitecustomize
 
 settings.register_profile(
     "ci",
@@ -16,6 +19,16 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("ci")
+
+
+def pytest_collection_finish():
+    """Saves time: sparse's code is compiled once for all processes, and the collector passes over the modules."""
+    import sparse  # noqa: F401
+
+    sitecustomize.cache_compiled_code()
+    paths = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -41,7 +41,9 @@ def examples(page):
 @pytest.fixture
 def folder(tmp_path):
     """With the files that a reader is taken to have."""
-    ratings = np.random.default_rng(0).integers((1, 1, 0), (40, 30, 11), (200, 3))  # too few for a search
+    rng = np.random.default_rng(0)
+    users, films = np.divmod(rng.choice(39 * 29, 200, replace=False), 29)  # too few for a search, and no pair twice
+    ratings = np.column_stack([users + 1, films + 1, rng.integers(0, 11, 200)])
     (tmp_path / "ratings.dat").write_text("".join(f"{u}::{f:07}::{r}::1365029107\n" for u, f, r in ratings))
     (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(f"{u},{f},{r}\n" for u, f, r in ratings))
     for name in ("old.json", "new.json"):
