@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 import dask
 from dask.utils import parse_bytes
 
+from .exceptions import NeedsOptimizerError
+
 IMPORTED_AT = time.time()  # a source file that is newer may not be the code that runs
 
 
 class Settings(NamedTuple):
     """The options in force. Hashable, because a plan is only valid under the settings that made it."""
 
+    optimize: bool = True
     strict: bool = False
     expand: bool = True
     speculate: bool = True
@@ -89,6 +92,12 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         is_suspended.reset(token)
+
+
+def require_optimizer(subject: str) -> None:
+    """Refuses what has no counterpart on stock Dask, if the optimizer is off."""
+    if not settings().optimize:
+        raise NeedsOptimizerError(f"{subject} needs the optimizer")
 
 
 def input_precision(wanted: bool) -> AbstractContextManager[None]:

@@ -20,6 +20,13 @@ class AccuracyError(FloatingPointError):
         self.remedy = remedy
 
 
+class NeedsOptimizerError(RuntimeError):
+    """Raised where `spores.optimize` is false, for what stock Dask cannot do at all."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, but spores.optimize is false"
+
+
 class TracingError(TypeError):
     """A traced function did something that cannot be repeated without running it."""
 

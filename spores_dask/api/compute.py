@@ -14,6 +14,7 @@ from ..compat.dask_internals import check_back_end, make_array, meta_of, redecla
 from ..compat.deferred import deferred_values
 from ..config import overriding, settings, suspended
 from ..exceptions import AccuracyError
+from ..execute import journal
 from ..execute.executors import are_planned, direct_threads, run_on_scheduler
 from ..execute.rewriting import Rewriting
 from ..lift.statistics import Facts
@@ -106,6 +107,7 @@ def _planned(
     if not arrays or not options.get("optimize_graph", True):
         return None
     rewriting = rewriting_of(arrays, options, gathered, facts)
+    journal.note(rewriting)
     rewriting.warn()
     check_if_asked(rewriting)
     return rewriting

@@ -47,6 +47,7 @@ def _is_on(collections: Iterable[Any]) -> bool:
 
 def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGraph, set[str]]:
     # Every process that imports the package installs the hook. A worker never needs the planner.
+    from ..execute import journal
     from ..execute.rewriting import Rewriting
     from ..plan.machine import current_machine
     from .checking import check_if_asked
@@ -56,6 +57,7 @@ def _rewrite(graph: HighLevelGraph, names: Sequence[str]) -> tuple[HighLevelGrap
     rewriting = Rewriting(
         graph, names, current, current_machine(current), keep_names=True, facts=Computed(dask.compute)
     )
+    journal.note(rewriting)
     rewriting.warn()
     check_if_asked(rewriting)
     return (rewriting.new_graph() if rewriting.replaced else graph), rewriting.replaced

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 from dask.array.core import Array
@@ -23,8 +23,12 @@ from ..compat.deferred import DeferredGraph, deferred_values
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
+from . import journal
 from .binding import Binding, ChunkValues, name_token
 from .executors import Launches, direct_threads, prepare_launches
+
+if TYPE_CHECKING:
+    from .rewriting import Rewriting
 
 
 class Declared(NamedTuple):
@@ -70,6 +74,7 @@ class Executable:
     parameters: tuple[str, ...]  # the layers that stand for the arguments
     outputs: tuple[Declared, ...]
     concerns: tuple[str, ...] = ()  # of which each call warns
+    origin: "Rewriting | None" = field(default=None, repr=False)  # which each call notes in the journal
     _launches: dict[tuple[int, ...], Launches | None] = field(default_factory=dict, init=False, repr=False)
     _annotations: dict[int, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
 
@@ -77,6 +82,7 @@ class Executable:
         """The outputs as lazy arrays. With `addresses`, jobs that run side by side keep to their workers."""
         for concern in self.concerns:
             warnings.warn(concern, OptimizerWarning, stacklevel=3)
+        journal.note(self.origin)
         call = _Call(self, arguments, addresses)
         in_memory = self._is_direct and all(argument.chunks is not None for argument in arguments)
         if not in_memory or dask.get_annotations() or dask.config.get("array_plugins", ()):

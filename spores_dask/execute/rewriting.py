@@ -74,6 +74,8 @@ class Rewriting:
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
         try:
+            if not settings.optimize:
+                raise UnsupportedError("spores.optimize is false")
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
             kept, steps_aside = names if keep_names else (), settings.dense == "auto"
@@ -113,7 +115,7 @@ class Rewriting:
         """The plan as a function of the layers called `parameters`."""
         declared = tuple(map(self.declared, outputs))
         return Executable(
-            tuple(self.bindings), self.repaired_graph(), tuple(parameters), declared, tuple(self.concerns)
+            tuple(self.bindings), self.repaired_graph(), tuple(parameters), declared, tuple(self.concerns), self
         )
 
     def declared(self, array: Array) -> Declared:

@@ -251,7 +251,7 @@ class Stepper:
         graph = rewriting.repaired_graph(HighLevelGraph(layers, dependencies))
         parameters = (*map(_held_name, self._state), *sorted(reads & self._makers.keys()))
         outputs = tuple(map(rewriting.declared, self._traced.after))
-        return Executable(tuple(bindings), graph, parameters, outputs, tuple(rewriting.concerns))
+        return Executable(tuple(bindings), graph, parameters, outputs, tuple(rewriting.concerns), rewriting)
 
 
 def _held_name(name: str) -> str:

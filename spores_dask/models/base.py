@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..solvers.internals import Checkpoint, FitCheckpoint
+from ..solvers.internals import Checkpoint, FitCheckpoint, require_optimizer
 from ..solvers.kept import kept_of
 from ..solvers.runners import place, runner_for
 from . import storage
@@ -186,6 +186,8 @@ class Model(BaseEstimator):
         self._check("checkpoint_every", 1, whole=True)
         if self.checkpoint is not None and not self.optimize:
             raise ValueError("A checkpoint needs optimize=True")
+        if self.checkpoint is not None:
+            require_optimizer("A checkpoint")
 
     def _checkpoint_of(self, *data: Any) -> Checkpoint | None:
         """The file of a fit to this data, which includes any start that the user or an earlier fit gave."""

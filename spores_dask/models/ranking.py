@@ -13,7 +13,7 @@ from dask.array.core import Array
 
 from ..io.arrays import asarray
 from ..solvers.internals import MOST_PLACES
-from ..solvers.runners import Runner
+from ..solvers.runners import Runner, runner_for
 
 _BATCH_CELLS = 2**22  # scores that NumPy holds at once
 _PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
@@ -29,7 +29,7 @@ def best_unseen(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The columns, best first, and their scores. -1 and -inf fill up where a row has fewer than `n` unseen."""
     n = int(min(n, len(V)))
-    if optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
+    if runner_for(optimize).optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
         columns, scores = Runner().compute(_best_unseen, asarray(seen), U, V, n)
     else:
         columns, scores = _best_unseen_in_numpy(seen, U, V, n)

@@ -7,7 +7,7 @@ from ..atomic import write_atomically
 from ..cluster.connections import current_client
 from ..compat.array_patches import densified
 from ..compat.dask_internals import meta_of
-from ..config import suspended
+from ..config import require_optimizer, suspended
 from ..lift.reductions import MOST_PLACES
 from ..runtime.chunks import coo, is_sparse, to_coo
 from ..runtime.threads import single_threaded_blas
@@ -22,6 +22,7 @@ __all__ = [
     "densified",
     "is_sparse",
     "meta_of",
+    "require_optimizer",
     "single_threaded_blas",
     "suspended",
     "to_coo",

@@ -119,7 +119,7 @@ class StockRunner(Runner):
 
 
 def runner_for(optimize: bool) -> Runner:
-    return Runner() if optimize else StockRunner()
+    return Runner() if optimize and settings().optimize else StockRunner()
 
 
 def _pinned(array: Array, sharding: Sharding) -> Array:

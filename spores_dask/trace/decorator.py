@@ -61,7 +61,9 @@ def steady(f: Callable[..., Any], subject: str) -> Callable[..., Any]:
 def _decorated(f: Callable[..., Any], traced: "_Traced") -> Callable[..., Any]:
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return f(*args, **kwargs) if is_tracing.get() else traced.call(args, kwargs)
+        if is_tracing.get() or not settings().optimize:
+            return f(*args, **kwargs)
+        return traced.call(args, kwargs)
 
     return call
 

@@ -16,7 +16,7 @@ from dask.task_spec import Task
 
 from ..compat.array_patches import assigning
 from ..compat.dask_internals import Alias, check_back_end, declaration, make_array, meta_of, redeclare, snapshot
-from ..config import suspended
+from ..config import require_optimizer, suspended
 from ..execute.placeholders import ValueNeededError, without_values
 from ..io.arrays import asarray, empty_meta
 from ..ir.marks import GRADIENT, VARIABLE, has_variables, unplanned
@@ -97,6 +97,7 @@ def value_and_grad(
 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> Any:
+        require_optimizer("A gradient")
         value, gradients = _derived(f, _checked(positions, len(args)), has_aux, args, kwargs)
         return value, gradients if isinstance(argnums, tuple | list) else gradients[0]
 

@@ -4,7 +4,7 @@ import numbers
 import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from dask.array.core import Array
@@ -17,7 +17,7 @@ from ..compat.array_patches import densified
 from ..compat.clusters import allowing_arrays
 from ..compat.dask_internals import check_back_end, declaration, meta_of
 from ..compat.dask_internals import snapshot as copy_of
-from ..config import settings
+from ..config import require_optimizer, settings
 from ..execute.constants import Traced, varying, with_constants_computed
 from ..execute.snapshots import snapshot
 from ..execute.stepping import Stepper
@@ -30,6 +30,7 @@ from ..runtime.memo import IdentityMemo
 from .checkpoints import Checkpoint, FitCheckpoint, Saved, is_same, sketch
 from .contents import contents_of
 from .fingerprints import digest, fingerprint
+from .plain_loop import PlainLoop
 from .steps import LoopStep, as_state
 
 State = tuple[Array, ...]
@@ -71,6 +72,10 @@ def iterate(
         raise ValueError(f"checkpoint_every must be an integer, 1 or more, not {checkpoint_every!r}")
     if any_client() is not current_client():
         raise RuntimeError("iterate waits for each state, so it cannot run on an asynchronous client")
+    if checkpoint is not None:
+        require_optimizer("A checkpoint")
+    if not settings().optimize:
+        return cast(States, PlainLoop(step, state, args))
     start = tuple(as_state(value, at) for at, value in enumerate(state))
     file: Any = checkpoint  # the models bring one that knows their parameters
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
