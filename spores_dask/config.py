@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     check: bool = False
     task_memory: int | str | None = None
     precision: str = "double"
+    exchange: str = "auto"
 
 
 _CHOICES = {
@@ -47,6 +48,7 @@ _CHOICES = {
     "extraction": ("ilp", "greedy"),
     "dense": ("auto", "always"),
     "layout": ("auto", "rows", "columns", "grid"),
+    "exchange": ("auto", "whole", "routed", "grid"),
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),
     "precision": ("double", "input", "extended"),

@@ -27,6 +27,7 @@ from spores_dask.trace import checkpoints, iteration
 
 from .helpers import as_if_large
 from .test_iterate import STEPS, assert_as_in_numpy, last
+from .test_sharding import chosen
 
 TALL = scipy.sparse.random_array((120_000, 1000), density=2.5e-3, rng=0, format="csr")
 
@@ -43,9 +44,14 @@ def on_threads():
 
 
 def power_steps(x):
-    """Slow to settle, so that a repeated or a missing iteration shows."""
+    """Slow to settle, so that a repeated or a missing iteration shows. On a cluster its exchanges are routed."""
     start = np.random.default_rng(0).random((x.shape[0], 8))
-    return sd.iterate(lambda U, X: U + X @ (X.T @ U) / 1e4, (start,), (x,))
+    with dask.config.set({"spores.exchange": "routed"}):
+        return sd.iterate(lambda U, X: U + X @ (X.T @ U) / 1e4, (start,), (x,))
+
+
+def ran(stream, kind):
+    return sum(task["key"][0].startswith(f"spores-{kind}") for task in stream.data)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -78,7 +84,8 @@ def test_long_state_stays_and_the_traffic_is_as_predicted(is_wide, client):
     x, random = TALL.T.tocsr() if is_wide else TALL, np.random.default_rng(0)
     start, given = (*(random.random((n, 8)) for n in x.shape), 0.0), (0.1, 0.1, False, 1.0)
     X = sd.asarray(x).persist()
-    loop = sd.iterate(als.sweep, start, (X, X.T, *given))
+    with dask.config.set({"spores.machine": {"byte": 4e-8}}):
+        loop = sd.iterate(als.sweep, start, (X, X.T, *given))
     next(loop)
     before = bytes_sent(client)
     found = last(loop, 2)
@@ -176,6 +183,31 @@ def test_workers_read_a_large_checkpoint(client, tmp_path, monkeypatch):
         np.testing.assert_array_equal(found.compute(), start + 3)
 
 
+def test_routes_are_worked_out_once_and_may_be_spilled(client):
+    def spill(dask_worker):
+        keys = list(dask_worker.data.fast)
+        for _ in keys:
+            dask_worker.data.evict()
+        return sum(key[0] == "spores-route" and key in dask_worker.data.slow for key in keys)
+
+    expected, loop = last(power_steps(TALL), 3)[0].compute(), power_steps(TALL)
+    next(loop)
+    assert min(client.run(spill).values()) >= 2  # a route and an index
+    with get_task_stream() as stream:
+        (found,) = last(loop, 2)
+    assert ran(stream, "pick") and not ran(stream, "route")
+    np.testing.assert_array_equal(found.compute(), expected)
+
+
+def test_calls_on_a_persisted_matrix_share_its_routes(client):
+    X, v = sd.asarray(TALL).persist(), np.arange(1000.0)
+    for scale in (1, 2):
+        with dask.config.set({"spores.exchange": "routed"}), get_task_stream() as stream:
+            (found,) = sd.compute(X.T @ (X @ da.from_array(scale * v)))
+        np.testing.assert_allclose(found, TALL.T @ (TALL @ (scale * v)))
+        assert ran(stream, "pick") and bool(ran(stream, "route")) == (scale == 1)
+
+
 def test_the_graph_stays_flat_and_lost_workers_change_no_digit(client, monkeypatch):
     monkeypatch.setattr(iteration, "SNAPSHOT_EVERY", 4)
     # What earlier tests left to the garbage collector is made again too.
@@ -240,6 +272,7 @@ def test_a_worker_that_joins_is_put_to_use(client):
     client.cluster.scale(3)
     client.wait_for_workers(3, 60)
     found = next(U for (U,) in loop if len(U.chunks[0]) == 3 or loop.iteration > 300)
+    assert "routed" in chosen(loop.explain())
     assert len({worker for holders in client.who_has(found).values() for worker in holders}) == 3
     value = found.compute()
     with on_threads():

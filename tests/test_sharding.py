@@ -11,8 +11,8 @@ from spores_dask.models import als
 from .test_iterate import last
 
 
-def on_workers(count):
-    return dask.config.set({"spores.machine": {"workers": count, "threads": count}})
+def on_workers(count, byte=2e-9):
+    return dask.config.set({"spores.machine": {"workers": count, "threads": count, "byte": byte}})
 
 
 def skewed(shape, draws):
@@ -46,27 +46,20 @@ def chosen(plan):
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_a_few_rounds_of_tasks_are_not_worth_sending_the_long_state_around(is_wide):
+def test_on_slow_links_the_long_state_is_not_sent_around(is_wide):
     x = scipy.sparse.random_array((120_000, 1000), density=2.5e-3, rng=0, format="csr")
     X = sd.asarray(x.T.tocsr() if is_wide else x)
     state = factors(X, 8)
-    with on_workers(2):
+    with on_workers(2, 4e-8):
         plan = sd.iterate(als.sweep, (*state, 0.0), (X, X.T, 0.1, 0.1, False, 1.0)).explain()
     assert plan.bytes_moved < state[is_wide].nbytes / 5
     assert ("on the transpose" in chosen(plan)) == is_wide and "transposed copy" not in chosen(plan)
 
 
-def test_a_transposed_copy_may_add_some_traffic_if_it_saves_much_time():
-    x = skewed((200_000, 50_000), 2_000_000)
-    with on_workers(16):
-        plan = sd.iterate(descend, factors(x, 16), (x,)).explain()
-    assert "with a transposed copy" in chosen(plan)
-
-
 @pytest.mark.parametrize(("shape", "doubled"), [((1000, 120_000), False), ((50_000, 60_000), True)])
 def test_a_wide_matrix_gives_the_same_states_in_either_orientation(shape, doubled):
     x = skewed(shape, 400_000)
-    with on_workers(4):
+    with on_workers(4), dask.config.set({"spores.machine.entry": 1e-8}):
         loop = sd.iterate(descend, factors(x, 8), (x,))
         assert "X', a transposed copy of X" in str(loop.explain())
         assert ("with a transposed copy" in chosen(loop.explain())) == doubled

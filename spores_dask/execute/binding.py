@@ -18,7 +18,7 @@ from ..plan.machine import Machine
 from ..runtime.chunks import SPARSE_TYPES
 from ..runtime.interruption import follow_local_schedulers
 from ..runtime.task import run_task
-from .residency import Shard, resident_shards
+from .residency import Shard, resident_results, resident_shards
 
 _INLINE_CELLS = 2**17  # in all the tasks together
 ChunkValues = dict[tuple[int, ...], Any]  # an array's chunks, by index
@@ -47,7 +47,12 @@ class Binding(NamedTuple):
         shards = [self._shards(template) for template in self.templates]
         held, at_hand = self._hold(graph, shards), self._chunks_at_hand(graph)
         keys: list[Any] = []
+        residents = resident_results(graph, self.templates, self.leaves, self.addresses)
         for at, template in enumerate(self.templates):
+            if (future := residents.get(at)) is not None:
+                tasks[inner][future.key] = future
+                keys.append(future.key)
+                continue
             layer = self.results[template.result[0]] if template.result else inner
             key = (layer, *template.result[1]) if template.result else (f"spores-{template.kind}-{self.token}", at)
             arguments: list[Any] = []
@@ -69,7 +74,7 @@ class Binding(NamedTuple):
         places = {
             key: template.place
             for key, template in zip(keys, self.templates, strict=True)
-            if self.addresses and template.place
+            if self.addresses and template.place and not (residents and template.resident)
         }
         for name, layer_tasks in tasks.items():
             if layer_tasks:

@@ -35,10 +35,17 @@ def sample_of(matrix: Array, entries: int, machine: Machine) -> Sample:
     step = max(1, entries // max(_SAMPLES[0], _SAMPLES[1] * machine.threads))
     blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
     name = f"spores-sample-{uuid.uuid4().hex}"
-    tasks = {(name, n): Task((name, n), _SAMPLED, box, step, TaskRef(key)) for n, (key, box) in enumerate(blocks)}
+    shape = matrix.shape if machine.workers > 1 else ()
+    tasks = {
+        (name, n): Task((name, n), _SAMPLED, box, step, shape, TaskRef(key)) for n, (key, box) in enumerate(blocks)
+    }
     with suspended():
         found = dask.base.get_scheduler(cls=Array)(dict(matrix.dask) | tasks, list(tasks))
-    return Sample(np.sort(np.concatenate(found, axis=1), axis=1), step)
+    positions, *cells = (np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True))
+    touches = tuple(np.zeros((min(length, keeping.SAMPLED_LINES), keeping.BANDS), bool) for length in shape)
+    for table, true in zip(touches, cells, strict=True):
+        table.flat[true] = True
+    return Sample(np.sort(positions, axis=1), step, touches)
 
 
 def user_chunks(leaf: Input) -> Chunks:

@@ -23,7 +23,7 @@ from ..lift.lifting import Lifted, Lifting
 from ..lift.statistics import statistics
 from ..lower.lowering import Lowered, Once
 from ..plan.machine import Machine
-from ..plan.sharding import Sample, beside_tasks, choose_mesh, may_be_transposed, ties_of, transposed_copy
+from ..plan.sharding import Sample, beside_tasks, choose_mesh, may_be_transposed, ties_of, transposed_copy, with_reach
 from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
 from .binding import Binding, chunk_values
@@ -148,6 +148,7 @@ class Stepper:
                 leaves[slot] = _held_name(name)
                 self._makers[leaves[slot]] = partial(self._beside_tasks, source, leaf, held)
                 if name in self._samples:
+                    inputs[slot] = with_reach(held, self._samples[name], sharding, self.machine)
                     columns = self._mesh.axis((name, 1), leaf.shape[1])
                     copy = transposed_copy(leaf, self._samples[name], columns, self.machine)
                     self._makers[_transposed_name(_held_name(name))] = partial(self._transposed, name, copy)

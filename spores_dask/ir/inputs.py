@@ -25,6 +25,8 @@ class Input(NamedTuple):
     counted: bool = False  # a lazy input's entries are no guess, because its storage lists them
     has_inf: bool = False  # as far as is known; see `lift.non_finite`
     has_nan: bool = False
+    # Of a sparse matrix whose rows are dealt into so many parts, the share of the columns that one part touches.
+    reach: tuple[int, float] | None = None
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
         """A chunk's index in the user's array."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .inputs import Chunks
 
+THIN = 256  # an axis shorter than this is not worth cutting
 Edges = tuple[int, ...]
 Dimension = tuple[Hashable, int]  # a value, and the number of one of its axes among those that are longer than 1
 Tie = Iterable[tuple[Hashable, Sequence[int]]]  # values with a label for each dimension; equal labels are one axis

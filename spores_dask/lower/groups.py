@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
-from ..ir.sharding import Tie
+from ..ir.sharding import THIN, Tie
 from ..runtime.program import Labels, Stage
 from .stages import CostedStage, Pipeline
 
 LAYOUTS = ("rows", "columns", "grid")
 SPLIT_ABOVE = 150e-6  # seconds of work below which a stage does not start a group
 _REACH = 32  # of the many stages that read one input, only those this near are tried
-_THIN = 256  # an axis shorter than this is not split while there is a longer one
 
 Group = dict[int, Stage]  # by position in the pipeline, each with its split
 
@@ -74,13 +73,11 @@ class _Grouper:
 
     def _preferred_split(self, step: CostedStage) -> Labels:
         stage = step.stage
-        if stage.split and self.layout == "rows":  # the extractor has chosen
-            return stage.split
         if not (labels := self._sparse_labels(stage)):
             cuttable = (tuple(n for n in accessed if n not in stage.whole_labels) for _, accessed in accesses(stage))
             labels = max(cuttable, key=lambda candidate: _cells(stage, candidate))
             longest = max((stage.sizes[label] for label in labels), default=0)
-            labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(_THIN, longest))
+            labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(THIN, longest))
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
 
     def _sparse_labels(self, stage: Stage) -> Labels:

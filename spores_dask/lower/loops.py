@@ -81,24 +81,52 @@ def orientations(
     for slot, _ in loop.transposed:
         copy_slot = copy_slots.get(slot, input_count + len(copy_slots))
         planned, other = (copy_slot, slot) if slot in transposed else (slot, copy_slot)
-        if (both := _in_both_orientations(pipeline, planned, other, rates)) is not None:
-            pipeline, copy_slots[slot] = both, copy_slot
-            doubled.append(slot)
-            yield Oriented(pipeline, tuple(copy_slots), tuple(doubled))
+        if not (directed := _directed_by_columns(pipeline, planned)):
+            continue
+        copy_slots[slot] = copy_slot
+        doubled.append(slot)
+        if rates.machine.is_cluster and (undirected := _after_columns(pipeline, planned, directed)):
+            yield Oriented(
+                _on_copy(pipeline, planned, other, directed | undirected, rates), (*copy_slots,), (*doubled,)
+            )
+        pipeline = _on_copy(pipeline, planned, other, directed, rates)
+        yield Oriented(pipeline, tuple(copy_slots), tuple(doubled))
 
 
-def _in_both_orientations(pipeline: Pipeline, slot: int, copy_slot: int, rates: Rates) -> Pipeline | None:
-    """The pipeline that also reads an input's transpose from `copy_slot`, or None if no stage gains a direction."""
-    source = next((buffer for buffer, leaf in pipeline.leaves.items() if leaf == slot), None)
-    copy = max(pipeline.buffers) + 1
-    transposing = [_adds_into_columns(step.stage, source, pipeline) for step in pipeline.steps]
-    if source is None or not any(transposing):
+def _directed_by_columns(pipeline: Pipeline, slot: int) -> set[int]:
+    """The steps that add an input's entries into its columns, with their checks. Without the former there are none."""
+    found = {at for at, step in enumerate(pipeline.steps) if _kept_axes(step.stage, slot, pipeline) == [False, True]}
+    return found if any(pipeline.steps[at].stage.iterated for at in found) else set()
+
+
+def _after_columns(pipeline: Pipeline, slot: int, directed: set[int]) -> set[int]:
+    """The steps that add up all of an input's entries, and depend on the `directed` ones. They could run either way,
+    and along the columns may find their operands where those were made."""
+    later, found = {pipeline.steps[at].stage.target for at in directed}, set()
+    for at, (stage, _, _) in enumerate(pipeline.steps):
+        if not later.isdisjoint(op.attr for op in stage.loads):
+            later.add(stage.target)
+            if _kept_axes(stage, slot, pipeline) == [False, False]:
+                found.add(at)
+    return found
+
+
+def _kept_axes(stage: Stage, slot: int, pipeline: Pipeline) -> list[bool] | None:
+    """Whether the stage's target has the rows and the columns of an input, if it could run on a copy of that."""
+    sparse = [op for op in stage.loads[stage.method == "recompute" :] if pipeline.buffers[op.attr].sparse]
+    is_sum = stage.method == "loop" and len(stage.iterated) == 1 and not pipeline.buffers[stage.target].sparse
+    if [pipeline.leaves.get(op.attr) for op in sparse] != [slot] or not (is_sum or stage.method == "recompute"):
         return None
-    described = pipeline.buffers[source]
+    return [label in stage.labels for label in dict.fromkeys(sparse[0].labels)]
+
+
+def _on_copy(pipeline: Pipeline, slot: int, copy_slot: int, positions: set[int], rates: Rates) -> Pipeline:
+    """The pipeline in which these steps read an input's transpose, from `copy_slot`."""
+    source = next(buffer for buffer, leaf in pipeline.leaves.items() if leaf == slot)
+    copy, described = max(pipeline.buffers) + 1, pipeline.buffers[source]
     return pipeline._replace(
         steps=tuple(
-            _transposed(s, copy, rates) if is_transposed else s
-            for s, is_transposed in zip(pipeline.steps, transposing, strict=True)
+            _transposed(s, source, copy, rates) if at in positions else s for at, s in enumerate(pipeline.steps)
         ),
         buffers=pipeline.buffers | {copy: described._replace(shape=described.shape[::-1])},
         stored=pipeline.stored | {copy: pipeline.stored[source]},
@@ -106,18 +134,14 @@ def _in_both_orientations(pipeline: Pipeline, slot: int, copy_slot: int, rates: 
     )
 
 
-def _adds_into_columns(stage: Stage, source: int | None, pipeline: Pipeline) -> bool:
-    sparse = [op for op in stage.loads if pipeline.buffers[op.attr].sparse]
-    if stage.method != "loop" or len(stage.iterated) != 1 or [op.attr for op in sparse] != [source]:
-        return False
-    by_columns = [label in stage.labels for label in stage.iterated_labels] == [False, True]
-    return by_columns and not pipeline.buffers[stage.target].sparse
-
-
-def _transposed(step: CostedStage, copy: int, rates: Rates) -> CostedStage:
-    ops, at = list(step.stage.ops), step.stage.iterated[0]
-    ops[at] = ops[at]._replace(attr=copy, labels=ops[at].labels[::-1])
+def _transposed(step: CostedStage, source: int, copy: int, rates: Rates) -> CostedStage:
+    ops = (
+        op._replace(attr=copy, labels=op.labels[::-1]) if (op.kind, op.attr) == ("load", source) else op
+        for op in step.stage.ops
+    )
     stage = step.stage._replace(ops=tuple(ops))
+    if not stage.iterated:
+        return step._replace(stage=stage)
     change = _access_seconds(stage, step.entries, rates) - _access_seconds(step.stage, step.entries, rates)
     return CostedStage(stage, max(step.seconds + change, step.seconds / 10), step.entries)
 

@@ -1,4 +1,7 @@
-"""`lower`: schedules each candidate on the real partitions, and writes the best as jobs."""
+"""`lower`: schedules each candidate on the real partitions, and writes the best as jobs.
+
+Form, orientation, layout and exchange are chosen together, here alone, and by predicted seconds alone.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ from .loops import hoist, orientations
 from .precision import narrowed
 from .schedule import Schedule, schedules
 from .stages import build_pipeline
+from .tiling import Site
 
 
 class Alternative(NamedTuple):
@@ -24,6 +28,7 @@ class Alternative(NamedTuple):
     seconds: float
     memory: float
     moved: float
+    link: float
 
 
 class Once(NamedTuple):
@@ -77,27 +82,29 @@ class _Way(NamedTuple):
             name += ", on the transpose"
         if self.doubled:
             name += ", with a transposed copy"
-        return Alternative(name, schedule.seconds, schedule.memory, schedule.moved)
+        if schedule.is_routed:
+            name += ", routed"
+        return Alternative(name, schedule.seconds, schedule.memory, schedule.moved, schedule.link)
 
 
 def lower(planned: Planned) -> Lowered:
     problem, candidates, cut_short, timings = planned
-    _, inputs, outputs, machine, settings, _ = problem
+    machine, settings = problem.machine, problem.settings
 
     with timed(timings, "lowering"):
-        ways = _best_first([way for candidate in candidates for way in _ways(candidate, problem)], machine)
+        ways = [way for candidate in candidates for way in _ways(candidate, problem)]
+        ways.sort(key=lambda way: way.rank(machine))
         chosen, schedule, once, _ = ways[0]
         if once is not None:
-            inputs = once.inputs
-            once = once._replace(templates=tuple(write_jobs(once.schedule, inputs, once.outputs, settings, machine)))
-        templates = tuple(write_jobs(schedule, inputs, outputs, settings, machine))
+            once = once._replace(templates=tuple(write_jobs(once.schedule)))
+        templates = tuple(write_jobs(schedule))
     outline = (
-        [(group, tiling.edges, tiling.fan_in) for group, tiling in schedule.groups],
+        [(group, tiling.edges, tiling.fan_in, tiling.exchange) for group, tiling in schedule.groups],
         schedule.pipeline.outputs,
         schedule.pipeline.leaves,
         once and once.transposed,
     )
-    options = settings.kernels, settings.precision, machine.is_cluster
+    options = settings.kernels, settings.precision, machine.workers
     return Lowered(
         templates,
         hashlib.sha256(repr((problem[:3], options, outline)).encode()).hexdigest(),
@@ -111,32 +118,14 @@ def lower(planned: Planned) -> Lowered:
     )
 
 
-def _best_first(ways: list[_Way], machine: Machine) -> list[_Way]:
-    """The chosen way, and then the others by rank.
-
-    Each orientation of a loop's matrices offers its fastest way, and those compete on time and traffic together. One
-    that has the long state sent around may save a few rounds of tasks on a few workers, but it does not scale.
-    """
-
-    def price(way: _Way) -> tuple[float, float]:
-        """Half the time is worth eight times the traffic. The loops of tests/test_tiling.py bound that rate."""
-        excess, seconds = way.rank(machine)
-        return excess, seconds * max(1, way.schedule.moved) ** (1 / 3)
-
-    ranked, fastest = sorted(ways, key=lambda way: way.rank(machine)), dict[object, _Way]()
-    for way in ranked:
-        fastest.setdefault((way.candidate.transposed, way.doubled), way)
-    chosen = min(fastest.values(), key=price)
-    return [chosen, *(way for way in ranked if way is not chosen)]
-
-
 def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
     _, inputs, outputs, machine, settings, loop = problem
     pipeline, rates = build_pipeline(candidate.extraction), Rates(machine)
     if settings.precision == "input":
         pipeline = narrowed(pipeline, outputs)
     if loop is None:
-        for schedule in schedules(pipeline, inputs, outputs, machine, settings.layout, Mesh()):
+        held = frozenset(slot for slot, leaf in enumerate(inputs) if machine.holds_in_place(leaf))
+        for schedule in schedules(pipeline, Site(inputs, outputs, machine, settings, Mesh(), held)):
             yield _Way(candidate, schedule)
         return
     for variant, copied, doubled in orientations(pipeline, candidate.transposed, len(inputs), loop, rates):
@@ -146,8 +135,9 @@ def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
         by_slot = loop.mesh.extended(transposes(slot, copy) for copy, slot in enumerate(copied, len(inputs)))
         mesh = by_slot.renamed(variant.leaves).extended(ties_of(variant))
         once, made, body, further = hoist(variant, given, constant, mesh, machine.loop_placement)
-        first = schedules(once, given, made, machine, settings.layout, mesh)[0]
+        first = schedules(once, Site(given, made, machine, settings._replace(exchange="auto"), mesh, frozenset()))[0]
         seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies))
         before = Once(copied, (*given, *further), made, first, seconds)
-        for schedule in schedules(body, before.inputs, outputs, machine, settings.layout, mesh):
+        constant |= frozenset(range(len(given), len(before.inputs)))
+        for schedule in schedules(body, Site(before.inputs, outputs, machine, settings, mesh, constant, True)):
             yield _Way(candidate, schedule, before, doubled)

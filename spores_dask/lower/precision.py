@@ -5,6 +5,7 @@ learns whether its users need float64. From the inputs up, an operation is narro
 float64 array goes into it. A long sum has float32 terms and a float64 total.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
@@ -18,6 +19,7 @@ from .stages import CostedStage, Pipeline
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 _ROUNDED_CELLS = 2**16  # a smaller result is rounded as its chunks are made
+_TRAVELLING_CELLS = 2**12  # a smaller total travels with all its digits
 
 
 class _Source(IntEnum):
@@ -46,7 +48,15 @@ def narrowed(pipeline: Pipeline, outputs: Sequence[Output]) -> Pipeline:
         if is_short or (stage.method == "patch" and stage.ops[-1].dtype == SINGLE):
             buffers[target] = buffers[target]._replace(dtype=SINGLE)
         steps.append(step._replace(stage=stage))
-    return _with_rounded_results(pipeline._replace(steps=tuple(steps), buffers=buffers), outputs)
+    rounded = frozenset(step.stage.target for step in steps if _is_rounded_to_travel(step.stage, buffers))
+    return _with_rounded_results(pipeline._replace(steps=tuple(steps), buffers=buffers, rounded=rounded), outputs)
+
+
+def _is_rounded_to_travel(stage: Stage, buffers: Mapping[int, Buffer]) -> bool:
+    """Whether the stage makes a large float64 total that has only float32's digits."""
+    shape, dtype, sparse, reducer = buffers[stage.target]
+    is_total = (stage.ops[-1].dtype, dtype, reducer, sparse) == (SINGLE, FLOAT, "add", False)
+    return is_total and math.prod(shape) > _TRAVELLING_CELLS
 
 
 def _compares_extremes(pipeline: Pipeline) -> bool:

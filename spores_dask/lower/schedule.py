@@ -5,15 +5,14 @@ Recomputing gives each user of a very large dense value its own copy, which it c
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..ir.inputs import Input, Output
-from ..ir.sharding import Mesh, Sharding
 from ..plan.machine import Machine
-from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, split_axes, ties_of
+from ..plan.traffic import scheduling
+from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, ties_of
 from .stages import CostedStage, Pipeline
-from .tiling import Tiler, Tiling, kept_by_each
+from .tiling import Site, Tiler, Tiling, kept_by_each
 
 _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
 
@@ -28,10 +27,20 @@ class Schedule(NamedTuple):
     seconds: float
     memory: float  # of the largest task
     held: float  # bytes of the largest value that is kept between tasks, results aside
+    site: Site
 
     @property
     def moved(self) -> float:
         return sum(tiling.moved for _, tiling in self.groups)
+
+    @property
+    def link(self) -> float:
+        """The bytes over the busiest link of each exchange, in all."""
+        return sum(tiling.link for _, tiling in self.groups)
+
+    @property
+    def is_routed(self) -> bool:
+        return any(tiling.exchange.is_routed for _, tiling in self.groups)
 
     @property
     def name(self) -> str:
@@ -43,54 +52,36 @@ class Schedule(NamedTuple):
     def rank(self, machine: Machine) -> tuple[float, float]:
         """The key that orders schedules, best first: first what fits in memory, then what is fast."""
         excess = max(1, self.memory / machine.task_memory, self.held / machine.task_memory / machine.threads)
+        if self.site.settings.exchange == "routed" and machine.workers > 1 and not self.is_routed:
+            excess *= 2  # so that it comes after those that do as the user asks
         return math.ceil(math.log2(excess)), self.seconds * (1 if self.layout == "rows" else _OTHER_LAYOUT)
 
 
-def schedules(
-    pipeline: Pipeline,
-    inputs: Sequence[Input],
-    outputs: Sequence[Output],
-    machine: Machine,
-    only: str,
-    mesh: Mesh,
-) -> list[Schedule]:
-    """The ways to run the pipeline, best first. `only` is a layout, or "auto". The mesh knows its buffers."""
+def schedules(pipeline: Pipeline, site: Site) -> list[Schedule]:
+    """The ways to run the pipeline, best first."""
     layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
-    if only != "auto":
-        layouts = (only,)
-    found = [_schedule(pipeline, inputs, outputs, machine, layout, False, mesh) for layout in layouts]
+    if site.settings.exchange != "auto" and site.machine.is_cluster:
+        layouts = ("grid",) if site.settings.exchange == "grid" else layouts[:2]
+    if site.settings.layout != "auto":
+        layouts = (site.settings.layout,)
+    found = [_schedule(pipeline, site, layout, False) for layout in layouts]
     if (unshared := unshare(pipeline)) is not None:
-        mesh = mesh.extended(ties_of(unshared))
-        found += [_schedule(unshared, inputs, outputs, machine, layout, True, mesh) for layout in layouts]
-    return sorted(found, key=lambda schedule: schedule.rank(machine))
+        site = site._replace(mesh=site.mesh.extended(ties_of(unshared)))
+        found += [_schedule(unshared, site, layout, True) for layout in layouts]
+    return sorted(found, key=lambda schedule: schedule.rank(site.machine))
 
 
-def _schedule(
-    pipeline: Pipeline,
-    inputs: Sequence[Input],
-    outputs: Sequence[Output],
-    machine: Machine,
-    layout: str,
-    recomputes: bool,
-    mesh: Mesh,
-) -> Schedule:
-    groups, at_hand = [], set[int]()
-    shardings = {
-        buffer: mesh.sharding(buffer, inputs[slot].shape, inputs[slot].sparse)
-        for buffer, slot in pipeline.leaves.items()
-        if inputs[slot].placement == "tasks"
-    }
+def _schedule(pipeline: Pipeline, site: Site, layout: str, recomputes: bool) -> Schedule:
+    machine, outputs, groups = site.machine, site.outputs, []
+    locations = {buffer: site.location_of_input(buffer, slot) for buffer, slot in pipeline.leaves.items()}
     grouped, tilings = group_steps(pipeline, layout), dict[Hashable, Tiling]()
     kept_by = kept_by_each(pipeline, grouped)
     for group, buffers in zip(grouped, kept_by, strict=True):
-        tiler = Tiler(pipeline, group, buffers, inputs, outputs, machine, mesh, shardings, at_hand)
+        tiler = Tiler(pipeline, group, buffers, site, locations)
         if (likeness := tiler.likeness) not in tilings:
             tilings[likeness] = tiler.best()
         groups.append((group, tiling := tilings[likeness]))
-        at_hand = at_hand | {item.buffer for item in tiler.traffic} if tiling.tasks == 1 else set()
-        if tiling.edges == (tiler.agreed,):
-            axes = ((stage.target, split_axes(stage, stage.labels)[0]) for stage in group.values())
-            shardings |= {buffer: Sharding((axis,), tiling.edges) for buffer, axis in axes if axis is not None}
+        locations = tiler.locations_after(tiling)
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for buffers in kept_by for b in buffers - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.
@@ -98,9 +89,9 @@ def _schedule(
     shared = max(0, singles - 1 - (len(groups) - singles)) * (machine.task + machine.hop)
     chunks = sum(math.prod(map(len, output.chunks)) for output in outputs)
     seconds = sum(tiling.seconds for _, tiling in groups) - shared + sum(kept) / 4 * machine.element / machine.threads
-    seconds += machine.call + machine.hop + chunks * machine.task
+    seconds += machine.call + machine.hop + scheduling(chunks, chunks, machine)
     memory = max((tiling.memory for _, tiling in groups), default=0)
-    return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0))
+    return Schedule(pipeline, tuple(groups), layout, recomputes, seconds, memory, max(kept, default=0), site)
 
 
 _MOST_COPIES = 200

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..ir.functions import Call, identity_of
 from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
 from ..ir.zeros import absorbing_operands
@@ -13,7 +15,7 @@ from ..plan.extract.extractor import Extraction
 from ..plan.extract.options import Choice, Goal, Option, Options
 from ..plan.extract.patterns import Pattern, relabel
 from ..plan.search.values import Form
-from ..runtime.program import Buffer, Labels, Op, Stage
+from ..runtime.program import SINGLE, Buffer, Labels, Op, Stage
 from .cancellation import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
@@ -44,6 +46,7 @@ class Pipeline(NamedTuple):
     scalars: dict[int, int]
     outputs: tuple[Ref, ...]
     cancellation_checks: dict[int, CancellationCheck]  # by the buffer of a multiplied-out sum
+    rounded: frozenset[int] = frozenset()  # float64 totals of float32 terms, which travel as float32
 
     def weight(self, buffer: int) -> float:
         """How much it matters that shards follow this buffer's chunks."""
@@ -53,6 +56,13 @@ class Pipeline(NamedTuple):
         described = self.buffers[buffer]
         return self.stored[buffer] * (8 + 8 * len(described.shape) if described.sparse else 8)
 
+    def bytes_sent(self, buffer: int) -> float:
+        """The bytes that a buffer takes between workers."""
+        described = self.buffers[buffer]
+        if described.sparse:
+            return self.nbytes(buffer)
+        return self.stored[buffer] * np.dtype(SINGLE if buffer in self.rounded else described.dtype).itemsize
+
 
 def build_pipeline(extraction: Extraction) -> Pipeline:
     choice, roots, outputs, options, *_ = extraction
@@ -60,9 +70,6 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
     for goal in choice:
         if goal.storage in ("dense", "sparse", "sampled") and goal not in writer.absorbed:
             writer.store(goal)
-            if extraction.splits.get(goal) and choice[goal].method in ("loop", "blas"):
-                last = writer.steps[-1]
-                writer.steps[-1] = last._replace(stage=last.stage._replace(split=extraction.splits[goal]))
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     described = writer.buffers, writer.stored, writer.leaves, writer.scalars
     return Pipeline(tuple(writer.steps), *described, results, writer.cancellation_checks)

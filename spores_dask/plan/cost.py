@@ -7,6 +7,7 @@ from ..ir.inputs import Input
 from ..ir.loops import ITERATIONS, Loop
 from ..ir.nodes import Node, Program, UnknownOperatorError
 from .machine import Machine
+from .traffic import fetched
 
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
@@ -73,8 +74,7 @@ class Rates:
     def visit(self, entries: float, lanes: float, scattered: bool, cells: float) -> float:
         """The seconds for adding `lanes` numbers for each entry of a loop into `cells` dense cells."""
         adding = (0.7 + 2 * _LANE * lanes + 2 * _misses(lanes, cells)) if scattered else _LANE * lanes
-        # Each thread scatters into a copy of its own, and the copies are moved and added.
-        copies = self.machine.threads * (1 + self.machine.transfer(8) / self.machine.element) if scattered else 1
+        copies = self.machine.threads if scattered else 1  # each thread scatters into its own, and they are added
         return STAGE + entries * (0.3 + adding) * self.machine.entry + cells * copies * self.machine.element
 
     def emit(self, entries: float, lanes: float, sorts: bool) -> float:
@@ -94,10 +94,11 @@ class Rates:
     def transpose(self, copy: Input) -> float:
         """The seconds for making a transposed copy, on all threads. Each task deals a piece to every other."""
         machine = self.machine
-        each = 25 * machine.entry + machine.transfer(16)
-        return (
-            copy.stored * each / machine.threads + machine.call + len(copy.chunks[0]) * machine.threads * machine.task
+        pieces, workers = len(copy.chunks[0]) * machine.threads, max(1, machine.workers)
+        dealing = fetched(16 * copy.stored / workers, workers, workers, machine)._replace(
+            tasks=pieces, edges=2 * pieces
         )
+        return copy.stored * 25 * machine.entry / machine.threads + machine.call + dealing.seconds(machine)
 
     def compute(self, node: Node, entries: float, lanes: float) -> float:
         """An operator at each entry of a loop."""

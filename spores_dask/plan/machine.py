@@ -26,7 +26,8 @@ class Machine(NamedTuple):
     call: float = 0.4e-3  # to submit a graph and get its result
     task: float = 0.1e-3  # to schedule one task
     hop: float = 0.05e-3  # from the end of a task to the start of one that waits for it
-    byte: float = 0.0  # to move a byte between workers
+    edge: float = 0.0  # the share of `task` that each dependency adds
+    byte: float = 0.0  # to move a byte over one worker's link
     entry: float = 0.8e-9  # to visit a stored entry
     element: float = 0.7e-9  # one arithmetic operation on a dense element in memory
     multiply_add: float = 0.06e-9  # in BLAS
@@ -44,9 +45,9 @@ class Machine(NamedTuple):
         """The share of a value that lies on other workers than the one that reads it."""
         return 1 - 1 / self.workers if self.is_cluster else 0
 
-    def transfer(self, nbytes: float, links: int = 1) -> float:
-        """The seconds for moving bytes between workers, of which `links` receive side by side."""
-        return nbytes * self.byte / links
+    def transfer(self, nbytes: float) -> float:
+        """The seconds for moving bytes over one link."""
+        return nbytes * self.byte
 
     def holds_in_place(self, leaf: Input) -> bool:
         """Whether each task's shard of this input is kept on its worker. That may take a second copy of it."""
@@ -56,7 +57,7 @@ class Machine(NamedTuple):
         )
 
 
-_CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, byte=2e-9)
+_CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, edge=0.03, byte=2e-9)
 
 
 def current_machine(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Machine:

@@ -9,13 +9,13 @@ import numpy as np
 
 from ..ir.inputs import Input, Output, rounded
 from ..ir.nodes import Program
-from ..ir.sharding import Axis, Edges, Mesh, Sharding, Tie, alike, sizes
+from ..ir.sharding import THIN, Axis, Edges, Mesh, Sharding, Tie, alike, sizes
 from .machine import Machine
+from .traffic import DEALING_HOPS, Traffic, fetched
 
 _LINE_ENTRIES = 4  # the dense work for a row or column, in entries
 _CELL_OPERATIONS, _COPIES = 10, 3  # in an iteration, for each cell that the loop keeps
 _SNAP = 0.04  # of a task's work: a cut this near a chunk's edge moves there, which splits no chunk
-_SHORT_CELLS = 2**21  # below this, an array along the shorter axis is sent whole to all tasks
 _CHUNKS_PER_THREAD = 8  # of a transposed copy in one process, which show the planner its skew
 _WORTH_TRANSPOSING = 0.1  # of a task's overhead: a quicker pass over a matrix gains nothing from a transposed copy
 
@@ -26,6 +26,18 @@ class Sample(NamedTuple):
 
     positions: np.ndarray
     weight: float
+    # For each axis, which of some random lines along it have an entry in each of many equal bands across it.
+    touches: tuple[np.ndarray, ...] = ()
+
+    def reach(self, axis: int, edges: Edges, workers: int) -> tuple[int, float] | None:
+        """The `Input.reach` along an axis, if the other is cut at these edges, and the pieces are dealt to workers."""
+        if not self.touches:
+            return None
+        bands, parts = self.touches[axis].shape[1], min(workers, len(edges) - 1)
+        ends = [edges[-(-n * (len(edges) - 1) // parts)] / edges[-1] * bands for n in range(parts + 1)]
+        spans = ((math.floor(low), math.ceil(high)) for low, high in itertools.pairwise(ends))
+        share = max(self.touches[axis][:, low:high].any(axis=1).mean() for low, high in spans)
+        return parts, rounded([max(1, 1024 * share)])[0] / 1024
 
     def edges(self, axis: int, length: int, count: int, near: Sequence[int] = ()) -> Edges:
         """The edges of pieces with equal work."""
@@ -69,13 +81,15 @@ def choose_mesh(
     """Chooses how a loop shards the arrays that it keeps.
 
     The largest sampled matrix gives the mesh both its axes, the longer first. Without one, the largest array gives its
-    longest. In one process nothing has to move, so any sharding will do.
+    two longest, unless the second is thin. In one process nothing has to move, so any sharding will do.
     """
     if not (machine.is_cluster and kept):
         return Mesh()
     name = max(kept, key=lambda name: (name in samples, kept[name].stored))
     anchor, sample = kept[name], samples.get(name, _NO_ENTRIES)
-    longest_first = sorted(range(len(anchor.shape)), key=lambda at: -anchor.shape[at])[: 2 if sample.weight else 1]
+    longest_first = sorted(range(len(anchor.shape)), key=lambda at: -anchor.shape[at])[:2]
+    if not sample.weight and min((anchor.shape[at] for at in longest_first), default=0) < THIN:
+        del longest_first[1:]
     uncut = Mesh(tuple(Axis(frozenset([(name, at)]), (0, anchor.shape[at])) for at in longest_first)).extended(ties)
     axes: list[Axis] = []
     for at, axis in zip(longest_first, uncut.axes, strict=True):
@@ -83,8 +97,17 @@ def choose_mesh(
             along = [leaf for other, leaf in kept.items() if axis in uncut.axes_of(other, leaf.shape).values()]
             edges = _balanced_edges(anchor, at, sample, along, machine)
             is_shorter = anchor.shape[at] < max(anchor.shape)
-            axes.append(Axis(axis.dimensions, edges, _SHORT_CELLS if is_shorter else 0))
+            axes.append(Axis(axis.dimensions, edges, _least_sharded(len(edges) - 1, machine) if is_shorter else 0))
     return Mesh(tuple(axes))
+
+
+def _least_sharded(shards: int, machine: Machine) -> float:
+    """The cells from which a value that all workers read costs less in shards than on one worker, whose link would
+    carry every copy."""
+    workers = machine.workers
+    spared = fetched(8, 1, workers, machine).seconds(machine) - fetched(8, workers, workers, machine).seconds(machine)
+    dealing = Traffic(tasks=shards, edges=shards**2, rounds=DEALING_HOPS)
+    return dealing.seconds(machine) / spared if spared > 0 else math.inf
 
 
 def by_rows(matrix: Input, sample: Sample, machine: Machine) -> Sharding:
@@ -103,6 +126,8 @@ def task_count(cells: float, machine: Machine) -> int:
     """The scheduler starts tasks one by one, so the count that ends soonest grows with the root of the work."""
     work = cells * _CELL_OPERATIONS * machine.element / machine.task
     count = max(1, int(min(machine.threads, work, 2 * math.sqrt(work))))
+    if count > machine.workers > 0:
+        count -= count % machine.workers
     return count * max(1, math.ceil(8 * _COPIES * cells / count / machine.task_memory))
 
 
@@ -125,10 +150,16 @@ def beside_tasks(leaf: Input, sharding: Sharding, machine: Machine, keeps_chunks
     return leaf._replace(chunks=finer, placement=machine.loop_placement)
 
 
+def with_reach(matrix: Input, sample: Sample, sharding: Sharding, machine: Machine) -> Input:
+    """A matrix that is sharded by rows, with the share of its columns that one worker touches."""
+    return matrix._replace(reach=sample.reach(1, sharding.edges[0], machine.workers)) if sharding.split else matrix
+
+
 def transposed_copy(leaf: Input, sample: Sample, columns: Axis | None, machine: Machine) -> Input:
     """The transposed copy of a matrix whose columns run along that axis of the mesh, or along none."""
     height, width = leaf.shape[::-1]
     count = machine.threads * (1 if machine.is_cluster else _CHUNKS_PER_THREAD)
     edges = columns.edges if columns else sample.edges(1, height, count)
     entries = rounded(np.diff(sample.before(1, edges)))
-    return leaf._replace(chunks=(sizes(edges), (width,)), entries=entries, placement=machine.loop_placement)
+    chunks, reach = (sizes(edges), (width,)), sample.reach(0, edges, machine.workers)
+    return leaf._replace(chunks=chunks, entries=entries, placement=machine.loop_placement, reach=reach)

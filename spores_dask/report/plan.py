@@ -43,6 +43,7 @@ class Plan:
         expanded: Whether sums were multiplied out, which can cancel.
         tasks: The number of tasks that the plan adds.
         bytes_moved: Predicted traffic between workers.
+        link_bytes: Predicted traffic over the busiest worker's link, which is what takes the time.
         task_bytes: Predicted peak memory of one task.
         planning_seconds: The time that planning took, by phase, when this plan was first made.
     """
@@ -85,6 +86,7 @@ class Plan:
         self.expanded: bool = any(solution.expanded for solution in self._solutions)
         self.tasks: int = sum(len(solution.templates) for solution in self._solutions)
         self.bytes_moved: int = int(sum(solution.schedule.moved for solution in self._solutions))
+        self.link_bytes: int = int(sum(solution.schedule.link for solution in self._solutions))
         self.task_bytes: int = int(max((solution.schedule.memory for solution in self._solutions), default=0))
         self.planning_seconds: dict[str, float] = {}
         for solution in self._solutions:
@@ -220,11 +222,12 @@ class Plan:
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
             if solution.alternatives[0].name.startswith("for these partitions"):
-                yield "The integer program chose this form together with its shardings, for its traffic and memory."
+                yield "The integer program found this form, by its traffic and memory."
             kinds = {other.name.partition(",")[0]: other for other in solution.alternatives[::-1]}
             for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *kinds.values()])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"
-                costs += f"; {format_bytes(int(other.moved))} moved" * self._machine.is_cluster
+                if self._machine.is_cluster:
+                    costs += f"; {format_bytes(int(other.moved))} moved, {format_bytes(int(other.link))} on one link"
                 yield f"{'chosen:' if n == 0 else 'not:   '} {other.name}; {costs}"
 
 

@@ -26,6 +26,11 @@ def overlap(a: Box, b: Box) -> Box | None:
     return tuple(common)
 
 
+def with_item(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
+    """A box or a shape, changed along one axis."""
+    return (*items[:at], item, *items[at + 1 :])
+
+
 def slices(box: Box, inside: Box | None = None) -> tuple[Any, ...]:
     """The index of a box, within an array that covers `inside`. The ellipsis keeps a 0-d array an array."""
     zeros = [0] * len(box) if inside is None else [low for low, _ in inside]

@@ -87,9 +87,10 @@ def recompute(stage: Stage, store: Store, slab: Box, task: Box) -> Entries | Non
     slabs = math.prod(extents(task)) / math.prod(extents(slab))
     task_work = stage.cell_work * _share(stage, whole) * slabs  # for each cell of this slab
     count = len(listed.data)
-    is_quick = count * task_work <= _QUICK_WORK
+    is_routed = stage.routed is not None  # it sees only some terms, which can clear a cell but not compute it
+    is_quick = count * task_work <= _QUICK_WORK and not is_routed
     totals, magnitudes, is_open, seen = np.zeros(count), np.zeros(count), np.ones(count, bool), 0.0
-    if count * task_work > _LONG_WORK and not _reads_inf(stage, store, slab):
+    if count * task_work > _LONG_WORK and not is_routed and not _reads_inf(stage, store, slab):
         is_open = ~np.isnan(listed.data)  # a NaN of the data spreads in any order of the terms
     for ranges, batch_cells in _slices(stage, whole, is_quick):
         if not is_quick:
@@ -105,7 +106,16 @@ def recompute(stage: Stage, store: Store, slab: Box, task: Box) -> Entries | Non
             totals[batch] += terms.sum(axis=1)
             magnitudes[batch] += np.abs(terms).sum(axis=1)
         seen += _share(stage, ranges)
-        _spend(store, len(cells) * stage.cell_work * _share(stage, ranges), len(cells) * task_work)
+        if not is_routed:
+            _spend(store, len(cells) * stage.cell_work * _share(stage, ranges), len(cells) * task_work)
+    if is_routed:
+        if not (np.isfinite(totals) & (magnitudes >= listed.data * _PROVED_SHARE)).all():
+            raise AccuracyError(
+                "A sum was multiplied out, and lost its digits to cancellation. Computing it again as written needs "
+                "whole operands, so set spores.exchange to 'whole'.",
+                exchange="whole",
+            )
+        is_open[:] = False
     coords = listed.coords.repeat(2, axis=1)
     coords[-1, 1::2] = 1
     return Entries(coords, np.stack([totals, ~is_open], axis=1).ravel(), corner(box), box)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..exceptions import AccuracyError
+from . import routes
 from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
 from .interruption import stop_if_unwanted
 from .kernels import run_kernel
 from .overflow import History, OutOfRangeError, RangeMonitor, in_extended_precision
 from .products import rank_product
-from .program import Box, Job, Kernel, Pass, RankedProduct, stages_of
+from .program import SINGLE, Box, Job, Kernel, Pass, RankedProduct, stages_of
 from .results import allocate
 from .stages import run_stage
 from .stopwatch import timed_job, timed_steps
@@ -43,6 +44,8 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
 
 
 def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: History) -> Any:
+    if job.leg and job.passes:
+        job = routes.compacted(job, inputs[-1])
     store, monitor = Store(job.buffers, job.partial), RangeMonitor(earlier)
     for buffer, value in zip(job.scalars, scalars, strict=True):
         store.tiles[buffer].append(Tile(np.asarray(value, job.buffers[buffer].dtype), ()))
@@ -53,16 +56,21 @@ def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: H
             if isinstance(result[buffer], np.ndarray):
                 store.shared[buffer] = result[buffer]
             else:
-                store.tiles[buffer] += result[buffer]
+                store.tiles[buffer] += [_widened(tile, job.buffers[buffer].dtype) for tile in result[buffer]]
+    if job.leg and job.leg.action in ("list", "index"):
+        return routes.worked_out(job.leg, store, inputs)
     # Rewritten operations would warn about values that the expression as written never has.
     errors = np.errstate(all="ignore", over="call", under="call", call=monitor)
     with errors, single_threaded_blas() if job.single_threaded else nullcontext():
-        for work, slabs in job.passes:
-            _run_pass(work, slabs, store, monitor)
+        with routes.following(job, store, inputs[-1]) if job.leg else nullcontext():
+            for work, slabs in job.passes:
+                _run_pass(work, slabs, store, monitor)
         if job.chunk is not None:
             return write_chunk(store.region(job.chunk.buffer, job.chunk.box), job.chunk)
         combined = {buffer: [_as_tile(store.region(buffer, box), box)] for buffer, box in job.combine}
     kept: dict[int, Any] = {buffer: list(map(_detached, store.tiles[buffer])) for buffer in job.keep} | combined
+    for buffer in job.rounded:
+        kept[buffer] = list(map(_rounded, kept[buffer]))
     if monitor.underflowed or earlier.extended:
         kept[_HISTORY] = History(monitor.underflowed, earlier.extended)
     return kept
@@ -92,6 +100,20 @@ def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMo
 
 def _as_tile(region: np.ndarray | Entries, box: Box) -> Tile | Entries:
     return _detached(region) if isinstance(region, Entries) else Tile(region, box)
+
+
+def _rounded(tile: Tile) -> Tile:
+    """The tile in float32, unless that cannot hold it."""
+    with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+        return Tile(tile.values.astype(SINGLE), tile.box) if tile.values.dtype == float else tile
+    return tile
+
+
+def _widened(tile: Any, dtype: str) -> Any:
+    """A tile that may have travelled as float32, in its buffer's dtype."""
+    if isinstance(tile, Tile) and tile.values.dtype == SINGLE:
+        return Tile(tile.values.astype(dtype, copy=False), tile.box)
+    return tile
 
 
 def _detached(tile: Any) -> Any:

@@ -12,6 +12,8 @@ from ..compat.clusters import first_found
 from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
 from .program import Box
 
+SAMPLED_LINES, BANDS = 512, 1024
+
 
 class LostStateError(RuntimeError):
     pass
@@ -27,11 +29,21 @@ def fetched(keys: Sequence[Any]) -> Any:
     return found[0]
 
 
-def sampled(box: Box, step: int, chunk: Any) -> np.ndarray:
-    """The coordinates of about one entry in `step`."""
-    coords = _matrix(chunk, box).coords
+def sampled(box: Box, step: int, shape: tuple[int, ...], chunk: Any) -> list[np.ndarray]:
+    """The coordinates of about one entry in `step`. Given the matrix's shape, also the cells of `Sample.touches` along
+    each axis that the chunk makes true."""
+    coords, corner = _matrix(chunk, box).coords, np.array([[low] for low, _ in box])
     picks = np.random.default_rng(0).integers(max(1, coords.shape[1]), size=coords.shape[1] // step)
-    return coords[:, np.sort(picks)] + np.array([[low] for low, _ in box])
+    found = [coords[:, np.sort(picks)] + corner]
+    for axis, length in enumerate(shape):
+        lines = np.random.default_rng(axis).choice(length, min(length, SAMPLED_LINES), replace=False) - corner[axis]
+        inside = np.flatnonzero((lines >= 0) & (lines < box[axis][1] - box[axis][0]))
+        numbers = np.full(box[axis][1] - box[axis][0], -1, np.int16)
+        numbers[lines[inside]] = inside
+        hit = coords[:, numbers[coords[axis]] >= 0]
+        bands = (hit[1 - axis] + corner[1 - axis]) * BANDS // shape[1 - axis]
+        found.append(np.unique(numbers[hit[axis]].astype(np.int64) * BANDS + bands).astype(np.int32))
+    return found
 
 
 def dealt(boxes: Sequence[Box], edges: Sequence[int], *chunks: Any) -> list[scipy.sparse.csr_array]:

@@ -6,7 +6,7 @@ of the box that is small enough for its temporaries to stay in the cache.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Labels = tuple[int, ...]
 Range = tuple[int, int]
@@ -57,6 +57,7 @@ class Stage(NamedTuple):
     cell_work: float = 0  # of a "recompute": the operations that one cell takes
     split: Labels = ()  # the labels that the pass's box restricts
     reordered: tuple[int, ...] = ()  # the positions in `ops` of the products that the user did not write
+    routed: int | None = None  # the label that runs over a route's lines only
 
     @property
     def iterated_labels(self) -> Labels:
@@ -167,6 +168,15 @@ class Chunk(NamedTuple):
     chunk_type: str = ""  # of a sparse chunk, if it is not to be COO
 
 
+class Leg(NamedTuple):
+    """A job's part in a routed exchange; see `routes`."""
+
+    action: Literal["list", "index", "send", "work", "return", "add"]
+    axes: tuple[tuple[int, int], ...] = ()  # buffers, each with the axis along which it is routed
+    span: Range = (0, 0)  # the lines that one worker owns, or for "work" all of them
+    reader: int = 0  # the number of the route that "send" serves
+
+
 class Job(NamedTuple):
     """All that one Dask task does.
 
@@ -186,3 +196,5 @@ class Job(NamedTuple):
     single_threaded: bool = False  # must BLAS start no threads?
     extended: bool = False  # is it to run in extended precision from the start?
     allocate: tuple[tuple[int, tuple[int, ...]], ...] = ()  # buffers for other jobs to fill, with their axis order
+    leg: Leg | None = None
+    rounded: tuple[int, ...] = ()  # float64 totals of float32 terms, which it returns as float32

@@ -107,7 +107,7 @@ class Store:
         region = tile.values[slices(box, tile.box)]
         if buffer in self.shared and not assigned and (buffer, box) not in self._cleared:
             self._cleared.add((buffer, box))
-            region[...] = self._identity(buffer)
+            region[...] = self.identity(buffer)
         return region
 
     def put(self, buffer: int, box: Box, whole: Box, values: np.ndarray, finished: bool) -> None:
@@ -125,7 +125,7 @@ class Store:
         else:
             named(reducer)(total, values, out=total)
 
-    def _identity(self, buffer: int) -> float:
+    def identity(self, buffer: int) -> float:
         _, dtype, _, reducer = self.buffers[buffer]
         return 0 if isinstance(reducer, Top) else identity_of(reducer, dtype)
 
@@ -142,7 +142,7 @@ class Store:
         self._memory.clear()
 
     def _fresh(self, buffer: int, shape: Sequence[int], blank: bool, again: bool = False) -> np.ndarray:
-        identity, dtype = None if blank else self._identity(buffer), self.buffers[buffer].dtype
+        identity, dtype = None if blank else self.identity(buffer), self.buffers[buffer].dtype
         make = np.zeros if identity == 0 else np.empty
         values = self.memory(buffer, shape, dtype, make) if again else _aligned(make, shape, dtype)
         if identity:

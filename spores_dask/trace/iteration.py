@@ -18,6 +18,7 @@ from ..compat.clusters import allowing_arrays
 from ..compat.dask_internals import check_back_end, declaration, meta_of
 from ..compat.dask_internals import snapshot as copy_of
 from ..config import require_optimizer, settings
+from ..exceptions import AccuracyError
 from ..execute.constants import Traced, varying, with_constants_computed
 from ..execute.snapshots import snapshot
 from ..execute.stepping import Stepper
@@ -274,6 +275,19 @@ class States(Generator[State, None, None]):
         self._stepper = Stepper(self._traced, self._start, self._machine(), self._stepper.settings)
 
     def _advanced(self) -> State:
+        """The next state. A routed sum that has to be computed again as written takes a plan with whole operands."""
+        try:
+            return self._stepped()
+        except AccuracyError as error:
+            if (
+                remedied := self._stepper.settings._replace(**error.remedy)
+            ).exchange == self._stepper.settings.exchange:
+                raise
+        self._stepper.release()
+        self._stepper, self._addresses = Stepper(self._traced, self._start, self._stepper.machine, remedied), None
+        return self._stepped()
+
+    def _stepped(self) -> State:
         addresses = worker_addresses(self._client)
         if addresses != self._addresses:
             self._settle(addresses)

@@ -1,8 +1,7 @@
 """From a value graph to the cheapest choice of options, and from that choice back to a program."""
 
 import math
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.inputs import Output
@@ -22,7 +21,6 @@ class Extraction(NamedTuple):
     options: Options
     table: dict[Goal, list[Option]]
     sparse: list[bool]  # is each output zero outside a pattern?
-    splits: Mapping[Goal, tuple[int, ...]] = MappingProxyType({})  # the labels along which a goal's work is to be cut
 
     @property
     def price(self) -> float:

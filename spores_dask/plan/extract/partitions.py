@@ -3,7 +3,8 @@
 Each stored goal becomes several: in pieces along one of its axes, whole on one worker, or whole on all of them. An
 option becomes one for each label along which its work can be split, and a *move* turns one sharding into another.
 Prices are then seconds of the whole cluster, with traffic and skew, and what exceeds a task's memory has no option at
-all. The integer program is the same.
+all. The integer program is the same. Only the forms of its answer are kept: they become one more candidate, which is
+placed and priced like every other, by `lower.schedule`.
 """
 
 import math
@@ -15,6 +16,7 @@ from ...ir.nodes import Ref
 from ...ir.sharding import REPLICATED, WHOLE, Sharding
 from ...runtime.program import Labels
 from ..search.budget import Budget
+from ..traffic import fetched, summed
 from . import ilp
 from .extractor import Extraction
 from .greedy import greedy, improve, in_order, price
@@ -47,7 +49,7 @@ class _Placed:
     def __init__(self, options: Options, plain: OptionTable, roots: Sequence[Goal]) -> None:
         self.options, self.machine, self.plain, self.roots = options, options.rates.machine, plain, list(roots)
         self.table: dict[Goal, list[Option]] = {}
-        self.origin: dict[tuple[Goal, Option], tuple[Option, Labels]] = {}  # the plain option, and its split
+        self.origin: dict[tuple[Goal, Option], Option] = {}  # the plain option
         self.adding: dict[tuple[Goal, Option], float] = {}  # seconds that partial results travel
         pending = list(roots)
         while pending:
@@ -61,19 +63,18 @@ class _Placed:
 
     def unplaced(self, choice: Choice, like: Extraction) -> Extraction | None:
         """A value that is made in two shardings is made in the first, and moved."""
-        plain, splits = dict[Goal, Option](), dict[Goal, Labels]()
+        plain = dict[Goal, Option]()
         for goal, option in choice.items():
-            if option.method != "move" and (anywhere := goal._replace(sharding=None)) not in plain:
-                plain[anywhere], splits[anywhere] = self.origin[goal, option]
-        if (ordered := in_order(plain, like.roots)) is None:
-            return None
-        return like._replace(choice=ordered, splits=splits)
+            if option.method != "move":
+                plain.setdefault(goal._replace(sharding=None), self.origin[goal, option])
+        ordered = in_order(plain, like.roots)
+        return None if ordered is None else like._replace(choice=ordered)
 
     def _options(self, goal: Goal) -> Iterator[Option]:
         plain = goal._replace(sharding=None)
         if goal.storage in ("inline", "loop", "sampled"):
             for option in self.plain.get(plain, ()):
-                yield self._noted(goal, option, (), self._in_pass(goal, option), self._shared(option, goal.pattern))
+                yield self._noted(goal, option, self._in_pass(goal, option), self._shared(option, goal.pattern))
             return
         if goal.sharding is None:
             yield from (Option("move", (goal._replace(sharding=sharding),)) for sharding in self._shardings(goal.value))
@@ -91,36 +92,26 @@ class _Placed:
         rank, node = len(self.options.shape(goal.value)), option.form.node if option.form else None
         if option.method == "source":
             if node is None or node.op != "leaf" or sharding == self._sharding_of_input(node.attr):
-                yield self._noted(goal, option, (), (), option.seconds)
+                yield self._noted(goal, option, (), option.seconds)
         elif node is None and option.method != "visit":  # a check or a term, which is sharded as its value is
             needs = [need._replace(sharding=sharding) if need.value == goal.value else need for need in option.needs]
-            yield self._noted(goal, option, sharding.split, needs, option.seconds / self._threads(sharding.split))
+            yield self._noted(goal, option, needs, option.seconds / self._threads(sharding.split))
         elif option.method == "visit":
             row, *columns = labels_of(option.pattern)
             if sharding == (Sharding((row,)) if row < rank else WHOLE):
-                seconds = self._shared(option, option.pattern)  # which has the adding up of scattered copies
-                yield self._noted(goal, option, (row,), option.needs, seconds, 0, any(n < rank for n in columns))
+                adding = self._adding(goal) if any(n < rank for n in columns) and row >= rank else 0
+                yield self._noted(goal, option, option.needs, self._shared(option, option.pattern), adding)
         elif node is not None and not sharding.is_replicated:
             long = [(label,) for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
             for split in [sharding.split] if sharding.split else [(), *long]:
                 needs = [_read(need, ref, split) for need, ref in zip(option.needs, node.operands, strict=False)]
-                adding = self._move(goal, WHOLE, REPLICATED) if split in long else 0
+                adding = self._adding(goal) if split in long else 0
                 seconds = option.seconds / self._threads(split)
-                yield self._noted(goal, option, split, (*needs, *option.needs[len(needs) :]), seconds, adding)
+                yield self._noted(goal, option, (*needs, *option.needs[len(needs) :]), seconds, adding)
 
-    def _noted(
-        self,
-        goal: Goal,
-        option: Option,
-        split: Labels,
-        needs: Sequence[Goal],
-        seconds: float,
-        adding: float = 0,
-        scatters: bool = False,
-    ) -> Option:
+    def _noted(self, goal: Goal, option: Option, needs: Sequence[Goal], seconds: float, adding: float = 0) -> Option:
         placed = option._replace(needs=tuple(needs), seconds=seconds + adding)
-        self.origin[goal, placed] = option, split
-        self.adding[goal, placed] = self.machine.transfer(self._nbytes(goal)) if scatters else adding
+        self.origin[goal, placed], self.adding[goal, placed] = option, adding
         return placed
 
     def _in_pass(self, goal: Goal, option: Option) -> list[Goal]:
@@ -160,10 +151,13 @@ class _Placed:
         return 8 * math.prod(shape)
 
     def _move(self, goal: Goal, source: Sharding, target: Sharding) -> float:
-        """The seconds of a move. Workers send and receive side by side, unless one of them has the whole."""
         machine = self.machine
-        links = machine.workers if source.split and target.split else 1
-        return machine.transfer(self._nbytes(goal) * machine.remote_share, links) + machine.hop * bool(source.split)
+        holders, readers = machine.workers if source.split else 1, 1 if target == WHOLE else machine.workers
+        traffic = fetched(self._nbytes(goal) / (readers if target.split else 1), holders, readers, machine)
+        return traffic._replace(rounds=1 if source.split else 0).seconds(machine)
+
+    def _adding(self, goal: Goal) -> float:
+        return summed(self._nbytes(goal), self.machine).seconds(self.machine)
 
 
 def _read(need: Goal, ref: Ref, split: Labels) -> Goal:
