@@ -13,7 +13,7 @@ from ...ir.zeros import SPARSE_BELOW, densities
 from . import egraph
 from .budget import Budget
 from .encoding import Encoding
-from .regions import Regions, cut, squared_products
+from .regions import Regions, cut, squared_products, squared_small_products
 from .rules.equalities import declarations
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
@@ -64,7 +64,8 @@ class Search:
         known = len(self.graph.nodes)
         program, values = self._prepare(self.program, self._values)
         large = program.large(self.inputs)
-        regions = cut(program, large, squared_products(program, large, densities(program, self.inputs)))
+        squares = squared_products(program, large, densities(program, self.inputs))
+        regions = cut(program, large, squares | squared_small_products(program, large))
         roots = [
             root for root in regions.roots if root in large or len(list(regions.interior(program.nodes, root))) > 1
         ]

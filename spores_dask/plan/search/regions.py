@@ -71,6 +71,26 @@ def squared_products(program: Program, large: set[int], density: Sequence[float]
     return found
 
 
+def squared_small_products(program: Program, large: set[int]) -> set[int]:
+    """The small products with one matrix that are multiplied with each other, as `X @ w` is in `(X @ w) ** 2`. Many of
+    those could share `X.T @ X`, and would cancel as the large ones do. They get no check, so they are kept whole."""
+    nodes, found = program.nodes, set[int]()
+    held: dict[int, set[tuple[int, int]]] = {}  # the products that a value is made of cell by cell, with their matrices
+    for at in program.needed:
+        node, below = nodes[at], [ref.node for ref in nodes[at].operands]
+        if not node.is_algebraic or not node.shape:
+            held[at] = set()
+        elif node.op == "sum":
+            factors = nodes[below[0]].operands if nodes[below[0]].op == "mul" and at not in large else ()
+            held[at] = {(at, ref.node) for ref in factors if len(ref.labels) > 1}
+        else:
+            held[at] = set().union(*(held[operand] for operand in below))
+        if node.op == "mul":
+            left, right = ({matrix for _, matrix in held[operand]} for operand in below)
+            found.update(product for product, matrix in held[at] if matrix in left and matrix in right)
+    return found
+
+
 def roots_of(program: Program, atoms: set[int]) -> Regions:
     nodes = program.nodes
     needed = program.needed
