@@ -68,7 +68,7 @@ class Spark:
 
 
 class ForPartitions:
-    """The time of the plan that is chosen without the integer program, over that of the plan chosen with it."""
+    """The time of the plan whose form is chosen as for one machine, over that of the one chosen with its shardings."""
 
     params, param_names, unit = (list(FOR_PARTITIONS),), ("expression",), "times"
 
@@ -81,14 +81,14 @@ class ForPartitions:
             )
             array = eval(FOR_PARTITIONS[name], {"da": da, **dict(zip("XUVB", settled(X, *factors), strict=True))})
 
-            def run(extraction: str) -> Any:
-                with dask.config.set({"spores.extraction": extraction}):
+            def run(for_partitions: bool) -> Any:
+                with dask.config.set({} if for_partitions else {"spores.ilp-time-limit": 0}):
                     return to_numpy(sd.compute(array)[0])
 
-            if relative_error(run("ilp"), run("greedy")) > 1e-9:
+            if relative_error(run(True), run(False)) > 1e-9:
                 raise AssertionError(f"the two plans for {name} differ")
-            seconds = timed_in_turns({"ilp": lambda: run("ilp"), "greedy": lambda: run("greedy")}, 7)
-            return seconds["greedy"] / seconds["ilp"]
+            seconds = timed_in_turns({"with": lambda: run(True), "without": lambda: run(False)}, 7)
+            return seconds["without"] / seconds["with"]
 
 
 if __name__ == "__main__":

@@ -123,8 +123,10 @@ def test_the_form_is_chosen_with_its_cuts(client):
     u, v, b = random.random((m, 64)), random.random((n, 8)), random.random((8, 64))
     X, U, V, B = dask.persist(*(sd.asarray(array, (50_000, -1)) for array in (x, u, v, b)))
     loss = ((X != 0) * (U @ (V @ B).T - X) ** 2).sum()
-    with dask.config.set({"spores.extraction": "greedy"}):
+    with dask.config.set({"spores.ilp-time-limit": 0}):
         without = sd.explain(loss)
+    with dask.config.set({"spores.extraction": "greedy"}):
+        assert "chosen: for these partitions" in str(sd.explain(loss))
     plan = sd.explain(loss)
     assert "chosen: for these partitions" in str(plan) and plan.bytes_moved < without.bytes_moved
     assert (n, 64) in [tuple(sorted(stage.shape))[::-1] for stage in without.stages]

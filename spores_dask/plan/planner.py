@@ -117,14 +117,22 @@ def _search(problem: Problem, timings: dict[str, float]) -> Planned:
         with timed(timings, "saturation"):
             may_win = best.price > settings.expand_gain * floor
             explored = settings.expand and may_win and search.expand(chosen_program(best), budgets["expand"])
-        if explored and (found := cheapest(best.price)) and found.price * settings.expand_gain < best.price:
-            best = widest = candidates["expanded"] = found
+        expanded = cheapest(best.price) if explored else None
+        if expanded and expanded.price * settings.expand_gain < best.price:
+            best = widest = candidates["expanded"] = expanded
         seconds = min(settings.ilp_time_limit, _ILP_RUNS * best.price, settings.time_budget)
-        if settings.extraction == "ilp" and seconds > _ILP_LEAST and not is_near_floor(best):
+        if seconds > _ILP_LEAST and not is_near_floor(best):
+            ilp_seconds = seconds if settings.extraction == "ilp" else 0
             with timed(timings, "ilp"):
-                best = candidates[list(candidates)[-1]] = best.solved(seconds)
+                if found := widest.solved(ilp_seconds, best.price):
+                    best = candidates["by the integer program"] = found
+                has_room = best.price > settings.expand_gain * floor
+                if expanded and expanded is not widest and has_room:
+                    found = expanded.solved(ilp_seconds, best.price / settings.expand_gain)
+                    if found:
+                        best = widest = candidates["expanded by the integer program"] = found
                 if machine.workers > 1 and settings.cost == "partitions":
-                    found = for_partitions(best, widest, Budget(seconds), seconds)
+                    found = for_partitions(best, widest, Budget(seconds), ilp_seconds)
                     candidates |= {"for these partitions": found} if found else {}
     cut_short = any(budget.ran_out for budget in budgets.values())
     offered = [Candidate(name, extraction) for name, extraction in candidates.items()]

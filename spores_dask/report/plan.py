@@ -222,7 +222,7 @@ class Plan:
     def _choices(self) -> Iterator[str]:
         for solution in self._solutions:
             if solution.alternatives[0].name.startswith("for these partitions"):
-                yield "The integer program found this form, by its traffic and memory."
+                yield "This form was chosen for its traffic and memory."
             kinds = {other.name.partition(",")[0]: other for other in solution.alternatives[::-1]}
             for n, other in enumerate(dict.fromkeys([*solution.alternatives[:_SHOWN_ALTERNATIVES], *kinds.values()])):
                 costs = f"{format_time(other.seconds)}; {format_bytes(int(other.memory))}"

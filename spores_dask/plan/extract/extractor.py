@@ -26,10 +26,11 @@ class Extraction(NamedTuple):
     def price(self) -> float:
         return price(self.choice)
 
-    def solved(self, seconds: float) -> "Extraction":
-        """The extraction with its own choice, or a cheaper one that the integer program finds with these seconds of
-        work."""
-        return self._replace(choice=ilp.solve(self.table, self.roots, self.choice, seconds))
+    def solved(self, seconds: float, bound: float) -> "Extraction | None":
+        """The extraction with a choice that the integer program finds with these seconds of work, if that is clearly
+        cheaper than its own and than the bound."""
+        choice = ilp.solve(self.table, self.roots, self.choice, seconds, bound)
+        return None if choice is self.choice else self._replace(choice=choice)
 
 
 def extract(

@@ -1,0 +1,92 @@
+"""Programs from several fields, for which one part of the search matters. Each is written as its field would write it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+import spores_dask as sd
+
+
+class Case(NamedTuple):
+    text: str  # a list of arrays
+    # The shape of each operand, in which n and m are long. A float is the entries in a row, and makes it sparse.
+    # `B*12` is a list of twelve.
+    shapes: dict[str, tuple]
+
+
+def operands(case, n):
+    """The same data for NumPy and SciPy, and as Dask arrays."""
+    rng, data, arrays = np.random.default_rng(0), {}, {}
+
+    def draw(shape):
+        sizes = tuple({"n": n, "m": n // 2}.get(size, size) for size in shape if not isinstance(size, float))
+        if isinstance(shape[-1], float):
+            return scipy.sparse.random_array(sizes, density=shape[-1] / sizes[1], rng=rng, format="csr")
+        return rng.random(sizes)
+
+    def as_dask(value):
+        return sd.asarray(value, (max(n // 4, 500), *value.shape[1:])).persist()
+
+    for key, shape in case.shapes.items():
+        name, _, count = key.partition("*")
+        data[name] = [draw(shape) for _ in range(int(count))] if count else draw(shape)
+        arrays[name] = list(map(as_dask, data[name])) if count else as_dask(data[name])
+    return data, arrays
+
+
+def as_written(case, values):
+    return eval(case.text, {"np": np, **values})
+
+
+# A value pays only if several of its users take it together.
+FOR_THE_INTEGER_PROGRAM = {
+    "regression: 12 normal equations": Case("[D.T @ (D @ b) for b in B]", {"D": ("n", 100), "B*12": (100, 20)}),
+    "text: 40 sparse Gram products": Case("[N.T @ (N @ b) for b in B]", {"N": ("n", 300, 6.0), "B*40": (300, 20)}),
+    "graph networks: 16 heads": Case(
+        "[np.maximum(A @ (V @ w), 0).sum(axis=0) for w in W]", {"A": ("m", "m", 30.0), "V": ("m", 64), "W*16": (64, 16)}
+    ),
+    "mechanics: 12 reduced loads": Case(
+        "[P.T @ (K @ (P @ q)) for q in Q]", {"K": ("n", "n", 9.0), "P": ("n", 40), "Q*12": (40, 10)}
+    ),
+    "finance: 20 portfolios' exposures": Case(
+        "[F.T @ (p[:, None] * (R @ w)) for w in W]", {"F": ("n", 30), "p": ("n",), "R": ("n", 80), "W*20": (80, 5)}
+    ),
+    "imaging: 24 blurred, sampled frames": Case(
+        "[S @ (H @ (E @ c)) for c in C]",
+        {"S": (400, "n", 2000.0), "H": ("n", "n", 9.0), "E": ("n", 32), "C*24": (32, 4)},
+    ),
+    "recommenders: 16 user segments": Case(
+        "[np.maximum(X @ (V @ t), 0).mean(axis=0) for t in T]", {"X": ("n", "m", 20.0), "V": ("m", 32), "T*16": (32, 8)}
+    ),
+}
+
+# The best form is no sum of products, so no seed has it.
+FOR_SATURATION = {
+    "graph networks: a convolution": Case(
+        "[((A + np.diag(w)) / np.sqrt(np.outer(A.sum(1) + w, A.sum(1) + w))) @ F @ S]",
+        {"A": ("m", "m", 10.0), "w": ("m",), "F": ("m", 8), "S": (8, 8)},
+    ),
+    "signals: a polynomial filter": Case(
+        "[A @ (F @ W[0]) + A @ (A @ (F @ W[1])) + A @ (A @ (A @ (F @ W[2])))]",
+        {"A": ("m", "m", 30.0), "F": ("m", 16), "W*3": (16, 16)},
+    ),
+    "language models: three adapters": Case(
+        "[X @ W + X @ A[0] @ B[0] + X @ A[1] @ B[1] + X @ A[2] @ B[2]]",
+        {"X": ("m", 128), "W": (128, 128), "A*3": (128, 32), "B*3": (32, 128)},
+    ),
+    "mechanics: a damped step": Case(
+        "[f - K @ u - 0.02 * (K @ v) - 0.001 * (K @ a)]",
+        {"K": ("n", "n", 27.0), "f": ("n", 8), "u": ("n", 8), "v": ("n", 8), "a": ("n", 8)},
+    ),
+    "text: a sum of four classifiers": Case(
+        "[X @ W[0] + X @ W[1] + X @ W[2] + X @ W[3]]", {"X": ("n", 5000, 40.0), "W*4": (5000, 20)}
+    ),
+    "regression: a gradient of three losses": Case(
+        "[D.T @ R[0] + D.T @ (w[:, None] * R[1]) - D.T @ R[2]]", {"D": ("n", 200), "w": ("n",), "R*3": ("n", 10)}
+    ),
+    "finance: a factor model's risk": Case(
+        "[(B @ S @ B.T + B @ T @ B.T + np.diag(d)) @ W]",
+        {"B": ("n", 60), "S": (60, 60), "T": (60, 60), "d": ("n",), "W": ("n", 20)},
+    ),
+}
