@@ -2,15 +2,19 @@
 
 A write prepares its result in a hidden *draft* folder beside the target, and holds a lock in there. The system frees
 the lock when a process dies, which tells an abandoned draft from one that is being written.
+
+At a URL the draft is a hidden file that is moved into place. There are no locks, so a killed write leaves it behind.
 """
 
 import glob
 import os
+import posixpath
 import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,10 +22,37 @@ from typing import Any, BinaryIO
 import locket
 
 _DRAFT = re.compile(r"\.spores-[0-9a-f]{32}\.part")
+StorageOptions = dict[str, Any] | None  # for fsspec
 
 
-def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
+def locate(path: str | os.PathLike[str], storage_options: StorageOptions = None) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it. For a local path or `file://`, None and the path."""
+    if "://" not in (name := os.fsdecode(path)):
+        if storage_options:
+            raise ValueError(f"storage_options are for a URL, and {name} is a local path")
+        return None, name
+    import fsspec
+
+    fs, inner = fsspec.url_to_fs(name, **storage_options or {})
+    fs.invalidate_cache()
+    return None if "file" in _protocols(fs) else fs, inner
+
+
+def _protocols(fs: Any) -> Sequence[str]:
+    return [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+
+
+def check_writable(path: str | os.PathLike[str], overwrite: bool, storage_options: StorageOptions = None) -> None:
     """Raises now what writing would raise later."""
+    fs, inner = locate(path, storage_options)
+    if fs is not None:
+        if "http" in _protocols(fs):
+            raise PermissionError(f"{path} cannot be written: a web address can only be read")
+        if fs.isdir(inner):
+            raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+        _check_free(path, fs.exists(inner), overwrite)
+        return
+    path = inner
     target = Path(os.path.realpath(path))
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
@@ -32,9 +63,13 @@ def check_writable(path: str | os.PathLike[str], overwrite: bool) -> None:
         raise PermissionError(f"{path} cannot be written: its folder is read-only")
 
 
-def _check_place(path: str | os.PathLike[str], target: Path, taken: bool, overwrite: bool) -> None:
+def _check_free(path: str | os.PathLike[str], taken: bool, overwrite: bool) -> None:
     if taken and not overwrite:
         raise FileExistsError(f"{path} exists already. Choose another name, or ask to overwrite it.")
+
+
+def _check_place(path: str | os.PathLike[str], target: Path, taken: bool, overwrite: bool) -> None:
+    _check_free(path, taken, overwrite)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {Path(path).parent}")
 
@@ -42,16 +77,25 @@ def _check_place(path: str | os.PathLike[str], target: Path, taken: bool, overwr
 def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str | None], overwrite: bool) -> None:
     """Raises if a command may not write its outputs. Even when asked to overwrite, a command keeps what it reads, and
     what it has just written."""
+    inputs = [path and _spelled_plainly(path) for path in inputs]
     taken = {os.path.realpath(path): "is read by this command" for path in inputs if path}
-    for path in filter(None, outputs):
+    for path in map(_spelled_plainly, filter(None, outputs)):
         if cause := taken.get(os.path.realpath(path)) or _among_parts(path, inputs):
             raise ValueError(f"{path} {cause}. Choose another name.")
         check_writable(path, overwrite)
         taken[os.path.realpath(path)] = "is named for two outputs"
 
 
+def _spelled_plainly(path: str) -> str:
+    return locate(path)[1] if str(path).startswith(("file://", "local://")) else path
+
+
 def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
     """Why the path may not be written, if it is a file in a folder, or a match of a glob, that is read."""
+    fs, inner = locate(path)
+    if fs is not None:
+        inside = (path.startswith(f"{given.rstrip('/')}/") or fnmatch(path, given) for given in filter(None, inputs))
+        return "is read by this command" if any(inside) and fs.exists(inner) else None
     if not os.path.exists(path):
         return None
     roots = [root for given in filter(None, inputs) for root in (given, *glob.glob(given, recursive=True))]
@@ -60,10 +104,21 @@ def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str], overwrite: bool, private: bool = False) -> Iterator[BinaryIO]:
+def write_atomically(
+    path: str | os.PathLike[str], overwrite: bool, private: bool = False, storage_options: StorageOptions = None
+) -> Iterator[BinaryIO]:
     """Yields a new file. One that it replaces keeps its permissions and the links to it, unless the new one is
     `private`: only its owner can read that, and it is never written through a link."""
-    check_writable(path, overwrite)
+    fs, inner = locate(path, storage_options)
+    if fs is not None and private:
+        raise PermissionError(f"{path} cannot be kept from other users at a URL. Choose a local path.")
+    check_writable(path, overwrite, storage_options)
+    if fs is not None:
+        with _draft_beside(fs, inner) as file:
+            yield file
+            check_writable(path, overwrite, storage_options)
+        return
+    path = inner
     target = Path(os.path.abspath(path) if private else os.path.realpath(path))
     _clear_abandoned(target.parent)
     with _draft_in(target.parent) as draft:
@@ -77,6 +132,20 @@ def write_atomically(path: str | os.PathLike[str], overwrite: bool, private: boo
             os.fsync(file.fileno())
         check_writable(path, overwrite)
         (draft / "new").replace(target)
+
+
+@contextmanager
+def _draft_beside(fs: Any, target: str) -> Iterator[BinaryIO]:
+    """A new file on an fsspec file system, which takes the target's place unless the block raises."""
+    draft = posixpath.join(posixpath.dirname(target), f".spores-{uuid.uuid4().hex}.part")
+    try:
+        with fs.open(draft, "wb") as file:
+            yield file
+        fs.mv(draft, target)
+    except BaseException:
+        with suppress(Exception):  # the first error says more
+            fs.rm_file(draft)
+        raise
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def test_fits_share_a_folder(tmp_path):
         assert checkpoint.read([(2,)]) is None
         checkpoint.write(Saved(n, [np.zeros(2)], [], {}))
     assert [checkpoint.read([(2,)]).iteration for checkpoint in checkpoints()] == [0, 1, 2, 3]
-    as_version_1(checkpoints()[1].path)
+    as_version_1(Path(checkpoints()[1].path))
     checkpoints()[0].remove()
     assert checkpoints()[0].read([(2,)]) is None
     with pytest.warns(UserWarning, match="version 1"):

@@ -64,12 +64,14 @@ class Model(BaseEstimator):
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
     _runner = staticmethod(runner_for)  # what runs the steps; the benchmarks' third answer has NumPy run them
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes the fitted model to a file that `spores_dask.models.load` reads."""
+    def save(
+        self, path: str | os.PathLike[str], overwrite: bool = False, *, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        """Writes the fitted model to a path or an fsspec URL, which `spores_dask.models.load` reads."""
         if not type(self).__module__.startswith(f"{__package__}."):
             raise TypeError(f"Only the models of spores_dask.models can be saved, not {type(self).__name__}")
         self._check_fitted()
-        storage.write(path, type(self).__name__, self._saved_parameters(), self._stored(), overwrite)
+        storage.write(path, type(self).__name__, self._saved_parameters(), self._stored(), overwrite, storage_options)
 
     def set_source(self, row_ids: Any = None, col_ids: Any = None, **facts: Any) -> Self:
         """Records what the training data called the rows and columns, for `spores-dask predict`. `save` keeps it.

@@ -8,13 +8,12 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..io.archives import read_archive, write_archive
-from ..solvers.internals import write_atomically
+from ..io.archives import open_locally, read_archive, write_archive
+from ..solvers.internals import StorageOptions, write_atomically
 from ..solvers.kept import MAPPED_BYTES, Kept
 
 
@@ -35,7 +34,12 @@ _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zip
 
 
 def write(
-    path: str | os.PathLike[str], name: str, parameters: dict[str, Any], fitted: dict[str, Any], overwrite: bool
+    path: str | os.PathLike[str],
+    name: str,
+    parameters: dict[str, Any],
+    fitted: dict[str, Any],
+    overwrite: bool,
+    storage_options: StorageOptions = None,
 ) -> None:
     # A generator's state cannot be kept, and a fitted model does not need it.
     parameters = {k: None if isinstance(v, np.random.RandomState) else v for k, v in parameters.items()}
@@ -44,13 +48,17 @@ def write(
     # NumPy would pickle text of variable width.
     if texts := {key: arrays.pop(key).tolist() for key in list(arrays) if arrays[key].dtype.kind == "T"}:
         header["texts"] = texts
-    with write_atomically(path, overwrite) as file:
+    with write_atomically(path, overwrite, storage_options=storage_options) as file:
         write_archive(file, {"header": json.dumps(header, default=lambda array: array.tolist()), **arrays})
 
 
-def read(path: str | os.PathLike[str], restore: Callable[[str, dict[str, Any], dict[str, np.ndarray]], T]) -> T:
+def read(
+    path: str | os.PathLike[str],
+    restore: Callable[[str, dict[str, Any], dict[str, np.ndarray]], T],
+    storage_options: StorageOptions = None,
+) -> T:
     """What `restore` makes of the model's name, parameters and arrays. If it fails, the file counts as damaged."""
-    with Path(path).open("rb") as file:
+    with open_locally(path, storage_options) as file:
         try:
             stored = read_archive(file, MAPPED_BYTES)
             header = json.loads(str(stored["header"]))

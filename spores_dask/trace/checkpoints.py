@@ -2,27 +2,29 @@
 
 import json
 import os
+import re
 import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.array as da
+import fsspec
 import numpy as np
 import sparse
 from dask.array.core import Array, normalize_chunks, slices_from_chunks
 from dask.base import tokenize
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task
+from fsspec.spec import AbstractBufferedFile
 
 from ..api.compute import compute, optimize
-from ..atomic import check_writable, write_atomically
+from ..atomic import check_writable, locate, write_atomically
 from ..cluster.placement import kept, of_layer
 from ..compat.dask_internals import meta_of
-from ..io.archives import PIECE_BYTES, read_archive, write_archive
+from ..io.archives import PIECE_BYTES, open_locally, read_archive, read_member, write_archive
 from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_coo
 from ..runtime.task import Portable
@@ -33,6 +35,7 @@ from .steps import sized
 
 FORMAT, VERSION = "spores-dask checkpoint", 2
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFile)
+_BLOCK_BYTES = 2**16  # that are read ahead at a URL
 _PLAIN = (str, bool, int, float, np.number, np.bool_, type(None))
 _SAME = 1e-6, 1e-10  # of an array's own magnitude, and of the largest's: another cluster rounds differently
 
@@ -70,7 +73,7 @@ def _as_json(value: Any) -> Any:
 
 
 class Checkpoint:
-    """The file of one loop in its folder. Another loop's file is refused, and is never replaced.
+    """The file of one loop in its folder, which may be a URL. Another loop's file is refused, and is never replaced.
 
     Attributes:
         settings: The loop's numbers and words, as text.
@@ -83,8 +86,17 @@ class Checkpoint:
         self.contents: dict[str, str] = {}
         self.step: str | None = None
         self._id: str | None = None  # of the file that this loop last wrote or read
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.path = Path(folder, "checkpoint.npz").absolute()
+        fs, inner = locate(folder)
+        self._folder = os.path.abspath(inner) if fs is None else os.fsdecode(folder)
+        self.path = self._path_of("checkpoint.npz")
+        if fs is None:
+            os.makedirs(inner, exist_ok=True)
+        else:
+            check_writable(self.path, overwrite=True)
+            fs.makedirs(inner, exist_ok=True)
+
+    def _path_of(self, name: str) -> str:
+        return f"{self._folder.removesuffix('/')}/{name}"
 
     def write(self, saved: Saved) -> None:
         arrays, shapes = dict[str, Any](), []
@@ -107,9 +119,9 @@ class Checkpoint:
     def read(self, shapes: Sequence[tuple[int, ...]]) -> Saved | None:
         """The saved state, if there is one. Large arrays are read by the workers, if they can."""
         check_writable(self.path, overwrite=True)
-        if not self.path.exists():
+        if not _exists(self.path):
             return None
-        with _reading(self.path), self.path.open("rb") as file:
+        with open_locally(self.path) as file, _reading(self.path):
             arrays = read_archive(file, PIECE_BYTES)
         header = _checked_header(self.path, arrays)
         with _reading(self.path):
@@ -151,7 +163,9 @@ class Checkpoint:
         return ValueError(f"{self.path} belongs to another loop: {cause}. Delete it, or choose another folder.")
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+        fs, inner = _located(self.path)
+        with suppress(FileNotFoundError):
+            fs.rm_file(inner)
 
     def _on_workers(self, values: Any, member: str, identity: str) -> Any:
         if is_sparse(values) or values.nbytes <= PIECE_BYTES:
@@ -160,10 +174,10 @@ class Checkpoint:
         name = f"spores-restored-{uuid.uuid4().hex}"
         keys = [(name, *index) for index in np.ndindex(tuple(map(len, chunks)))]
         parts = zip(keys, slices_from_chunks(chunks), strict=True)
-        tasks = {key: Task(key, _READ, str(self.path), identity, member, part[0]) for key, part in parts}
+        tasks = {key: Task(key, _READ, self.path, identity, member, part[0]) for key, part in parts}
         try:
             return kept([of_layer(MaterializedLayer(tasks), name, chunks, values[:0])])[0]
-        except FileNotFoundError:  # the workers do not share the client's files
+        except FileNotFoundError:  # the workers do not share the client's files, or its access to a URL
             return values
 
 
@@ -178,9 +192,17 @@ class FitCheckpoint(Checkpoint):
         super().__init__(folder, plain)
         arrays = optimize(*(sized(asarray(value)) for value in data if is_array(value)))
         self.contents = {"the data": digest(contents_of(arrays))}
-        self.path = self.path.with_name(f"checkpoint-{digest([sorted(self.settings.items()), self.contents])}.npz")
-        if not self.path.exists():  # another release may have had other settings, and so another name
-            self.path = next(filter(self._may_be_ours, sorted(self.path.parent.glob("checkpoint*.npz"))), self.path)
+        self.path = self._path_of(f"checkpoint-{digest([sorted(self.settings.items()), self.contents])}.npz")
+        if not _exists(self.path):  # another release may have had other settings, and so another name
+            self.path = next(filter(self._may_be_ours, self._others()), self.path)
+
+    def _others(self) -> list[str]:
+        fs, inner = _located(self._folder)
+        try:
+            names = [path.rstrip("/").rpartition("/")[2] for path in fs.ls(inner, detail=False)]
+        except FileNotFoundError:  # an object store has no empty folders
+            return []
+        return [self._path_of(name) for name in sorted(names) if re.fullmatch(r"checkpoint.*\.npz", name)]
 
     def read(self, shapes: Sequence[tuple[int, ...]]) -> Saved | None:
         saved = super().read(shapes)
@@ -192,33 +214,49 @@ class FitCheckpoint(Checkpoint):
             )
         return saved and saved._replace(is_certain=True)
 
-    def _may_be_ours(self, path: Path) -> bool:
+    def _may_be_ours(self, path: str) -> bool:
         with suppress(ValueError):
             header = _header_of(path)
             return header is not None and "the model" in header["settings"] and not self._difference(header)
         return False
 
 
+def _located(path: str) -> tuple[Any, str]:
+    fs, inner = locate(path)
+    return fs or fsspec.filesystem("file"), inner
+
+
+def _exists(path: str) -> bool:
+    fs, inner = _located(path)
+    return fs.exists(inner)
+
+
+def _opened(path: str) -> Any:
+    """A file for reading parts. `fs.open` would give all readers of a file in `memory://` one position."""
+    fs, inner = locate(path)
+    return open(inner, "rb") if fs is None else AbstractBufferedFile(fs, inner, block_size=_BLOCK_BYTES)
+
+
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
         raise ValueError(f"{path} is damaged, or is not a checkpoint: {error}") from None
 
 
-def _header_of(path: Path) -> dict[str, Any] | None:
+def _header_of(path: str) -> dict[str, Any] | None:
     """The header alone, or None if there is no such file."""
     with _reading(path):
         try:
-            with zipfile.ZipFile(path) as archive, archive.open("header.npy") as member:
-                text = np.lib.format.read_array(member, allow_pickle=False)
+            with _opened(path) as file:
+                text = read_member(file, "header")
         except FileNotFoundError:
             return None
     return _checked_header(path, {"header": text})
 
 
-def _checked_header(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def _checked_header(path: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     with _reading(path):
         if (header := json.loads(str(arrays["header"])))["format"] != FORMAT:
             raise ValueError(f"its format is {header['format']!r}")
@@ -235,11 +273,14 @@ def _restored(arrays: dict[str, np.ndarray], n: int, shape: list[int]) -> Any:
 
 
 def read_rows(path: str, identity: str, member: str, rows: slice) -> np.ndarray:
-    with Path(path).open("rb") as file:
-        arrays = read_archive(file, PIECE_BYTES, checked=False)
-    if json.loads(str(arrays["header"]))["id"] != identity:
-        raise FileNotFoundError(f"{path} is no longer the checkpoint that was resumed")
-    return np.array(arrays[member][rows])
+    try:
+        file = _opened(path)
+    except Exception as error:  # each file system has errors of its own for what a worker lacks
+        raise FileNotFoundError(f"A worker cannot open {path}: {error}") from None
+    with file:
+        if json.loads(str(read_member(file, "header")))["id"] != identity:
+            raise FileNotFoundError(f"{path} is no longer the checkpoint that was resumed")
+        return read_member(file, member, rows)
 
 
 _READ = Portable(read_rows)
