@@ -70,7 +70,8 @@ def _saved(options: argparse.Namespace) -> Any:
 def _by_time(options: argparse.Namespace, model: Any) -> list[Triplets]:
     import pandas as pd
 
-    from ..evaluation.splits import split, time_column
+    from ..evaluation.frame_splits import time_column
+    from ..evaluation.splits import split
     from ..models.interactions import as_triplets
 
     how = reading(options)._replace(duplicates=None)
