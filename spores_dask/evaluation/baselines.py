@@ -46,7 +46,7 @@ def compare(model: Any, train: Any, test: Any, k: int = 10) -> pd.DataFrame:
             continue
         found = hits_of(candidate, test, k)
         error = np.nan if getattr(candidate, "feedback", None) == "implicit" else rmse(candidate, test)
-        rows[name] = error, found.precision(), found.recall(), found.ndcg()
+        rows[name] = error, *found
     return pd.DataFrame.from_dict(
         rows, "index", columns=["rmse", *(f"{metric}@{k}" for metric in ("precision", "recall", "ndcg"))]
     )

@@ -8,13 +8,14 @@ not know. The means are over the users that have held-out entries.
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+from dask.array.core import Array
 
-from ..io.arrays import as_rows, asarray
+from ..io.arrays import asarray
 from ..io.tables import is_frame
 from ..models import ALS, PNMF, Recommender
 from ..models.entries import without_sums
-from ..models.ranking import Hits, check_count, hits, root_mean_square, rows_with_entries
+from ..models.measures import Hits
+from ..models.ranking import check_count
 
 
 def rmse(model: Any, test: Any) -> float:
@@ -23,34 +24,34 @@ def rmse(model: Any, test: Any) -> float:
         raise ValueError("A model of implicit feedback predicts no ratings. Measure it by ndcg_at, or fit explicit.")
     if isinstance(model, Recommender):
         return model._rmse(model._triplets(test))
-    cells = _cells(model, test).tocoo()
-    return root_mean_square(model.predict_cells(*cells.coords) - cells.data)
+    X = _cells(model, test)
+    return model._rmse(X)
 
 
 def precision_at(model: Any, test: Any, k: int = 10) -> float:
     """The share of a list's `k` places that hold a held-out item."""
-    return hits_of(model, test, k).precision()
+    return hits_of(model, test, k).precision
 
 
 def recall_at(model: Any, test: Any, k: int = 10) -> float:
     """The share of a user's held-out items that are among the first `k`."""
-    return hits_of(model, test, k).recall()
+    return hits_of(model, test, k).recall
 
 
 def ndcg_at(model: Any, test: Any, k: int = 10) -> float:
     """A held-out item in place p gains `1 / log2(p + 1)`. This is a list's gain over the most that it could have."""
-    return hits_of(model, test, k).ndcg()
+    return hits_of(model, test, k).ndcg
 
 
 def hits_of(model: Any, test: Any, k: int) -> Hits:
     check_count(k, "k")
     if isinstance(model, Recommender):
         return model._hits(model._triplets(test), k)
-    rows = rows_with_entries(held := _cells(model, test))
-    return hits(model.recommend(rows, k, exclude_seen=True), held[rows], k)
+    X = _cells(model, test)
+    return model._hits(X, k)
 
 
-def _cells(model: Any, test: Any) -> scipy.sparse.csr_array:
+def _cells(model: Any, test: Any) -> Array:
     if not isinstance(model, ALS | PNMF):
         raise TypeError(f"Expected a fitted Recommender, ALS or PNMF, not {type(model).__name__}")
     model._check_fitted()
@@ -66,5 +67,4 @@ def _cells(model: Any, test: Any) -> scipy.sparse.csr_array:
         test = without_sums(test)
     if (X := asarray(test)).shape != model._shape:
         raise ValueError(f"The held-out entries must be a matrix of the fit's shape {model._shape}, not {X.shape}")
-    rows_with_entries(held := as_rows(X))
-    return held
+    return X

@@ -18,6 +18,7 @@ from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 
+from ..cluster.placement import is_data
 from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import make_array, meta_of, redeclare, warn_of_expression_arrays
 from ..runtime.boxes import ranges
@@ -101,10 +102,15 @@ def repeats_in(X: Array, *treatments: str) -> int:
     return sum(_repeats.get((name, treatment), 0) for name in X.dask.layers for treatment in treatments)
 
 
+def is_in_memory(x: Array) -> bool:
+    """Whether the array's chunks are data in this process, and so neither tasks nor futures."""
+    return is_data(x.dask, x.name, on_cluster=False)
+
+
 def as_rows(x: Array) -> scipy.sparse.csr_array:
     """Computes a matrix as one SciPy array. Stored zeros stay stored."""
     blocks = np.array(x.to_delayed(optimize_graph=False))
-    values = iter(dask.compute(*blocks.ravel(), optimize_graph=False))
+    values = iter(dask.compute(*blocks.ravel(), optimize_graph=False, scheduler="sync" if is_in_memory(x) else None))
     return scipy.sparse.vstack([joined_row([next(values) for _ in row]) for row in blocks], format="csr")
 
 

@@ -1,6 +1,7 @@
 """Alternating least squares, with a few conjugate-gradient steps for each row in each half of a sweep."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import dask
@@ -15,8 +16,9 @@ from ..solvers.internals import densified, suspended
 from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
 from .base import all_or_nothing
+from .batches import RowSource, as_asked
 from .entries import with_zeros_observed, without_sums
-from .factors import FactorModel
+from .factors import FactorModel, Product, plain_product
 
 _CG_STEPS = 3
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
@@ -70,6 +72,16 @@ def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any)
     U = improve_rows(X, U, V, row_penalty, *feedback)
     V = improve_rows(by_columns, V, U, col_penalty, *feedback)
     return U, V, squared_error(X, U, V, *feedback) + (row_penalty * U * U).sum() + (col_penalty * V * V).sum()
+
+
+def solve_rows(U: Array, _: Array, X: Array, V: Array, *rest: Any) -> tuple[Array, Array]:
+    """A round for new rows, and by how much it moved them more than solved rows would move."""
+    better = improve_rows(X, U, V, *rest)
+    return better, abs(better - U).max() - _SOLVED * abs(better).max()
+
+
+def _row_counts(X: Array) -> tuple[Array]:
+    return ((X != 0).sum(axis=1),)
 
 
 def _counts(X: Array) -> tuple[Array, ...]:
@@ -169,14 +181,14 @@ class ALS(FactorModel):
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         return self.fit(X).transform(X)
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The factors of new rows, given the fitted columns."""
-        return self._solved(X)[:, : self._n_features_out].astype(self._dtype, copy=False)
+    def transform(self, X: Any, *, lazy: bool = False) -> Any:
+        """The factors of new rows, given the fitted columns. With `lazy` they stay on the workers, as a Dask array."""
+        return as_asked(self._solved(X)[:, : self._n_features_out].astype(self._dtype, copy=False), lazy)
 
-    def predict(self, rows: Any, cols: Any) -> np.ndarray:
-        """The fitted values of the cells. For explicit feedback, a row or column that had no
-        observation gets the mean rating, plus any bias of the other."""
-        return self._cells(rows, cols, least=0)
+    def predict(self, rows: Any, cols: Any, *, lazy: bool = False) -> Any:
+        """The fitted values of the cells, with `lazy` as a Dask array. For explicit feedback, a row or column that had
+        no observation gets the mean rating, plus any bias of the other."""
+        return self._cells(rows, cols, 0, lazy)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -230,32 +242,26 @@ class ALS(FactorModel):
                 stacklevel=4,
             )
 
-    def _solved(self, X: Any) -> np.ndarray:
+    def _solved(self, X: Any) -> Any:
         check_is_fitted(self)
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
-        penalty, runner = self._penalty(self._runner(optimize=True).compute(_counts, X)[0]), self._runner(self.optimize)
-        V = self._terms(np.arange(X.shape[1]), 1).astype(float, copy=False)
-        U = np.zeros((X.shape[0], V.shape[1]))
-        for _ in range(_SOLVE_ROUNDS):
-            U, before = runner.compute(improve_rows, X, U, V, penalty, *self._feedback(self.mean_)), U
-            if np.abs(U - before).max() <= _SOLVED * np.abs(U).max():
-                break
-        return U
+        counts = densified(self._runner(optimize=True).keep_first(_row_counts, X)[0])
+        V, rank = self._column_terms().astype(float, copy=False), self._n_features_out + ("row_biases_" in vars(self))
+        constants = X, V, self._penalty(counts), *self._feedback(self.mean_)
+        return self._settled(
+            solve_rows, [da.zeros((X.shape[0], rank), chunks=(X.chunks[0], -1))], constants, _SOLVE_ROUNDS
+        )
 
-    def _terms(self, positions: np.ndarray, side: int) -> np.ndarray:
-        factors = super()._terms(positions, side)
+    def _sources(self, side: int) -> list[RowSource]:
         if "row_biases_" not in vars(self):
-            return factors
-        biases = kept_of(self, ("row_biases_", "col_biases_")[side]).take(positions) * (positions >= 0)
-        return np.concatenate([factors, biases[..., None]], axis=-1)
+            return super()._sources(side)
+        return [*super()._sources(side), RowSource(kept_of(self, ("row_biases_", "col_biases_")[side]))]
 
-    def _as_product(self, U: np.ndarray, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def _product(self) -> Product:
         if self._implicit:
-            return U, V
-        if "row_biases_" in vars(self):
-            return biased_product(U, V, self.mean_)
-        no_row, no_col = (~factors.any(axis=-1) for factors in (U, V))  # either gives the mean
-        return _extended(U, self.mean_ * no_row, self.mean_ * ~no_row), _extended(V, 1, no_col)
+            return plain_product
+        return partial(biased_product if "row_biases_" in vars(self) else _product_or_mean, mean=self.mean_)
 
     @property
     def _implicit(self) -> bool:
@@ -278,6 +284,12 @@ class ALS(FactorModel):
 def biased_product(U: np.ndarray, V: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
     """Two factors whose product is the prediction, from terms that end in a bias."""
     return _extended(U[..., :-1], U[..., -1] + mean, 1), _extended(V[..., :-1], 1, V[..., -1])
+
+
+def _product_or_mean(U: np.ndarray, V: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
+    """Two factors whose product is that of the terms, or the mean where a row or a column has none."""
+    no_row, no_col = (~factors.any(axis=-1) for factors in (U, V))
+    return _extended(U, mean * no_row, mean * ~no_row), _extended(V, 1, no_col)
 
 
 def _extended(factors: np.ndarray, *columns: Any) -> np.ndarray:

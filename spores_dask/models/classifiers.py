@@ -1,20 +1,40 @@
 """Linear classifiers: the squared-hinge support vector machine, and multinomial logistic regression."""
 
+from functools import partial
 from typing import Any, Self
 
+import dask
+import dask.array as da
 import numpy as np
 from dask.array.core import Array
 from scipy import special
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
+from ..solvers.internals import current_client
 from ..solvers.linear import LinearNewton, scores
 from ..solvers.runners import Runner
 from .base import all_or_nothing
+from .batches import as_asked, by_blocks, step_result
 from .linear import LinearModel
 from .losses import Deviance, Softmax, SquaredHinge
-from .pairing import in_step
-from .targets import by_class, classes_and_labels, per_row
+from .pairing import in_step, lazy_pairs
+from .targets import by_class, classes_and_labels, mean_of, per_row, row_weights
+
+
+def _best_class(dtype: np.dtype, scores: np.ndarray) -> np.ndarray:
+    return (scores[:, 0] > 0 if scores.shape[1] == 1 else scores.argmax(axis=1)).astype(dtype)
+
+
+def _probabilities(scores: np.ndarray) -> np.ndarray:
+    return special.expit(np.hstack([-scores, scores])) if scores.shape[1] == 1 else special.softmax(scores, axis=1)
+
+
+def _are_right(y: np.ndarray, found: np.ndarray) -> np.ndarray:
+    if len(y):
+        accuracy_score(y, found)  # which refuses labels that are no classes, or that are of another kind
+    return y == found
 
 
 class _Classifier(ClassifierMixin, LinearModel):
@@ -66,19 +86,34 @@ class _Classifier(ClassifierMixin, LinearModel):
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Each row's score for each class, or for the second class if there are two."""
-        check_is_fitted(self, "coef_")
-        found = self._runner(self.optimize).compute(scores, self._design(X), self.coef_.T, self.intercept_)
+    def decision_function(self, X: Any, *, lazy: bool = False) -> Any:
+        """Each row's score for each class, or for the second class if there are two. With `lazy` they stay on the
+        workers, as a Dask array."""
+        found = self._scores(X, lazy)
         return found[:, 0] if found.shape[1] == 1 else found
 
-    def predict(self, X: Any) -> np.ndarray:
-        found = self.decision_function(X)
-        return self.classes_[(found > 0).astype(int) if found.ndim == 1 else found.argmax(axis=1)]
+    def predict(self, X: Any, *, lazy: bool = False) -> Any:
+        """Each row's class. With `lazy` they stay on the workers, as a Dask array."""
+        found = self._scores(X, lazy or current_client() is not None)
+        positions = by_blocks(partial(_best_class, np.min_scalar_type(len(self.classes_))), found)
+        return by_blocks(self.classes_.take, as_asked(positions, lazy))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the rows whose class is predicted."""
-        return super().score(*in_step(X, y=y, sample_weight=sample_weight))
+        X, y, sample_weight = in_step(X, y=y, sample_weight=sample_weight)
+        if current_client() is None or not dask.is_dask_collection(y) or y.ndim != 1:
+            return super().score(X, y, sample_weight)
+        found = self.predict(X, lazy=True)
+        y = lazy_pairs(y=y)[0]
+        if len(y) != len(found):
+            raise ValueError(f"Inconsistent numbers of samples: X has {len(found):,} rows, but y has length {len(y):,}")
+        weights = row_weights(sample_weight, found)
+        return mean_of(da.map_blocks(_are_right, y.rechunk(found.chunks), found, meta=np.empty(0, bool)), weights)
+
+    def _scores(self, X: Any, lazy: bool) -> Any:
+        check_is_fitted(self, "coef_")
+        runner = self._runner(self.optimize)
+        return step_result(runner, scores, self._design(X), self.coef_.T, self.intercept_, lazy=lazy)
 
     def _saved_parameters(self) -> dict[str, Any]:
         """The parameters as they are saved. JSON's keys are text, so a dict is saved as its pairs."""
@@ -131,9 +166,9 @@ class MLR(_Classifier):
     Its arguments are those of `L2SVM`. The intercept is not penalized.
     """
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        found = self.decision_function(X)
-        return special.expit(np.stack([-found, found], axis=1)) if found.ndim == 1 else special.softmax(found, axis=1)
+    def predict_proba(self, X: Any, *, lazy: bool = False) -> Any:
+        """Each row's probability for each class. With `lazy` they stay on the workers, as a Dask array."""
+        return by_blocks(_probabilities, self._scores(X, lazy))
 
     def _newton(self, runner: Runner, X: Array, labels: Array, count: int, weights: Array, plain: Any) -> LinearNewton:
         intercept_penalty = 0.0 if self.fit_intercept else None

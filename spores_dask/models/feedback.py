@@ -1,20 +1,24 @@
 """How a recommender fits each kind of feedback: the values that ALS is given, the settings to try, and their score."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import dask
 import numpy as np
 from dask.array.core import Array
 
 from ..exceptions import PoorFitWarning
-from ..io.arrays import as_rows
-from ..solvers.kept import KeptRows
+from ..solvers.internals import to_coo
 from ..solvers.runners import place
 from .als import ALS
+from .batches import Lookup, RowSource, gathered
 from .entries import INNER, Summary, split_entries, with_values
-from .ranking import PLACES, best_unseen, hits, root_mean_square, rows_with_entries
+from .factors import FactorScorer
+from .measures import PLACES, hits
+from .ranking import best_unseen
 from .spectrum import leading
 
 USUAL = {"alpha": 10.0, "bias_reg": 3.0, "popularity": 1.0}
@@ -106,14 +110,13 @@ class HyperparameterSearch:
 
     def _hold_out(self) -> bool:
         shown, held = split_entries(self.whole, self.share, self.seed + INNER)
-        self.X, self.held = place(shown), as_rows(held)
-        if self.held.nnz < _FEWEST:
+        self.X, self.held = place(shown), place(held)
+        self.held_count, self.rows = _sampled_rows(self.held, self.seed)
+        if self.held_count < _FEWEST:
             return False
-        rows = rows_with_entries(self.held)
-        self.rows = np.sort(np.random.default_rng(self.seed).permutation(rows)[:_MOST_USERS])
         if self.implicit:
-            self.seen = KeptRows.pattern_of(as_rows(self.X[self.rows]))
             self.shares = counts_of(self.X) / self.X.shape[0]
+            self._seen, self._held = (Lookup(RowSource.of_entries(X), self.rows) for X in (self.X, self.held))
         return True
 
     def _descend(self, rungs: range, value: float) -> None:
@@ -154,15 +157,48 @@ class HyperparameterSearch:
                     for popularity in _POPULARITIES
                 )
             else:
-                cells = self.held.tocoo()
-                error = self.spread * root_mean_square(model.predict(*cells.coords) - cells.data)
-                self.trials[rung, value] = -error, settings
+                self.trials[rung, value] = -self.spread * model._rmse(self.held), settings
         return self.trials[rung, value][0]
 
     def _ndcg(self, model: ALS, popularity: float) -> float:
-        U = np.c_[model._terms(self.rows, 0), np.full(len(self.rows), popularity)]
-        lists = best_unseen(model.optimize, self.seen, U, np.c_[model.col_factors_, self.shares], PLACES)[0]
-        return hits(lists, self.held[self.rows], PLACES).ndcg()
+        columns = model._scorer(ranks=False)
+
+        def scorer(in_tasks: bool) -> Any:
+            make = dask.delayed(_WithPopularity) if in_tasks else _WithPopularity
+            return make(columns.make(in_tasks), popularity * self.shares)
+
+        shared = columns._replace(make=scorer)
+        return hits(shared, model._lookups(self.rows), self._seen, self._held, PLACES, len(self.shares)).ndcg
+
+
+class _WithPopularity(NamedTuple):
+    """A scorer that adds a bonus for each column."""
+
+    scorer: FactorScorer
+    bonus: np.ndarray
+
+    def best(self, terms: np.ndarray, seen: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+        U, V = np.c_[terms, np.ones(len(terms))], np.c_[self.scorer.V, self.bonus]
+        return best_unseen(self.scorer.optimize, seen, U, V, n)
+
+
+def _sampled_rows(held: Array, seed: int) -> tuple[int, np.ndarray]:
+    """The number of held-out entries, and some of the rows that have any."""
+    blocks = held.to_delayed(optimize_graph=False)
+    tops = itertools.accumulate(held.chunks[0], initial=0)
+    found = [
+        dask.delayed(_rows_of_entries)(chunk, top) for row, top in zip(blocks, tops, strict=False) for chunk in row
+    ]
+    return gathered(dask.delayed(_sample)(seed, *found))[0]
+
+
+def _rows_of_entries(chunk: Any, top: int) -> np.ndarray:
+    return to_coo(chunk).coords[0].astype(np.int64) + top
+
+
+def _sample(seed: int, *parts: np.ndarray) -> tuple[int, np.ndarray]:
+    rows = np.concatenate(parts)
+    return len(rows), np.sort(np.random.default_rng(seed).permutation(np.unique(rows))[:_MOST_USERS])
 
 
 def counts_of(X: Array) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Generalized linear models."""
 
 import warnings
+from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from scipy import special
 from sklearn.base import RegressorMixin
@@ -10,11 +12,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..api.compute import compute
 from ..exceptions import PoorFitWarning
-from ..io.arrays import asarray
 from ..io.features import Feature
+from ..solvers.internals import current_client
 from ..solvers.linear import scores
+from ..solvers.runners import place
 from ..solvers.whitening import Hessian
 from .base import all_or_nothing
+from .batches import as_asked, by_blocks, step_result
 from .inference import fit_statistics, unit_errors
 from .linear import LinearModel
 from .losses import LINKS, Deviance
@@ -43,6 +47,17 @@ POWERS = {
     "inverse_gaussian": 3,
     "tweedie": "power",
 }
+
+
+def _means(link: str, scores: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    return LINKS[link].mean(scores + offset)
+
+
+def _losses_at(loss: Deviance, theta: float | None, score: float, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each row's loss if all had the one score, and 0 for a row without weight."""
+    with np.errstate(all="ignore"):
+        constant = np.full(len(y), score)
+        return np.where(weights > 0, loss.of(y, constant, LINKS[loss.link].mean(constant), theta), 0)
 
 
 class GLM(RegressorMixin, LinearModel):
@@ -163,14 +178,17 @@ class GLM(RegressorMixin, LinearModel):
             )
         return self
 
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The expected value for each row. A fit with an offset needs one here, where 0 gives the rate."""
+    def predict(self, X: Any, offset: Any = None, *, lazy: bool = False) -> Any:
+        """The expected value for each row. A fit with an offset needs one here, where 0 gives the rate. With `lazy` the
+        values stay on the workers, as a Dask array."""
         check_is_fitted(self, "coef_")
         self._check_offset(offset)
         X, offset = in_step(X, offset=offset)
         X = self._design(X)
-        found = self._runner(self.optimize).compute(scores, X, self.coef_, np.asarray(self.intercept_))
-        return LINKS[self._loss().link].mean(found + compute(per_row_or_constant(offset, "offset", X, 0.0))[0])
+        runner, stays = self._runner(self.optimize), lazy or current_client() is not None
+        found = step_result(runner, scores, X, self.coef_, np.asarray(self.intercept_), lazy=stays)
+        offset = per_row_or_constant(offset, "offset", X, 0.0)
+        return as_asked(by_blocks(partial(_means, self._loss().link), found, offset), lazy)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """The share of the deviance that is explained, against an intercept and the offset alone. For the gaussian
@@ -180,13 +198,10 @@ class GLM(RegressorMixin, LinearModel):
         loss, link = problem.loss, LINKS[problem.loss.link]
         with np.errstate(all="ignore"):
             if offset is None or not np.isfinite(link.score(np.float64(mean))):
-                y, weights = compute(problem.y, problem.weights)
-                constant = np.full(len(y), link.score(np.float64(mean)))
-                null = np.average(
-                    loss.of(y, constant, link.mean(constant), problem.theta)[weights > 0], weights=weights[weights > 0]
-                )
+                losses = partial(_losses_at, loss, problem.theta, link.score(np.float64(mean)))
+                null = mean_of(by_blocks(losses, problem.y, problem.weights), problem.weights)
             else:
-                nothing = asarray(np.zeros((problem.X.shape[0], 1)), (problem.X.chunks[0], 1))
+                nothing = place(da.zeros((problem.X.shape[0], 1), chunks=(problem.X.chunks[0], 1)))
                 alone = Regression(
                     problem.runner, nothing, loss, (problem.y, problem.weights, problem.offset), problem.theta, True
                 )

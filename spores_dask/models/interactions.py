@@ -107,16 +107,22 @@ class Names:
 
     @cached_property
     def _index(self) -> pd.Index:
-        return pd.Index(self.ids)
+        return _hashed(pd.Index(self.ids))
 
     @cached_property
     def _texts(self) -> pd.Index:
-        return _composed(self.ids) if self._composes else pd.Index(_spelled(self.ids), object)
+        return _hashed(_composed(self.ids) if self._composes else pd.Index(_spelled(self.ids), object))
 
     @cached_property
     def _composes(self) -> bool:
         """Whether Unicode's two forms of a text are one id. A saved model may have learned them as two."""
         return _composed(self.ids).is_unique
+
+
+def _hashed(index: pd.Index) -> pd.Index:
+    """The index with its hash table. pandas fills that at the first lookup, and other threads may see half of it."""
+    index.get_indexer(index[:1].repeat(2))
+    return index
 
 
 def _spelled(ids: np.ndarray) -> list[str]:

@@ -4,7 +4,9 @@ import itertools
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
+from dask.array.core import Array
 
 
 def in_step(X: Any, **vectors: Any) -> list[Any]:
@@ -16,6 +18,22 @@ def in_step(X: Any, **vectors: Any) -> list[Any]:
             values.update(zip(lazy, dask.persist(*lazy.values()), strict=True))
     check_order(**values)
     return list(values.values())
+
+
+def lazy_pairs(**values: Any) -> list[Array]:
+    """Arrays, series and single values as Dask arrays of one shape, in the same chunks. None leaves its workers."""
+    arrays = []
+    for value in in_step(None, **values)[1:]:
+        array = value.map_partitions(np.asarray) if hasattr(type(value), "to_dask_array") else value
+        if not isinstance(array, Array):
+            array = da.from_array(np.asarray(array), chunks=-1, name=False)
+        arrays.append(array.compute_chunk_sizes() if np.isnan(array.shape).any() else array)
+    if all(array.ndim == 1 and array.size != 1 for array in arrays) and len({array.size for array in arrays}) > 1:
+        lengths = " and ".join(f"{array.size:,}" for array in arrays)
+        raise ValueError(f"{' and '.join(values)} must be equally long, but have lengths {lengths}")
+    arrays = da.broadcast_arrays(*arrays)
+    chunks = max(arrays, key=lambda array: array.npartitions).chunks
+    return [array.rechunk(chunks) for array in arrays]
 
 
 def check_order(**values: Any) -> None:

@@ -8,6 +8,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
 from .base import Model, all_or_nothing
+from .batches import step_result
 from .spectrum import centring, leading, project, without_offsets
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
@@ -91,13 +92,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self.n_components_, self.n_samples_ = k, m
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Any, *, lazy: bool = False) -> Any:
+        """The projections of the rows. With `lazy` they stay on the workers, as a Dask array."""
         check_is_fitted(self)
         directions = (self.components_ / self.scale_).T / np.where(self._spreads, self._spreads, np.inf)
         spreads = _least(np.sqrt(self.explained_variance_)) * self.scale_
         X, offsets = without_offsets(self._runner(optimize=True), self._matrix(X, reset=False), self.mean_, spreads)
         runner = self._runner(self.optimize)
-        projected = runner.compute(project, *centring(runner, X, self.mean_ - offsets), directions)
+        projected = step_result(runner, project, *centring(runner, X, self.mean_ - offsets), directions, lazy=lazy)
         return projected.astype(self._dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:

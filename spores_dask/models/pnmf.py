@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from ..solvers.kept import Gathered, Kept
 from ..solvers.runners import drawn
 from .base import all_or_nothing
+from .batches import as_asked
 from .factors import FactorModel
 from .spectrum import leading, project
 
@@ -36,6 +37,18 @@ def improved(factor: Array, ratios: Array, sums: Array, penalty: Penalty) -> Arr
 
 def update_rows(X: Array, W: Array, H: Array, penalty: Penalty = None) -> Array:
     return improved(W, (X / (W @ H + eps(W))) @ H.T, H.sum(axis=1), penalty)
+
+
+def solve_rows(
+    W: Array, moving: Array, _: Array, X: Array, H: Array, penalty: Penalty, tol: float
+) -> tuple[Array, ...]:
+    """An update of the new rows that still move, which those are after it, and their number.
+
+    Each row stops on its own, so that its factors do not depend on the rows that come with it.
+    """
+    better = np.where(moving > 0, update_rows(X, W, H, penalty), W)
+    moving = (abs(better - W).max(axis=1, keepdims=True) > tol * better.max(axis=1, keepdims=True)).astype(float)
+    return better, moving, moving.sum()
 
 
 def update_both(X: Array, W: Array, H: Array, on_W: Penalty = None, on_H: Penalty = None) -> tuple[Array, Array]:
@@ -141,23 +154,16 @@ class PNMF(FactorModel):
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         return self.fit(X).row_factors_.copy()
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The factors of new rows, given the fitted components."""
-        return self._solved(X)
+    def transform(self, X: Any, *, lazy: bool = False) -> Any:
+        """The factors of new rows, given the components. With `lazy` they stay on the workers, as a Dask array."""
+        return as_asked(self._solved(X), lazy)
 
-    def _solved(self, X: Any) -> np.ndarray:
+    def _solved(self, X: Any) -> Any:
         check_is_fitted(self)
-        X, runner = self._matrix(X, reset=False, nonnegative=True), self._runner(self.optimize)
-        W = np.ones((X.shape[0], len(self.components_)))
-        # Each row stops on its own, so that its factors do not depend on the rows that come with it.
-        moving = np.ones((len(W), 1), bool)
-        for _ in range(max(self.max_iter, 200)):
-            better = runner.compute(update_rows, X, W, self.components_, self._penalties(X)[0])
-            W, before = np.where(moving, better, W), W
-            moving = np.abs(W - before).max(axis=1, keepdims=True) > self.tol * W.max(axis=1, keepdims=True)
-            if not moving.any():
-                break
-        return W.astype(X.dtype, copy=False)
+        X = self._matrix(X, reset=False, nonnegative=True)
+        start = [da.ones((X.shape[0], width), chunks=(X.chunks[0], -1)) for width in (self._n_features_out, 1)]
+        constants = X, self._column_terms().T, self._penalties(X)[0], float(self.tol)
+        return self._settled(solve_rows, start, constants, max(self.max_iter, 200)).astype(X.dtype, copy=False)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -210,8 +216,8 @@ class PNMF(FactorModel):
     def _saved_parameters(self) -> dict[str, Any]:
         return super()._saved_parameters() | ({} if isinstance(self.init, str) else {"init": "random"})
 
-    def _popularity(self) -> np.ndarray:
-        return self.row_factors_.sum(axis=0) @ self.components_ if self._seen is None else super()._popularity()
+    def _popularity(self) -> Kept:
+        return Kept(self.row_factors_.sum(axis=0) @ self.components_) if self._seen is None else super()._popularity()
 
     def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
         """Whether the loss has stopped falling. From a random start the loss first falls slowly, and then faster."""

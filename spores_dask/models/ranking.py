@@ -1,10 +1,7 @@
-"""Each row's best columns under the scores `U @ V.T`, without holding all of those.
-
-The measures here say how well such lists, or predicted values, meet cells that were held out.
-"""
+"""Each row's best columns under the scores `U @ V.T`, without holding all of those."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -12,10 +9,11 @@ import scipy.sparse
 from dask.array.core import Array
 
 from ..io.arrays import asarray
-from ..solvers.internals import MOST_PLACES
+from ..solvers.internals import MOST_PLACES, Top, rank_dense
 from ..solvers.runners import Runner, runner_for
 
 _BATCH_CELLS = 2**22  # scores that NumPy holds at once
+_COMPILED_CELLS = 2**24  # fewer are ranked by NumPy sooner than compiled code is loaded
 _PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
 
 
@@ -27,12 +25,15 @@ def check_count(n: Any, name: str = "n") -> None:
 def best_unseen(
     optimize: bool, seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The columns, best first, and their scores. -1 and -inf fill up where a row has fewer than `n` unseen."""
+    """The columns, best first, and their scores. -1 and -inf fill up where a row has fewer than `n` unseen.
+
+    Of equal scores the first column is the better. A task cannot plan, and so gives `optimize` as False.
+    """
     n = int(min(n, len(V)))
     if runner_for(optimize).optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
         columns, scores = Runner().compute(_best_unseen, asarray(seen), U, V, n)
     else:
-        columns, scores = _best_unseen_in_numpy(seen, U, V, n)
+        columns, scores = _best_unseen_in_slabs(seen, U, V, n)
     return np.where(scores == -np.inf, -1, columns), scores
 
 
@@ -53,55 +54,25 @@ def _best_unseen(seen: Array, U: Array, V: Array, n: int) -> tuple[Array, Array]
     return scores.argtopk(n, axis=1), scores.topk(n, axis=1)
 
 
-def _best_unseen_in_numpy(
+def _best_unseen_in_slabs(
     seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
 ) -> tuple[np.ndarray, np.ndarray]:
     columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
     step = max(1, _BATCH_CELLS // max(1, len(V)))
-    for batch in (slice(start, start + step) for start in range(0, len(U) * bool(n), step)):
-        costs = -U[batch] @ V.T
-        costs[seen[batch].nonzero()] = np.inf
-        best = np.argpartition(costs, n - 1, axis=1)[:, :n]
-        best = np.take_along_axis(best, np.take_along_axis(costs, best, axis=1).argsort(axis=1, kind="stable"), axis=1)
-        columns[batch], scores[batch] = best, -np.take_along_axis(costs, best, axis=1)
+    is_compiled = len(U) * len(V) > _COMPILED_CELLS and n <= MOST_PLACES
+    for rows in (slice(start, start + step) for start in range(0, len(U) * bool(n), step)):
+        slab = (U[rows] @ V.T).astype(float, copy=False)
+        slab[seen[rows].nonzero()] = -np.inf
+        columns[rows] = rank_dense(slab, 0, Top(n, True, False))[..., 1] - 1 if is_compiled else _largest(slab, n)
+        scores[rows] = np.take_along_axis(slab, columns[rows], axis=1)
     return columns, scores
 
 
-PLACES = 10  # of the lists by which models are scored and tuned
-
-
-class Hits(NamedTuple):
-    """The held-out cells that were recommended, for the rows that have held-out cells."""
-
-    found: np.ndarray  # whether each place of each list is such a cell
-    wanted: np.ndarray  # how many each row has
-    places: int  # that were asked for. A small catalogue fills fewer.
-
-    def precision(self) -> float:
-        return float(self.found.sum(axis=1).mean() / self.places)
-
-    def recall(self) -> float:
-        return float((self.found.sum(axis=1) / self.wanted).mean())
-
-    def ndcg(self) -> float:
-        gains = 1 / np.log2(np.arange(min(self.places, max(self.wanted.max(), self.found.shape[1]))) + 2)
-        ideal = gains.cumsum()[np.minimum(self.wanted, self.places) - 1]
-        return float((self.found @ gains[: self.found.shape[1]] / ideal).mean())
-
-
-def rows_with_entries(held: scipy.sparse.csr_array) -> np.ndarray:
-    if not held.nnz:
-        raise ValueError("There are no held-out entries to measure by")
-    return np.flatnonzero(np.diff(held.indptr))
-
-
-def hits(lists: np.ndarray, held: scipy.sparse.csr_array, places: int) -> Hits:
-    """The held-out cells that are in the lists. `held` has a row for each list. A column of -1 is never a hit."""
-    rows, cols = held.tocoo().coords
-    width = np.int64(held.shape[1])
-    found = np.isin(np.arange(len(lists))[:, None] * width + lists, rows * width + cols) & (lists >= 0)
-    return Hits(found, np.diff(held.indptr), places)
-
-
-def root_mean_square(errors: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(errors))))
+def _largest(scores: np.ndarray, n: int) -> np.ndarray:
+    """The positions of each row's `n` largest scores, in order."""
+    best = np.sort(np.argpartition(scores, -n, axis=1)[:, -n:], axis=1)
+    chosen = np.take_along_axis(scores, best, axis=1)
+    best = np.take_along_axis(best, np.argsort(-chosen, axis=1, kind="stable"), axis=1)
+    is_tied = np.count_nonzero(scores >= chosen.min(axis=1, keepdims=True), axis=1) > n  # for the last place
+    best[is_tied] = np.argsort(-scores[is_tied], axis=1, kind="stable")[:, :n]
+    return best

@@ -7,17 +7,18 @@ import scipy.sparse
 from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from ..io.arrays import as_float, as_rows, asarray, lazy_rows
+from ..io.arrays import as_float, as_rows, asarray, is_in_memory, lazy_rows
 from ..io.triplets import Triplets
 from ..solvers.internals import current_client
 from ..solvers.kept import Kept, KeptRows, kept_of
 from ..solvers.runners import place
 from .als import ALS
 from .base import all_or_nothing
+from .batches import Lookup, RowSource
 from .entries import Summary, summary_of
 from .feedback import Hyperparameters, HyperparameterSearch, counts_of, fitted, prepared
 from .interactions import Names, chosen_names, merged
-from .ranking import PLACES, Hits, hits, root_mean_square, rows_with_entries
+from .measures import PLACES, Hits, hits, rms_error
 from .serving import Serving
 
 _RATINGS = ("indptr", "indices", "data")
@@ -95,7 +96,7 @@ class Recommender(Serving):
         )
         settings = search.best()
         choice = self._described(settings, search, given)
-        self._learn(self._als(seed, self.verbose), triplets._replace(matrix=X), values, summary, settings)
+        self._learn(self._als(seed, self.verbose), triplets, X, values, summary, settings)
         self.column_names_ = np.array(
             chosen_names(table, self.columns if y is None or self.columns is None else self.columns[:2]), str
         )
@@ -119,7 +120,8 @@ class Recommender(Serving):
         rows, cols = users.positions(news.row_ids)[cells.row], items.positions(news.col_ids)[cells.col]
         old = self._all_ratings()
         shape = len(users.ids), len(items.ids)
-        X, summary = self._entries(asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum")))
+        matrix = asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum"))
+        X, summary = self._entries(matrix)
         summary = summary._replace(typical=self._summary.typical, spread=self._summary.spread)  # the settings' units
         model, random = self._als(0, self.verbose).set_params(warm_start=True), np.random.default_rng(0)
         unit = self._unit(summary)
@@ -130,29 +132,30 @@ class Recommender(Serving):
             setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
         model.n_features_in_ = shape[1]
         settings = Hyperparameters(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
-        self._learn(model, Triplets(X, users.ids, items.ids), prepared(X, self.feedback, summary), summary, settings)
+        self._learn(
+            model, Triplets(matrix, users.ids, items.ids), X, prepared(X, self.feedback, summary), summary, settings
+        )
         return self
 
     def score(self, table: Any, y: Any = None) -> float:
         """The score on held-out entries: NDCG@10 for implicit feedback, and minus the RMSE for explicit."""
+        check_is_fitted(self, "item_ids_")
         test = self._triplets(table, y)
-        return self._hits(test, PLACES).ndcg() if self.feedback == "implicit" else -self._rmse(test)
+        return self._hits(test, PLACES).ndcg if self.feedback == "implicit" else -self._rmse(test)
 
     def _all_ratings(self) -> scipy.sparse.csr_array:
         return self._ratings.whole() if isinstance(self._ratings, KeptRows) else self._ratings
 
     def _rmse(self, test: Triplets) -> float:
-        rows_with_entries(held := as_rows(test.matrix))
-        cells = held.tocoo()
-        return root_mean_square(self.predict(test.row_ids[cells.row], test.col_ids[cells.col]) - cells.data)
+        rows, cols = self._positions(test.row_ids, test.col_ids)
+        held = RowSource.of_entries(test.matrix).filled_rows()
+        return rms_error(self._scorer(), self._lookups(rows[held.positions]), held, cols)
 
     def _hits(self, test: Triplets, places: int) -> Hits:
-        rows = rows_with_entries(held := as_rows(test.matrix))
-        users, found = test.row_ids[rows], self.recommend(test.row_ids[rows], places)
-        owners, ranks = Names(users).positions(found["user"].to_numpy()), found.groupby("user").cumcount().to_numpy()
-        lists = np.full((len(rows), ranks.max(initial=0) + 1), -1)
-        lists[owners, ranks] = Names(test.col_ids).positions(found["item"].to_numpy())
-        return hits(lists, held[rows], places)
+        held = RowSource.of_entries(test.matrix).filled_rows()
+        rows, cols = self._users.positions(test.row_ids[held.positions]), Names(test.col_ids).positions(self.item_ids_)
+        rated = Lookup(RowSource(self._ratings), rows)
+        return hits(self._scorer(), self._lookups(rows), rated, held, places, len(cols), renumbered=cols)
 
     def _entries(self, matrix: Array) -> tuple[Array, Summary]:
         summary = summary_of(X := place(as_float(matrix)))
@@ -164,23 +167,29 @@ class Recommender(Serving):
         model._runner, model.dtype = self._runner, self._dtype
         return model.set_params(max_iter=self.max_iter, optimize=self.optimize, verbose=verbose, random_state=seed)
 
-    def _learn(self, model: ALS, data: Triplets, values: Array, summary: Summary, settings: Hyperparameters) -> None:
-        X, (m, n), counts = data.matrix, data.matrix.shape, counts_of(data.matrix)
+    def _learn(
+        self, model: ALS, data: Triplets, X: Array, values: Array, summary: Summary, settings: Hyperparameters
+    ) -> None:
+        """Fits to the `values` that were prepared from X, which is the data's matrix where the fit runs."""
+        (m, n), counts = X.shape, counts_of(X)
         unit, implicit = self._unit(summary), self.feedback == "implicit"
-        learned: list[Any] = [np.empty((m, 0)), np.empty((n, 0)), np.zeros(m), settings.popularity * counts / m]
+        learned = list(map(Kept, (np.empty((m, 0)), np.empty((n, 0)), np.zeros(m), settings.popularity * counts / m)))
         if self.n_components or not implicit:
             fitted(model, values, settings)
-            learned[:2] = (kept_of(model, f"{side}_factors_").as_it_is() * unit**0.5 for side in ("row", "col"))
+            learned[:2] = (kept_of(model, f"{side}_factors_").scaled(unit**0.5) for side in ("row", "col"))
         if not implicit:
-            learned[2:] = (kept_of(model, f"{side}_biases_").as_it_is() * unit for side in ("row", "col"))
-        ratings = as_rows(X) if current_client() is None else KeptRows(n, *lazy_rows(X, with_values=True))
+            learned[2:] = (kept_of(model, f"{side}_biases_").scaled(unit) for side in ("row", "col"))
+        if current_client() is None:
+            ratings = as_rows(X)
+        elif is_in_memory(data.matrix):
+            ratings = as_rows(data.matrix).astype(float, copy=False)
+        else:
+            ratings = KeptRows(n, *lazy_rows(X, with_values=True))
         for name in self._CACHES:
             self.__dict__.pop(name, None)
         self._ratings, self.user_ids_, self.item_ids_ = ratings, data.row_ids, data.col_ids
-        self.user_factors_, self.user_biases_ = (
-            Kept(place(array) if isinstance(array, Array) else array) for array in learned[::2]
-        )
-        self.item_factors_, self.item_biases_ = (Kept(array).whole() for array in learned[1::2])
+        self.user_factors_, self.user_biases_ = learned[::2]
+        self.item_factors_, self.item_biases_ = (kept.whole() for kept in learned[1::2])
         self.mean_ = 0.0 if implicit else summary.mean
         self.item_counts_, self.value_summary_ = counts.astype(np.int64), np.array(summary)
         self.reg_, self.alpha_, self.bias_reg_, self.popularity_ = settings
@@ -205,7 +214,7 @@ class Recommender(Serving):
         measure = f"NDCG@{PLACES}" if search.implicit else "RMSE"
         return (
             f"Chose {listed}, the best of {len(search.trials)} fits: {measure} {abs(best):.4g} on "
-            f"{search.held.nnz:,} held-out entries."
+            f"{search.held_count:,} held-out entries."
         )
 
     def _stored(self) -> dict[str, Any]:

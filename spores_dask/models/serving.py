@@ -2,26 +2,83 @@
 
 import warnings
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import dask
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from dask.array.core import Array
 from sklearn.utils.validation import check_is_fitted
 
 from ..io.columns import choose
-from ..io.tables import column_of, frame_table
+from ..io.tables import column_of, frame_table, is_frame
 from ..solvers.kept import Gathered, KeptRows, kept_of
 from .als import biased_product
+from .batches import Batches, Lookup, PerRow, RowSource, Shared, as_delayed
 from .entries import Summary
+from .factors import cell_values, paired_values
 from .feedback import confidence
 from .intake import Intake
 from .interactions import Names, as_list, merged
-from .pairing import check_order
+from .pairing import check_order, lazy_pairs
 from .ranking import best_unseen, check_count, most_popular
 
-_BATCH = 2**16  # cells that are predicted at once
 _SHRINKAGE = 5  # users: an item with so few has half its similarity
+
+
+class ItemScorer(NamedTuple):
+    """The items' side of a recommender, as `measures` describes a scorer."""
+
+    optimize: bool
+    V: np.ndarray  # as `biased_product` gives it
+    mean: float
+    counts: np.ndarray
+    bounds: tuple[float, float]  # of a prediction
+    keep_seen: bool
+
+    def best(self, terms: np.ndarray, rated: scipy.sparse.csr_array, n: int, offered: Any = slice(None)) -> Any:
+        """The lists, as positions among the items that `offered` picks."""
+        cold = np.flatnonzero(np.diff(rated.indptr) == 0)
+        seen = scipy.sparse.csr_array(rated.shape) if self.keep_seen else KeptRows.pattern_of(rated)
+        V, seen = self.V[offered], seen if isinstance(offered, slice) else seen[:, offered]
+        U = biased_product(terms, terms[:0], self.mean)[0]
+        columns, scores = best_unseen(self.optimize, seen, U, V, n)
+        if len(cold):
+            popular = most_popular(seen[cold[:1]], self.counts[offered], n)[0]
+            order = np.argsort(-(predicted := V[popular] @ U[cold[0]]), kind="stable")
+            columns[cold], scores[cold] = popular[order], predicted[order]
+        return columns, scores.clip(*self.bounds)
+
+    def values(self, terms: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        return cell_values(self._product, terms, self.V, rows, cols).clip(*self.bounds)
+
+    def _product(self, terms: np.ndarray, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        V[:, -2] = 1  # which multiplies the mean and the user's bias, also for an unknown item
+        return biased_product(terms, terms[:0], self.mean)[0], V
+
+
+def _lists(scorer: ItemScorer, offered: Any, n: int, rated: Any, *terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return scorer.best(np.column_stack(terms), rated, n, offered)
+
+
+def _listed(name: str, askers: np.ndarray, items: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> pd.DataFrame:
+    filled = columns >= 0
+    askers, items = np.repeat(askers, filled.sum(axis=1)), items[columns[filled]]
+    askers, items = (ids.astype(object) if ids.dtype.kind == "T" else ids for ids in (askers, items))
+    return pd.DataFrame({name: askers, "item": items, "score": scores[filled]})
+
+
+def _frame_of_lists(users: np.ndarray, items: np.ndarray, *arguments: Any) -> pd.DataFrame:
+    return _listed("user", users, items, *_lists(*arguments))
+
+
+def _lazy_positions(names: Names, ids: Array) -> Array:
+    return ids.map_blocks(_positions_in, as_delayed(Names(names.ids)), meta=np.empty(0, np.intp))
+
+
+def _positions_in(ids: np.ndarray, names: Names) -> np.ndarray:
+    return names.positions(as_list(ids))
 
 
 class Serving(Intake):
@@ -40,31 +97,55 @@ class Serving(Intake):
     _ratings: Any  # SciPy's matrix, or `KeptRows`
     _CACHES = ("_users", "_items", "_item_side", "_item_gram", "_directions")
 
-    def predict(self, users: Any, items: Any = None) -> np.ndarray:
+    def predict(self, users: Any, items: Any = None, *, lazy: bool = False) -> Any:
         """Predicts each pair: the rating within the range of the fit's, or for implicit feedback a score to rank by.
 
         One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
-        A pandas frame of the pairs may stand for both.
+        A data frame of the pairs may stand for both. With `lazy` the result is a Dask array, and ids in Dask's arrays,
+        series or frames stay on the workers.
         """
         check_is_fitted(self, "item_ids_")
         if items is None:
-            if not isinstance(users, pd.DataFrame):
-                raise TypeError("predict takes users and items, or a pandas frame of both")
-            places = choose(frame_table(users), self._columns_in(users))[:2]
-            users, items = (column_of(users, n).to_pandas() for n in places)
-        check_order(users=users, items=items)
-        users, items = as_list(users), as_list(items)
+            users, items = self._pairs_in(users)
+        if lazy and any(map(dask.is_dask_collection, (users, items))):
+            users, items = (
+                ids if dask.is_dask_collection(ids) or isinstance(ids, pd.Series) else as_list(ids)
+                for ids in (users, items)
+            )
+            users, items = (ids.ravel() for ids in lazy_pairs(users=users, items=items))
+            rows, cols = _lazy_positions(self._users, users), _lazy_positions(self._items, items)
+            rows, cols = dask.persist(rows, cols)
+            if not all(dask.compute((rows >= 0).any(), (cols >= 0).any())):  # so the first ids show what is wrong
+                self._positions(*map(as_list, dask.compute(users[:1000], items[:1000])))
+        else:
+            check_order(users=users, items=items)
+            rows, cols = self._positions(as_list(users), as_list(items))
+            if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
+                raise ValueError(
+                    f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}"
+                )
+            rows, cols = np.broadcast_arrays(rows, cols)
+        batches = Batches(paired_values, self._scorer(), PerRow(cols), *self._lookups(rows))
+        if lazy:
+            return batches.as_array(batches.tasks(), (), float)
+        return batches.on_client() if batches.is_short else np.concatenate(batches.results())
+
+    def _pairs_in(self, frame: Any) -> list[Any]:
+        if not (is_frame(frame) and hasattr(frame, "iloc")):
+            raise TypeError("predict takes users and items, or a frame of both, of pandas or Dask")
+        places = choose(frame_table(frame), self._columns_in(frame))[:2]
+        if isinstance(frame, pd.DataFrame):
+            return [column_of(frame, n).to_pandas() for n in places]
+        return [frame[frame.columns[n]] if n < len(frame.columns) else frame.index.to_series() for n in places]
+
+    def _positions(self, users: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, cols = self._users.positions(users), self._items.positions(items)
-        if len(rows) != len(cols) and 1 not in (len(rows), len(cols)):
-            raise ValueError(f"users and items must be equally long, but have lengths {len(rows):,} and {len(cols):,}")
         if (rows < 0).all() and (cols < 0).all() and self._are_swapped(users, items):
             raise ValueError("The model knows these users only as items, and these items only as users. Swap them.")
         for noun, positions in (("users", rows), ("items", cols)):
             if len(positions) > 10 and (positions < 0).all():
-                warnings.warn(f"The model knows none of these {noun}, and predicts them as new.", stacklevel=2)
-        rows, cols = np.broadcast_arrays(rows, cols)
-        parts = (slice(start, start + _BATCH) for start in range(0, max(1, len(rows)), _BATCH))
-        return self._within_range(np.concatenate([self._values(self._terms(rows[part]), cols[part]) for part in parts]))
+                warnings.warn(f"The model knows none of these {noun}, and predicts them as new.", stacklevel=3)
+        return rows, cols
 
     def recommend(
         self,
@@ -75,7 +156,8 @@ class Serving(Intake):
         allow: Any = None,
         block: Any = None,
         keep_seen: bool = False,
-    ) -> pd.DataFrame:
+        lazy: bool = False,
+    ) -> Any:
         """Each user's `n` best items, as a frame of `user`, `item` and `score`, best first.
 
         Args:
@@ -87,6 +169,7 @@ class Serving(Intake):
             allow: Only these items may be recommended.
             block: These may not.
             keep_seen: Whether a user's own items may be recommended.
+            lazy: Gives a Dask frame, whose lists are made on the workers.
         """
         check_is_fitted(self, "item_ids_")
         check_count(n)
@@ -95,20 +178,24 @@ class Serving(Intake):
         if users is None:
             wanted = self.user_ids_ if news is None else pd.unique(news[0])
         positions = self._users.positions(wanted)
-        terms, rated = self._terms(positions), self._rated(positions)
+        rated, terms = Lookup(RowSource(self._ratings), positions), self._lookups(positions)
         if news is not None:
-            rated, changed = self._with_news(rated, wanted, *news)
-            terms[changed] = self._solved(rated[changed])
-        offered, cold = self._offered(allow, block), np.flatnonzero(np.diff(rated.indptr) == 0)
-        seen = scipy.sparse.csr_array(rated.shape) if keep_seen else KeptRows.pattern_of(rated)
-        V, seen = self._item_side[offered], seen if isinstance(offered, slice) else seen[:, offered]
-        U = biased_product(terms, terms[:0], self.mean_)[0]
-        columns, scores = best_unseen(self.optimize, seen, U, V, n)
-        if len(cold):
-            popular = most_popular(seen[cold[:1]], self.item_counts_[offered], n)[0]
-            order = np.argsort(-(predicted := V[popular] @ U[cold[0]]), kind="stable")
-            columns[cold], scores[cold] = popular[order], predicted[order]
-        return self._listed("user", wanted, offered, columns, self._within_range(scores))
+            entries, changed = self._with_news(rated.source.fetch(positions), wanted, *news)
+            values, rows = np.column_stack([part.source.fetch(positions) for part in terms]), np.arange(len(wanted))
+            values[changed] = self._solved(entries[changed])
+            rated, terms = Lookup(RowSource(entries), rows), [Lookup(RowSource(values), rows)]
+        offered = self._offered(allow, block)
+        items = self.item_ids_[offered]
+        arguments = self._scorer(keep_seen), offered, n, rated, *terms
+        if lazy:
+            import dask.dataframe as dd
+
+            frames = Batches(_frame_of_lists, PerRow(wanted), items, *arguments, width=len(items))
+            meta = _listed("user", wanted[:0], items, np.empty((0, 0), int), np.empty((0, 0)))
+            return dd.from_delayed(frames.tasks(), meta, verify_meta=False)
+        batches = Batches(_lists, *arguments, width=len(items))
+        results = [batches.on_client()] if batches.is_short else batches.results()
+        return _listed("user", wanted, items, *map(np.concatenate, zip(*results, strict=True)))
 
     def similar_items(self, items: Any, n: int = 10, *, allow: Any = None, block: Any = None) -> pd.DataFrame:
         """Each item's `n` nearest others, as a frame of `query`, `item` and `score`, best first.
@@ -133,18 +220,10 @@ class Serving(Intake):
             np.c_[self._directions, np.ones(shape[1])],
         )
         found = best_unseen(self.optimize, itself[:, offered], U, (V * trust[:, None])[offered], n)
-        return self._listed("query", wanted, offered, *found)
+        return _listed("query", wanted, self.item_ids_[offered], *found)
 
     def _are_swapped(self, users: np.ndarray, items: np.ndarray) -> bool:
         return bool((self._items.positions(users) >= 0).any() and (self._users.positions(items) >= 0).any())
-
-    def _listed(
-        self, name: str, wanted: np.ndarray, offered: Any, columns: np.ndarray, scores: np.ndarray
-    ) -> pd.DataFrame:
-        filled = columns >= 0
-        askers, items = np.repeat(wanted, filled.sum(axis=1)), self.item_ids_[offered][columns[filled]]
-        askers, items = (ids.astype(object) if ids.dtype.kind == "T" else ids for ids in (askers, items))
-        return pd.DataFrame({name: askers, "item": items, "score": scores[filled]})
 
     def _offered(self, allow: Any, block: Any) -> Any:
         """What picks the items that may be listed."""
@@ -158,21 +237,14 @@ class Serving(Intake):
             may[found[found >= 0]] = name == "allow"
         return np.flatnonzero(may)
 
-    def _terms(self, positions: np.ndarray) -> np.ndarray:
-        terms = np.column_stack([kept_of(self, name).take(positions) for name in ("user_factors_", "user_biases_")])
-        return terms * (positions >= 0)[:, None]
+    def _lookups(self, positions: Any) -> list[Lookup]:
+        """The parts of the users' terms."""
+        return [Lookup(RowSource(kept_of(self, name)), positions) for name in ("user_factors_", "user_biases_")]
 
-    def _values(self, terms: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        V = np.column_stack([self.item_factors_[cols], self.item_biases_[cols]]) * (cols >= 0)[:, None]
-        return np.einsum("ik,ik->i", *biased_product(terms, V, self.mean_))
-
-    def _within_range(self, scores: np.ndarray) -> np.ndarray:
-        return scores if self.feedback == "implicit" else scores.clip(self._summary.low, self._summary.high)
-
-    def _rated(self, positions: np.ndarray) -> scipy.sparse.csr_array:
-        known, counts = self._ratings[positions[positions >= 0]], np.zeros(len(positions) + 1, np.int64)
-        counts[1:][positions >= 0] = np.diff(known.indptr)
-        return scipy.sparse.csr_array((known.data, known.indices, counts.cumsum()), (len(positions), known.shape[1]))
+    def _scorer(self, keep_seen: bool = False) -> Shared:
+        bounds = (-np.inf, np.inf) if self.feedback == "implicit" else (self._summary.low, self._summary.high)
+        facts = self._item_side, self.mean_, self.item_counts_, bounds, keep_seen
+        return Shared(lambda in_tasks: ItemScorer(self.optimize and not in_tasks, *facts))
 
     def _with_news(
         self,

@@ -76,7 +76,7 @@ def read(
 
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, Kept):
-        return value.as_it_is()
+        return value.for_saving()
     array = np.asarray(value)
     if array.dtype == object and (array := np.array(array.tolist())).dtype == object:
         raise ValueError(f"{name} holds objects that are neither numbers nor text, and cannot be saved")
