@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..io.arrays import sparse_or_dense, to_coo
 from ..ir.functions import Call
 from ..ir.inputs import Input, Output
 from ..ir.interpreter import interpret
-from ..ir.nodes import Node
+from ..ir.nodes import Builder, Node, Program, Ref, parts_of
 from ..ir.routines import ROUTINES
 from ..lower.parts import Part
 from ..plan.machine import Machine
@@ -112,11 +113,31 @@ def _on_corner(node: Node) -> Node:
     return node._replace(shape=_shrunk(node.shape), summed=_shrunk(node.summed))
 
 
+def _corner_program(program: Program) -> Program:
+    """The program on the corner. Keys wrap around, and the parts of a concatenation share its positions."""
+    builder, new = Builder(), dict[int, Ref]()
+    for at, node in enumerate(map(_on_corner, program.nodes)):
+        node = node.on(new)
+        if node.op == "take":
+            wrap = Call("remainder", ("int64",) * 2)
+            index = builder.map(wrap, (node.operands[0], builder.const(node.summed[0])), "int64")
+            new[at] = builder.like(node, (index, node.operands[1]))
+        elif node.op == "concat":
+            label, parts = parts_of(node)
+            owners = [n for place in range(CORNER) for n, length in enumerate(node.attr) if place < length][:CORNER]
+            lengths = Counter(sorted(owners))
+            cut = [builder.slice(parts[n], label, range(length), node.dtype) for n, length in lengths.items()]
+            new[at] = builder.concat(label, cut, list(lengths.values()), node.dtype)
+        else:
+            new[at] = builder.like(node, node.operands)
+    outputs = (Ref(new[ref.node].node, tuple(range(len(new[ref.node].labels)))) for ref in program.outputs)
+    return Program(tuple(builder.nodes), tuple(outputs), frozenset(new[at].node for at in program.vanishing))
+
+
 def _compare(part: Part, corners: Sequence[np.ndarray]) -> list[tuple[float, str]]:
     lifted = part.lifted
-    nodes = tuple(map(_on_corner, lifted.program.nodes))
-    outputs_ = tuple(ref._replace(labels=tuple(range(len(ref.labels)))) for ref in lifted.program.outputs)
-    program = lifted.program._replace(nodes=nodes, outputs=outputs_)
+    program = _corner_program(lifted.program)
+    nodes = program.nodes
     inputs = tuple(
         Input(
             tuple((n,) for n in c.shape),

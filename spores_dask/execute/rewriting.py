@@ -186,6 +186,7 @@ class Rewriting:
         problem, dense = self._problem(lifted), not any(leaf.sparse for leaf in lifted.stock[1])
         # Dask's own gather answers an index that is out of range with some other item.
         gathers = any(isinstance(index, IndexArray) and index.of.layer for index in lifted.derived.values())
+        gathers |= any(node.op == "map" and node.attr.name == "position" for node in lifted.program.nodes)
         optional = dense and self.settings.dense == "auto" and not (gathers or lifted.has_gradient)
         if optional and stock_task_seconds(*lifted.stock, self.machine) < _DENSE_SECONDS:
             return Part(lifted, problem, None, "it is dense, and too small to gain")

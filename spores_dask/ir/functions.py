@@ -31,6 +31,7 @@ class Function(NamedTuple):
     identity: Callable[[float, float], float] | None = None  # of a reducer, from a dtype's least and greatest values
     derivatives: tuple[str, ...] = ()  # by each argument, times g. y is its value, and other names are functions.
     exact_zeros: bool = False  # is a product with one of its zeros 0, also against inf and NaN?
+    raises: bool = False  # for some values? Then it must see no others than the program gives it.
 
     @property
     def rounds_as_numpy(self) -> bool:
@@ -88,6 +89,15 @@ def _unless_non_finite(count: np.ndarray) -> np.ndarray:
     return count == 0
 
 
+def _position(index: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """An index as positions from 0 along an axis of this size."""
+    length, low, high = size.item(), int(index.min()), int(index.max())
+    if low < -length or high >= length:
+        raise IndexError(f"index {high if high >= length else low} is out of bounds for an axis with size {length}")
+    positions = index.astype(np.int64, copy=False)
+    return positions if low >= 0 else np.where(positions < 0, positions + length, positions)
+
+
 def _unless_absorbed(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where((factor != 0) | np.isfinite(x), x, x.dtype.type(0))
 
@@ -115,9 +125,10 @@ FUNCTIONS = {
     "where":           Function("where(a, b, c)", CHEAP, True),
     "mask":            Function("where(a, b, 0)", CHEAP, True, absorbs=(0, 1),
                                 evaluate=lambda pattern, x: np.where(pattern != 0, x, x.dtype.type(0))),
-    "unless_all_nan":  Function(evaluate=_unless_all_nan),
-    "unless_empty":    Function(evaluate=_unless_empty),
-    "unless_non_finite": Function(evaluate=_unless_non_finite),
+    "unless_all_nan":  Function(evaluate=_unless_all_nan, raises=True),
+    "unless_empty":    Function(evaluate=_unless_empty, raises=True),
+    "unless_non_finite": Function(evaluate=_unless_non_finite, raises=True),
+    "position":        Function(cost=CHEAP, evaluate=_position, raises=True),
     "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
 
     # For gradients. The first changes no value. The second drops the inf and NaN of b where a is zero.

@@ -26,7 +26,7 @@ def interpret(
                 if sparse[node.operands[n].node] or exact[node.operands[n].node]:
                     value = np.where(operands[n] == 0, value.dtype.type(0), value)
             values[at], exact[at] = value, has_exact_zeros(node, [exact[ref.node] for ref in node.operands])
-            sparse[at] = not node.summed and has_absent_cells(node, [sparse[r.node] for r in node.operands], inputs)
+            sparse[at] = not node.reduces and has_absent_cells(node, [sparse[r.node] for r in node.operands], inputs)
     return [values[ref.node] for ref in program.outputs]
 
 
@@ -59,6 +59,10 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
             value = _ranking(node, np.where(operands[1], typed[0], typed[2]) if operands[1:] else typed[0])
         case "lapack":
             value = run_routine(node.attr, operands, [ref.labels[0] for ref in node.operands[2:]])[..., 0, 0]
+        case "take":
+            value = np.take_along_axis(typed[1], operands[0].astype(np.int64), -1)[..., 0]
+        case "concat":
+            value = _concatenated(node, typed[:-1])
         case "copy":
             value = typed[0]
         case "sum":
@@ -73,6 +77,15 @@ def evaluate(node: Node, operands: list[np.ndarray], leaves: Sequence[Any], scal
         case _:
             raise UnknownOperatorError(node, "the interpreter")
     return np.asarray(value, node.dtype)
+
+
+def _concatenated(node: Node, parts: list[np.ndarray]) -> np.ndarray:
+    (axis,), rank, spread = node.operands[-1].labels, len(node.shape), []
+    for part, ref, length in zip(parts, node.operands, node.attr, strict=False):
+        along = next((label for label in ref.labels if label >= rank), axis)
+        part = part.swapaxes(axis, along)[(..., *[0] * len(node.summed))]
+        spread.append(np.broadcast_to(part, (*node.shape[:axis], length, *node.shape[axis + 1 :])))
+    return np.concatenate(spread, axis)
 
 
 def _ranking(node: Node, lines: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ class Operator(NamedTuple):
     zero_sets: ZeroSets = ()
     algebraic: bool = False  # may the search look into it, on floats?
     elementwise: bool = False
+    moves: bool = False  # does it only move values? Then nothing is added up along its summed labels.
 
 
 # Every operator that there is. A pass raises on one that it does not handle.
@@ -40,6 +41,10 @@ OPERATORS = {
     "top": Operator(),  # a ranking (`runtime.top`); `attr` is a Top. It may also have a pattern and a fill value.
     "one_hot": Operator(),  # true where the position along a label of its own equals the operand
     "lapack": Operator(),  # `attr` names one of `routines.ROUTINES`
+    "take": Operator(moves=True),  # of an index and a table: the table at those positions along its summed label
+    # Parts side by side, and last the positions of the axis that they fill. `attr` has their lengths. Each part runs
+    # along that axis by a summed label of its own, unless it is constant there.
+    "concat": Operator(moves=True),
     # Only the lifter has this: its operand, marked for a derivative. `attr` is its name, and it has all its labels.
     "variable": Operator(((0,),)),
     # Only the extractor makes these two, each of two of the above.
@@ -77,6 +82,13 @@ class Ref(NamedTuple):
         """The same use of the value that stands for its node."""
         return values[self.node].relabel(self.labels)
 
+    def renamed(self, old: int, new: int) -> "Ref":
+        return Ref(self.node, tuple([new if label == old else label for label in self.labels]))
+
+
+def unused_label(*refs: Ref) -> int:
+    return 1 + max((label for ref in refs for label in ref.labels), default=0)
+
 
 class Node(NamedTuple):
     op: str
@@ -107,6 +119,10 @@ class Node(NamedTuple):
         return dict(enumerate(self.summed, len(self.shape)))
 
     @property
+    def reduces(self) -> bool:
+        return bool(self.summed) and not self.operator.moves
+
+    @property
     def new_labels(self) -> dict[int, int]:
         """The size of each label that no operand has to have."""
         if self.op not in ("top", "one_hot"):
@@ -125,6 +141,13 @@ class Node(NamedTuple):
 
     def on(self, values: Mapping[int, Ref]) -> "Node":
         return self._replace(operands=tuple([ref.on(values) for ref in self.operands]))
+
+
+def parts_of(concat: Node) -> tuple[int, list[Ref]]:
+    """The label along which a `concat` runs, and its parts, which here all run along that label."""
+    *parts, axis = concat.operands
+    (label,), rank = axis.labels, len(concat.shape)
+    return label, [Ref(part.node, tuple([n if n < rank else label for n in part.labels])) for part in parts]
 
 
 class UnknownOperatorError(NotImplementedError):
@@ -287,6 +310,43 @@ class Builder:
     def one_hot(self, index: Ref, label: int, size: int) -> Ref:
         return self.make("one_hot", (index,), dtype="bool", new_labels={label: size})
 
+    def take(self, table: Ref, label: int, index: Ref, dtype: str) -> Ref:
+        """The table at the index's positions along a label. They count from 0, and lie within the table."""
+        if label not in table.labels:
+            return table
+        along = unused_label(table, index)
+        return self.make("take", (index, table.renamed(label, along)), (along,), dtype=dtype)
+
+    def slice(self, a: Ref, label: int, span: range, dtype: str) -> Ref:
+        """A run of positions along a label. A single position drops the label."""
+        if len(span) == self.sizes([a]).get(label, len(span)):
+            return a
+        if len(span) == 1:
+            return self.take(a, label, self.const(span[0]), dtype)
+        return self.take(a, label, self.source("table", (label,), (len(span),), span, "int64"), dtype)
+
+    def concat(self, label: int, parts: Sequence[Ref], lengths: Sequence[int], dtype: str) -> Ref:
+        """The parts, one after another along a label."""
+        if len(parts) == 1:
+            return parts[0]
+        axis = self.positions(label, sum(lengths))
+        first = unused_label(axis, *parts)
+        along = range(first, first + len(parts))
+        operands = [part.renamed(label, n) for part, n in zip(parts, along, strict=True)]
+        return self.make("concat", (*operands, axis), along, tuple(lengths), dtype)
+
+    def one_hot_product(self, node: Node) -> Ref:
+        """A `take` as the product of a one-hot matrix with the table, in the node's labels."""
+        (index, table), ((label, size),) = node.operands, node.over.items()
+        ring = FLOAT if "float" in node.dtype else "int64"
+        if index.labels:
+            chosen = self.mul(self.one_hot(index, label, size), table, ring)
+        else:
+            here = self.map(Call("equal", ("int64",) * 2), (index, self.positions(label, size)), "bool")
+            chosen = self.map(mask(ring), (here, table), ring)
+        product = self.sum(chosen, node.over, ring)
+        return self.map(Call("cast", (ring,)), (product,), "uint64") if node.dtype == "uint64" else product
+
     def like(self, node: Node, operands: Sequence[Ref]) -> Ref:
         """The node's operator on other operands, which carry the node's own labels."""
         if not operands:
@@ -297,7 +357,9 @@ class Builder:
             return self.distinct(operands[0], node.dtype)
         if node.op == "fold":
             return self.fold(node.attr, operands, node.over, node.dtype)
-        if node.op in ("top", "one_hot", "lapack"):
+        if node.op == "take":
+            return self.take(operands[1], len(node.shape), operands[0], node.dtype)
+        if node.op in ("top", "one_hot", "lapack", "concat"):
             return self.make(node.op, operands, node.over, node.attr, node.dtype, node.new_labels)
         if node.op == "div":
             return self.mul(operands[0], self.map(RECIPROCAL, operands[1:]))

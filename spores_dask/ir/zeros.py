@@ -31,6 +31,8 @@ def has_absent_cells(node: Node, operands: Sequence[bool], inputs: Sequence[Inpu
     """Whether a node has absent cells, given which of its operands have."""
     if node.op in ("leaf", "eye", "one_hot"):
         return node.op != "leaf" or inputs[node.attr].sparse
+    if node.operator.moves:
+        return operands[1] if node.op == "take" else any(operands)
     return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
 
 
@@ -41,6 +43,8 @@ def has_exact_zeros(node: Node, operands: Sequence[bool]) -> bool:
     """
     if node.op == "map" and node.attr.function.exact_zeros:
         return True
+    if node.operator.moves:
+        return operands[1] if node.op == "take" else all(operands[:-1])
     return any(all(operands[n] for n in zeros) for zeros in zero_sets(node))
 
 
@@ -50,6 +54,10 @@ def density(node: Node, operands: Sequence[float], inputs: Sequence[Input]) -> f
         return min(1.0, inputs[node.attr].stored / node.size)
     if node.op in ("eye", "one_hot"):
         return 1 / (math.prod(node.new_labels.values()) if node.operands else node.shape[0])
+    if node.op == "take":
+        return operands[1]
+    if node.op == "concat":
+        return sum(share * length for share, length in zip(operands, node.attr, strict=False)) / sum(node.attr)
     if node.op == "mul" and all(set(a.labels) - set(b.labels) for a, b in itertools.permutations(node.operands)):
         return min(*operands, SKEW * math.prod(operands))  # entries meet by chance, and not cell by cell
     return min([1.0, *(sum(operands[n] for n in zeros) * math.prod(node.summed) for zeros in zero_sets(node))])

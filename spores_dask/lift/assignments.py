@@ -45,11 +45,11 @@ def read_assignment(layers: Layers, name: str) -> Reading | None:
             distinct, firsts = np.unique(positions[::-1], return_index=True)
             places[axis] = literal(distinct, described.shape[axis])
             last[axis] = literal(len(positions) - 1 - firsts, len(positions)), axis
-        value = e.take(value, last)
+        value = e.select(value, last)
         for axis, line in masks.items():
             keys: Any = {(block,): (key, None) for block, key in line.items()}
             chosen = _copied(e, Copied(name, keys, (described.chunks[axis],)), "bool").relabel([axis])
-            old = e.take(refs[0], {axis: (index, axis) for axis, index in places.items()})
+            old = e.select(refs[0], {axis: (index, axis) for axis, index in places.items()})
             value = e.function("where", (chosen, value, old), ("bool", *[described.dtype] * 2), described.dtype)
         return _replaced(e, refs[0], list(places.items()), value, described.dtype)
 
@@ -69,9 +69,9 @@ def _replaced(e: Selecting, x: Ref, places: list[tuple[int, Index]], value: Ref,
     if not places:
         return value
     (axis, index), *rest = places
-    parts = [(index, _replaced(e, e.take(x, {axis: (index, axis)}), rest, value, dtype))]
+    parts = [(index, _replaced(e, e.select(x, {axis: (index, axis)}), rest, value, dtype))]
     if (kept := others(index)).length:
-        parts.append((kept, e.take(x, {axis: (kept, axis)})))
+        parts.append((kept, e.select(x, {axis: (kept, axis)})))
     e.skipped.append(x)
     return e.concatenate(axis, parts, dtype)
 

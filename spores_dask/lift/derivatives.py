@@ -19,6 +19,7 @@ from ..ir.functions import FINITE_ONLY, STEEP
 from ..ir.nodes import FLOAT, Node, Ref, UnknownOperatorError
 from ..ir.zeros import zero_sets
 from .formulas import Formula, evaluated
+from .indices import literal
 from .layers import MeaninglessError, depth_first
 from .pushdown import Selecting
 from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign, unscaled
@@ -151,7 +152,7 @@ class _Step:
         e, sizes = self.e, dict(enumerate(self.node.sizes))
         if len(ref.labels) > len(set(ref.labels)):
             return share._replace(term=self._on_diagonal(ref, share.term), hides=True)
-        is_cellwise = self.node.op not in ("lapack", "top")  # otherwise the rule has summed already
+        is_cellwise = self.node.op not in ("lapack", "top", "concat")  # otherwise the rule has summed already
         over = {label: size for label, size in sizes.items() if label not in ref.labels and is_cellwise}
         if over:
             share = _unguarded(e, share)
@@ -175,6 +176,10 @@ class _Step:
                 return self._times(self._product_of_others())
             case "fold":
                 return self._times(self._share_of_extreme())._replace(hides=True)
+            case "take":
+                return self._of_take()
+            case "concat":
+                return self._of_part(n)
             case "top":
                 return adjoint._replace(term=self._of_ranking(adjoint.term), hides=True)
             case "lapack" if node.attr == "cholesky":
@@ -283,6 +288,27 @@ class _Step:
         count, other = is_zero.sum(over) - is_zero, zeros.sum(over) - zeros
         factor = (count < 1).call("where", 1, (count < 2).call("where", other, 0))
         return Formula(e, e.fold("multiply", [rest.ref], over, FLOAT)) / rest * factor
+
+    def _of_take(self) -> Adjoint:
+        """Each value goes back to its row of the table. A row that no key names may hold anything."""
+        e, index, ((label, size),) = self.e, self.node.operands[0], self.node.over.items()
+        if index.labels:
+            term = self.adjoint.term * Formula(e, e.one_hot(index, label, size))
+            return self.adjoint._replace(term=term, hides=True)
+        chosen = e.function("equal", (index, e.positions(label, size)), ("int64",) * 2, "bool")
+        return guarded(e, self.adjoint, chosen)._replace(steep=self.adjoint.steep)
+
+    def _of_part(self, n: int) -> Adjoint:
+        """A part of a `concat` gets its slice of the adjoint."""
+        e, node, term = self.e, self.node, self.adjoint.term
+        (axis,), part, start = node.operands[-1].labels, node.operands[n], sum(node.attr[:n])
+        along = next((label for label in part.labels if label in node.over), axis)
+        if term.rest is not None:
+            span = literal(range(start, start + node.attr[n]), node.shape[axis])
+            term = Formula(e, e.select(term.rest, {axis: (span, along)}), term.factor)
+        sizes = dict(enumerate(node.shape)) | {axis: node.attr[n] if along == axis else 1}
+        over = {label: size for label, size in sizes.items() if label not in part.labels}
+        return self.adjoint._replace(term=term.sum(over), hides=self.adjoint.hides or _is_sparse(e, term))
 
     def _of_ranking(self, g: Formula) -> Formula:
         """Each value goes back to its position."""

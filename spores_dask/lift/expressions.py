@@ -48,8 +48,8 @@ class Expressions(Builder):
 
     def pydata_fill_value(self, at: int) -> Any:
         """The fill value that pydata/sparse would give the node, or None if it would make it dense."""
-        while self.nodes[at].summed:
-            at = self.nodes[at].operands[0].node
+        while self.nodes[at].summed and not (self.nodes[at].op == "concat" and self._sparse[at]):
+            at = self.nodes[at].operands[self.nodes[at].op == "take"].node
         return self._fill_values[at].value if self._fill_values[at].sources else None
 
     def leaf(self, statistics: Input) -> Ref:

@@ -40,7 +40,7 @@ def read_filter(layers: Layers, name: str) -> Reading | None:
 
         def take(expressions: Selecting, refs: list[Ref]) -> Ref:
             expressions.skipped.append(refs[0])
-            return expressions.take(refs[0], {axis: (index, axis)})
+            return expressions.select(refs[0], {axis: (index, axis)})
 
         return Reading((source,), take, typed_by_dask=True, moves="gathers", hides=True)
 

@@ -21,6 +21,8 @@ def idle_moves(survey: "Survey") -> dict[str, str]:
         described = survey.describe(name)
         if reading.moves == "takes":
             gains = name not in wanted or bool(computed)
+        elif reading.moves == "adjoins":
+            gains = name not in wanted and bool(computed)
         elif reading.moves in ("concatenates", "reshapes"):
             gains = name not in wanted and not all(survey.describe(source).is_thin for source in computed)
         else:  # Dask cannot assign to sparse chunks

@@ -86,7 +86,9 @@ class Reading(NamedTuple):
     sums: bool = False  # if so, the order of the arithmetic under it is free anyway
     picks: bool = False  # but not if it only picks among the values, as `max` does
     typed_by_dask: bool = False  # do its chunks have the type that Dask gives them, even if nothing forces that?
-    moves: str = ""  # what it does, if it computes no new values: takes, gathers, concatenates, reshapes or assigns
+    # What it does, if it computes no new values: takes, gathers, reshapes, assigns, concatenates (along the longest
+    # axis) or adjoins (along another).
+    moves: str = ""
     needs: tuple[str, ...] = ()  # arrays that have to be computed first: its indices
     hides: bool = False  # is it also right for hidden arrays?
 

@@ -1,8 +1,11 @@
 """Pushes selections down to the leaves, so that only what is selected is computed.
 
-`take` selects. Its opposite is `concatenate`, which puts parts side by side along an axis. Both can be written as
-products with one-hot matrices, and are where nothing better can be done. A large value that is made from a
-concatenation has its *seams*, and a sum of it is taken part by part.
+An index that is longer than its axis selects nothing: it is the key of a join, and becomes a `take`. Parts that lie
+side by side become a `concat`. Whether to build either is the planner's choice.
+
+Parts along the longest axis, and those of an assignment, lie in different chunks. A large value that is made from them
+has its *boundaries*, and a sum of it is taken part by part. Where nothing better can be done, selecting and putting
+together are products with one-hot matrices.
 """
 
 import math
@@ -18,7 +21,6 @@ from .layers import THIN, Described, Layers, depth_first
 
 _FRESH = -10  # labels from here down are nobody else's
 _TALLEST = 40  # operators under a small value that are worth computing again for a selection
-_WIDE = 256  # cells for each position: a leaf with more is not copied by an index that is longer than its axis
 
 Pick = tuple[Index, int]  # for a label: the positions, and the label that runs along them. Tied labels share that.
 Segment = tuple[Index, Ref]  # of a concatenation: where it lies along the label, and its value, which is shorter there
@@ -34,11 +36,12 @@ class Selecting(Expressions):
         self.derived: dict[str, Derived] = {}
         self.skipped: list[Ref] = []  # what stock Dask would compute, and we need not
         self.masks: dict[str, Ref] = {}  # that filter hidden arrays
+        self.keys: dict[Index, Ref] = {}  # the values of indices that are part of the program
         self._arrays: dict[str, tuple[Described, Input, Ref]] = {}
         self._names: dict[int, str] = {}  # of the nodes that are such an array
         self._taken: dict[_Request, Ref] = {}
         self._concatenations: dict[int, tuple[int, list[Segment]]] = {}
-        self._seams: dict[int, dict[int, tuple[Index, ...]]] = {}
+        self._boundaries: dict[int, dict[int, tuple[Index, ...]]] = {}
         self._heights: list[int] = []
 
     def read(self, name: str, described: Described, statistics: Input, derived: Derived | None = None) -> Ref:
@@ -59,7 +62,7 @@ class Selecting(Expressions):
         self.leaves.append(self.leaves[node.attr])
         return Ref(pattern.node, ref.labels)
 
-    def take(self, ref: Ref, picks: Mapping[int, Pick]) -> Ref:
+    def select(self, ref: Ref, picks: Mapping[int, Pick]) -> Ref:
         """A pick of one position drops its label."""
         request, labels = _request(ref, picks)
         for needed in depth_first([request], self._below):
@@ -73,18 +76,23 @@ class Selecting(Expressions):
         if len(parts) == 1 and parts[0][0].takes_all:
             return parts[0][1]
         ring = FLOAT if "float" in dtype else "int64"
-        terms = [self._scattered(label, *part, ring) for part in parts if self._fill_values[part[1].node] != (0, set())]
-        whole = reduce(lambda a, b: self.add(a, b, ring), terms) if terms else self.const(0)
-        whole = self.cast(whole, ring, dtype) if dtype == "uint64" else whole
+        if is_beside := self._lie_side_by_side(label, parts):
+            lengths = [index.length for index, _ in parts]
+            whole = self.concat(label, [ref for _, ref in parts], lengths, FLOAT if ring == FLOAT else dtype)
+        else:
+            nonzero = (part for part in parts if self._fill_values[part[1].node] != (0, set()))
+            terms = [self._scattered(label, *part, ring) for part in nonzero]
+            whole = reduce(lambda a, b: self.add(a, b, ring), terms) if terms else self.const(0)
+            whole = self.cast(whole, ring, dtype) if dtype == "uint64" else whole
         if label in whole.labels and all({*ref.labels} <= {*whole.labels} for _, ref in parts):
             axes = {label: axis for axis, label in enumerate(whole.labels)}
             self._concatenations[whole.node] = axes[label], [(index, ref.relabel(axes)) for index, ref in parts]
-            seams = self._seams.get(whole.node, {}) | {axes[label]: tuple(index for index, _ in parts)}
-            self._seams |= {} if self._is_small(whole.node) else {whole.node: seams}
+            boundaries = self._boundaries.get(whole.node, {}) | {axes[label]: tuple(index for index, _ in parts)}
+            self._boundaries |= {} if is_beside or self._is_small(whole.node) else {whole.node: boundaries}
         return whole
 
     def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
-        if not (a.node in self._seams and over.keys() & a.labels):
+        if not (a.node in self._boundaries and over.keys() & a.labels):
             return super().sum(a, over, dtype)
         label, parts = self._split(a)
         if label not in over:
@@ -93,7 +101,7 @@ class Selecting(Expressions):
         return reduce(lambda a, b: self.add(a, b, dtype), totals)
 
     def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
-        if not (operands[0].node in self._seams and over.keys() & operands[0].labels):
+        if not (operands[0].node in self._boundaries and over.keys() & operands[0].labels):
             return super().fold(reducer, operands, over, dtype)
         label, parts = self._split(operands[0])
         if label not in over:
@@ -107,10 +115,11 @@ class Selecting(Expressions):
         ref = super().intern(node)
         if ref.node == len(self._heights):
             self._heights.append(1 + max((self._heights[ref.node] for ref in node.operands), default=0))
-            if self._seams and not node.summed and not self._is_small(ref.node):
-                below = ((ref, self._seams.get(ref.node, {})) for ref in node.operands)
-                if seams := {ref.labels[axis]: seam for ref, found in below for axis, seam in found.items()}:
-                    self._seams[ref.node] = seams
+            if self._boundaries and not node.reduces and not self._is_small(ref.node):
+                below = ((ref, self._boundaries.get(ref.node, {})) for ref in node.operands)
+                boundaries = {ref.labels[axis]: indices for ref, found in below for axis, indices in found.items()}
+                if boundaries := {label: indices for label, indices in boundaries.items() if label < len(node.shape)}:
+                    self._boundaries[ref.node] = boundaries
         return ref
 
     def kept(self, name: str) -> list[KeptPositions]:
@@ -128,7 +137,8 @@ class Selecting(Expressions):
 
         def below(use: tuple[int, int]) -> list[tuple[int, int]]:
             node, axis = self.nodes[use[0]], use[1]
-            is_open = node.is_algebraic and node.op != "copy" and not self._is_small(use[0])
+            is_beside = node.op == "concat" and node.dtype == FLOAT and axis not in node.operands[-1].labels
+            is_open = ((node.is_algebraic and node.op != "copy") or is_beside) and not self._is_small(use[0])
             return [(ref.node, ref.labels.index(axis)) for ref in node.operands if is_open and axis in ref.labels]
 
         if len(chosen.labels) != 1 or chosen.labels[0] not in x.labels:
@@ -138,8 +148,8 @@ class Selecting(Expressions):
             node, pattern = self.nodes[at], Ref(chosen.node, (axis,))
             parts = [
                 made[ref.node, ref.labels.index(axis)].relabel(ref.labels) if axis in ref.labels
-                else self.mul(pattern, ref) if node.op == "add" else ref
-                for ref in (node.operands if below((at, axis)) else ())
+                else self.mul(pattern, ref) if node.op == "add" or (node.op == "concat" and n < len(node.attr)) else ref
+                for n, ref in enumerate(node.operands if below((at, axis)) else ())
             ]  # fmt: skip
             whole = Ref(at, tuple(range(len(node.shape))))
             made[at, axis] = (
@@ -185,6 +195,8 @@ class Selecting(Expressions):
         return reduce(lambda a, b: self.function("logical_and", (a, b), ("bool", "bool"), "bool"), refs)
 
     def values_of(self, index: Index, label: int) -> Ref:
+        if index in self.keys:
+            return self.keys[index].relabel([label])
         if isinstance(index.positions, range):
             start = self.scalar(index.positions.start, "int64")
             if index.length == 1:
@@ -196,11 +208,19 @@ class Selecting(Expressions):
     def _array(self, index: Index) -> IndexArray:
         return IndexArray(index, len(self.layers.describe(index.layer).chunks[0]) if index.layer else 0)
 
+    def _lie_side_by_side(self, label: int, parts: Sequence[Segment]) -> bool:
+        """Whether the parts follow each other along an axis that is not the longest."""
+        end = 0
+        for index, _ in parts:
+            if not (isinstance(index.positions, range) and index.positions == range(end, end := end + index.length)):
+                return False
+        return any(size > end for other, size in self.sizes(ref for _, ref in parts).items() if other != label)
+
     def _split(self, a: Ref) -> tuple[int, list[Segment]]:
-        axis, seam = next(iter(self._seams[a.node].items()))
+        axis, indices = next(iter(self._boundaries[a.node].items()))
         label = a.labels[axis]
         self.skipped.append(a)
-        return label, [(index, self.take(a, {label: (index, label)})) for index in seam]
+        return label, [(index, self.select(a, {label: (index, label)})) for index in indices]
 
     def _is_small(self, at: int) -> bool:
         node = self.nodes[at]
@@ -211,17 +231,23 @@ class Selecting(Expressions):
         node, picked = self.nodes[at], {axis: pick[0] for axis, pick in enumerate(picks) if pick}
         if not picked:
             return "keep"
-        if at in self._names:
-            others = node.size / math.prod(node.shape[axis] for axis in picked)
-            grows = math.prod({pick[1]: pick[0].length for pick in picks if pick}.values()) * others > node.size
-            return "multiply" if grows and others > _WIDE and not self._sparse[at] else "copy"
         if node.op == "table" and isinstance(node.attr, range):
             return "count"
+        if keys := _join_keys(picks):
+            if at in self._concatenations:
+                return "join" if self._concatenations[at][0] in keys else "rejoin"
+            # The laws of joins lead back from the leaves, but not to them.
+            is_open = node.operator.elementwise or node.op == "sum"
+            return "push" if is_open and at not in self._names and not self._is_small(at) else "join"
+        if at in self._names:
+            return "copy"
         if at in self._concatenations and (axis := self._concatenations[at][0]) in picked:
             return "multiply" if picked[axis].layer else "rejoin"
         if at in self._concatenations:
             return "rejoin"
         if node.op == "lapack" and picked.keys() & {ref.labels[0] for ref in node.operands[2:]}:
+            return "multiply"
+        if node.op == "take" and len({pick[1] for pick in picks if pick}) < len(picked):
             return "multiply"
         if node.op == "variable":  # whose derivative has to reach all of it
             return "multiply"
@@ -252,6 +278,12 @@ class Selecting(Expressions):
             case "count":
                 steps = self.scale(node.attr.step, self.values_of(picks[0][0], 0), "int64")
                 return self.add(steps, self.scalar(node.attr.start, "int64"), "int64")
+            case "join":
+                keys = _join_keys(request[1])
+                table = self.select(whole, {axis: pick for axis, pick in picks.items() if axis not in keys})
+                for axis, index in keys.items():
+                    table = self.take(table, axis, self.values_of(index, axis), self.nodes[table.node].dtype)
+                return table
             case "rejoin":
                 return self._rejoined(at, picks)
             case "multiply":
@@ -276,7 +308,7 @@ class Selecting(Expressions):
     def _rejoined(self, at: int, picks: Mapping[int, Pick]) -> Ref:
         (axis, parts), dtype = self._concatenations[at], self.nodes[at].dtype
         if axis not in picks:
-            return self.concatenate(axis, [(index, self.take(ref, picks)) for index, ref in parts], dtype)
+            return self.concatenate(axis, [(index, self.select(ref, picks)) for index, ref in parts], dtype)
         (index, label), pieces = picks[axis], []
         tied = {n: other for n, (other, group) in picks.items() if group == label and n != axis}
         if any(other.layer for other in tied.values()):
@@ -285,7 +317,7 @@ class Selecting(Expressions):
             places, inside = overlap(index, part)
             if places.length:
                 local_picks = {n: (within(other, places), label) for n, other in tied.items()} | {axis: (inside, label)}
-                pieces.append((places, self.take(ref, {**picks, **local_picks})))
+                pieces.append((places, self.select(ref, {**picks, **local_picks})))
         return self.concatenate(label, pieces, dtype)
 
     def _multiplied(self, x: Ref, picks: Mapping[int, Pick]) -> Ref:
@@ -321,6 +353,13 @@ class Selecting(Expressions):
         if ring == FLOAT and (is_exact or is_small or self.ordered or not self.is_sparse(chosen)):
             return self.map(mask(), (chosen, x))
         return self.mul(chosen, x, ring)
+
+
+def _join_keys(picks: Sequence[Pick | None]) -> dict[int, Index]:
+    """The indices that are longer than their axes, and tied to no other."""
+    labels = [pick[1] for pick in picks if pick]
+    untied = {axis: pick[0] for axis, pick in enumerate(picks) if pick and labels.count(pick[1]) == 1}
+    return {axis: index for axis, index in untied.items() if index.length > index.size}
 
 
 def _request(ref: Ref, picks: Mapping[int, Pick]) -> tuple[_Request, list[int]]:

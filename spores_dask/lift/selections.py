@@ -10,6 +10,7 @@ import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
 from ..compat import dask_internals as internal
+from ..ir.functions import Call
 from ..ir.nodes import Ref
 from .chunk_types import stock_chunk_type
 from .elementwise import arguments, name_of_function, read_elementwise
@@ -57,7 +58,9 @@ def read_indexing(layers: Layers, name: str) -> Reading | None:
     sources = tuple(cells.source for cells in pieces)
     # Dask's own `vindex` raises on sparse chunks.
     gathers = name.startswith("vindex-") and is_sparse_type(stock_chunk_type(layers, sources[0]))
-    moves = "concatenates" if len(pieces) > 1 else "gathers" if gathers else "takes"
+    moves = "gathers" if gathers else "takes"
+    if len(pieces) > 1:
+        moves = "adjoins" if described.shape[axis] < max(described.shape) else "concatenates"
     return Reading(sources, build, typed_by_dask=True, moves=moves, hides=hides)
 
 
@@ -90,7 +93,7 @@ def _select(expressions: Selecting, ref: Ref, cells: Cells) -> Ref:
     lines = [*enumerate(cells.lines), *((_DROPPED + axis, {axis: indices}) for axis, indices in cells.fixed.items())]
     picks = {axis: (literal(indices, shape[axis]), label) for label, line in lines for axis, indices in line.items()}
     expressions.skipped.append(ref)
-    return expressions.take(ref, picks)
+    return expressions.select(ref, picks)
 
 
 def read_gather(layers: Layers, name: str) -> Reading | None:
@@ -104,8 +107,13 @@ def read_gather(layers: Layers, name: str) -> Reading | None:
 
     def build(expressions: Selecting, refs: list[Ref]) -> Ref:
         expressions.skipped.append(refs[0])
-        return expressions.take(refs[0], {axis: (positions, axis)})
+        if refs[1:]:
+            check = Call("position", (layers.describe(index).dtype, "int64"))
+            expressions.keys[positions] = expressions.map(check, (refs[1], expressions.const(positions.size)), "int64")
+        return expressions.select(refs[0], {axis: (positions, axis)})
 
+    if positions.length > positions.size > 1:  # the keys of a join are read where they lie, as any other input is
+        return Reading((source, index), build, typed_by_dask=True, moves="gathers")
     return Reading((source,), build, typed_by_dask=True, moves="gathers", needs=(index,))
 
 

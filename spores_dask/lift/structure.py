@@ -205,7 +205,9 @@ def read_reshape(layers: Layers, name: str) -> Reading | None:
             label = next(iter(old))
             if len(old) > 1:
                 grid = np.indices(tuple(old.values())).reshape(len(old), -1)
-                x = e.take(x, {axis: (literal(index, old[axis]), label) for axis, index in zip(old, grid, strict=True)})
+                x = e.select(
+                    x, {axis: (literal(index, old[axis]), label) for axis, index in zip(old, grid, strict=True)}
+                )
             x = e.unflattened(x, label, {_NEW + axis: size for axis, size in new.items()})
         return Ref(x.node, tuple(label - _NEW for label in x.labels))
 

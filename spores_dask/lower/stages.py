@@ -241,7 +241,7 @@ class _StageWriter:
         args = [self._operand(need, ref.labels) for need, ref in zip(option.needs, node.operands, strict=False)]
         if node.op == "const":
             self._emit("const", (), (), FLOAT, float(node.attr))
-        elif node.op in ("eye", "table", "top", "one_hot", "lapack"):
+        elif node.op in ("eye", "table", "top", "one_hot", "lapack", "take", "concat"):
             method = node.op
             self._emit(node.op, args, labels, node.dtype, node.attr)
         elif form is None:

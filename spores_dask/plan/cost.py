@@ -1,5 +1,6 @@
 """The cost model: seconds of one thread for each way to run an operator, and the least that any plan can take."""
 
+import math
 from collections.abc import Sequence
 
 from ..ir.functions import CHEAP, DIVISION
@@ -55,6 +56,16 @@ class Rates:
         return (
             5 * STAGE + 4 * steps * self.machine.multiply_add + 12 * (matrix_cells + node.size) * self.machine.element
         )
+
+    def move(self, node: Node) -> float:
+        """The seconds for a dense `take` or `concat`, which copy a run of cells for each position or part."""
+        if node.op == "concat":
+            runs = len(node.attr) * node.size / sum(node.attr)
+            return STAGE * len(node.attr) + (node.size + 4 * runs) * self.machine.element
+        runs = math.prod(node.shape[label] for label in node.operands[0].labels)
+        lanes = node.size / runs
+        waiting = runs * _misses(lanes, lanes * node.summed[0]) * self.machine.entry
+        return STAGE + (node.size + runs) * self.machine.element + waiting
 
     def cancellation_check(self, cells: float) -> float:
         """The seconds for comparing each cell of a sum with its terms."""

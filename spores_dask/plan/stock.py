@@ -38,6 +38,11 @@ def stock_task_seconds(program: Program, inputs: Sequence[Input], machine: Machi
         if node.op == "lapack":
             work += Rates(machine).lapack(node, nodes[node.operands[0].node].size)
             tasks += 4 * math.prod(blocks.get(size, 1) for size in node.shape)
+        elif node.operator.moves:  # Dask's concatenation only renames chunks
+            count = math.prod(blocks.get(size, 1) for size in node.shape)
+            if node.op == "take":
+                work += node.size * (density[at] * _SPARSE_ENTRY * machine.entry if sparse[1] else 4 * machine.element)
+                tasks += count
         elif node.op == "mul" and at in contracted and (node.size > widest or len(node.shape) == 2):
             work += node.size * (density[at] * 2 * machine.entry if any(sparse) else machine.multiply_add)
             work += sum(nodes[ref.node].size * density[ref.node] for ref in node.operands) * machine.element

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ..ir.nodes import RECIPROCAL, Node, Program, Ref, Top, UnknownOperatorError
+from ..ir.nodes import RECIPROCAL, Node, Program, Ref, Top, UnknownOperatorError, parts_of
 
 SUM, PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
 _REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "fmax": "nanmax", "fmin": "nanmin"}
@@ -87,6 +87,10 @@ class Notation:
             return Text(_number(value), _ATOM if value >= 0 else SUM)  # type: ignore[operator]
         if node.op == "sum":
             return self._sum(node, ref, frame)
+        if node.op == "take":
+            return self._take(node, ref, frame)
+        if node.op == "concat":
+            return self._concat(node, ref, frame)
         if node.op in ("fold", "top", "one_hot", "table", "lapack"):
             return self._named(node, ref, frame)
         if node.op not in ("add", "mul", "scale", "copy", "map"):
@@ -120,6 +124,27 @@ class Notation:
             return Text(f"{node.attr}({', '.join(operands[: 1 + (len(node.operands) == 5)])})")
         name = name_of(node.op, node.attr) + "_" * bool(reduced) + "".join(map(index_name, reduced))
         return Text(f"{name}({' where '.join(operands)})")
+
+    def _take(self, node: Node, ref: Ref, frame: Orientation | None) -> Text:
+        along, listed = next(self._fresh), self.nodes[node.operands[0].node]
+        index, table = (operand.relabel([*ref.labels, along]) for operand in node.operands)
+        if listed.op == "map" and listed.attr.name == "position":
+            index = listed.operands[0].relabel(index.labels)
+        if listed.op == "table" and isinstance(listed.attr, range):
+            keys = f"{listed.attr.start}:{listed.attr.stop}"
+        else:
+            keys = self._text(index, frame and _frame(index.labels)).text
+        if frame is None or len(table.labels) > 2 or len(index.labels) != 1:
+            return Text(f"take_{index_name(along)}({self._text(table, None).text}, {keys})")
+        if index.labels[0] == frame[0]:
+            return Text(f"{self._text(table, (along, frame[1])).within(_ATOM)}[{keys}]")
+        return Text(f"{self._text(table, (frame[0], along)).within(_ATOM)}[:, {keys}]")
+
+    def _concat(self, node: Node, ref: Ref, frame: Orientation | None) -> Text:
+        axis, parts = parts_of(node)
+        label, listed = ref.labels[axis], (self._text(part.relabel(ref.labels), frame).text for part in parts)
+        name = f"concat_{index_name(label)}" if frame is None else "vstack" if label == frame[0] else "hstack"
+        return Text(f"{name}({', '.join(listed)})")
 
     def _terms(self, ref: Ref, frame: Orientation | None) -> Text:
         def terms(term: Ref, top: bool) -> Iterator[Ref]:

@@ -21,6 +21,8 @@ _METHODS = {
     "eye": "identity",
     "table": "constant",
     "one_hot": "one entry for each index",
+    "take": "a copy for each index",
+    "concat": "parts side by side",
     "top": "ranking",
     "lapack": "LAPACK",
     **dict.fromkeys(("select", "recompute", "patch"), "as written, for the cells that lost their digits"),
@@ -157,6 +159,9 @@ def _formula(stage: Stage, names: dict[int, str]) -> str:
             text = Text(f"{op.attr:g}")
         elif op.kind == "table":
             text = Text(str(op.attr))
+        elif op.kind in ("take", "concat"):
+            listed = args[::-1] if op.kind == "take" else args[:-1]
+            text = Text(f"{op.kind}({', '.join(arg.text for arg in listed)})")
         elif op.kind == "lapack":
             text = Text(f"{op.attr}({', '.join(arg.text for arg in args[: 1 + (len(args) == 5)])})")
         elif op.kind in ("map", "reduce", "top", "one_hot"):

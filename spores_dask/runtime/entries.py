@@ -52,6 +52,13 @@ def canonical(coords: np.ndarray, data: np.ndarray, box: Box) -> Entries:
     return Entries(coords, data, corner(box), box)
 
 
+def one_in_each_row(columns: np.ndarray, box: Box) -> Entries:
+    """True at one column of each of the box's rows."""
+    coords = np.empty((2, len(columns)), np.int32)
+    coords[0], coords[1] = np.arange(len(columns), dtype=np.int32), columns
+    return Entries(coords, np.ones(len(columns), bool), (box[0][0], 0), box)
+
+
 def crop(piece: Entries, box: Box) -> Entries:
     """The entries inside `box`, which lies within the piece's own."""
     if box == piece.box:
@@ -94,6 +101,18 @@ def permute(piece: Entries, axes: Sequence[int]) -> Entries:
         return piece
     box = tuple(piece.box[axis] for axis in axes)
     return canonical(np.stack([piece.positions(axis, piece.box[axis][0]) for axis in axes]), piece.data, box)
+
+
+def shifted(piece: Entries, axis: int, offset: int, is_new: bool) -> Entries:
+    """The piece, moved along an axis. A new axis has length 1."""
+    origin, box = list(piece.origin), list(piece.box)
+    if is_new:
+        origin.insert(axis, 0)
+        box.insert(axis, (0, 1))
+        piece = Entries(np.insert(piece.coords, axis, 0, axis=0), piece.data, (), ())
+    origin[axis] += offset
+    box[axis] = box[axis][0] + offset, box[axis][1] + offset
+    return piece._replace(origin=tuple(origin), box=tuple(box))
 
 
 def look_up(pieces: Sequence[Entries], onto: Entries, axes: Sequence[int], dtype: str) -> np.ndarray:

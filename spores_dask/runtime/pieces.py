@@ -116,9 +116,15 @@ def _compress(piece: Entries, rows: tuple[int, int], flat: bool) -> tuple[np.nda
     whole, count = piece.coords if piece.whole is None else piece.whole, len(piece.data)
 
     def compress() -> tuple[np.ndarray, np.ndarray | None]:
-        bounds = (np.array(rows) if flat else np.arange(rows[0], rows[1] + 1)) - piece.origin[0]
+        along, (first, last) = piece.coords[0], (edge - piece.origin[0] for edge in rows)
+        if flat:
+            pointers = along.searchsorted(np.array([first, last]))
+        elif count == last - first and (along[1:] > along[:-1]).all():  # one entry in each row, as a key has
+            pointers = np.arange(count + 1)
+        else:
+            pointers = along.searchsorted(np.arange(first, last + 1))
         ready = whole.dtype == np.int32 and whole.strides[1] == whole.itemsize
-        return piece.coords[0].searchsorted(bounds), None if ready else piece.coords[1:].astype(np.int32, order="C")
+        return pointers, None if ready else piece.coords[1:].astype(np.int32, order="C")
 
     pointers, columns = _compressed.get([whole], compress, (rows, flat, piece.origin[0], piece.start, count))
     return pointers, piece.coords[1:] if columns is None else columns

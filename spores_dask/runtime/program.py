@@ -73,6 +73,9 @@ class Stage(NamedTuple):
         inner = {label for op in self.ops if op.kind == "reduce" for label in op.attr[1]}
         if self.method == "lapack":
             return {self.ops[at].labels[0] for at in self.ops[-1].args[2:]}
+        if self.method in ("take", "concat"):
+            filled = self.ops[self.ops[-1].args[-1]].labels if self.method == "concat" else ()
+            return {*filled, *range(len(self.labels), len(self.sizes))}
         if self.method == "top":
             return set(self.labels[-1 - (self.reducer.places > 1) :])
         return inner | {self.labels[-1]} if self.method in ("select", "recompute") else inner

@@ -11,8 +11,8 @@ import numpy as np
 from ..ir.functions import named
 from ..ir.routines import run_routine
 from . import cancellation
-from .boxes import extents, overlap
-from .entries import Entries, canonical, look_up, merge, permute
+from .boxes import corner, extents, overlap, slices
+from .entries import Entries, canonical, look_up, merge, one_in_each_row, permute, shifted
 from .interruption import stop_if_unwanted
 from .products import identity, is_matrix_product, multiply, sparse_product
 from .program import Box, Labels, Op, Range, Stage
@@ -71,9 +71,47 @@ def _one_hot(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:
     index, box = _dense_operand(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
     (label,) = set(stage.labels) - set(index.labels)
     (low, high), values = box[stage.labels.index(label)], index.spread(tuple(n for n in stage.labels if n != label))
+    if stage.labels[1:] == (label,) and max(extents(box)) < 2**31 and low <= values.min() and values.max() < high:
+        return one_in_each_row(values, box)
     coords = list(np.nonzero(inside := (values >= low) & (values < high)))
     coords.insert(stage.labels.index(label), values[inside].astype(np.int64) - low)
     return canonical(np.stack(coords), np.ones(len(coords[0]), bool), box)
+
+
+def _take(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
+    index, table = (_dense_operand(stage, stage.ops[at], store, slab) for at in stage.ops[-1].args)
+    along, across = len(stage.labels), tuple(label for label in table.labels if label in stage.labels)
+    load, labels = stage.ops[stage.ops[-1].args[1]], (along, *across)
+    if len(index.labels) == 1 and stage.sizes[index.labels[0]] > stage.sizes[along]:  # rows are read many times
+        rows = store.contiguous(load.attr, stage.box_of(load.labels, slab), tuple(map(load.labels.index, labels)))
+        table = LabelledArray(rows, labels)
+    axis = table.labels.index(along)
+    values = table.values.take(index.values.astype(np.intp, copy=False), axis)
+    labels = (*table.labels[:axis], *index.labels, *table.labels[axis + 1 :])
+    return LabelledArray(np.asarray(values), labels).spread(stage.labels)
+
+
+def _concat(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray | None:
+    *parts, positions = (stage.ops[at] for at in stage.ops[-1].args)
+    (axis,), box, target = positions.labels, stage.box_of(stage.labels, slab), store.buffers[stage.target]
+    whole = None if target.sparse else np.empty(extents(box), target.dtype)
+    for part, span in zip(parts, itertools.pairwise([0, *itertools.accumulate(stage.ops[-1].attr)]), strict=True):
+        along = next((label for label in part.labels if label not in stage.labels), axis)
+        labels, place = (*stage.labels[:axis], along, *stage.labels[axis + 1 :]), (*box[:axis], span, *box[axis + 1 :])
+        if store.buffers[part.attr].sparse:
+            for piece in store.pieces(part.attr, stage.box_of(part.labels, slab)):
+                piece = permute(piece, [part.labels.index(label) for label in labels if label in part.labels])
+                piece = piece._replace(data=piece.data.astype(target.dtype, copy=False))
+                store.tiles[stage.target].append(shifted(piece, axis, span[0], is_new=along == axis))
+            continue
+        values = _dense_operand(stage, part, store, slab).spread(labels)
+        if whole is not None:
+            whole[slices(place, box)] = values
+        else:
+            coords = np.nonzero(values := np.broadcast_to(values, extents(place)))
+            listed = Entries(np.stack(coords), values[coords].astype(target.dtype), corner(place), place)
+            store.tiles[stage.target].append(listed)
+    return whole
 
 
 def _product(stage: Stage, store: Store, slab: Box, whole: Box) -> Entries | None:
@@ -121,6 +159,8 @@ METHODS: dict[str, Callable[[Stage, Store, Box, Box], np.ndarray | Entries | Non
     "eye": _eye,
     "table": _table,
     "one_hot": _one_hot,
+    "take": _take,
+    "concat": _concat,
     "product": _product,
     "top": _top,
     "lapack": _lapack,

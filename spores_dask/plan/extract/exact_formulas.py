@@ -80,7 +80,7 @@ class ExactFormulas:
 
     def _is_computed(self, value: int) -> bool:
         form = self.basis.get(value)
-        if form is None or form.node.new_labels or form.node.op == "lapack":
+        if form is None or form.node.new_labels or form.node.op in ("lapack", "take", "concat"):
             return False
         return bool(form.node.operands) and form.node.is_large(self.least_large)
 

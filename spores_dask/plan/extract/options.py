@@ -29,6 +29,7 @@ LANE = -1  # an axis of an inline value that the pattern does not have
 _STREAMS = 4  # times the largest input: a value of this size is never kept whole if that can be helped
 _REREAD = 100  # times, which makes the first read from memory count for little
 _TERM_OPERATORS = ("add", "mul", "scale")
+_NEVER_INLINE = ("top", "one_hot", "lapack", "take", "concat")
 _WITHOUT_BLAS = 15  # times as long: NumPy multiplies matrices of integers in plain loops
 _REWRITTEN = 1.1  # a rewrite has to pay for itself
 
@@ -45,7 +46,7 @@ class Goal(NamedTuple):
 
 
 class Option(NamedTuple):
-    """Methods of stored goals: source, loop, blas, product, top, one_hot, lapack, visit, checked.
+    """Methods of stored goals: source, loop, blas, product, top, one_hot, take, concat, lapack, visit, checked.
 
     Of the others: iterated, read, compute.
     """
@@ -131,6 +132,9 @@ class Options:
             elif node.op == "lapack":
                 needs, matrix = tuple([Goal("dense", ref.node) for ref in node.operands]), node.operands[0].node
                 yield Option("lapack", needs, self.rates.lapack(node, math.prod(self.shape(matrix))), form)
+            elif node.operator.moves:
+                needs = tuple([Goal("dense", ref.node) for ref in node.operands])
+                yield Option(node.op, needs, self.rates.move(node), form, bias=_bias(form))
             elif node.op == "one_hot":
                 continue
             elif node.attr != AT:
@@ -197,12 +201,22 @@ class Options:
             if node.op == "one_hot":
                 seconds = self.rates.emit(self.patterns.stored_in(goal.value), 1, False)
                 yield Option("one_hot", (Goal("dense", node.operands[0].node),), seconds, form)
+            if node.op == "concat":
+                yield self._sparse_concat(form)
             yield from self._contractions(form, sparse=True)
             if node.op == "sum":
                 yield from self._visits(node.operands[0], form, sparse=True)
             elif self.patterns.is_product(node):
                 yield self._product(form, node.operands)
         yield from self._visits(self._whole(goal.value), None, sparse=True)
+
+    def _sparse_concat(self, form: Form) -> Option:
+        """The entries of a sparse part stay as they are, and those of a dense one are listed."""
+        node, are_sparse = form.node, [*self.patterns.sparse_parts(form.node), False]
+        pairs = list(zip(node.operands, are_sparse, strict=True))
+        needs = tuple([Goal("sparse" if is_sparse else "dense", ref.node) for ref, is_sparse in pairs])
+        listed = self.patterns.entries_side_by_side(node) - self._stored([ref for ref, kept in pairs if kept])
+        return Option("concat", needs, self.rates.emit(listed, 5, False), form, bias=_bias(form))
 
     def _loop(self, goal: Goal) -> Iterator[Option]:
         needs = tuple(Goal("sparse", ref.node) for ref in goal.pattern)
@@ -308,7 +322,7 @@ class Options:
             )
             if len(pattern) == 1 and sorted(labels) == [0, 1] and pattern[0].labels == (0, 1):
                 yield Option("read", (goal._replace(storage="sampled"),), self.rates.look_up(entries, entries, True))
-        for form in (form for form in self.forms[value] if form.node.op not in ("top", "one_hot", "lapack")):
+        for form in (form for form in self.forms[value] if form.node.op not in _NEVER_INLINE):
             node = form.node
             axes = [*labels, *[LANE] * len(node.summed)]
             operands = [ref.relabel(axes) for ref in node.operands]

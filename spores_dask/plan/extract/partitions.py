@@ -102,7 +102,7 @@ class _Placed:
                 adding = self._adding(goal) if any(n < rank for n in columns) and row >= rank else 0
                 yield self._noted(goal, option, option.needs, self._shared(option, option.pattern), adding)
         elif node is not None and not sharding.is_replicated:
-            long = [(label,) for label in node.over if node.sizes[label] >= _LEAST_LENGTH]
+            long = [(label,) for label in node.over if node.reduces and node.sizes[label] >= _LEAST_LENGTH]
             for split in [sharding.split] if sharding.split else [(), *long]:
                 needs = [_read(need, ref, split) for need, ref in zip(option.needs, node.operands, strict=False)]
                 adding = self._adding(goal) if split in long else 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...ir.inputs import Input
 from ...ir.nodes import Node, Ref
-from ...ir.zeros import SKEW, density, has_absent_cells, has_exact_zeros, zero_sets
+from ...ir.zeros import SKEW, SPARSE_BELOW, density, has_absent_cells, has_exact_zeros, zero_sets
 from ..search.values import Form
 
 # The stored entries of one sparse value, or of any of several that have the same labels.
@@ -73,6 +73,16 @@ class Patterns:
         a, b = (set(ref.labels) for ref in node.operands)
         return bool(a - b and b - a)
 
+    def sparse_parts(self, concat: Node) -> list[bool]:
+        """Whether each part of a `concat` has a pattern, and all the axes that its entries need."""
+        parts = zip(concat.operands, concat.attr, strict=False)
+        return [self.is_sparse(ref.node) and len(ref.labels) == len(concat.shape) - (n == 1) for ref, n in parts]
+
+    def entries_side_by_side(self, concat: Node) -> float:
+        across = concat.size / sum(concat.attr)
+        parts = zip(concat.operands, concat.attr, self.sparse_parts(concat), strict=False)
+        return sum(self.stored_in(ref.node) if is_sparse else length * across for ref, length, is_sparse in parts)
+
     def _is_sparse_throughout(self, ref: Ref) -> bool:
         return any(len(labels_of(pattern)) == len(ref.labels) for pattern in self._patterns[ref.node])
 
@@ -134,6 +144,9 @@ class Patterns:
             return node.size * density(node, (), self.inputs)
         if self.is_product(node):
             return min(node.size, self.product_work(*node.operands))
+        if node.op == "concat":
+            stored = self.entries_side_by_side(node)
+            return stored if stored < SPARSE_BELOW * node.size else None
         if node.op != "sum":
             return None
         rank = len(node.shape)
@@ -157,7 +170,7 @@ class Patterns:
         while len(found) > size:
             size = len(found)
             for value in self.forms.keys() - found:
-                nodes = (form.node for form in self.forms[value] if through_sums or not form.node.summed)
+                nodes = (form.node for form in self.forms[value] if through_sums or not form.node.reduces)
                 if any(has_absent_cells(n, [ref.node in found for ref in n.operands], self.inputs) for n in nodes):
                     found.add(value)
         return found

@@ -3,6 +3,7 @@
 The rules run on one region after another, within limits of size, iterations and work.
 """
 
+import itertools
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -15,6 +16,7 @@ from .budget import Budget
 from .encoding import Encoding
 from .regions import Regions, cut, squared_products, squared_small_products
 from .rules.equalities import declarations
+from .rules.joins import factorized, has_joins, large_take_as_product, offer_sparse_takes
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
 from .seeds import Seeder
@@ -54,6 +56,7 @@ class Search:
         self.program, self.inputs, self.settings = program, inputs, settings
         self.graph = ValueGraph()
         self._values = self.graph.insert(program, Origin.WRITTEN | Origin.ACCURATE)
+        offer_sparse_takes(self.graph, program, inputs, self._values)
 
     @property
     def outputs(self) -> list[Ref]:
@@ -62,7 +65,14 @@ class Search:
     def reorder(self, budget: Budget) -> bool:
         """Returns whether there was anything to explore."""
         known = len(self.graph.nodes)
-        program, values = self._prepare(self.program, self._values)
+        has_regions = has_joins(self.program) and self._reorder(*self._factorize(self.program, self._values), budget)
+        has_regions |= self._reorder(self.program, self._values, budget)
+        self.graph.flatten_sums()
+        self.graph.accept_all()
+        return has_regions or len(self.graph.nodes) > known
+
+    def _reorder(self, program: Program, values: dict[int, Ref], budget: Budget) -> bool:
+        program, values = self._prepare(program, values)
         large = program.large(self.inputs)
         squares = squared_products(program, large, densities(program, self.inputs))
         regions = cut(program, large, squares | squared_small_products(program, large))
@@ -71,12 +81,15 @@ class Search:
         ]
         self._seed(program, values, regions._replace(roots=roots), expanding=False)
         self._saturate(program, values, regions._replace(roots=roots), "reorder", budget)
-        self.graph.flatten_sums()
-        self.graph.accept_all()
-        return bool(roots) or len(self.graph.nodes) > known
+        return bool(roots)
 
     def expand(self, basis: Program, budget: Budget) -> bool:
         """Multiplies out the large sums of the *basis*: the best plan that only reorders, and so cannot cancel."""
+        if has_joins(basis):
+            basis, values = self._factorize(basis, self.graph.insert(basis, Origin.ACCURATE))
+            rewritten = Rewriter(basis, self.inputs).run(large_take_as_product)
+            basis = rewritten.program
+            self._offer(rewritten, values)
         values = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE)
         for at in self._sums_of_sums(basis)[1]:
             self.graph.mark(basis.nodes[at].on(values), Origin.SQUARING)
@@ -100,6 +113,16 @@ class Search:
     def _prepare(self, program: Program, values: dict[int, Ref]) -> tuple[Program, dict[int, Ref]]:
         rewritten = Rewriter(program, self.inputs).run(*PREPARE.values())
         return rewritten.program, self._offer(rewritten, values)
+
+    def _factorize(self, program: Program, values: dict[int, Ref]) -> tuple[Program, dict[int, Ref]]:
+        """Offers the forms that the laws of joins give. Returns the program that builds the least, and its values."""
+        rewritten, equal = factorized(program, self.inputs)
+        every = rewritten.program._replace(outputs=(*rewritten.program.outputs, *itertools.chain(*equal)))
+        new = self._offer(rewritten._replace(program=every), values)
+        for a, b in equal:
+            self.graph.merge(a.on(new), b.on(new))
+        offer_sparse_takes(self.graph, every, self.inputs, new)
+        return rewritten.program, new
 
     def _offer(self, rewritten: Rewritten, old: dict[int, Ref]) -> dict[int, Ref]:
         """Adds a program's nodes as forms of the values that they stand for. Returns their values."""

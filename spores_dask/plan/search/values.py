@@ -140,6 +140,9 @@ class ValueGraph(Builder):
     def fold(self, reducer: str, operands: Sequence[Ref], over: Mapping[int, int], dtype: str) -> Ref:
         return super().fold(reducer, list(map(self.find, operands)), over, dtype)
 
+    def take(self, table: Ref, label: int, index: Ref, dtype: str) -> Ref:
+        return super().take(self.find(table), label, index, dtype)
+
     def distinct(self, a: Ref, dtype: str = FLOAT) -> Ref:
         return super().distinct(self.find(a), dtype)
 

@@ -179,7 +179,7 @@ def split_fill_values(old: Program, inputs: Sequence[Input], outermost: bool) ->
     for at in old.needed:
         node = old.nodes[at]
         split[at] = program.like(node, node.on(split if node.is_algebraic else whole).operands)
-        whole[at] = split[at] if node.summed else program.like(node, node.on(whole).operands)
+        whole[at] = split[at] if node.reduces else program.like(node, node.on(whole).operands)
         value, labels = (fill_value := program.fill_value(whole[at])).value, fill_value.labels
         if not program.has_fill_value(whole[at]) or not labels:
             continue
