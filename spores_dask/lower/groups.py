@@ -82,6 +82,8 @@ class _Grouper:
 
     def _sparse_labels(self, stage: Stage) -> Labels:
         """The labels of the sparse array whose chunks the stage's tasks have to follow, if there is one."""
+        if key := stage.key:
+            return key.labels[:1]
         if stage.iterated or stage.method in ("loop", "blas", "patch"):
             return stage.iterated_labels
         loads = [op for op in stage.loads[stage.method == "recompute" :] if self.pipeline.buffers[op.attr].sparse]

@@ -49,11 +49,9 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
         while joining := [n for n in ready() if _may_join(group[n], list(run.values()), pipeline)]:
             at = min(joining, key=lambda n: _starts_sweep(group[n], group[at]) and block_entries > 0)
             run[at] = waiting.pop(at)
-        least = _COMPILE_SPARSE if any(stage.iterated for stage in run.values()) else _COMPILE_DENSE
+        least = _COMPILE_SPARSE if any(pipeline.steps[at].entries for at in run) else _COMPILE_DENSE
         lone_product = len(run) == 1 and next(iter(run.values())).method == "blas"
-        is_repaid = kernels == REPEATED and any(
-            stage.iterated and pipeline.steps[at].entries >= _COMPILE_ENTRIES for at, stage in run.items()
-        )
+        is_repaid = kernels == REPEATED and any(pipeline.steps[at].entries >= _COMPILE_ENTRIES for at in run)
         if not lone_product and (
             kernels == "always" or is_repaid or sum(pipeline.steps[at].seconds for at in run) > least
         ):
@@ -183,7 +181,7 @@ class Slabber:
             ):
                 cells += pipeline.stored[stage.target] / box
             if stage is step and stage.method == "loop" and not stage.iterated:
-                cells += math.prod(stage.sizes) / box
+                cells += stage.cells / box
         return cells
 
 

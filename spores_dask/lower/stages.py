@@ -17,6 +17,7 @@ from ..plan.extract.patterns import Pattern, relabel
 from ..plan.search.values import Form
 from ..runtime.program import SINGLE, Buffer, Labels, Op, Stage
 from .cancellation import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
+from .keys import by_keys
 
 _SHORT = 16  # terms of a sum that is unrolled; a longer one is quicker in BLAS
 _SPARSE_WEIGHT = 100  # cutting across a sparse chunk searches and copies, where a dense one is only viewed
@@ -72,7 +73,14 @@ def build_pipeline(extraction: Extraction) -> Pipeline:
             writer.store(goal)
     results = tuple(Ref(writer.numbers[goal], ref.labels) for goal, ref in zip(roots, outputs, strict=True))
     described = writer.buffers, writer.stored, writer.leaves, writer.scalars
-    return Pipeline(tuple(writer.steps), *described, results, writer.cancellation_checks)
+    stages = by_keys([step.stage for step in writer.steps], writer.buffers)
+    read = {ref.node for ref in results} | {op.attr for stage in stages for op in stage.loads}
+    steps = (
+        step._replace(stage=stage)
+        for step, stage in zip(writer.steps, stages, strict=True)
+        if stage.method != "one_hot" or stage.target in read
+    )
+    return Pipeline(tuple(steps), *described, results, writer.cancellation_checks)
 
 
 class _Writer:

@@ -141,7 +141,9 @@ def _checks(pipeline: Pipeline) -> set[int]:
 
 def _method(stage: Stage, names: dict[int, str], compiled: bool) -> str:
     if stage.method != "loop":
-        return _METHODS[stage.method]
+        return "kernel, " * (compiled and stage.method == "take") + _METHODS[stage.method]
+    if stage.key:
+        return ("kernel" if compiled else "NumPy") + ", by keys"
     patterns = " or ".join(names[stage.ops[at].attr] for at in stage.iterated)
     return ("kernel" if compiled else "NumPy") + (f" on entries of {patterns}" if patterns else ", dense")
 

@@ -7,7 +7,6 @@ the jobs that read its results. If it is an earlier job whose underflow turns ou
 """
 
 import ctypes
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -148,7 +147,7 @@ def in_extended_precision(job: Job) -> Job:
 
 
 def is_extensible(stage: Stage) -> bool:
-    return stage.method in ("loop", "blas")
+    return stage.method in ("loop", "blas", "take", "concat")
 
 
 def _extended_pass(work: Pass, slabs: tuple[Box, ...]) -> tuple[Pass, tuple[Box, ...]]:
@@ -162,7 +161,7 @@ def _extended_pass(work: Pass, slabs: tuple[Box, ...]) -> tuple[Pass, tuple[Box,
         return work._replace(steps=tuple(steps)), slabs
     # The values that a kernel had in registers are now stored, so the slabs are cut finer.
     dense = (stage for stage in work.stages if is_extensible(stage) and not stage.iterated)
-    row_cells = max((math.prod(stage.sizes) // stage.sizes[stage.split[0]] for stage in dense), default=1)
+    row_cells = max((stage.cells // stage.sizes[stage.split[0]] for stage in dense), default=1)
     rows = max(1, _SLAB_CELLS // row_cells)
     finer = (
         ((low, min(low + rows, last)), *rest) for (first, last), *rest in slabs for low in range(first, last, rows)

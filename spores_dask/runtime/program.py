@@ -44,7 +44,8 @@ class Op(NamedTuple):
 class Stage(NamedTuple):
     """`target[labels]` is the last of `ops`, reduced over its other labels.
 
-    If some loads of sparse buffers are `iterated`, only their stored entries are visited.
+    If some loads of sparse buffers are `iterated`, only their stored entries are visited. A loop with a `one_hot`
+    operation is *keyed*: it visits only that operation's true cells, one in each row.
     """
 
     target: int
@@ -64,8 +65,21 @@ class Stage(NamedTuple):
         return tuple(dict.fromkeys(self.ops[self.iterated[0]].labels)) if self.iterated else ()
 
     @property
+    def key(self) -> Op | None:
+        """The `one_hot` of a keyed stage. Its labels are those of the rows and of the groups."""
+        return next((op for op in self.ops if op.kind == "one_hot"), None) if self.method == "loop" else None
+
+    @property
+    def cells(self) -> int:
+        """The cells that a stage without an iterated operand visits."""
+        if self.method in ("take", "concat"):
+            return math.prod(self.sizes[label] for label in self.labels)
+        return math.prod(self.sizes) // (self.sizes[key.labels[1]] if (key := self.key) else 1)
+
+    @property
     def summed(self) -> Labels:
-        return tuple(sorted({*self.ops[-1].labels, *self.iterated_labels} - set(self.labels)))
+        visited = key.labels if (key := self.key) else self.iterated_labels
+        return tuple(sorted({*self.ops[-1].labels, *visited} - set(self.labels)))
 
     @property
     def whole_labels(self) -> set[int]:
@@ -76,6 +90,8 @@ class Stage(NamedTuple):
         if self.method in ("take", "concat"):
             filled = self.ops[self.ops[-1].args[-1]].labels if self.method == "concat" else ()
             return {*filled, *range(len(self.labels), len(self.sizes))}
+        if key := self.key:
+            return inner | {key.labels[1]}
         if self.method == "top":
             return set(self.labels[-1 - (self.reducer.places > 1) :])
         return inner | {self.labels[-1]} if self.method in ("select", "recompute") else inner

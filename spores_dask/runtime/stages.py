@@ -29,6 +29,8 @@ def run_stage(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
         values = METHODS[stage.method](stage, store, slab, whole)
     elif stage.iterated:
         return _run_on_entries(stage, store, slab, whole)
+    elif key := stage.key:
+        return _run_on_entries(stage._replace(iterated=(stage.ops.index(key),)), store, slab, whole)
     else:
         values = _dense(stage, store, slab, partial(store.memory, ("product", stage.target)))
     box = stage.box_of(stage.labels, slab)
@@ -68,13 +70,18 @@ def _table(stage: Stage, store: Store, slab: Box, _: Box) -> np.ndarray:
 
 
 def _one_hot(stage: Stage, store: Store, slab: Box, _: Box) -> Entries:
-    index, box = _dense_operand(stage, stage.ops[0], store, slab), stage.box_of(stage.labels, slab)
-    (label,) = set(stage.labels) - set(index.labels)
-    (low, high), values = box[stage.labels.index(label)], index.spread(tuple(n for n in stage.labels if n != label))
-    if stage.labels[1:] == (label,) and max(extents(box)) < 2**31 and low <= values.min() and values.max() < high:
+    return _true_cells(stage, stage.ops[-1], store, slab)
+
+
+def _true_cells(stage: Stage, one_hot: Op, store: Store, slab: Box) -> Entries:
+    labels = one_hot.labels
+    index, box = _dense_operand(stage, stage.ops[one_hot.args[0]], store, slab), stage.box_of(labels, slab)
+    (label,) = set(labels) - set(index.labels)
+    (low, high), values = box[labels.index(label)], index.spread(tuple(n for n in labels if n != label))
+    if labels[1:] == (label,) and max(extents(box)) < 2**31 and low <= values.min() and values.max() < high:
         return one_in_each_row(values, box)
     coords = list(np.nonzero(inside := (values >= low) & (values < high)))
-    coords.insert(stage.labels.index(label), values[inside].astype(np.int64) - low)
+    coords.insert(labels.index(label), values[inside].astype(np.int64) - low)
     return canonical(np.stack(coords), np.ones(len(coords[0]), bool), box)
 
 
@@ -203,6 +210,8 @@ def iterated_pieces(stage: Stage, store: Store, slab: Box) -> list[Entries]:
     """The entries that the stage visits: those of its iterated operand, or their union if it has several."""
     first = stage.ops[stage.iterated[0]]
     labels = stage.iterated_labels
+    if first.kind == "one_hot":
+        return [_true_cells(stage, first, store, slab)]
     if len(stage.iterated) == 1:
         pieces = store.pieces(first.attr, stage.box_of(first.labels, slab))
         return pieces if labels == first.labels else [_diagonal(piece, first.labels) for piece in pieces]
@@ -283,10 +292,10 @@ class _EntryBatches:
         }
         self.operands = {
             at: LabelledArray(aligned(stage, op, piece, store, slab), (ENTRY,))
-            if store.buffers[op.attr].sparse
+            if op.kind == "one_hot" or store.buffers[op.attr].sparse
             else _dense_operand(stage, op, store, slab)
             for at, op in enumerate(stage.ops)
-            if op.kind == "load"
+            if op.kind in ("load", "one_hot")
         }
 
     def evaluate(self, batch: slice, dense: Labels) -> np.ndarray:

@@ -51,7 +51,7 @@ class _Evaluation:
     def value(self, at: int) -> LabelledArray:
         if at not in self.done:
             op = self.ops[at]
-            if op.kind == "load":
+            if op.kind in ("load", "one_hot"):
                 self.done[at] = self.load(at)
             elif op.kind == "reduce":
                 self.done[at] = self.total(op.args[0], lambda label: label not in op.attr[1], op.dtype, op.attr[0])

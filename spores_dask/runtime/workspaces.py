@@ -82,7 +82,8 @@ def _can_settle(step: Stage | Fused, slab: Box, job: Job) -> bool:
         if slab != tuple((0, stage.sizes[label]) for label in stage.split):
             return False
     if not isinstance(step, Kernel):
-        return not any(job.buffers[op.attr].sparse for stage in stages_of(step) for op in stage.loads)
+        is_keyed = any(stage.key for stage in stages_of(step))
+        return not (is_keyed or any(job.buffers[op.attr].sparse for stage in stages_of(step) for op in stage.loads))
     if step.block_entries or any(slot.role not in _ROLES for slot in step.slots):
         return False
     iterating = [stage for stage in step.stages if stage.iterated]

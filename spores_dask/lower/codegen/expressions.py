@@ -55,6 +55,14 @@ class StageCode:
         positions[lane] = strips(scope, 0, self.arguments.extent(self.number, lane), _STRIP)
         return positions[lane].place.scope
 
+    def bind_group(self, key: Op, positions: LabelPositions) -> Scope:
+        """Opens a loop over the one group that the row's key names, or over none if that is out of range."""
+        named = self.value(key.args[0], positions).to("int64")
+        is_inside = named.to("uint64") < self.arguments.extent(self.number, key.labels[1]).to("uint64")
+        once = loop(self.row, 0, is_inside.to("int64")).scope
+        positions[key.labels[1]] = Position(Value(named.parts, named.dtype, once))
+        return once
+
     def value(self, at: int, positions: LabelPositions) -> Value:
         op = self.ops[at]
         key = at, tuple(positions[label].key for label in op.labels)
@@ -63,6 +71,11 @@ class StageCode:
                 self._done[key] = self.batched[at]()
             elif op.kind == "load":
                 self._done[key] = self._load(op, positions)
+            elif op.kind == "one_hot":
+                self._done[key] = constant(True, op.dtype, self.root)
+            elif op.kind == "take":
+                row = Position(self.value(op.args[0], positions).to("int64"))
+                self._done[key] = self.value(op.args[1], positions | {len(self.stage.labels): row}).to(op.dtype)
             elif op.kind == "reduce":
                 self._done[key] = self.total(op.args[0], op.attr[0], op.attr[1], op.dtype, positions)
             else:

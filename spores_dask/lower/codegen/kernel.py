@@ -33,13 +33,20 @@ def can_compile(stage: Stage) -> bool:
     small = (
         stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
     )
-    if not (stage.method == "loop" or small) or not stage.ops[-1].labels + stage.iterated_labels:
+    if not (stage.method == "loop" or small or _joins_rows(stage)) or not stage.ops[-1].labels + stage.iterated_labels:
         return False
     if len(stage.ops) > _MOST_OPS or max(stage.sizes) >= 2**31:
         return False
     if stage.iterated and stage.ops[stage.iterated[0]].labels != stage.iterated_labels:
         return False
     return all(op.kind != "map" or code_of(op.attr, op.dtype) for op in stage.ops)
+
+
+def _joins_rows(stage: Stage) -> bool:
+    """Whether the stage is a `take` that is split along its key, which is longer than its table."""
+    if stage.method != "take" or not stage.split:
+        return False
+    return stage.ops[stage.ops[-1].args[0]].labels == stage.split[:1] and stage.sizes[stage.split[0]] > stage.sizes[-1]
 
 
 def can_stage(stage: Stage, buffers: dict[int, Buffer]) -> bool:
@@ -50,6 +57,8 @@ def can_stage(stage: Stage, buffers: dict[int, Buffer]) -> bool:
 
 def row_label(stage: Stage) -> int:
     """The label of the outermost loop."""
+    if key := stage.key:
+        return key.labels[0]
     outer = (tuple(label for label in op.labels if label in stage.ops[-1].labels) for op in stage.loads)
     return (stage.iterated_labels or stage.split or max(outer, key=len))[0]
 
@@ -162,6 +171,8 @@ class _KernelWriter:
         for at in _batched_ops(stage):
             expressions.batched[at] = self._batch(expressions, at)
         positions, outer = self._enter(stage)
+        if key := stage.key:
+            outer = expressions.bind_group(key, positions)
         unbound = [label for label in stage.labels if label not in positions]
         inner = expressions.bind(unbound, last, positions, outer, lanes=not target.sparse)
         reduced = tuple(label for label in stage.summed if label not in positions)
@@ -183,7 +194,7 @@ class _KernelWriter:
                 self.arguments.offset(number, (-1, *unbound), positions | {-1: Position(entry)}), inner, term()
             )
         else:
-            scatters = any(label in stage.iterated_labels[1:] for label in stage.labels)
+            scatters = bool(key) or any(label in stage.iterated_labels[1:] for label in stage.labels)
             in_register = inner is outer and not scatters and (bool(stage.iterated) or row not in stage.labels)
             finished = row in stage.labels and not self.piece and (in_register or not stage.iterated)  # in one turn
             assigned = finished and (private or (not stage.iterated and set(stage.split) <= set(stage.labels)))
@@ -201,7 +212,7 @@ class _KernelWriter:
             else:
                 value = term() if assigned else plus(array.pointer.load(cell, inner, changes=True))
                 array.pointer.store(cell, inner, value)
-        inner.close(outer)
+        inner.close(self.index.scope if key else outer)
         if stage.iterated and self.entries:
             self.entries.unfinished.add(stage.target)
 
