@@ -67,6 +67,18 @@ np.exp(x0-x0.max(0)); np.where(x0!=0,x0,x2@x3.T); np.where(x0!=0,x0,1/(48-(x0!=0
 x0-x1-x5*x4; (1+x0*x0)*((x0>0.37)-x2@x3.T); x2[:,None]-x3; np.maximum(x0,x4); 1/(1+abs(x0)); x0.T@x1+np.eye(36)"""
 WORK = "a**2; a**2; a*a*a; a*b; a*b; a-b; a+b; -a; a/4; a/(abs(b)+1); a.T; abs(a); np.tanh(a)"
 NARROW = "a.sum(); a.sum(0); a.sum(-1); a.mean(0); a@b; a@b; a.T@b; b.T@a; a.T@a; a@a.T; (a**2).sum(0); (a**2).sum(-1)"
+# From JOINS on, a program joins the facts x0 to the tables x1, x2 and x3, by the keys x4, x5 and x6. The last row of a
+# table may hold anything, and no key names it. `k(a)` is a NumPy key. `w(a)` and `c(a)` fit a's rows and its columns.
+JOINS, FACTS, TABLES = 1_000_000, 40, (6, 9, 4)
+JOIN = """np.hstack([x0,x1[x4]]); np.hstack([x1[x4],x0,x2[x5]]); np.hstack([x0,np.hstack([x2,x3[x6]])[x5]]); x1[x4]
+np.hstack([x0,x1[x4],x2[x5]]); np.hstack([x1[x4],x1[k(x1)]]); np.hstack([x0,(2*x1+1)[x4],abs(x2)[k(x2)]]); x3[x6][x5]
+np.hstack([np.ones((40,1)),x0[:,:1],x2[x5]]); np.vstack([x0.T,x1.T[:,x4]]).T; x1[x4,:1]*x2[x5]; x1[x4]-x2[x5][:,:1]
+np.stack([x1[x4,0],x0[:,0],x2[:,0][x5]],1); np.hstack([x0,(x1@c(x1))[x4]]); np.hstack([x2[x5],x0*x1[x4][:,:1]])"""
+ON_JOIN = """a*w(a)[:,None]; a-a.mean(0); a**2; a*a*a; abs(a); np.tanh(a); a+1; a-c(a)[:,0]; a*c(a)[:,0]; a>0.37; a[:,1:]
+a[::2]; a[p(a,60)]; a[:,p(a.T,3)]; np.where(a>0.37,a,0); a.astype('f8'); a[m(a)]; a/(abs(a).sum(1,keepdims=True)+1)
+np.hstack([a,a**2]); np.maximum(a,c(a)[:,0]); a+w(a)[:,None]; put(a,s[...,1::2],0); a*(w(a)>0)[:,None]"""
+OF_JOIN = """a@c(a); a.T@w(a); a.T@(w(a)*(a@c(a)[:,0])); a.T@(w(a)[:,None]*a); a.T@(a@c(a)); (a*a).T@w(a); a.var(0); a*1
+((a[:,None]-c(a).T)**2).sum(2); ((a@c(a))**2-a**2@c(a)**2).sum(1); a[w(a)>0].sum(0); a.max(0); a.min(1); a.T@a"""
 
 
 class Value(NamedTuple):
@@ -94,12 +106,19 @@ def points(a, *index):
     return a.vindex[index] if isinstance(a, da.Array) else a[index]
 
 
+def _like(a, values):
+    return da.from_array(values, 16) if isinstance(a, da.Array) else values
+
+
 INDICES = {
     "put": put,
     "points": points,
     "s": np.s_,
     "m": lambda a: np.arange(len(a)) % 3 != 1,
     "p": lambda a, count: np.random.default_rng(count).integers(-len(a), len(a), count),
+    "k": lambda a: np.random.default_rng(1).integers(-len(a), -1, FACTS),
+    "w": lambda a: _like(a, np.random.default_rng(2).normal(size=len(a))),
+    "c": lambda a: _like(a, np.random.default_rng(3).normal(size=(a.shape[-1], 2))),
     "lazy": lambda index, a: da.from_array(index, 4) if isinstance(a, da.Array) else index,
 }
 
@@ -122,13 +141,13 @@ def evaluate(operation, module, operands):
         return eval(operation, {"np": module, **steps, **INDICES, **operands})
 
 
-def leaf(choose, rng, name, dtypes, shape=None):
-    """With a shape, it is an operand of a model: a matrix that is all but empty, or a dense factor."""
+def leaf(choose, rng, name, dtypes, shape=None, last_row=None):
+    """With a shape of MODEL, it is a matrix that is all but empty, or a dense factor."""
     dtype, kind = choose(dtypes), choose(("coo", "coo", "coo", "numpy", "numpy", *FORMATS))
     densities = (0.15, 0.15, 0.4, 0)
     if shape is None:
         shape = tuple(choose(SIZES) for _ in range(choose((2, 2, 2, 2, 2, 1, 3))))
-    else:
+    elif shape in MODEL:
         kind, densities = "coo" if shape == MODEL[0] else "numpy", (0.01, 0.04)
     kind = "coo" if kind.startswith("cs") and len(shape) != 2 else kind
     density = 1 if kind == "numpy" else choose(densities)
@@ -144,12 +163,33 @@ def leaf(choose, rng, name, dtypes, shape=None):
         value[..., 0] = offset + rng.random(shape[:-1])
     if hard == "empty rows":
         value[::2] = 0
+    if last_row is not None and "float" in dtype:
+        value[-1] = last_row
     value = value.astype(dtype)
     chunks = tuple(tuple(np.diff(np.unique([0, n, *rng.integers(0, n, 2)])).tolist()) for n in shape)
     array = da.from_array(FORMATS[kind](value), chunks=chunks, asarray=False, name=False)
     array = sd.asarray(array) if kind.startswith("cs") else array  # SciPy's types fail to build in Dask
     array = array.persist() if rng.random() < 0.7 else array
     return Value(array, value, [value] * REPLICAS, f"{name} = {kind} {dtype} {chunks} {density} {hard}")
+
+
+def key(choose, rng, name, length, rows):
+    dtype = choose(("int64", "int64", "int32", "int8", "uint8"))
+    value = rng.integers(0, choose((rows - 1, rows - 1, 2)), length)
+    value = (value - rows * rng.integers(0, 1 + (dtype != "uint8"), length)).astype(dtype)
+    array = da.from_array(value, choose((-1, 7, 16)), name=False)
+    array = array.persist() if rng.random() < 0.7 else array
+    return Value(array, value, [value] * REPLICAS, f"{name} = {dtype} {array.chunks} {value.tolist()}")
+
+
+def join_leaves(choose, rng, dtypes):
+    values = [leaf(choose, rng, "x0", dtypes, (FACTS, choose((1, 2, 3))))]
+    for n, rows in enumerate(TABLES, 1):
+        last_row = choose((None, None, np.nan, np.inf, -np.inf, 1e30))
+        table = leaf(choose, rng, f"x{n}", dtypes, (rows, choose((1, 2, 5, 11))), last_row)
+        values.append(table._replace(text=f"{table.text} {last_row}"))
+    lengths = zip((FACTS, FACTS, TABLES[1]), TABLES, strict=True)
+    return values + [key(choose, rng, f"x{n}", *pair) for n, pair in enumerate(lengths, 4)]
 
 
 def disturbed(value, rng):
@@ -190,7 +230,7 @@ def applied(operation, operands, rng):
     jumps = any(word in operation for word in JUMPS)
     if jumps and summed:
         return None  # a tie may fall either way
-    if operation in MOVES and any(
+    if operation in (*MOVES, *listed(ON_JOIN)) and any(
         re.search(rf"\b{n}(\[.{{1,3}}\])?[<>=!]", operation) and x.summed for n, x in operands.items()
     ):
         return None
@@ -205,7 +245,7 @@ def applied(operation, operands, rng):
             exact = re.sub(r"\b([ab])((\[.{1,3}\])?[<>!]=?\d[\d.]*\])", r"\1_\2", operation)
             inputs |= {f"{name}_": operand.value for name, operand in operands.items()}
         replicas.append(disturbed(np.asarray(evaluate(exact, np, inputs)), rng))
-    left = operation in MOVES
+    left = operation in (*MOVES, *listed(JOIN, ON_JOIN, OF_JOIN)) and operation not in listed(UNARY, WORK, NARROW)
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":
@@ -218,14 +258,17 @@ def program(seed, dtypes=DTYPES):
     """The leaves, the steps as an operation and two positions, and all the values."""
     chooser, rng = random.Random(seed), np.random.default_rng(seed)
     count, steps = chooser.randint(2, 7), []
-    if seed % 2:
+    if seed >= JOINS:
+        values = join_leaves(chooser.choice, rng, dtypes)
+        menus = [listed(JOIN), *[listed(ON_JOIN)] * (count % 3), listed(OF_JOIN, OF_JOIN, NARROW, REDUCTIONS)]
+    elif seed % 2:
         values = [leaf(chooser.choice, rng, f"x{n}", dtypes) for n in range(chooser.randint(2, 4))]
         menus = [listed(UNARY, REDUCTIONS, BINARY, BINARY)] * count
     else:
         values = [leaf(chooser.choice, rng, f"x{n}", dtypes, shape) for n, shape in enumerate(MODEL)]
         last = listed(NARROW if seed % 6 else REDUCTIONS)
         menus = [listed(WIDEN), *[listed(WORK)] * (count % 3), last, *[listed(UNARY, BINARY)] * (count % 2)]
-    if seed % 5 < 3:
+    if seed % 5 < 3 and seed < JOINS:
         menus.insert(chooser.randint(1 - seed % 2, len(menus) - 1), listed(SELECTIONS, MASKS))
         menus.insert(chooser.randint(1, len(menus)), listed(SELECTIONS, MASKS, WORK))
     first = len(values)
@@ -234,6 +277,8 @@ def program(seed, dtypes=DTYPES):
             break
         operation, at = chooser.choice(menus[len(steps)]), [chooser.randrange(len(values)) for _ in "ab"]
         at[chooser.randrange(1 + seed % 2)] = len(values) - 1 if chooser.random() < 0.8 else at[0]
+        if seed >= JOINS:
+            at = [len(values) - 1] * 2
         names = {"a": at[0], "b": at[1]} | {f"x{n}": n for n in range(first)}
         names = {name: n for name, n in names.items() if re.search(rf"\b{name}\b", operation)}
         if (made := applied(operation, {name: values[n] for name, n in names.items()}, rng)) is not None:

@@ -1,14 +1,10 @@
 """A table that is made of keys into smaller ones is built only where that is cheaper."""
 
-import dask
 import dask.array as da
 import numpy as np
 import pytest
 
 import spores_dask as sd
-from spores_dask.ir.interpreter import interpret
-from spores_dask.lift.lifting import lift
-from spores_dask.plan.search.rules.joins import factorized
 
 from .helpers import as_if_large, dense, random_sparse, to_dask
 

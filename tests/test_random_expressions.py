@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .random_expressions import check
+from .random_expressions import JOINS, check
 
 
 def test_random_programs_agree_with_numpy():
@@ -12,6 +12,11 @@ def test_random_programs_agree_with_numpy():
 
 def test_random_programs_agree_with_numpy_in_kernels():
     assert Counter(check(seed, "always") for seed in range(100, 116))["planned"] > 4
+
+
+def test_random_joins_agree_with_numpy():
+    ways = Counter(check(seed, "never" if seed % 4 else "always") for seed in range(JOINS, JOINS + 32))
+    assert ways["selected"] + ways["partly by Dask"] > 15 and ways["function"] > 3, ways
 
 
 def test_random_programs_agree_with_numpy_on_worker_processes(client):
