@@ -74,9 +74,9 @@ JOIN = """np.hstack([x0,x1[x4]]); np.hstack([x1[x4],x0,x2[x5]]); np.hstack([x0,n
 np.hstack([x0,x1[x4],x2[x5]]); np.hstack([x1[x4],x1[k(x1)]]); np.hstack([x0,(2*x1+1)[x4],abs(x2)[k(x2)]]); x3[x6][x5]
 np.hstack([np.ones((40,1)),x0[:,:1],x2[x5]]); np.vstack([x0.T,x1.T[:,x4]]).T; x1[x4,:1]*x2[x5]; x1[x4]-x2[x5][:,:1]
 np.stack([x1[x4,0],x0[:,0],x2[:,0][x5]],1); np.hstack([x0,(x1@c(x1))[x4]]); np.hstack([x2[x5],x0*x1[x4][:,:1]])"""
-ON_JOIN = """a*w(a)[:,None]; a-a.mean(0); a**2; a*a*a; abs(a); np.tanh(a); a+1; a-c(a)[:,0]; a*c(a)[:,0]; a>0.37; a[:,1:]
+ON_JOIN = """a*w(a)[:,None]; a-a.mean(0); a**2; a*a*a; abs(a); np.tanh(a); a+1; a-c(a)[:,0]; a*c(a)[:,0]; a>0.37
 a[::2]; a[p(a,60)]; a[:,p(a.T,3)]; np.where(a>0.37,a,0); a.astype('f8'); a[m(a)]; a/(abs(a).sum(1,keepdims=True)+1)
-np.hstack([a,a**2]); np.maximum(a,c(a)[:,0]); a+w(a)[:,None]; put(a,s[...,1::2],0); a*(w(a)>0)[:,None]"""
+np.hstack([a,a**2]); np.maximum(a,c(a)[:,0]); a+w(a)[:,None]; put(a,s[...,1::2],0); a*(w(a)>0)[:,None]; a[:,1:]"""
 OF_JOIN = """a@c(a); a.T@w(a); a.T@(w(a)*(a@c(a)[:,0])); a.T@(w(a)[:,None]*a); a.T@(a@c(a)); (a*a).T@w(a); a.var(0); a*1
 ((a[:,None]-c(a).T)**2).sum(2); ((a@c(a))**2-a**2@c(a)**2).sum(1); a[w(a)>0].sum(0); a.max(0); a.min(1); a.T@a"""
 

@@ -29,7 +29,8 @@ TABLES = {
     "sparse": "np.concatenate([S, W[b]], axis=1)",
 }
 STEPS = """T.T @ (w * (T @ v)); T.T @ (w[:, None] * T); (T - T.mean(0)).T @ (T - T.mean(0)); (T * T).T @ w; T.var(0)
-((T[:, None] - C) ** 2).sum(2).argmin(1); np.log1p(T).max(1); (T > 0.7).sum(0); (T * w[:, None]) @ C.T; T[w > 0.5].T @ S[w > 0.5]
+((T[:, None] - C) ** 2).sum(2).argmin(1); np.log1p(T).max(1); (T > 0.7).sum(0); (T * w[:, None]) @ C.T
+T[w > 0.5].T @ S[w > 0.5]
 ((T @ C.T) ** 2 - T**2 @ C.T**2).sum(1); T[:, 1:30] @ v[1:30]; T[5:9]; np.hstack([np.ones((600, 1)), T]).T @ w"""
 
 
