@@ -20,6 +20,7 @@ from sklearn.base import clone
 
 import spores_dask as sd
 from spores_dask import evaluation, models
+from spores_dask.bench.cases import CASES, arrays_of
 from spores_dask.models import batches, ranking
 from spores_dask.solvers import kept
 
@@ -220,6 +221,14 @@ def test_all_users_lists_go_from_the_workers_to_parquet(off_client, table, tmp_p
     with pytest.raises(ValueError, match="Swap them"):
         model.predict(test.item, test.user, lazy=True)
     assert model._ratings.is_remote
+
+
+def test_the_benchmarks_of_a_cluster_are_planned_for_all_its_workers(off_client):
+    cases = [case for case in CASES.values() if case.suite == "cluster"]
+    operands = cases[0].source.operands()
+    for case in cases:
+        stages = sd.explain(*arrays_of(case.expression, operands), names=vars(operands)).stages
+        assert min(stage.tasks for stage in stages if "entries of X" in stage.method) >= 2
 
 
 @pytest.mark.parametrize("compiled", [0, 2**24])

@@ -12,7 +12,7 @@ from ..api.compute import compute
 from ..config import suspended
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
-from .data import Operands
+from .data import Operands, Size
 from .own import Loader, OperandSource
 
 EPS, REG = 1e-8, 0.1
@@ -163,3 +163,31 @@ _fit("L2SVM", glm_hessian_product, 10, tol=0)
 _fit("MLR", mlr_hessian_product, 10, tol=0)
 _fit("Recommender", _implicit_gradient, 9, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
 _fit("PCA", centred_power_step, 20)  # it runs until it converges
+
+
+def _large_operands() -> dict[str, Any]:
+    """Operands whose steps pay for several workers, whatever the size of the shared ones."""
+    operands = Operands.generate(Size(200_000, 20_000, 4_000_000, (25_000, 20_000)))
+    return {name: getattr(operands, name) for name in ("X", "U", "V", "w", "v")}
+
+
+def _at_scale(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    name = benchmark_on(_large_operands)(function).__name__
+    CASES[name] = CASES[name]._replace(suite="cluster")
+    return function
+
+
+@_at_scale
+def als_at_scale(d: Operands) -> tuple[Array, Array]:
+    errors = (d.X != 0) * (d.U @ d.V.T - d.X)
+    return errors.T @ d.U + REG * d.V, (errors**2).sum()
+
+
+@_at_scale
+def pnmf_at_scale(d: Operands) -> Array:
+    return d.V * ((d.X / (d.U @ d.V.T + EPS)).T @ d.U) / d.U.sum(axis=0)
+
+
+@_at_scale
+def glm_at_scale(d: Operands) -> Array:
+    return glm_hessian_product(d)
