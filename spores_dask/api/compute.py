@@ -12,10 +12,10 @@ from dask.highlevelgraph import HighLevelGraph
 from ..compat.clusters import allowing, bytes_on_purpose
 from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare, warn_of_expression_arrays
 from ..compat.deferred import deferred_values
-from ..config import overriding, settings, suspended
-from ..exceptions import AccuracyError
+from ..config import settings, suspended
 from ..execute import journal
 from ..execute.executors import are_planned, direct_threads, run_on_scheduler
+from ..execute.remedies import with_remedies
 from ..execute.rewriting import Rewriting
 from ..lift.statistics import Facts
 from ..plan.machine import current_machine
@@ -38,13 +38,13 @@ def compute(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
     collections, repack = _unpack(arrays, traverse)
     if not kwargs and (values := deferred_values(collections)) is not None:
         return repack(values)
-    return repack(_with_remedies(partial(_compute, collections, kwargs)))
+    return repack(with_remedies(partial(_compute, collections, kwargs), {}))
 
 
 def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ...]:
     """Optimizes and persists. Returns a tuple, in order. Keywords are those of `dask.persist`."""
     collections, repack = _unpack(arrays, traverse)
-    return repack(_with_remedies(partial(_persist, collections, kwargs)))
+    return repack(with_remedies(partial(_persist, collections, kwargs), {}))
 
 
 def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
@@ -65,18 +65,6 @@ def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
 def _persist(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     rewriting = _planned(collections, options, False, Computed(partial(compute, **options)))
     return _in_order(dask.persist, _optimized(collections, rewriting), options)
-
-
-def _with_remedies(run: Callable[[], list[Any]]) -> list[Any]:
-    """Plans and runs again, under other options, if a plan finds that it cannot be right for its values."""
-    try:
-        return run()
-    except AccuracyError as error:
-        if error.remedy.items() <= settings()._asdict().items():
-            raise
-        remedy = error.remedy
-    with overriding(**remedy):
-        return _with_remedies(run)
 
 
 def rewriting_of(
