@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import math
+import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,17 +12,20 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
-from ..cluster.placement import Addresses, pinned
+from ..cluster.placement import Addresses, computed, pinned
+from ..compat.clusters import sent_on_purpose
 from ..ir.inputs import Input
 from ..lower.jobs import Template
 from ..lower.lowering import Lowered
 from ..plan.machine import Machine
 from ..runtime.chunks import SPARSE_TYPES
 from ..runtime.interruption import follow_local_schedulers
-from ..runtime.task import run_task
+from ..runtime.task import run_sent_task, run_task
 from .residency import Shard, resident_results, resident_shards
 
 _INLINE_CELLS = 2**17  # in all the tasks together
+_WORTH_A_KEY = 2**11  # bytes of a job without a place: a smaller one travels within its task
+SENT_JOBS = "spores-jobs"  # the prefix of their keys
 ChunkValues = dict[tuple[int, ...], Any]  # an array's chunks, by index
 
 
@@ -36,6 +41,30 @@ class Binding(NamedTuple):
     machine: Machine
     annotations: dict[str, Any] | None
     addresses: Addresses = ()  # if jobs that run side by side are to keep to their workers
+    sent: Sequence[tuple[Any, int] | None] = ()  # for each job that is on a worker, a future and its number in that
+
+    def with_jobs_sent(self, addresses: Addresses) -> "Binding":
+        """Sends the jobs to their workers, so that later tasks only name them. The jobs of a place share a future."""
+        name, places, bundles = f"{SENT_JOBS}-{uuid.uuid4().hex}", {}, defaultdict[Any, list[Any]](list)
+        positions: list[tuple[Any, int] | None] = []
+        for at, template in enumerate(self.templates):
+            assert template.packed is not None
+            job = template.packed.pickled()
+            if template.resident or (template.place is None and len(job) < _WORTH_A_KEY):
+                positions.append(None)
+                continue
+            key = (name, *template.place) if template.place else (name, at)
+            positions.append((key, len(bundles[key])))
+            bundles[key].append(job)
+            if template.place:
+                places[key] = template.place
+        if not bundles:
+            return self._replace(sent=())
+        tasks = {key: DataNode(key, tuple(jobs)) for key, jobs in bundles.items()}
+        layer = MaterializedLayer(tasks, pinned(places, addresses) or None)
+        sent_on_purpose(layer, sum(len(job) for jobs in bundles.values() for job in jobs))
+        futures = dict(zip(tasks, computed(HighLevelGraph({name: layer}, {name: set()}), list(tasks)), strict=True))
+        return self._replace(sent=[position and (futures[position[0]], position[1]) for position in positions])
 
     def add_to(self, graph: HighLevelGraph) -> None:
         """Adds one layer for each result, and one for all the jobs in between."""
@@ -69,7 +98,13 @@ class Binding(NamedTuple):
             needs[layer].update([inner] if template.after else ())
             arguments += [TaskRef(keys[earlier]) for earlier in template.after]
             values = tuple([self.scalars[slot] for slot in template.scalars])
-            tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
+            if self.sent and (sent := self.sent[at]):
+                jobs, number = sent
+                tasks[inner][jobs.key] = jobs
+                needs[layer].add(inner)
+                tasks[layer][key] = Task(key, run_sent_task, TaskRef(jobs.key), number, values, *arguments)
+            else:
+                tasks[layer][key] = Task(key, run_task, template.packed, values, *arguments)
             keys.append(key)
         places = {
             key: template.place

@@ -1,5 +1,6 @@
 """A traced step, planned for the present workers, with its constants beside the tasks that read them."""
 
+import dataclasses
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -37,10 +38,23 @@ from .sharding import pinned_to_workers, resharded, sample_of, transposed, user_
 
 
 class Stepper:
-    """The arrays that it keeps have names of their own in the plan, and `_makers` says how each is made."""
+    """The arrays that it keeps have names of their own in the plan, and `_makers` says how each is made.
 
-    def __init__(self, traced: Traced, state: Sequence[Array], machine: Machine, settings: Settings) -> None:
-        self.machine, self._mesh, self._traced = machine, Mesh(), traced
+    Its axes are cut as those of the mesh that it is `like`, if they are as long. Unless the step `feeds_back`, its
+    results are not the next state, and may have any shapes.
+    """
+
+    def __init__(
+        self,
+        traced: Traced,
+        state: Sequence[Array],
+        machine: Machine,
+        settings: Settings,
+        like: Mesh | None = None,
+        feeds_back: bool = True,
+    ) -> None:
+        self.machine, self._mesh, self._traced, self._like = machine, Mesh(), traced, like or Mesh()
+        self._models = traced.before if feeds_back else traced.after  # as which each result is sharded
         self.settings = settings._replace(dense="always")
         self._state = {tracer.name: array for tracer, array in zip(traced.before, state, strict=True)}
         self._makers: dict[str, Callable[[], Array]] = {}
@@ -51,16 +65,23 @@ class Stepper:
         self._largest = 0  # cells or entries of an input
         names = [array.name for array in traced.after]
         self.rewriting = Rewriting(traced.graph, names, self.settings, machine, adapt=self._adapted)
-        self._executable = self._compiled()
+        self._executable = self._sent = self._compiled()
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
 
     def settle(self, addresses: Addresses) -> None:
         """Makes all that stays the same from one iteration to the next."""
         self._addresses, self._held = addresses, {}
         needed = [name for name in self._executable.parameters if name in self._makers]
         self._held = dict(zip(needed, map(self._made, needed), strict=True))
+        if addresses:
+            bindings = tuple(binding.with_jobs_sent(addresses) for binding in self._executable.bindings)
+            self._sent = dataclasses.replace(self._executable, bindings=bindings)
 
     def release(self) -> None:
-        self._held = {}
+        self._held, self._sent = {}, self._executable
 
     def placed(self, state: Sequence[Array]) -> tuple[Array, ...]:
         with allowing_arrays(state):  # a first state is often made from NumPy arrays
@@ -70,10 +91,18 @@ class Stepper:
         """Where each item of a state lies."""
         return [self._sharding(name, array) for name, array in zip(self._state, state, strict=True)]
 
-    def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
+    def result_shardings(self) -> list[Sharding]:
+        """Where each result is to lie."""
+        return [self._mesh.sharding(array.name, array.shape) for array in self._models]
+
+    def results(self, state: Sequence[Array]) -> list[Array]:
+        """The step's results, as lazy arrays."""
         given = (*state, *self._held.values())
         arguments = [Argument(array.name, array.dask, chunk_values(array.dask, array.name)) for array in given]
-        made = self._executable(arguments, self._addresses)
+        return self._sent(arguments, self._addresses)
+
+    def advance(self, state: Sequence[Array]) -> tuple[Array, ...]:
+        made = self.results(state)
         same = dict(zip(self._state, state, strict=True))
         arrays = (same.get(old.name, new) for old, new in zip(self._traced.after, made, strict=True))
         items = zip(self._state, arrays, state, strict=True)
@@ -128,9 +157,12 @@ class Stepper:
                 self._samples[name] = sample_of(self._constants[name], leaf.stored, self.machine)
         ties = [tie for part in lifting.parts for tie in ties_of(part.program, part.leaves, part.roots, part.outputs)]
         ties += [transposes(name, _transposed_name(_held_name(name))) for name in self._samples]
-        for old, new in zip(self._traced.before, self._traced.after, strict=True):
+        for old, new in zip(self._models, self._traced.after, strict=True):
             ties.append(alike(old.name, new.name, old.ndim))
         self._mesh = choose_mesh(leaves, self._samples, ties, self.machine)
+        if [axis.edges[-1] for axis in self._mesh.axes] == [axis.edges[-1] for axis in self._like.axes]:
+            pairs = zip(self._like.axes, self._mesh.axes, strict=True)
+            self._mesh = self._mesh._replace(axes=tuple(a._replace(dimensions=b.dimensions) for a, b in pairs))
         self._largest = max((leaf.stored for leaf in leaves.values()), default=0)
         return lifting._replace(parts=[self._in_loop(part) for part in lifting.parts])
 
@@ -166,7 +198,7 @@ class Stepper:
         return held._replace(chunks=tuple(chunks[axis] for axis in leaf.axes))
 
     def _state_output(self, name: str, output: Output, part: Lifted) -> Output:
-        pairs = zip(self._traced.before, self._traced.after, strict=True)
+        pairs = zip(self._models, self._traced.after, strict=True)
         if name in part.fixed or (old := next((old for old, new in pairs if new.name == name), None)) is None:
             return output
         dense = Output(self._chunks(old.name, old), output.dtype, False, DENSE)

@@ -6,7 +6,7 @@ job as bytes.
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -24,9 +24,12 @@ class Packed:
         self.job = job
         self._bytes: bytes | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def pickled(self) -> bytes:
         self._bytes = self._bytes or pickle.dumps(self.job)
-        return bytes, (self._bytes,)
+        return self._bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self.pickled(),)
 
 
 @lru_cache(maxsize=512)
@@ -36,6 +39,11 @@ def _unpack(packed: bytes) -> Job:
 
 def run(job: Packed | bytes, *arguments: Any) -> Any:
     return run_job(job.job if isinstance(job, Packed) else _unpack(job), *arguments)
+
+
+def run_sent(jobs: Sequence[Packed | bytes], number: int, *arguments: Any) -> Any:
+    """Runs one of the jobs that a worker already holds."""
+    return run(jobs[number], *arguments)
 
 
 def _by_value(build: str, module: str, name: str) -> Callable[..., Any]:
@@ -64,14 +72,14 @@ class Portable:
     __name__ = "spores_task"
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self.function = function
         self._pickled = cloudpickle.dumps(_by_value(BUILD, function.__module__, function.__name__))
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._function(*arguments, **keywords)
+        return self.function(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._pickled,)
 
 
-run_task = Portable(run)
+run_task, run_sent_task = Portable(run), Portable(run_sent)
