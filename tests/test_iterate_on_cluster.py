@@ -160,6 +160,12 @@ def test_linear_models_take_labels_and_weights_on_the_workers(name, client):
         model.fit(TALL, da.from_array(np.where(y, y, np.nan)))
 
 
+def test_minimize_reaches_the_minimum_on_worker_processes(client):
+    x, y = TALL[:4000, :3], np.arange(4000.0) % 3
+    result = sd.minimize(lambda w, X, y: ((X @ w - y) ** 2).sum(), np.zeros(3), (x, y))
+    np.testing.assert_allclose(result.x, np.linalg.lstsq(x.toarray(), y)[0], rtol=1e-5)
+
+
 def test_fits_that_are_tasks_do_not_wait_for_each_other(client):
     def fit(rank):
         return models.PCA(rank).fit(scipy.sparse.random_array((200, 5), density=0.5, rng=0)).n_components_

@@ -6,13 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from distributed import Client
 from scipy.special import logsumexp
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 import spores_dask as sd
-from spores_dask.solvers import objectives
 
 from .helpers import Ran
 
@@ -41,15 +39,6 @@ def test_it_reaches_scikit_learns_minimum(method, scale):
     assert_at_the_minimum(result)
     assert type(result.x["w"]) is np.ndarray and bool(result.nhev) == (method == "newton-cg")
     assert any(name.startswith("spores-stages") for name in ran.names)
-
-
-def test_large_parameters_stay_on_the_workers(monkeypatch):
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
-        assert_at_the_minimum(sd.minimize(logistic, START, (x, y)))
-        monkeypatch.setattr(objectives, "CLIENT_BYTES", 8)
-        for method in METHODS:
-            assert_at_the_minimum(result := sd.minimize(logistic, START, (x, y), method))
-            assert client.futures_of(result.x["w"]) and result.nit < 25
 
 
 @pytest.mark.parametrize("method", METHODS)

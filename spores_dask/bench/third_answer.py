@@ -80,6 +80,14 @@ class _NumPyRunner:
     def keep_first(self, step: Any, X: Array, *arguments: Any, count: int = 1) -> Any:
         return self.compute(step, X, *arguments)
 
+    def record(self, step: Any, X: Array, *arguments: Any, kept: int = 0) -> Any:
+        return self.compute(step, X, *arguments)
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    as_dask = spread
+
     def sharded_as_tasks(self, X: Array) -> Array:
         return X
 

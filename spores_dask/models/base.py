@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from ..io.arrays import as_float, asarray
 from ..solvers.internals import Checkpoint, FitCheckpoint, require_optimizer
 from ..solvers.kept import kept_of
-from ..solvers.runners import place, runner_for
+from ..solvers.runners import attempts, place, runner_for
 from . import storage
 from .storage import Source
 
@@ -29,17 +29,20 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def all_or_nothing(method: Method) -> Method:
-    """Makes a method that raises leave its model as it was. The method must change no attribute in place."""
+    """Makes a method that raises leave its model as it was, and starts it again if the cluster has lost its solver's
+    state. The method must change no attribute in place."""
 
     @functools.wraps(method)
     def guarded(model: Any, *arguments: Any, **options: Any) -> Any:
         before = dict(vars(model))
-        try:
-            return method(model, *arguments, **options)
-        except BaseException:
-            vars(model).clear()
-            vars(model).update(before)
-            raise
+        for attempt in attempts():
+            with attempt:
+                try:
+                    return method(model, *arguments, **options)
+                except BaseException:
+                    vars(model).clear()
+                    vars(model).update(before)
+                    raise
 
     return cast(Method, guarded)
 

@@ -82,7 +82,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         newton = self._newton(runner, X, runner.rows(labels, X), count, weighted, plain)
         start, checkpoint = start[:, 0] if count == 1 else start, self._checkpoint_of(X, *newton.data, coef)
         self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
-        parameters = newton.last.parameters.reshape(-1, count)
+        parameters = newton.solution.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
         return self
 

@@ -164,7 +164,8 @@ class GLM(RegressorMixin, LinearModel):
         newton = problem.newton(alpha, l1_ratio)
         checkpoint = self._checkpoint_of(newton.X, *newton.data, coef)
         self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
-        self.coef_, self.intercept_ = newton.last.parameters[:-1], float(newton.last.parameters[-1])
+        parameters = newton.solution
+        self.coef_, self.intercept_ = parameters[:-1], float(parameters[-1])
         self.alpha_, self.has_offset_ = alpha, not (offset is None or (np.isscalar(offset) and offset == 0))
         if problem.theta:
             self.theta_ = problem.theta

@@ -207,4 +207,4 @@ class Softmax:
         return state * (1 - state / da.maximum(state.sum(axis=1, keepdims=True), tiny(state)))
 
     def constrain(self, step: np.ndarray) -> np.ndarray:
-        return step - step.mean(axis=1, keepdims=True)
+        return step - step.mean(axis=-1, keepdims=True)

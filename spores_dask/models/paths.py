@@ -33,7 +33,7 @@ def cross_validated(
     coefficient, downwards."""
     own_path = alphas is None
     if own_path:
-        point = problem.newton(0, 0).at(start)
+        point = problem.newton(0, 0).at(start).gathered()
         top = (abs(point.gradient[:-1]).max() or 1) / max(l1_ratio, 1e-3)
         # A column of small values needs a smaller penalty to enter.
         inverses = point.preconditioner.inverse

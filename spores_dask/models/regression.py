@@ -82,7 +82,7 @@ class Regression:
             start[-1] = middle - mean_of(self.offset, self.weights)
         bounds = self.loss.bounds(middle)
         for margin in _MARGINS if np.isfinite(bounds).any() and np.isfinite(middle) else ():
-            if np.isfinite([(point := self.newton(0, 0).at(start)).value, *point.gradient]).all():
+            if self.newton(0, 0).at(start).is_in_domain:
                 break
             inner = (float(bound if np.isinf(bound) else bound + margin * (middle - bound)) for bound in bounds)
             data = self.shares, self._offset, *inner
@@ -130,8 +130,8 @@ class Regression:
         )
         if not (unbounded and 0 < newton.size(point) <= max(1e-6, 10 * tol) * max(point.value, 1e-6 * first_loss)):
             return 0
-        step = newton.direction(point, 1e-2).change
-        return int(self.run(escaping, point.parameters, step[:-1], step[-1, ...]))
+        step = np.asarray(newton.direction(point, 1e-2).change)
+        return int(self.run(escaping, newton.solution, step[:-1], step[-1, ...]))
 
 
 def solved(newton: LinearNewton, start: np.ndarray, tol: float) -> np.ndarray:
@@ -141,4 +141,4 @@ def solved(newton: LinearNewton, start: np.ndarray, tol: float) -> np.ndarray:
     else:
         message = f"A fit that chooses alpha or theta, or that gives a score, did not converge in {_MOST_STEPS} steps."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return newton.last.parameters
+    return newton.solution

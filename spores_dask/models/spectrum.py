@@ -1,11 +1,11 @@
 """The leading singular values and vectors of a matrix whose columns are centred and scaled in the algebra only."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from dask.array.core import Array
 
-from ..solvers.internals import single_threaded_blas
 from ..solvers.lanczos import Product, largest
 from ..solvers.runners import Runner
 
@@ -44,9 +44,9 @@ def project(X: Array, mean: Array | None, V: Array) -> Array:
     return _centred(X, mean) @ V
 
 
-def covariance_product(X: Array, mean: Array | None, V: Array) -> Array:
+def covariance_product(X: Array, mean: Array | None, V: Array) -> tuple[Array]:
     C = _centred(X, mean)
-    return C.T @ (C @ V)
+    return (C.T @ (C @ V),)
 
 
 def projected_gram(X: Array, mean: Array | None, V: Array) -> tuple[Array, Array]:
@@ -66,14 +66,15 @@ def leading(
     projection on each."""
     width, divisors = X.shape[1], scale[:, None]
     X, centre = centring(runner, X, mean)
+    held_divisors, held_centre = runner.spread(divisors), None if centre is None else runner.spread(centre)
 
-    def product(V: np.ndarray) -> np.ndarray:
-        return runner.compute(covariance_product, X, centre, V / divisors) / divisors
+    def product(V: Any) -> Any:
+        return runner.record(covariance_product, X, held_centre, V / held_divisors)[0] / held_divisors
 
     V = np.empty((width, 0))
     for passes_left in reversed(range(_PASSES)):
-        with single_threaded_blas():  # whose idle threads would spin beside the products
-            values, W = largest(partial(_beside, product, V), width, count - V.shape[1], tol, random)
+        remaining = partial(_beside, product, runner.spread(V)) if V.size else product
+        values, W = largest(remaining, width, count - V.shape[1], tol, random, runner.spread)
         sound = values >= (_RESOLVED * values[-1] if passes_left and values[-1] > 0 else -np.inf)
         if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
             break
@@ -84,9 +85,7 @@ def leading(
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
 
 
-def _beside(product: Product, V: np.ndarray, W: np.ndarray) -> np.ndarray:
+def _beside(product: Product, V: Any, W: Any) -> Any:
     """The product within what is orthogonal to V."""
-    if not V.size:
-        return product(W)
     images = product(W - V @ (V.T @ W))
     return images - V @ (V.T @ images)

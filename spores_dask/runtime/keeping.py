@@ -25,7 +25,7 @@ def unchanged(chunk: Any) -> Any:
 
 def fetched(keys: Sequence[Any]) -> Any:
     if not (found := first_found(keys)):
-        raise LostStateError("The workers that held a state of `iterate`, and its copy, are all gone.")
+        raise LostStateError("The workers that held the state of a loop, and its copy, are all gone.")
     return found[0]
 
 

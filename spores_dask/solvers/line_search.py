@@ -4,13 +4,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .cg import Pace
+from .vectors import is_remote
+
 _MOST_TRIALS = 40
 _LONGEST = 1e6  # times the step: a loss that still falls there may have no minimum, which the caller has to test
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions
 
 
 class Smooth(Protocol):
-    """A function to minimize. Its points have `parameters`, `value`, `gradient` and `is_in_domain`."""
+    """A function to minimize. Its points have `parameters`, `value`, `gradient`, `is_in_domain`, and a `size`, which
+    is the gradient's square in the preconditioner's metric."""
+
+    pace: Pace  # of its conjugate gradients
 
     def at(self, parameters: Any) -> Any: ...
 
@@ -33,13 +39,21 @@ def search_line(problem: Smooth, point: Any, step: Any, is_scaled: bool = False)
     """
     slope, longest = problem.dot(point.gradient, step), 1 if is_scaled else _LONGEST
     best, short, long, length, is_at_edge = point, 0.0, np.inf, 1.0, False
+
+    def tried(length: float) -> tuple[Any, Any]:
+        """The point at that length, and its slope if the search could ask for it."""
+        trial = problem.at(point.parameters + length * step)
+        with np.errstate(all="ignore"):
+            return trial, problem.dot(trial.gradient, step) if length < longest else None
+
+    recorded = tried(length) if is_remote(step) else None  # in the graph that makes the step
     for _ in range(_MOST_TRIALS):
         if not (short - length) * slope > 1e-16 * abs(point.value):
             break
-        trial = problem.at(point.parameters + length * step)
+        (trial, later_slope), recorded = recorded or tried(length), None
         if trial.is_in_domain and trial.value <= min(best.value, point.value + _SUFFICIENT * length * slope):
             best, short = trial, length
-            if is_at_edge or length >= longest or problem.dot(trial.gradient, step) >= _FLATTER * slope:
+            if is_at_edge or length >= longest or later_slope >= _FLATTER * slope:
                 break
         else:
             long, is_at_edge = length, not np.isfinite(trial.value)

@@ -1,7 +1,8 @@
 """A loss of the scores `X @ coef + intercept` as a problem for Newton's method: its preconditioner, and when to stop.
 
 The columns are centred, scaled and whitened in the preconditioner only, so X stays as it is. Parameters are one
-array: the coefficients, with the intercept as a last row.
+array: the coefficients, with the intercept as a last row. On a cluster they stay on the workers, until columns have to
+be whitened: the client then solves with their Gram matrix, and a Newton step takes few products.
 
 A small gradient does not show that little is left to gain, since it hardly points where nearly parallel columns
 differ. So a fit ends only once a penalty bounds what is left, or else once Newton's step has been solved in full.
@@ -10,18 +11,23 @@ differ. So a fit ends only once a penalty bounds what is left, or else once Newt
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
+from ..execute.remote.arrays import read
 from ..trace.checkpoints import Checkpoint, Saved
+from .cg import Pace
 from .line_search import search_line
 from .newton import MOST_CG_STEPS, NewtonStep, newton_step
 from .preconditioners import HessianBlock, Preconditioner
 from .runners import Runner
+from .vectors import is_remote, stacked
 from .whitening import OUT_OF_RANGE, Hessian, columns_of
 
 _MOST_FULL_CG_STEPS, _MOST_LENGTHENINGS = 1000, 40
@@ -79,18 +85,50 @@ def curvatures(X: Array, loss: Loss, state: Array, chosen: Array) -> tuple[Array
     return (loss.diagonal(state.astype(float)) @ chosen,)
 
 
-class NewtonPoint(NamedTuple):
-    parameters: np.ndarray
-    value: float
-    gradient: np.ndarray
-    state: Array
+@dataclass(frozen=True)
+class NewtonPoint:
+    parameters: Any
+    value: Any
+    gradient: Any
+    state: Any
     preconditioner: Preconditioner
-    smooth_gradient: np.ndarray  # without an L1 penalty's part
+    smooth_gradient: Any  # without an L1 penalty's part
+    constrain: Callable[[Any], Any]  # the loss's
     signs: Any = 1  # that an L1 penalty holds the coefficients to. Those with 0 stay at zero.
 
-    @property
-    def is_in_domain(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
+    @cached_property
+    def is_in_domain(self) -> Any:
+        return np.isfinite(self.value) & np.isfinite(self.gradient).all()
+
+    @cached_property
+    def size(self) -> Any:
+        """Twice the gain that the preconditioner predicts."""
+        return np.vdot(self.gradient, self.precondition(self.gradient))
+
+    @cached_property
+    def steepness(self) -> Any:
+        """The square of the gradient by the coefficients, once the intercept is at its best."""
+        return np.square(self.preconditioner.centred(self.gradient)).sum()
+
+    def precondition(self, residual: Any, free: Any = None) -> Any:
+        free = self.signs != 0 if free is None else free
+        return self.constrain(self.preconditioner.solve(self.constrain(residual), free))
+
+    def recorded(self) -> "NewtonPoint":
+        """The point. If it is remote, the numbers that describe it are computed in the same graph."""
+        if is_remote(self.gradient):
+            _ = self.is_in_domain, self.size, self.steepness
+        return self
+
+    def gathered(self) -> "NewtonPoint":
+        """The point with all but its state on the client."""
+        if not is_remote(self.gradient):
+            return self
+        total, means, inverse, has_intercept, in_range, *_ = self.preconditioner
+        total, means, inverse, in_range, value, signs = read(total, means, inverse, in_range, self.value, self.signs)
+        parameters, gradient, smooth = map(np.asarray, (self.parameters, self.gradient, self.smooth_gradient))
+        preconditioner = Preconditioner(total, means, inverse, has_intercept, in_range)
+        return NewtonPoint(parameters, value, gradient, self.state, preconditioner, smooth, self.constrain, signs)
 
 
 class LinearNewton:
@@ -112,6 +150,7 @@ class LinearNewton:
     ) -> None:
         self.runner, self.X, self.loss, self.data = runner, X, loss, data
         self.penalty, self.intercept_penalty = penalty, intercept_penalty
+        self.pace = Pace()
         self.proves = True  # or else the fit ends on a small gradient alone
         self.was_misled = False  # whether a small gradient hid much to gain
         self._precision = X.dtype  # of the products with the Hessian
@@ -122,23 +161,29 @@ class LinearNewton:
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
         saved = checkpoint.read([start.shape]) if checkpoint else None
-        point = self.at(np.asarray(saved.state[0]) if saved else start)
-        if not np.isfinite(point.value):
+        given = np.asarray(saved.state[0]) if saved else start
+        point = self.at(stacked(self.runner.spread(given[:-1]), given[-1]))
+        if not np.isfinite(value := float(point.value)):
             raise ValueError(
                 "The loss is not finite at the start: no coefficients keep all means within the family's range, or "
                 "the offset is too large."
             )
         if checkpoint and saved:
-            checkpoint.check(saved, [[abs(point.value), point.value]])
-        notes = saved.notes if saved else {"losses": [], "first": [point.value, self.size(point)]}
+            checkpoint.check(saved, [[abs(value), value]])
+        notes = saved.notes if saved else {"losses": [], "first": [value, self.size(point)]}
 
         def saving() -> Iterator[tuple[float, bool]]:
             for value, converged in self._iterations(point, tol, *notes["first"]):
                 yield value, converged
                 if checkpoint and not (count := len(notes["losses"])) % checkpoint_every:
-                    checkpoint.write(Saved(count, [self.last.parameters], [[abs(value), value]], notes))
+                    checkpoint.write(Saved(count, [self.solution], [[abs(value), value]], notes))
 
         return saving(), notes["losses"]
+
+    @property
+    def solution(self) -> np.ndarray:
+        """The parameters of the last iteration."""
+        return np.asarray(self.last.parameters)
 
     def _iterations(
         self, point: NewtonPoint, tol: float, first_value: float, first_size: float
@@ -146,7 +191,7 @@ class LinearNewton:
         """Yields the objective, and whether the fit has ended. Sizes and decrements are twice a predicted gain."""
 
         def scale(point: NewtonPoint) -> float:
-            return max(point.value, 1e-6 * first_value)
+            return max(float(point.value), 1e-6 * first_value)
 
         step, final, failures = None, False, 0
         for count in itertools.count(1):
@@ -176,21 +221,21 @@ class LinearNewton:
                 if left <= 2 * goal and (beyond := self._past_far_rows(point, goal)):
                     self.last = point = self._with_blocks(beyond)
                     step, self.was_misled = None, True
-                    yield point.value, False
+                    yield float(point.value), False
                     continue
                 if left <= 2 * goal and solved:
                     break
-                self.was_misled |= left > SLACK * goal
+                self.was_misled |= bool(left > SLACK * goal)
                 final = not self._widen(point, step)  # no better step can be had from here
                 failures = 0 if solved else failures + 1
                 if (final and left <= 2 * goal) or failures == _MOST_FAILURES:
                     break
-            yield point.value, False
+            yield float(point.value), False
         if not solved:
             warnings.warn(_UNSOLVED, ConvergenceWarning, stacklevel=6)
         elif left > 2 * max(tol, _ROUNDING) * scale(point):
             warnings.warn(_STALLED, ConvergenceWarning, stacklevel=6)
-        yield from itertools.repeat((point.value, True))
+        yield from itertools.repeat((float(point.value), True))
 
     def _target(self, point: NewtonPoint, tol: float, scale: float) -> float:
         """The size at which to try to end the fit: one that also meets the penalty's bound, if that is near."""
@@ -205,7 +250,7 @@ class LinearNewton:
         """
         if not (self.penalty and goal):
             return np.inf
-        return np.square(point.preconditioner.centred(point.gradient)).sum() / (2 * self.penalty * SLACK * goal)
+        return point.steepness / (2 * self.penalty * SLACK * goal)
 
     def _solve_in_full(self, point: NewtonPoint, goal: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         """The point with a better preconditioner, a step, Newton's decrement, and whether that was found in full."""
@@ -237,7 +282,7 @@ class LinearNewton:
 
     def _full_step(self, point: NewtonPoint, enough: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         step = newton_step(self, point, enough, _MOST_FULL_CG_STEPS)
-        return point, step, abs(np.vdot(point.gradient, step.change)), step.solved
+        return point, step, abs(float(np.vdot(point.gradient, step.change))), step.solved
 
     def _is_narrow(self, point: NewtonPoint, struggling: bool = False) -> bool:
         """Whether to whiten all columns. An L1 penalty changes a block within a step, and so affords fewer."""
@@ -251,12 +296,12 @@ class LinearNewton:
     def _widen(self, point: NewtonPoint, step: NewtonStep) -> bool:
         """Whitens the columns whose parts of the step cancel each other, and says whether any of them is new."""
         known, width = len(self._whitened), self.X.shape[1]
-        inverse = point.preconditioner.inverse
-        parts = (step.change[:-1] ** 2 / np.where(inverse > 0, inverse, np.inf)).reshape(width, -1).max(axis=1)
+        change, inverse = read(step.change[:-1], point.preconditioner.inverse)
+        parts = (change**2 / np.where(inverse > 0, inverse, np.inf)).reshape(width, -1).max(axis=1)
         parts[self._whitened] = np.inf
         largest = np.argsort(-parts)[: self._most_whitened(point)]
         if step.solved:
-            largest = largest[parts[largest] > 10 * abs(np.vdot(point.gradient, step.change))]
+            largest = largest[parts[largest] > 10 * abs(float(np.vdot(point.gradient, step.change)))]
         self._whiten(np.sort(largest))
         return len(self._whitened) > known
 
@@ -269,17 +314,18 @@ class LinearNewton:
         """The point, with a preconditioner that is exact among the whitened columns."""
         if len(self._whitened) == len(point.preconditioner.columns):
             return point
-        weights = [point.state]
+        point, state = point.gathered(), self.runner.as_dask(point.state)
+        weights = [state]
         if point.parameters.ndim == 2:
             weights = [
-                self.runner.keep_first(curvatures, self.X, self.loss, point.state, chosen.copy())[0]
+                self.runner.keep_first(curvatures, self.X, self.loss, state, chosen.copy())[0]
                 for chosen in np.eye(point.parameters.shape[1])
             ]
         penalties = np.append(np.full(len(self._whitened), self.penalty), self.intercept_penalty or 0)
         blocks = [
             HessianBlock(Hessian(self.runner, self._whitened_X, each, penalties), bool(self.l1)) for each in weights
         ]
-        return point._replace(preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
+        return replace(point, preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
 
     @property
     def last_hessian(self) -> Hessian | None:
@@ -287,37 +333,40 @@ class LinearNewton:
         preconditioner = self.last.preconditioner
         return preconditioner.blocks[0].hessian if len(preconditioner.columns) == self.X.shape[1] else None
 
-    def dot(self, a: np.ndarray, b: np.ndarray) -> float:
+    def dot(self, a: Any, b: Any) -> Any:
         return np.vdot(a, b)
 
     def size(self, point: NewtonPoint) -> float:
-        return float(np.vdot(point.gradient, self.precondition(point, point.gradient)))
+        return float(point.size)
 
-    def precondition(self, point: NewtonPoint, residual: np.ndarray, free: Any = None) -> np.ndarray:
-        free = point.signs != 0 if free is None else free
-        return self.loss.constrain(point.preconditioner.solve(self.loss.constrain(residual), free))
+    def precondition(self, point: NewtonPoint, residual: Any) -> Any:
+        return point.precondition(residual)
 
-    def at(self, parameters: np.ndarray) -> NewtonPoint:
-        results = self.runner.keep_first(evaluate, self.X, self.loss, parameters[:-1], parameters[-1, ...], *self.data)
-        state, value, by_coef, by_intercept, total, sums, squares = results
+    def at(self, parameters: Any) -> NewtonPoint:
+        return self._smooth_at(parameters).recorded()
+
+    def _smooth_at(self, parameters: Any) -> NewtonPoint:
+        given = self.loss, parameters[:-1], parameters[-1], *self.data
+        state, *results = self.runner.record(evaluate, self.X, *given, kept=1)
+        value, by_coef, by_intercept, total, sums, squares = read(*results) if len(self._whitened) else results
         shrink = self._shrink(parameters)
-        value = float(value) + np.vdot(parameters, shrink) / 2
+        value = value + np.vdot(parameters, shrink) / 2
         gradient = self._stack(by_coef, by_intercept) + shrink
         preconditioner = Preconditioner.of_moments(total, sums, squares, self.penalty, self.intercept_penalty)
-        return NewtonPoint(parameters, value, gradient, state, preconditioner, gradient)
+        return NewtonPoint(parameters, value, gradient, state, preconditioner, gradient, self.loss.constrain)
 
-    def _shrink(self, parameters: np.ndarray) -> np.ndarray:
+    def _shrink(self, parameters: Any) -> Any:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
 
-    def _stack(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
-        return np.concatenate([coef, [np.zeros_like(intercept) if self.intercept_penalty is None else intercept]])
+    def _stack(self, coef: Any, intercept: Any) -> Any:
+        return stacked(coef, np.zeros(intercept.shape) if self.intercept_penalty is None else intercept)
 
-    def hessian_times(self, point: NewtonPoint, change: np.ndarray) -> np.ndarray:
+    def hessian_times(self, point: NewtonPoint, change: Any) -> Any:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
         given = change.astype(self._precision, copy=False)
-        parts = self.runner.compute(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1, ...])
-        return self._stack(*parts) + self._shrink(change)
+        parts = self.runner.record(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1])
+        return self._stack(*(read(*parts) if len(self._whitened) else parts)) + self._shrink(change)
 
     def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
         most_steps = min(MOST_CG_STEPS, 2 * point.gradient.size)

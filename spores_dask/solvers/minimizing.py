@@ -14,6 +14,7 @@ from . import probes
 from .lbfgs import lbfgs
 from .newton import newton
 from .objectives import Objective, Point, objective_of
+from .runners import attempts
 
 _METHODS = {"newton-cg": newton, "l-bfgs": lbfgs}
 _MOST_ITERATIONS = {"newton-cg": 200, "l-bfgs": 2000}
@@ -68,8 +69,16 @@ def minimize(
         raise ValueError(f"max_iter must be an integer, 1 or more, not {max_iter!r}")
     if not (isinstance(tol, numbers.Real) and tol >= 0):
         raise ValueError(f"tol must be a number, 0 or more, not {tol!r}")
-    objective = objective_of(loss, start, args if isinstance(args, tuple | list) else (args,))
-    first = objective.at(objective.start)
+    given, contexts = args if isinstance(args, tuple | list) else (args,), attempts()
+    while True:
+        with next(contexts):
+            return _minimized(objective_of(loss, start, given), name, tol, max_iter, callback, verbose)
+
+
+def _minimized(
+    objective: Objective, name: str, tol: float, max_iter: int, callback: Any, verbose: bool
+) -> OptimizeResult:
+    first = _with_numbers(objective.at(objective.start))
     if not first.is_in_domain:
         raise ValueError(f"At the start, the loss is {first.value} and its gradient's norm is {first.norm}")
     with tqdm(total=max_iter, desc="minimize", disable=not verbose) as bar:
@@ -83,13 +92,13 @@ def minimize(
         bar.total = len(progress.history)
     if (status := progress.status) in (1, 2, 3):
         message = f"minimize did not converge in {len(progress.history)} iterations. {_ENDS[status]}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     elif not status and (unmoved := objective.unmoved(progress.last.parameters)):
         message = (
             f"minimize never moved start{unmoved[0]}, whose gradient is zero there. Unless that is its minimum, "
             "it is a saddle point, as it is for factors that are all 0: start from small random numbers."
         )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return OptimizeResult(
         **progress.so_far(),
         jac=objective.shaped(progress.last.gradient),
@@ -103,6 +112,10 @@ def minimize(
     )
 
 
+def _with_numbers(point: Point) -> Point:
+    return point._replace(value=float(point.value), norm=float(point.norm))
+
+
 class _Progress:
     """One rule for stopping, whichever solver runs."""
 
@@ -110,7 +123,7 @@ class _Progress:
         self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
         self.last, self.steepest, self.history = first, first.norm, list[float]()
         self._status: int | None = None
-        self._first, self._size = first, max(1.0, objective.norm(first.parameters))
+        self._first, self._size = first, max(1.0, float(objective.norm(first.parameters)))
         self._tested_at = 1.0  # how many times the start the parameters or the loss were then
         self._negligible = tol * min(1.0, abs(first.value))  # for a loss whose minimum is 0
 
@@ -123,6 +136,7 @@ class _Progress:
         return {"x": self.objective.shaped(self.last.parameters), "fun": self.last.value, "nit": len(self.history)}
 
     def is_over(self, point: Point) -> bool:
+        point = _with_numbers(point)
         gain, self.last, self.steepest = self.last.value - point.value, point, max(self.steepest, point.norm)
         self.history.append(point.value)
         self.bar.set_postfix(loss=f"{point.value:.6g}", refresh=False)
@@ -171,7 +185,7 @@ class _Progress:
         return is_on_slope and self._distance(point) > times * self._size
 
     def _distance(self, point: Point) -> float:
-        return self.objective.norm(point.parameters - self._first.parameters)
+        return float(self.objective.norm(point.parameters - self._first.parameters))
 
     def _has_converged(self, point: Point, gain: float) -> bool:
         """Whether the point is a minimum, within the tolerance. After a very steep start, a gradient is small long

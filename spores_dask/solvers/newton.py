@@ -1,11 +1,13 @@
 """Newton's method, with steps by conjugate gradients."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cg import ConjugateGradients
+from .cg import ConjugateGradients, quotient
 from .line_search import Smooth, search_line
 
 MOST_CG_STEPS = 250
@@ -21,17 +23,26 @@ def newton_step(
     problem: Smooth, point: Any, enough: float, most_steps: int, product: Callable[[Any, Any], Any] | None = None
 ) -> NewtonStep:
     """Newton's step, up to a residual whose size is `enough`. `product` stands in for the problem's Hessian."""
-    cg = ConjugateGradients(
-        0 * point.gradient, -point.gradient, problem.dot, lambda residual: problem.precondition(point, residual)
-    )
-    for count in range(most_steps):
-        if cg.size <= enough:
-            break
-        curved = (product or problem.hessian_times)(point, cg.direction)
-        if not (curvature := problem.dot(cg.direction, curved)) > 0:
-            return NewtonStep(cg.x if count else cg.direction, False, cg.direction)
-        cg.advance(cg.size / curvature, curved)
-    return NewtonStep(cg.x, cg.size <= enough)
+    times, precondition = partial(product or problem.hessian_times, point), partial(problem.precondition, point)
+
+    def steps() -> Iterator[tuple[Any, ...]]:
+        cg = ConjugateGradients(0 * point.gradient, -point.gradient, problem.dot, precondition, quotient)
+        while True:
+            direction, curved = cg.direction, times(cg.direction)
+            curvature = problem.dot(direction, curved)
+            cg.advance(quotient(cg.size, curvature), curved)
+            yield cg.size, cg.x, direction, curvature
+
+    if point.size <= enough:
+        return NewtonStep(0 * point.gradient, True)
+    change = None
+    for size, x, direction, curvature in problem.pace.ahead(itertools.islice(steps(), most_steps), point.size, enough):
+        if not curvature > 0:
+            return NewtonStep(direction if change is None else change, False, direction)
+        if size <= enough:
+            return NewtonStep(x, True)
+        change = x
+    return NewtonStep(change, False)
 
 
 def newton(problem: Smooth, point: Any) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -11,12 +12,15 @@ from dask.array.core import Array
 from ..api.compute import compute, optimize
 from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept
-from ..compat.dask_internals import snapshot
-from ..config import overriding
-from ..exceptions import AccuracyError
+from ..exceptions import TracingError
+from ..execute.constants import Traced
+from ..execute.remedies import with_remedies
+from ..execute.remote.arrays import persisted, read
+from ..execute.remote.recorder import Recorder
+from ..execute.remote.steps import RemoteStep
 from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_numpy
-from ..trace import function, steady
+from ..trace import steady
 from ..trace.arguments import is_array
 from ..trace.checks import changed_error
 from ..trace.gradients import grad, has_pattern, in_place_of, leaves_of, parameters, value_and_grad
@@ -25,21 +29,28 @@ from ..trace.numpy.operations import standing_for
 from ..trace.numpy.substitutes import call_substituted
 from ..trace.outside import Outside
 from ..trace.reach import Reach
+from ..trace.steps import LoopStep
 from ..trace.trees import Structure, flatten, paths, unflatten
+from .cg import Pace
+from .vectors import Parts
 
 _SUBJECT = "The loss that `minimize` was given"
-CLIENT_BYTES = 2**25  # of parameters. L-BFGS holds some 25 copies, and each evaluation sends them to the workers.
+CLIENT_BYTES = 2**25  # of parameters. On a cluster, larger ones are given to the caller as Dask arrays.
 
 
 class Point(NamedTuple):
     parameters: Any
-    value: float
+    value: Any
     gradient: Any
-    norm: float  # of the gradient
+    norm: Any  # of the gradient
+
+    @property
+    def size(self) -> Any:
+        return np.square(self.norm)
 
     @property
     def is_in_domain(self) -> bool:
-        return bool(np.isfinite([self.value, self.norm]).all())
+        return bool(np.isfinite(read(self.value, self.norm)).all())
 
 
 def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "Objective":
@@ -48,8 +59,7 @@ def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "
     arrays, structure = parameters(start, "start")
     if not arrays or any(map(has_pattern, arrays)):
         raise TypeError("start must hold at least one array or float, and no sparse array")
-    is_large = current_client() is not None and 8 * sum(array.size for array in arrays) > CLIENT_BYTES
-    return (OnWorkers if is_large else Objective)(loss, start, arrays, structure, tuple(args))
+    return (OnWorkers if current_client() else Objective)(loss, start, arrays, structure, tuple(args))
 
 
 def _held(value: Any) -> Any:
@@ -83,6 +93,7 @@ class Objective:
     ) -> None:
         self._like, self._structure = start, structure
         self.evaluations = self.products = 0
+        self.pace = Pace()
         self._remedies: dict[str, Any] = {}  # the options under which its plans are right
 
         given, around = flatten(args, is_array)
@@ -101,17 +112,20 @@ class Objective:
         def slope(leaves: list[Array], direction: list[Array]) -> Any:
             return _inner(grad(of_leaves)(leaves), direction)
 
-        self._both, self._product = steady(value_and_grad(of_leaves), _SUBJECT), steady(grad(slope), _SUBJECT)
+        self._compile(value_and_grad(of_leaves), grad(slope))
         self.start = self._vector([leaf.astype(float) for leaf in start])
+
+    def _compile(self, both: Callable[..., Any], product: Callable[..., Any]) -> None:
+        """Takes the functions that give the loss with its gradient, and the Hessian's product."""
+        self._both, self._product = steady(both, _SUBJECT), steady(product, _SUBJECT)
 
     def at(self, parameters: Any) -> Point:
         self.evaluations += 1
-        return self._accurately(lambda: self._at(parameters))
+        return self._at(parameters)
 
     def hessian_times(self, point: Point, direction: Any) -> Any:
         self.products += 1
-        leaves = self._leaves(point.parameters), self._leaves(direction)
-        return self._accurately(lambda: self._vector(self._product(*leaves)))
+        return self._times(point.parameters, direction)
 
     def precondition(self, point: Point, residual: Any) -> Any:
         return residual
@@ -125,17 +139,11 @@ class Objective:
         pairs = zip(self._leaves(x), self._like, strict=True)
         return unflatten(self._structure, [leaf.astype(like.dtype)[()] for leaf, like in pairs])
 
-    def dot(self, a: Any, b: Any) -> float:
-        return a @ b
+    def dot(self, a: Any, b: Any) -> Any:
+        return np.vdot(a, b)
 
-    def norm(self, vector: Any) -> float:
+    def norm(self, vector: Any) -> Any:
         return np.sqrt(self.dot(vector, vector))
-
-    def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
-        return np.array([vector @ other for vector in vectors])
-
-    def combined(self, weights: Sequence[float], vectors: list[Any]) -> Any:
-        return sum(weight * vector for weight, vector in zip(weights, vectors, strict=True))
 
     def random(self) -> Any:
         """A vector without any symmetry, which is the same in each run."""
@@ -144,30 +152,22 @@ class Objective:
 
     def largest_of(self, x: Any) -> Any:
         """The vector with zeros for its entries that are far below the largest."""
-        least = 0.1 * float(max(compute(*(abs(leaf).max() for leaf in self._leaves(x)))))
-        return self._vector([np.where(abs(leaf) >= least, leaf, 0) for leaf in self._leaves(x)])
+        return np.where(abs(x) >= 0.1 * abs(x).max(), x, 0)
 
     def unmoved(self, x: Any) -> list[str]:
         """The paths of the arrays that are as at the start."""
-        same = compute(*((a == b).all() for a, b in zip(self._leaves(x), self._leaves(self.start), strict=True)))
+        same = read(*((a == b).all() for a, b in zip(self._leaves(x), self._leaves(self.start), strict=True)))
         return list(itertools.compress(paths(self._structure), same))
 
-    def _accurately(self, evaluate: Callable[[], Any]) -> Any:
-        """Where a plan finds that it cannot be right, it is made again under options that then stay."""
-        while True:
-            try:
-                with overriding(**self._remedies):
-                    return evaluate()
-            except AccuracyError as error:
-                if error.remedy.items() <= self._remedies.items():
-                    raise
-                self._remedies |= error.remedy
-
     def _at(self, x: Any) -> Point:
-        value, gradient = compute(*self._both(self._leaves(x)))
+        value, gradient = with_remedies(lambda: compute(*self._both(self._leaves(x))), self._remedies)
         gradient = np.concatenate(gradient, axis=None)
         with np.errstate(over="ignore"):
             return Point(x, float(to_numpy(value)), gradient, float(np.linalg.norm(gradient)))
+
+    def _times(self, x: Any, direction: Any) -> Any:
+        leaves = self._leaves(x), self._leaves(direction)
+        return with_remedies(lambda: self._vector(self._product(*leaves)), self._remedies)
 
     def _vector(self, leaves: Sequence[Array]) -> Any:
         return np.concatenate(list(map(to_numpy, compute(*leaves))), axis=None)
@@ -177,68 +177,64 @@ class Objective:
         return [part.reshape(like.shape) for part, like in zip(parts, self._like, strict=True)]
 
 
-class RemoteVector:
-    """A number times arrays on the workers. A multiple costs nothing, and a sum one call."""
+class _RemoteFunction:
+    """A function of the loss that runs on the workers. It takes arrays that are `like` these, and gives `count`."""
 
-    __array_ufunc__ = None  # so that NumPy's numbers leave their products to this class
+    def __init__(
+        self, recorder: Recorder, f: Any, like: Sequence[Array], count: int, leader: RemoteStep | None = None
+    ) -> None:
+        # It is traced as a loop's step is, which has to give what it takes. So both are padded.
+        state = [*(array.astype(float) for array in like), da.zeros(())]
+        self._source = LoopStep(lambda *items: (*f(list(items[:-1])), *items[count:]), state, ())
+        graph, before, after = self._source.trace(state)
+        self.step = RemoteStep(recorder, Traced(graph, before[:-1], after[:count]), leader)
 
-    def __init__(self, leaves: list[Array], scale: float = 1.0) -> None:
-        self.leaves, self.scale = leaves, float(scale)
-
-    def __rmul__(self, factor: float) -> "RemoteVector":
-        return RemoteVector(self.leaves, factor * self.scale)
-
-    def __neg__(self) -> "RemoteVector":
-        return -1 * self
-
-    def __add__(self, other: "RemoteVector") -> "RemoteVector":
-        return _total([self, other])
-
-    def __sub__(self, other: "RemoteVector") -> "RemoteVector":
-        return _total([self, -other])
-
-    def apart(self) -> list[Array]:
-        """The arrays as distinct objects. `function` would trace again for each way in which its arguments are the same
-        objects."""
-        return list(map(snapshot, self.leaves))
-
-
-@function
-def _weighted(weights: list[float], vectors: list[Any]) -> list[Array]:
-    return [sum(w * part for w, part in zip(weights, parts, strict=True)) for parts in zip(*vectors, strict=True)]
-
-
-@function
-def _inner_products(vectors: list[Any], other: list[Array]) -> list[Array]:
-    return [_inner(vector, other) for vector in vectors]
-
-
-def _total(vectors: list[RemoteVector]) -> RemoteVector:
-    scales, leaves = [vector.scale for vector in vectors], [vector.apart() for vector in vectors]
-    return RemoteVector(_kept(_weighted(scales, leaves)))
+    def __call__(self, *arguments: Any) -> list[Any]:
+        try:
+            self._source.check()
+        except TracingError:
+            raise changed_error(_SUBJECT) from None
+        return self.step(*arguments)
 
 
 class OnWorkers(Objective):
     """An objective whose vectors stay on the workers. Only numbers come to the client."""
 
+    def _compile(self, both: Callable[..., Any], product: Callable[..., Any]) -> None:
+        def evaluate(leaves: list[Array]) -> tuple[Array, ...]:
+            value, gradient = both(leaves)
+            return *gradient, value.astype(float)
+
+        self._recorder, self._product = Recorder(current_client()), product
+        self._evaluate = _RemoteFunction(self._recorder, evaluate, self._like, len(self._like) + 1)
+
+    @cached_property
+    def _multiply(self) -> _RemoteFunction:
+        count, product = len(self._like), self._product
+
+        def multiply(leaves: list[Array]) -> Any:
+            return product(leaves[:count], leaves[count:])
+
+        return _RemoteFunction(self._recorder, multiply, 2 * self._like, count, self._evaluate.step)
+
     def _at(self, x: Any) -> Point:
-        value, leaves = self._both(self._leaves(x))
-        value, *leaves = _kept([value, *leaves])
-        gradient = RemoteVector(leaves)
-        return Point(x, float(to_numpy(compute(value)[0])), gradient, self.norm(gradient))
+        *leaves, value = self._evaluate(*x.parts)
+        return Point(x, value, gradient := Parts(leaves), self.norm(gradient))
 
-    def dot(self, a: Any, b: Any) -> float:
-        return self.dots([a], b)[0]
+    def _times(self, x: Any, direction: Any) -> Any:
+        return Parts(self._multiply(*x.parts, *direction.parts))
 
-    def dots(self, vectors: list[Any], other: Any) -> np.ndarray:
-        products = np.array(compute(*_inner_products([vector.apart() for vector in vectors], other.apart())), float)
-        return products * [vector.scale for vector in vectors] * other.scale
+    def shaped(self, x: Any) -> Any:
+        leaves = [leaf.astype(like.dtype) for leaf, like in zip(x.parts, self._like, strict=True)]
+        if 8 * sum(leaf.size for leaf in leaves) <= CLIENT_BYTES:
+            return unflatten(self._structure, read(*leaves))
+        arrays = iter(persisted([leaf for leaf in leaves if leaf.shape]))
+        return unflatten(
+            self._structure, [next(arrays) if leaf.shape else asarray(np.asarray(leaf)) for leaf in leaves]
+        )
 
-    def combined(self, weights: Sequence[float], vectors: list[Any]) -> RemoteVector:
-        return _total([weight * vector for weight, vector in zip(weights, vectors, strict=True)])
-
-    def _vector(self, leaves: Sequence[Array]) -> RemoteVector:
-        return RemoteVector(_kept(leaves))
+    def _vector(self, leaves: Sequence[Array]) -> Parts:
+        return Parts(self._evaluate.step.placed(leaves))
 
     def _leaves(self, x: Any) -> list[Any]:
-        return x.leaves if x.scale == 1 else _total([x]).leaves
+        return list(x.parts)

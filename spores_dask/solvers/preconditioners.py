@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .vectors import stacked
 from .whitening import Hessian, squares_are_in_range
 
 _FLAT = 1e9  # stands in for the infinite reach of a direction without curvature
@@ -40,7 +41,7 @@ class Preconditioner(NamedTuple):
     means: np.ndarray
     inverse: np.ndarray  # of each centred column's curvature
     has_intercept: bool
-    in_range: bool  # whether the columns' squares are
+    in_range: Any  # whether the columns' squares are
     columns: np.ndarray = np.empty(0, int)
     blocks: Sequence[HessianBlock] = ()  # one for each column of scores
 
@@ -63,11 +64,10 @@ class Preconditioner(NamedTuple):
     def solve(self, residual: np.ndarray, free: Any) -> np.ndarray:
         """A step for the intercept and the `free` coefficients."""
         coef = self.centred(residual) * self.inverse * free
-        coef[self.columns] = 0
-        step = np.concatenate([coef, [-(self.means * coef).sum(axis=0)]])
         if not self.blocks:
-            step[-1] += residual[-1] / self.total * self.has_intercept
-            return step
+            return stacked(coef, residual[-1] / self.total * self.has_intercept - (self.means * coef).sum(axis=0))
+        coef[self.columns] = 0
+        step = stacked(coef, -(self.means * coef).sum(axis=0))
         rows = np.append(self.columns, -1)
         moving = np.append(np.broadcast_to(free, len(coef))[self.columns], self.has_intercept)
         parts = residual[rows].reshape(len(rows), -1).T

@@ -3,22 +3,28 @@
 import copy
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from cachetools import LRUCache
 from dask.array.core import Array, normalize_chunks
-from dask.highlevelgraph import MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
 
 from ..api import compute as api
 from ..cluster.connections import current_client
-from ..cluster.placement import is_data, kept, of_layer, worker_addresses
+from ..cluster.placement import is_data, kept, of_layer, recount, worker_addresses
 from ..config import input_precision, settings, suspended
+from ..execute.constants import Traced
+from ..execute.placeholders import placeholder
+from ..execute.remote.arrays import RemoteArray, persisted
+from ..execute.remote.recorder import Recorder
+from ..execute.remote.steps import RemoteStep
 from ..execute.residency import resident
 from ..execute.sharding import pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
@@ -27,12 +33,15 @@ from ..ir.sharding import Sharding
 from ..plan.machine import current_machine
 from ..plan.sharding import by_rows
 from ..runtime.chunks import to_numpy
+from ..runtime.keeping import LostStateError
 from ..trace import Unchanging, function
 from ..trace.arguments import bound
 from ..trace.iteration import iterate
 
 StepFunction = Callable[..., Any]
 _traced = cache(function)
+_MOST_LOSSES = 3
+_KEPT_STEPS = 32  # on a cluster. Each fold of a cross-validation has its own.
 _DENSE_CHUNK_BYTES = 2**26
 
 
@@ -43,6 +52,31 @@ class Runner:
 
     def __init__(self) -> None:
         self._sharding: Sharding | None = None  # of X, once it is kept beside its tasks
+        self._recorder = Recorder(client) if self.optimize and (client := current_client()) else None
+        self._steps: LRUCache[Any, RemoteStep] = LRUCache(_KEPT_STEPS)
+        self._first_step: RemoteStep | None = None  # whose shardings the others follow
+
+    def record(self, step: StepFunction, X: Array, *arguments: Any, kept: int = 0) -> Sequence[Any]:
+        """The results of a step in a solver's loop, of which the first `kept` have a value for each row.
+
+        On a cluster they are all remote arrays, and the step runs when a number is read. Elsewhere it runs at once.
+        """
+        given = [np.asarray(value) if isinstance(value, np.generic) else value for value in arguments]
+        if self._recorder is None:
+            return self.keep_first(step, X, *given, count=kept) if kept else self.compute(step, X, *given)
+        if (key := (step, *map(_signature, (X, *given)))) not in self._steps:
+            with _quietly(), _as_precise_as(X):
+                self._steps[key] = RemoteStep(self._recorder, _trace(step, X, given), self._first_step)
+            self._first_step = self._first_step or self._steps[key]
+        return self._steps[key](*filter(_varies, given))
+
+    def spread(self, values: np.ndarray) -> Any:
+        """An array that a solver's loop reads again and again. On a cluster it is sent once."""
+        return values if self._recorder is None else RemoteArray.of_numpy(self._recorder, values)
+
+    def as_dask(self, result: Any) -> Array:
+        """A result that `record` has kept, for the other methods."""
+        return persisted([result])[0] if isinstance(result, RemoteArray) else result
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
@@ -120,6 +154,41 @@ class StockRunner(Runner):
 
 def runner_for(optimize: bool) -> Runner:
     return Runner() if optimize and settings().optimize else StockRunner()
+
+
+def attempts() -> Iterator[AbstractContextManager[None]]:
+    """A context for each attempt at a solve. All but the last swallow the loss of the solver's state, which takes more
+    than one lost worker."""
+    for _ in range(_MOST_LOSSES):
+        yield _outliving_loss()
+    yield nullcontext()
+
+
+@contextmanager
+def _outliving_loss() -> Iterator[None]:
+    try:
+        yield
+    except LostStateError as error:
+        error.__traceback__ = None  # the client keeps the error, and through it would keep every array
+        recount(current_client())
+
+
+def _varies(argument: Any) -> bool:
+    """Whether an argument of a recorded step is an input. Dask's arrays, and all else, are its constants."""
+    return isinstance(argument, RemoteArray | np.ndarray)
+
+
+def _signature(argument: Any) -> Any:
+    if _varies(argument):
+        return argument.shape, argument.dtype
+    return argument.name if isinstance(argument, Array) else argument
+
+
+def _trace(step: StepFunction, X: Array, arguments: Sequence[Any]) -> Traced:
+    given = [placeholder(value) if _varies(value) else value for value in arguments]
+    before = tuple(tracer for tracer, value in zip(given, arguments, strict=True) if _varies(value))
+    after = tuple(step(X, *given))
+    return Traced(HighLevelGraph.merge(*(array.dask for array in (*after, *before))), before, after)
 
 
 def _pinned(array: Array, sharding: Sharding) -> Array:

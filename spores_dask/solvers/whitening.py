@@ -36,9 +36,9 @@ def by_columns(X: Array, values: Array) -> Array:
     return X.T @ values
 
 
-def squares_are_in_range(sums: np.ndarray, squares: np.ndarray) -> bool:
+def squares_are_in_range(sums: np.ndarray, squares: np.ndarray) -> Any:
     """Whether the weighted sums of the columns' squares have neither overflowed nor vanished."""
-    return bool(np.isfinite(squares).all() and not ((squares == 0) & (abs(sums) > 1e-250)).any())
+    return (np.isfinite(squares) & ~((squares == 0) & (abs(sums) > 1e-250))).all()
 
 
 def columns_of(X: Array, columns: np.ndarray) -> Array:
