@@ -5,6 +5,7 @@ import copy
 import itertools
 import operator
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -22,12 +23,13 @@ from ..ir.inputs import Chunks, Input
 from ..ir.sharding import Sharding
 from ..plan.machine import Machine
 from ..plan.sharding import Sample
+from ..plan.traffic import dealing_team
 from ..runtime import keeping, selection
 from ..runtime.boxes import chunk_boxes
 from ..runtime.task import Portable
 
 _UNCHANGED, _SAMPLED, _SLICED = Portable(keeping.unchanged), Portable(keeping.sampled), Portable(selection.sliced)
-_DEALT, _SIDE_BY_SIDE = map(Portable, (keeping.dealt, keeping.side_by_side))
+_DEALT, _DEALT_ON, _SIDE_BY_SIDE = map(Portable, (keeping.dealt, keeping.dealt_on, keeping.side_by_side))
 _SAMPLES = 20_000, 100  # in all, and at least for each thread
 
 
@@ -100,20 +102,35 @@ def pinned_to_workers(array: Array, sharding: Sharding, addresses: Addresses) ->
 def transposed(
     matrix: Array, source: Sharding, made: Input, target: Sharding, addresses: Addresses, threads: int
 ) -> Array:
-    """The transposed copy of a matrix. Each task transposes some rows of chunks where they lie, and deals a
-    piece to each chunk of the copy."""
-    name, edges = f"spores-transposed-{uuid.uuid4().hex}", tuple(itertools.accumulate(made.chunks[0], initial=0))
-    sources, tasks, pieces = places_of(matrix.name, matrix.chunks, source), dict[Any, Task](), list[list[Any]]()
-    places = places_of(name, made.chunks, target)
+    """The transposed copy of a matrix. Each task transposes some rows of chunks where they lie, and deals a piece to
+    each chunk of the copy. Many tasks deal by way of teams, of which each member deals on to one band of the chunks."""
+    token, edges = uuid.uuid4().hex, tuple(itertools.accumulate(made.chunks[0], initial=0))
+    name, tasks = f"spores-transposed-{token}", dict[Any, Task]()
+    sources, places = places_of(matrix.name, matrix.chunks, source), places_of(name, made.chunks, target)
     blocks = zip(flatten(matrix.__dask_keys__()), chunk_boxes(matrix.chunks), strict=True)
     by_task = itertools.groupby(blocks, lambda pair: sources.get(pair[0], pair[0][1] * threads // matrix.numblocks[0]))
-    for n, (_, group) in enumerate(by_task):
-        keys, boxes = zip(*group, strict=True)
-        dealing = name.replace("transposed", "deal"), n
-        tasks[dealing] = Task(dealing, _DEALT, boxes, edges, *map(TaskRef, keys))
-        pieces.append([(name.replace("transposed", "piece"), n, i) for i in range(len(edges) - 1)])
-        tasks |= {key: Task(key, operator.getitem, TaskRef(dealing), key[2]) for key in pieces[-1]}
-    for i, row in enumerate(zip(*pieces, strict=True)):
-        tasks[name, i, 0] = Task((name, i, 0), _SIDE_BY_SIDE, *map(TaskRef, row))
+    parts = [tuple(zip(*group, strict=True)) for _, group in by_task]
+    team = dealing_team(min(len(parts), len(edges) - 1))
+    bands = [edges[n : n + team + 1] for n in range(0, len(edges) - 1, team)]
+
+    def deal(function: Portable, cuts: Sequence[int], *arguments: Any, place: Place | None = None) -> list[TaskRef]:
+        dealing = f"spores-deal-{token}", len(tasks)
+        tasks[dealing] = Task(dealing, function, tuple(cuts), *arguments)
+        places.update({dealing: place} if place else {})
+        keys = [(f"spores-piece-{token}", dealing[1], n) for n in range(len(cuts) - 1)]
+        tasks.update({key: Task(key, operator.getitem, TaskRef(dealing), key[2]) for key in keys})
+        return list(map(TaskRef, keys))
+
+    band_edges = [*(band[0] for band in bands), edges[-1]]
+    pieces = [deal(_DEALT, band_edges, boxes, *map(TaskRef, keys)) for keys, boxes in parts]
+    if team > 1:
+        teams, pieces = [pieces[n : n + team] for n in range(0, len(pieces), team)], []
+        for n, members in enumerate(teams):
+            pieces.append([])
+            for at, band in enumerate(bands):
+                place = places.get((name, at * team + n % (len(band) - 1), 0))
+                pieces[-1] += deal(_DEALT_ON, band, *(member[at] for member in members), place=place)
+    for n, row in enumerate(zip(*pieces, strict=True)):
+        tasks[name, n, 0] = Task((name, n, 0), _SIDE_BY_SIDE, *row)
     layer = MaterializedLayer(tasks, pinned(places, addresses) or None)
     return of_layer(layer, name, made.chunks, empty_meta(2, matrix.dtype, True), matrix)

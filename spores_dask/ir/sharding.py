@@ -58,6 +58,15 @@ class Mesh(NamedTuple):
     """The axes that a loop's tasks cut. A value that has several is sharded along the first."""
 
     axes: tuple[Axis, ...] = ()
+    width: int = 1  # of the grid on which a pass runs, if it is cut along two axes
+
+    def grid(self, rows: Edges, columns: Edges) -> tuple[Edges, Edges] | None:
+        """The edges of the grid's tiles, if these axes allow its width. A tile spans whole shards, and there is one
+        for each shard of the rows."""
+        if self.width not in grid_widths(rows, columns):
+            return None
+        shards = len(columns) - 1
+        return rows[:: self.width], tuple(columns[shards * n // self.width] for n in range(self.width + 1))
 
     def axis(self, dimension: Dimension, length: int) -> Axis | None:
         """The axis along which a dimension runs. One that is tied to none takes the first of its length, since a step
@@ -99,7 +108,7 @@ class Mesh(NamedTuple):
                     pending += itertools.chain.from_iterable(neighbours[dimension])
             taken |= found
             axes.append(axis._replace(dimensions=frozenset(found)))
-        return Mesh(tuple(axes))
+        return self._replace(axes=tuple(axes))
 
     def renamed(self, old_names: Mapping[Any, Hashable]) -> "Mesh":
         """The mesh of just these values, each given by its new name and its old one."""
@@ -110,7 +119,12 @@ class Mesh(NamedTuple):
         for axis in self.axes:
             dimensions = frozenset((new, n) for old, n in axis.dimensions for new in new_names[old])
             axes.append(axis._replace(dimensions=dimensions))
-        return Mesh(tuple(axes))
+        return self._replace(axes=tuple(axes))
+
+
+def grid_widths(rows: Edges, columns: Edges) -> list[int]:
+    count = len(rows) - 1
+    return [width for width in range(2, min(count // 2, len(columns) - 1) + 1) if count % width == 0]
 
 
 def sizes(edges: Edges) -> tuple[int, ...]:

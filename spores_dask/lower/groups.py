@@ -78,6 +78,9 @@ class _Grouper:
             labels = max(cuttable, key=lambda candidate: _cells(stage, candidate))
             longest = max((stage.sizes[label] for label in labels), default=0)
             labels = tuple(label for label in dict.fromkeys(labels) if stage.sizes[label] >= min(THIN, longest))
+        if self.layout == "mixed":  # only a sum over a sparse matrix's rows is made on the grid
+            is_over_rows = self._sparse_labels(stage) and labels[0] not in stage.labels
+            return labels[:2] if is_over_rows else labels[:1]
         return {"rows": labels[:1], "columns": labels[:2][-1:], "grid": labels[:2]}[self.layout]
 
     def _sparse_labels(self, stage: Stage) -> Labels:

@@ -12,19 +12,19 @@ from ..cluster.placement import Place
 from ..ir.inputs import Output
 from ..ir.nodes import Top
 from ..ir.sharding import Edges
+from ..plan.traffic import is_worth_picking, team_size
 from ..runtime.boxes import chunk_boxes, extents, overlap, with_item
 from ..runtime.program import Block, Box, Chunk, Job, Leg, Pass, Range, Stage
 from ..runtime.task import Packed
 from .groups import Group
 from .passes import Slabber, build_pass
-from .routes import Along, Routing, routed, routing_of
+from .routes import Along, Routing, routed
 from .schedule import Schedule
 from .tiling import Tiling
 
 ChunkIndex = tuple[int, ...]
 Region = tuple[int, Box]
 Takes = Mapping[int, Iterable[int]]  # the buffers to take from each of some earlier jobs
-_PICK_TASKS = 2  # a pick has to spare a link the time that so many tasks take the scheduler
 _LEFT_TO_USERS = 4  # partial results, which are added sooner than another round of tasks starts
 _SHARED_CELLS = 2**16, 2**28  # between which threads share one array, rather than copy its parts
 
@@ -33,7 +33,7 @@ class Template(NamedTuple):
     """A job, and where its arguments come from. It holds no names, so one plan serves many graphs."""
 
     job: Job
-    kind: str  # allocate, route, tile, stages, pick, combine, result
+    kind: str  # allocate, route, tile, stages, pick, relay, combine, result
     scalars: tuple[int, ...]  # slots of the program
     chunks: tuple[tuple[int, ChunkIndex], ...]  # an input's slot, and the index of one of its chunks
     after: tuple[int, ...]  # earlier templates
@@ -86,7 +86,9 @@ class _JobWriter:
         self.extended = self.site.settings.precision == "extended"
         self.residents: dict[str, int] = {}
         self.compact: dict[Along, int] = {}  # the buffer that holds a value's lines on a route
-        self.sent: dict[Hashable, list[list[int]]] = {}  # the jobs that send those to each of the routes
+        self.sent: dict[
+            Hashable, list[list[int]]
+        ] = {}  # the jobs from which each worker gets a routed or relayed value
         self.templates: list[Template] = []
         self.made: dict[int, list[Region]] = defaultdict(list)  # by each job of stages
         self.picks: dict[tuple[int, tuple[Region, ...]], int] = {}
@@ -113,7 +115,7 @@ class _JobWriter:
             self._add_stages(merged, passes, reads, made, is_monitored)
 
     def add_parallel(self, group: Group, tiling: Tiling) -> None:
-        routing = routing_of(self.pipeline, group, self.site.is_loop) if tiling.exchange.is_routed else None
+        routing, relayed, scattered, tiled = tiling.moves
         boxes, routes, gathered, leg, running = tiling.boxes, list[int](), list[Takes](), None, group
         workers = self._by_worker([(n, len(boxes)) for n in range(len(boxes))])
         if routing:
@@ -126,28 +128,30 @@ class _JobWriter:
         if self.shares_memory:
             self._gather_whole_inputs(group, tiling)
             self._allocate_results(group)
-        tiled = {b for b, _ in _reads(group, boxes[0]) if self.site.holds_tiles(self.pipeline, b, group, tiling.edges)}
+        places = tuple((tasks[0], len(boxes)) for tasks in workers)
+        bundles = {buffer: self._relay(buffer, places) for buffer in relayed}
         for worker, tasks in enumerate(workers):
             for n in tasks:
                 box, place = boxes[n], (n, len(boxes))
                 made = {stage.target: stage.box_of(stage.labels, box) for stage in group.values()}
                 reads = _reads(running, box)
                 given: dict[int, Iterable[int]] = {self._tile(r, place): [r[0]] for r in reads if r[0] in tiled}
+                given |= {job: [buffer] for buffer in relayed for job in bundles[buffer][worker]}
                 if routing:
                     reads = [(buffer, overlap(region, self._whole(buffer)) or region) for buffer, region in reads]
-                    given = {**gathered[worker], routes[worker]: ()}
+                    given = {**given, **gathered[worker], routes[worker]: ()}
                 self._add_stages(group, [(work, slabber.slabs(box))], reads, made, uses_blas, place, given, leg)
         routed_sums = [along for along in routing.sums if along[0] in work.outputs] if routing else []
         self._return(routed_sums, routes)
         together = defaultdict(list)
         for buffer in sorted(work.outputs - {buffer for buffer, _ in routed_sums}):
-            for box, jobs in list(self.tiles[buffer].items()):
-                if tiling.exchange.scatters and len(jobs) > 1 and self.site.scatters(self.pipeline, buffer):
+            for n, (box, jobs) in enumerate(made_as := list(self.tiles[buffer].items())):
+                if buffer in scattered:
                     self._scatter(buffer, box)
                 else:
-                    together[tuple(jobs)].append((buffer, box))
-        for makers, regions in together.items():
-            self._add_up(list(makers), regions, tiling.fan_in)
+                    together[tuple(jobs), (n, len(made_as))].append((buffer, box))
+        for (makers, home), regions in together.items():
+            self._add_up(list(makers), regions, tiling.fan_in, home)
 
     def add_result(self, number: int, output: Output) -> None:
         ref = self.pipeline.outputs[number]
@@ -310,6 +314,28 @@ class _JobWriter:
                     takes[job].append(self.compact[along])
         return list(gathered)
 
+    def _relay(self, buffer: int, places: tuple[Place, ...]) -> list[list[int]]:
+        """For the worker at each place, the jobs of its team that hold a value's bundles."""
+        if (buffer, places) not in self.sent:
+            whole, team = self._whole(buffer), team_size(len(places))
+            axis, owners = max(
+                ((a, self._holders(buffer, a)) for a in range(len(whole))), key=lambda pair: len(pair[1])
+            )
+            edges = sorted({owners[len(owners) * n // team].span[0] for n in range(team)} | {whole[axis][1]})
+            regions = [(buffer, with_item(whole, axis, span)) for span in itertools.pairwise(edges)]
+            teams, rounded = len(places) // team, self._rounded([buffer])
+            relays = [
+                [
+                    self._add(self._template("relay", [region], set(), place), combine=(region,), rounded=rounded)
+                    for region, place in zip(regions, places[n * team :], strict=False)
+                ]
+                for n in range(teams)
+            ]
+            self.sent[buffer, places] = [
+                relays[n // team if n < team * teams else n % teams] for n in range(len(places))
+            ]
+        return self.sent[buffer, places]
+
     def _holders(self, buffer: int, axis: int) -> tuple[_Owner, ...]:
         """The owners of a buffer's lines, as it now lies."""
         if buffer not in self.pipeline.leaves:
@@ -373,16 +399,16 @@ class _JobWriter:
             total = self._add(template, combine=(region,))
             self.made[total], self.tiles[buffer][region[1]] = [region], [total]
 
-    def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int) -> None:
-        """Adds partial results in a tree. A few are left for their users to add, which saves a round, unless each
-        further one would keep a link busy for longer than that."""
+    def _add_up(self, jobs: list[int], regions: list[Region], fan_in: int, home: Place) -> None:
+        """Adds partial results in a tree, whose root is at `home`. A few are left for their users to add, which saves a
+        round, unless each further one would keep a link busy for longer than that."""
         is_light = self.machine.transfer(sum(map(self._nbytes, regions))) * (len(jobs) > 2) <= self.machine.hop
         while len(jobs) > (min(_LEFT_TO_USERS, fan_in) if is_light else 1):
             batches, jobs = [jobs[n : n + fan_in] for n in range(0, len(jobs), fan_in)], []
             for batch in batches:
                 for buffer, box in regions:
                     self.tiles[buffer][box] = batch
-                place = None if self.shares_memory else self.templates[batch[0]].place
+                place = None if self.shares_memory else self.templates[batch[0]].place if batches[1:] else home
                 rounded = self._rounded(buffer for buffer, _ in regions)
                 jobs.append(
                     self._add(self._template("combine", regions, set(), place), combine=(*regions,), rounded=rounded)
@@ -438,11 +464,11 @@ class _JobWriter:
     def _picked(self, maker: int, wanted: dict[int, Box]) -> int:
         """A job that picks some regions from another's result. Dask moves a job's result whole. So where little of it
         is wanted elsewhere, another job picks that out."""
-        regions, worth = tuple(sorted(wanted.items())), _PICK_TASKS * self.machine.task
+        regions, machine = tuple(sorted(wanted.items())), self.machine
         spared = sum(map(self._nbytes, self.made[maker])) - sum(map(self._nbytes, regions))
-        if self.machine.transfer(spared) <= worth:
+        if not is_worth_picking(spared, machine):
             return maker
-        small = dict(piece for piece in self.made[maker] if self.machine.transfer(self._nbytes(piece)) < worth / 4)
+        small = dict(piece for piece in self.made[maker] if not is_worth_picking(4 * self._nbytes(piece), machine))
         if wanted.keys() <= small.keys():  # one pick serves all their users
             wanted, regions = small, tuple(sorted(small.items()))
         if (maker, regions) not in self.picks:

@@ -14,13 +14,13 @@ from ..ir.sharding import Mesh, transposes
 from ..plan.cost import Rates
 from ..plan.machine import Machine
 from ..plan.planner import Candidate, Planned, Problem, timed
+from .exchanges import Site
 from .groups import ties_of
 from .jobs import Template, write_jobs
 from .loops import hoist, orientations
 from .precision import narrowed
 from .schedule import Schedule, schedules
 from .stages import build_pipeline
-from .tiling import Site
 
 
 class Alternative(NamedTuple):
@@ -99,7 +99,7 @@ def lower(planned: Planned) -> Lowered:
             once = once._replace(templates=tuple(write_jobs(once.schedule)))
         templates = tuple(write_jobs(schedule))
     outline = (
-        [(group, tiling.edges, tiling.fan_in, tiling.exchange) for group, tiling in schedule.groups],
+        [(group, tiling.edges, tiling.fan_in, tiling.moves) for group, tiling in schedule.groups],
         schedule.pipeline.outputs,
         schedule.pipeline.leaves,
         once and once.transposed,
@@ -139,5 +139,6 @@ def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
         seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies))
         before = Once(copied, (*given, *further), made, first, seconds)
         constant |= frozenset(range(len(given), len(before.inputs)))
-        for schedule in schedules(body, Site(before.inputs, outputs, machine, settings, mesh, constant, True)):
+        site = Site(before.inputs, outputs, machine, settings, mesh, constant, True)
+        for schedule in schedules(body, site, by_rows=bool(doubled) and machine.is_cluster):
             yield _Way(candidate, schedule, before, doubled)

@@ -6,14 +6,18 @@ Recomputing gives each user of a very large dense value its own copy, which it c
 import math
 from collections import Counter
 from collections.abc import Hashable
+from functools import cache
 from typing import NamedTuple
 
+from ..ir.sharding import grid_widths
 from ..plan.machine import Machine
 from ..plan.traffic import scheduling
+from .exchanges import Site
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, ties_of
 from .stages import CostedStage, Pipeline
-from .tiling import Site, Tiler, Tiling, kept_by_each
+from .tiling import Tiler, Tiling, kept_by_each
 
+_NAMES = {"grid": "in a grid", "mixed": "by rows and in a grid"}
 _OTHER_LAYOUT = 1.1  # rows suit the way that chunks are stored, so another layout has to be clearly better
 
 
@@ -40,11 +44,11 @@ class Schedule(NamedTuple):
 
     @property
     def is_routed(self) -> bool:
-        return any(tiling.exchange.is_routed for _, tiling in self.groups)
+        return any(tiling.exchange.routes for _, tiling in self.groups)
 
     @property
     def name(self) -> str:
-        return ("in a grid" if self.layout == "grid" else f"by {self.layout}") + ", recomputing" * self.recomputes
+        return _NAMES.get(self.layout, f"by {self.layout}") + ", recomputing" * self.recomputes
 
     def fits(self, machine: Machine) -> bool:
         return self.memory <= machine.task_memory and self.held <= machine.task_memory * machine.threads
@@ -57,31 +61,55 @@ class Schedule(NamedTuple):
         return math.ceil(math.log2(excess)), self.seconds * (1 if self.layout == "rows" else _OTHER_LAYOUT)
 
 
-def schedules(pipeline: Pipeline, site: Site) -> list[Schedule]:
-    """The ways to run the pipeline, best first."""
-    layouts: tuple[str, ...] = LAYOUTS if any(step.seconds > SPLIT_ABOVE for step in pipeline.steps) else LAYOUTS[:1]
+def schedules(pipeline: Pipeline, site: Site, by_rows: bool = False) -> list[Schedule]:
+    """The ways to run the pipeline, best first. A pipeline that was oriented to run `by_rows` tries no other layout."""
+    layouts: tuple[str, ...] = (*LAYOUTS, "mixed") if site.is_loop and _widths(site) else LAYOUTS
+    if by_rows or not any(step.seconds > SPLIT_ABOVE for step in pipeline.steps):
+        layouts = LAYOUTS[:1]
     if site.settings.exchange != "auto" and site.machine.is_cluster:
         layouts = ("grid",) if site.settings.exchange == "grid" else layouts[:2]
     if site.settings.layout != "auto":
         layouts = (site.settings.layout,)
-    found = [_schedule(pipeline, site, layout, False) for layout in layouts]
+    found = [_on_best_grid(pipeline, site, layout, False) for layout in layouts]
     if (unshared := unshare(pipeline)) is not None:
         site = site._replace(mesh=site.mesh.extended(ties_of(unshared)))
-        found += [_schedule(unshared, site, layout, True) for layout in layouts]
+        found += [_on_best_grid(unshared, site, layout, True) for layout in layouts]
     return sorted(found, key=lambda schedule: schedule.rank(site.machine))
 
 
-def _schedule(pipeline: Pipeline, site: Site, layout: str, recomputes: bool) -> Schedule:
+def _widths(site: Site) -> list[int]:
+    """The widths that a grid can have on the mesh."""
+    axes = site.mesh.axes
+    return grid_widths(axes[0].edges, axes[-1].edges) if axes else []
+
+
+def _on_best_grid(pipeline: Pipeline, site: Site, layout: str, recomputes: bool) -> Schedule:
+    """The layout's schedule. A grid starts about square, and gets wider or narrower for as long as that is faster."""
+    grouped, widths = group_steps(pipeline, layout), _widths(site) if layout in _NAMES else []
+
+    @cache
+    def at(n: int) -> Schedule:
+        mesh = site.mesh._replace(width=widths[n]) if widths else site.mesh
+        return _schedule(pipeline, grouped, site._replace(mesh=mesh), layout, recomputes)
+
+    best, before = len(widths) // 2, None
+    while widths and best != before:
+        near = [n for n in (best, best - 1, best + 1) if 0 <= n < len(widths)]
+        before, best = best, min(near, key=lambda n: at(n).rank(site.machine))
+    return at(best)
+
+
+def _schedule(pipeline: Pipeline, grouped: list[Group], site: Site, layout: str, recomputes: bool) -> Schedule:
     machine, outputs, groups = site.machine, site.outputs, []
     locations = {buffer: site.location_of_input(buffer, slot) for buffer, slot in pipeline.leaves.items()}
-    grouped, tilings = group_steps(pipeline, layout), dict[Hashable, Tiling]()
-    kept_by = kept_by_each(pipeline, grouped)
+    kept_by, tilings = kept_by_each(pipeline, grouped), dict[Hashable, Tiling]()
     for group, buffers in zip(grouped, kept_by, strict=True):
         tiler = Tiler(pipeline, group, buffers, site, locations)
         if (likeness := tiler.likeness) not in tilings:
             tilings[likeness] = tiler.best()
-        groups.append((group, tiling := tilings[likeness]))
-        locations = tiler.locations_after(tiling)
+        tiling = tilings[likeness]
+        groups.append((group, tiling._replace(moves=tiler.exchanges.moves(tiling.edges, tiling.exchange))))
+        locations = tiler.exchanges.locations_after(tiling.edges, tiling.exchange)
     results = {ref.node for ref in pipeline.outputs}
     kept = [pipeline.nbytes(b) for buffers in kept_by for b in buffers - results]
     # Groups of one task share a task. A value that is kept is written to fresh memory, and read again.

@@ -7,16 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import Settings
-from ..ir.inputs import Input, Output
-from ..ir.loops import ITERATIONS
-from ..ir.nodes import Top
-from ..ir.sharding import THIN, WHOLE, Edges, Mesh, Sharding
+from ..ir.inputs import Input
 from ..plan.machine import Machine
-from ..plan.traffic import DEALING_HOPS, Traffic, fetched, in_tree, picked, reach, scattered, scheduling, together
+from ..plan.traffic import in_tree, scheduling
 from ..runtime.program import Box, Labels, Stage
+from .exchanges import Cuts, Exchange, Exchanges, Location, Moves, Site, task_count
 from .groups import Group, accesses, split_axes
-from .routes import Routing, routing_of
 from .stages import Pipeline
 
 MOST_TASKS = 100_000
@@ -28,70 +24,23 @@ _SNAP = 0.03  # of a task's work: a cut this near a chunk's edge moves there, an
 # If no tiling fits, these multiples of the least memory are accepted for speed, within the task memory and past it.
 _WITHIN_LIMIT, _PAST_LIMIT = 2, 1.2
 _UNEVEN = 0.12  # entries are counted by chunk only, so a task may be this much slower than predicted
-_LISTING = 25  # entry visits to list an entry's line and renumber it, or to cut it out for a grid
-
-
-class Location(NamedTuple):
-    """Where a buffer lies when a group comes to read it."""
-
-    pieces: int = 1  # the chunks or the results of tasks that hold it
-    sharding: Sharding | None = None  # if those are known to lie on the workers of its shards
-    delivered: frozenset[Hashable] = frozenset()  # how earlier groups have had it sent to all workers
-    at_hand: bool = False  # was it read or made by the group before, in a single task?
-
-
-class Site(NamedTuple):
-    """Where a pipeline is to run, and what it finds there."""
-
-    inputs: Sequence[Input]
-    outputs: Sequence[Output]
-    machine: Machine
-    settings: Settings
-    mesh: Mesh  # which knows the pipeline's buffers
-    fixed: frozenset[int]  # the slots of inputs that stay on their workers, unchanged, from one run to the next
-    is_loop: bool = False
-
-    def location_of_input(self, buffer: int, slot: int) -> Location:
-        leaf = self.inputs[slot]
-        sharding = self.mesh.sharding(buffer, leaf.shape, leaf.sparse) if leaf.placement == "tasks" else None
-        return Location(math.prod(map(len, leaf.chunks)), sharding)
-
-    def scatters(self, pipeline: Pipeline, buffer: int) -> bool:
-        """Whether a partial sum is large enough to take part, where its group's sums are scattered."""
-        shape, _, sparse, reducer = pipeline.buffers[buffer]
-        is_plain = not sparse and not isinstance(reducer, Top) and max(shape, default=0) >= THIN
-        return is_plain and self.machine.transfer(pipeline.bytes_sent(buffer)) > self.machine.task
-
-    def holds_tiles(self, pipeline: Pipeline, buffer: int, group: Group, edges: tuple[Edges, ...]) -> bool:
-        """Whether each task of a loop's grid keeps its own tile of this input."""
-        if len(edges) != 2 or not pipeline.buffers[buffer].sparse or pipeline.leaves.get(buffer) not in self.fixed:
-            return False
-        reads = (split_axes(s, op.labels) for s in group.values() for op in s.loads if op.attr == buffer)
-        is_tiled = all(None not in axes for axes in reads)
-        return is_tiled and edges == _agreed_edges(next(iter(group.values())), self.mesh)
-
-
-class Exchange(NamedTuple):
-    """How a group's operands reach its tasks, and how their partial sums are added up."""
-
-    is_routed: bool = False  # do only the lines move that a worker's entries touch? Else operands move whole.
-    scatters: bool = False  # does each worker add up a range of the sums that are not routed? Else a tree does.
 
 
 class Tiling(NamedTuple):
     """How a group is divided among tasks, and what that is predicted to cost."""
 
-    edges: tuple[Edges, ...]  # along each split label
+    edges: Cuts  # along each split label
     seconds: float
     moved: float  # bytes between workers
     link: float  # and over the busiest link
     memory: float  # bytes in the largest task
     fan_in: int  # how many partial results one task adds up
     exchange: Exchange
+    moves: Moves = Moves()  # which the schedule fills in, since alike groups share the rest
 
     @property
     def tasks(self) -> int:
-        return _count(self.edges)
+        return task_count(self.edges)
 
     @property
     def boxes(self) -> list[Box]:
@@ -104,22 +53,6 @@ class _Guide(NamedTuple):
     edges: np.ndarray
     filled: np.ndarray  # the share of the entries before each edge
     rigid: bool  # must cuts fall on the edges?
-
-
-class _Access(NamedTuple):
-    """A buffer that a group reads from outside, or makes for others."""
-
-    buffer: int
-    nbytes: float
-    bytes_sent: float
-    axes: tuple[int | None, ...]  # along which each split label cuts it
-    leaf: Input | None
-    written: bool
-    routed_axis: int | None  # if it is dense, and a route could serve it
-
-    @property
-    def split(self) -> tuple[bool, ...]:
-        return tuple(axis is not None for axis in self.axes)
 
 
 def kept_buffers(pipeline: Pipeline, group: Group) -> frozenset[int]:
@@ -138,69 +71,37 @@ def kept_by_each(pipeline: Pipeline, groups: Sequence[Group]) -> list[frozenset[
 
 
 class Tiler:
-    """Prices the tilings of one group, each with its best exchange.
-
-    In a loop on a cluster, all groups cut an axis at the same *agreed* edges, which are the mesh's. A buffer whose
-    sharding matches the tasks then need not move.
-    """
+    """Prices the tilings of one group, each with its best exchange."""
 
     def __init__(
         self, pipeline: Pipeline, group: Group, kept: Collection[int], site: Site, locations: Mapping[int, Location]
     ) -> None:
-        inputs, outputs, machine = site.inputs, site.outputs, site.machine
-        self.pipeline, self.group, self.site, self.machine, self.locations = pipeline, group, site, machine, locations
-        self.leaves = {buffer: inputs[slot] for buffer, slot in pipeline.leaves.items()}
-        self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, outputs, strict=True)}
+        self.pipeline, self.group, self.site, self.machine = pipeline, group, site, site.machine
+        self.exchanges = Exchanges(pipeline, group, kept, site, locations)
+        self.leaves = self.exchanges.leaves
+        self.results = {ref.node: (ref, out) for ref, out in zip(pipeline.outputs, site.outputs, strict=True)}
         first = next(iter(group.values()))
         self.sizes = [first.sizes[label] for label in first.split]
-        self.agreed = _agreed_edges(first, site.mesh)
-        self.routing = self._routing()
         self.guides = [self._guide(dimension) for dimension in range(len(self.sizes))]
         steps = [pipeline.steps[at] for at in group]
         self.sparse_seconds = sum(step.seconds for step in steps if step.entries)
         self.dense_seconds = sum(step.seconds for step in steps if not step.entries)
-        made = {stage.target for stage in group.values()}
-        self.accesses = {  # in order, so that sums over it round alike in every process
-            self._access(at, b, labels, b in made): None
-            for at, stage in group.items()
-            for b, labels in accesses(stage)
-            if b not in made or (b in kept and b == stage.target)
-        }
         copying = {b: self._copying(stage, b, labels) for stage in group.values() for b, labels in accesses(stage)}
-        outside = {item.buffer for item in self.accesses}
-        self.dense_seconds += sum(pipeline.stored[b] * copying[b] for b in outside) * machine.element
+        outside = {item.buffer for item in self.exchanges.accesses}
+        self.dense_seconds += sum(pipeline.stored[b] * copying[b] for b in outside) * self.machine.element
 
     @property
     def likeness(self) -> Hashable:
         """All that `best` depends on. It is equal for the repeated groups of a long program."""
         guides = tuple((guide.edges.tobytes(), guide.filled.tobytes(), guide.rigid) for guide in self.guides)
-        accessed = tuple(
-            (*rest, self.pipeline.buffers[buffer], self.locations.get(buffer), self._role(buffer))
-            for buffer, *rest in self.accesses
-        )
-        route = self.routing and (self.routing.axis, self.routing.sources)
-        return guides, accessed, self.agreed, route, self.sparse_seconds, self.dense_seconds
-
-    def locations_after(self, tiling: Tiling) -> dict[int, Location]:
-        """Where the buffers lie once the group has run."""
-        if not self.machine.is_cluster:
-            return {}
-        found = {buffer: at._replace(at_hand=False) if at.at_hand else at for buffer, at in self.locations.items()}
-        for item in self.accesses:
-            location = self._made_at(item, tiling.edges, tiling.exchange) if item.written else found.get(item.buffer)
-            location = location or Location()
-            if not item.written and (way := self._delivery(item, tiling.edges, tiling.exchange)) is not None:
-                location = location._replace(delivered=location.delivered | {way})
-            found[item.buffer] = location._replace(at_hand=tiling.tasks == 1)
-        return found
+        return guides, self.exchanges.likeness, self.sparse_seconds, self.dense_seconds
 
     def best(self) -> Tiling:
         """The fastest tiling among those that fit in memory, or else the one that comes closest."""
         threads, ceiling = self.machine.threads, self.machine.task_memory
-        if self.agreed is not None:
-            offered = [self._priced(list(map(np.array, self.agreed)))[0]]
-            if not self._is_forced:
-                offered.append(self._priced([np.array([0, size]) for size in self.sizes])[0])
+        if (agreed := self.exchanges.agreed) is not None:
+            others = [] if self._is_forced else [tuple((0, n) for n in self.sizes), *self.exchanges.cuts_of_operands()]
+            offered = [self._priced(list(map(np.array, cuts)))[0] for cuts in dict.fromkeys([agreed, *others])]
             if fitting := [tiling for tiling in offered if tiling.memory <= ceiling]:
                 return min(fitting, key=lambda tiling: tiling.seconds)
         counts = sorted({1, *(2**n for n in range(threads.bit_length())), threads, 2 * threads, 4 * threads})
@@ -228,32 +129,6 @@ class Tiler:
         """Whether the user asks for an exchange, which a single task would not have."""
         exchange = self.site.settings.exchange
         return self.machine.workers > 1 and exchange != "auto" and self.sparse_seconds > 0
-
-    def _routing(self) -> Routing | None:
-        """The group's routing, if it may have one. Routes repay their making only for patterns that stay."""
-        exchange = self.site.settings.exchange
-        if self.machine.workers < 2 or exchange not in ("auto", "routed"):
-            return None
-        routing = routing_of(self.pipeline, self.group, self.site.is_loop)
-        stays = routing and self.site.fixed.issuperset(self.pipeline.leaves[buffer] for buffer in routing.sources)
-        return routing if stays or exchange == "routed" else None
-
-    def _access(self, at: int, buffer: int, labels: Labels, written: bool) -> _Access:
-        pipeline, label = self.pipeline, self.routing.labels.get(at) if self.routing else None
-        routed_axis = labels.index(label) if label in labels and not pipeline.buffers[buffer].sparse else None
-        sizes = pipeline.nbytes(buffer), pipeline.bytes_sent(buffer)
-        return _Access(buffer, *sizes, _axes(self.group[at], labels), self.leaves.get(buffer), written, routed_axis)
-
-    def _role(self, buffer: int) -> Hashable:
-        """All else that a buffer's traffic depends on."""
-        if not self.machine.is_cluster:
-            return None
-        is_fixed = self.pipeline.leaves.get(buffer) in self.site.fixed
-        return is_fixed, buffer in self.results, self._kept_as(buffer)
-
-    def _kept_as(self, buffer: int) -> Sharding:
-        shape, _, sparse, _ = self.pipeline.buffers[buffer]
-        return self.site.mesh.sharding(buffer, shape, sparse)
 
     def _copying(self, stage: Stage, buffer: int, labels: Labels) -> float:
         """Operations for each element, if a loop needs a dense array's rows concatenated, cut or transposed first."""
@@ -315,29 +190,21 @@ class Tiler:
         entries = [
             np.diff(np.interp(along, g.edges, g.filled)).max() for along, g in zip(edges, self.guides, strict=True)
         ]
-        offered = [self._with_exchange(bounds, volumes, entries, exchange) for exchange in self._exchanges(bounds)]
+        offered = [
+            self._with_exchange(bounds, volumes, entries, exchange) for exchange in self.exchanges.offered(bounds)
+        ]
         return min(offered, key=lambda pair: (pair[0].memory > self.machine.task_memory, pair[0].seconds))
 
-    def _exchanges(self, edges: tuple[Edges, ...]) -> list[Exchange]:
-        if min(self.machine.workers, _count(edges)) < 2:
-            return [Exchange()]
-        routes = (
-            [False] if self.routing is None else [True] if self.site.settings.exchange == "routed" else [False, True]
-        )
-        sums = (item for item in self.accesses if item.written and not all(item.split))
-        scatters = [False, True] if any(self.site.scatters(self.pipeline, item.buffer) for item in sums) else [False]
-        return list(itertools.starmap(Exchange, itertools.product(routes, scatters)))
-
     def _with_exchange(
-        self, edges: tuple[Edges, ...], volumes: list[float], entries: list[float], exchange: Exchange
+        self, edges: Cuts, volumes: list[float], entries: list[float], exchange: Exchange
     ) -> tuple[Tiling, float]:
-        machine, tasks = self.machine, _count(edges)
+        machine, tasks = self.machine, task_count(edges)
         memory = streamed = handling = partial = 0.0
-        for item in self.accesses:
+        for item in self.exchanges.accesses:
             shares = entries if self.pipeline.buffers[item.buffer].sparse else volumes
-            nbytes = item.nbytes * self._touched(item, edges, exchange)
+            nbytes = item.nbytes * self.exchanges.touched(item, edges, exchange)
             held = nbytes * math.prod(share for share, is_split in zip(shares, item.split, strict=True) if is_split)
-            copies = _copies(item, edges)
+            copies = item.copies(edges)
             lazy = item.leaf is not None and item.leaf.placement == "lazy"
             chunks = math.prod(map(len, item.leaf.chunks)) if item.leaf else 1
             resident = item.leaf is not None and not lazy and all(item.split) and not machine.is_cluster
@@ -345,7 +212,7 @@ class Tiler:
             streamed += held if (lazy or item.written) and all(item.split) else 0
             handling += chunks * copies * _CHUNK_SECONDS
             if item.written:
-                partial += held * (copies > 1 and not self._is_scattered(item, exchange))
+                partial += held * (copies > 1 and not self.exchanges.is_scattered(item, edges, exchange))
                 handling += nbytes / 8 * (copies - 1) * 2 * machine.element
             else:
                 is_joined = not all(item.split) and (chunks > 1 or not item.leaf)
@@ -358,163 +225,9 @@ class Tiler:
         fan_in, adding = _reduction(tasks, partial, machine)
         seconds, moved, link = machine.hop + scheduling(tasks, 0, machine) + busy + adding, 0.0, 0.0
         if machine.is_cluster:
-            moving, moved, link = self._moving(edges, exchange, fan_in)
+            moving, moved, link = self.exchanges.price(edges, exchange, fan_in)
             seconds += moving
         return Tiling(edges, float(seconds), float(moved), float(link), float(memory), fan_in, exchange), streamed
-
-    def _moving(self, edges: tuple[Edges, ...], exchange: Exchange, fan_in: int) -> tuple[float, float, float]:
-        """The seconds that the tasks wait for their operands and their sums, the bytes moved, and those over the
-        busiest link."""
-        machine, tasks = self.machine, _count(edges)
-        reads = {item: self._reading(item, edges, exchange) for item in self.accesses if not item.written}
-        writes = [item for item in self.accesses if item.written]
-        phases = [
-            together(reads.values()),
-            together(self._adding(item, edges, exchange, fan_in) for item in writes),
-            together(self._handing_over(item, edges, exchange) for item in writes),
-        ]
-        seconds = sum(phase.seconds(machine) for phase in phases) + self._preparing(edges, exchange) / ITERATIONS
-        if edges == self.agreed and tasks > 1 and not any(self._stays(item, edges) for item in reads):
-            seconds += DEALING_HOPS * machine.hop
-        # A single task joins the one before it, and finds its buffers there. They stay in the time all the same:
-        # groups are tiled one by one, and would else be drawn into a single task.
-        spared = together(reads[item] for item in reads if tasks == 1 and self._location(item).at_hand)
-        moved, link = sum(phase.moved for phase in phases), sum(phase.link for phase in phases)
-        return seconds, moved - spared.moved, max(0.0, link - spared.link)
-
-    def _reading(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange) -> Traffic:
-        machine, location, tasks, copies = self.machine, self._location(item), _count(edges), _copies(item, edges)
-        holders, workers = min(location.pieces, machine.workers), min(tasks, machine.workers)
-        if self._stays(item, edges):
-            return Traffic(edges=tasks)
-        if exchange.is_routed and item.routed_axis is not None:
-            traffic = picked(item.bytes_sent * self._touched(item, edges, exchange), holders, workers, machine)
-            reading = tasks * holders
-        else:
-            traffic = fetched(item.bytes_sent * min(copies, workers) / workers, holders, workers, machine)
-            reading = max(tasks, location.pieces * copies)
-        if self._delivery(item, edges, exchange) in location.delivered:
-            return Traffic(edges=reading)
-        if item.leaf is not None and item.leaf.placement == "memory":  # it comes from the client, by the scheduler
-            traffic = traffic._replace(
-                moved=traffic.moved + 2 * item.bytes_sent, sent=traffic.sent + 2 * item.bytes_sent
-            )
-        return traffic._replace(edges=traffic.edges + reading)
-
-    def _adding(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange, fan_in: int) -> Traffic:
-        machine, copies, regions = self.machine, _copies(item, edges), _count(edges) // _copies(item, edges)
-        nbytes = item.bytes_sent * self._touched(item, edges, exchange) / regions
-        if self._is_scattered(item, exchange) and copies > 1:
-            makers = min(copies, machine.workers)
-            each = scattered(nbytes, makers, makers, machine)
-        else:
-            each = in_tree(nbytes, copies, max(2, fan_in), machine)
-        return each._replace(moved=each.moved * regions, tasks=each.tasks * regions, edges=each.edges * regions)
-
-    def _handing_over(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange) -> Traffic:
-        """The traffic that takes a loop's result to where the next iteration expects it."""
-        if not (self.site.is_loop and item.buffer in self.results):
-            return Traffic()
-        wanted, location, workers = (
-            self._kept_as(item.buffer),
-            self._made_at(item, edges, exchange),
-            self.machine.workers,
-        )
-        if wanted == (location.sharding if location.pieces > 1 else WHOLE):
-            return Traffic()
-        readers = workers if wanted.split else 1
-        return fetched(item.bytes_sent / readers, min(location.pieces, workers), readers, self.machine)
-
-    def _preparing(self, edges: tuple[Edges, ...], exchange: Exchange) -> float:
-        """The seconds for working out routes, or for cutting a grid's tiles, which is done once."""
-        machine, workers = self.machine, min(_count(edges), self.machine.workers)
-        if exchange.is_routed and self.routing:
-            entries = sum(self.pipeline.stored[buffer] for buffer in self.routing.sources)
-            lists = fetched(4 * self.routing.length * self._reach(workers) * workers, workers, workers, machine)
-            traffic = lists._replace(tasks=2 * workers, edges=workers**2)
-        else:
-            tiled = [
-                item for item in self.accesses if self.site.holds_tiles(self.pipeline, item.buffer, self.group, edges)
-            ]
-            copies = len(edges[-1]) - 1 if tiled else 0
-            entries = sum(self.pipeline.stored[item.buffer] for item in tiled) * copies
-            traffic = fetched(16 * entries / workers, workers, workers, machine)
-        return entries * _LISTING * machine.entry / workers + traffic.seconds(machine)
-
-    def _location(self, item: _Access) -> Location:
-        return self.locations.get(item.buffer, Location())
-
-    def _stays(self, item: _Access, edges: tuple[Edges, ...]) -> bool:
-        """Whether each task finds its part of the buffer on its own worker."""
-        if item.leaf is not None and self.machine.holds_in_place(item.leaf):
-            return True
-        is_matched = edges == self.agreed and self._location(item).sharding == (item.axes, edges, False)
-        return is_matched or self.site.holds_tiles(self.pipeline, item.buffer, self.group, edges)
-
-    def _delivery(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange) -> Hashable:
-        """What tells this way of sending a buffer to all workers from others, or None if it is not so sent."""
-        if exchange.is_routed and self.routing and item.routed_axis is not None:
-            return edges, self.routing.sources, self.routing.axis, item.routed_axis
-        return (edges, item.axes) if edges == self.agreed and not all(item.split) else None
-
-    def _made_at(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange) -> Location:
-        tasks, copies = _count(edges), _copies(item, edges)
-        if copies == 1:
-            split = tuple(axis for axis in item.axes if axis is not None)
-            return Location(tasks, Sharding(split, edges) if edges == self.agreed and all(item.split) else None)
-        if not self._is_scattered(item, exchange):
-            return Location(tasks // copies)
-        kept_as = self._kept_as(item.buffer)
-        return Location(min(tasks, self.machine.workers), kept_as if kept_as.split else None)
-
-    def _is_scattered(self, item: _Access, exchange: Exchange) -> bool:
-        is_routed = exchange.is_routed and item.routed_axis is not None
-        return is_routed or (exchange.scatters and self.site.scatters(self.pipeline, item.buffer))
-
-    def _touched(self, item: _Access, edges: tuple[Edges, ...], exchange: Exchange) -> float:
-        """The share of a buffer's lines that one worker deals with."""
-        is_routed = exchange.is_routed and item.routed_axis is not None
-        return self._reach(min(_count(edges), self.machine.workers)) if is_routed else 1.0
-
-    def _reach(self, workers: int) -> float:
-        """The share of the lines on a route. A loop's constants have the pattern of a matrix that was measured."""
-        assert self.routing is not None
-        matrices = [self.leaves[buffer] for buffer in self.routing.sources]
-        measured = [matrix for matrix in matrices if matrix.reach]
-        return max(reach(matrix, self.routing.axis, workers) for matrix in measured or matrices)
-
-
-def _count(edges: tuple[Edges, ...]) -> int:
-    return math.prod(len(along) - 1 for along in edges)
-
-
-def _copies(item: _Access, edges: tuple[Edges, ...]) -> int:
-    """The number of tasks that touch each cell of the buffer."""
-    return math.prod(len(along) - 1 for along, is_split in zip(edges, item.split, strict=True) if not is_split)
-
-
-def _agreed_edges(stage: Stage, mesh: Mesh) -> tuple[Edges, ...] | None:
-    """The edges at which a loop cuts the stage's split labels, if they all run along axes of its mesh."""
-    axes = []
-    for label in stage.split:
-        dimensions = ((buffer, labels.index(label)) for buffer, labels in accesses(stage) if label in labels)
-        if (axis := next(filter(None, (mesh.axis(at, stage.sizes[label]) for at in dimensions)), None)) is None:
-            return None
-        axes.append(axis.edges)
-    return _grid(*axes) if len(axes) == 2 else tuple(axes) or None
-
-
-def _grid(rows: Edges, columns: Edges) -> tuple[Edges, Edges] | None:
-    """The grid of whole shards, with a tile for each shard of the rows, whose tiles have the shortest sides."""
-    count, shards = len(rows) - 1, len(columns) - 1
-    if not (widths := [n for n in range(2, min(count // 2, shards) + 1) if count % n == 0]):
-        return None
-    width = min(widths, key=lambda n: rows[-1] * n / count + columns[-1] / n)
-    return rows[::width], tuple(columns[shards * n // width] for n in range(width + 1))
-
-
-def _axes(stage: Stage, labels: Labels) -> tuple[int | None, ...]:
-    return tuple(labels.index(label) if label in labels else None for label in stage.split)
 
 
 def _guide_of(leaf: Input, axis: int) -> _Guide:
@@ -544,5 +257,5 @@ def _reduction(tasks: int, nbytes: float, machine: Machine) -> tuple[int, float]
         )
 
     fitting = [n for n in (4, 8, 16, 64, tasks) if n <= tasks and n * nbytes <= machine.task_memory]
-    fan_in = min(fitting or [2], key=lambda n: seconds(n) + in_tree(nbytes, tasks, n, machine).seconds(machine))
+    fan_in = min(fitting or [2], key=lambda n: seconds(n) + in_tree(nbytes, tasks, machine.workers, n).seconds(machine))
     return fan_in, seconds(fan_in)

@@ -8,7 +8,7 @@ from ..ir.inputs import Input
 from ..ir.loops import ITERATIONS, Loop
 from ..ir.nodes import Node, Program, UnknownOperatorError
 from .machine import Machine
-from .traffic import fetched
+from .traffic import dealt
 
 STAGE = 15e-6  # to start a stage from Python
 _LANE = 0.1  # one lane of a vector operation, in entry visits
@@ -105,10 +105,7 @@ class Rates:
     def transpose(self, copy: Input) -> float:
         """The seconds for making a transposed copy, on all threads. Each task deals a piece to every other."""
         machine = self.machine
-        pieces, workers = len(copy.chunks[0]) * machine.threads, max(1, machine.workers)
-        dealing = fetched(16 * copy.stored / workers, workers, workers, machine)._replace(
-            tasks=pieces, edges=2 * pieces
-        )
+        dealing = dealt(16 * copy.stored, min(machine.threads, count := len(copy.chunks[0])), count, machine)
         return copy.stored * 25 * machine.entry / machine.threads + machine.call + dealing.seconds(machine)
 
     def compute(self, node: Node, entries: float, lanes: float) -> float:

@@ -128,6 +128,8 @@ def task_count(cells: float, machine: Machine) -> int:
     count = max(1, int(min(machine.threads, work, 2 * math.sqrt(work))))
     if count > machine.workers > 0:
         count -= count % machine.workers
+    elif count < machine.workers:
+        count -= count % 2 ** max(0, count.bit_length() - 3)  # which leaves divisors for a grid
     return count * max(1, math.ceil(8 * _COPIES * cells / count / machine.task_memory))
 
 

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from ..ir.inputs import Input
 from .machine import Machine
 
-# What a task and a dependency add to a graph, and to the scheduler's messages. See `benchmarks.cost_model`.
+# What a task and a dependency add to a graph, and to the scheduler's messages.
 TASK_BYTES, EDGE_BYTES = 2000, 200
+_PICK_TASKS = 2  # a pick has to spare a link the time that so many tasks take the scheduler
+_DEALT_DIRECTLY = 32  # tasks. Among more, a second step spares two thirds of the pieces or more.
 DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
 
 
@@ -61,28 +63,59 @@ def picked(nbytes: float, holders: int, readers: int, machine: Machine) -> Traff
     return fetched(nbytes, holders, readers, machine)._replace(tasks=pairs, edges=2 * pairs, rounds=1)
 
 
-def scattered(nbytes: float, makers: int, owners: int, machine: Machine) -> Traffic:
-    """Each of `makers` workers has so many bytes of partial sums, and each of `owners` adds up a range of them."""
-    traffic = picked(nbytes * makers / owners, makers, owners, machine)
-    return traffic._replace(tasks=traffic.tasks + owners, rounds=2)
+def is_worth_picking(spared: float, machine: Machine) -> bool:
+    """Whether a further task pays, if it picks from a result and so keeps these bytes from moving."""
+    return machine.transfer(spared) > _PICK_TASKS * machine.task
 
 
-def in_tree(nbytes: float, count: int, fan_in: int, machine: Machine) -> Traffic:
-    """So many partial sums are added up, `fan_in` at a time. Those of one worker come first."""
-    workers, inputs, left = min(count, machine.workers), 0, count
-    while left > 1 and workers > 1:
-        after = math.ceil(left / fan_in)
-        inputs += math.ceil(min(left, workers) / min(after, workers)) - 1
-        left = after
-    each = nbytes * machine.remote_share
-    return Traffic(each * max(0, workers - 1), each * inputs, 0, 0, count)
+def team_size(readers: int) -> int:
+    return math.isqrt(readers)
 
 
-def summed(nbytes: float, machine: Machine) -> Traffic:
-    """The cheaper way to add up a partial sum from every worker."""
+def dealing_team(count: int) -> int:
+    """The size of the teams through which so many tasks deal a piece to each of as many. 1 means directly."""
+    return team_size(count) if count > _DEALT_DIRECTLY else 1
+
+
+def dealt(nbytes: float, sources: int, targets: int, machine: Machine) -> Traffic:
+    """Each of `sources` tasks deals a piece of its part of a value to each of `targets`."""
+    workers, team = max(1, machine.workers), dealing_team(min(sources, targets))
+    steps = 1 + (team > 1)
+    pieces = steps * sources * targets / team
+    return fetched(steps * nbytes / workers, workers, workers, machine)._replace(tasks=pieces, edges=2 * pieces)
+
+
+def relayed(nbytes: float, pieces: int, readers: int, machine: Machine) -> Traffic:
+    """All readers get all pieces, in two steps that take fewer edges. Readers form teams. Each member joins a bundle of
+    the pieces, and then fetches the others' bundles."""
+    team = team_size(readers)
+    teams = readers // team
+    first = fetched(nbytes / team, min(pieces, machine.workers), team * teams, machine)
+    second = fetched(nbytes * (1 - 1 / team) / machine.remote_share, team * teams, readers, machine)
+    return Traffic(*(a + b for a, b in zip(first[:3], second[:3], strict=True)), team * teams, pieces * teams, 1)
+
+
+def scattered(nbytes: float, makers: int, machine: Machine) -> Traffic:
+    """Each of `makers` workers has so many bytes of partial sums, and adds up a span of everyone's."""
+    traffic = picked(nbytes, makers, makers, machine)
+    return traffic._replace(tasks=traffic.tasks + makers, rounds=2)
+
+
+def in_tree(nbytes: float, count: int, makers: int, fan_in: int) -> Traffic:
+    """So many partial sums, which lie in order on `makers` workers, are added up `fan_in` at a time."""
+    left, moved, received = count, 0.0, 0.0
+    while left > 1 and makers > 1:
+        remote = max(0, min(fan_in, left) - math.ceil(left / makers))
+        left = math.ceil(left / fan_in)
+        moved, received = moved + nbytes * remote * left, received + nbytes * remote
+    return Traffic(moved, received, edges=count)
+
+
+def summed(nbytes: float, machine: Machine, touched: float = 1.0) -> float:
+    """The seconds of the quickest way to add up a partial sum from every worker, which has touched this share of it."""
     workers = machine.workers
-    ways = in_tree(nbytes, workers, 4, machine), scattered(nbytes, workers, workers, machine)
-    return min(ways, key=lambda way: way.seconds(machine))
+    ways = in_tree(nbytes, workers, workers, 4), scattered(nbytes * touched, workers, machine)
+    return min(way.seconds(machine) for way in ways)
 
 
 def reach(matrix: Input, axis: int, workers: int) -> float:

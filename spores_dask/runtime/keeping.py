@@ -46,12 +46,17 @@ def sampled(box: Box, step: int, shape: tuple[int, ...], chunk: Any) -> list[np.
     return found
 
 
-def dealt(boxes: Sequence[Box], edges: Sequence[int], *chunks: Any) -> list[scipy.sparse.csr_array]:
+def dealt(edges: Sequence[int], boxes: Sequence[Box], *chunks: Any) -> list[scipy.sparse.csr_array]:
     """The transpose of whole rows of chunks, cut at these edges of its own rows."""
     by_rows = itertools.groupby(zip(chunks, boxes, strict=True), lambda pair: pair[1][0])
     rows = [_joined([_as_csr(_matrix(*pair)) for pair in row], 1) for _, row in by_rows]
-    transposed = _joined(rows, 0).tocsc().T
-    return [transposed[low:high] for low, high in itertools.pairwise(edges)]
+    return dealt_on(edges, _joined(rows, 0).tocsc().T)
+
+
+def dealt_on(edges: Sequence[int], *pieces: scipy.sparse.csr_array) -> list[scipy.sparse.csr_array]:
+    """The pieces side by side, cut at these edges. The first of those is that of the pieces' first row."""
+    whole = _joined(pieces, 1)
+    return [whole[low - edges[0] : high - edges[0]] for low, high in itertools.pairwise(edges)]
 
 
 def side_by_side(*pieces: scipy.sparse.csr_array) -> sparse.COO:

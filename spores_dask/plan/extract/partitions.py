@@ -157,7 +157,7 @@ class _Placed:
         return traffic._replace(rounds=1 if source.split else 0).seconds(machine)
 
     def _adding(self, goal: Goal) -> float:
-        return summed(self._nbytes(goal), self.machine).seconds(self.machine)
+        return summed(self._nbytes(goal), self.machine)
 
 
 def _read(need: Goal, ref: Ref, split: Labels) -> Goal:
