@@ -47,7 +47,7 @@ _CHOICES = {
     "matching": ("all", "sample"),
     "extraction": ("ilp", "greedy"),
     "dense": ("auto", "always"),
-    "layout": ("auto", "rows", "columns", "grid"),
+    "layout": ("auto", "rows", "columns", "grid", "mixed"),
     "exchange": ("auto", "whole", "routed", "grid"),
     "cost": ("partitions", "nonzeros"),
     "kernels": ("auto", "always", "never"),

@@ -14,6 +14,10 @@ class UnavailableError(Exception):
     pass
 
 
+def _ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True)
+
+
 class Hosts(ExitStack):
     def __init__(self, count, folder):
         super().__init__()
@@ -91,21 +95,40 @@ class Hosts(ExitStack):
                 return rule is not limit, True
         return False, False
 
+    def limit_sending(self, megabits):
+        for name in self.names:
+            rule = f"tc -n {name} qdisc add dev eth0 root tbf rate {megabits}mbit burst 256kb latency 200ms"
+            subprocess.run(rule.split(), check=True)
+
+    def delay(self, host, milliseconds):
+        """Delays both directions of a host's link where the kernel has no netem, by leading it through wirefilter."""
+        if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+            raise UnavailableError("a delay needs vde-switch and vde-wirefilter")
+        hub, socket = f"{self.names[0]}-hub", self.folder / f"switch{host}"
+        _ip(f"-n {hub} link add name side{host} up type bridge")
+        _ip(f"-n {hub} link set port{host} master side{host}")
+        for tap, bridge in ((f"near{host}", f"side{host}"), (f"far{host}", "hub")):
+            _ip(f"-n {hub} tuntap add {tap} mode tap")
+            _ip(f"-n {hub} link set {tap} master {bridge} up")
+        switch = "vde_switch", "--hub", "--tap", f"near{host}", "--sock", str(socket)
+        for command in (switch, ("wirefilter", "-v", f"{socket}:tap://far{host}", "-d", str(milliseconds))):
+            quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}  # both stop at the end of their input
+            process = self.enter_context(subprocess.Popen(["ip", "netns", "exec", hub, *command], **quiet))
+            self.callback(process.kill)
+            until((socket / "ctl").exists)
+
     def cut_off(self, host):
         subprocess.run(["ip", "-n", f"{self.names[0]}-hub", "link", "set", f"port{host}", "down"], check=True)
 
     def _connect(self):
-        def ip(command):
-            subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True)
-
         hub = f"{self.names[0]}-hub"
         for name in (hub, *self.names):
-            ip(f"netns add {name}")
-            self.callback(ip, f"netns delete {name}")
+            _ip(f"netns add {name}")
+            self.callback(_ip, f"netns delete {name}")
         self.callback(self._end_processes)
-        ip(f"-n {hub} link add name hub up type bridge")
+        _ip(f"-n {hub} link add name hub up type bridge")
         for n, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
-            ip(f"-n {hub} link add name port{n} up master hub type veth peer name eth0 netns {name}")
-            ip(f"-n {name} address add {address}/24 dev eth0")
-            ip(f"-n {name} link set eth0 up")
-            ip(f"-n {name} link set lo up")
+            _ip(f"-n {hub} link add name port{n} up master hub type veth peer name eth0 netns {name}")
+            _ip(f"-n {name} address add {address}/24 dev eth0")
+            _ip(f"-n {name} link set eth0 up")
+            _ip(f"-n {name} link set lo up")

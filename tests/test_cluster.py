@@ -75,7 +75,7 @@ def test_x_stays_in_place_and_workers_need_only_the_runtime(client):
     assert 1e-3 < measured["call"] < 1 and all(
         1e-12 < measured[rate] < 1e-6 for rate in ("entry", "element", "multiply-add")
     )
-    assert "byte" in measured
+    assert "byte" in measured and 0 <= measured["edge"] < 10
 
 
 def test_a_fill_value_survives_the_move_between_workers(client):

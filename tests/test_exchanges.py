@@ -5,13 +5,15 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from dask.callbacks import Callback
 
 import spores_dask as sd
 from spores_dask.models import als, pnmf
+from spores_dask.plan import traffic
 from spores_dask.runtime import task
 from spores_dask.runtime.chunks import Tile
 
-from .helpers import dense
+from .helpers import Ran, dense
 from .test_iterate import last
 from .test_sharding import assert_descends, chosen, descend, factors, skewed
 
@@ -110,6 +112,47 @@ def test_each_exchange_can_be_forced(exchange, name, jobs):
         assert name in chosen(loop.explain()).replace(", with a transposed copy", "")
         assert_descends(loop, x, *factors(x, 4))
     assert bool(results_of(jobs, "work")) == (exchange == "routed")
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(4, 8), (7, 7)])
+def test_teams_relay_an_operand_where_edges_are_dear(workers, threads):
+    x = skewed((1500, 1000), 6000)
+    for edge in (0, 100):
+        with on_workers(workers, threads, "whole", SLOW | {"byte": 1e-7, "edge": edge, "task": 1e-5}), Ran() as ran:
+            assert_descends(sd.iterate(descend, factors(x, 40), (x,)), x, *factors(x, 40))
+        assert any(name.startswith("spores-relay") for name in ran.names) == (edge > 0)
+
+
+def test_many_tasks_deal_a_transposed_copy_through_teams(monkeypatch):
+    def pieces():
+        keys = []
+        with on_workers(11, machine=SLOW | {"byte": 1e-9}), Callback(pretask=lambda key, *_: keys.append(key)):
+            loop = sd.iterate(lambda V, X, U: (X.T * (V @ U.T)) @ U, (v,), (x, u))
+            np.testing.assert_allclose(next(loop)[0].compute(), x.T.multiply(v @ u.T) @ u)
+        return sum(key[0].startswith("spores-piece") for key in keys)
+
+    x = skewed((600, 900), 6000)
+    u, v = factors(x, 3)
+    assert pieces() == 11 * 11
+    monkeypatch.setattr(traffic, "_DEALT_DIRECTLY", 4)
+    assert pieces() == 2 * 11 * 4
+
+
+@pytest.mark.parametrize(("shape", "widths"), [((20_000, 300), {2}), ((1500, 1500), {4, 8})])
+def test_the_width_of_a_grid_follows_what_moves(shape, widths):
+    def step(V, X, U):
+        for _ in range(2):
+            V = V + (X.T * np.tanh(V @ U.T)) @ U / 1e3
+        return V
+
+    x = scipy.sparse.random_array(shape, density=0.01, rng=0)
+    u, v = factors(x, 3)
+    with on_workers(16, 16, "grid", SLOW | {"byte": 1e-4}, layout="mixed", extraction="greedy"):
+        loop = sd.iterate(step, (v,), (x, u))
+        np.testing.assert_allclose(next(loop)[0].compute(), step(v, x.toarray(), u))
+    groups = loop._stepper.rewriting.parts[0].lowered.schedule.groups
+    (width,) = {len(tiling.edges[1]) - 1 for _, tiling in groups if len(tiling.edges) == 2}
+    assert width in widths
 
 
 def test_the_exchange_follows_the_links_and_the_pattern():

@@ -18,8 +18,8 @@ import spores_dask as sd
 from spores_dask import disk_cache
 from spores_dask.config import Settings
 from spores_dask.execute import plan_cache, records, rewriting
-from spores_dask.lower.tiling import Tiler
 from spores_dask.plan import planner
+from spores_dask.plan.schedule.tiling import Tiler
 from spores_dask.plan.search import egraph
 
 from .helpers import as_if_large, assert_optimized, optimized, random_sparse, to_dask

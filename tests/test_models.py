@@ -23,7 +23,7 @@ from sklearn.preprocessing import MaxAbsScaler
 import spores_dask as sd
 from spores_dask import models
 from spores_dask.execute.stepping import Stepper
-from spores_dask.lower import lowering
+from spores_dask.plan.schedule import choice
 from spores_dask.solvers.runners import runner_for
 
 from .helpers import Ran, random_sparse, to_dask
@@ -296,7 +296,7 @@ def test_many_recommendations_come_from_a_plan():
     ids=lambda value: type(value).__name__ if hasattr(value, "fit") else "",
 )
 def test_float32_gives_the_fit_of_float64(model, y, fitted, dtype, tmp_path):
-    with mock.patch.object(lowering, "narrowed", wraps=lowering.narrowed) as narrowed:
+    with mock.patch.object(choice, "narrowed", wraps=choice.narrowed) as narrowed:
         clone(model).set_params(dtype=np.float32).fit(X, y).save(tmp_path / "model")
     found, expected = (getattr(fit, fitted) for fit in (models.load(tmp_path / "model"), clone(model).fit(X, y)))
     assert narrowed.called and found.dtype == dtype and not np.array_equal(found, expected)

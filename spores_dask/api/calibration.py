@@ -15,7 +15,8 @@ from ..cluster.connections import current_client
 from ..cluster.timing import timed_median
 from ..runtime.threads import single_threaded_blas
 
-_TASKS, _HOPS, _MOVED_BYTES = 200, 20, 2**24
+_TASKS, _HOPS = 200, 20
+_MOVED_BYTES, _LONG_ENOUGH = (2**21, 2**24), 0.5  # the least and the most bytes, and the seconds that suffice
 _ENTRY_VISITS = 1.3  # what the model charges for each entry of a matrix times a vector
 _median = partial(timed_median, settle=False)  # no two runs here share a key
 
@@ -36,6 +37,11 @@ def calibrate() -> dict[str, float]:
             keys[-1:] if chained else keys,
         )
 
+    def all_to_all() -> None:
+        first, second = ([(f"calibrate-{uuid.uuid4().hex}", n) for n in range(_TASKS // 2)] for _ in range(2))
+        refs = list(map(TaskRef, first))
+        get({key: Task(key, int) for key in first} | {key: Task(key, max, *refs) for key in second}, second)
+
     call = _median(lambda: run(1, False), 7)
     task = max(0.0, _median(lambda: run(_TASKS, False), 3) - call) / _TASKS
     hop = max(0.0, (_median(lambda: run(_HOPS, True), 3) - call) / _HOPS - task)
@@ -45,8 +51,10 @@ def calibrate() -> dict[str, float]:
         "task": task,
         "hop": hop,
         **rates,
-        **(_transfer(client, call) if client else {}),
     }
+    if client:
+        edges = max(0.0, _median(all_to_all, 1) - call - _TASKS * task) / (_TASKS // 2) ** 2
+        measured |= {"edge": edges / task if task else 0.0, **_transfer(client, call)}
     return {key: float(f"{value:.2g}") for key, value in measured.items()}
 
 
@@ -64,11 +72,18 @@ def _rates() -> dict[str, float]:
 
 
 def _transfer(client: Any, call: float) -> dict[str, float]:
-    workers, seconds = list(client.nthreads()), []
-    for _ in range(3):
-        data = client.submit(np.ones, _MOVED_BYTES // 8, workers=workers[0], pure=False)
+    """The seconds for a byte between two workers. A slow link is measured with less data."""
+
+    def moving(nbytes: int) -> float:
+        data = client.submit(np.ones, nbytes // 8, workers=workers[0], pure=False)
         data.exception()  # waits for it
         start = time.perf_counter()
         client.submit(len, data, workers=workers[-1], pure=False).result()
-        seconds.append(time.perf_counter() - start - call)
-    return {"byte": max(0.0, statistics.median(seconds)) / _MOVED_BYTES} if len(workers) > 1 else {}
+        return max(0.0, time.perf_counter() - start - call)
+
+    if len(workers := list(client.nthreads())) < 2:
+        return {}
+    nbytes = _MOVED_BYTES[0]
+    while (first := moving(nbytes)) < _LONG_ENOUGH and nbytes < _MOVED_BYTES[1]:
+        nbytes *= 2
+    return {"byte": statistics.median([first, moving(nbytes), moving(nbytes)]) / nbytes}

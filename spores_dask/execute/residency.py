@@ -76,7 +76,7 @@ def resident_results(
     unless all that they read is on a cluster."""
     wanted = {at: template for at, template in enumerate(templates) if template.resident}
     chunks = {(leaves[slot], *index) for template in wanted.values() for slot, index in template.chunks}
-    sources = {key: getattr(graph.layers[key[0]], "mapping", {}).get(key) for key in chunks}
+    sources = {key: getattr(graph.layers.get(key[0]), "mapping", {}).get(key) for key in chunks}
     if not sources or not all(isinstance(source, Future) for source in sources.values()):
         return {}
     if (client := client_of(next(iter(sources.values())))) is None or client.asynchronous:

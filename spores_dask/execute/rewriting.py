@@ -24,6 +24,7 @@ from ..lower.lowering import Lowered, lower
 from ..lower.parts import Part, Result
 from ..plan.machine import Machine
 from ..plan.planner import Problem, plan
+from ..plan.schedule.choice import choose
 from ..plan.stock import stock_seconds, stock_task_seconds
 from ..report.cliffs import cliffs
 from .binding import Binding, bind
@@ -43,7 +44,7 @@ _GATHERED_CELLS = 2**23  # a larger result comes from a cluster in chunks
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock(), info=True)
 def solve(problem: Problem) -> Lowered:
-    return kept_or_made(problem, lambda posed: lower(plan(posed)))
+    return kept_or_made(problem, lambda posed: lower(choose(plan(posed))))
 
 
 @cached(LRUCache(CACHED_PLANS), lock=threading.Lock())

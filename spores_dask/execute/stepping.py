@@ -22,7 +22,7 @@ from ..lift.chunk_types import DENSE
 from ..lift.layers import Layers
 from ..lift.lifting import Lifted, Lifting
 from ..lift.statistics import statistics
-from ..lower.lowering import Lowered, Once
+from ..lower.lowering import Lowered
 from ..plan.machine import Machine
 from ..plan.sharding import Sample, beside_tasks, choose_mesh, may_be_transposed, ties_of, transposed_copy, with_reach
 from ..report.plan import Plan
@@ -242,7 +242,9 @@ class Stepper:
         self._held |= dict(zip(binding.results, kept(arrays), strict=True))
         return self._held[binding.results[at]]
 
-    def _with_further_inputs(self, binding: Binding, once: Once) -> Binding:
+    def _with_further_inputs(self, binding: Binding, lowered: Lowered) -> Binding:
+        once = lowered.once
+        assert once is not None
         results = [f"once-{n}-{binding.token}" for n in range(len(once.outputs))]
         leaves = [
             *binding.leaves,
@@ -250,7 +252,7 @@ class Stepper:
             *results,
         ]
         binding = binding._replace(inputs=once.inputs, leaves=leaves)
-        first = binding._replace(templates=once.templates, results=results)
+        first = binding._replace(templates=lowered.once_templates, results=results)
         self._makers |= {name: partial(self._computed_once, first, once.outputs, n) for n, name in enumerate(results)}
         return binding
 
@@ -259,8 +261,7 @@ class Stepper:
         rewriting, reads, bindings = self.rewriting, set[str](), []
         planned: list[Lowered] = [part.lowered for part in rewriting.parts if part.lowered]
         for binding, lowered in zip(rewriting.bindings, planned, strict=True):
-            assert lowered.once is not None
-            binding = self._with_further_inputs(binding, lowered.once)
+            binding = self._with_further_inputs(binding, lowered)
             slots = {slot for template in binding.templates for slot, _ in template.chunks}
             inputs = [
                 leaf if slot in slots else leaf._replace(placement="lazy") for slot, leaf in enumerate(binding.inputs)

@@ -22,12 +22,14 @@ Tie = Iterable[tuple[Hashable, Sequence[int]]]  # values with a label for each d
 class Sharding(NamedTuple):
     """Where a value lies: in shards along the axes `split`, or else whole, on one worker or on all.
 
-    Extraction chooses the axes. The edges are filled in where the shards are made.
+    Shards along two axes are the tiles of a grid. With a `route`, a shard is a set of lines and not a range: those that
+    one worker's entries of a sparse input touch.
     """
 
     split: tuple[int, ...] = ()
     edges: tuple[Edges, ...] = ()  # along each of those axes
     is_replicated: bool = False
+    route: int | None = None  # the slot of that input
 
     def chunks(self, shape: tuple[int, ...]) -> Chunks:
         """The chunks of an array that has one for each shard."""

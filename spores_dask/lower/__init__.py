@@ -1,1 +1,1 @@
-"""Step 3: from a choice of forms to jobs: stages, groups of them, shardings of those into tasks, and kernels."""
+"""Step 3: from a schedule to jobs and their kernels."""

@@ -12,15 +12,15 @@ from ..cluster.placement import Place
 from ..ir.inputs import Output
 from ..ir.nodes import Top
 from ..ir.sharding import Edges
+from ..plan.schedule.groups import Group
+from ..plan.schedule.layouts import Schedule
+from ..plan.schedule.routes import Along, Routing, routed
+from ..plan.schedule.tiling import Tiling
 from ..plan.traffic import is_worth_picking, team_size
 from ..runtime.boxes import chunk_boxes, extents, overlap, with_item
 from ..runtime.program import Block, Box, Chunk, Job, Leg, Pass, Range, Stage
 from ..runtime.task import Packed
-from .groups import Group
 from .passes import Slabber, build_pass
-from .routes import Along, Routing, routed
-from .schedule import Schedule
-from .tiling import Tiling
 
 ChunkIndex = tuple[int, ...]
 Region = tuple[int, Box]

@@ -1,45 +1,13 @@
-"""`lower`: schedules each candidate on the real partitions, and writes the best as jobs.
-
-Form, orientation, layout and exchange are chosen together, here alone, and by predicted seconds alone.
-"""
+"""`lower`: writes the chosen schedule as jobs."""
 
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..ir.inputs import Input, Output
-from ..ir.loops import ITERATIONS
 from ..ir.nodes import Program
-from ..ir.sharding import Mesh, transposes
-from ..plan.cost import Rates
-from ..plan.machine import Machine
-from ..plan.planner import Candidate, Planned, Problem, timed
-from .exchanges import Site
-from .groups import ties_of
+from ..plan.planner import timed
+from ..plan.schedule.choice import Alternative, Chosen, Once
+from ..plan.schedule.layouts import Schedule
 from .jobs import Template, write_jobs
-from .loops import hoist, orientations
-from .precision import narrowed
-from .schedule import Schedule, schedules
-from .stages import build_pipeline
-
-
-class Alternative(NamedTuple):
-    name: str
-    seconds: float
-    memory: float
-    moved: float
-    link: float
-
-
-class Once(NamedTuple):
-    """What a loop makes before its first iteration. The copies, and then the outputs, are further inputs."""
-
-    transposed: tuple[int, ...]  # the slots of which it makes a transposed copy
-    inputs: tuple[Input, ...]  # with the further ones
-    outputs: tuple[Output, ...]
-    schedule: Schedule
-    seconds: float  # with the copying
-    templates: tuple[Template, ...] = ()
 
 
 class Lowered(NamedTuple):
@@ -53,7 +21,8 @@ class Lowered(NamedTuple):
     expanded: bool
     cut_short: bool
     timings: dict[str, float]
-    once: Once | None = None
+    once: Once | None
+    once_templates: tuple[Template, ...]
 
     @property
     def sparse_outputs(self) -> list[bool]:
@@ -61,43 +30,11 @@ class Lowered(NamedTuple):
         return [sparse[number] for number in sorted(sparse)]
 
 
-class _Way(NamedTuple):
-    candidate: Candidate
-    schedule: Schedule
-    once: Once | None = None
-    doubled: tuple[int, ...] = ()  # the slots that it reads in both orientations
-
-    def rank(self, machine: Machine) -> tuple[float, float]:
-        """The schedule's rank, with an iteration's share of the work that is done once."""
-        excess, seconds = self.schedule.rank(machine)
-        if self.once is None:
-            return excess, seconds
-        return max(excess, self.once.schedule.rank(machine)[0]), seconds + self.once.seconds / ITERATIONS
-
-    @property
-    def described(self) -> Alternative:
-        schedule = self.schedule
-        name = f"{self.candidate.name}, {schedule.name}"
-        if self.candidate.transposed:
-            name += ", on the transpose"
-        if self.doubled:
-            name += ", with a transposed copy"
-        if schedule.is_routed:
-            name += ", routed"
-        return Alternative(name, schedule.seconds, schedule.memory, schedule.moved, schedule.link)
-
-
-def lower(planned: Planned) -> Lowered:
-    problem, candidates, cut_short, timings = planned
+def lower(chosen: Chosen) -> Lowered:
+    problem, schedule, once = chosen.problem, chosen.schedule, chosen.once
     machine, settings = problem.machine, problem.settings
-
-    with timed(timings, "lowering"):
-        ways = [way for candidate in candidates for way in _ways(candidate, problem)]
-        ways.sort(key=lambda way: way.rank(machine))
-        chosen, schedule, once, _ = ways[0]
-        if once is not None:
-            once = once._replace(templates=tuple(write_jobs(once.schedule)))
-        templates = tuple(write_jobs(schedule))
+    with timed(chosen.timings, "lowering"):
+        templates, once_templates = write_jobs(schedule), write_jobs(once.schedule) if once else []
     outline = (
         [(group, tiling.edges, tiling.fan_in, tiling.moves) for group, tiling in schedule.groups],
         schedule.pipeline.outputs,
@@ -106,39 +43,14 @@ def lower(planned: Planned) -> Lowered:
     )
     options = settings.kernels, settings.precision, machine.workers
     return Lowered(
-        templates,
+        tuple(templates),
         hashlib.sha256(repr((problem[:3], options, outline)).encode()).hexdigest(),
-        chosen.program,
+        chosen.candidate.program,
         schedule,
-        tuple(way.described for way in ways),
-        any(option.method == "checked" for option in chosen.extraction.choice.values()),
-        cut_short,
-        timings,
+        chosen.alternatives,
+        any(option.method == "checked" for option in chosen.candidate.extraction.choice.values()),
+        chosen.cut_short,
+        chosen.timings,
         once,
+        tuple(once_templates),
     )
-
-
-def _ways(candidate: Candidate, problem: Problem) -> Iterator[_Way]:
-    _, inputs, outputs, machine, settings, loop = problem
-    pipeline, rates = build_pipeline(candidate.extraction), Rates(machine)
-    if settings.precision == "input":
-        pipeline = narrowed(pipeline, outputs)
-    if loop is None:
-        held = frozenset(slot for slot, leaf in enumerate(inputs) if machine.holds_in_place(leaf))
-        for schedule in schedules(pipeline, Site(inputs, outputs, machine, settings, Mesh(), held)):
-            yield _Way(candidate, schedule)
-        return
-    for variant, copied, doubled in orientations(pipeline, candidate.transposed, len(inputs), loop, rates):
-        copies = [dict(loop.transposed)[slot] for slot in copied]
-        given = (*inputs, *copies)
-        constant = loop.constant.union(range(len(inputs), len(given)))
-        by_slot = loop.mesh.extended(transposes(slot, copy) for copy, slot in enumerate(copied, len(inputs)))
-        mesh = by_slot.renamed(variant.leaves).extended(ties_of(variant))
-        once, made, body, further = hoist(variant, given, constant, mesh, machine.loop_placement)
-        first = schedules(once, Site(given, made, machine, settings._replace(exchange="auto"), mesh, frozenset()))[0]
-        seconds = first.seconds * bool(made) + sum(map(rates.transpose, copies))
-        before = Once(copied, (*given, *further), made, first, seconds)
-        constant |= frozenset(range(len(given), len(before.inputs)))
-        site = Site(before.inputs, outputs, machine, settings, mesh, constant, True)
-        for schedule in schedules(body, site, by_rows=bool(doubled) and machine.is_cluster):
-            yield _Way(candidate, schedule, before, doubled)

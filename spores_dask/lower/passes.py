@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from ..ir.inputs import Input
 from ..plan.machine import Machine
+from ..plan.schedule.groups import Group, accesses, split_axes
+from ..plan.schedule.stages import Pipeline
+from ..plan.schedule.tiling import kept_buffers
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
 from .codegen.arrays import gathered_row
 from .codegen.kernel import can_compile, can_stage, row_label, write_kernel
-from .groups import Group, accesses, split_axes
-from .stages import Pipeline
-from .tiling import kept_buffers
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
 _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6

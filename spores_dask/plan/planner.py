@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A way to compute a program, for lowering to schedule."""
+    """A way to compute a program, for `schedule.choice` to place."""
 
     name: str  # "as written", or the kind of rewrite that found it
     extraction: Extraction

@@ -58,7 +58,7 @@ def _of_step(step: Leftover, reason: str, machine: Machine, memory: float, far: 
 
 
 def _of_plan(part: Part) -> Iterator[str]:
-    if part.lowered is None or (schedule := part.lowered.schedule).seconds < LONG:
+    if part.lowered is None or (schedule := part.lowered.schedule).seconds < LONG or not schedule.pipeline.steps:
         return
     lifted, slowest = part.lifted, max(schedule.pipeline.steps, key=lambda step: step.seconds)
     visited = slowest.entries or math.prod(slowest.stage.sizes)

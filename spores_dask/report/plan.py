@@ -193,7 +193,7 @@ class Plan:
                     zip(once.schedule.pipeline.outputs, leaves[len(leaves) - len(once.outputs) :], strict=True)
                 )
                 called = {ref.node: name for ref, name in named.items()}
-                stages = summarize(once.schedule, once.templates, leaves, part.lifted.scalars, "t", called)
+                stages = summarize(once.schedule, part.lowered.once_templates, leaves, part.lifted.scalars, "t", called)
                 yield from (stage.formula for stage in stages if not stage.is_check)
 
     def _inputs(self, part: Part) -> Iterator[str]:

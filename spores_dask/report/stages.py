@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ..lift.leftovers import Leftover
 from ..lower.jobs import Template
-from ..lower.lowering import Once
-from ..lower.schedule import Schedule
-from ..lower.stages import Pipeline
 from ..plan.machine import Machine
+from ..plan.schedule.choice import Once
+from ..plan.schedule.layouts import Schedule
+from ..plan.schedule.stages import Pipeline
 from ..plan.stock import leftover_seconds
 from ..runtime.program import Kernel, Stage
 from .notation import PRODUCT, SUM, Text, index_name, name_of

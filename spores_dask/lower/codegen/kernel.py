@@ -14,8 +14,8 @@ import numpy as np
 
 from ...ir.functions import code_of, identity_of
 from ...ir.nodes import FLOAT
+from ...plan.schedule.groups import accesses
 from ...runtime.program import BATCH_BYTES, SINGLE, Buffer, Kernel, Slot, Stage, is_long
-from ..groups import accesses
 from .arrays import Arguments, LabelPositions, Pointer
 from .elementary import evaluated
 from .entries import EntryLoop, PieceLoop

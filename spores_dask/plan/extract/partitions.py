@@ -1,10 +1,10 @@
 """Extraction for a cluster: the form of each value is chosen together with its sharding.
 
-Each stored goal becomes several: in pieces along one of its axes, whole on one worker, or whole on all of them. An
-option becomes one for each label along which its work can be split, and a *move* turns one sharding into another.
-Prices are then seconds of the whole cluster, with traffic and skew, and what exceeds a task's memory has no option at
-all. The integer program is the same. Only the forms of its answer are kept: they become one more candidate, which is
-placed and priced like every other, by `lower.schedule`.
+Each stored goal becomes several: in pieces along one of its axes, whole on one worker, whole on all of them, or in the
+lines that each worker's entries touch. An option becomes one for each label along which its work can be split, and a
+*move* turns one sharding into another. Prices are then seconds of the whole cluster, with traffic and skew, and what
+exceeds a task's memory has no option at all. The integer program is the same. The forms of its answer become one more
+candidate for `schedule.choice`, which also knows what stages can share a task.
 """
 
 import math
@@ -13,17 +13,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...ir.nodes import Ref
-from ...ir.sharding import REPLICATED, WHOLE, Sharding
+from ...ir.sharding import REPLICATED, THIN, WHOLE, Sharding
 from ...runtime.program import Labels
 from ..search.budget import Budget
-from ..traffic import fetched, summed
+from ..traffic import fetched, picked, reach, summed
 from . import ilp
 from .extractor import Extraction
 from .greedy import greedy, improve, in_order, price
 from .options import Choice, Goal, Option, Options
 from .patterns import Pattern, labels_of
 
-_LEAST_LENGTH = 256  # of an axis that is worth sharding
 _WORTH_CHOOSING = 0.15  # the share of a plan's time that has to be traffic
 _CLEARLY = 0.9
 OptionTable = Mapping[Goal, Sequence[Option]]
@@ -79,6 +78,11 @@ class _Placed:
         if goal.sharding is None:
             yield from (Option("move", (goal._replace(sharding=sharding),)) for sharding in self._shardings(goal.value))
             return
+        if goal.sharding.route is not None:
+            yield Option("move", (goal._replace(sharding=REPLICATED),))
+            for source in self._shardings(goal.value):
+                yield Option("move", (goal._replace(sharding=source),), self._move(goal, source, goal.sharding))
+            return
         if not goal.sharding.split and self._nbytes(goal) > self.machine.task_memory:
             return
         for option in self.plain.get(plain, ()):
@@ -99,10 +103,11 @@ class _Placed:
         elif option.method == "visit":
             row, *columns = labels_of(option.pattern)
             if sharding == (Sharding((row,)) if row < rank else WHOLE):
-                adding = self._adding(goal) if any(n < rank for n in columns) and row >= rank else 0
+                is_partial = any(n < rank for n in columns) and row >= rank
+                adding = self._adding(goal, self._route(option.pattern)) if is_partial else 0
                 yield self._noted(goal, option, option.needs, self._shared(option, option.pattern), adding)
         elif node is not None and not sharding.is_replicated:
-            long = [(label,) for label in node.over if node.reduces and node.sizes[label] >= _LEAST_LENGTH]
+            long = [(label,) for label in node.over if node.reduces and node.sizes[label] >= THIN]
             for split in [sharding.split] if sharding.split else [(), *long]:
                 needs = [_read(need, ref, split) for need, ref in zip(option.needs, node.operands, strict=False)]
                 adding = self._adding(goal) if split in long else 0
@@ -121,15 +126,32 @@ class _Placed:
             return [_read(need, ref, (0,)) for need, ref in zip(option.needs, goal.pattern, strict=True)]
         if goal.storage == "sampled":
             return list(option.needs)
-        stored = ("dense", "sparse")
-        return [_read(n, Ref(n.value, goal.labels), (0,)) if n.storage in stored else n for n in option.needs]
+        needs, route = [], self._route(goal.pattern)
+        for need in option.needs:
+            if need.storage == "dense" and route is not None and 0 not in goal.labels and 1 in goal.labels:
+                need = need._replace(sharding=Sharding((goal.labels.index(1),), route=route))
+            elif need.storage in ("dense", "sparse"):
+                need = _read(need, Ref(need.value, goal.labels), (0,))
+            needs.append(need)
+        return needs
+
+    def _route(self, pattern: Pattern) -> int | None:
+        """The slot of the matrix whose entries make the pattern, if it stays in place, so that it can have routes."""
+        node, loop = self.options.all_forms[pattern[0].node][0].node, self.options.loop
+        if len(pattern) > 1 or node.op != "leaf" or len(node.shape) != 2:
+            return None
+        stays = node.attr in loop.constant if loop else self.machine.holds_in_place(self.options.inputs[node.attr])
+        return node.attr if stays else None
+
+    def _touched(self, route: int | None) -> float:
+        return 1.0 if route is None else reach(self.options.inputs[route], 1, self.machine.workers)
 
     def _shardings(self, value: int) -> list[Sharding]:
-        return [WHOLE, *(Sharding((axis,)) for axis, n in enumerate(self.options.shape(value)) if n >= _LEAST_LENGTH)]
+        return [WHOLE, *(Sharding((axis,)) for axis, n in enumerate(self.options.shape(value)) if n >= THIN)]
 
     def _sharding_of_input(self, slot: int) -> Sharding:
         leaf = self.options.inputs[slot]
-        counts = [len(sizes) * (sum(sizes) >= _LEAST_LENGTH) for sizes in leaf.chunks]
+        counts = [len(sizes) * (sum(sizes) >= THIN) for sizes in leaf.chunks]
         if leaf.sparse and counts and counts[0] > 1:
             return Sharding((0,))
         return Sharding((int(np.argmax(counts)),)) if max(counts, default=0) > 1 else WHOLE
@@ -153,11 +175,13 @@ class _Placed:
     def _move(self, goal: Goal, source: Sharding, target: Sharding) -> float:
         machine = self.machine
         holders, readers = machine.workers if source.split else 1, 1 if target == WHOLE else machine.workers
+        if target.route is not None:
+            return picked(self._nbytes(goal) * self._touched(target.route), holders, readers, machine).seconds(machine)
         traffic = fetched(self._nbytes(goal) / (readers if target.split else 1), holders, readers, machine)
         return traffic._replace(rounds=1 if source.split else 0).seconds(machine)
 
-    def _adding(self, goal: Goal) -> float:
-        return summed(self._nbytes(goal), self.machine)
+    def _adding(self, goal: Goal, route: int | None = None) -> float:
+        return summed(self._nbytes(goal), self.machine, self._touched(route))
 
 
 def _read(need: Goal, ref: Ref, split: Labels) -> Goal:

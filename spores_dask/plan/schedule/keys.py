@@ -6,7 +6,7 @@ it shares a kernel with any other work on those rows, and with the sums by other
 
 from collections.abc import Mapping, Sequence
 
-from ..runtime.program import Buffer, Op, Stage
+from ...runtime.program import Buffer, Op, Stage
 
 
 def by_keys(stages: Sequence[Stage], buffers: Mapping[int, Buffer]) -> list[Stage]:

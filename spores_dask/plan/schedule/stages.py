@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir.functions import Call, identity_of
-from ..ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
-from ..ir.zeros import absorbing_operands
-from ..plan.extract.exact_formulas import ExactFormula
-from ..plan.extract.extractor import Extraction
-from ..plan.extract.options import Choice, Goal, Option, Options
-from ..plan.extract.patterns import Pattern, relabel
-from ..plan.search.values import Form
-from ..runtime.program import SINGLE, Buffer, Labels, Op, Stage
+from ...ir.functions import Call, identity_of
+from ...ir.nodes import AT, FLOAT, Node, Ref, UnknownOperatorError, mask
+from ...ir.zeros import absorbing_operands
+from ...runtime.program import SINGLE, Buffer, Labels, Op, Stage
+from ..extract.exact_formulas import ExactFormula
+from ..extract.extractor import Extraction
+from ..extract.options import Choice, Goal, Option, Options
+from ..extract.patterns import Pattern, relabel
+from ..search.values import Form
 from .cancellation import CancellationCheck, bounding, clipped, single_suspect_cells, suspect_cells
 from .keys import by_keys
 

@@ -9,11 +9,11 @@ import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
-from ..ir.functions import Call
-from ..ir.inputs import Output
-from ..ir.nodes import FLOAT
-from ..plan.cost import STAGE
-from ..runtime.program import SINGLE, Buffer, Op, Stage, is_long
+from ...ir.functions import Call
+from ...ir.inputs import Output
+from ...ir.nodes import FLOAT
+from ...runtime.program import SINGLE, Buffer, Op, Stage, is_long
+from ..cost import STAGE
 from .cancellation import in_single
 from .stages import CostedStage, Pipeline
 

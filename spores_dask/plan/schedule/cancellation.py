@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..ir.functions import Call
-from ..ir.nodes import FLOAT
-from ..runtime.cancellation import LOST_BELOW, SINGLE_LOST_BELOW
-from ..runtime.program import SINGLE, Labels, Op, Stage
+from ...ir.functions import Call
+from ...ir.nodes import FLOAT
+from ...runtime.cancellation import LOST_BELOW, SINGLE_LOST_BELOW
+from ...runtime.program import SINGLE, Labels, Op, Stage
 
 # A cell of a large result can also be below LOST_BELOW by chance. Where it cannot be recomputed to find out, the
 # bound is lowered until a false alarm comes about once in 100,000 calls, but not past four digits.

@@ -8,12 +8,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ..ir.inputs import Input, Output, rounded
-from ..ir.loops import Loop
-from ..ir.nodes import Ref
-from ..ir.sharding import Mesh
-from ..plan.cost import Rates
-from ..runtime.program import Labels, Stage
+from ...ir.inputs import Input, Output, rounded
+from ...ir.loops import Loop
+from ...ir.nodes import Ref
+from ...ir.sharding import Mesh
+from ...runtime.program import Labels, Stage
+from ..cost import Rates
 from .stages import CostedStage, Pipeline
 
 _UNFINISHED = ("top", "select", "recompute")  # only the stages after them can read what they make

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..runtime.program import Labels, Stage
+from ...runtime.program import Labels, Stage
 from .groups import Group, accesses
 from .stages import Pipeline
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.inputs import Input
-from ..plan.machine import Machine
-from ..plan.traffic import in_tree, scheduling
-from ..runtime.program import Box, Labels, Stage
+from ...ir.inputs import Input
+from ...runtime.program import Box, Labels, Stage
+from ..machine import Machine
+from ..traffic import in_tree, scheduling
 from .exchanges import Cuts, Exchange, Exchanges, Location, Moves, Site, task_count
 from .groups import Group, accesses, split_axes
 from .stages import Pipeline

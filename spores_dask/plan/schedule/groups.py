@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
-from ..ir.sharding import THIN, Tie
-from ..runtime.program import Labels, Stage
+from ...ir.sharding import THIN, Tie
+from ...runtime.program import Labels, Stage
 from .stages import CostedStage, Pipeline
 
 LAYOUTS = ("rows", "columns", "grid")

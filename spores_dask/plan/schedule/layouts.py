@@ -9,9 +9,9 @@ from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
-from ..ir.sharding import grid_widths
-from ..plan.machine import Machine
-from ..plan.traffic import scheduling
+from ...ir.sharding import grid_widths
+from ..machine import Machine
+from ..traffic import scheduling
 from .exchanges import Site
 from .groups import LAYOUTS, SPLIT_ABOVE, Group, group_steps, ties_of
 from .stages import CostedStage, Pipeline
@@ -64,12 +64,14 @@ class Schedule(NamedTuple):
 def schedules(pipeline: Pipeline, site: Site, by_rows: bool = False) -> list[Schedule]:
     """The ways to run the pipeline, best first. A pipeline that was oriented to run `by_rows` tries no other layout."""
     layouts: tuple[str, ...] = (*LAYOUTS, "mixed") if site.is_loop and _widths(site) else LAYOUTS
-    if by_rows or not any(step.seconds > SPLIT_ABOVE for step in pipeline.steps):
+    if not any(step.seconds > SPLIT_ABOVE for step in pipeline.steps):
         layouts = LAYOUTS[:1]
     if site.settings.exchange != "auto" and site.machine.is_cluster:
         layouts = ("grid",) if site.settings.exchange == "grid" else layouts[:2]
     if site.settings.layout != "auto":
         layouts = (site.settings.layout,)
+    if by_rows:
+        layouts = ("rows",) if "rows" in layouts else ()
     found = [_on_best_grid(pipeline, site, layout, False) for layout in layouts]
     if (unshared := unshare(pipeline)) is not None:
         site = site._replace(mesh=site.mesh.extended(ties_of(unshared)))

@@ -9,15 +9,15 @@ import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..config import Settings
-from ..ir.inputs import Input, Output
-from ..ir.loops import ITERATIONS
-from ..ir.nodes import Top
-from ..ir.sharding import THIN, WHOLE, Edges, Mesh, Sharding
-from ..plan import traffic
-from ..plan.machine import Machine
-from ..plan.traffic import Traffic
-from ..runtime.program import Labels, Stage
+from ...config import Settings
+from ...ir.inputs import Input, Output
+from ...ir.loops import ITERATIONS
+from ...ir.nodes import Top
+from ...ir.sharding import THIN, WHOLE, Edges, Mesh, Sharding
+from ...runtime.program import Labels, Stage
+from .. import traffic
+from ..machine import Machine
+from ..traffic import Traffic
 from .groups import Group, accesses, split_axes
 from .routes import Routing, routing_of
 from .stages import Pipeline
@@ -140,8 +140,7 @@ class Exchanges:
 
     def cuts_of_operands(self) -> list[Cuts]:
         """The cuts at which the tasks would find an operand on their own workers."""
-        shardings = ((item, self._location(item).sharding) for item in self.reads)
-        return [sharding.edges for item, sharding in shardings if sharding and sharding.split == item.axes]
+        return [cuts for item in self.reads if (cuts := self._cuts_of(item))]
 
     def offered(self, cuts: Cuts) -> list[Exchange]:
         if self._workers(cuts) < 2:
@@ -304,8 +303,12 @@ class Exchanges:
         """Whether each task finds its part of the buffer on its own worker."""
         if item.leaf is not None and self.machine.holds_in_place(item.leaf):
             return True
-        is_matched = self.agreed is not None and self._location(item).sharding == (item.axes, cuts, False)
-        return is_matched or self._holds_tiles(item, cuts)
+        return (self.agreed is not None and self._cuts_of(item) == cuts) or self._holds_tiles(item, cuts)
+
+    def _cuts_of(self, item: Access) -> Cuts | None:
+        """The edges of the buffer's shards, if those run along the group's split labels."""
+        sharding = self._location(item).sharding
+        return sharding.edges if sharding and sharding.split == item.axes else None
 
     def _holds_tiles(self, item: Access, cuts: Cuts) -> bool:
         buffer = item.buffer
