@@ -16,7 +16,7 @@ from spores_dask.plan.extract.options import Goal, Option
 from spores_dask.plan.search.rules import equalities as rules
 
 N, AXES = 3, {"i": 0, "j": 1, "k": 2}
-RULES = {**rules.REORDER, **rules.EXPAND, **rules.FOLD}
+RULES = {**rules.REORDER, **rules.FACTOR, **rules.EXPAND, **rules.FOLD}
 
 
 def evaluate(term, values):
@@ -42,7 +42,7 @@ def test_rule_holds_numerically(name):
     left, right, when = RULES[name]
     rng = np.random.default_rng(0)
     values = (
-        {n: rng.random((N,) * 3) for n in "abc"}
+        {n: rng.random((N,) * 3) for n in "abcd"}
         | AXES
         | {"x": 1.7, "y": -0.3, "f": 1, "p": rng.integers(0, 2, (N,) * 3)}
     )

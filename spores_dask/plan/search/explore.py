@@ -80,7 +80,7 @@ class Search:
             root for root in regions.roots if root in large or len(list(regions.interior(program.nodes, root))) > 1
         ]
         self._seed(program, values, regions._replace(roots=roots), expanding=False)
-        self._saturate(program, values, regions._replace(roots=roots), "reorder", budget)
+        self._saturate(program, values, regions._replace(roots=roots), "reorder-and-factor", budget)
         return bool(roots)
 
     def expand(self, basis: Program, budget: Budget) -> bool:

@@ -1,6 +1,6 @@
 """The equalities of relational algebra, as one table. relations.egg declares their terms and analyses.
 
-a, b and c are relations, i and j indices, x and y constants, f a function and p a sparse input.
+a, b, c and d are relations, i and j indices, x and y constants, f a function and p a sparse input.
 To add a rule, add a row: the tests check each row numerically.
 """
 
@@ -29,6 +29,7 @@ def _narrow(a: str, b: str) -> str:
 
 
 _ALIKE = "(= (size i) (size j))" + _lacks("(Agg j b)", "i")
+_AB, _AC = "(Agg i (Join a b))", "(Agg i (Join a c))"
 _COVERS = "(= (set-length (set-diff (free p) (free b))) 0)"
 
 # fmt: off
@@ -56,6 +57,18 @@ REORDER = {
     "pattern meets map":         Rule("(Join a b)", "(Join a (At p b))", "(zero-outside a p) (costly b)" + _COVERS),
     "pattern enters map":        Rule("(At p (Map1 f b))", "(At p (Map1 f (At p b)))", _COVERS),
     "pattern enters binary map": Rule("(At p (Map2 f b c))", "(At p (Map2 f (At p b) c))", _COVERS),
+}
+
+# A long sum is written from the left, so its products have another term before them. They were rounded as much already
+# as they are by regrouping. Where unions associate, these rules are left out.
+FACTOR = {
+    "factor past a term":        Rule(f"(Union (Union d {_AB}) {_AC})", "(Union d (Agg i (Join a (Union b c))))"),
+    "past a term, first scaled": Rule(f"(Union (Union d (Scale y {_AB})) {_AC})",
+                                      "(Union d (Agg i (Join a (Union (Scale y b) c))))"),
+    "past a term, last scaled":  Rule(f"(Union (Union d {_AB}) (Scale x {_AC}))",
+                                      "(Union d (Agg i (Join a (Union b (Scale x c)))))"),
+    "past a term, both scaled":  Rule(f"(Union (Union d (Scale y {_AB})) (Scale x {_AC}))",
+                                      "(Union d (Agg i (Join a (Union (Scale y b) (Scale x c)))))"),
 }
 
 # The paper's equalities that regroup a sum, which can cancel.
@@ -96,12 +109,12 @@ FOLD = {
 
 def declarations(sampled: bool) -> str:
     """The table as egglog rulesets. With `sampled`, a rule sees only some of its matches in an iteration."""
-    lines = ["(ruleset reorder) (ruleset expand)"]
+    lines = ["(ruleset reorder) (ruleset factor) (ruleset expand)"]
     for op, term in {"scale": "(Scale x a0)", "mul": "(Join a0 a1)", "add": "(Union a0 a1)"}.items():
         for zeros in OPERATORS[op].zero_sets:
             absent = " ".join(f"(zero-outside a{n} p)" for n in zeros)
             lines.append(f"(rule ((= e {term}) {absent}) ((zero-outside e p)) :ruleset analysis)")
-    for ruleset, rules in (("reorder", REORDER), ("expand", EXPAND)):
+    for ruleset, rules in (("reorder", REORDER), ("factor", FACTOR), ("expand", EXPAND)):
         for left, right, when in rules.values():
             if sampled and left.startswith(("(Join", "(Union", "(Agg")):
                 when += f"(= (% (tag {left}) (period)) (turn))"
@@ -109,5 +122,6 @@ def declarations(sampled: bool) -> str:
     lines += [
         f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)" for left, right, when in FOLD.values()
     ]
+    lines.append("(unstable-combined-ruleset reorder-and-factor reorder factor)")
     lines.append("(unstable-combined-ruleset reorder-and-expand reorder expand)")
     return "\n".join(lines)
