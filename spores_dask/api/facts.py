@@ -13,7 +13,7 @@ from ..compat.dask_internals import declaration, unchecked_array
 from ..config import settings
 from ..ir.inputs import Chunks
 from ..lift.layers import Layers
-from ..lift.statistics import Facts
+from ..lift.statistics import Bounds, Facts, bounds_of_chunk, joined_bounds
 from ..runtime.chunks import to_numpy
 
 
@@ -42,6 +42,12 @@ class Computed(Facts):
             return None
         first = _array(layers, name).to_delayed(optimize_graph=False).flat[0]
         return self._compute(dask.delayed(getattr)(first, "fill_value", 0))[0]
+
+    def bounds(self, layers: Layers, name: str) -> Bounds | None:
+        if (known := super().bounds(layers, name)) is not None or not _can_wait():
+            return known
+        blocks = _array(layers, name).to_delayed(optimize_graph=False)
+        return joined_bounds(self._compute(*map(dask.delayed(bounds_of_chunk), blocks.flat)))
 
 
 def _can_wait() -> bool:

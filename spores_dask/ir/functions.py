@@ -98,6 +98,26 @@ def _position(index: np.ndarray, size: np.ndarray) -> np.ndarray:
     return positions if low >= 0 else np.where(positions < 0, positions + length, positions)
 
 
+def _unless_negative(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+    if not 0 <= least.item() <= greatest.item() < np.inf:
+        raise AccuracyError(
+            "The plan moved a factor into a max or min, because that was finite and not negative when it was made. "
+            f"Now its values reach from {least.item():g} to {greatest.item():g}. Set spores.speculate to false.",
+            speculate=False,
+        )
+    return x
+
+
+def _unless_mixed_signs(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> np.ndarray:
+    if not (least.item() >= 0 or greatest.item() <= 0):
+        raise AccuracyError(
+            "The plan regrouped the terms under a max or min, because they had one sign when it was made. "
+            f"Now their values reach from {least.item():g} to {greatest.item():g}. Set spores.speculate to false.",
+            speculate=False,
+        )
+    return x
+
+
 def _unless_absorbed(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where((factor != 0) | np.isfinite(x), x, x.dtype.type(0))
 
@@ -130,6 +150,11 @@ FUNCTIONS = {
     "unless_non_finite": Function(evaluate=_unless_non_finite, raises=True),
     "position":        Function(cost=CHEAP, evaluate=_position, raises=True),
     "cast":            Function("a", CHEAP, True, evaluate=lambda x: x),  # its result is converted, as any other is
+
+    # For `chains`. Each gives its first operand. The last two check the least and the greatest of some factors.
+    "signs_hold":      Function("a", CHEAP / 4, evaluate=lambda x: x),
+    "unless_negative": Function(cost=CHEAP, evaluate=_unless_negative, raises=True),
+    "unless_mixed_signs": Function(cost=CHEAP, evaluate=_unless_mixed_signs, raises=True),
 
     # For gradients. The first changes no value. The second drops the inf and NaN of b where a is zero.
     "absorbing":       Function("a", CHEAP / 4, evaluate=lambda x: x, exact_zeros=True),

@@ -19,6 +19,7 @@ from .nans import cells_of_strict_products, looked_at, relaxed, speculating
 from .nominal import expose
 from .non_finite import keeping_non_finite
 from .pushdown import Selecting
+from .signs import marking_signs
 from .statistics import Facts, statistics
 from .survey import Survey
 
@@ -141,6 +142,8 @@ def lift_roots(
         written = speculating(expressions, written)
     if has_non_finite := any(leaf.has_inf or leaf.has_nan for leaf in expressions.inputs):
         written = keeping_non_finite(expressions, written)
+    if not rational:
+        written = marking_signs(expressions, written, survey.facts)
     whole = expressions.program([*written, *expressions.skipped])
     if is_marked := any(node.op == "variable" for node in whole.nodes):
         whole = whole.without_variables()

@@ -17,7 +17,7 @@ from .expressions import Expressions
 
 def keeping_non_finite(e: Expressions, results: Sequence[Ref]) -> list[Ref]:
     program = e.program(results)
-    with_inf, with_nan = (_reached(program, e.inputs, attrgetter(kind)) for kind in ("has_inf", "has_nan"))
+    with_inf, with_nan = (reached(program, e.inputs, attrgetter(kind)) for kind in ("has_inf", "has_nan"))
     large, made, left_open = program.large(e.inputs), dict[int, Ref](), set[int]()
     for at in program.needed:
         node = e.nodes[at]
@@ -29,7 +29,7 @@ def keeping_non_finite(e: Expressions, results: Sequence[Ref]) -> list[Ref]:
             elif not (sources & left_open or _is_contraction(e, node)):
                 operands = [_sealed(e, ref) for ref in operands]
         if node.op == "add" and node.is_algebraic and (sources <= with_inf or sources <= with_nan):
-            smaller, larger = sorted(operands, key=lambda ref: e.nodes[ref.node].size)
+            smaller, larger = sorted(operands, key=lambda ref: (e.nodes[ref.node].size, e.nodes[ref.node].summed))
             operands = [e.mul(e.scalar(1, FLOAT), smaller), larger]
         if tuple(operands) == node.operands:
             made[at] = Ref(at, tuple(range(len(node.shape))))
@@ -40,15 +40,15 @@ def keeping_non_finite(e: Expressions, results: Sequence[Ref]) -> list[Ref]:
     return [ref.on(made) for ref in results]
 
 
-def _reached(program: Program, inputs: Sequence[Input], is_source: Callable[[Input], bool]) -> set[int]:
+def reached(program: Program, inputs: Sequence[Input], is_source: Callable[[Input], bool]) -> set[int]:
     """Some leaves, and the floats that are made from them."""
-    reached = set[int]()
+    found = set[int]()
     for at, node in enumerate(program.nodes):
         if node.op == "leaf" and is_source(inputs[node.attr]):
-            reached.add(at)
-        if "float" in node.dtype and any(ref.node in reached for ref in node.operands):
-            reached.add(at)
-    return reached
+            found.add(at)
+        if "float" in node.dtype and any(ref.node in found for ref in node.operands):
+            found.add(at)
+    return found
 
 
 def _is_contraction(e: Expressions, node: Node) -> bool:

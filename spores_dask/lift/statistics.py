@@ -15,12 +15,13 @@ from distributed import Future
 
 from ..cluster.connections import call_on_each, client_of
 from ..ir.inputs import Chunks, Input, rounded
-from ..runtime.chunks import SPARSE_TYPES, is_sparse
+from ..runtime.chunks import SPARSE_TYPES, is_sparse, to_coo
 from ..runtime.memo import IdentityMemo
 from .chunk_types import sliced_array, stock_chunk_type, stock_fill_value
 from .layers import Described, Layers, UnsupportedError, is_sparse_type
 
 GUESSED_LENGTH = 100_000  # of a chunk, along an axis of unknown size
+Bounds = tuple[float, float]  # the least and the greatest value; NaN if there is one
 
 
 class Facts:
@@ -46,6 +47,17 @@ class Facts:
         """The fill value of a lazy sparse array's first chunk, or None if it is to be assumed."""
         return None
 
+    def bounds(self, layers: Layers, name: str) -> Bounds | None:
+        """The bounds of an array's values, if they are at hand."""
+        layer = layers.layers[name]
+        if (whole := sliced_array(layers, name)) is not None:
+            return joined_bounds([bounds_of_chunk(whole)])
+        if layers.dependencies[name] or not isinstance(layer, MaterializedLayer):
+            return None
+        chunks = _blocks(layer, name, layers.describe(name).chunks)
+        is_at_hand = all(isinstance(chunk, np.ndarray | np.generic) or is_sparse(chunk) for chunk in chunks)
+        return joined_bounds(list(map(bounds_of_chunk, chunks))) if is_at_hand else None
+
 
 class Guesses(Facts):
     """Facts that are guessed, for a plan that is only looked at."""
@@ -60,6 +72,19 @@ class Guesses(Facts):
     def chunks(self, layers: Layers, names: Sequence[str]) -> dict[str, Chunks]:
         self.has_guessed = True
         return {name: guessed_chunks(layers, name) for name in names}
+
+    def bounds(self, layers: Layers, name: str) -> Bounds | None:
+        return super().bounds(layers, name) or (0, 1)
+
+
+def bounds_of_chunk(chunk: Any) -> Bounds:
+    values = np.append(to_coo(chunk).data, getattr(chunk, "fill_value", 0)) if is_sparse(chunk) else np.asarray(chunk)
+    return (float(values.min()), float(values.max())) if values.size else (math.inf, -math.inf)
+
+
+def joined_bounds(parts: Sequence[Bounds]) -> Bounds:
+    least, greatest = np.transpose(parts)
+    return float(least.min()), float(greatest.max())
 
 
 def guessed_chunks(layers: Layers, name: str) -> Chunks:

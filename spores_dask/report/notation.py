@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ..ir.chains import SIGNS_HOLD
 from ..ir.nodes import RECIPROCAL, Node, Program, Ref, Top, UnknownOperatorError, parts_of
 
 SUM, PRODUCT, _MATMUL, _POWER, _ATOM = range(5)
@@ -100,6 +101,8 @@ class Notation:
             return self._terms(ref, frame)
         if node.op in ("mul", "scale"):
             return self._product(*self._factors(ref, top=True), frame)
+        if node.attr == SIGNS_HOLD:
+            return self._text(operands[0], frame)
         if node.op == "copy":
             if frame is None or len(operands[0].labels) > 2:
                 return self._text(operands[0], None)

@@ -16,6 +16,7 @@ from .budget import Budget
 from .encoding import Encoding
 from .regions import Regions, cut, squared_products, squared_small_products
 from .rules.equalities import declarations
+from .rules.extremes import with_factors_moved
 from .rules.joins import factorized, has_joins, large_take_as_product, offer_sparse_takes
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
@@ -65,6 +66,8 @@ class Search:
     def reorder(self, budget: Budget) -> bool:
         """Returns whether there was anything to explore."""
         known = len(self.graph.nodes)
+        if moved := with_factors_moved(self.program, self.inputs):
+            self._prepare(moved.program, self._offer(moved, self._values))
         has_regions = has_joins(self.program) and self._reorder(*self._factorize(self.program, self._values), budget)
         has_regions |= self._reorder(self.program, self._values, budget)
         self.graph.flatten_sums()
