@@ -1,4 +1,4 @@
-"""Programs from several fields, for which one part of the search matters. Each is written as its field would write it."""
+"""Programs from several fields, which each need one part of the search."""
 
 from typing import NamedTuple
 
@@ -75,18 +75,37 @@ FOR_SATURATION = {
         "[X @ W + X @ A[0] @ B[0] + X @ A[1] @ B[1] + X @ A[2] @ B[2]]",
         {"X": ("m", 128), "W": (128, 128), "A*3": (128, 32), "B*3": (32, 128)},
     ),
-    "mechanics: a damped step": Case(
-        "[f - K @ u - 0.02 * (K @ v) - 0.001 * (K @ a)]",
-        {"K": ("n", "n", 27.0), "f": ("n", 8), "u": ("n", 8), "v": ("n", 8), "a": ("n", 8)},
+    "statistics: a quadratic discriminant": Case(
+        "[((X @ P[0]) * X).sum(axis=1) - ((X @ P[1]) * X).sum(axis=1)]", {"X": ("m", 256), "P*2": (256, 256)}
     ),
-    "text: a sum of four classifiers": Case(
-        "[X @ W[0] + X @ W[1] + X @ W[2] + X @ W[3]]", {"X": ("n", 5000, 40.0), "W*4": (5000, 20)}
+    "text: an ensemble of four classifiers": Case(
+        "[sum(X @ w for w in W) / 4]", {"X": ("n", 5000, 40.0), "W*4": (5000, 20)}
     ),
     "regression: a gradient of three losses": Case(
         "[D.T @ R[0] + D.T @ (w[:, None] * R[1]) - D.T @ R[2]]", {"D": ("n", 200), "w": ("n",), "R*3": ("n", 10)}
     ),
-    "finance: a factor model's risk": Case(
-        "[(B @ S @ B.T + B @ T @ B.T + np.diag(d)) @ W]",
-        {"B": ("n", 60), "S": (60, 60), "T": (60, 60), "d": ("n",), "W": ("n", 20)},
+    "control: a covariance's prediction": Case(
+        "[F @ P @ F.T + F @ Q @ F.T]", {"F": (1000, 1000), "P": (1000, 1000), "Q": (1000, 1000)}
+    ),
+    "mechanics: Rayleigh damping": Case(
+        "[f - M @ a - 0.1 * (M @ v) - K @ u - 0.01 * (K @ v)]",
+        {"K": ("m", "m", 80.0), "M": ("m", "m", 80.0), "u": ("m",), "v": ("m",), "a": ("m",), "f": ("m",)},
+    ),
+    "genomics: a mixed model's variance": Case(
+        "[(G @ (a[:, None] * G.T) + G @ (b[:, None] * G.T)) @ Y]",
+        {"G": (1500, 2000), "a": (2000,), "b": (2000,), "Y": (1500, 20)},
+    ),
+}
+
+# One pass for each edge of a path, where all pairs of nodes were written.
+FOR_CHAINS = {
+    "networks: the most reliable two hops": Case(
+        "[((A[:, :, None] * A[None]).max(axis=1) * v).max(axis=1)]", {"A": (1000, 1000, 10.0), "v": (1000,)}
+    ),
+    "routing: the nearest depot in two legs": Case(
+        "[((D[:, :, None] + D[None]).min(axis=1) + v).min(axis=1)]", {"D": (500, 500), "v": (500,)}
+    ),
+    "transport: the widest two links": Case(
+        "[np.minimum(np.minimum(D[:, :, None], D[None]).max(axis=1), v).max(axis=1)]", {"D": (500, 500), "v": (500,)}
     ),
 }
