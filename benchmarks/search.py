@@ -38,11 +38,13 @@ VARIANTS: dict[str, Switch] = {
     "without saturation": partial(dask.config.set, {"spores.iteration-limit": 0}),
     "without the integer program": partial(dask.config.set, {"spores.extraction": "greedy"}),
     "with sampled matches": partial(dask.config.set, {"spores.matching": "sample"}),
+    "without wide products": partial(mock.patch.object, explore, "offer_wide_products", return_value=False),
     "without chains": partial(mock.patch.object, explore, "with_factors_moved", return_value=None),
 }
 _NEEDING = {
     "without the integer program": SEARCHED["FOR_THE_INTEGER_PROGRAM"],
     "without saturation": SEARCHED["FOR_SATURATION"],
+    "without wide products": SEARCHED["FOR_WIDE_PRODUCTS"],
     "without chains": SEARCHED["FOR_CHAINS"],
 }
 TIMED = {name: (variant, case) for variant, cases in _NEEDING.items() for name, case in cases.items()}

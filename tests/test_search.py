@@ -5,13 +5,14 @@ import itertools
 import dask
 import numpy as np
 import pytest
+import scipy.sparse
 
 import spores_dask as sd
 from spores_dask.plan.extract import greedy, ilp, presolve
 from spores_dask.plan.extract.options import Goal, Option
 
 from .catalog import searched
-from .helpers import as_if_large, dense, optimized, to_dask
+from .helpers import as_if_large, dense, optimized, random_sparse, to_dask
 
 # The catalog's arrays at a hundredth of their length get the same plans on a machine that is so much slower.
 SLOW = {
@@ -32,6 +33,7 @@ def cost(arrays, **options):
         ("mechanics: 12 reduced loads", {"extraction": "greedy"}),
         ("signals: a polynomial filter", {"iteration_limit": 0}),
         ("language models: three adapters", {"iteration_limit": 0}),
+        ("text: an ensemble of four classifiers", {"iteration_limit": 0}),
     ],
 )
 def test_a_part_of_the_search_finds_a_cheaper_plan_with_the_same_values(name, without):
@@ -42,6 +44,42 @@ def test_a_part_of_the_search_finds_a_cheaper_plan_with_the_same_values(name, wi
         assert 1.5 * cost(written) < cost(written, **without)
         for found, expected in zip(optimized(*written), searched.as_written(case, data), strict=True):
             np.testing.assert_allclose(found, dense(expected), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "options"),
+    [
+        ("[X @ v for v in V]", {"X": (600, 300, 40.0), "V*8": (300,)}, {"kernels": "always"}),
+        ("[X.T @ (w * (X @ v)) for v in V]", {"X": (600, 300, 60.0), "w": (600,), "V*5": (300,)}, {}),
+        (
+            "[y @ D for y in Y] + [(D.T @ B).T, D.T @ C]",
+            {"D": (600, 90), "Y*4": (600,), "B": (600, 2), "C": (600, 3)},
+            {},
+        ),
+        ("[X @ v for v in V] + [X @ (X @ V[0])]", {"X": (300, 300, 60.0), "V*6": (300,)}, {}),
+        ("[(D * v).sum(axis=1) for v in V]", {"D": (20, 400, 30), "V*6": (20, 400, 1)}, {}),
+    ],
+)
+def test_products_that_share_a_matrix_merge(text, shapes, options):
+    case = searched.Case(text, shapes)
+    data, arrays = searched.operands(case, 2000)
+    written = searched.as_written(case, arrays)
+    with dask.config.set(SLOW), dask.config.set({f"spores.{key}": value for key, value in options.items()}):
+        assert any("concat" in stage.formula for stage in sd.explain(written).stages)
+        for found, expected in zip(optimized(*written), searched.as_written(case, data), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("precision", ["double", "input"])
+def test_a_wide_product_keeps_each_nan_and_dtype_to_itself(precision):
+    x, vectors = random_sparse((600, 300)).astype("f4"), list(np.random.default_rng(0).random((6, 300), "f4"))
+    vectors[0][7], vectors[1], vectors[2] = np.nan, np.arange(300), vectors[2] > 0.5
+    X = to_dask(x, 200)
+    written = [X @ to_dask(v, 200, "numpy") for v in vectors]
+    with dask.config.set(SLOW | {"spores.precision": precision}):
+        assert any("concat" in stage.formula for stage in sd.explain(written).stages)
+        for found, v in zip(optimized(*written), vectors, strict=True):
+            np.testing.assert_allclose(found, scipy.sparse.csr_array(x) @ v, rtol=1e-5)
 
 
 def test_forty_products_share_a_gram_matrix_without_branching(monkeypatch):

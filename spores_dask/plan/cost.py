@@ -65,6 +65,8 @@ class Rates:
         runs = math.prod(node.shape[label] for label in node.operands[0].labels)
         lanes = node.size / runs
         waiting = runs * _misses(lanes, lanes * node.summed[0]) * self.machine.entry
+        if lanes > max(runs, node.summed[0]):  # columns of a tall table, which lies row by row
+            runs = 4 * lanes
         return STAGE + (node.size + runs) * self.machine.element + waiting
 
     def cancellation_check(self, cells: float) -> float:

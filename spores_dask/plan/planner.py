@@ -96,6 +96,13 @@ def _search(problem: Problem, timings: dict[str, float]) -> Planned:
             options = Options(forms, inputs, Rates(machine), loop)
             return extract(options, search.outputs, outputs, budgets["improve"], ceiling, by_nonzeros)
 
+    def widened(found: Extraction | None) -> Extraction | None:
+        """The extraction, with wide products among its options. The check of interchanged sums cannot see through
+        those."""
+        if found is None or found.options.squaring or not search.widen(chosen_program(found)):
+            return found
+        return cheapest(found.price) or found
+
     def is_near_floor(found: Extraction) -> bool:
         """Whether a plan's price is near the floor. Each call also has a fixed cost. Among workers there is traffic to
         save, which these prices leave out."""
@@ -111,13 +118,13 @@ def _search(problem: Problem, timings: dict[str, float]) -> Planned:
     if any(option.seconds >= _SEARCH_ABOVE for option in best.choice.values()) and not is_near_floor(best):
         with timed(timings, "saturation"):
             explored = search.reorder(budgets["reorder"])
-        widest = (explored and cheapest(best.price)) or best
+        widest = (explored and widened(cheapest(best.price))) or best
         if widest.price * _ANY_GAIN < best.price:
             best = candidates["reordered"] = widest
         with timed(timings, "saturation"):
             may_win = best.price > settings.expand_gain * floor
             explored = settings.expand and may_win and search.expand(chosen_program(best), budgets["expand"])
-        expanded = cheapest(best.price) if explored else None
+        expanded = widened(cheapest(best.price)) if explored else None
         if expanded and expanded.price * settings.expand_gain < best.price:
             best = widest = candidates["expanded"] = expanded
         seconds = min(settings.ilp_time_limit, _ILP_RUNS * best.price, settings.time_budget)

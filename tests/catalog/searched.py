@@ -61,6 +61,20 @@ FOR_THE_INTEGER_PROGRAM = {
     ),
 }
 
+# Products with one matrix are taken at once.
+FOR_WIDE_PRODUCTS = {
+    "text: 8 topic scores": Case("[X @ v for v in V]", {"X": ("n", 20_000, 40.0), "V*8": (20_000,)}),
+    "statistics: 8 responses' moments": Case("[D.T @ y for y in Y]", {"D": ("n", 200), "Y*8": ("n",)}),
+    "genomics: 6 traits' associations": Case("[y @ G for y in Y]", {"G": (10_000, 4000), "Y*6": (10_000,)}),
+    "networks: 4 personalized ranks": Case(
+        "[0.85 * (A.T @ r) + 0.15 * s for r, s in zip(R, S)]", {"A": ("m", "m", 60.0), "R*4": ("m",), "S*4": ("m",)}
+    ),
+    "regression: 3 Hessian products": Case(
+        "[X.T @ (w * (X @ v)) for v in V]", {"X": ("n", 20_000, 40.0), "w": ("n",), "V*3": (20_000,)}
+    ),
+    "language models: queries, keys and values": Case("[D @ w for w in W]", {"D": ("m", 256), "W*3": (256, 16)}),
+}
+
 # The best form is no sum of products, so no seed has it.
 FOR_SATURATION = {
     "graph networks: a convolution": Case(

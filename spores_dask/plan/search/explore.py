@@ -20,6 +20,7 @@ from .rules.extremes import with_factors_moved
 from .rules.joins import factorized, has_joins, large_take_as_product, offer_sparse_takes
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
+from .rules.wide_products import offer_wide_products
 from .seeds import Seeder
 from .values import Origin, ValueGraph
 
@@ -112,6 +113,10 @@ class Search:
         if found:
             self.graph.flatten_sums()
         return found
+
+    def widen(self, program: Program) -> bool:
+        """Merges the products of a plan that share a matrix. Returns whether there are any."""
+        return offer_wide_products(self.graph, program, self.inputs)
 
     def _prepare(self, program: Program, values: dict[int, Ref]) -> tuple[Program, dict[int, Ref]]:
         rewritten = Rewriter(program, self.inputs).run(*PREPARE.values())
