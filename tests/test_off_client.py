@@ -126,8 +126,8 @@ def test_a_factor_model_answers_on_the_workers(off_client, X, monkeypatch, model
 
     rows, cols = np.append(ROWS, [-1, 5]), np.append(COLS, [5, -1])
     for given in ((rows, cols), (da.from_array(rows, 900), dd.from_pandas(pd.Series(cols, dtype="Int64"), 2))):
-        np.testing.assert_allclose(model.predict_cells(*given, lazy=True).compute(), local.predict_cells(rows, cols))
-    np.testing.assert_allclose(model.predict_cells(rows, cols), local.predict_cells(rows, cols))
+        for found in (model.predict_cells(*given, lazy=True).compute(), model.predict_cells(*given)):
+            np.testing.assert_allclose(found, local.predict_cells(rows, cols))
     with pytest.raises(ValueError, match="row 30000 is out of range"):
         model.predict_cells(da.arange(30_001), 0, lazy=True).compute()
     assert model._seen.is_remote and kept.kept_of(model, "row_factors_").is_remote == (not gathered)
@@ -209,15 +209,17 @@ def test_all_users_lists_go_from_the_workers_to_parquet(off_client, table, tmp_p
         users = ["nobody", *local.user_ids_[ROWS[:400] // 2]]
         some = local.recommend(users, 2, block=["film 3"])
         ndcg = evaluation.ndcg_at(local, held)
-        pd.testing.assert_frame_equal(
-            local.recommend(users, 2, block=["film 3"], lazy=True).compute(), some, check_dtype=False
-        )
+        lazy = local.recommend(dd.from_pandas(pd.Series(users), 2), 2, block=["film 3"], lazy=True)
+        pd.testing.assert_frame_equal(lazy.compute(), some, check_dtype=False)
     with off_client(ids=model.user_ids_.nbytes):
         model.recommend(n=4, lazy=True).to_parquet(tmp_path)
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path).reset_index(drop=True), lists, check_dtype=False)
     pd.testing.assert_frame_equal(model.recommend(users, 2, block=["film 3"]), some)
     np.testing.assert_allclose((model.score(test), evaluation.ndcg_at(model, test)), (score, ndcg))
     np.testing.assert_allclose(model.predict(test, lazy=True).compute(), values)
+    with off_client(ids=model.user_ids_.nbytes):
+        found = model.predict(test[["user"]], test.item)
+    np.testing.assert_allclose(found, values)
     with pytest.raises(ValueError, match="Swap them"):
         model.predict(test.item, test.user, lazy=True)
     assert model._ratings.is_remote

@@ -187,26 +187,23 @@ class Batches:
         self._function, self._arguments = function, arguments
         self._lookups = [argument for argument in arguments if isinstance(argument, Lookup)]
         positions = self._lookups[0].positions
-        if isinstance(positions, Array):
+        self._has_lazy_rows = isinstance(positions, Array)
+        if self._has_lazy_rows:
             self.sizes = list(positions.chunks[0])
         else:
             step = min(max(_BATCH_CELLS // max(1, width), _FEWEST_ROWS), _MOST_ROWS)
             self.sizes = [min(step, len(positions) - start) for start in range(0, max(1, len(positions)), step)]
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether some of what it reads is only on the current cluster."""
-        shared = [argument for argument in self._arguments if isinstance(argument, Shared)]
-        return any(part.is_remote for part in (*shared, *(lookup.source for lookup in self._lookups)))
-
     def results(self) -> list[Any]:
         """The result of each batch, or the only one if the client has all that it takes."""
-        return list(gathered(*self.tasks())) if self.is_remote else [self.on_client()]
+        parts = [argument for argument in self._arguments if isinstance(argument, Shared)]
+        is_remote = any(part.is_remote for part in (*parts, *(lookup.source for lookup in self._lookups)))
+        return list(gathered(*self.tasks())) if is_remote or self._has_lazy_rows else [self.on_client()]
 
     @property
     def is_short(self) -> bool:
         """Whether the rows are so few that fetching them moves less than sending what tasks would share."""
-        return sum(self.sizes) <= _FETCHED_ROWS
+        return sum(self.sizes) <= _FETCHED_ROWS and not self._has_lazy_rows
 
     def on_client(self) -> Any:
         """The result for all rows at once. What the client lacks is fetched."""

@@ -299,7 +299,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             partial(_check_positions, count=count, noun=noun, least=least)
             for count, noun in zip(self._shape, ("row", "column"), strict=True)
         ]
-        if lazy and any(map(dask.is_dask_collection, (rows, cols))):
+        if any(map(dask.is_dask_collection, (rows, cols))):
             rows, cols = (
                 given.map_blocks(check, meta=np.empty((0,) * given.ndim, np.intp))
                 for given, check in zip(lazy_pairs(rows=rows, cols=cols), checks, strict=True)
@@ -310,7 +310,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
             raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
         scorer = self._scorer(ranks=False)
-        if lazy or scorer.is_remote or any(source.is_remote for source in self._sources(0)):
+        if lazy or isinstance(rows, Array) or any(part.is_remote for part in (scorer, *self._sources(0))):
             shape = np.broadcast_shapes(rows.shape, cols.shape)
             flat_rows, flat_cols = (array.ravel() for array in np.broadcast_arrays(rows, cols))
             batches = Batches(paired_values, scorer, PerRow(flat_cols), *self._lookups(flat_rows))
@@ -318,7 +318,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 dtype = self._values(*(self._terms(np.arange(0), side) for side in (0, 1))).dtype
                 return batches.as_array(batches.tasks(), (), dtype).reshape(shape)
             if not batches.is_short:
-                return np.concatenate(batches.results()).reshape(shape)
+                return np.concatenate(batches.results()).reshape(shape)[()]
         return self._values(self._terms(rows, 0), self._terms(cols, 1))[()]
 
     def _values(self, U: np.ndarray, V: np.ndarray) -> np.ndarray:

@@ -72,6 +72,8 @@ def as_list(ids: Any) -> np.ndarray:
         raise TypeError(
             "This dict holds lists. Give the list of ids, or `list(...)` of the dict if its keys are the ids."
         )
+    if is_frame(ids) and getattr(ids, "ndim", 2) == 1:  # a Dask series
+        ids = ids.compute()
     if is_frame(ids):
         if len(ids.columns) != 1:
             raise TypeError(f"Ids are one column, and this data frame has {len(ids.columns)}. Give the column of ids.")

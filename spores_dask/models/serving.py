@@ -73,6 +73,17 @@ def _frame_of_lists(users: np.ndarray, items: np.ndarray, *arguments: Any) -> pd
     return _listed("user", users, items, *_lists(*arguments))
 
 
+def _as_column(ids: Any) -> Any:
+    """Ids in one dimension. Dask's stay lazy, and a series keeps its index."""
+    if isinstance(ids, Array):
+        return ids.ravel()
+    if isinstance(ids, pd.Series) or (dask.is_dask_collection(ids) and ids.ndim == 1):
+        return ids
+    if (isinstance(ids, pd.DataFrame) or dask.is_dask_collection(ids)) and len(ids.columns) == 1:
+        return ids[ids.columns[0]]
+    return as_list(ids)
+
+
 def _lazy_positions(names: Names, ids: Array) -> Array:
     return ids.map_blocks(_positions_in, as_delayed(Names(names.ids)), meta=np.empty(0, np.intp))
 
@@ -101,18 +112,14 @@ class Serving(Intake):
         """Predicts each pair: the rating within the range of the fit's, or for implicit feedback a score to rank by.
 
         One id on either side goes with all on the other. An id that the model does not know has no factors or bias.
-        A data frame of the pairs may stand for both. With `lazy` the result is a Dask array, and ids in Dask's arrays,
-        series or frames stay on the workers.
+        A data frame of the pairs may stand for both. Ids in Dask's arrays, series or frames stay on the workers. With
+        `lazy` the result does too, as a Dask array.
         """
         check_is_fitted(self, "item_ids_")
         if items is None:
             users, items = self._pairs_in(users)
-        if lazy and any(map(dask.is_dask_collection, (users, items))):
-            users, items = (
-                ids if dask.is_dask_collection(ids) or isinstance(ids, pd.Series) else as_list(ids)
-                for ids in (users, items)
-            )
-            users, items = (ids.ravel() for ids in lazy_pairs(users=users, items=items))
+        if any(map(dask.is_dask_collection, (users, items))):
+            users, items = lazy_pairs(users=_as_column(users), items=_as_column(items))
             rows, cols = _lazy_positions(self._users, users), _lazy_positions(self._items, items)
             rows, cols = dask.persist(rows, cols)
             if not all(dask.compute((rows >= 0).any(), (cols >= 0).any())):  # so the first ids show what is wrong
