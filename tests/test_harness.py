@@ -108,8 +108,8 @@ def test_a_model_agrees_with_numpy_on_both_sides_and_a_wrong_step_is_named(opera
 
 
 def test_the_recommenders_series_fail_on_lists_that_are_not_the_best(operands, monkeypatch):
-    def worst(optimize, seen, U, V, n):
-        return right(optimize, seen, -U, V, n)
+    def worst(seen, U, V, n):
+        return right(seen, -U, V, n)
 
     assert min(recommending.timed(operands).values()) > 0
     right = serving.best_unseen

@@ -234,8 +234,11 @@ def test_the_benchmarks_of_a_cluster_are_planned_for_all_its_workers(off_client)
 
 
 @pytest.mark.parametrize("compiled", [0, 2**24])
-def test_of_equal_scores_the_first_column_is_the_better(monkeypatch, compiled):
-    monkeypatch.setattr(ranking, "_COMPILED_CELLS", compiled)
+@pytest.mark.parametrize(("cells", "n"), [(2**22, 7), (4, 7), (13, 29), (40, 1)])
+def test_of_equal_scores_the_first_column_is_the_better_in_any_tiles(monkeypatch, compiled, cells, n):
+    for name, value in (("_COMPILED_CELLS", compiled), ("_TILE_CELLS", cells), ("_TILE_COLUMNS", 1)):
+        monkeypatch.setattr(ranking, name, value)
     U, V, seen = RANDOM.integers(2, size=(50, 2)) * 1.0, RANDOM.integers(3, size=(30, 2)) * 1.0, A[:50]
-    expected = np.argsort(np.where(seen.toarray(), np.inf, -U @ V.T), kind="stable")[:, :7]
-    np.testing.assert_array_equal(ranking.best_unseen(False, seen, U, V, 7)[0], expected)
+    expected = np.argsort(np.where(seen.toarray(), np.inf, -U @ V.T), kind="stable")[:, :n]
+    expected[np.take_along_axis(seen.toarray(), expected, axis=1) > 0] = -1
+    np.testing.assert_array_equal(ranking.best_unseen(seen, U, V, n)[0], expected)

@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 import spores_dask as sd
 from spores_dask import evaluation, models
 from spores_dask.cli.main import main
-from spores_dask.models import ranking
+from spores_dask.models import batches
 
 from .helpers import Ran
 
@@ -101,12 +101,15 @@ def test_a_new_users_ratings_are_fitted_by_ridge_regression(explicit):
     np.testing.assert_allclose(found.score, np.sort((base + V @ terms)[4:])[:-4:-1])
 
 
-def test_all_users_go_through_the_fused_top_k(implicit, monkeypatch):
-    expected = implicit.recommend(n=3)
-    monkeypatch.setattr(ranking, "_PLANNED_CELLS", 0)
-    with Ran() as ran:
-        pd.testing.assert_frame_equal(implicit.recommend(n=3), expected)
-    assert any(name.startswith("spores-") for name in ran.names) and not any("topk" in name for name in ran.names)
+def test_many_lists_are_made_by_several_tasks(implicit, monkeypatch):
+    calls = lambda: implicit.recommend(n=3), lambda: implicit.similar_items(implicit.item_ids_, 3)
+    expected = [call() for call in calls]
+    for name, value in (("_BATCH_CELLS", 0), ("_FEWEST_ROWS", 25), ("_FETCHED_ROWS", 0)):
+        monkeypatch.setattr(batches, name, value)
+    for call, right in zip(calls, expected, strict=True):
+        with Ran() as ran:
+            pd.testing.assert_frame_equal(call(), right)
+        assert any(name.startswith("spores_task") for name in ran.names)
 
 
 def test_an_update_learns_new_users_and_items(implicit):

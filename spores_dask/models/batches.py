@@ -23,7 +23,7 @@ from ..solvers.internals import Portable, current_client, densified, single_thre
 from ..solvers.kept import Kept, KeptRows
 from ..solvers.runners import Runner, StepFunction
 
-_BATCH_CELLS = 2**28  # scores that one task ranks, which takes about a second
+_BATCH_CELLS = 2**26  # scores that one task ranks
 _FEWEST_ROWS, _MOST_ROWS = 2**10, 2**16  # of a batch
 _FETCHED_ROWS = 256  # or fewer come to the client to be scored
 
@@ -184,7 +184,7 @@ class Batches:
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any, width: int = 1) -> None:
-        self._function, self._arguments = function, arguments
+        self._function, self._arguments, self._width = function, arguments, width
         self._lookups = [argument for argument in arguments if isinstance(argument, Lookup)]
         positions = self._lookups[0].positions
         self._has_lazy_rows = isinstance(positions, Array)
@@ -195,10 +195,11 @@ class Batches:
             self.sizes = [min(step, len(positions) - start) for start in range(0, max(1, len(positions)), step)]
 
     def results(self) -> list[Any]:
-        """The result of each batch, or the only one if the client has all that it takes."""
+        """The result of each batch, or the only one if the client has all that it takes and the work is small."""
         parts = [argument for argument in self._arguments if isinstance(argument, Shared)]
         is_remote = any(part.is_remote for part in (*parts, *(lookup.source for lookup in self._lookups)))
-        return list(gathered(*self.tasks())) if is_remote or self._has_lazy_rows else [self.on_client()]
+        is_large = len(self.sizes) > 1 and sum(self.sizes) * self._width > _BATCH_CELLS
+        return list(gathered(*self.tasks())) if is_remote or is_large or self._has_lazy_rows else [self.on_client()]
 
     @property
     def is_short(self) -> bool:

@@ -47,14 +47,13 @@ class FactorScorer(NamedTuple):
     """The columns' side of a model, as `measures` describes a scorer."""
 
     product: Product
-    optimize: bool
     V: np.ndarray
     popularity: np.ndarray | Callable[[], np.ndarray] | None
 
     def best(self, terms: np.ndarray, seen: scipy.sparse.csr_array, n: int) -> tuple[np.ndarray, np.ndarray]:
         empty = np.flatnonzero(~terms.any(axis=1))
         U, V = self.product(terms, self.V)
-        columns, scores = best_unseen(self.optimize, seen, U, V, n)
+        columns, scores = best_unseen(seen, U, V, n)
         if len(empty) and self.popularity is not None and np.ptp(V @ U[empty[0]]) == 0:
             popularity = self.popularity() if callable(self.popularity) else self.popularity
             columns[empty] = most_popular(seen[empty], popularity, n)
@@ -281,10 +280,10 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         def make(in_tasks: bool) -> Any:
             if not in_tasks:
                 V = np.column_stack([source.fetch_all() for source in sources])
-                return FactorScorer(self._product, self.optimize, V, lambda: self._popularity().whole())
+                return FactorScorer(self._product, V, lambda: self._popularity().whole())
             V = dask.delayed(np.column_stack)([source.delayed_all() for source in sources])
             popularity = RowSource(self._popularity()).delayed_all() if ranks else None
-            return dask.delayed(FactorScorer)(self._product, False, V, popularity)
+            return dask.delayed(FactorScorer)(self._product, V, popularity)
 
         return Shared(make, any(source.is_remote for source in sources))
 

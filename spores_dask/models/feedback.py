@@ -179,7 +179,7 @@ class _WithPopularity(NamedTuple):
 
     def best(self, terms: np.ndarray, seen: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         U, V = np.c_[terms, np.ones(len(terms))], np.c_[self.scorer.V, self.bonus]
-        return best_unseen(self.scorer.optimize, seen, U, V, n)
+        return best_unseen(seen, U, V, n)
 
 
 def _sampled_rows(held: Array, seed: int) -> tuple[int, np.ndarray]:

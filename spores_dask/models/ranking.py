@@ -3,18 +3,14 @@
 import numbers
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import scipy.sparse
-from dask.array.core import Array
 
-from ..io.arrays import asarray
 from ..solvers.internals import MOST_PLACES, Top, rank_dense
-from ..solvers.runners import Runner, runner_for
 
-_BATCH_CELLS = 2**22  # scores that NumPy holds at once
+_TILE_CELLS = 2**22  # scores that NumPy holds at once
+_TILE_COLUMNS = 2**14  # a wider tile has so few rows that its product waits for memory
 _COMPILED_CELLS = 2**24  # fewer are ranked by NumPy sooner than compiled code is loaded
-_PLANNED_CELLS = 2**26  # fewer are ranked sooner than a plan is made
 
 
 def check_count(n: Any, name: str = "n") -> None:
@@ -22,19 +18,40 @@ def check_count(n: Any, name: str = "n") -> None:
         raise ValueError(f"{name} must be an integer, 1 or more, not {n!r}")
 
 
-def best_unseen(
-    optimize: bool, seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
-) -> tuple[np.ndarray, np.ndarray]:
+def best_unseen(seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     """The columns, best first, and their scores. -1 and -inf fill up where a row has fewer than `n` unseen.
 
-    Of equal scores the first column is the better. A task cannot plan, and so gives `optimize` as False.
+    Of equal scores the first column is the better.
     """
     n = int(min(n, len(V)))
-    if runner_for(optimize).optimize and len(U) * len(V) > _PLANNED_CELLS and n <= MOST_PLACES:
-        columns, scores = Runner().compute(_best_unseen, asarray(seen), U, V, n)
-    else:
-        columns, scores = _best_unseen_in_slabs(seen, U, V, n)
+    columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
+    height = max(1, _TILE_CELLS // max(1, min(len(V), max(_TILE_COLUMNS, 16 * n))))
+    is_compiled = len(U) * len(V) > _COMPILED_CELLS and n <= MOST_PLACES
+    for top in range(0, len(U) if n else 0, height):
+        rows = slice(top, top + height)
+        columns[rows], scores[rows] = _best_of_tiles(seen[rows], U[rows], V, n, is_compiled)
     return np.where(scores == -np.inf, -1, columns), scores
+
+
+def _best_of_tiles(
+    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int, is_compiled: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lists of a few rows, from those within each run of columns."""
+    (seen_rows, seen_columns), width = seen.nonzero(), _TILE_CELLS // len(U)
+    found = []
+    for left in range(0, len(V), width):
+        tile = (U @ V[left : left + width].T).astype(float, copy=False)
+        inside = (seen_columns >= left) & (seen_columns < left + width)
+        tile[seen_rows[inside], seen_columns[inside] - left] = -np.inf
+        places = min(n, tile.shape[1])
+        if is_compiled:
+            best = rank_dense(tile, 0, Top(places, True, False))[..., 1].astype(np.int64) - 1
+        else:
+            best = _largest(tile, places)
+        found.append((left + best, np.take_along_axis(tile, best, axis=1)))
+    columns, scores = map(np.hstack, zip(*found, strict=True))
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :n]
+    return np.take_along_axis(columns, order, axis=1), np.take_along_axis(scores, order, axis=1)
 
 
 def most_popular(seen: scipy.sparse.csr_array, popularity: np.ndarray, n: int) -> np.ndarray:
@@ -47,25 +64,6 @@ def most_popular(seen: scipy.sparse.csr_array, popularity: np.ndarray, n: int) -
         free = top[~np.isin(top, seen.indices[seen.indptr[row] : seen.indptr[row + 1]], kind="table")][:n]
         columns[row, : len(free)], columns[row, len(free) :] = free, -1
     return columns
-
-
-def _best_unseen(seen: Array, U: Array, V: Array, n: int) -> tuple[Array, Array]:
-    scores = da.where(seen, -np.inf, U @ V.T)
-    return scores.argtopk(n, axis=1), scores.topk(n, axis=1)
-
-
-def _best_unseen_in_slabs(
-    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int
-) -> tuple[np.ndarray, np.ndarray]:
-    columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
-    step = max(1, _BATCH_CELLS // max(1, len(V)))
-    is_compiled = len(U) * len(V) > _COMPILED_CELLS and n <= MOST_PLACES
-    for rows in (slice(start, start + step) for start in range(0, len(U) * bool(n), step)):
-        slab = (U[rows] @ V.T).astype(float, copy=False)
-        slab[seen[rows].nonzero()] = -np.inf
-        columns[rows] = rank_dense(slab, 0, Top(n, True, False))[..., 1] - 1 if is_compiled else _largest(slab, n)
-        scores[rows] = np.take_along_axis(slab, columns[rows], axis=1)
-    return columns, scores
 
 
 def _largest(scores: np.ndarray, n: int) -> np.ndarray:

@@ -30,7 +30,6 @@ _SHRINKAGE = 5  # users: an item with so few has half its similarity
 class ItemScorer(NamedTuple):
     """The items' side of a recommender, as `measures` describes a scorer."""
 
-    optimize: bool
     V: np.ndarray  # as `biased_product` gives it
     mean: float
     counts: np.ndarray
@@ -43,7 +42,7 @@ class ItemScorer(NamedTuple):
         seen = scipy.sparse.csr_array(rated.shape) if self.keep_seen else KeptRows.pattern_of(rated)
         V, seen = self.V[offered], seen if isinstance(offered, slice) else seen[:, offered]
         U = biased_product(terms, terms[:0], self.mean)[0]
-        columns, scores = best_unseen(self.optimize, seen, U, V, n)
+        columns, scores = best_unseen(seen, U, V, n)
         if len(cold):
             popular = most_popular(seen[cold[:1]], self.counts[offered], n)[0]
             order = np.argsort(-(predicted := V[popular] @ U[cold[0]]), kind="stable")
@@ -226,8 +225,10 @@ class Serving(Intake):
             np.c_[self._directions[positions], np.full(len(wanted), 1e-9)],
             np.c_[self._directions, np.ones(shape[1])],
         )
-        found = best_unseen(self.optimize, itself[:, offered], U, (V * trust[:, None])[offered], n)
-        return _listed("query", wanted, self.item_ids_[offered], *found)
+        V, rows = (V * trust[:, None])[offered], np.arange(len(wanted))
+        lookups = Lookup(RowSource(itself[:, offered]), rows), Lookup(RowSource(U), rows)
+        results = Batches(best_unseen, *lookups, V, n, width=len(V)).results()
+        return _listed("query", wanted, self.item_ids_[offered], *map(np.concatenate, zip(*results, strict=True)))
 
     def _are_swapped(self, users: np.ndarray, items: np.ndarray) -> bool:
         return bool((self._items.positions(users) >= 0).any() and (self._users.positions(items) >= 0).any())
@@ -250,8 +251,7 @@ class Serving(Intake):
 
     def _scorer(self, keep_seen: bool = False) -> Shared:
         bounds = (-np.inf, np.inf) if self.feedback == "implicit" else (self._summary.low, self._summary.high)
-        facts = self._item_side, self.mean_, self.item_counts_, bounds, keep_seen
-        return Shared(lambda in_tasks: ItemScorer(self.optimize and not in_tasks, *facts))
+        return Shared(lambda _: ItemScorer(self._item_side, self.mean_, self.item_counts_, bounds, keep_seen))
 
     def _with_news(
         self,
