@@ -1,4 +1,4 @@
-"""asv suites. What they measure is defined in `spores_dask.bench`, which `spores-dask bench` runs too."""
+"""asv's suites. `tracked` has the benchmarks of `spores_dask.bench`. The others are long, and run when asked for."""
 
 import dask
 

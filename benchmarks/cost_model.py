@@ -31,9 +31,9 @@ from spores_dask.plan.machine import current_machine
 from spores_dask.plan.planner import Problem
 from spores_dask.plan.sharding import task_count, ties_of
 
-from .environment import SIZE
+from . import environment
 
-M, N = SIZE[:2]
+M, N = environment.SIZE[:2]
 TARGETS = {"threads": "threads", "local": "a local cluster"}
 CHUNKINGS: dict[str, Any] = {
     "8, tall": (M // 8, N),
@@ -51,6 +51,7 @@ PLANS = {
 }
 
 
+@environment.follows_scenario
 class Predictions:
     params, param_names = (list(TARGETS), list(CHUNKINGS), EXPRESSIONS), ("target", "chunks", "expression")
     unit = "times"
@@ -61,7 +62,7 @@ class Predictions:
         for target in TARGETS:
             with connected(target):
                 for chunking, chunks in CHUNKINGS.items():
-                    operands = Operands.generate(SIZE._replace(chunks=chunks))
+                    operands = Operands.generate(environment.SIZE._replace(chunks=chunks))
                     for name in EXPRESSIONS:
                         array = CASES[name].expression(operands)
                         points[target, chunking, name] = sd.explain(array).cost_after, _time_plans(array, PLANS)
@@ -74,9 +75,10 @@ class Predictions:
         return points[point][1]["chosen"] / min(points[point][1].values())
 
 
+@environment.follows_scenario
 def track_chosen_over_nonzeros() -> float:
     """A @ X has fewer numbers than X @ B, but takes 200 products for each entry of X rather than 60."""
-    X, rng = Operands.generate(SIZE).X, da.random.default_rng(0)
+    X, rng = Operands.generate(environment.SIZE).X, da.random.default_rng(0)
     A, B = sd.persist(rng.random((200, M), chunks=(200, X.chunks[0])), rng.random((N, 60), chunks=(X.chunks[1], 60)))
     seconds = _time_plans(A @ X @ B, ("chosen", "non-zeros"))
     return seconds["chosen"] / seconds.get("non-zeros", seconds["chosen"])

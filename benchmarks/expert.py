@@ -20,6 +20,7 @@ from . import by_hand, environment, on_systemds
 _CALLS, _REPEATS = ("compute", "function"), 9
 
 
+@environment.follows_scenario
 class AgainstExperts:
     params = (environment.names("expressions"), list(_CALLS))
     param_names = ("expression", "call")

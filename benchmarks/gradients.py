@@ -64,6 +64,7 @@ PAIRS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
+@environment.follows_scenario
 class Derived:
     params, param_names = (list(PAIRS),), ("loss",)
 

@@ -26,6 +26,7 @@ FOR_PARTITIONS = {
 }
 
 
+@environment.follows_scenario
 class Fits:
     params, param_names = (list(training.FITS),), ("model",)
 
@@ -47,6 +48,7 @@ class Fits:
     track_bytes_moved.unit = track_client_memory.unit = "bytes"  # type: ignore[attr-defined]
 
 
+@environment.follows_scenario
 class Scaling:
     params, param_names, unit = (list(training.SCALINGS), list(training.WORKERS)), ("scaling", "workers"), "seconds"
 
@@ -54,6 +56,7 @@ class Scaling:
         return training.measure_scaling(scaling, workers, environment.SIZE)["seconds"]
 
 
+@environment.follows_scenario
 class Spark:
     unit = "times"
 
@@ -67,6 +70,7 @@ class Spark:
             return training.measure_spark(operands)["seconds"] / training.measure_fit("ALS", operands)["seconds"]
 
 
+@environment.follows_scenario
 class ForPartitions:
     """The time of the plan whose form is chosen as for one machine, over that of the one chosen with its shardings."""
 

@@ -11,6 +11,7 @@ from spores_dask.execute.rewriting import solve
 from . import environment
 
 
+@environment.follows_scenario
 class Planning:
     params = (environment.names("expressions"), ["saturation", "greedy", "ilp", "lowering", "cache hit"])
     param_names = ("expression", "phase")

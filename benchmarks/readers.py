@@ -38,6 +38,7 @@ FORMATS: dict[str, tuple[Any, Any]] = {
 }
 
 
+@environment.follows_scenario
 class Readers:
     params, param_names, unit = (list(FORMATS),), ("format",), "times"
 
@@ -60,6 +61,7 @@ class Readers:
         return (measures["peak_memory"] - before) / sum(block.compute().nbytes for block in X.blocks)
 
 
+@environment.follows_scenario
 class Stored:
     """`write_matrix` and its folder, against SciPy's `.npz` without compression."""
 

@@ -15,6 +15,7 @@ from . import environment
 PLACES, REQUESTS, CHECKED_USERS = 10, 200, 20
 
 
+@environment.follows_scenario
 class Recommend:
     params, param_names, unit = (["one user", "all users"],), ("request",), "seconds"
 

@@ -81,6 +81,7 @@ def growth(name: str) -> float:
     return measure(name, size)[0] / measure(name, fewer)[0]
 
 
+@environment.follows_scenario
 class Reductions:
     params, param_names = (list(STEPS),), ("step",)
 

@@ -9,6 +9,7 @@ from spores_dask.cluster.connections import connected
 from . import environment
 
 
+@environment.follows_scenario
 class Problem:
     params = (list(DIMENSIONS), list(FACTORS))
     param_names = ("dimension", "factor")
@@ -27,6 +28,7 @@ class Problem:
     track_time.unit, track_peak_memory.unit = "seconds", "bytes"  # type: ignore[attr-defined]
 
 
+@environment.follows_scenario
 class Workers:
     params = ([1, 2, 4],)
     param_names = ("workers",)

@@ -103,6 +103,7 @@ def gain(name: str) -> Gain:
     return Gain(seconds["with"], seconds["without"] / seconds["with"], other_cost / cost)
 
 
+@environment.follows_scenario
 class Parts:
     params, param_names, unit = (list(VARIANTS),), ("variant",), "times"
 

@@ -38,6 +38,7 @@ class Tutorials:
     track_first_call.unit, track_peak_memory.unit = "seconds", "bytes"  # type: ignore[attr-defined]
 
 
+@environment.follows_scenario
 def track_minibatch() -> float:
     """SciPy's time over ours, for a gradient on random rows."""
     d = environment.operands(for_stock=False)

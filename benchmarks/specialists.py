@@ -102,6 +102,7 @@ PAIRS = {
 }
 
 
+@environment.follows_scenario
 class AgainstSpecialists:
     params = (list(CONTESTS),)
     param_names = ("model",)
@@ -127,6 +128,7 @@ class AgainstSpecialists:
     vars(track_seconds).update(unit="seconds")
 
 
+@environment.follows_scenario
 class DefaultPCA:
     """scikit-learn's PCA as it comes, which like ours converges to the last digits."""
 

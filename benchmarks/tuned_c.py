@@ -35,6 +35,7 @@ _FLAGS = ["-O3", "-march=native", "-ffast-math", "-fopenmp", "-fPIC"]
 _CACHE_LINE = 64
 
 
+@environment.follows_scenario
 class AgainstC:
     params, param_names, unit = (_IN_C, list(_TOLERANCES)), ("expression", "dtype"), "times"
 
@@ -53,6 +54,7 @@ class AgainstC:
         return rows[name, dtype]["ours"] / rows[name, dtype]["C"]
 
 
+@environment.follows_scenario
 class Float32:
     """Under `spores.precision = "input"`."""
 

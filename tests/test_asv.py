@@ -1,19 +1,17 @@
 """A short slice of the asv suites, so that they cannot rot.
 
-asv starts a process for every figure, and several that import every suite. So it runs one suite here, and the others
-run through its runner in this process. A new suite costs only its import, and any row that it adds to `SLICE`.
+asv starts a process for every figure, and several that import every suite. So test_gate.py runs it on a user's
+repository, and our suites run through its runner in this process. A new suite costs only its import, and any row that
+it adds to `SLICE`.
 """
 
 import importlib.resources
 import itertools
 import json
 import math
-import os
 import re
 import runpy
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import dask
@@ -24,19 +22,9 @@ from benchmarks import environment, libraries
 from spores_dask.bench.data import SIZES
 
 ROOT = Path(__file__).parents[1]
-MINE = """
-import numpy as np
-from spores_dask.bench import benchmark_on
-from spores_dask.bench.cases import CASES
-
-@benchmark_on(lambda: {"A": np.ones((40, 30))})
-def mine(d):
-    return (d.A.T @ d.A).sum()
-
-CASES["hopeless"] = CASES["mine"]._replace(name="hopeless", steps=10**9)
-"""
 SLICE = {
     "workloads.Expressions.time_run": [("als_loss", "baseline"), ("als_loss", "optimized")],
+    "workloads.Measures.track_tasks": [("als_loss", "baseline"), ("als_loss", "optimized")],
     "scaling.Problem.track_time": [("rank", factor) for factor in (0.25, 1, 4)],
     "cost_model.BillionEntries.track_predicted": [(8, "tasks")],
     "cost_model.BillionSweep.track_predicted": [(8, "tasks")],
@@ -72,6 +60,7 @@ def figure(benchmark, parameters):
 def test_a_slice_gives_figures(series, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(environment, "SIZE", SIZES["tiny"])
+    monkeypatch.setattr(environment, "SCENARIO", environment.SCENARIO._replace(size="tiny"))
     with dask.config.set({"spores.dense": "auto"}):
         series[name].set_cache(series[name].do_setup_cache())
         figures = [figure(series[name], parameters) for parameters in SLICE[name]]
@@ -90,27 +79,29 @@ def test_each_specialist_has_its_ratio(series):
     assert math.isnan(tracked("peer_over_ours", "ALS, implicit"))
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="asv needs a git checkout")
-def test_asv_times_a_users_benchmark_and_skips_a_hopeless_baseline(tmp_path):
-    (tmp_path / "benchmarks").mkdir()
-    for name in ("__init__.py", "environment.py", "workloads.py"):
-        shutil.copy(ROOT / "benchmarks" / name, tmp_path / "benchmarks")
-    config = json.loads((ROOT / "asv.conf.json").read_text()) | {"repo": str(ROOT)}
-    (tmp_path / "asv.conf.json").write_text(json.dumps(config))
-    (tmp_path / "mine.py").write_text(MINE)
+def test_a_plain_run_has_the_tracked_benchmarks_and_opens_on_the_three_models(series):
+    long = "|".join(json.loads((ROOT / "asv.conf.json").read_text())["long_suites"])
+    groups = sorted({name.partition(".")[0] for name in series if not re.match(long, name)})
+    assert groups[:3] == ["ALS", "GLM", "PNMF"] and groups[3:] == sorted(environment.names("expressions"))
 
-    def asv(*arguments):
-        env = {"HOME": str(tmp_path), "SPORES_BENCH_INCLUDE": str(tmp_path / "mine.py"), "ASV_PYTHONPATH": str(ROOT)}
-        command = [sys.executable, "-m", "asv", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
 
-    asv("machine", "--yes")
-    chosen = r"time_run\('(mine|hopeless', 'baseline)"
-    output = asv("run", "-E", "existing", "--quick", "--show-stderr", "--bench", chosen)
-    assert "failed" not in output and re.search(r"mine +\d\S+s +\d\S+s", output), output
-    assert re.search(r"hopeless +n/a", output) and "asv: skipped" in output
+@pytest.mark.parametrize(
+    ("variable", "value"), [("SIZE", "tiny"), ("RANK", "3"), ("DATA", "r.csv"), ("SCHEDULER", "tcp://127.0.0.1:1")]
+)
+def test_another_scenario_gives_a_series_another_name_and_version(monkeypatch, variable, value):
+    def track_time():
+        return 1
+
+    monkeypatch.setenv(f"SPORES_BENCH_{variable}", value)
+    renamed = runpy.run_path(environment.__file__)["follows_scenario"](track_time)
+    assert renamed() == 1 and renamed.version and ".track_time_at_" in renamed.benchmark_name
+
+
+def test_every_suite_that_reads_the_scenario_follows_it():
+    for path in (ROOT / "benchmarks").glob("*.py"):
+        text = path.read_text()
+        if re.search(r"environment\.(SIZE|SCENARIO|TARGET|operands)", text):
+            assert "@environment.follows_scenario" in text, path.name
 
 
 def test_the_offline_site_loads_only_its_own_files(tmp_path):

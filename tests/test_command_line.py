@@ -129,7 +129,7 @@ def test_bench_saves_reports_compares_and_keeps_an_interrupted_run(run, monkeypa
         "data:image/png" in Path("old.html").read_text()
         and "http" not in Path("old.html").read_text().split("base64")[0]
     )
-    assert "within the noise" in run("bench", "--compare", "old.json", "old.json")
+    assert "No regression in 1" in run("bench", "--compare", "old.json", "old.json")
     old["rows"][0]["optimized"]["seconds"] = [10.0, 11.0]
     Path("new.json").write_text(json.dumps(old))
     assert "REGRESSION" in run("bench", "--compare", "old.json", "new.json", status=1)

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the reader's cluster, or many minutes. test_cluster_command.py starts one for the example of `connect`.
 NEEDS_A_CLUSTER = re.compile(r"^spores-dask cluster|cluster\.json|sd\.connect\(|SLURMCluster")
-CANNOT_RUN = re.compile(rf"://|--size (quick|standard)|{NEEDS_A_CLUSTER.pattern}")
+# test_gate.py has the repository that --against and --init need.
+CANNOT_RUN = re.compile(rf"://|--size (quick|standard)|--against|--init|{NEEDS_A_CLUSTER.pattern}")
 
 
 def examples(page):

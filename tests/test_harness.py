@@ -1,35 +1,37 @@
-"""The harness: its verdicts on planted faults, its peers, a user's own benchmarks, and comparisons of runs."""
+"""The harness: its verdicts on planted faults, its peers, and a user's own benchmarks."""
 
+import functools
 import json
 import re
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import dask
 import dask.array as da
 import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 from distributed import Client
 
 import spores_dask as sd
 from benchmarks import recommending, specialists
-from spores_dask.bench import benchmark, benchmark_on, cases, peers, report
+from spores_dask.bench import benchmark, benchmark_on, cases, peers
 from spores_dask.bench.answers import distance, error_between, fingerprint
 from spores_dask.bench.cases import CASES
+from spores_dask.bench.checksums import checksums
 from spores_dask.bench.comparison import compare
 from spores_dask.bench.data import SIZES, Operands, Size, settled
 from spores_dask.bench.peers import fit_peers
 from spores_dask.bench.report import figures, page
 from spores_dask.bench.results import load_run, summary, table, verdict
-from spores_dask.bench.runner import measure
+from spores_dask.bench.runner import measure, tally_of
 from spores_dask.bench.stages import time_stages
 from spores_dask.bench.third_answer import third_answer, wrong_sides
-from spores_dask.cli import two_dasks
 from spores_dask.cli.main import main
 from spores_dask.cluster.connections import connected
 from spores_dask.models import serving
+from spores_dask.report.stages import CHECK
 from spores_dask.runtime import jobs, stopwatch
 from spores_dask.runtime.chunks import coo
 from spores_dask.solvers.runners import Runner, StockRunner
@@ -152,7 +154,9 @@ def test_a_row_that_differs_has_no_speedup_in_the_table_the_plot_or_the_mean(tmp
     monkeypatch.setitem(SIZES, "tiny", Size(400, 60, 3000, (200, 60), rank=3))
     CASES["faulty"] = faulty(lambda d, optimize: optimize)
     assert main(["bench", "--default", "als_loss,faulty", "--size", "tiny", "--out", str(tmp_path / "run")]) == 1
-    right, wrong, mean = capsys.readouterr().out.splitlines()[2:5]
+    said = capsys.readouterr()
+    assert [line.partition(":")[0] for line in said.err.splitlines()] == ["als_loss", "faulty"]  # and no bar
+    right, wrong, mean = said.out.splitlines()[2:5]
     assert [re.findall(r"[\d.]+x", line) for line in (wrong, mean)] == [[], re.findall(r"[\d.]+x", right)]
     (axes,) = dict(figures(load_run(tmp_path / "run.json")))["Speed-up"].axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["als_loss"]
@@ -166,7 +170,7 @@ def test_a_row_of_format_version_1_that_differs_loses_its_speedup(tmp_path):
     old, new = load_run(tmp_path / "old.json"), load_run(FORMATS / "bench-v2.json")
     assert "9.7x" in table(load_run(FORMATS / "bench-v1.json")) and "9.7x" not in table(old)
     assert "Speed-up" not in dict(figures(old))
-    assert "differed before" in compare(old, new)[0] and compare(new, old)[1]
+    assert compare(old, new)[0].obstacle == "differed before" and compare(new, old)[0].regressions == ["failure"]
 
 
 @pytest.mark.parametrize("name", ["PNMF", "GLM", "L2SVM", "MLR", "PCA"])
@@ -246,13 +250,79 @@ def test_a_source_that_no_corner_suits_is_never_left_unchecked():
 
 @pytest.mark.parametrize(
     ("operands", "cause"),
-    [([np.ones(3)], "must return a dict"), ({"A": 3}, "at least one array"), ({"A": np.ones(3)}, "not computed")],
+    [([np.ones(3)], "must return a dict"), ({"A": np.ones(3)}, "iterator cannot be compared")],
 )
 def test_a_mistake_in_a_benchmark_is_named(operands, cause):
     with pytest.raises(TypeError, match=cause):
-        own_row(lambda d: d.A.compute(), operands)
+        own_row(lambda d: (cell for cell in d.A), operands)
     with pytest.raises(TypeError, match="takes a function"):
         benchmark_on(operands)
+
+
+def shrink(U, X):
+    return (U / ((X - U @ U.T) ** 2).sum(),)
+
+
+SQUARE = {
+    "X": scipy.sparse.random_array((600, 600), density=0.01, rng=0),
+    "U": np.random.default_rng(0).random((600, 2)),
+}
+
+
+def test_a_loop_has_the_baseline_of_its_steps_and_counts_them_all():
+    def once(d):
+        return shrink(d.U, d.X)
+
+    def looped(d):
+        states = sd.iterate(shrink, (d.U,), (d.X,))
+        return [next(states) for _ in range(3)][-1]
+
+    step, loop = own_row(once, SQUARE), own_row(looped, SQUARE)
+    assert verdict(loop) == "agree" and loop["baseline"]["tasks"] >= 3 * (step["baseline"]["tasks"] - 1)
+    assert loop["optimized"]["passes"] == 3 * step["optimized"]["passes"] > 0
+    assert loop["baseline"]["predicted"] == pytest.approx(3 * step["baseline"]["predicted"])
+
+
+def test_a_step_that_defeats_the_optimizer_shows_in_the_counts():
+    def planned(d):
+        return (d.X * (d.U @ d.U.T)).sum()
+
+    def defeated(d):
+        return (d.X * (d.U @ d.U.T).map_blocks(lambda block: block)).sum()
+
+    good, bad = (own_row(expression, SQUARE)["optimized"] for expression in (planned, defeated))
+    assert (len(good["left"]), len(bad["left"])) == (0, 1) and good["predicted"] < bad["predicted"]
+    assert 2 * good["allocated"] < bad["allocated"]
+
+
+def test_a_gradient_is_timed_and_says_that_it_has_no_baseline():
+    row = own_row(lambda d: sd.grad(lambda U: (d.X @ U).sum())(d.U), SQUARE)
+    assert (row["baseline"]["skipped"], row["speedup"], row["agrees"]) == ("no baseline", None, True)
+    assert verdict(row) == "not checked: a gradient needs the optimizer" and row["optimized"]["passes"] == 1
+
+
+def test_any_callable_is_a_benchmark_such_as_a_fit_to_a_data_frame():
+    def pipeline(d, rank):
+        model = sd.models.PNMF(rank, max_iter=1, tol=0, random_state=0).fit(sd.read_triplets(d.ratings).matrix)
+        return {"model": model, "best": d.ratings.groupby("user").rating.max()}
+
+    ratings = pandas.DataFrame({"user": list("aabbcc"), "item": list("xyyzxz"), "rating": [1.0, 2, 3, 4, 5, 1]})
+    benchmark_on(lambda: {"ratings": ratings})(functools.partial(pipeline, rank=2))
+    row = measure(CASES["pipeline"], CASES["pipeline"].source.operands(), 1)
+    assert (verdict(row), row["operands"], row["tolerance"]) == ("agree", "ratings 6 rows", 1e-5)
+    assert [part["shape"] for part in row["answer"]] == [[1], [3], [3]] and row["optimized"]["passes"] > 1
+
+
+def test_a_checksum_changes_with_a_cell_and_not_with_the_chunks():
+    def of(matrix, chunks):
+        return checksums({"X": sd.asarray(matrix, chunks)})["X"]
+
+    X = scipy.sparse.random_array((40, 30), density=0.2, rng=0, format="csr")
+    assert of(X, (40, 30)) == of(X, (7, 11)) == of(X.toarray(), (9, 30))
+    assert len({of(other, (7, 11)) for other in (X, -X, X[::-1], X + scipy.sparse.eye_array(40, 30, k=29))}) == 4
+    frame = pandas.DataFrame({"id": ["a", "b"], "time": [10**18, 2 * 10**18], "rating": [1, 2]})
+    frames = frame, frame.assign(id=["a", "c"]), frame.assign(rating=[1, 3]), frame.assign(rating=[2, 4])
+    assert len({checksums({"F": other})["F"] for other in frames}) == 4
 
 
 def test_large_sparse_results_are_compared_without_their_zeros():
@@ -264,6 +334,12 @@ def test_large_sparse_results_are_compared_without_their_zeros():
         distance(fingerprint(huge(4.0, 2.0)), fingerprint(huge(*values))) for values in ([4.0, 2.0, 0.0], [2.0, 4.0])
     )
     assert same < 1e-12 and moved > 0.1
+
+
+def stages_of(array):
+    benchmark(lambda: array, name="staged")
+    tally = tally_of(CASES["staged"], SimpleNamespace())
+    return tally.plans[0].plan, time_stages(lambda: sd.compute(array), tally, 1)
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
@@ -282,8 +358,8 @@ def test_each_stage_is_given_the_time_that_was_spent_in_it(on_cluster, monkeypat
     with Client(**local, protocol="tcp", host="127.0.0.1") if on_cluster else connected("threads"):
         (A,) = settled(da.ones((40, 30), chunks=(20, 30)))
         array = da.tanh((A.T @ A).map_blocks(np.sort)).sum()
-        plan = sd.explain(array)
-        rows = {row["name"]: row for row in time_stages([array], plan, 1)}
+        plan, found = stages_of(array)
+        rows = {row["name"]: row for row in found}
     assert len(plan.stages) > 1 and slabs
     for stage in plan.stages:
         expected = len(slabs) / 2 * ("tanh" in stage.formula)
@@ -296,102 +372,22 @@ def test_workers_in_other_processes_report_their_fused_stages(client):
     (X,) = settled(sd.asarray(scipy.sparse.random_array((4000, 300), density=0.1, rng=0), (2000, 300)))
     array = X.T @ da.tanh(X @ np.ones(300))
     with dask.config.set({"spores.kernels": "always"}):
-        plan = sd.explain(array)
-        rows = [row for row in time_stages([array], plan, 1) if row["formulas"]]
+        plan, found = stages_of(array)
+        rows = [row for row in found if row["formulas"]]
     assert all(row["seconds"] > 0 for row in rows) and len(rows) < len(plan.stages)
     assert sum(row["predicted"] for row in rows) == pytest.approx(sum(stage.seconds for stage in plan.stages))
 
 
-@pytest.mark.parametrize(
-    ("change", "said", "regressed"),
-    [
-        (lambda row: None, "within the noise", False),
-        (lambda row: row["optimized"].update(seconds=[9, 10]), "REGRESSION: slower", True),
-        (lambda row: row["optimized"].update(seconds=[1e-9, 9, 10]), "within the noise", False),
-        (lambda row: row["baseline"].update(seconds=[90, 100]), "stock Dask is slower", False),
-        (lambda row: row.update(baseline={"skipped": "too slow"}), "> too slow", False),
-        (lambda row: row["outline"].append("left to Dask: why"), "+ left to Dask: why", False),
-        (lambda row: row.update(answer=fingerprint([np.ones(2)])), "shape changed", False),
-        (lambda row: row.update(operands="X 3 x 3 float64"), "other operands", False),
-        (lambda row: row.update(agrees=False, wrong=["baseline"]), "after: DIFFER: stock Dask is wrong", True),
-    ],
-)
-def test_a_comparison_says_what_changed(change, said, regressed):
-    old, new = (load_run(FORMATS / "bench-v3.json") for _ in range(2))
-    change(new["rows"][0])
-    text, found = compare(old, new)
-    assert said in text and found == regressed
+def test_all_checks_for_cancellation_share_one_line():
+    (X,) = settled(sd.asarray(scipy.sparse.random_array((2000, 2000), density=1e-3, rng=0)))
+    plan, stages = stages_of(*shrink(da.random.default_rng(0).random((2000, 4)).persist(), X))
+    assert sum(stage.is_check for stage in plan.stages) > 1
+    assert [stage["name"] for stage in stages if stage["formulas"] == [CHECK]] == ["checks"]
+    assert not any("-check" in stage["name"] for stage in stages)
 
 
 def test_every_format_version_opens_and_a_users_text_stays_text():
-    runs = [load_run(FORMATS / f"bench-v{n}.json") for n in (1, 2, 3)]
+    runs = [load_run(FORMATS / f"bench-v{n}.json") for n in (1, 2, 3, 4)]
     assert all(run["rows"][0]["name"] in page(run) for run in runs) and "the whole call" in table(runs[2])
     runs[2]["rows"][0]["operands"] = runs[2]["rows"][0]["stages"][0]["formulas"][0] = "<script>"
     assert page(runs[2]).count("&lt;script&gt;") == 2 and "<script>" not in page(runs[2])
-
-
-CHANGING = """
-import sys
-import numpy as np
-from beside import load
-from spores_dask.bench import benchmark_on
-
-IS_OLD = sys.prefix.endswith("old")
-
-@benchmark_on(load)
-def drifts(d):
-    return (d.A if IS_OLD else d.A * d.A).sum()
-
-@benchmark_on(load)
-def breaks(d):
-    return d.A.sum() if IS_OLD else d.B.sum()
-"""
-
-
-@pytest.fixture
-def offline(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-
-
-def test_two_dasks_are_compared_on_a_users_file(offline, capsys, monkeypatch):
-    """pip finds the version that it is asked for among our packages, and so installs nothing."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("DASK_SPORES__DENSE", "always")
-    Path(name := "-my $(touch hacked); file.py").write_text(CHANGING)
-    Path("beside.py").write_text("import numpy\ndef load(): return {'A': numpy.full((9, 4), 2.0)}")
-    arguments = ["custom", f"--include={name}", "--repeats=1", "--out=run", "--dask", dask.__version__, sys.executable]
-    assert main(["bench", *arguments]) == 1
-    said = capsys.readouterr().out
-    assert re.search(r"drifts .*REGRESSION: another answer", said) and "the plan changed" in said
-    assert re.search(r"breaks .*REGRESSION: failed", said) and "after: AttributeError" in said
-    assert [verdict(row) for row in load_run("run-old.json")["rows"]] == ["agree"] * 2 and not Path("hacked").exists()
-
-
-@pytest.mark.parametrize(("again", "status"), [(9.0, 1), (1.0, 0)])
-def test_a_slower_time_counts_only_if_it_is_slower_again(offline, monkeypatch, again, status):
-    def run_in(choice, *_):
-        run = load_run(FORMATS / "bench-v3.json")
-        run["rows"][0]["optimized"]["seconds"] = [seconds[choice].pop(0)]
-        return run
-
-    seconds = {"1.0": [1.0, 1.1], "2.0": [8.0, again]}
-    monkeypatch.setattr(two_dasks, "python_for", lambda *_: sys.executable)
-    monkeypatch.setattr(two_dasks, "_run_in", run_in)
-    monkeypatch.setattr(report, "page", lambda run: "")
-    assert main(["bench", "--out=run", "--dask", "1.0", "2.0"]) == status
-    assert load_run("run-new.json")["rows"][0]["optimized"]["seconds"] == [8.0, again]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["2025.5.1", "2026.1.0; touch hacked"], "is neither a version of Dask"),
-        (["1999.1.1", "2025.5.1"], "pip cannot install Dask 1999.1.1"),
-        (["true", "2025.5.1"], "true is not a Python"),
-        (["2025.5.1", "2026.1.0", "--scheduler", "cluster.json"], "one version of Dask"),
-    ],
-)
-def test_a_bad_choice_of_dask_is_named(offline, capsys, arguments, cause):
-    assert main(["bench", "als_loss", "--dask", *arguments]) == 2
-    assert cause in capsys.readouterr().err and not list(Path().iterdir())

@@ -1,14 +1,16 @@
 """What is measured: textbook expressions and whole fits. To add one, decorate a function of the operands."""
 
+import inspect
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import dask.array as da
 from dask.array.core import Array
 
 from ..api.compute import compute
+from ..api.enabled import enabled
 from ..config import suspended
 from ..exceptions import PoorFitWarning
 from ..io.arrays import asarray
@@ -16,14 +18,14 @@ from .data import Operands, Size
 from .own import Loader, OperandSource
 
 EPS, REG = 1e-8, 0.1
+Benchmark = TypeVar("Benchmark", bound=Callable[..., Any])
 
 
 class Case(NamedTuple):
     name: str
     suite: str
-    run: Callable[[Any, bool], list[Any]]  # gives the values to compare, with the optimizer on or off
-    expression: Callable[[Any], Any]  # its own, or that of a fit's typical step
-    steps: int = 1  # about how many such expressions it computes
+    run: Callable[[Any, bool], list[Any]]  # gives the computed results, with the optimizer on or off
+    expression: Callable[[Any], Any]  # its own function, or a fit's typical step
     tolerance: float = 1e-8
     fit: Callable[[Operands], tuple[Any, tuple[Any, ...]]] | None = None  # a fit's estimator, and its arguments
     source: OperandSource | None = None  # of its own operands, if it does not take the shared ones
@@ -32,43 +34,71 @@ class Case(NamedTuple):
 CASES: dict[str, Case] = {}
 
 
-def benchmark(expression: Callable[[Operands], Any], suite: str = "custom") -> Callable[[Operands], Any]:
-    """Registers a function that takes the operands and returns a Dask array, or a tuple of them."""
-
-    def run(operands: Operands, optimize: bool) -> list[Any]:
-        with suspended():
-            return list((compute if optimize else dask.compute)(*arrays_of(expression, operands)))
-
-    CASES[expression.__name__] = Case(expression.__name__, suite, run, expression)
+def benchmark(expression: Benchmark, suite: str = "custom", *, name: str | None = None) -> Benchmark:
+    """Registers a callable, which takes the shared operands or no argument. Whatever it returns is computed."""
+    _register(expression, suite, name)
     return expression
 
 
 def benchmark_on(
-    operands: Loader, *, small: Loader | None = None, tolerance: float = 1e-8
-) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
-    """Registers a benchmark as `benchmark` does, for a function that takes operands of its own.
+    operands: Loader, *, small: Loader | None = None, tolerance: float = 1e-8, name: str | None = None
+) -> Callable[[Benchmark], Benchmark]:
+    """Registers a benchmark as `benchmark` does, for a callable that takes operands of its own.
 
     Args:
         operands: Returns them in a dict, whose keys become attributes. It is called where the benchmark runs, and is
-            not timed. Arrays become persisted Dask arrays, and other values stay as they are.
+            not timed. Arrays become persisted Dask arrays, Dask's data frames are persisted, and other values stay as
+            they are.
         small: Returns small operands for the checks, if the first rows and columns of the others will not do.
         tolerance: The largest difference between the sides, over the largest value.
+        name: The benchmark's name, if it is not to have the callable's.
     """
     if not callable(operands) or not (small is None or callable(small)):
         raise TypeError("benchmark_on takes a function that returns the operands, so that they load only when needed")
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and less than 1, not {tolerance!r}")
 
-    def register(expression: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        name = benchmark(expression).__name__
-        CASES[name] = CASES[name]._replace(source=OperandSource(operands, small), tolerance=tolerance)
+    def register(expression: Benchmark) -> Benchmark:
+        case = _register(expression, "custom", name)
+        CASES[case.name] = case._replace(source=OperandSource(operands, small), tolerance=tolerance)
         return expression
 
     return register
 
 
+def _register(function: Callable[..., Any], suite: str, name: str | None) -> Case:
+    if not callable(function):
+        raise TypeError(f"A benchmark has to be callable, and this {type(function).__name__} is not")
+    named = getattr(function, "func", function)  # which a `functools.partial` wraps
+    name = name or str(getattr(named, "__name__", type(named).__name__))
+    takes_operands = _takes_an_argument(function)
+
+    def expression(operands: Any) -> Any:
+        return function(operands) if takes_operands else function()
+
+    def run(operands: Any, optimize: bool) -> list[Any]:
+        if optimize:
+            with enabled():
+                return list(compute(*arrays_of(expression, operands)))
+        with dask.config.set({"spores.optimize": False}), suspended():
+            return list(dask.compute(*arrays_of(expression, operands)))
+
+    CASES[name] = Case(name, suite, run, expression, source=None if takes_operands else OperandSource(dict))
+    return CASES[name]
+
+
+def _takes_an_argument(function: Callable[..., Any]) -> bool:
+    """Whether a call needs an argument, or takes any number of them."""
+    return any(
+        parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        for parameter in inspect.signature(function).parameters.values()
+    )
+
+
 def arrays_of(expression: Callable[[Any], Any], operands: Any) -> tuple[Array, ...]:
     result = expression(operands)
+    if isinstance(result, Iterator):  # Dask would run through it, and the states of `iterate` never end
+        raise TypeError("An iterator cannot be compared. Return the items of it that the benchmark is to compute.")
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
@@ -134,7 +164,7 @@ def outcome(model: Any, data: tuple[Any, ...]) -> list[Any]:
     return [model.singular_values_ if hasattr(model, "singular_values_") else model.loss_history_]
 
 
-def _fit(name: str, typical: Callable[[Operands], Array], steps: int, **parameters: Any) -> None:
+def _fit(name: str, typical: Callable[[Operands], Array], **parameters: Any) -> None:
     def fit(d: Operands) -> tuple[Any, tuple[Any, ...]]:
         from .. import models
 
@@ -149,20 +179,20 @@ def _fit(name: str, typical: Callable[[Operands], Array], steps: int, **paramete
         model, data = fit(d)
         return outcome(model.set_params(optimize=optimize), data)
 
-    CASES[name] = Case(name, "fits", run, typical, steps * Operands.iterations, 1e-5, fit)
+    CASES[name] = Case(name, "fits", run, typical, 1e-5, fit)
 
 
 def _implicit_gradient(d: Operands) -> Array:
     return ((1 + d.X) * (d.U @ d.V.T - (d.X > 0))) @ d.V + REG * d.U
 
 
-_fit("ALS", als_masked_gradient, 9, tol=0)
-_fit("PNMF", pnmf_update, 3, tol=0)
-_fit("GLM", glm_hessian_product, 10, tol=0, family="poisson", alpha=1e-4)
-_fit("L2SVM", glm_hessian_product, 10, tol=0)
-_fit("MLR", mlr_hessian_product, 10, tol=0)
-_fit("Recommender", _implicit_gradient, 9, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
-_fit("PCA", centred_power_step, 20)  # it runs until it converges
+_fit("ALS", als_masked_gradient, tol=0)
+_fit("PNMF", pnmf_update, tol=0)
+_fit("GLM", glm_hessian_product, tol=0, family="poisson", alpha=1e-4)
+_fit("L2SVM", glm_hessian_product, tol=0)
+_fit("MLR", mlr_hessian_product, tol=0)
+_fit("Recommender", _implicit_gradient, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
+_fit("PCA", centred_power_step)  # it runs until it converges
 
 
 def _large_operands() -> dict[str, Any]:
@@ -191,3 +221,6 @@ def pnmf_at_scale(d: Operands) -> Array:
 @_at_scale
 def glm_at_scale(d: Operands) -> Array:
     return glm_hessian_product(d)
+
+
+BUILT_IN = tuple(dict.fromkeys(case.suite for case in CASES.values()))  # the suites of this file

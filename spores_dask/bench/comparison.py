@@ -1,110 +1,224 @@
-"""What changed from one saved run to another: times beyond the noise, plans, answers and failures."""
+"""The gate: what changed from one run to another, and which of the changes are regressions."""
 
 import difflib
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
-from dask.utils import format_time
+from dask.utils import format_bytes, format_time
 
+from . import intervals
 from .answers import distance
-from .results import Run, aligned, verdict
-from .runner import SIDES, median_seconds
+from .intervals import Interval, Trend
+from .results import Row, Run, verdict
+from .runner import median_seconds
 
-NOISE = 0.25  # a change of less than this share is never a regression
-_STEADY = "within the noise"
-Row = dict[str, Any]
+# The share by which each measure may grow. That of the answer is the benchmark's tolerance, unless it is given.
+THRESHOLDS = {"time": 0.05, "tasks": 0, "passes": 0, "bytes": 0.01, "cost": 0.01, "left": 0, "memory": 0.5, "answer": 0}
+MEASURES = (*THRESHOLDS, "data", "failure")
+_BASELINE_CHANGE = 0.25  # that is worth a remark; stock Dask is never timed in turns with another run
 
 
-def compare(old: Run, new: Run, same_answers: bool = False) -> tuple[str, bool]:
-    """The changes as text, and whether one is a regression. With `same_answers`, a changed answer is one too."""
+class _Count(NamedTuple):
+    """A figure of the optimized side that needs no statistics."""
+
+    measure: str
+    field: str
+    label: str
+    show: Callable[[Any], str]
+    slack: float = 0  # a share by which it differs between runs of the same code, whatever its threshold
+    least: float = 0  # the smallest growth that counts
+
+
+_COUNTS = (
+    _Count("tasks", "tasks", "tasks", "{:,}".format),
+    _Count("passes", "passes", "passes over the data", "{:,}".format),
+    _Count("cost", "predicted", "predicted cost", format_time, slack=1e-9),
+    _Count("bytes", "planned_bytes", "bytes that the plans move", format_bytes),
+    # The scheduler chooses where a task runs, and so what is moved.
+    _Count("bytes", "bytes_moved", "bytes moved", format_bytes, slack=0.5, least=2**20),
+    _Count("memory", "allocated", "allocated memory", format_bytes, least=2**24),
+    _Count("memory", "peak_memory", "resident memory", format_bytes, least=2**26),
+)
+
+
+class Gate(NamedTuple):
+    """The thresholds that a user has set, and the changes that they accept, as NAME or NAME:MEASURE."""
+
+    thresholds: Mapping[str, float] = {}
+    accepted: Sequence[str] = ()
+
+    @classmethod
+    def parse(cls, thresholds: Sequence[str], accepted: Sequence[str]) -> "Gate":
+        shares = {}
+        for text in thresholds:
+            match = re.fullmatch(r"(\w+)=(\d*\.?\d+(?:e[-+]?\d+)?)%", text)
+            if not match or match[1] not in THRESHOLDS:
+                raise ValueError(f"{text!r} is not a threshold such as time=10%. There are: {', '.join(THRESHOLDS)}")
+            shares[match[1]] = float(match[2]) / 100
+        for text in accepted:
+            if ":" in text and text.rpartition(":")[2] not in MEASURES:
+                raise ValueError(f"{text!r} is not NAME or NAME:MEASURE. The measures are: {', '.join(MEASURES)}")
+        return cls(shares, accepted)
+
+    def threshold(self, measure: str) -> float:
+        return self.thresholds.get(measure, THRESHOLDS[measure])
+
+    def accepts(self, name: str, measure: str) -> bool:
+        return any(fnmatchcase(f"{name}:{measure}", text if ":" in text else f"{text}:*") for text in self.accepted)
+
+
+class Finding(NamedTuple):
+    """A change for the worse. It is a regression unless it is accepted."""
+
+    measure: str
+    text: str
+    accepted: bool
+
+
+@dataclass
+class Change:
+    """What became of one benchmark."""
+
+    name: str
+    before: Row | None
+    after: Row | None
+    obstacle: str = ""  # why the two are not compared
+    time: Interval | None = None
+    trend: Trend | None = None
+    findings: list[Finding] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    plan: list[str] = field(default_factory=list)  # the difference of the plans, as a unified diff's lines
+
+    @property
+    def regressions(self) -> list[str]:
+        return list(dict.fromkeys(finding.measure for finding in self.findings if not finding.accepted))
+
+
+def check_alike(old: Run, new: Run) -> None:
+    """Raises if the runs had different machines or shared operands. What an old run did not record is not compared."""
+    fields = ["target", "processor", "workers", "threads"]
+    before = {row["name"]: row for row in old["rows"]}
+    if any(row["name"] in before and "failed" not in row and not row["operands"] for row in new["rows"]):
+        fields.append("data")
+    unlike = [name for name in fields if old[name] != new[name] and None not in (old[name], new[name])]
+    if unlike:
+        differences = "; ".join(f"{name}: {old[name]} in the first, {new[name]} in the second" for name in unlike)
+        raise ValueError(f"The runs are not alike, and cannot be compared ({differences})")
+
+
+def compare(old: Run, new: Run, gate: Gate = Gate()) -> list[Change]:  # noqa: B008
+    check_alike(old, new)
     before, after = ({row["name"]: row for row in run["rows"]} for run in (old, new))
-    common = [name for name in after if name in before]
-    shared = any(not after[name].get("operands") and "failed" not in after[name] for name in common)
-    if old["target"] != new["target"] or (old["data"] != new["data"] and shared):
-        raise ValueError(
-            f"The runs differ: one is {old['data']} on {old['target']}, the other {new['data']} on {new['target']}"
-        )
-    if not common and (new["complete"] or not before):
-        raise ValueError("The runs have no benchmark in common")
-    lines, notes = [("benchmark", "before", "after", "ratio", "verdict")], []
-    for name in common:
-        lines.append((name, *_judged(before[name], after[name], same_answers)))
-        if remarks := list(_notes(before[name], after[name])):
-            notes += ["", name, *(f"  {line}" for line in remarks)]
-    outcome = "not run" if new["complete"] else "REGRESSION: the run ended before it"
-    lines += [(name, "", "", "", outcome) for name in before if name not in after]
-    lines += [(name, "", "", "", "not run before") for name in after if name not in before]
-    versions = [
-        f"{name} {version} > {new['versions'][name]}"
-        for name, version in old["versions"].items()
-        if new["versions"].get(name, version) != version
-    ]
-    text = "\n".join([", ".join(versions) or "The versions are the same.", aligned(lines), *notes])
-    return text, any(line[-1].startswith("REGRESSION") for line in lines)
+    in_turns = old.get("pair") is not None and old.get("pair") == new.get("pair") and old["rows"] != new["rows"]
+    changes = []
+    for name in after | before:
+        a, b = before.get(name), after.get(name)
+        if a and b and (old["version"] < 4) != (new["version"] < 4):
+            a, b = _in_any_version(a), _in_any_version(b)
+        changes.append(change := judge(name, a, b, gate, in_turns))
+        if b is None and not new["complete"]:
+            change.findings.append(Finding("failure", "the run ended before it", gate.accepts(name, "failure")))
+    return changes
 
 
-def changed_times(old: Run, new: Run) -> list[str]:
-    """The benchmarks that give the same answer as before, in another time on either side."""
-    before, names = {row["name"]: row for row in old["rows"] if row.get("agrees")}, []
-    for b in (row for row in new["rows"] if row.get("agrees") and row["name"] in before):
-        a = before[b["name"]]
-        timed = (side for side in SIDES if "seconds" in a[side] and "seconds" in b[side])
-        if not _answer_change(a, b) and any(_trend(a[side], b[side]) != _STEADY for side in timed):
-            names.append(b["name"])
-    return names
+def judge(name: str, a: Row | None, b: Row | None, gate: Gate, in_turns: bool) -> Change:
+    """Compares a benchmark's rows. With `in_turns`, their `turns` are pairs."""
+    change = Change(name, a, b)
+
+    def find(measure: str, text: str) -> None:
+        change.findings.append(Finding(measure, text, gate.accepts(name, measure)))
+
+    if a and not a.get("agrees"):
+        change.remarks.append(f"before: {_fault(a)}")
+    if b and not b.get("agrees"):
+        find("failure", _fault(b))
+    if a is None or b is None:
+        change.obstacle = "not run before" if a is None else "not run"
+    elif not a.get("agrees"):
+        change.obstacle = "failed before" if "failed" in a else "differed before"
+    elif not b.get("agrees"):
+        change.obstacle = "fails" if "failed" in b else "differs"
+    elif difference := other_data(a, b):
+        change.obstacle = "other data"
+        find("data", difference)
+    else:
+        for measure, text in (*_answer(a, b, gate), *_growth(a["optimized"], b["optimized"], gate)):
+            find(measure, text)
+        change.time = _time_ratio(a, b, in_turns)
+        change.trend = change.time.trend(gate.threshold("time"))
+        if change.trend == "slower":
+            find("time", f"{change.time} times as long")
+        change.remarks += [*_savings(a["optimized"], b["optimized"]), *_of_stock_dask(a["baseline"], b["baseline"])]
+        if a["outline"] is not None and b["outline"] is not None:
+            change.plan = list(difflib.unified_diff(a["outline"], b["outline"], lineterm="", n=1))[2:]
+    return change
 
 
-def _judged(a: Row, b: Row, same_answers: bool) -> tuple[str, str, str, str]:
-    if "failed" in a and "failed" in b:
-        return "", "", "", "fails in both"
-    if not b.get("agrees"):
-        return "", "", "", "REGRESSION: failed or wrong"
-    if not a.get("agrees"):
-        return "", "", "", "failed before" if "failed" in a else "differed before"
+def other_data(a: Row, b: Row) -> str | None:
+    """How the operands of two rows differ."""
     if a["operands"] != b["operands"]:
-        return "", "", "", "other operands"
-    first, second = median_seconds(a["optimized"]), median_seconds(b["optimized"])
-    trend, changed = _trend(a["optimized"], b["optimized"]), bool(_answer_change(a, b))
-    regressed = trend == "slower" or (changed and same_answers)
-    outcome = "REGRESSION: " * regressed + "another answer, " * changed + trend
-    return format_time(first), format_time(second), f"{second / first:.2f}", outcome
+        return f"the operands were {a['operands'] or 'the shared ones'}, and are {b['operands'] or 'the shared ones'}"
+    old, new = a.get("checksums", {}), b.get("checksums", {})
+    if names := [name for name in old if new.get(name, old[name]) != old[name]]:
+        return f"there are other values in {', '.join(names)}"
+    return None
 
 
-def _trend(a: Row, b: Row) -> str:
-    """Whether a time has risen, fallen or stayed. A change counts if the medians are a quarter apart, and no repeats
-    overlap."""
-    ratio = median_seconds(b) / median_seconds(a)
-    if ratio > 1 + NOISE and min(b["seconds"]) > max(a["seconds"]):
-        return "slower"
-    return "faster" if 1 / ratio > 1 + NOISE and max(b["seconds"]) < min(a["seconds"]) else _STEADY
+def _in_any_version(row: Row) -> Row:
+    """The row without what format version 4 gave another meaning: it describes the plans that really ran."""
+    if "failed" in row:
+        return row
+    return row | {"outline": None, "optimized": row["optimized"] | {"predicted": None, "left": None}}
 
 
-def _answer_change(a: Row, b: Row) -> float:
-    """The change in a benchmark's answer. It is 0 within the tolerance, and where a run is too old to have its
-    answers."""
-    if not (a["answer"] and b["answer"]):
-        return 0
+def _fault(row: Row) -> str:
+    return row.get("failed") or verdict(row)
+
+
+def _time_ratio(a: Row, b: Row, in_turns: bool) -> Interval:
+    if in_turns and a.get("turns") and b.get("turns"):
+        return intervals.by_majority([intervals.paired(*pair) for pair in zip(a["turns"], b["turns"], strict=False)])
+    ratio, low, high = intervals.unpaired(a["optimized"]["seconds"], b["optimized"]["seconds"])
+    # The machine itself may have been slower in one run. The benchmark may have felt all of that, or none.
+    drift = intervals.unpaired(a["reference"], b["reference"]).ratio if "reference" in a and "reference" in b else 1
+    return Interval(ratio, low / max(drift, 1), high / min(drift, 1))
+
+
+def _answer(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
+    if a["answer"] is None or b["answer"] is None:
+        return
     change = distance(a["answer"], b["answer"])
-    return change if change > max(a["tolerance"], b["tolerance"]) else 0
+    if change > 1e300:
+        yield "answer", "the answer's shape changed"
+    elif change > gate.thresholds.get("answer", max(a["tolerance"], b["tolerance"])):
+        yield "answer", f"the answer changed by about {change:.1e} of its size"
 
 
-def _notes(a: Row, b: Row) -> Iterator[str]:
-    first, second = (None if row.get("agrees") else row.get("failed") or verdict(row) for row in (a, b))
-    faults = {"in both": first} if first == second else {"before": first, "after": second}
-    yield from (f"{when}: {fault}" for when, fault in faults.items() if fault)
-    if "failed" in a or "failed" in b:
-        return
-    if a["operands"] != b["operands"]:
-        yield f"operands: {a['operands'] or 'the shared ones'} > {b['operands'] or 'the shared ones'}"
-        return
-    if change := _answer_change(a, b):
-        yield (
-            f"the answer changed by about {change:.1e} of its size" if change < 1e300 else "the answer's shape changed"
-        )
-    yield from _of_stock_dask(a["baseline"], b["baseline"])
-    if a["outline"] is not None and b["outline"] is not None and a["outline"] != b["outline"]:
-        yield "the plan changed:"
-        yield from (f"  {line}" for line in difflib.ndiff(a["outline"], b["outline"]) if line[0] in "+-")
+def _counted(a: Row, b: Row) -> Iterator[tuple[_Count, float, float]]:
+    for count in _COUNTS:
+        if (old := a.get(count.field)) is not None and (new := b.get(count.field)) is not None:
+            yield count, old, new
+
+
+def _growth(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
+    for count, old, new in _counted(a, b):
+        if new > old * (1 + gate.threshold(count.measure) + count.slack) and new - old >= count.least:
+            yield count.measure, f"{count.label}: {count.show(old)} > {count.show(new)}"
+    if a.get("left") is not None and b.get("left") is not None:
+        # Steps are counted by their reasons, so that one which is only renamed is not new.
+        before, after = (Counter(step.split(": ", 1)[-1] for step in side["left"]) for side in (a, b))
+        if (after - before).total() > gate.threshold("left") * before.total():
+            yield from (("left", f"newly left to Dask: {step}") for step in Counter(b["left"]) - Counter(a["left"]))
+
+
+def _savings(a: Row, b: Row) -> Iterator[str]:
+    for count, old, new in _counted(a, b):
+        if old > new * (1 + THRESHOLDS[count.measure] + count.slack) and old - new >= count.least:
+            yield f"{count.label}: {count.show(old)} > {count.show(new)}"
 
 
 def _of_stock_dask(a: Row, b: Row) -> Iterator[str]:
@@ -112,8 +226,7 @@ def _of_stock_dask(a: Row, b: Row) -> Iterator[str]:
         if a.get("skipped") != b.get("skipped"):
             yield f"stock Dask: {' > '.join(row.get('skipped') or format_time(median_seconds(row)) for row in (a, b))}"
         return
-    if (trend := _trend(a, b)) != _STEADY:
-        doubt = " (timed once, so its noise is unknown)" * (1 in (len(a["seconds"]), len(b["seconds"])))
-        yield f"stock Dask is {trend}: {format_time(median_seconds(a))} > {format_time(median_seconds(b))}{doubt}"
+    if (trend := intervals.unpaired(a["seconds"], b["seconds"]).trend(_BASELINE_CHANGE)) in ("slower", "faster"):
+        yield f"stock Dask is {trend}: {format_time(median_seconds(a))} > {format_time(median_seconds(b))}"
     if a["tasks"] != b["tasks"]:
         yield f"stock Dask's tasks: {a['tasks']:,} > {b['tasks']:,}"

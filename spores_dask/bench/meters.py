@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -36,6 +37,23 @@ def metered(action: Callable[[], Any], client: Any) -> tuple[Any, float, dict[st
         sampler.join()
     moved, executed = (new - old for new, old in zip(_counters(client), before, strict=True))
     return result, seconds, {"peak_memory": peak[0], "bytes_moved": moved, "tasks": executed + len(tasks)}
+
+
+@contextmanager
+def tracing_memory(client: Any) -> Iterator[dict[str, int | None]]:
+    """Yields a dict that ends with "allocated": the most that Python and NumPy held at once, of what they allocated in
+    the block. Unlike the resident size, that owes nothing to earlier work. Tracing would slow a user's workers, so on a
+    cluster it is None."""
+    found: dict[str, int | None] = {"allocated": None}
+    if client is not None or tracemalloc.is_tracing():
+        yield found
+        return
+    tracemalloc.start()
+    try:
+        yield found
+        found["allocated"] = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def bytes_sent(client: Any) -> int:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import dask
 import numpy as np
+import pandas
 from dask.array.core import Array
 
 from ..compat.dask_internals import meta_of
@@ -33,9 +35,13 @@ class OperandSource(NamedTuple):
         long still are."""
         if self.small:
             return _loaded(self.small)
-        arrays = arrays_in(operands)
-        most = math.ceil(most ** (2 / max(2, *(array.ndim for array in arrays.values()))))
-        return SimpleNamespace(**vars(operands) | {name: corner_of(array, most) for name, array in arrays.items()})
+        arrays, frames = arrays_in(operands), _frames_in(operands)
+        if not arrays and not frames:
+            raise ValueError("there is no array or data frame to cut")
+        most = math.ceil(most ** (2 / max([2, *(array.ndim for array in arrays.values())])))
+        corners = {name: corner_of(array, most) for name, array in arrays.items()}
+        corners |= {name: _first_rows(frame, most) for name, frame in frames.items()}
+        return SimpleNamespace(**vars(operands) | corners)
 
 
 def include(path: str) -> None:
@@ -52,11 +58,29 @@ def arrays_in(operands: Any) -> dict[str, Array]:
     return {name: value for name, value in vars(operands).items() if isinstance(value, Array)}
 
 
+def is_lazy_frame(value: Any) -> bool:
+    return dask.is_dask_collection(value) and hasattr(value, "map_partitions") and hasattr(value, "index")
+
+
 def describe(operands: SimpleNamespace) -> str:
-    return ", ".join(
+    arrays = [
         f"{name} {' x '.join(map(str, array.shape)) or 1} {'sparse ' * is_sparse(meta_of(array))}{array.dtype}"
         for name, array in arrays_in(operands).items()
-    )
+    ]
+    frames = [f"{name} {len(frame)} rows" for name, frame in _frames_in(operands).items()]
+    return ", ".join(arrays + frames) or "no arrays"
+
+
+def _frames_in(operands: SimpleNamespace) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(operands).items()
+        if isinstance(value, pandas.DataFrame | pandas.Series) or is_lazy_frame(value)
+    }
+
+
+def _first_rows(frame: Any, most: int) -> Any:
+    return frame.head(most, npartitions=-1, compute=False).persist() if is_lazy_frame(frame) else frame.head(most)
 
 
 def _loaded(load: Loader) -> SimpleNamespace:
@@ -65,12 +89,11 @@ def _loaded(load: Loader) -> SimpleNamespace:
         raise TypeError(f"{name} must return a dict of operands by their names, not this {type(given).__name__}")
     arrays = {key: value for key, value in given.items() if isinstance(value, Array)}
     arrays |= {key: asarray(value) for key, value in given.items() if _is_matrix_or_vector(value)}
-    if not arrays:
-        raise TypeError(f"{name} must return at least one array, of Dask, NumPy, SciPy or sparse")
     persisted = (
         array.compute_chunk_sizes() if np.isnan(array.shape).any() else array for array in settled(*arrays.values())
     )
-    return SimpleNamespace(**{**given, **dict(zip(arrays, persisted, strict=True))})
+    frames = {key: value.persist() for key, value in given.items() if is_lazy_frame(value)}
+    return SimpleNamespace(**{**given, **dict(zip(arrays, persisted, strict=True)), **frames})
 
 
 def _is_matrix_or_vector(value: Any) -> bool:

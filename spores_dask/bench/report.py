@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 
 from ..atomic import write_atomically
 from .results import (
-    HEADINGS,
     STAGE_HEADINGS,
     STAGE_NOTE,
     Run,
+    conditions,
     save_run,
+    short_commit,
     stage_rows,
     summary,
     table_rows,
@@ -39,7 +40,8 @@ def save_with_page(run: Run, prefix: str) -> None:
 
 def page(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    about = f"{run['data']} on {run['target']} ({run['threads']} threads), {run['date']}. {versions}."
+    commit = f", commit {short_commit(run)}" if run["commit"] else ""
+    about = f"{conditions(run)}. {run['date']}{commit}. {versions}."
     plans = (
         f"<details{' open' * (row['suite'] not in ('expressions', 'fits'))}><summary>{escape(title(row))}</summary>"
         f"{_table([STAGE_HEADINGS, *stage_rows(row)]) * bool(row['stages'])}<pre>{escape(row['plan'])}</pre></details>"
@@ -51,9 +53,9 @@ def page(run: Run) -> str:
         "<title>spores-dask benchmarks</title>"
         f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
         f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
-        f"{_table([HEADINGS, *table_rows(run)])}{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
+        f"{_table(table_rows(run))}{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
         f"{_table(training_rows(run))}{''.join(_image(*figure) for figure in figures(run))}"
-        f"<h2>Stages and plans</h2><p>{STAGE_NOTE} A fit's plan is that of a typical step.</p>{''.join(plans)}</html>"
+        f"<h2>Stages and plans</h2><p>{STAGE_NOTE}</p>{''.join(plans)}</html>"
     )
 
 

@@ -1,6 +1,7 @@
 """A run as versioned JSON, and as tables."""
 
 import json
+import math
 import os
 import statistics
 from collections.abc import Sequence
@@ -13,8 +14,19 @@ from ..atomic import write_atomically
 from .answers import distance
 from .runner import SIDES, median_seconds
 
-FORMAT, VERSION = "spores-dask benchmarks", 3
-HEADINGS = ("benchmark", "stock Dask", "optimized", "spread", "speed-up", "memory", "tasks", "results")
+FORMAT, VERSION = "spores-dask benchmarks", 4
+_HEADINGS = (
+    "benchmark",
+    "stock Dask",
+    "optimized",
+    "spread",
+    "speed-up",
+    "memory",
+    "tasks",
+    "passes",
+    "moved",
+    "results",
+)
 STAGE_HEADINGS = ("stage", "measured", "predicted", "measured/predicted", "formula")
 STAGE_NOTE = "Times are summed over all threads, but for the last line. Stages on one line were timed as one."
 _BLAME = {
@@ -24,11 +36,12 @@ _BLAME = {
     (): "neither is wrong on a corner",
 }
 Run = dict[str, Any]
+Row = dict[str, Any]
 
 
 def save_run(run: Run, path: str | os.PathLike[str]) -> None:
     with write_atomically(path, overwrite=True) as file:
-        file.write(json.dumps({"format": FORMAT, "version": VERSION, **run}, indent=1).encode())
+        file.write(json.dumps({"format": FORMAT, "version": VERSION} | run, indent=1).encode())
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
@@ -44,7 +57,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def _checked(run: Run) -> Run:
-    if missing := {"data", "target", "complete", "versions"} - run.keys():
+    if run["version"] < 4:
+        run |= {"commit": None, "processor": None, "workers": None}
+    if missing := {"data", "target", "threads", "complete", "versions", "commit", "processor", "workers"} - run.keys():
         raise KeyError(*missing)
     for row in run["rows"] if run["version"] == 1 else ():
         if "failed" not in row:  # version 1 had no third answer, and gave a row that differs a speed-up
@@ -54,6 +69,9 @@ def _checked(run: Run) -> Run:
             row |= {"operands": None, "outline": None, "answer": None, "tolerance": None, "stages": []}
         if missing := {"suite", "operands", "outline", "answer", "tolerance", "stages"} - row.keys():
             raise KeyError(*missing)
+        for seconds in (*(row[side].get("seconds", [1]) for side in SIDES), *row.get("turns", ())):
+            if not 0 < min(seconds) <= max(seconds) < math.inf:
+                raise ValueError(f"{row['name']} has times that are not positive")
         if row["answer"]:
             distance(row["answer"], row["answer"])
     table(run)  # this and `distance` read the other fields
@@ -67,6 +85,8 @@ def spread(side: dict[str, Any]) -> float:
 
 def verdict(row: dict[str, Any]) -> str:
     """Whether the sides agree, and what the third answer says of them."""
+    if row["error"] is None:
+        return f"not checked: {row['baseline'].get('because', 'it returns nothing').lower()}"
     found = ("agree" if row["agrees"] else "DIFFER") + " on a corner" * bool(row["baseline"].get("skipped"))
     if row["wrong"] is None:
         return f"{found}, with no third answer"
@@ -74,10 +94,11 @@ def verdict(row: dict[str, Any]) -> str:
 
 
 def table_rows(run: Run) -> list[tuple[str, ...]]:
-    rows = []
+    """The rows of the results, with their headings."""
+    rows: list[tuple[str, ...]] = [_HEADINGS]
     for row in run["rows"]:
         if "failed" in row:
-            rows.append((row["name"], *[""] * 6, f"FAILED: {row['failed']}"))
+            rows.append((row["name"], *[""] * 8, f"FAILED: {row['failed']}"))
             continue
         skipped, ran = row["baseline"].get("skipped"), [row[side] for side in SIDES if "seconds" in row[side]]
         rows.append(
@@ -89,10 +110,42 @@ def table_rows(run: Run) -> list[tuple[str, ...]]:
                 times(row["speedup"]) if row["speedup"] else "-",
                 " > ".join(format_bytes(side["peak_memory"]) for side in ran),
                 " > ".join(str(side["tasks"]) for side in ran),
+                str(row["optimized"].get("passes", "-")),
+                " > ".join(format_bytes(side["bytes_moved"]) for side in ran),
                 verdict(row) + "".join(f"; {name} {format_time(seconds)}" for name, seconds in row["peers"].items()),
             )
         )
+    if run["target"] == "threads":  # where nothing is moved
+        return [(*row[:-2], row[-1]) for row in rows]
     return rows
+
+
+def result_line(row: Row) -> str:
+    """A row in one line, for a log."""
+    if "failed" in row:
+        return f"{row['name']}: FAILED: {row['failed']}"
+    baseline = row["baseline"].get("skipped") or format_time(median_seconds(row["baseline"]))
+    speedup = f", {times(row['speedup'])}" if row["speedup"] else ""
+    optimized = format_time(median_seconds(row["optimized"]))
+    return f"{row['name']}: {baseline} > {optimized}{speedup}, {verdict(row)}"
+
+
+def conditions(run: Run) -> str:
+    """Where a run was made, and on what."""
+    workers = f"{_count(run['workers'], 'worker')} and " if run["workers"] else ""
+    processor = f" ({run['processor']})" if run["processor"] else ""
+    return f"{run['data']}, on {run['target']} with {workers}{_count(run['threads'], 'thread')}{processor}"
+
+
+def short_commit(run: Run) -> str | None:
+    if not run["commit"]:
+        return None
+    commit, _, changes = run["commit"].partition("+")
+    return commit[:8] + (" with changes" if changes else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def training_rows(run: Run) -> list[tuple[str, ...]]:
@@ -125,6 +178,9 @@ def summary(run: Run) -> list[str]:
         lines.append(f"Speed-up over each fit's fastest specialised library, on one machine: {spread_of(ratios)}.")
     for row in rows:
         lines += [f"  {row['name']}: {name}'s {setting}" for name, setting in row.get("peer_settings", {}).items()]
+    for row in run["rows"]:
+        if row.get("tolerance") and row["tolerance"] < (row["error"] or 0) < 1e300:
+            lines.append(f"{row['name']}: the sides are {row['error']:.1e} apart, and may be {row['tolerance']:.0e}.")
     return lines
 
 
@@ -144,7 +200,7 @@ def times(ratio: float) -> str:
 
 def table(run: Run) -> str:
     """A run's results as text, with the stages of a user's own benchmarks."""
-    tables = [HEADINGS, *table_rows(run)] * bool(run["rows"] or "training" not in run), training_rows(run)
+    tables = table_rows(run) * bool(run["rows"] or "training" not in run), training_rows(run)
     text = "\n".join(["\n\n".join(aligned(rows) for rows in tables if rows), *summary(run)])
     staged = [row for row in run["rows"] if row["suite"] != "expressions" and row.get("stages")]
     for row in staged:

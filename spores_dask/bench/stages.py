@@ -1,25 +1,21 @@
 """Where an optimized call spends its time: the stages of its plan, measured beside their prediction."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import dask
-from dask.array.core import Array
 from distributed import get_task_stream
 
-from ..api.compute import rewriting_of
 from ..cluster.connections import current_client
 from ..cluster.timing import let_cluster_forget
 from ..config import settings
-from ..lift.statistics import Guesses
 from ..plan.machine import current_machine
-from ..report.plan import Plan
 from ..report.stages import StageSummary, formula_lines
 from ..runtime import stopwatch
-from .data import settled
+from .tally import Tally
 
 
 class _TimedCall(NamedTuple):
@@ -28,55 +24,58 @@ class _TimedCall(NamedTuple):
     spent: dict[str, float]  # on "compute" and on "transfer", by all of Dask's tasks
 
 
-def time_stages(arrays: Sequence[Array], plan: Plan, repeats: int) -> list[dict[str, Any]]:
-    """Rows of `name`, `formulas`, `seconds` and `predicted`, from the call that takes the median time.
-
-    The arrays are persisted, since that is the plan which `explain` shows: one that gathers them may cut them anew.
-    """
-    calls = [_call(arrays) for _ in range(1 + repeats)][1:]
+def time_stages(action: Callable[[], Any], tally: Tally, repeats: int) -> list[dict[str, Any]]:
+    """Rows of `name`, `formulas`, `seconds` and `predicted`, from the call that takes the median time. The tally has
+    the plans that a call runs."""
+    calls = [_call(action) for _ in range(repeats)]
     call, threads = sorted(calls, key=lambda timed: timed.seconds)[len(calls) // 2], current_machine(settings()).threads
-    rows, listed = [], set[Hashable]()
-    for marks, stages in _together(_marks(arrays), plan.stages, call.laps):
-        laps = [lap.seconds for lap in call.laps if not marks.isdisjoint(lap.marks)]
-        row = _row(", ".join(s.name for s in stages), sum(laps) if laps else None, sum(s.seconds for s in stages))
-        rows.append(row | {"formulas": formula_lines(stages)})
-        listed |= marks
-    if unlisted := [lap.seconds for lap in call.laps if lap.marks and listed.isdisjoint(lap.marks)]:
-        rows.append(_row("stages planned during the call", sum(unlisted)))
+    marks, stages = list[Hashable](), list[StageSummary]()
+    for title, runs in tally.costliest().items():
+        marks += runs.marks
+        for stage in runs.plan.stages:
+            name = f"{stage.name} of {title}" if title else stage.name
+            stages.append(stage._replace(name=name, seconds=runs.count * stage.seconds))
+    rows = []
+    for joined, group in _together(marks, stages, call.laps):
+        laps = [lap.seconds for lap in call.laps if not joined.isdisjoint(lap.marks)]
+        name = ", ".join(stage.name for stage in group if not stage.is_check) or "checks"
+        row = _row(name, sum(laps) if laps else None, sum(stage.seconds for stage in group))
+        rows.append(row | {"formulas": formula_lines(group)})
+    if unlisted := [lap.seconds for lap in call.laps if lap.marks and set(marks).isdisjoint(lap.marks)]:
+        rows.append(_row("other stages", sum(unlisted)))
     jobs, steps = (sum(lap.seconds for lap in call.laps if bool(lap.marks) == marked) for marked in (False, True))
     if jobs:
         rows.append(_row("reading chunks, joining results", jobs - steps))
-    if plan.left_to_dask:
-        rows.append(_row("left to Dask", max(0, call.spent["compute"] - jobs), plan.cost_left * threads or None))
+    if any(runs.plan.left_to_dask for runs in tally.plans):
+        predicted = threads * sum(runs.count * runs.plan.cost_left for runs in tally.plans)
+        rows.append(_row("left to Dask", max(0, call.spent["compute"] - jobs), predicted or None))
     if current_client() is not None:
         rows.append(_row("transfers", call.spent["transfer"]))
-    return [*rows, _row("the whole call, by the clock", call.seconds, plan.cost_total)]
+    return [*rows, _row("the whole call, by the clock", call.seconds, tally.predicted("optimized") or None)]
 
 
 def _row(name: str, seconds: float | None, predicted: float | None = None) -> dict[str, Any]:
     return {"name": name, "formulas": [], "seconds": seconds, "predicted": predicted}
 
 
-def _marks(arrays: Sequence[Array]) -> list[Hashable]:
-    """The stopwatch's mark for each stage, in the order of `Plan.stages`."""
-    schedules = (part.lowered.schedule for part in rewriting_of(arrays, {}, facts=Guesses()).parts if part.lowered)
-    return [stopwatch.mark(stage) for schedule in schedules for group, _ in schedule.groups for stage in group.values()]
-
-
 def _together(
     marks: list[Hashable], stages: list[StageSummary], laps: list[stopwatch.Lap]
 ) -> Iterator[tuple[frozenset[Hashable], list[StageSummary]]]:
     """Groups the stages that are timed together. Stages have one time if they share a kernel, or if they are the same
-    work in two parts of the plan."""
+    work in two parts of the plan. The groups that only check for cancellation come last, as one."""
     fellows = {mark: frozenset([mark]) for mark in marks}
     for fused in {lap.marks for lap in laps}:
         joined = frozenset[Hashable]().union(*(fellows.get(mark, ()) for mark in fused))
         fellows |= dict.fromkeys(joined, joined)
-    for joined in dict.fromkeys(fellows.values()):
+    working = {mark for mark, stage in zip(marks, stages, strict=True) if not stage.is_check}
+    groups = [joined for joined in dict.fromkeys(fellows.values()) if not working.isdisjoint(joined)]
+    if checks := frozenset(marks).difference(*groups):
+        groups.append(checks)
+    for joined in groups:
         yield joined, [stage for mark, stage in zip(marks, stages, strict=True) if mark in joined]
 
 
-def _call(arrays: Sequence[Array]) -> _TimedCall:
+def _call(action: Callable[[], Any]) -> _TimedCall:
     client = current_client()
 
     def everywhere(function: Callable[[], Any]) -> list[Any]:
@@ -87,7 +86,7 @@ def _call(arrays: Sequence[Array]) -> _TimedCall:
     try:
         with _on_workers(client) if client else _on_threads() as spent:
             began = time.perf_counter()
-            settled(*arrays)
+            action()
             seconds = time.perf_counter() - began
     finally:
         laps = [lap for recorded in everywhere(stopwatch.stop) for lap in recorded]

@@ -13,10 +13,11 @@ from ..compat.dask_internals import meta_of
 from ..io.arrays import as_rows
 from ..models.base import Model
 from ..runtime.chunks import is_sparse, to_numpy
+from .answers import answer_of
 from .cases import Case, arrays_of, outcome
 
 # Where a source makes a Dask array all the same, that runs here, and is not optimized.
-_PLAIN = {"scheduler": "sync", "spores.operator-limit": 0}
+_PLAIN = {"scheduler": "sync", "spores.optimize": False}
 
 
 def wrong_sides(case: Case, corner: Any, answers: dict[str, list[Any]]) -> list[str] | None:
@@ -25,22 +26,20 @@ def wrong_sides(case: Case, corner: Any, answers: dict[str, list[Any]]) -> list[
         expected = third_answer(case, corner)
     except Exception:  # a user's source may need more than NumPy's arrays offer, such as `map_blocks`
         return None
-    if all(np.isnan(answer).all() for answer in expected):
+    if all(np.isnan(answer).all() for answer in expected) or any(len(a) != len(expected) for a in answers.values()):
         return None
     return [side for side, values in answers.items() if not all(_agree(values, expected, case.tolerance))]
 
 
 def third_answer(case: Case, corner: Any) -> list[np.ndarray]:
     dense: Any = _Densified(corner)
-    if case.fit is None:
-        with np.errstate(all="ignore"):
-            arrays = arrays_of(case.expression, dense)
-            with dask.config.set(_PLAIN):
-                return list(map(to_numpy, dask.compute(*arrays)))
-    model, data = case.fit(dense)
-    # For all models, since one may be built of others.
+    fit = case.fit and case.fit(dense)
+    # The runner is that of all models, since one may be built of others.
     with dask.config.set(_PLAIN), mock.patch.object(Model, "_runner", _NumPyRunner):
-        return outcome(model, data)
+        if fit:
+            return outcome(*fit)
+        with np.errstate(all="ignore"):
+            return list(map(to_numpy, answer_of(dask.compute(*arrays_of(case.expression, dense)))))
 
 
 def _agree(values: list[Any], expected: list[np.ndarray], tolerance: float) -> Any:
@@ -59,11 +58,13 @@ class _Densified:
 
     def __init__(self, operands: Any) -> None:
         self._operands = operands
+        self._scheduler = dask.config.get("scheduler", None)  # which has the chunks
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._operands, name)
         if isinstance(value, Array):
-            value = as_rows(value).toarray() if value.ndim == 2 and is_sparse(meta_of(value)) else _dense(value)
+            with dask.config.set(scheduler=self._scheduler):
+                value = as_rows(value).toarray() if value.ndim == 2 and is_sparse(meta_of(value)) else _dense(value)
         setattr(self, name, value)
         return value
 

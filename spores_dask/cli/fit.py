@@ -1,6 +1,7 @@
 """Fit a model to a file, and save it."""
 
 import argparse
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(plot=None)
         if name != "pca":
             command.add_argument("--plot", metavar="IMAGE", help="also draw the loss, as .png, .svg or .pdf")
-        command.add_argument("--quiet", dest="verbose", action="store_false", help="no progress bar")
+        command.add_argument(
+            "--quiet",
+            dest="verbose",
+            action="store_false",
+            default=sys.stderr.isatty(),
+            help="no progress bar, as without a terminal",
+        )
         add_scheduler(command)
 
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .rewriting import Rewriting
 
-_entries: "list[Rewriting] | None" = None
+_entries: Any = None
 
 
 @contextmanager
-def recording() -> Iterator["list[Rewriting]"]:
-    """Yields a list that gains an entry for each run of a plan, in any thread."""
+def recording(entries: Any = None) -> Iterator[Any]:
+    """Yields a list, or else `entries`, to which each run of a plan appends its `Rewriting`, in any thread."""
     global _entries
-    outer, _entries = _entries, []
+    outer, _entries = _entries, [] if entries is None else entries
     try:
         yield _entries
     finally:

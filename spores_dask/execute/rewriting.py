@@ -74,6 +74,7 @@ class Rewriting:
         adapt: Callable[[Lifting], Lifting] = lambda lifting: lifting,
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
+        self.names = names
         try:
             if not settings.optimize:
                 raise UnsupportedError("spores.optimize is false")
