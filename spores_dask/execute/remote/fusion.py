@@ -4,6 +4,7 @@ A task costs far more than adding two shards does. So all the calls of NumPy at 
 they need a value from elsewhere. Dask moves a task's result whole, so a further task picks out what goes elsewhere.
 """
 
+import math
 import operator
 import pickle
 import uuid
@@ -17,12 +18,12 @@ from dask.task_spec import Task, TaskRef
 from ...cluster.placement import Addresses, Place, on_workers, worker_for
 from ...compat.clusters import sent_on_purpose
 from ...lift.layers import depth_first
+from ...plan.machine import Machine
 from ...runtime import fused
 from ...runtime.task import Portable
 
 HOME: Place = (0, 1)  # of whatever is not sharded
 _RUN_CALLS, _PICKED = Portable(fused.run_calls), Portable(fused.picked)
-_SMALL_BYTES = 2**12  # values that travel together, since a task for each would cost more
 _KEPT_TOGETHER = 2**21  # bytes of a task's results, above which each gets a future, and so is freed on its own
 
 
@@ -77,7 +78,11 @@ class Fusion:
     Those in `apart` get a task's result to themselves.
     """
 
-    def __init__(self, wanted: Iterable[Thunk], apart: Iterable[Thunk], addresses: Addresses) -> None:
+    def __init__(self, wanted: Iterable[Thunk], apart: Iterable[Thunk], addresses: Addresses, machine: Machine) -> None:
+        # The bytes that all other workers can fetch in less time than a task takes to pick out what they want.
+        self._small_bytes = (
+            (machine.task + machine.hop) / seconds if (seconds := machine.transfer(machine.workers - 1)) else math.inf
+        )
         self._addresses, self._token, self._nbytes = addresses, uuid.uuid4().hex[:16], 0
         self._names: dict[str, str] = {}
         self._tasks: dict[Any, Any] = {}
@@ -111,18 +116,23 @@ class Fusion:
         return HighLevelGraph({self._token: layer}, {self._token: set()})
 
     def _grouped(self, thunks: Sequence[Thunk]) -> list[list[Thunk]]:
-        """The calls of NumPy, by their thread and their round. A value from another task starts a new round."""
-        groups, threads, rounds = defaultdict(list), dict[Thunk, int | None](), dict[Thunk, int]()
+        """The calls of NumPy, by their place and their round. A value from another task starts a new round."""
+        groups, lanes, rounds = defaultdict(list), dict[Thunk, int | None](), dict[Thunk, int]()
         for thunk in thunks:
-            if thunk.future is not None:
-                continue
-            number, count = thunk.place
-            thread = None if isinstance(thunk.function, Planned) else number * len(self._addresses) // count
-            waits = [rounds[n] + (thread is None or threads[n] != thread) for n in thunk.sources() if n in rounds]
-            threads[thunk], rounds[thunk] = thread, max(waits, default=0)
-            if thread is not None:
-                groups[thread, rounds[thunk]].append(thunk)
+            if thunk.future is None:
+                lane = lanes[thunk] = self._lane(thunk)
+                sources = [source for source in thunk.sources() if source in rounds]
+                rounds[thunk] = max((rounds[x] + (lane is None or lanes[x] != lane) for x in sources), default=0)
+                if lane is not None:
+                    groups[lane, rounds[thunk]].append(thunk)
         return list(groups.values())
+
+    def _lane(self, thunk: Thunk) -> int | None:
+        """The number of a call's thread. What is not sharded has its own, so that no shard's work delays a sum."""
+        if isinstance(thunk.function, Planned):
+            return None
+        number, count = thunk.place
+        return -1 if thunk.place == HOME else number * len(self._addresses) // count
 
     def _locate(self, thunks: Sequence[Thunk], groups: list[list[Thunk]], roots: list[Thunk]) -> list[list[Thunk]]:
         """Gives a location to each value that leaves its task. Returns those of each group."""
@@ -142,9 +152,11 @@ class Fusion:
         return results
 
     def _add_planned(self, thunk: Thunk, planned: Planned) -> None:
-        key, sources = self._located[thunk].key, (self._alone(source).key for source in thunk.arguments)
-        renamed = dict(zip(planned.reads, sources, strict=True)) | {planned.task.key: key}
-        self._tasks[key] = planned.task.substitute(renamed, key)
+        key, renamed = self._located[thunk].key, dict[Any, Any]()
+        for read, source in zip(planned.reads, thunk.arguments, strict=True):
+            found, number, _ = self._seen_from(source, planned.worker)
+            renamed[read] = found if number is None else Task(None, operator.getitem, TaskRef(found), number)
+        self._tasks[key] = planned.task.substitute(renamed | {planned.task.key: key}, key)
 
     def _add_group(self, group: list[Thunk], results: list[Thunk]) -> None:
         members, worker = set(group), self._worker(group[0])
@@ -171,9 +183,9 @@ class Fusion:
     def _seen_from(self, thunk: Thunk, worker: str | None) -> Location:
         """Where a task on that worker finds the value, without fetching much else."""
         found = self._located[thunk]
-        if found.number is None or found.nbytes <= _SMALL_BYTES or self._worker(thunk) == worker:
+        if found.number is None or found.nbytes <= self._small_bytes or self._worker(thunk) == worker:
             return found
-        if thunk.nbytes > _SMALL_BYTES:
+        if thunk.nbytes > self._small_bytes:
             return self._alone(thunk)
         if (found.key, None) not in self._picks:
             self._picks[found.key, None] = self._new_key("spores-pick", self._worker(thunk))

@@ -7,6 +7,8 @@ from typing import Any
 from dask.highlevelgraph import HighLevelGraph
 
 from ...cluster.placement import Addresses, computed, worker_addresses, worker_for
+from ...config import settings
+from ...plan.machine import current_machine
 from ...runtime.fused import together
 from ...runtime.keeping import LostStateError
 from ..remedies import with_remedies
@@ -82,7 +84,7 @@ class Recorder:
         shared = [thunk for thunk in apart if thunk.future is None or thunk.location.number is not None]
         if not (wanted or shared):
             return
-        fusion = Fusion(wanted, shared, addresses)
+        fusion = Fusion(wanted, shared, addresses, current_machine(settings()))
         keys = list(dict.fromkeys(location.key for location in fusion.locations.values()))
         futures = dict(zip(keys, computed(fusion.graph(), keys), strict=True))
         for thunk, location in fusion.locations.items():
