@@ -9,6 +9,7 @@ from dask.array.core import Array
 from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
 
+from ..cluster.connections import current_client
 from ..compat.clusters import allowing, bytes_on_purpose
 from ..compat.dask_internals import check_back_end, make_array, meta_of, redeclare, warn_of_expression_arrays
 from ..compat.deferred import deferred_values
@@ -17,6 +18,7 @@ from ..execute import journal
 from ..execute.executors import are_planned, direct_threads, run_on_scheduler
 from ..execute.remedies import with_remedies
 from ..execute.rewriting import Rewriting
+from ..io.arrays import is_in_memory
 from ..lift.statistics import Facts
 from ..plan.machine import current_machine
 from .checking import check_if_asked
@@ -50,6 +52,8 @@ def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     if are_planned(collections):
         return run_on_scheduler(collections, **options)
+    if not options and all(isinstance(c, Array) and is_in_memory(c) for c in collections) and current_client():
+        return _in_order(dask.compute, list(collections), {"scheduler": "sync"})  # no worker has anything to add
     rewriting = _planned(collections, options, True, Computed(partial(compute, **options)))
     only_arrays = all(isinstance(collection, Array) for collection in collections)
     if rewriting and rewriting.bindings and only_arrays and not options and (threads := direct_threads()):

@@ -27,6 +27,7 @@ from ..plan.machine import Machine
 from ..plan.sharding import Sample, beside_tasks, choose_mesh, may_be_transposed, ties_of, transposed_copy, with_reach
 from ..report.plan import Plan
 from ..runtime.chunks import is_sparse
+from ..runtime.memo import IdentityMemo
 from .binding import Binding, chunk_values
 from .constants import Traced, varying, with_computed
 from .derived import add_derived
@@ -35,6 +36,8 @@ from .placeholders import named_placeholder
 from .residency import resident
 from .rewriting import Rewriting
 from .sharding import pinned_to_workers, resharded, sample_of, transposed, user_chunks
+
+_samples: IdentityMemo[Sample] = IdentityMemo()  # of layers on a cluster, where each costs a graph
 
 
 class Stepper:
@@ -154,7 +157,10 @@ class Stepper:
             meta = empty_meta(leaf.ndim, declaration(graph.layers[name]).get("dtype", leaf.dtype), leaf.sparse)
             self._constants[name] = of_layer(layer, name, user_chunks(leaf), meta)
             if may_be_transposed(leaf, self.machine):
-                self._samples[name] = sample_of(self._constants[name], leaf.stored, self.machine)
+                draw = partial(sample_of, self._constants[name], leaf.stored, self.machine)
+                self._samples[name] = (
+                    _samples.get([graph.layers[name]], draw, self.machine) if self.machine.is_cluster else draw()
+                )
         ties = [tie for part in lifting.parts for tie in ties_of(part.program, part.leaves, part.roots, part.outputs)]
         ties += [transposes(name, _transposed_name(_held_name(name))) for name in self._samples]
         for old, new in zip(self._models, self._traced.after, strict=True):

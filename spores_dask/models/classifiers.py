@@ -20,7 +20,7 @@ from .batches import as_asked, by_blocks, step_result
 from .linear import LinearModel
 from .losses import Deviance, Softmax, SquaredHinge
 from .pairing import in_step, lazy_pairs
-from .targets import by_class, classes_and_labels, mean_of, per_row, row_weights
+from .targets import by_class, classes_and_labels, cut_like, mean_of, per_row, row_weights
 
 
 def _best_class(dtype: np.dtype, scores: np.ndarray) -> np.ndarray:
@@ -72,6 +72,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         X, y, sample_weight = in_step(X, y=y, sample_weight=sample_weight)
         X, weights = self._weighted(X, sample_weight, reset=True)
         X = runner.sharded_as_tasks(X)
+        weights = cut_like(X, weights)
         classes, labels = classes_and_labels(per_row(y, "y", X, numeric=False), weights, X, type(self).__name__)
         weighted = runner.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
         plain = None if self.class_weight is None or len(classes) == 2 else runner.rows(self.C * weights, X)

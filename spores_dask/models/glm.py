@@ -29,6 +29,7 @@ from .targets import (
     as_numbers,
     as_vector,
     count_columns,
+    cut_like,
     mean_of,
     per_row,
     per_row_or_constant,
@@ -330,6 +331,7 @@ class GLM(RegressorMixin, LinearModel):
         loss, runner = self._loss(), self._runner(self.optimize)
         X, weights = self._weighted(X, sample_weight, reset)
         X = runner.sharded_as_tasks(X)
+        weights = cut_like(X, weights)
         if loss.power is None:
             y, weights = self._binomial_targets(y, X, weights, reset)
         rows = self._targets(y, X, weights), weights, per_row_or_constant(offset, "offset", X, 0.0, weights)

@@ -72,6 +72,13 @@ def row_weights(sample_weight: Any, X: Array) -> Any:
     return weights
 
 
+def cut_like(X: Array, values: Any) -> Any:
+    """One value for each row. A Dask array is cut as X is, so that no later sum has to cut it again."""
+    if isinstance(values, Array) and values.chunks != X.chunks[:1]:
+        return place(values.rechunk(X.chunks[:1], method="tasks"))
+    return values
+
+
 def mean_of(values: Any, weights: Any) -> float:
     return float(compute((values * weights).sum() / weights.sum())[0])
 
