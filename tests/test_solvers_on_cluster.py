@@ -115,6 +115,22 @@ def test_a_linear_model_fetches_only_numbers_and_its_result(name, client, monkey
     assert name == "lasso" or max(watch.calls) > 1
 
 
+def test_steps_and_folds_share_one_copy_of_a_dense_matrix(client, monkeypatch):
+    def fetch(owner, thunks=()):
+        tasks = client.cluster.scheduler.tasks.values()
+        held.append(sum(task.nbytes for task in list(tasks) if task.who_has and task.prefix.name == "spores-held"))
+        return original(owner, thunks)
+
+    x, held, original = np.random.default_rng(0).normal(size=(300, 40)), [], recorder.Recorder.fetch
+    model = models.GLM("gaussian", alpha=[10.0], cv=2, tol=1e-2)
+    with on_threads():
+        expected = model.fit(x, SCORES).cv_deviance_
+    monkeypatch.setattr(recorder.Recorder, "fetch", fetch)
+    gc.collect()
+    np.testing.assert_allclose(model.fit(x, SCORES).cv_deviance_, expected)
+    assert x.nbytes <= max(held) < 1.5 * x.nbytes
+
+
 def test_nearly_parallel_columns_are_whitened_there_too(client):
     x = np.random.default_rng(0).normal(size=(200, 3))
     x[:, 2] = x[:, 1] + 1e-6 * x[:, 2]

@@ -9,7 +9,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cachetools import LRUCache
 from dask.base import tokenize
@@ -30,6 +30,7 @@ Shard = tuple[Any, ...]  # the keys of the chunks of one input that one job read
 Held = TypeVar("Held")
 _residents: IdentityMemo[LRUCache[Hashable, Any]] = IdentityMemo()
 _results: "weakref.WeakValueDictionary[Hashable, Future]" = weakref.WeakValueDictionary()
+_shared: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -39,11 +40,22 @@ def resident(layer: Any, client: Any, sharding: Hashable, make: Callable[[], Hel
     with _lock:
         known = _residents.get([layer], lambda: LRUCache(most), (client.id, most))
         held = known.get(sharding)
-    if held is None or any(future.status in ("error", "cancelled") for future in futures_of(held)):
+    if _is_missing(held):
         held = make()  # which may wait for the cluster, and so must not hold the lock
         with _lock:
             known[sharding] = held
     return held
+
+
+def shared(client: Any, identity: Hashable, make: Callable[[], Held]) -> Held:
+    """An array that several steps keep on the workers, made only once. It goes when the last of them lets it go."""
+    if _is_missing(held := _shared.get((client.id, identity))):
+        held = _shared[client.id, identity] = make()
+    return cast(Held, held)
+
+
+def _is_missing(held: Any) -> bool:
+    return held is None or any(future.status in ("error", "cancelled") for future in futures_of(held))
 
 
 def resident_shards(graph: HighLevelGraph, name: str, shards: tuple[Shard, ...]) -> dict[Shard, Any]:

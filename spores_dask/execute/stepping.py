@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from dask.array.core import Array
@@ -33,7 +33,7 @@ from .constants import Traced, varying, with_computed
 from .derived import add_derived
 from .executable import Argument, Executable, persisted
 from .placeholders import named_placeholder
-from .residency import resident
+from .residency import resident, shared
 from .rewriting import Rewriting
 from .sharding import pinned_to_workers, resharded, sample_of, transposed, user_chunks
 
@@ -219,13 +219,19 @@ class Stepper:
         layer = self._traced.graph.layers.get(source.name)
         if layer is not None and self.machine.holds_in_place(leaf):
             return resident(layer, current_client(), (array.chunks, sharding, self._addresses), pinned)
-        return pinned() if self._addresses or array is not source else source
+        if array is source and not self._addresses:
+            return source
+        return self._shared((source.name, array.chunks, sharding), pinned)
+
+    def _shared(self, identity: Hashable, make: Callable[[], Array]) -> Array:
+        return shared(current_client(), (identity, self._addresses), make) if self._addresses else make()
 
     def _transposed(self, name: str, copy: Input) -> Array:
         matrix = self._made(_held_name(name))
         source = self._sharding(name, matrix)
         target = self._mesh.sharding(_transposed_name(_held_name(name)), copy.shape, sparse=True)
-        return kept([transposed(matrix, source, copy, target, self._addresses, self.machine.threads)])[0]
+        make = partial(transposed, matrix, source, copy, target, self._addresses, self.machine.threads)
+        return self._shared((matrix.name, "transposed", copy.chunks, target), lambda: kept([make()])[0])
 
     def _computed_once(self, binding: Binding, outputs: Sequence[Output], at: int) -> Array:
         """One of a program's constant values. All of a program's constant values are made together."""

@@ -11,7 +11,6 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from cachetools import LRUCache
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
@@ -41,7 +40,6 @@ from ..trace.iteration import iterate
 StepFunction = Callable[..., Any]
 _traced = cache(function)
 _MOST_LOSSES = 3
-_KEPT_STEPS = 32  # on a cluster. Each fold of a cross-validation has its own.
 _DENSE_CHUNK_BYTES = 2**26
 
 
@@ -53,8 +51,8 @@ class Runner:
     def __init__(self) -> None:
         self._sharding: Sharding | None = None  # of X, once it is kept beside its tasks
         self._recorder = Recorder(client) if self.optimize and (client := current_client()) else None
-        self._steps: LRUCache[Any, RemoteStep] = LRUCache(_KEPT_STEPS)
-        self._first_step: RemoteStep | None = None  # whose shardings the others follow
+        self._steps: dict[Any, RemoteStep] = {}  # which all follow the shardings of the first
+        self._placed: dict[str, RemoteArray] = {}  # the steps' Dask arguments, by their names
 
     def record(self, step: StepFunction, X: Array, *arguments: Any, kept: int = 0) -> Sequence[Any]:
         """The results of a step in a solver's loop, of which the first `kept` have a value for each row.
@@ -64,11 +62,14 @@ class Runner:
         given = [np.asarray(value) if isinstance(value, np.generic) else value for value in arguments]
         if self._recorder is None:
             return self.keep_first(step, X, *given, count=kept) if kept else self.compute(step, X, *given)
-        if (key := (step, *map(_signature, (X, *given)))) not in self._steps:
+        if (key := (step, X.name, *map(_signature, given))) not in self._steps:
             with _quietly(), _as_precise_as(X):
-                self._steps[key] = RemoteStep(self._recorder, _trace(step, X, given), self._first_step)
-            self._first_step = self._first_step or self._steps[key]
-        return self._steps[key](*filter(_varies, given))
+                first = next(iter(self._steps.values()), None)
+                self._steps[key] = RemoteStep(self._recorder, _trace(step, X, given), first)
+        inputs = [self._placed.get(x.name, x) if isinstance(x, Array) else x for x in given if _varies(x)]
+        placed = self._steps[key].placed(inputs)
+        self._placed |= {old.name: new for old, new in zip(inputs, placed, strict=True) if isinstance(old, Array)}
+        return self._steps[key](*placed)
 
     def spread(self, values: np.ndarray) -> Any:
         """An array that a solver's loop reads again and again. On a cluster it is sent once."""
@@ -174,14 +175,12 @@ def _outliving_loss() -> Iterator[None]:
 
 
 def _varies(argument: Any) -> bool:
-    """Whether an argument of a recorded step is an input. Dask's arrays, and all else, are its constants."""
-    return isinstance(argument, RemoteArray | np.ndarray)
+    """Whether an argument of a recorded step is an input. So the folds of a cross-validation share one step."""
+    return isinstance(argument, RemoteArray | Array | np.ndarray)
 
 
 def _signature(argument: Any) -> Any:
-    if _varies(argument):
-        return argument.shape, argument.dtype
-    return argument.name if isinstance(argument, Array) else argument
+    return (argument.shape, argument.dtype) if _varies(argument) else argument
 
 
 def _trace(step: StepFunction, X: Array, arguments: Sequence[Any]) -> Traced:

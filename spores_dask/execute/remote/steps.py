@@ -12,8 +12,9 @@ from dask.task_spec import GraphNode, Task, TaskRef
 from dask.utils import key_split
 from distributed import Future
 
-from ...cluster.placement import Addresses, worker_addresses
+from ...cluster.placement import Addresses, kept, worker_addresses
 from ...compat.array_patches import densified
+from ...compat.clusters import allowing_arrays
 from ...compat.dask_internals import as_tasks, meta_of
 from ...config import Settings, settings
 from ...ir.sharding import Mesh, Sharding
@@ -24,8 +25,7 @@ from .. import journal
 from ..binding import SENT_JOBS
 from ..constants import Traced, with_constants_computed
 from ..placeholders import named_placeholder
-from ..remedies import with_remedies
-from ..sharding import resharded
+from ..sharding import pinned_to_workers, resharded
 from ..stepping import Stepper
 from .arrays import RemoteArray
 from .fusion import HOME, Planned, Thunk
@@ -61,11 +61,21 @@ class RemoteStep:
         self.recorder.add_call(partial(plan.connect, inputs, [thunk for array in results for thunk in array.thunks]))
         return results
 
-    def placed(self, arrays: Sequence[Array]) -> list[RemoteArray]:
-        """Dask arrays, one for each of the step's arguments, where the step reads them."""
-        plan, addresses = self._current(), worker_addresses(self.recorder.client)
-        placed = with_remedies(lambda: plan.settled(addresses), self.recorder.remedies).placed(arrays)
-        return [RemoteArray.of_dask(self.recorder, *pair) for pair in zip(placed, plan.inputs, strict=True)]
+    def placed(self, given: Sequence[Any]) -> list[Any]:
+        """The step's arguments, with each Dask array as a remote one that lies where the step reads it."""
+        if not (lazy := {at: value for at, value in enumerate(given) if isinstance(value, Array)}):
+            return list(given)
+        shardings, addresses = self._current().inputs, worker_addresses(self.recorder.client)
+        pinned = [
+            pinned_to_workers(resharded(array, shardings[at].chunks(array.shape)), shardings[at], addresses)
+            for at, array in lazy.items()
+        ]
+        with allowing_arrays(pinned):  # they are often made from NumPy's
+            held = dict(zip(lazy, kept(pinned), strict=True))
+        return [
+            RemoteArray.of_dask(self.recorder, held[at], shardings[at]) if at in held else value
+            for at, value in enumerate(given)
+        ]
 
     def _current(self) -> "_Plan":
         machine = current_machine(self._settings)
@@ -100,7 +110,7 @@ class _Plan:
         if hasattr(self, "_stepper"):
             self._stepper.release()
 
-    def settled(self, addresses: Addresses) -> Stepper:
+    def _settled(self, addresses: Addresses) -> Stepper:
         if self._remedies != self._recorder.remedies:
             self._stepper.release()
             self._remedies, self._addresses = dict(self._recorder.remedies), None
@@ -112,7 +122,7 @@ class _Plan:
 
     def connect(self, inputs: Sequence[Thunk], outputs: Sequence[Thunk], addresses: Addresses) -> None:
         """Says how one call's outputs are made from its inputs."""
-        stepper = self.settled(addresses)
+        stepper = self._settled(addresses)
         if (template := self._template) is None:
             template = self._template = _template(stepper, self._traced, self.inputs, self.outputs)
         else:
