@@ -245,7 +245,7 @@ def applied(operation, operands, rng):
             exact = re.sub(r"\b([ab])((\[.{1,3}\])?[<>!]=?\d[\d.]*\])", r"\1_\2", operation)
             inputs |= {f"{name}_": operand.value for name, operand in operands.items()}
         replicas.append(disturbed(np.asarray(evaluate(exact, np, inputs)), rng))
-    left = operation in (*MOVES, *listed(JOIN, ON_JOIN, OF_JOIN)) and operation not in listed(UNARY, WORK, NARROW)
+    left = operation in (*MOVES, *listed(JOIN))
     left |= "outer" in operation and (a.value.ndim != 1 or b.value.ndim != 1 or value.dtype.itemsize < 8)
     oblong = any(word in operation for word in ("diag", "trace")) and a.value.shape[1:] not in ((), a.value.shape[:1])
     if oblong and np.lib.NumpyVersion(sparse.__version__) < "0.19.3":

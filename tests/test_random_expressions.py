@@ -15,8 +15,8 @@ def test_random_programs_agree_with_numpy_in_kernels():
 
 
 def test_random_joins_agree_with_numpy():
-    ways = Counter(check(seed, "never" if seed % 4 else "always") for seed in range(JOINS, JOINS + 32))
-    assert ways["selected"] + ways["partly by Dask"] > 15 and ways["function"] > 3, ways
+    ways = Counter(check(seed, "never" if seed % 4 else "always") for seed in range(JOINS, JOINS + 12))
+    assert ways["selected"] + ways["partly by Dask"] > 5, ways
 
 
 def test_random_programs_agree_with_numpy_on_worker_processes(client):

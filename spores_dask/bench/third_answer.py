@@ -72,6 +72,8 @@ class _Densified:
 class _NumPyRunner:
     """A runner like `solvers.runners.Runner`, which calls a model's steps on NumPy arrays."""
 
+    optimize = False
+
     def __init__(self, optimize: bool) -> None:
         pass
 

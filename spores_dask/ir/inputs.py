@@ -27,6 +27,7 @@ class Input(NamedTuple):
     has_nan: bool = False
     # Of a sparse matrix whose rows are dealt into so many parts, the share of the columns that one part touches.
     reach: tuple[int, float] | None = None
+    of_facts: bool = False  # on a cluster: are its rows those of a join's keys, beside which it has to lie?
 
     def chunk_index(self, along_axes: tuple[int, ...]) -> tuple[int, ...]:
         """A chunk's index in the user's array."""

@@ -19,7 +19,6 @@ from ..ir.functions import FINITE_ONLY, STEEP
 from ..ir.nodes import FLOAT, Node, Ref, UnknownOperatorError
 from ..ir.zeros import zero_sets
 from .formulas import Formula, evaluated
-from .indices import literal
 from .layers import MeaninglessError, depth_first
 from .pushdown import Selecting
 from .slopes import absorbing, absorbing_by_parts, is_finite, is_never_negative, name_of, times_sign, unscaled
@@ -304,8 +303,8 @@ class _Step:
         (axis,), part, start = node.operands[-1].labels, node.operands[n], sum(node.attr[:n])
         along = next((label for label in part.labels if label in node.over), axis)
         if term.rest is not None:
-            span = literal(range(start, start + node.attr[n]), node.shape[axis])
-            term = Formula(e, e.select(term.rest, {axis: (span, along)}), term.factor)
+            sliced = e.slice(term.rest, axis, range(start, start + node.attr[n]), e.nodes[term.rest.node].dtype)
+            term = Formula(e, sliced.renamed(axis, along), term.factor)
         sizes = dict(enumerate(node.shape)) | {axis: node.attr[n] if along == axis else 1}
         over = {label: size for label, size in sizes.items() if label not in part.labels}
         return self.adjoint._replace(term=term.sum(over), hides=self.adjoint.hides or _is_sparse(e, term))

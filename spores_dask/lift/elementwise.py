@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..ir.nodes import FLOAT, Ref
 from .expressions import Expressions
 from .layers import DTYPES, FilteredAxis, Layers, Reading, UnsupportedError, arithmetic_dtype
 from .nans import nan_as_zero, relaxed, strict_product
+from .slopes import is_never_negative
 
 POWER_LIMIT = 8  # a higher integer power is an opaque map
 _UFUNCS = {
@@ -243,6 +244,21 @@ def _beside_extreme(e: Expressions, label: str, refs: list[Ref]) -> Ref | None:
     return None
 
 
+def _root_of_outer_product(e: Expressions, product: Ref) -> Ref | None:
+    """sqrt(u[i] * v[j]) = sqrt(u[i]) * sqrt(v[j]) if no factor can be negative. Sums can then move past each."""
+    factors, pending = list[Ref](), [product]
+    while pending:
+        node = e.nodes[(ref := pending.pop()).node]
+        if node.op == "mul" and node.dtype == FLOAT and len(ref.labels) == len(product.labels) > 1:
+            pending += [operand.relabel(ref.labels) for operand in node.operands]
+        else:
+            factors.append(ref)
+    if e.rational or not all(len(ref.labels) < len(product.labels) and is_never_negative(e, ref) for ref in factors):
+        return None
+    factors.sort(key=lambda ref: (len(ref.labels), ref.labels))
+    return reduce(e.mul, (e.function("sqrt", (ref,), (FLOAT,), FLOAT) for ref in factors))
+
+
 def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: list[str], result: str) -> Ref:
     ring = _ring(expressions, result)
     if label in _COMPARISONS and (made := _beside_extreme(expressions, label, refs)):
@@ -260,6 +276,8 @@ def _operation(expressions: Expressions, label: str, refs: list[Any], dtypes: li
             return expressions.scale(-1, refs[0], ring)
         case "divide" if ring == FLOAT:
             return expressions.mul(refs[0], expressions.reciprocal(refs[1]))
+        case "sqrt" if ring == FLOAT and (root := _root_of_outer_product(expressions, refs[0])):
+            return root
         case "invert" if result == "bool":
             label = "logical_not"
         case "positive" | "conjugate" if dtypes[0] == result:

@@ -155,7 +155,7 @@ def lift_roots(
     needed = depth_first(leaves, lambda name: sources_of(expressions.derived.get(name)))
     return Lifted(
         program,
-        tuple([expressions.inputs[slot] for slot in slots]),
+        _with_facts_marked([expressions.inputs[slot] for slot in slots], program),
         tuple([output for _, output in results.values() if not rational]),
         tuple([expressions.scalars[slot] for slot in scalars]),
         tuple(leaves),
@@ -170,6 +170,16 @@ def lift_roots(
         any(name.startswith(GRADIENT) for name, _ in refs if name in readings),
         strict_cells=strict_cells,
     )
+
+
+def _with_facts_marked(inputs: Sequence[Input], program: Program) -> tuple[Input, ...]:
+    keys = ((program.nodes[node.operands[0].node], node) for node in program.nodes if node.op == "take")
+    lengths = {key.size for key, take in keys if key.size > take.summed[0]}
+
+    def is_of_facts(leaf: Input) -> bool:
+        return leaf.placement == "cluster" and any(sum(rows) in lengths and len(rows) > 1 for rows in leaf.chunks[:1])
+
+    return tuple([leaf._replace(of_facts=True) if is_of_facts(leaf) else leaf for leaf in inputs])
 
 
 def _input(survey: Survey, name: str, known: Input | None, shape_only: bool) -> Input:

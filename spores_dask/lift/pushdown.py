@@ -43,6 +43,7 @@ class Selecting(Expressions):
         self._concatenations: dict[int, tuple[int, list[Segment]]] = {}
         self._boundaries: dict[int, dict[int, tuple[Index, ...]]] = {}
         self._heights: list[int] = []
+        self._joined: set[int] = set()
 
     def read(self, name: str, described: Described, statistics: Input, derived: Derived | None = None) -> Ref:
         if name not in self._arrays:
@@ -88,7 +89,7 @@ class Selecting(Expressions):
             axes = {label: axis for axis, label in enumerate(whole.labels)}
             self._concatenations[whole.node] = axes[label], [(index, ref.relabel(axes)) for index, ref in parts]
             boundaries = self._boundaries.get(whole.node, {}) | {axes[label]: tuple(index for index, _ in parts)}
-            self._boundaries |= {} if is_beside or self._is_small(whole.node) else {whole.node: boundaries}
+            self._boundaries |= {} if is_beside or self.is_small(whole.node) else {whole.node: boundaries}
         return whole
 
     def sum(self, a: Ref, over: Mapping[int, int], dtype: str = FLOAT) -> Ref:
@@ -115,7 +116,14 @@ class Selecting(Expressions):
         ref = super().intern(node)
         if ref.node == len(self._heights):
             self._heights.append(1 + max((self._heights[ref.node] for ref in node.operands), default=0))
-            if self._boundaries and not node.reduces and not self._is_small(ref.node):
+            is_join = node.op == "take" and self.nodes[node.operands[0].node].size > node.summed[0]
+            if (
+                len(node.shape) > 1
+                and not node.reduces
+                and (is_join or any(r.node in self._joined for r in node.operands))
+            ):
+                self._joined.add(ref.node)
+            if self._boundaries and not node.reduces and not self.is_small(ref.node):
                 below = ((ref, self._boundaries.get(ref.node, {})) for ref in node.operands)
                 boundaries = {ref.labels[axis]: indices for ref, found in below for axis, indices in found.items()}
                 if boundaries := {label: indices for label, indices in boundaries.items() if label < len(node.shape)}:
@@ -138,7 +146,7 @@ class Selecting(Expressions):
         def below(use: tuple[int, int]) -> list[tuple[int, int]]:
             node, axis = self.nodes[use[0]], use[1]
             is_beside = node.op == "concat" and node.dtype == FLOAT and axis not in node.operands[-1].labels
-            is_open = ((node.is_algebraic and node.op != "copy") or is_beside) and not self._is_small(use[0])
+            is_open = ((node.is_algebraic and node.op != "copy") or is_beside) and not self.is_small(use[0])
             return [(ref.node, ref.labels.index(axis)) for ref in node.operands if is_open and axis in ref.labels]
 
         if len(chosen.labels) != 1 or chosen.labels[0] not in x.labels:
@@ -163,7 +171,7 @@ class Selecting(Expressions):
 
         def below(use: tuple[int, int]) -> list[tuple[int, int]]:
             node = self.nodes[use[0]]
-            is_open = (node.operator.elementwise or node.op == "sum") and not self._is_small(use[0])
+            is_open = (node.operator.elementwise or node.op == "sum") and not self.is_small(use[0])
             return [(ref.node, ref.labels.index(use[1])) for ref in node.operands if is_open and use[1] in ref.labels]
 
         def renamed(ref: Ref, labels: Sequence[int]) -> Ref:
@@ -222,9 +230,10 @@ class Selecting(Expressions):
         self.skipped.append(a)
         return label, [(index, self.select(a, {label: (index, label)})) for index in indices]
 
-    def _is_small(self, at: int) -> bool:
+    def is_small(self, at: int) -> bool:
+        """Whether the value is cheap to store. A matrix that is made from a join is not, however thin it is."""
         node = self.nodes[at]
-        return node.size <= THIN * max(node.shape, default=1)
+        return at not in self._joined and node.size <= THIN * max(node.shape, default=1)
 
     def _way(self, request: _Request) -> str:
         at, picks = request
@@ -238,7 +247,7 @@ class Selecting(Expressions):
                 return "join" if self._concatenations[at][0] in keys else "rejoin"
             # The laws of joins lead back from the leaves, but not to them.
             is_open = node.operator.elementwise or node.op == "sum"
-            return "push" if is_open and at not in self._names and not self._is_small(at) else "join"
+            return "push" if is_open and at not in self._names and not self.is_small(at) else "join"
         if at in self._names:
             return "copy"
         if at in self._concatenations and (axis := self._concatenations[at][0]) in picked:
@@ -258,7 +267,7 @@ class Selecting(Expressions):
         ):
             return "multiply"
         shrinks = all(2 * index.length <= index.size for index in picked.values())
-        return "push" if not self._is_small(at) or (shrinks and self._heights[at] <= _TALLEST) else "multiply"
+        return "push" if not self.is_small(at) or (shrinks and self._heights[at] <= _TALLEST) else "multiply"
 
     def _below(self, request: _Request) -> list[_Request]:
         if request in self._taken or self._way(request) != "push":

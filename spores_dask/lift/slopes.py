@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from ..ir.nodes import Node, Ref
+from .expressions import Expressions
 from .formulas import Formula
-from .layers import THIN, depth_first
+from .layers import depth_first
 from .pushdown import Selecting
 
 _NEVER_NEGATIVE = {"absolute", "fabs", "square", "sqrt", "hypot", "exp", "exp2", "special.expit", "special.softplus"}
@@ -47,7 +48,7 @@ def is_finite(e: Selecting, term: Formula) -> bool:
     return term.rest is None or _holds(e, term.rest, math.isfinite, depends_on)
 
 
-def is_never_negative(e: Selecting, ref: Ref) -> bool:
+def is_never_negative(e: Expressions, ref: Ref) -> bool:
     """Whether no input can make the value negative, as none can for a sum of squares."""
 
     def depends_on(node: Node) -> Sequence[Ref] | None:
@@ -70,7 +71,7 @@ def is_never_negative(e: Selecting, ref: Ref) -> bool:
 
 
 def _holds(
-    e: Selecting, top: Ref, of_constant: Callable[[float], bool], depends_on: Callable[[Node], Sequence[Ref] | None]
+    e: Expressions, top: Ref, of_constant: Callable[[float], bool], depends_on: Callable[[Node], Sequence[Ref] | None]
 ) -> bool:
     """Whether a value has a property. `depends_on` gives the operands from which a node takes the property, or None if
     it may lack it anyway."""
@@ -105,8 +106,7 @@ def absorbing_by_parts(term: Formula, written: Collection[int]) -> Formula:
     e = term.e
 
     def is_large_algebra(at: int) -> bool:
-        node = e.nodes[at]
-        return node.is_algebraic and node.size > THIN * max(node.shape, default=1)
+        return e.nodes[at].is_algebraic and not e.is_small(at)
 
     def below(at: int) -> list[int]:
         return [ref.node for ref in e.nodes[at].operands] if is_large_algebra(at) and at not in written else []

@@ -20,8 +20,10 @@ from tqdm.auto import tqdm
 from ..io.arrays import as_float, asarray
 from ..solvers.internals import Checkpoint, FitCheckpoint, require_optimizer
 from ..solvers.kept import kept_of
-from ..solvers.runners import attempts, place, runner_for
+from ..solvers.runners import attempts, is_lazy, place, runner_for
+from ..solvers.storing import made_up, stored_if_it_pays, stored_parts
 from . import storage
+from .joins import Join
 from .storage import Source
 
 _FREE_ON_RESUMING = {"max_iter", "tol", "verbose", "warm_start"}
@@ -49,6 +51,11 @@ def all_or_nothing(method: Method) -> Method:
 
 def _faults(X: Array) -> tuple[Array, ...]:
     return da.isnan(X).sum(), da.isinf(X).sum(), (X < 0).sum()
+
+
+def _total(X: Array) -> Array:
+    """A sum that is finite only if each cell is. It takes one product, and does not cancel if X is centred."""
+    return abs(X @ da.sqrt(da.arange(1, 1 + X.shape[1]))).sum()
 
 
 def _is_fitted_attribute(name: str) -> bool:
@@ -138,8 +145,10 @@ class Model(BaseEstimator):
         return tags
 
     def _matrix(self, X: Any, reset: bool, nonnegative: bool = False) -> Array:
-        """X as a persisted Dask array of finite numbers."""
+        """X as a Dask array of finite numbers: persisted, or an expression of arrays that are."""
         name = type(self).__name__
+        if isinstance(X, Join):
+            raise TypeError(f"{name} takes no Join. Give its arrays: `concatenate([facts, table[key]], axis=1)`.")
         if isinstance(X, Array | sparse.SparseArray):
             X = asarray(X)
             if X.ndim != 2 or 0 in X.shape or X.dtype.kind not in "biuf":
@@ -156,7 +165,9 @@ class Model(BaseEstimator):
         name = type(self).__name__
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
-        X = place(as_float(X, self._dtype))
+        X = self._taken_in(X, reset)
+        if is_lazy(X) and not nonnegative and np.isfinite(self._runner(optimize=True).compute(_total, X)):
+            return X
         nans, infinities, negatives = self._runner(optimize=True).compute(_faults, X)
         if nans or infinities:
             kind = "NaN" if nans else f"infinity or a value too large for {X.dtype}"
@@ -166,6 +177,16 @@ class Model(BaseEstimator):
                 f"Negative values in data passed to {name}: {int(negatives):,} entries are below 0, but must be counts."
             )
         return X
+
+    def _taken_in(self, X: Array, reset: bool) -> Array:
+        if not self._runner(self.optimize).optimize:
+            return place(as_float(X, self._dtype))
+        return stored_if_it_pays(X, self._dtype, self._typical_step)
+
+    def _typical_step(self, X: Array) -> Any:
+        """What a fit does to X again and again, on made-up arrays."""
+        rows, columns = made_up(X.chunks[:1]), made_up(X.shape[1:])
+        return X.T @ (rows * (X @ columns))
 
     def _check(
         self, name: str, least: float = 0, whole: bool = False, strictly: bool = False, most: float = np.inf
@@ -194,11 +215,12 @@ class Model(BaseEstimator):
         if self.checkpoint is not None:
             require_optimizer("A checkpoint")
 
-    def _checkpoint_of(self, *data: Any) -> Checkpoint | None:
+    def _checkpoint_of(self, X: Array, *others: Any) -> Checkpoint | None:
         """The file of a fit to this data, which includes any start that the user or an earlier fit gave."""
         if self.checkpoint is None:
             return None
         settings = {name: value for name, value in self._saved_parameters().items() if name not in _FREE_ON_RESUMING}
+        data = (*(stored_parts(X) if is_lazy(X) else [X]), *others)
         return FitCheckpoint(self.checkpoint, {"the model": type(self).__name__, **settings}, data)
 
     def _iterate(

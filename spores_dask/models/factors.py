@@ -12,11 +12,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from ..io.arrays import as_rows, asarray, is_in_memory, lazy_rows
+from ..api.compute import optimize
+from ..io.arrays import as_float, as_rows, asarray, is_in_memory, lazy_rows
 from ..io.columns import id_names
 from ..solvers.internals import current_client, is_sparse, meta_of
 from ..solvers.kept import Gathered, Kept, KeptRows, kept_of
-from ..solvers.runners import StepFunction, value_of
+from ..solvers.runners import StepFunction, is_lazy, place, value_of
+from ..solvers.storing import made_up
 from .base import Model
 from .batches import Batches, Lookup, PerRow, RowSource, Shared
 from .entries import INNER, split_entries
@@ -81,6 +83,7 @@ def _overlap(cells: scipy.sparse.csr_array, seen: scipy.sparse.csr_array) -> tup
 class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     """A matrix as `row_factors_ @ col_factors_.T`. The rows' *terms* are their factors, and any bias after those."""
 
+    n_components: int
     row_factors_ = Gathered()
     _columns = "col_factors_", 0  # the attribute with the columns' factors, and its axis of columns
     _predicts_ratings = False
@@ -199,6 +202,17 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             )
         return super()._matrix(X, reset, nonnegative)
 
+    def _taken_in(self, X: Array, reset: bool) -> Array:
+        """New rows are stored, since they are read by themselves. So are ratings, among which a zero may be stored."""
+        if reset and not self._predicts_ratings:
+            return super()._taken_in(X, reset)
+        return place(as_float(X, self._dtype))
+
+    def _typical_step(self, X: Array) -> Any:
+        U, V = (made_up((rows, max(1, self.n_components))) for rows in X.chunks)
+        weighted = X * (U @ V.T)
+        return weighted @ V, weighted.T @ U
+
     def _checked(self, X: Array, reset: bool, nonnegative: bool = False) -> Array:
         if reset:  # a matrix that the client has already needs no pattern on the cluster, and outlives it
             self._seen = X if current_client() is not None and is_in_memory(X) and is_sparse(meta_of(X)) else None
@@ -226,6 +240,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _keep_seen(self, X: Array) -> None:
         if self._seen is None:
+            X = optimize(X)[0] if is_lazy(X) else X
             self._seen = X if current_client() is None else KeptRows(X.shape[1], *lazy_rows(X))
 
     @property

@@ -1,5 +1,6 @@
 """A data frame as a linear model's matrix: a column for each number, and one of zeros and ones for each level."""
 
+import itertools
 import re
 import sys
 import warnings
@@ -12,11 +13,15 @@ import numpy as np
 import pyarrow as pa
 from dask.array.core import Array
 
+from ..api.compute import compute
 from ..io.arrays import as_chunk, as_sparse, asarray
 from ..io.features import Feature, composed, design_matrix, level_positions
 from ..io.ids import as_text
+from ..solvers.runners import place
+from .joins import Join
 from .pairing import in_step
 
+_KEY_CHUNK = 2**20  # rows
 _CODE = re.compile(r"0\d+|\d{16,}")  # which no float would give back as it is spelled
 
 
@@ -33,8 +38,7 @@ class Frame:
 
     def features(self, categorical: Collection[Any], counted: np.ndarray | None) -> list[Feature]:
         """The frame's features, with the levels that occur in the rows that count."""
-        if unknown := [name for name in categorical if name not in self.top.columns]:
-            raise ValueError(f"categorical names {unknown[0]!r}, which is not one of X's columns")
+        _check_named(categorical, self.top)
         names = [name for name, dtype in self.top.dtypes.items() if name in categorical or not _is_number(name, dtype)]
         found = self._each(_distinct, [names] * len(self.parts), self._split(counted)) if names else []
         levels = {name: _levels(self.top[name], [part[name] for part in found], name in categorical) for name in names}
@@ -56,6 +60,18 @@ class Frame:
         X = da.concatenate(blocks)
         return as_sparse(X) if sparse else X
 
+    def rows_named(self, key: Any, index: Any) -> Array:
+        """The position in another table's index of each key in a column."""
+        if not self.lazy:
+            return asarray(_rows_named(self.parts[0], key, index), _KEY_CHUNK)
+        meta, sent = np.empty(0, _row_dtype(index)), dask.delayed(index, traverse=False)
+        blocks = [
+            da.from_delayed(dask.delayed(_rows_named)(part, key, sent), (height,), meta=meta)
+            for part, height in zip(self.parts, self.heights, strict=True)
+            if height
+        ]
+        return da.concatenate(blocks)
+
     def _split(self, counted: np.ndarray | None) -> Sequence[np.ndarray | None]:
         return (
             [None] * len(self.parts) if counted is None else np.split(counted, np.cumsum(self.heights[:-1], dtype=int))
@@ -67,8 +83,103 @@ class Frame:
         return dask.compute(*results) if self.lazy else results
 
 
-def as_frame(X: Any) -> Frame | None:
+class JoinedFrame:
+    """A `Join` with the methods of a `Frame`. Its matrix is an expression, in which each table is encoded once."""
+
+    lazy = True
+
+    def __init__(self, join: Join) -> None:
+        import pandas as pd
+
+        facts = _frame_of(join.facts, "The facts of a Join")
+        if unknown := [key for key in join.tables if key not in facts.top.columns]:
+            raise ValueError(f"The Join has a table for {unknown[0]!r}, which is not one of the facts' columns")
+        self.heights, self._keys, self._tables = facts.heights, dict[Any, Array](), dict[Any, Frame | JoinedFrame]()
+        if not sum(self.heights):
+            raise ValueError("X needs rows, and the facts of this Join have none")
+        for key, given in join.tables.items():
+            table = _indexed(given.facts if isinstance(given, Join) else given, key)
+            self._keys[key] = place(facts.rows_named(key, table.index))
+            # A row that no key names may hold anything, so one that is named takes its place.
+            is_named = self._named(key, len(table), None)
+            table = table.iloc[np.where(is_named, np.arange(len(table)), is_named.argmax())]
+            self._tables[key] = JoinedFrame(Join(table, given.tables)) if isinstance(given, Join) else Frame(table)
+        self._facts, facts.top = facts, facts.top.drop(columns=list(join.tables))
+        tops = [frame.top.iloc[:0].reset_index(drop=True) for frame in (facts, *self._tables.values())]
+        self.top = pd.concat(tops, axis=1)
+        if not self.top.columns.is_unique:
+            name = self.top.columns[self.top.columns.duplicated()][0]
+            raise ValueError(f"Several tables of the Join have a column named {name!r}. Rename or drop one.")
+
+    def features(self, categorical: Collection[Any], counted: np.ndarray | None) -> list[Feature]:
+        _check_named(categorical, self.top)
+        return [
+            feature
+            for frame, _, counted_there in self._sources(counted)
+            for feature in frame.features([name for name in categorical if name in frame.top.columns], counted_there)
+        ]
+
+    def encoded(self, features: Sequence[Feature], counted: np.ndarray | None, penalized: bool) -> Array:
+        sources, parts = self._sources(counted), []
+        owners = {name: n for n, (frame, *_) in enumerate(sources) for name in frame.top.columns}
+        for n, run in itertools.groupby((f for f in features if f.width), lambda feature: owners[feature.column]):
+            frame, key, counted_there = sources[n]
+            matrix = frame.encoded(list(run), counted_there, penalized)
+            parts.append(matrix if key is None else matrix[key])
+        return da.concatenate(parts, axis=1)
+
+    def _sources(self, counted: np.ndarray | None) -> list[tuple["Frame | JoinedFrame", Array | None, Any]]:
+        """The facts and the tables, each with its key and with those of its rows that count."""
+        tables = [
+            (table, self._keys[key], None if counted is None else self._named(key, sum(table.heights), counted))
+            for key, table in self._tables.items()
+        ]
+        return [(self._facts, None, counted), *tables]
+
+    def _named(self, key: Any, height: int, counted: np.ndarray | None) -> np.ndarray:
+        """Which rows of a table are named by the facts that count."""
+        rows = self._keys[key]
+        weights = None if counted is None else asarray(counted, rows.chunks)
+        return compute(da.bincount(rows, weights, minlength=height))[0] > 0
+
+
+def _frame_of(table: Any, subject: str) -> Frame:
+    if not isinstance(frame := None if isinstance(table, Join) else as_frame(table), Frame):
+        raise TypeError(f"{subject} must be a data frame, not {type(table).__name__}")
+    return frame
+
+
+def _indexed(table: Any, key: Any) -> Any:
+    """A Join's table as a pandas frame, with its keys as the index."""
+    frame = _frame_of(table, f"The table for {key!r}")
+    table = table.compute() if frame.lazy else frame.top
+    table = table.set_index(key) if key in table.columns else table
+    if not table.index.is_unique:
+        raise ValueError(f"The table for {key!r} has the key {table.index[table.index.duplicated()][0]} twice")
+    return table
+
+
+def _rows_named(part: Any, key: Any, index: Any) -> np.ndarray:
+    rows = index.get_indexer(keys := part[key])
+    if (missing := (rows < 0) | keys.isna().to_numpy()).any():
+        fault = _fault(keys, missing, f"has a key that its table lacks, {keys.iloc[[missing.argmax()]].tolist()[0]!r}")
+        raise ValueError(f"{fault}. Drop those rows, or add the key to the table.")
+    return rows.astype(_row_dtype(index))
+
+
+def _row_dtype(index: Any) -> type:
+    return np.int32 if len(index) < 2**31 else np.int64
+
+
+def _check_named(categorical: Collection[Any], top: Any) -> None:
+    if unknown := [name for name in categorical if name not in top.columns]:
+        raise ValueError(f"categorical names {unknown[0]!r}, which is not one of X's columns")
+
+
+def as_frame(X: Any) -> Frame | JoinedFrame | None:
     """X as a `Frame`, or None if it is no data frame."""
+    if isinstance(X, Join):
+        return JoinedFrame(X)
     if "polars" in sys.modules and isinstance(X, sys.modules["polars"].DataFrame):
         X = X.to_pandas()
     return Frame(X) if hasattr(type(X), "select_dtypes") else None

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..api.compute import compute
 from ..io.features import Feature
-from ..solvers.runners import place
+from ..solvers.runners import is_lazy, place
 from .base import Model
 from .frames import as_frame
 from .targets import as_vector, row_weights
@@ -41,7 +41,8 @@ class LinearModel(Model):
         X = self._design(X, reset, sample_weight)
         weights = row_weights(sample_weight, X)
         if sample_weight is not None and compute(weights.min())[0] == 0:
-            X = place(X * (weights > 0)[:, None])
+            emptied = X * (weights > 0)[:, None]
+            X = emptied if is_lazy(X) else place(emptied)
         return X, weights
 
     @property

@@ -8,10 +8,15 @@ import dask.array as da
 import numpy as np
 from dask.array.core import Array
 
+from .joins import Join
+
 
 def in_step(X: Any, **vectors: Any) -> list[Any]:
     """The arguments, with Dask's frames and series computed so that their rows still match. Its default shuffle on one
     machine, which a merge or a sort uses, gives them in another order each time."""
+    if isinstance(X, Join):
+        facts, *others = in_step(X.facts, **vectors)
+        return [Join(facts, X.tables), *others]
     values = {"X": X, **vectors}
     if lazy := {name: value for name, value in values.items() if hasattr(type(value), "to_dask_array")}:
         with dask.config.set({"dataframe.shuffle.method": "tasks"}):

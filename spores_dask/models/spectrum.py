@@ -7,7 +7,7 @@ import numpy as np
 from dask.array.core import Array
 
 from ..solvers.lanczos import Product, largest
-from ..solvers.runners import Runner
+from ..solvers.runners import Runner, is_lazy
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
 
@@ -27,9 +27,12 @@ def without_offsets(runner: Runner, X: Array, mean: np.ndarray, spreads: np.ndar
 
     The optimizer would find that every cell of a product had lost its digits to such a mean, and compute it again.
     Only columns without a zero are shifted, so a sparse X gains no entry. One with a zero deviates by at least its mean
-    over the root of its length.
+    over the root of its length. A lazy X stays lazy.
     """
     is_far = abs(mean) > _FAR * spreads
+    if is_lazy(X):
+        offsets = (mean * is_far).astype(X.dtype)
+        return X - offsets if is_far.any() else X, offsets
     if is_far.any():
         is_far &= runner.compute(_full_columns, X)
     offsets = (mean * is_far).astype(X.dtype)

@@ -52,9 +52,8 @@ class Machine(NamedTuple):
     def holds_in_place(self, leaf: Input) -> bool:
         """Whether each task's shard of this input is kept on its worker. That may take a second copy of it."""
         fits = 24 * leaf.stored < self.task_memory * self.threads / 2
-        return (
-            self.workers > 1 and leaf.sparse and leaf.placement == "cluster" and leaf.stored > _WORTH_HOLDING and fits
-        )
+        is_worth_it = (leaf.sparse or leaf.of_facts) and leaf.stored > _WORTH_HOLDING
+        return self.workers > 1 and leaf.placement == "cluster" and is_worth_it and fits
 
 
 _CLUSTER = Machine(call=12e-3, task=1.2e-3, hop=4e-3, edge=0.03, byte=2e-9)

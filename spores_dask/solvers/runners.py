@@ -36,6 +36,7 @@ from ..runtime.keeping import LostStateError
 from ..trace import Unchanging, function
 from ..trace.arguments import bound
 from ..trace.iteration import iterate
+from .closures import Closures
 
 StepFunction = Callable[..., Any]
 _traced = cache(function)
@@ -53,6 +54,7 @@ class Runner:
         self._recorder = Recorder(client) if self.optimize and (client := current_client()) else None
         self._steps: dict[Any, RemoteStep] = {}  # which all follow the shardings of the first
         self._placed: dict[str, RemoteArray] = {}  # the steps' Dask arguments, by their names
+        self._closures = Closures()
 
     def record(self, step: StepFunction, X: Array, *arguments: Any, kept: int = 0) -> Sequence[Any]:
         """The results of a step in a solver's loop, of which the first `kept` have a value for each row.
@@ -63,7 +65,7 @@ class Runner:
         if self._recorder is None:
             return self.keep_first(step, X, *given, count=kept) if kept else self.compute(step, X, *given)
         if (key := (step, X.name, *map(_signature, given))) not in self._steps:
-            with _quietly(), _as_precise_as(X):
+            with quietly(), _as_precise_as(X):
                 first = next(iter(self._steps.values()), None)
                 self._steps[key] = RemoteStep(self._recorder, _trace(step, X, given), first)
         inputs = [self._placed.get(x.name, x) if isinstance(x, Array) else x for x in given if _varies(x)]
@@ -81,18 +83,20 @@ class Runner:
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
-        with _quietly(), _as_precise_as(X):
+        with quietly(), _as_precise_as(X):
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
     def keep_first(self, step: StepFunction, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
         """Runs a step, whose first results stay where they were made. The others come back as NumPy arrays."""
-        with _quietly(), _as_precise_as(X):
+        with quietly(), _as_precise_as(X):
             results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
             return *results[:count], *self._gather(results[count:])
 
     def sharded_as_tasks(self, X: Array) -> Array:
         """X in the chunks that a loop's tasks would take, for steps that are called one by one."""
+        if is_lazy(X):
+            return X
         machine, leaf = current_machine(settings()), bound(X).statistics
         if not (self.optimize and leaf and len(leaf.shape) == 2 and machine.holds_in_place(leaf)):
             return X
@@ -120,6 +124,8 @@ class Runner:
             return iterate(step, state, (X, *arguments), **checkpoints)
 
     def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
+        if is_lazy(X):
+            return self._closures.call(step, X, arguments)
         return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
@@ -140,7 +146,7 @@ class StockRunner(Runner):
         return bounded.map_blocks(to_numpy, meta=np.empty((0, 0), X.dtype))
 
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
-        with _quietly():
+        with quietly():
             state = tuple(to_numpy(dask.compute(part)[0]) for part in state)
         while True:
             state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
@@ -198,8 +204,13 @@ def place(array: Array) -> Array:
     """Persists the array. Sent within a graph, and not scattered, it can be restored if a worker dies."""
     if is_data(array.dask, array.name, current_client() is not None):
         return array
-    with _quietly():
+    with quietly():
         return api.persist(array)[0]
+
+
+def is_lazy(X: Array) -> bool:
+    """Whether the array is made from others, and is not just data."""
+    return bool(X.dask.dependencies[X.name])
 
 
 def tiny(like: Any) -> float:
@@ -229,7 +240,7 @@ def drawn(random: np.random.RandomState, method: str, shape: tuple[int, int]) ->
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     with suspended(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield

@@ -13,7 +13,7 @@ from dask.array.core import Array
 from ..compat.dask_internals import meta_of
 from ..io.arrays import as_chunk, as_sparse, joined_row
 from ..runtime.chunks import is_sparse
-from .runners import Runner, place
+from .runners import Runner, is_lazy, place
 
 OUT_OF_RANGE = "A column of X is so large or so small that its squares overflow or vanish. Scale it."
 _RESOLVED = 1e-9  # of the scaled Gram matrix's largest eigenvalue: a smaller one has too few digits
@@ -42,7 +42,10 @@ def squares_are_in_range(sums: np.ndarray, squares: np.ndarray) -> Any:
 
 
 def columns_of(X: Array, columns: np.ndarray) -> Array:
-    """`X[:, columns]`, persisted. SciPy picks sparse ones, since pydata/sparse would first compile for many seconds."""
+    """`X[:, columns]`, persisted if X is. SciPy picks sparse ones, since pydata/sparse would first compile for many
+    seconds."""
+    if is_lazy(X):
+        return X[:, columns]
     if not is_sparse(meta_of(X)):
         return place(X[:, columns].rechunk({1: -1}))
     meta = np.empty((0, 0), X.dtype)

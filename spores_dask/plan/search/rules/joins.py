@@ -104,10 +104,21 @@ class _Factorizer(Rewriter):
         if node.op == "concat":
             return self._with_columns_together(node)
         if node.op == "take":
-            return self._taken(node.operands[1], len(node.shape), node.operands[0], node.dtype)
+            (index, table), along = node.operands, len(node.shape)
+            if (span := self._span(index)) is None or set(index.labels) & set(table.labels):
+                return self._taken(table, along, index, node.dtype)
+            sliced = self._sliced(table, along, span)
+            return sliced.renamed(along, index.labels[0]) if index.labels else sliced
         if node.operator.elementwise or (node.op in ("sum", "fold") and len(node.operands) == 1):
             return self._applied(node, node.operands, node.over)
         return None
+
+    def _span(self, index: Ref) -> range | None:
+        """The positions of an index, if it is a slice."""
+        node = self.nodes[index.node]
+        if node.op == "const":
+            return range(int(node.attr), int(node.attr) + 1)
+        return node.attr if node.op == "table" and isinstance(node.attr, range) and node.attr.step == 1 else None
 
     def _applied(self, node: Node, operands: Sequence[Ref], over: Sizes) -> Ref:
         """An elementwise operator or a reduction, on operands with any labels."""
