@@ -5,4 +5,4 @@ from pathlib import Path
 from spores_dask.bench.cases import BUILT_IN
 from spores_dask.bench.tracking import Scenario, suites
 
-globals().update(suites(Path(__file__).parents[1], Scenario(size="small"), names=[*BUILT_IN, "custom"]))
+globals().update(suites(Path(__file__).parent, Scenario(size="small"), names=[*BUILT_IN, "custom"]))

@@ -315,6 +315,7 @@ def test_after_init_asv_tracks_a_users_commits(repository, tmp_path_factory, cap
     assert main(["bench", "--include", "mine.py", "--init", "--repeats", "2"]) == 0
     assert main(["bench", "--include", "mine.py", "--init"]) == 2 and "exists already" in capsys.readouterr().err
     assert str(Path.cwd()) not in Path("asv.conf.json").read_text() + Path("asv_benchmarks/__init__.py").read_text()
+    git("add", "asv.conf.json", "asv_benchmarks")
     home = tmp_path_factory.mktemp("home")
     (home / ".asv-machine.json").write_text(json.dumps({"here": {"machine": "here"}, "version": 1}))
     variables = os.environ | {"HOME": str(home)}

@@ -102,9 +102,12 @@ def import_paths(root: Path, checkout: Path) -> list[str]:
     return list(dict.fromkeys(str(path) for path in paths if path.exists()))
 
 
-def check_imports(root: Path, checkout: Path) -> None:
-    """Raises if this process, which is to run the checkout, has imported tracked code of the working tree."""
+def check_imports(root: Path, checkout: Path, allowed: Path | None = None) -> None:
+    """Raises if this process, which is to run the checkout, has imported tracked code of the working tree, other than
+    from the allowed folder."""
     tracked = {root / name for name in git(root, "ls-files", "-z").split("\0")}
+    if allowed:
+        tracked = {path for path in tracked if not path.is_relative_to(allowed)}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and checkout != root and Path(file).resolve() in tracked:

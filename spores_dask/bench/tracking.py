@@ -19,7 +19,7 @@ from .cases import CASES, Case
 from .checkouts import borrowed, check_imports, counterpart, import_paths, root_of
 from .results import Row, verdict
 from .runner import SIDES
-from .workbench import Scenario, Workbench, included, workbench
+from .workbench import Scenario, Workbench, failed_row, included, workbench
 
 # Environment variables by which asv_plugin.py speaks to the suites:
 CHECKOUT = "SPORES_BENCH_CHECKOUT"  # the folder of the commit that is measured
@@ -93,13 +93,13 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def suites(folder: Path, usual: Scenario, names: Sequence[str] = ()) -> dict[str, type]:
+def suites(package: Path, usual: Scenario, names: Sequence[str] = ()) -> dict[str, type]:
     """A class of series for each benchmark that is named, or else that the scenario's files add.
 
-    `folder` is the one in the working tree from which the scenario's paths start.
+    `package` is the folder of asv's suites. The scenario's paths start beside it.
     """
     chosen = with_environment(usual)
-    tracker = _Tracker(chosen, folder.resolve())
+    tracker = _Tracker(chosen, package.resolve())
     cases = [case for case in CASES.values() if case.name in names or case.suite in names] if names else included()
     versions = dict.fromkeys(CASES, "") if DISCOVERED in os.environ else tracker.versions(cases)
     ending = suffix(chosen, usual)
@@ -126,7 +126,8 @@ def remembered(name: str, measure: Callable[[], Row]) -> Row:
 class _Tracker:
     """Measures the benchmarks of the commit that asv has checked out, or else those of the working tree."""
 
-    def __init__(self, scenario: Scenario, folder: Path) -> None:
+    def __init__(self, scenario: Scenario, package: Path) -> None:
+        self.package, folder = package, package.parent
         self.scenario, self.folder, self.trees = scenario.anchored(folder), folder, None
         if checkout := os.environ.get(CHECKOUT):
             self.trees = root, tree = root_of(folder), Path(checkout).resolve()
@@ -150,8 +151,11 @@ class _Tracker:
             if version != _UNKNOWN and version not in os.environ.get(DISCOVERED, version).split():
                 return {"unlike": True}
             row = bench.row(case)
-        if self.trees:
-            check_imports(*self.trees)
+        try:
+            if self.trees:
+                check_imports(*self.trees, allowed=self.package)  # asv's suites are the same for all commits
+        except ImportError as error:
+            return failed_row(case.name, case.suite, error)
         return row
 
 
@@ -165,7 +169,7 @@ def _version(bench: Workbench, case: Case) -> str:
         data = bench.data_of(case)
     except Exception:  # the benchmark's series will fail with this error, and the others are still found
         return _UNKNOWN
-    return digest(data, conditions["target"], conditions["workers"], conditions["threads"])
+    return digest(case.name, data, conditions["target"], conditions["workers"], conditions["threads"])
 
 
 def _suite(tracker: _Tracker, case: Case, version: str, ending: str) -> type:

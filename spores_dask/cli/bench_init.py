@@ -20,7 +20,7 @@ from spores_dask.bench.tracking import Scenario, suites
 
 SCENARIO = Scenario({fields})
 
-globals().update(suites(Path(__file__).parents[1], SCENARIO, names={names!r}))
+globals().update(suites(Path(__file__).parent, SCENARIO, names={names!r}))
 '''
 _NEXT = """Wrote {files}. asv comes with the extra `bench` of spores-dask. Next:
   asv machine --yes
