@@ -30,6 +30,7 @@ from ..runtime.task import Portable
 
 _UNCHANGED, _SAMPLED, _SLICED = Portable(keeping.unchanged), Portable(keeping.sampled), Portable(selection.sliced)
 _DEALT, _DEALT_ON, _SIDE_BY_SIDE = map(Portable, (keeping.dealt, keeping.dealt_on, keeping.side_by_side))
+_MERGED_SAMPLES = Portable(keeping.merged_samples)
 _SAMPLES = 20_000, 100  # in all, and at least for each thread
 
 
@@ -41,13 +42,10 @@ def sample_of(matrix: Array, entries: int, machine: Machine) -> Sample:
     tasks = {
         (name, n): Task((name, n), _SAMPLED, box, step, shape, TaskRef(key)) for n, (key, box) in enumerate(blocks)
     }
+    merging = {name: Task(name, _MERGED_SAMPLES, shape, *map(TaskRef, tasks))}
     with suspended():
-        found = dask.base.get_scheduler(cls=Array)(dict(matrix.dask) | tasks, list(tasks))
-    positions, *cells = (np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True))
-    touches = tuple(np.zeros((min(length, keeping.SAMPLED_LINES), keeping.BANDS), bool) for length in shape)
-    for table, true in zip(touches, cells, strict=True):
-        table.flat[true] = True
-    return Sample(np.sort(positions, axis=1), step, touches)
+        ((positions, *packed),) = dask.base.get_scheduler(cls=Array)(dict(matrix.dask) | tasks | merging, [name])
+    return Sample(positions, step, tuple(np.unpackbits(bits, axis=1).view(bool) for bits in packed))
 
 
 def user_chunks(leaf: Input) -> Chunks:

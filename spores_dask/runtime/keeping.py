@@ -46,6 +46,15 @@ def sampled(box: Box, step: int, shape: tuple[int, ...], chunk: Any) -> list[np.
     return found
 
 
+def merged_samples(shape: tuple[int, ...], *found: list[np.ndarray]) -> list[np.ndarray]:
+    """The coordinates that `sampled` gave for all chunks, and each table of `Sample.touches` as packed bits."""
+    positions, *cells = (np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True))
+    touches = [np.zeros((min(length, SAMPLED_LINES), BANDS), bool) for length in shape]
+    for table, true in zip(touches, cells, strict=True):
+        table.flat[true] = True
+    return [np.sort(positions, axis=1), *(np.packbits(table, axis=1) for table in touches)]
+
+
 def dealt(edges: Sequence[int], boxes: Sequence[Box], *chunks: Any) -> list[scipy.sparse.csr_array]:
     """The transpose of whole rows of chunks, cut at these edges of its own rows."""
     by_rows = itertools.groupby(zip(chunks, boxes, strict=True), lambda pair: pair[1][0])
