@@ -28,7 +28,7 @@ class NeedsOptimizerError(RuntimeError):
 
 
 class TracingError(TypeError):
-    """A traced function did something that cannot be repeated without running it."""
+    """A loss or a loop's step did something that cannot be followed on Dask arrays."""
 
 
 class PoorFitWarning(UserWarning):

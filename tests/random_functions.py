@@ -1,128 +1,137 @@
-"""Random small functions of Python numbers, NumPy scalars and arrays, each compared with its traced form."""
+"""Random NumPy and SciPy programs with writes, views, branches and draws, each compared with its decorated form.
+
+`python -m tests.random_functions COUNT FIRST` runs more of them.
+"""
 
 import copy
-import math
 import random
+import sys
+import types
 import warnings
 from collections import Counter
 
 import dask
-import dask.array as da
 import numpy as np
+import scipy.sparse
+import scipy.special
 
 import spores_dask as sd
-from spores_dask.runtime.task import run_task
+from spores_dask.execute import journal
 
-DTYPES = ("bool", "int8", "uint8", "int16", "uint32", "int64", "uint64", "float32", "float32", "float64")
-INTEGERS = (0, 1, 2, 3, 5, 7, 1, 2, 3, 100, -1, -3, 300, 3_000_000, 2**63, 10**30)
-FLOATS = (0.1, 0.5, 0.7, 2.0, 3.0, -1.5, 0.0, -0.0, 1e-60, 1e60)
-OPERATORS = ("+", "-", "*", "+", "-", "*", "/", "//", "%")
-OF_NUMBERS = (
-    *("({n} ** {small})", "({n} << {small})", "({n} >> {small})", "({n} < {n})", "(-{n})", "abs({n})", "round({n})"),
-    *("divmod({n}, {n})[1]", "math.floor({n})", "math.hypot({n}, 1)", "np.maximum({n}, {n})", "np.float32({n})"),
-    *("({n} if isinstance({n}, int) else {n})", "({n} if isinstance({n}, float) else {n})"),
-)
-OF_ARRAYS = (
-    *("({a} < {n})", "({n} >= {a})", "({a} == {n})", "({a} ** {small})", "({a} >> {small})", "({a} & {n})"),
-    *("np.floor({a} / {n})", "np.maximum({a}, {n})", "da.minimum({n}, {a})", "np.logical_and({a}, {n})"),
-    *("np.where({a} > {n}, {x}, {x})", "np.clip({a}, {n}, {n})", "{a}.clip({n})", "({a} * {a}.max())", "{a}[::-1]"),
-    *("{a}.astype('float32')", "(np.arange(4, dtype='uint8') * {n})"),
-)
-CHANGES = (
-    *("{v} {op}= {x}", "{v} {op}= {x}", "{v}[0] = {n}", "{v}[1:3] = {n}", "{v}[:2] {op}= {n}", "{v}[{a} > 1] = {n}"),
-    *("{v}[::2] = {a}[:2]", "np.add({a}, {x}, out={v})", "{v}.reshape(2, 2)[0] = 1"),
+N = 4
+# A is a matrix, v a vector, S a sparse matrix and n a number. In capitals or not, T is the name of one to write to.
+FORMS = {
+    "A": (
+        *("({A} {op} {A})", "({A} {op} {n})", "({n} - {A})", "({A} @ {A})", "{A}.T", "{A}[::-1]", "({A} * {v})"),
+        *("np.tanh({A})", "np.maximum({A}, {n})", "np.where({A} > {n}, {A}, 0)", "np.outer({v}, {v})", "{A}.copy()"),
+        *("({S} @ {A})", "({A} @ {S})", "{S}.toarray()", "np.asarray({S} - {A})", "{A}[rng.permutation(N)]"),
+        *("rng.random((N, N))", "np.cumsum({A}, 0)", "{A}.reshape(2, -1).reshape(N, N)", "np.asarray({A})"),
+        *("softmax({A}, axis=1)", "({A} / ({A} * {A}).sum(1, keepdims=True))", "self.B", "np.zeros_like({A})"),
+        *("{A}.astype('f4').astype(float)", "np.diag({v})", "({A} if {n} > 1 else {A})", "np.sort({A})", "shared"),
+    ),
+    "v": (
+        *("({v} {op} {v})", "({v} {op} {n})", "({A} @ {v})", "({S} @ {v})", "{S}.T.dot({v})", "{A}[1]", "{A}[:, 2]"),
+        *("{A}.sum(axis=0)", "{A}.max(1)", "np.asarray({S}.sum(1)).ravel()", "{A}.ravel()[:N]", "np.exp(-abs({v}))"),
+        *("{v}[::-1]", "np.random.rand(N)", "{S}.diagonal()", "np.einsum('ij,ij->i', {A}, {A})", "({v} > {n}) * 1.0"),
+        *("{A}[np.arange(N), rng.integers(N, size=N)]", "np.log({v})", "logsumexp({A}, axis=0)", "({v} @ {S})"),
+    ),
+    "S": (
+        *("({S} * {n})", "({S} + {S})", "({S} * {S})", "({S} @ {S})", "{S}.T", "{S}.multiply({A}).tocsr()"),
+        *("{S}.power(2)", "abs({S})", "{S}.copy()", "(sp.diags_array({v}) @ {S})", "({S} + sp.eye_array(N))"),
+        *("{S}.tocsr()", "sp.csr_array({A})", "sp.hstack([{S}, {S}]).tocsr()[:, 2:6]", "self.X"),
+    ),
+    "n": (
+        *("{A}.sum()", "{v}.mean()", "({v} @ {v})", "{S}.sum()", "{A}[0, 1]", "np.linalg.norm({A})", "{S}.nnz"),
+        *("rng.random()", "float({v}[0])", "len({v})", "({n} * {n})", "np.trace({A})", "0", "2", "0.5"),
+    ),
+}
+STATEMENTS = (
+    *("{TA} {op}= {A}", "{TA} {op}= {v}", "{Tv} {op}= {n}", "{Tv} {op}= {v}", "{TA}[0] = {v}", "{TA}[:, 1] *= {n}"),
+    *("{TA}[{A} > {n}] = {n}", "{Tv}[1:3] = {n}", "{TA}.T[2] = {v}", "np.add({A}, {n}, out={TA})", "{Tv}.sort()"),
+    *("np.fill_diagonal({TA}, {n})", "np.add.at({TA}, rng.integers(N, size=N), {A})", "{TS}.data *= 2", "{TS} *= 0.5"),
+    *("Y = {TS}; Y.data = np.tanh(Y.data)", "self.B = {A}", "self.B[1] = {v}", "log.append({v})"),
+    *("shared[2] = {v}", "np.asarray({TA})[3] = {n}", "if {n} > 1: {Tv} += 1", "for row in {TA}: row -= {n}"),
+    "for _ in range(3): {Tv} = np.tanh({S} @ {v})",
 )
 
 
 class _Parts(dict):
     """Fills each field of a template anew."""
 
-    def __init__(self, rng, numbers, arrays, depth):
-        self.rng, self.numbers, self.arrays, self.depth = rng, numbers, arrays, depth
+    def __init__(self, rng, names, depth):
+        self.rng, self.names, self.depth = rng, names, depth
 
     def __missing__(self, field):
-        rng, below = self.rng, _Parts(self.rng, self.numbers, self.arrays, self.depth - 1)
-        field = rng.choice("an") if field == "x" else field
-        if field in ("op", "small", "v"):
-            return rng.choice({"op": OPERATORS, "small": ("k", "k", "2"), "v": self.arrays}[field])
-        if self.depth <= 0 or rng.random() < 0.4:
-            return rng.choice(self.arrays if field == "a" else self.numbers)
-        binary = ("({a} {op} {x})", "({x} {op} {a})") if field == "a" else ("({n} {op} {n})",)
-        return rng.choice(rng.choice((binary, OF_ARRAYS if field == "a" else OF_NUMBERS))).format_map(below)
+        if field == "op":
+            return self.rng.choice("+-*+-*/")
+        if field[0] == "T" or self.depth <= 0 or self.rng.random() < 0.3:
+            return self.rng.choice(self.names[field[-1]])
+        return self.rng.choice(FORMS[field]).format_map(_Parts(self.rng, self.names, self.depth - 1))
 
 
 def source(rng):
-    numbers, arrays, lines = ["p", "q", "k"], ["a", "b"], []
-    for name in ("r", "s", "t", "u")[: rng.randint(1, 4)]:
-        parts = _Parts(rng, numbers, arrays, 2)
-        if rng.random() < 0.25:
-            lines.append(f"{name} = {parts['n']}")
-            numbers.append(name)
+    names, lines = {"A": ["A", "B"], "v": ["v"], "S": ["S"], "n": ["n"]}, []
+    for at in range(rng.randint(2, 7)):
+        if rng.random() < 0.35:
+            lines.append(rng.choice(STATEMENTS).format_map(_Parts(rng, names, 1)))
         else:
-            lines.append(f"{name} = {parts['a']}{rng.choice(('', '.copy()'))}")
-            arrays.append(name)
-        if len(arrays) > 2 and rng.random() < 0.4:
-            change = rng.choice(CHANGES).replace("{v}", rng.choice(arrays if rng.random() < 0.1 else arrays[2:]))
-            lines.append(change.format_map(_Parts(rng, numbers, arrays, 1)))
-    lines.append(f"return {', '.join([*arrays[2:], *numbers[3:]])},")
-    return "def f(a, b, p, q, k):\n    runs.append(1)\n" + "".join(f"    {line}\n" for line in lines)
+            kind = rng.choice("AAAvvSn")
+            lines.append(f"{kind}{at} = {rng.choice(FORMS[kind]).format_map(_Parts(rng, names, rng.randint(0, 2)))}")
+            names[kind].append(f"{kind}{at}")
+    results = [name for group in names.values() for name in group if rng.random() < 0.7]
+    return "def f(self, A, B, v, S, n):\n" + "".join(f"    {x}\n" for x in (*lines, f"return [{', '.join(results)}]"))
 
 
-def calls(rng, count):
-    """Arguments of the same types, so that the later calls may reuse the first one's trace."""
-    dtypes, kinds = rng.choices(DTYPES, k=2), rng.choices(("int", "int", "float", "float", rng.choice(DTYPES[1:])), k=2)
-    is_lazy = rng.random() < 0.25
-    for _ in range(count):
-        a, b = (np.array(rng.choices((0, 0.1, 0.7, 1, 2, 3, 7, 100), k=4)).astype(dtype) for dtype in dtypes)
-        a, b = (da.from_array(a, 2), da.from_array(b, 2)) if is_lazy else (a, b)
-        numbers = (
-            rng.choice(INTEGERS if kind == "int" else FLOATS)
-            if kind in ("int", "float")
-            else np.dtype(kind).type(rng.choice((1, 2, 3, 100)))
-            for kind in kinds
-        )
-        yield a, a if rng.random() < 0.1 else b, *numbers, rng.choice((0, 1, 2, 3, 3, -1))
-
-
-def _outcome(f, arguments):
-    """The results, then the arrays as the caller has them afterwards."""
-    arguments = copy.deepcopy(arguments)
-    results = f(*arguments)
-    tasks = (task for result in results if isinstance(result, da.Array) for task in dict(result.dask).values())
-    is_planned = any(getattr(task, "func", None) is run_task for task in tasks)
-    return [np.asarray(result) for result in dask.compute(*results, *arguments[:2], scheduler="sync")], is_planned
-
-
-def compare(seed, rtol=0.0):
-    """Counts how each call went. A difference raises, and so does a refusal."""
-    rng, counts = random.Random(seed), Counter()
-    text, names = source(rng), {"np": np, "da": da, "math": math, "runs": [], "__name__": "random_f"}
+def _outcomes(text, seed, decorate):
+    """For each of two calls, the error or the results, and all that the function could have changed."""
+    rng, kind = np.random.default_rng(seed), random.Random(seed).choice(["csr_array", "csr_matrix", "csc_array"])
+    A, B, C, D, E = rng.normal(size=(5, N, N)).copy()
+    S, X = (getattr(scipy.sparse, kind)(values * (values > 0)) for values in (C, D))
+    # Some arrays have two names.
+    owner = types.SimpleNamespace(B=A if seed % 5 == 0 else E, X=S if seed % 7 == 0 else X)
+    args = owner, A, A.T if seed % 11 == 0 else B, B[0] if seed % 3 == 0 else rng.normal(size=N), S, 1.5
+    names = {"np": np, "sp": scipy.sparse, "N": N, "rng": rng, "log": [], "shared": B if seed % 2 else E.copy()}
+    names |= {"softmax": scipy.special.softmax, "logsumexp": scipy.special.logsumexp, "__name__": "random_f"}
     exec(text, names)
-    traced = sd.function(names["f"])
-    for arguments in calls(rng, 3):
-        context = f"seed {seed}\n{text}{[arg.compute() if isinstance(arg, da.Array) else arg for arg in arguments]}"
-        with warnings.catch_warnings(action="always", record=True) as caught, np.errstate(all="ignore"):
+    np.random.seed(seed)
+    f, outcomes = decorate(names["f"]), []
+    for _ in range(2):
+        try:
+            results = f(*args)
+        except (ArithmeticError, ValueError, TypeError, AttributeError, IndexError) as error:
+            results = [type(error).__name__]
+        values = [*results, *args[1:], *vars(owner).values(), *names["log"], names["shared"], rng.random()]
+        arrays = [value.data if scipy.sparse.issparse(value) else value for value in values]
+        shares = [np.shares_memory(a, b) for a in arrays[: len(results)] for b in arrays if np.ndim(a) and np.ndim(b)]
+        outcomes += [*copy.deepcopy([(type(value), value) for value in values]), (list, shares)]
+    return outcomes
+
+
+def compare(seed):
+    """Counts the plans that ran. A difference raises."""
+    text = source(random.Random(seed))
+    with warnings.catch_warnings(action="ignore"), journal.recording() as plans:
+        expected, found = _outcomes(text, seed, lambda f: f), _outcomes(text, seed, sd.function)
+    assert len(found) == len(expected), f"seed {seed}\n{text}{found[0]}"
+    for at, ((kind, value), (right_kind, right)) in enumerate(zip(found, expected, strict=True)):
+        context = f"value {at} of seed {seed}\n{text}"
+        assert kind is right_kind, f"{kind} is not {right_kind}: {context}"
+        if scipy.sparse.issparse(right):
+            value, right = value.toarray(), right.toarray()
+        if kind in (str, list):
+            assert value == right, context
+        else:
+            np.testing.assert_allclose(value, right, 1e-5, 1e-7, err_msg=context, strict=True)
+    return Counter(programs=1, planned=bool(plans), raised=expected[0][0] is str)
+
+
+if __name__ == "__main__":
+    count, first = map(int, sys.argv[1:])
+    with dask.config.set({"spores.strict": True, "spores.dense": "always", "spores.kernels": "never"}):
+        total = Counter()
+        for seed in range(first, first + count):
             try:
-                expected = _outcome(names["f"], arguments)[0]
-            except (ArithmeticError, ValueError, TypeError, AttributeError, NotImplementedError) as error:
-                expected = error
-            runs = len(names["runs"])
-            try:
-                got, is_planned = _outcome(traced, arguments)
+                total += compare(seed)
             except Exception as error:
-                assert isinstance(expected, Exception), f"{error!r} {context}"
-                counts["both raise"] += 1
-                continue
-        if isinstance(expected, Exception):
-            # NumPy cannot write a Dask array into its own.
-            assert isinstance(expected, NotImplementedError), f"no {expected!r} {context}"
-            continue
-        for value, right in zip(got, expected, strict=True):
-            assert (value.dtype, value.shape) == (right.dtype, right.shape), f"{value!r} is not {right!r} {context}"
-            if rtol and right.dtype.kind in "fc":
-                np.testing.assert_allclose(value, right, rtol=rtol, atol=rtol, err_msg=context)
-            else:
-                np.testing.assert_array_equal(value, right, err_msg=context)
-        counts.update({"equal": 1, "reused": len(names["runs"]) == runs, "planned": is_planned})
-        counts["as written"] += any("runs as written" in str(warning.message) for warning in caught)
-    return counts
+                print(type(error).__name__, str(error)[:900], f"(seed {seed})", flush=True)
+        print(total)

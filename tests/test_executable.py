@@ -59,7 +59,7 @@ def test_a_workspace_leaves_extreme_values_to_extended_precision():
         return (A @ B) @ v
 
     A, B, large = np.full((40, 40), 1e-200), np.full((40, 40), 1e200), np.full(40, 1e200)
-    np.testing.assert_allclose(sd.function(product)(A, B, large).compute(), product(A, B, large))
+    np.testing.assert_allclose(sd.function(product)(sd.asarray(A), B, large).compute(), product(A, B, large))
 
 
 def test_a_result_sees_no_later_change_and_the_next_call_sees_each():
@@ -67,7 +67,7 @@ def test_a_result_sees_no_later_change_and_the_next_call_sees_each():
     results, expected = [], []
 
     def call():
-        results.append(traced(X, weights, v))
+        results.append(traced(X, weights, sd.asarray(v)))
         expected.append(hessian_product(X.toarray(), weights, v))
 
     call(), call()
@@ -92,7 +92,7 @@ def test_csr_chunks_are_followed_when_they_change_in_place():
 
 
 def test_a_result_is_an_ordinary_dask_array():
-    result, expected = sd.function(hessian_product)(S, w, v), hessian_product(S, w, v)
+    result, expected = sd.function(hessian_product)(sd.asarray(S), w, v), hessian_product(S, w, v)
     with dask.annotate(retries=3):
         assert not any(layer.annotations for layer in result.dask.layers.values())
     for same in (pickle.loads(pickle.dumps(result)), result.persist(), result + 0, result.copy()):
@@ -108,7 +108,10 @@ def test_callbacks_and_a_chosen_scheduler_see_the_tasks():
         seen.append("scheduler")
         return dask.get(graph, keys)
 
-    for compute in (lambda: traced(S, w, v).compute(), lambda: sd.compute(hessian_product(sd.asarray(S), w, v))[0]):
+    for compute in (
+        lambda: traced(sd.asarray(S), w, v).compute(),
+        lambda: sd.compute(hessian_product(sd.asarray(S), w, v))[0],
+    ):
         for context in (Callback(pretask=lambda *_: seen.append("callback")), None):
             seen.clear()
             with context or dask.config.set(scheduler=get):

@@ -114,6 +114,21 @@ def test_pandas_keeps_its_meaning(loss):
     assert_as_plain(loss, Z[:, 0], TABLE, TARGET)
 
 
+@pytest.mark.parametrize(
+    ("loss", "X"),
+    [
+        (lambda w, X: X.multiply(w).power(2).sum(), scipy.sparse.csr_array(DATA)),
+        (lambda w, X: ((X * w) ** 2).sum() / X.nnz, scipy.sparse.csr_matrix(DATA)),
+        (lambda w, X: np.square(X * w[:, None]).sum(), DATA.view(np.matrix)),
+        (lambda w, X: np.tanh(scipy.sparse.csr_matrix(X) * w).sum(), DATA),
+        (lambda w, X: ((y := X @ w)[1:].__imul__(y[0]), y @ y)[1], DATA),
+    ],
+)
+def test_scipys_meanings_and_writes_are_derived(loss, X):
+    assert_as_plain(loss, Z[:, 0], X)
+    assert sd.minimize(loss, Z[:, 0], (X,), callback=lambda _: next(iter(()))).loss_history[0] < loss(Z[:, 0], X)
+
+
 def test_a_series_may_vary():
     gradient = sd.grad(lambda y: y.var() + y["x"])(TARGET)
     np.testing.assert_allclose(gradient.compute(), (TARGET - TARGET.mean()) / 2 + (TARGET.index == "x"))
@@ -125,9 +140,6 @@ def test_a_series_may_vary():
         (lambda w, y: (TABLE @ w - y).sum(), TARGET[::-1], "labels differ"),
         (lambda w, y: (y * w[0]).cumsum().sum(), TARGET, "to_numpy"),
         (lambda w, X: (X * w[0]).sum().sum(), TABLE.assign(town="Alby"), "column 'town'"),
-        (lambda w, X: X.multiply(w).sum(), scipy.sparse.csr_array(DATA), "uses `multiply`"),
-        (lambda w, X: (X * w).sum(), scipy.sparse.csr_matrix(DATA), "uses `mul`"),
-        (lambda w, X: (X * w[:, None]).sum(), np.eye(4).view(np.matrix), "uses `mul`"),
     ],
 )
 def test_what_would_have_another_meaning_is_refused(loss, argument, message):

@@ -175,12 +175,19 @@ def test_inside_function_and_iterate(given, monkeypatch):
     np.testing.assert_allclose(gradient(*given).compute(), before + 5)
 
 
+def _normalized(a):
+    try:
+        return a / float(a.sum())
+    except TypeError:
+        return a
+
+
 @pytest.mark.parametrize(
     ("loss", "argument", "message"),
     [
         (lambda a: a.map_blocks(lambda block: block**2).sum(), u, "`lambda`.*map_blocks"),
         (lambda a: a.sum() + da.linalg.norm(a, "nuc"), u, "`delayed`"),
-        (lambda a: (a[0].__imul__(2), a.sum())[1], u, "in place"),
+        (lambda a: _normalized(a)[0, 1], u, "catches the error"),
         (lambda a: a.cumsum(0).sum(), u, "cumsum"),
         (lambda a: scipy.special.j0(a).sum(), u, "special.j0"),
         (lambda a: a.sum(axis=0), u, r"scalar loss.*shape \(3,\)"),
@@ -188,7 +195,7 @@ def test_inside_function_and_iterate(given, monkeypatch):
         (lambda a: (a > 0).sum(), u, "a loss that is a float"),
         (lambda a: a["n"] * a["w"].sum(), {"w": u, "n": 3}, r"argument 0\['n'\], which is an integer"),
         (lambda a: a.sum(), "text", "str is no array"),
-        (lambda a: (a * sd.compute(a)[0]).sum(), u, "needs the value"),
+        (lambda a: (a * sd.compute(da.asarray(a))[0]).sum(), u, "needs the value"),
         (lambda a: (a * np.asarray(a)).sum(), u, "needs the value"),
     ],
 )

@@ -160,6 +160,35 @@ def test_linear_models_take_labels_and_weights_on_the_workers(name, client):
         model.fit(TALL, da.from_array(np.where(y, y, np.nan)))
 
 
+def test_a_step_in_scipys_spelling_runs_there_with_its_draws(client):
+    def stepper(rng):
+        def step(W, H, X):
+            W *= X.dot(H) / (W.dot(H.T.dot(H)) + 1e-9)
+            kept = rng.random((len(W), 1)) < 0.8
+            return W, H * (X.T * (W * kept) + 1e-9) / (H @ (W.T @ (W * kept)) + 1e-9)
+
+        return step
+
+    X, plain = scipy.sparse.csr_matrix(TALL[:400, :50]), stepper(np.random.default_rng(0))
+    state = tuple(np.random.default_rng(1).random((n, 2)) for n in X.shape)
+    states = sd.iterate(stepper(np.random.default_rng(0)), state, (X,))
+    for _ in range(4):
+        found, state = next(states), plain(*state, X)
+    assert client.futures_of(found[0]) and not states.explain().left_to_dask
+    for array, expected in zip(found, state, strict=True):
+        np.testing.assert_allclose(array.compute(), expected)
+
+
+def test_minimize_follows_a_changing_loss_on_worker_processes(client):
+    shift = [0.0]
+
+    def callback(progress):
+        shift[0] = min(progress.nit, 2) / 2
+
+    found = sd.minimize(lambda a: np.cosh(a - shift[0]).sum(), np.full(3, 4.0), callback=callback)
+    np.testing.assert_allclose(found.x, 1, atol=1e-3)
+
+
 def test_minimize_reaches_the_minimum_on_worker_processes(client):
     x, y = TALL[:4000, :3], np.arange(4000.0) % 3
     result = sd.minimize(lambda w, X, y: ((X @ w - y) ** 2).sum(), np.zeros(3), (x, y))

@@ -159,22 +159,22 @@ def test_pandas_arguments_and_scipys_functions():
     np.testing.assert_allclose(fit.x[:, 1] - fit.x[:, 0], right.coef_[0], atol=1e-4)
 
 
-@pytest.mark.parametrize("change", ["closure", "argument", "series", "numpy", "unseeded", "dask"])
-def test_a_loss_that_does_not_stay_the_same_is_refused(change):
-    weight, target, offset, rng = 1.0, np.ones(3), pd.Series(np.zeros(3)), np.random.default_rng(0)
-    draws = {"numpy": rng.random, "unseeded": lambda n: np.random.default_rng().random(n), "dask": da.random.random}
+@pytest.mark.parametrize("change", ["closure", "argument", "series"])
+def test_a_change_to_the_loss_is_followed(change):
+    shift, target, offset = 0.0, np.ones(3), pd.Series(np.zeros(3))
 
     def loss(a, target, offset):
-        return weight * ((a - target - offset - draws.get(change, np.zeros)(3)) ** 4).sum()
+        return (np.cosh(a - target - offset - shift)).sum()
 
-    def callback(_):
-        nonlocal weight
-        weight += change == "closure"
-        target[0] += change == "argument"
-        offset.iloc[0] += change == "series"
+    def callback(progress):
+        nonlocal shift
+        if progress.nit == 1:
+            shift -= change == "closure"
+            target[:] -= change == "argument"
+            offset.iloc[:] -= float(change == "series")
 
-    with pytest.raises(sd.TracingError, match="something else than when it was traced"):
-        sd.minimize(loss, np.full(3, 9.0), (target, offset), callback=callback)
+    found = sd.minimize(loss, np.full(3, 6.0), (target, offset), callback=callback)
+    np.testing.assert_allclose(found.x, 0, atol=1e-3)
 
 
 def test_a_loss_may_count_its_calls_and_draw_from_a_seed():

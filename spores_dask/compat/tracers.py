@@ -1,76 +1,71 @@
-"""What tracing needs to know of how Dask treats values that only stand for numbers or NumPy arrays."""
+"""The functions of Dask, SciPy and pandas that have no hook for other array types, and what else tracing needs."""
 
-import copy
-import inspect
-import sys
+from collections.abc import Callable
 from functools import partial
-from types import FrameType
+from types import FunctionType
 from typing import Any
 
 import dask.array as da
+import numpy as np
 import scipy.sparse
-from dask.array.core import Array, elemwise
+from dask.array.core import elemwise
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task
 
 from .dask_internals import with_task
+from .patching import wrap_in_place
 
-_WITHOUT_HOOKS = {inspect.unwrap(function).__code__: function.__name__ for function in (elemwise, da.where)}
-# These hand on their caller's request. Dask's ufuncs call NumPy's.
-_LIBRARIES = ("numpy.", "scipy.", "abc.", "functools.", "collections.", "copy.", "toolz.", "tlz.", "cytoolz.")
-_TRACERS = (f"{__name__}.", "spores_dask.trace.numpy.arrays.", "spores_dask.trace.numpy.scalars.")
-_RELAYS = (*_LIBRARIES, *_TRACERS, "dask.array.ufunc.", "spores_dask.trace.numpy.operations.")
+_intercepted: set[Any] = set()
 
 
-class ArrayLikeNumpy(Array):
-    """A Dask array that Dask's ufuncs hand to NumPy's, as they would a NumPy array."""
-
-    def _elemwise(self, function: Any, *args: Any, **options: Any) -> Any:
-        return function(*args, **options)
-
-
-def calling_function() -> str | None:
-    """The innermost of two functions of Dask's that this thread is in. Neither has a hook for other types.
-
-    "elemwise" reads a number only to infer a dtype and a name, and then keeps it as a literal of its layer.
-    "where" branches on a condition that is a number, and hands any other to "elemwise".
-    """
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code not in _WITHOUT_HOOKS:
-        frame = frame.f_back
-    return frame and _WITHOUT_HOOKS[frame.f_code]
+def dask_functions() -> list[Any]:
+    """Dask's public functions of arrays."""
+    found = [function for module in (da, da.linalg) for name, function in vars(module).items() if name[0] != "_"]
+    return [f for f in found if type(f) is FunctionType and f.__module__.startswith("dask.array") and f is not elemwise]
 
 
-def is_users(frame: Any, relays: tuple[str, ...] = _RELAYS) -> bool:
-    """Whether a request from this frame comes from code that expects NumPy's answer, and not Dask's."""
-    while (module := f"{frame.f_globals.get('__name__')}.").startswith(relays) and frame.f_back:
-        frame = frame.f_back
-    return not module.startswith(("dask.", "spores_dask.", "sparse."))
+def acts_at_once(name: str) -> bool:
+    """Whether a function or method of Dask's with this name does more than to build a graph."""
+    return name.startswith(("to_", "compute")) or name in ("store", "persist", "visualize")
 
 
-def asks_for_user(frame: FrameType) -> bool:
-    """Whether a request is the user's, as in `is_users`, but our own look at a tracer counts as ours."""
-    return is_users(frame, _LIBRARIES)
+def scipy_methods() -> dict[Any, str]:
+    """The functions by which a SciPy matrix takes another array, with their names."""
+    operators = ("add", "sub", "mul", "matmul", "truediv", "imul", "itruediv", "getitem", "setitem", "init")
+    names = (*(f"__{name}__" for name in operators), "multiply", "dot", "maximum", "minimum")
+    kinds = [getattr(scipy.sparse, f"{f}_{kind}") for f in ("csr", "csc", "coo", "dia") for kind in ("array", "matrix")]
+    return {getattr(kind, name): name for kind in kinds for name in names if hasattr(kind, name)}
 
 
-def reads_assigned_index(frame: FrameType) -> bool:
-    """Whether the caller is Dask, at the index of an assignment. It drops what is out of range, if the index is a Dask
-    array."""
-    return frame.f_code.co_name == "parse_assignment_indices"
+def package_of(function: Any) -> str:
+    module = getattr(function, "__module__", None)
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def intercept(function: Any, wrapper: Callable[..., Any]) -> None:
+    """Wraps a function in place, once. One that cannot be wrapped asks lazy arrays for their values."""
+    if function not in _intercepted and type(function) is FunctionType and not function.__closure__:
+        _intercepted.add(function)
+        wrap_in_place(function, wrapper)
+
+
+def is_dasks(function: Any) -> bool:
+    """Whether the function gives a Dask array, whatever its arguments."""
+    return (getattr(function, "__module__", None) or "").startswith(("dask.", "spores_dask.io."))
 
 
 def has_dask_form(function: Any) -> bool:
-    """Whether Dask has its own form of a NumPy function. If not, Dask warns, and computes the arguments."""
+    """Whether the function leaves Dask arrays lazy. One of NumPy's that Dask lacks warns, and computes them."""
+    package, *path = (getattr(function, "__module__", None) or "").split(".")
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return function.__name__ == "outer"
+    if isinstance(function, np.ufunc) or package not in ("numpy", "scipy"):
+        return True
     module: Any = da
-    for name in (*function.__module__.split(".")[1:], function.__name__):
+    for name in (*path, function.__name__):
         module = getattr(module, name, None)
     return module is not None and module is not function
-
-
-def dasks_generators() -> Any:
-    """What holds the state of functions such as `da.random.normal`."""
-    return getattr(da.random, "_cached_states", None)
 
 
 def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
@@ -82,17 +77,6 @@ def with_checked_indices(graph: HighLevelGraph) -> HighLevelGraph:
         elif isinstance(layer, MaterializedLayer) and any(map(_gathers, layer.values())):  # an assignment's copies
             tasks = {key: _checked(task) if _gathers(task) else task for key, task in layer.items()}
             layers[name] = MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
-    return HighLevelGraph(layers, graph.dependencies)
-
-
-def with_sliceable_sources(graph: HighLevelGraph) -> HighLevelGraph:
-    """The graph with its SciPy operands in a format that can be sliced. Dask slices a SciPy operand into chunks, which
-    formats such as that of `scipy.sparse.eye` do not allow."""
-    layers = dict(graph.layers)
-    for name, layer in graph.layers.items():
-        source = layer.get(name) if name.startswith("original-") else None
-        if scipy.sparse.issparse(source) and source.ndim == 2 and source.format not in ("csr", "csc"):  # type: ignore[union-attr]
-            layers[name] = MaterializedLayer({name: source.tocsr()}, layer.annotations)  # type: ignore[union-attr]
     return HighLevelGraph(layers, graph.dependencies)
 
 
@@ -116,12 +100,3 @@ def literals(layer: Any) -> list[Any]:
         return [value for value, indices in layer.indices if indices is None]
     arguments = (given for task in getattr(layer, "mapping", {}).values() for given in getattr(task, "args", ()))
     return [given.value if isinstance(given, DataNode) else given for given in arguments]
-
-
-def with_operands(layer: Blockwise, arrays: dict[int, Array]) -> Blockwise:
-    """The layer with 0-d arrays in place of the literals at these positions of its `indices`."""
-    changed = copy.copy(layer)
-    changed.indices = tuple((arrays[at].name, ()) if at in arrays else old for at, old in enumerate(layer.indices))
-    changed.numblocks = {**layer.numblocks, **{array.name: () for array in arrays.values()}}
-    vars(changed).pop("_cached_dict", None)
-    return changed

@@ -20,6 +20,7 @@ from ..cluster.placement import Addresses, kept, of_layer
 from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import as_tasks, make_array, meta_of, unchecked_array
 from ..compat.deferred import DeferredGraph, deferred_values
+from ..config import suspended
 from ..exceptions import OptimizerWarning
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
@@ -43,7 +44,7 @@ class Argument(NamedTuple):
     """An array that an executable is called on."""
 
     name: str
-    graph: HighLevelGraph | None  # None for a NumPy array that is given by its one chunk
+    graph: HighLevelGraph | None  # None for an array in memory that is given by its one chunk
     chunks: ChunkValues | None = None  # if they are in this process's memory
 
     def add_to(self, graph: HighLevelGraph) -> None:
@@ -55,7 +56,7 @@ class Argument(NamedTuple):
             key = (self.name, *index)
             graph.layers[self.name] = MaterializedLayer({key: DataNode(key, chunk)})
             graph.dependencies[self.name] = set()
-            sent_on_purpose(graph.layers[self.name], chunk.nbytes)
+            sent_on_purpose(graph.layers[self.name], getattr(chunk, "nbytes", 0))
 
 
 class _Layout(NamedTuple):
@@ -92,6 +93,14 @@ class Executable:
             unchecked_array(DeferredGraph(call, number, name), name, output.chunks, output.meta)
             for number, (name, output) in enumerate(zip(names, self.outputs, strict=True))
         ]
+
+    def run(self, arguments: Sequence[Argument], threads: int) -> list[Any]:
+        """The values of the outputs, computed in this process from arguments in its memory."""
+        journal.note(self.origin)
+        if (launches := self.launches(tuple(range(len(self.outputs))))) is not None:
+            return launches.run([argument.chunks for argument in arguments], threads)
+        with suspended():
+            return list(dask.compute(*_Call(self, arguments, ()).arrays, scheduler="threads", num_workers=threads))
 
     def launches(self, numbers: tuple[int, ...]) -> Launches | None:
         """The launches that compute these outputs, or None if they need a task of Dask's."""

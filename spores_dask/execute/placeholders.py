@@ -14,6 +14,10 @@ from dask.task_spec import Task
 from ..compat.dask_internals import make_array, meta_of
 from ..exceptions import TracingError
 
+CAUGHT = (
+    "The loss needs the value of an argument that it is differentiated by, and catches the error that says so. "
+    "Its `except` branch cannot stand for the loss. Write that step in array algebra, with `where`."
+)
 _refused: dict[str, bool] = {}  # for each placeholder of a run that is under way: has it been computed?
 
 
@@ -39,29 +43,24 @@ def without_values(names: Iterable[str]) -> Iterator[None]:
     finally:
         refused = [name for name in watched if _refused.pop(name)]
     if refused:
-        raise TracingError(
-            "A function that spores_dask traces needs the value of a traced argument, and catches the error that says "
-            "so. Its `except` branch cannot stand for the function. Write that step in array algebra, with `where`."
-        )
+        raise TracingError(CAUGHT)
 
 
 def refuse(name: str = "") -> NoReturn:
-    raise ValueNeededError(
-        "A function that spores_dask traces needs the value of a traced argument, as `if`, `while`, `float()` and "
-        "`.compute()` do, and SciPy's and pandas' objects unless they went through `spores_dask.asarray`. "
-        "It runs once, before there are values. Use `dask.array.where` to "
-        "choose between values, or move the branch out of the function, and return whatever is needed outside.",
-        name,
-    )
+    raise ValueNeededError("An array that only stands for an argument has no values.", name)
 
 
-def placeholder(value: Any, prefix: str = "argument") -> Array:
+def placeholder(value: Any) -> Array:
     """An array like `value`, which raises if it is computed."""
     if isinstance(value, Array):
         chunks, meta = value.chunks, meta_of(value)
     else:
         chunks, meta = tuple((n,) for n in value.shape), np.empty((0,) * value.ndim, value.dtype)
-    return named_placeholder(f"{prefix}-{uuid.uuid4().hex}", chunks, meta)
+    return placeholder_of(chunks, meta)
+
+
+def placeholder_of(chunks: Any, meta: Any) -> Array:
+    return named_placeholder(f"argument-{uuid.uuid4().hex}", chunks, meta)
 
 
 def named_placeholder(name: str, chunks: Any, meta: Any) -> Array:

@@ -4,6 +4,7 @@ Kernels index raw memory, and a user may change a matrix in place between calls.
 about to read, which also brings them into the cache.
 """
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,12 +24,20 @@ class RowRun(NamedTuple):
     data: np.ndarray
 
 
+def unchanging(matrix: Any) -> Any:
+    """The matrix as the one chunk of an array, for a caller that sees to it that nothing changes it. Its rows are then
+    checked only once."""
+    chunk = copy.copy(matrix)
+    chunk.checked_runs = {}
+    return chunk
+
+
 class CsrTile:
     """A CSR chunk in one job. Whatever is not a kernel takes its `entries`."""
 
     def __init__(self, chunk: Any, box: Box, list_entries: Callable[[], Entries]) -> None:
         self.chunk, self.box, self._list_entries = chunk, box, list_entries
-        self._runs: dict[Range, RowRun | None] = {}
+        self._runs: dict[Range, RowRun | None] = getattr(chunk, "checked_runs", {})
 
     @cached_property
     def entries(self) -> Entries:
@@ -49,9 +58,14 @@ class CsrTile:
         if not 0 <= first <= last <= min(len(chunk.indices), len(chunk.data)):
             return None
         columns = _plain(chunk.indices[first:last])
-        if not _rebase_and_check(pointers, columns, width):
+        if columns.dtype != np.int32:
+            wide, columns = columns, np.empty(len(columns), np.int32)
+            descents = _narrow(wide, columns)
+        else:
+            descents = _descents(columns)
+        if not _rebase_and_check(pointers, columns, width, descents):
             return None
-        return RowRun(pointers, columns.astype(np.int32, copy=False), _plain(chunk.data[first:last]))
+        return RowRun(pointers, columns, _plain(chunk.data[first:last]))
 
 
 def _plain(values: np.ndarray) -> np.ndarray:
@@ -59,11 +73,30 @@ def _plain(values: np.ndarray) -> np.ndarray:
 
 
 @jit
-def _rebase_and_check(pointers: np.ndarray, columns: np.ndarray, width: int) -> bool:
-    """Makes the pointers count from 0, and returns whether each row's columns ascend within the width."""
+def _descents(columns: np.ndarray) -> int:
+    """The count of columns that do not exceed the one before, across the ends of rows too."""
     descents = 0
-    for at in range(len(columns) - 1):  # across the ends of rows too, so that the loop takes whole vectors
+    for at in range(len(columns) - 1):
         descents += columns[at + 1] <= columns[at]
+    return descents
+
+
+@jit
+def _narrow(wide: np.ndarray, columns: np.ndarray) -> int:
+    """Copies the columns, and counts as `_descents` does in the same pass. Gives -1 if one does not fit."""
+    if not len(wide):
+        return 0
+    columns[0], bits, descents = wide[0], wide[0], 0
+    for at in range(len(wide) - 1):
+        columns[at + 1] = wide[at + 1]
+        bits |= wide[at + 1]
+        descents += wide[at + 1] <= wide[at]
+    return -1 if bits >> 31 else descents
+
+
+@jit
+def _rebase_and_check(pointers: np.ndarray, columns: np.ndarray, width: int, descents: int) -> bool:
+    """Makes the pointers count from 0, and returns whether each row's columns ascend within the width."""
     first, pointers[0] = pointers[0], 0
     for row in range(len(pointers) - 1):
         pointers[row + 1] -= first

@@ -10,6 +10,8 @@ from scipy.optimize import OptimizeResult
 from sklearn.exceptions import ConvergenceWarning
 from tqdm.auto import tqdm
 
+from ..trace.lazy import real
+from ..trace.tape import paused
 from . import probes
 from .lbfgs import lbfgs
 from .newton import newton
@@ -47,9 +49,9 @@ def minimize(
     """Minimizes the scalar `loss(params, *args)`, and gives a `ConvergenceWarning` if it does not get there.
 
     Args:
-        loss: Array algebra, as for `grad`. It is traced and planned once, and has to stay the same function.
+        loss: Array algebra, as for `grad`. It runs for each evaluation, and is planned once.
         start: The first parameters: a dense array of floats or a float, or tuples, lists and dicts of them.
-        args: Further arguments, which stay the same.
+        args: Further arguments.
         method: "newton-cg", on derived Hessian products, or "l-bfgs".
         tol: Stops when the gradient's norm has fallen to this share of the largest that it had, and an
             iteration lowers the loss by no more than this share.
@@ -71,8 +73,8 @@ def minimize(
         raise ValueError(f"tol must be a number, 0 or more, not {tol!r}")
     given, contexts = args if isinstance(args, tuple | list) else (args,), attempts()
     while True:
-        with next(contexts):
-            return _minimized(objective_of(loss, start, given), name, tol, max_iter, callback, verbose)
+        with next(contexts), paused():
+            return _minimized(objective_of(loss, real(start), given), name, tol, max_iter, callback, verbose)
 
 
 def _minimized(
@@ -123,6 +125,7 @@ class _Progress:
         self.objective, self.tol, self.max_iter, self.callback, self.bar = objective, tol, max_iter, callback, bar
         self.last, self.steepest, self.history = first, first.norm, list[float]()
         self._status: int | None = None
+        self._restarted_at = 0  # iterations
         self._first, self._size = first, max(1.0, float(objective.norm(first.parameters)))
         self._tested_at = 1.0  # how many times the start the parameters or the loss were then
         self._negligible = tol * min(1.0, abs(first.value))  # for a loss whose minimum is 0
@@ -153,11 +156,16 @@ class _Progress:
         except StopIteration:
             self._status = 99
         if self.callback:
-            self.objective.check_arguments()
+            self.objective.follow_arguments()
         return self._status is not None
 
     def goes_on(self, method: str) -> bool:
         """Resumes from a point that is clearly lower than where the solver stopped, and says whether to go on."""
+        if self.callback and self.status in (0, 2) and self._restarted_at < len(self.history):
+            point, self._restarted_at = _with_numbers(self.objective.at(self.last.parameters)), len(self.history)
+            if point.is_in_domain and not np.isclose(point.value, self.last.value, 1e-9, 0):  # it has changed the loss
+                self.last, self.steepest, self._status = point, max(self.steepest, point.norm), None
+                return len(self.history) < self.max_iter
         for probe in (probes.probed, probes.off_saddle) if self.status in (0, 2) else ():
             point = probe(method, self.objective, self.last)
             least = max(self.tol, probes.ROUNDING) * max(abs(point.value), self._negligible)

@@ -12,7 +12,6 @@ from dask.array.core import Array
 from ..api.compute import compute, optimize
 from ..cluster.connections import current_client
 from ..cluster.placement import is_data, kept
-from ..exceptions import TracingError
 from ..execute.constants import Traced
 from ..execute.remedies import with_remedies
 from ..execute.remote.arrays import persisted, read
@@ -20,21 +19,16 @@ from ..execute.remote.recorder import Recorder
 from ..execute.remote.steps import RemoteStep
 from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_numpy
-from ..trace import steady
 from ..trace.arguments import is_array
-from ..trace.checks import changed_error
+from ..trace.decorator import OnDask
 from ..trace.gradients import grad, has_pattern, in_place_of, leaves_of, parameters, value_and_grad
-from ..trace.numpy.agreement import kind_of
-from ..trace.numpy.operations import standing_for
-from ..trace.numpy.substitutes import call_substituted
-from ..trace.outside import Outside
-from ..trace.reach import Reach
+from ..trace.lazy import real
+from ..trace.specs import Unchanging, copied, have_same_contents, in_usual_form, spec_of
 from ..trace.steps import LoopStep
 from ..trace.trees import Structure, flatten, paths, unflatten
 from .cg import Pace
 from .vectors import Parts
 
-_SUBJECT = "The loss that `minimize` was given"
 CLIENT_BYTES = 2**25  # of parameters. On a cluster, larger ones are given to the caller as Dask arrays.
 
 
@@ -57,6 +51,7 @@ def objective_of(loss: Callable[..., Any], start: Any, args: Sequence[Any]) -> "
     if not callable(loss):
         raise TypeError(f"minimize needs a callable loss, but was given {type(loss).__name__}")
     arrays, structure = parameters(start, "start")
+    arrays = list(map(asarray, arrays))
     if not arrays or any(map(has_pattern, arrays)):
         raise TypeError("start must hold at least one array or float, and no sparse array")
     return (OnWorkers if current_client() else Objective)(loss, start, arrays, structure, tuple(args))
@@ -70,6 +65,12 @@ def _held(value: Any) -> Any:
     array = asarray(value)
     is_huge = not is_sparse(value) and array.ndim > 1 and array.size > 1000 * max(array.shape)
     return array if is_huge or is_data(array.dask, array.name, current_client() is not None) else _kept([array])[0]
+
+
+def _copy(value: Any) -> Any:
+    """What shows a later change to an argument in memory that is held as a Dask array."""
+    known = spec_of(value)
+    return copied(value) if known and not known.is_dask and (known.is_sparse or known.dtype.kind == "f") else None
 
 
 def _kept(arrays: Sequence[Array]) -> list[Array]:
@@ -91,23 +92,22 @@ class Objective:
         structure: Structure,
         args: tuple[Any, ...],
     ) -> None:
-        self._like, self._structure = start, structure
+        self._loss, self._like, self._structure = loss, start, structure
         self.evaluations = self.products = 0
         self.pace = Pace()
+        self._functions: list[OnDask] = []
         self._remedies: dict[str, Any] = {}  # the options under which its plans are right
 
         given, around = flatten(args, is_array)
-        held, kinds = list(map(_held, given)), list(map(kind_of, given))
-        in_memory = [value for value, kept in zip(given, held, strict=True) if value is not kept]
-        self._arguments = Outside(Reach([value for value in in_memory if not isinstance(value, Array)], ""))
-        starts = [
-            np.empty(0) if type(value) is np.ndarray else value for value in leaves_of(given_start)[0]
-        ]  # for their types
+        self._given = [in_usual_form(real(value)) for value in given]
+        self._held, self._copies = list(map(_held, self._given)), list(map(_copy, self._given))
+        starts = [np.empty(0) if type(x) is np.ndarray else x for x in leaves_of(given_start)[0]]  # for their types
 
         def of_leaves(leaves: list[Array]) -> Any:
             params = unflatten(structure, list(map(in_place_of, starts, leaves)))
-            data = [standing_for(kind, x) if isinstance(x, Array) else x for x, kind in zip(held, kinds, strict=True)]
-            return call_substituted(loss, params, *unflatten(around, data))
+            pairs = zip(self._given, self._held, strict=True)
+            data = [in_place_of(x, held, has_its_values=True) if isinstance(held, Array) else x for x, held in pairs]
+            return loss(params, *unflatten(around, data))
 
         def slope(leaves: list[Array], direction: list[Array]) -> Any:
             return _inner(grad(of_leaves)(leaves), direction)
@@ -117,7 +117,8 @@ class Objective:
 
     def _compile(self, both: Callable[..., Any], product: Callable[..., Any]) -> None:
         """Takes the functions that give the loss with its gradient, and the Hessian's product."""
-        self._both, self._product = steady(both, _SUBJECT), steady(product, _SUBJECT)
+        self._functions = [OnDask(both, self._loss), OnDask(product, self._loss)]
+        self._both, self._product = self._functions
 
     def at(self, parameters: Any) -> Point:
         self.evaluations += 1
@@ -130,14 +131,17 @@ class Objective:
     def precondition(self, point: Point, residual: Any) -> Any:
         return residual
 
-    def check_arguments(self) -> None:
-        """Raises if an array among the arguments was changed in place. The loss reads a copy."""
-        if self._arguments.has_changed():
-            raise changed_error(_SUBJECT)
+    def follow_arguments(self) -> None:
+        """Holds anew each array among the arguments that was changed in place. The loss reads a copy."""
+        for function in self._functions:
+            function.shortcuts.forget()
+        for at, (value, copy) in enumerate(zip(self._given, self._copies, strict=True)):
+            if copy is not None and not have_same_contents(value, copy):
+                self._held[at], self._copies[at] = _held(value), _copy(value)
 
     def shaped(self, x: Any) -> Any:
         pairs = zip(self._leaves(x), self._like, strict=True)
-        return unflatten(self._structure, [leaf.astype(like.dtype)[()] for leaf, like in pairs])
+        return unflatten(self._structure, [np.array(leaf, like.dtype)[()] for leaf, like in pairs])
 
     def dot(self, a: Any, b: Any) -> Any:
         return np.vdot(a, b)
@@ -174,7 +178,7 @@ class Objective:
 
     def _leaves(self, x: Any) -> list[Any]:
         parts = np.split(x, list(itertools.accumulate(leaf.size for leaf in self._like))[:-1])
-        return [part.reshape(like.shape) for part, like in zip(parts, self._like, strict=True)]
+        return [part.reshape(like.shape).view(Unchanging) for part, like in zip(parts, self._like, strict=True)]
 
 
 class _RemoteFunction:
@@ -184,17 +188,23 @@ class _RemoteFunction:
         self, recorder: Recorder, f: Any, like: Sequence[Array], count: int, leader: RemoteStep | None = None
     ) -> None:
         # It is traced as a loop's step is, which has to give what it takes. So both are padded.
-        state = [*(array.astype(float) for array in like), da.zeros(())]
-        self._source = LoopStep(lambda *items: (*f(list(items[:-1])), *items[count:]), state, ())
-        graph, before, after = self._source.trace(state)
-        self.step = RemoteStep(recorder, Traced(graph, before[:-1], after[:count]), leader)
+        self._state = [*(array.astype(float) for array in like), da.zeros(())]
+        self._source = LoopStep(lambda *x: (*f(list(x[:-1])), *x[count:]), self._state, (), has_dense_inputs=True)
+        self._recorder, self._count, self._has_run = recorder, count, True
+        self.step = self._planned(leader)
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        try:
-            self._source.check()
-        except TracingError:
-            raise changed_error(_SUBJECT) from None
-        return self.step(*arguments)
+        if not self._has_run and not self._source.follow(self._state):
+            self.step = self._planned(self.step)
+        self._has_run = False
+        return self.step(*arguments, *map(np.asarray, self._source.input_values()))
+
+    def _planned(self, like: RemoteStep | None) -> RemoteStep:
+        graph, before, after = self._source.trace([*self._state, *self._source.inputs()])
+        pad = len(self._state) - 1
+        return RemoteStep(
+            self._recorder, Traced(graph, (*before[:pad], *before[pad + 1 :]), after[: self._count]), like
+        )
 
 
 class OnWorkers(Objective):

@@ -1,5 +1,6 @@
-"""The arrays and numbers of one call: what tells them apart, and the layers that they become."""
+"""The leaves of a tape, as the arguments of an executable."""
 
+import copy
 import os
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,37 +11,22 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from scipy.sparse import csr_array, csr_matrix
 
 from ..api.compute import optimize
-from ..compat.dask_internals import meta_of
+from ..cluster.placement import of_layer
+from ..compat.clusters import sent_on_purpose
+from ..compat.dask_internals import meta_of, unchecked_array
 from ..execute.binding import ChunkValues, chunk_values
 from ..execute.executable import Argument
-from ..io.arrays import asarray
-from ..ir.inputs import Input
+from ..io.arrays import asarray, empty_meta
+from ..ir.inputs import Chunks, Input, rounded
+from ..ir.marks import has_variables
 from ..lift.layers import DTYPES, Layers, UnsupportedError
 from ..lift.statistics import statistics
 from ..lift.survey import Survey
 from ..runtime.chunks import is_sparse
+from ..runtime.csr import unchanging
 from ..runtime.memo import IdentityMemo
-from .trees import Structure, is_record, value_key
-
-NUMBERS = {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"])}
-
-
-class Unchanging(np.ndarray):
-    """An argument that nothing will write to, and that need not be copied."""
-
-
-class Invocation(NamedTuple):
-    f: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    structure: Structure  # of `(args, kwargs)`
-    given: list[Any]  # its leaves
-    leaves: list[Any]  # the same, prepared
-
-    def signature(self, fixed: frozenset[int]) -> tuple[Any, ...]:
-        """All that a trace knows of the call. Of the numbers in `fixed`, that includes the values."""
-        values = tuple([(at, value_key(self.leaves[at])) for at in sorted(fixed)])
-        return self.structure, tuple(map(type, self.given)), tuple(map(_description, self.leaves)), values
+from .checks import guarded
+from .specs import have_equal_bits
 
 
 class Bound(NamedTuple):
@@ -48,6 +34,9 @@ class Bound(NamedTuple):
 
     argument: Argument
     statistics: Input | None
+    chunks: Chunks
+    dtype: np.dtype
+    chunk_type: type
 
 
 class _Copy(NamedTuple):
@@ -61,99 +50,108 @@ class _Copy(NamedTuple):
         """Whether the matrix lists exactly these entries, in this order."""
         if (matrix.shape, matrix.dtype) != (self.array.shape, self.array.dtype):
             return False
-        if not _have_equal_bits(matrix.indptr, self.pointers):
+        if not have_equal_bits(matrix.indptr, self.pointers):
             return False
         start = 0
         for chunk in self.chunks:
             run = slice(start, start := start + len(chunk.data))
             if not (
-                _have_equal_bits(matrix.data[run], chunk.data) and np.array_equal(matrix.indices[run], chunk.coords[1])
+                have_equal_bits(matrix.data[run], chunk.data) and np.array_equal(matrix.indices[run], chunk.coords[1])
             ):
                 return False
         return start == self.pointers[-1]
 
 
-def _have_equal_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    bits = f"u{first.itemsize}"
-    return first.dtype == second.dtype and np.array_equal(first.view(bits), second.view(bits))
-
-
 _copies: IdentityMemo[list[_Copy]] = IdentityMemo()  # the last, in a list
 _known: IdentityMemo[tuple[Input | None, ChunkValues | None]] = IdentityMemo()
+_worth_fusing: IdentityMemo[bool] = IdentityMemo()
+_COPY = "spores_copy-"  # starts the name of an array that is one of `_copies`
 
 
 def is_array(value: Any) -> bool:
     return isinstance(value, (Array, np.ndarray)) or is_sparse(value)
 
 
-def is_in_memory(value: Any) -> bool:
-    return is_array(value) and not isinstance(value, Array)
+def is_worth_fusing(array: Array) -> bool:
+    """A sparse or large expression, such as `X.T`, `U @ V.T` or a join, must not be computed on its own first. One that
+    a loss has made from its arguments cannot be."""
+    return _is_unplanned(array) and _worth_fusing.get([array.dask], partial(_is_large_expression, array), array.name)
 
 
-def is_argument(value: Any) -> bool:
-    return type(value) in NUMBERS or is_array(value)
-
-
-def holds_arguments(value: Any) -> bool:
-    """A record of settings, or one that is known by its identity, is passed as it is instead."""
-    return is_record(value) and value_key(value) is None
-
-
-def is_worth_fusing(value: Any) -> bool:
-    """A sparse or large expression, such as `X.T` or `U @ V.T`, must not be computed on its own first."""
-    if not _is_unplanned(value):
+def _is_large_expression(array: Array) -> bool:
+    if has_variables(array.dask.layers):
+        return True
+    if array.ndim < 2 and not is_sparse(meta_of(array)):
         return False
-    large = value.ndim > 1 and value.size > 1000 * max(value.shape)
-    return (large or is_sparse(meta_of(value))) and value.name in Survey(value.dask, [value.name]).readings
+    readings = Survey(array.dask, [array.name]).readings
+    is_join = any(reading.moves in ("gathers", "adjoins", "concatenates") for reading in readings.values())
+    return array.name in readings and (is_join or is_sparse(meta_of(array)) or array.size > 1000 * max(array.shape))
 
 
-def prepared(value: Any) -> Any:
-    """A number, a NumPy array, or a Dask array that needs no more planning."""
-    if type(value) in NUMBERS:
-        return value
-    if isinstance(value, np.ndarray) and not np.ma.isMaskedArray(value):
-        if value.dtype.kind not in "biufc":
-            raise TypeError(f"an argument has dtype {value.dtype}, which is not numeric")
-        return value
-    array = value if isinstance(value, Array) else _converted(value)
-    return optimize(array)[0] if _is_unplanned(array) else array
+def bound(value: Any, is_private: bool = False) -> Bound:
+    """The value for a lazy result, which must not see later changes to it. Nothing can change a private one."""
+    if is_sparse(value):
+        value = _converted(value)
+    if isinstance(value, Array):
+        array = planned_alone(value) if _is_unplanned(value) else value
+        return Bound(*_of_dask(array), array.chunks, array.dtype, type(meta_of(array)))
+    chunk = np.asarray(value) if is_private else np.array(value)
+    name = f"spores-argument-{os.urandom(16).hex() if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
+    return Bound(Argument(name, None, {(0,) * chunk.ndim: chunk}), *_one_chunk(chunk.shape, chunk.dtype, None))
 
 
-def is_copied_once(value: Any) -> bool:
-    """Whether calls share one copy of the argument."""
-    return isinstance(value, csr_array | csr_matrix) and value.ndim == 2 and value.dtype.itemsize <= 8
+def planned_alone(array: Array) -> Array:
+    return optimize(unchecked_array(guarded(array.dask), array.name, array.chunks, meta_of(array)))[0]
+
+
+def bound_in_place(matrix: Any) -> Bound:
+    """A SciPy matrix, for runs that are over before anything can change it."""
+    rows = unchanging(matrix if matrix.format == "csr" else matrix.tocsr())
+    argument = Argument(f"spores-argument-{os.urandom(16).hex()}", None, {(0, 0): rows})
+    return Bound(argument, *_one_chunk(rows.shape, rows.dtype, rounded([rows.nnz])))
+
+
+def with_own_chunks(given: Bound) -> Bound:
+    """The argument, with chunks that no other call has if it is the copy of a CSR matrix."""
+    if not given.argument.name.startswith(_COPY):
+        return given
+    return bound(_of_chunks("sparse-", copy.deepcopy(given.argument.chunks), given))
+
+
+def _of_chunks(prefix: str, chunks: Any, like: Any) -> Array:
+    name = prefix + os.urandom(16).hex()
+    layer = MaterializedLayer({(name, *index): chunk for index, chunk in chunks.items()})
+    sent_on_purpose(layer, sum(chunk.nbytes for chunk in chunks.values()))
+    return of_layer(layer, name, like.chunks, empty_meta(2, like.dtype, True))
 
 
 def _converted(value: Any) -> Array:
     """A copy of a sparse argument. That of a CSR matrix serves again for as long as the matrix holds the same."""
-    if not is_copied_once(value):
+    if not isinstance(value, csr_array | csr_matrix) or value.dtype.itemsize > 8:
         return asarray(value)
     known = _copies.get([value], list)
-    for copy in known[:1]:
-        if copy.is_of(value):
-            return copy.array
+    for last in known[:1]:
+        if last.is_of(value):
+            return last.array
     known.clear()
     array = asarray(value)
     chunks = chunk_values(array.dask, array.name) or {}
-    known[:] = [_Copy(array, value.indptr.copy(), [chunks[index] for index in sorted(chunks)])]
-    return array
+    known[:] = [
+        last := _Copy(_of_chunks(_COPY, chunks, array), value.indptr.copy(), [chunks[i] for i in sorted(chunks)])
+    ]
+    return last.array
 
 
-def bound(value: Any) -> Bound:
-    if isinstance(value, Array):
-        graph, name = value.dask, value.name
-        layer = graph.layers.get(name)
-        if type(layer) is MaterializedLayer and not graph.dependencies[name]:
-            notes = layer.collection_annotations or {}
-            declared = name, notes.get("chunks"), notes.get("dtype"), notes.get("chunk_type")
-            leaf, chunks = _known.get([layer], partial(_in_memory, graph, name), declared)
-            if chunks is not None:
-                return Bound(Argument(name, graph, chunks), leaf)
-        return Bound(Argument(name, graph), _statistics(graph, name))
-    # The result is lazy, and must not see later changes to the argument.
-    chunk = np.asarray(value) if isinstance(value, Unchanging) else np.array(value)
-    name = f"spores-argument-{os.urandom(16).hex() if chunk.ndim else f'{chunk.dtype}-{chunk.tobytes().hex()}'}"
-    return Bound(Argument(name, None, {(0,) * chunk.ndim: chunk}), _one_chunk(chunk.shape, chunk.dtype))
+def _of_dask(array: Array) -> tuple[Argument, Input | None]:
+    graph, name = array.dask, array.name
+    layer = graph.layers.get(name)
+    if type(layer) is MaterializedLayer and not graph.dependencies[name]:
+        notes = layer.collection_annotations or {}
+        declared = name, notes.get("chunks"), notes.get("dtype"), notes.get("chunk_type")
+        leaf, chunks = _known.get([layer], partial(_in_memory, graph, name), declared)
+        if chunks is not None:
+            return Argument(name, graph, chunks), leaf
+    return Argument(name, graph), _statistics(graph, name)
 
 
 def _statistics(graph: HighLevelGraph, name: str) -> Input | None:
@@ -170,17 +168,11 @@ def _in_memory(graph: HighLevelGraph, name: str) -> tuple[Input | None, ChunkVal
 
 
 @lru_cache(maxsize=1024)
-def _one_chunk(shape: tuple[int, ...], dtype: np.dtype) -> Input:
+def _one_chunk(shape: tuple[int, ...], dtype: np.dtype, entries: Any) -> tuple[Input, Chunks, np.dtype, type]:
     axes = tuple(axis for axis, n in enumerate(shape) if n != 1)
-    return Input(tuple((shape[axis],) for axis in axes), axes, len(shape), DTYPES.get(dtype, ""), None, "memory")
+    leaf = Input(tuple((shape[axis],) for axis in axes), axes, len(shape), DTYPES.get(dtype, ""), entries, "memory")
+    return leaf, tuple((n,) for n in shape), dtype, type(empty_meta(1, dtype, entries is not None))
 
 
-def _description(value: Any) -> tuple[Any, ...] | None:
-    if isinstance(value, Array):
-        return value.chunks, value.dtype, type(meta_of(value))
-    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
-
-
-def _is_unplanned(value: Any) -> bool:
-    is_derived = isinstance(value, Array) and bool(value.dask.dependencies.get(value.name))
-    return is_derived and not value.name.startswith("spores-")
+def _is_unplanned(array: Array) -> bool:
+    return not array.name.startswith("spores-") and bool(array.dask.dependencies.get(array.name))

@@ -1,6 +1,7 @@
-"""What every traced graph goes through, so that it gives the plain function's values or raises."""
+"""What every traced graph goes through, so that it gives the plain function's values."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,47 +12,18 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task
 
 from ..compat.dask_internals import with_task
-from ..compat.tracers import literals, with_checked_indices, with_sliceable_sources
-from ..exceptions import TracingError
+from ..compat.tracers import literals, with_checked_indices
 from ..lift.roles import module_of
 from ..runtime.chunks import is_sparse
 from ..runtime.task import Portable
-from .numpy.arrays import ARITHMETIC, STALE
-from .outside import GENERATORS
-from .reach import OUR_STACK, package
-from .recording import Recording
+from .reach import OUR_STACK
+from .spellings import ARITHMETIC
 from .trees import mapped
 
-STALE_USE = "changes an array in place, and then uses another name for the same memory"
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _HARMLESS = OUR_STACK | {"builtins", "_operator", "math", "toolz", "cytoolz"}  # which write to no block unasked
 _IN_PLACE = {f"i{name}" for name in ARITHMETIC} | {"sort", "fill_diagonal"}
 _COPIED_BYTES = 2**20  # a larger block is first offered read-only, since a copy could cost as much as the task
-
-
-def checked(graph: HighLevelGraph, recording: Recording, subject: str) -> HighLevelGraph:
-    """The guarded graph, for a caller that cannot run the function as written. `subject` begins the error."""
-    if objection := STALE_USE if is_stale(graph) else recording.objection():
-        raise objection_error(subject, objection)
-    return guarded(graph)
-
-
-def objection_error(subject: str, objection: str) -> TracingError:
-    return TracingError(
-        f"{subject} {objection}, which a trace cannot repeat. Write that step in another way. If Dask's meaning "
-        "is the one that you want, pass the arrays through `spores_dask.asarray` before the call."
-    )
-
-
-def changed_error(subject: str) -> TracingError:
-    return TracingError(
-        f"{subject} computes something else than when it was traced. It draws random numbers, or reads the clock, an "
-        "iterator, or a variable or argument that has changed. Draw beforehand and pass the array, or write the loop "
-        "yourself around `spores_dask.function`, which follows such changes."
-    )
-
-
-def is_stale(graph: HighLevelGraph) -> bool:
-    return any(name.startswith(STALE) for name in graph.layers)
 
 
 def guarded(graph: HighLevelGraph) -> HighLevelGraph:
@@ -65,7 +37,7 @@ def guarded(graph: HighLevelGraph) -> HighLevelGraph:
         else:
             tasks = {key: _shielded(task) for key, task in layer.items()}
             layers[name] = MaterializedLayer(tasks, layer.annotations, layer.collection_annotations)
-    return with_sliceable_sources(with_checked_indices(HighLevelGraph(layers, graph.dependencies)))
+    return with_checked_indices(HighLevelGraph(layers, graph.dependencies))
 
 
 def runs_users_code(layer: Any) -> bool:
@@ -92,9 +64,9 @@ def _callables(value: Any) -> Iterator[Any]:
 
 
 def _may_write(function: Any) -> bool:
-    if isinstance(getattr(function, "__self__", None), GENERATORS):
+    if isinstance(getattr(function, "__self__", None), _GENERATORS):
         return True
-    return package(module_of(function)) not in _HARMLESS or getattr(function, "__name__", None) in _IN_PLACE
+    return module_of(function).partition(".")[0] not in _HARMLESS or getattr(function, "__name__", None) in _IN_PLACE
 
 
 def _shielded(task: Any) -> Any:

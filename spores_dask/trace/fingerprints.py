@@ -1,19 +1,18 @@
 """A digest of what a graph computes, which does not depend on the names that Dask and we draw at random."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from dask.array.core import Array
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ..compat.dask_internals import Alias, declaration
-from .reach import is_own_module, variables_of
+from .reach import closure_of, is_installed, names_in
 
 
 def digest(description: Any) -> str:
@@ -34,11 +33,6 @@ def fingerprint(graph: HighLevelGraph, results: Sequence[str], known: Mapping[st
         else:
             describer.digests[name] = digest(describer.layer(graph.layers[name]))
     return digest([describer.digests[name] for name in results])
-
-
-def layers_of(values: Iterable[Any]) -> dict[str, str]:
-    """The layers of the Dask arrays among the values, to be known by their names."""
-    return {name: name for value in values if isinstance(value, Array) for name in value.dask.layers}
 
 
 class _Describer:
@@ -100,13 +94,8 @@ class _Describer:
             return value.co_code, value.co_names, self.value(value.co_consts)
         if not isinstance(value, FunctionType):
             return tokenize(value)
-        held = value.__defaults__, value.__kwdefaults__, [dict(variables_of(cell)) for cell in value.__closure__ or ()]
-        if not is_own_module(value.__globals__.get("__name__", ""), ""):
+        held = value.__defaults__, value.__kwdefaults__, [{"cell_contents": x} for x in closure_of(value)]
+        if is_installed(value.__globals__.get("__name__", "")):
             return value.__module__, value.__qualname__, self.value(held)
-        read = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        read = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}
         return self.value((value.__code__, held, read))
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return [*code.co_names, *inner]

@@ -1,13 +1,14 @@
 """`grad` and `value_and_grad`: they run a loss on marked arguments, and add layers that the lifter derives."""
 
 import functools
+import math
 import numbers
+import os
 import uuid
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from contextlib import nullcontext
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.array.core import Array
 from dask.core import flatten as all_keys
@@ -17,51 +18,28 @@ from dask.task_spec import Task
 from ..compat.array_patches import assigning
 from ..compat.dask_internals import Alias, check_back_end, declaration, make_array, meta_of, redeclare, snapshot
 from ..config import require_optimizer, suspended
-from ..execute.placeholders import ValueNeededError, without_values
+from ..exceptions import TracingError
+from ..execute.placeholders import CAUGHT, ValueNeededError, without_values
 from ..io.arrays import asarray, empty_meta
-from ..ir.marks import GRADIENT, VARIABLE, has_variables, unplanned
+from ..ir.marks import GRADIENT, VARIABLE, unplanned
 from ..lift.chunk_types import stock_chunk_type, stock_fill_value
 from ..lift.layers import Layers, is_sparse_type
 from ..lift.lifting import lift
 from ..lift.statistics import Guesses
 from ..runtime.chunks import is_sparse
+from . import hooks, tables
 from .arguments import is_array
-from .checks import checked, objection_error
-from .numpy.agreement import kind_of
-from .numpy.arrays import Tracer
-from .numpy.operations import allow_spellings, around_tables, is_labelled, is_pandas, running, standing_for
-from .numpy.scalars import Number, as_array
-from .numpy.substitutes import call_substituted
-from .recording import Recording
-from .tracing import is_tracing
+from .assignments import assigned
+from .checks import guarded
+from .decorator import home_of
+from .forcing import NEEDS_VALUE, handed
+from .keys import Slot
+from .lazy import Lazy, applied, is_remote, lazy_for, lazy_of, node_of, real, waiting_for
+from .operations import Operation
+from .programs import Programs, as_dask
+from .specs import ARRAY_KINDS, Spec, in_usual_form, placeholder_for, spec, spec_of
+from .tape import Cell, Node, Tape, current_tape, paused, pending
 from .trees import Structure, fixed_parts, flatten, mapped, paths, unflatten
-
-
-def assigned(array: Array, key: Any, value: Any) -> Array | None:
-    """The array after an assignment that Dask has accepted, or None if that is to stay as it is."""
-    parts = list(key) if type(key) is tuple else [key]
-    if not (isinstance(value, Array) and has_variables(value.dask.layers)) or any(isinstance(p, Array) for p in parts):
-        return None
-    at = next((n for n, part in enumerate(parts) if part is Ellipsis), len(parts))
-    parts[at : at + 1] = [slice(None)] * (array.ndim - len(parts) + (at < len(parts)))
-    if len(parts) != array.ndim or any(part is None or np.ndim(part) > 1 for part in parts):
-        return None
-    places = [np.arange(size)[part] for size, part in zip(array.shape, parts, strict=True)]
-    kept = [len(place) for place in places if place.ndim]
-    if 0 in kept:
-        return array
-    value = da.broadcast_to(value[(0,) * (value.ndim - len(kept))], kept).astype(array.dtype)
-    value, chosen = value[tuple(slice(None) if place.ndim else None for place in places)], da.ones((), dtype=bool)
-    for axis, (place, size) in enumerate(zip(places, array.shape, strict=True)):
-        sources = np.full(size, -1)
-        sources[place] = np.arange(place.size) if place.ndim else 0
-        if place.size > 1 and not np.array_equal(sources, np.arange(size)):
-            value = da.take(value, np.maximum(sources, 0), axis)
-        if (sources < 0).any():
-            chosen = (
-                chosen & da.from_array(sources >= 0, (array.chunks[axis],))[(..., *[None] * (array.ndim - 1 - axis))]
-            )
-    return da.where(chosen, value, array)
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -104,39 +82,50 @@ def value_and_grad(
     return both
 
 
-def parameters(tree: Any, called: str) -> tuple[list[Array], Structure]:
-    """A tree's arrays and numbers, as Dask arrays of floats."""
+def parameters(tree: Any, called: str) -> tuple[list[Any], Structure]:
+    """A tree's arrays and numbers, as arrays of floats."""
     leaves, structure = leaves_of(tree)
     if strangers := [part for part in fixed_parts(structure) if part is not None and not isinstance(part, type)]:
         raise TypeError(f"Cannot differentiate by {called}: {type(strangers[0]).__name__} is no array or number")
-    arrays = [
-        as_array(leaf) if type(leaf) is Number else leaf.to_numpy() if is_pandas(leaf) else leaf for leaf in leaves
-    ]
-    arrays = [asarray(snapshot(array) if isinstance(array, Array) else array) for array in arrays]
+    arrays = list(map(_as_array, leaves))
     for array, path in zip(arrays, paths(structure), strict=True):
         if array.dtype not in (np.float32, np.float64):
             kind = "an integer or boolean" if array.dtype.kind in "biu" else "not a float32 or float64"
             raise TypeError(
                 f"Cannot differentiate by {called}{path}, which is {kind} ({array.dtype}). Make it a float."
             )
-        if not array.size > 0:
+        if not math.prod(array.shape) > 0:
             raise ValueError(f"Cannot differentiate by {called}{path}, whose shape {array.shape} is empty or unknown")
     return arrays, structure
 
 
-def in_place_of(given: Any, array: Array) -> Array:
-    """The array as the running loss is to see it: with the meaning that NumPy, SciPy or pandas has for `given`."""
-    if is_pandas(given) or is_labelled(given):
-        return _tables().labelled_like(given, array)
-    return standing_for(np.float64 if _is_number(given) else kind_of(given), array)
+def _as_array(leaf: Any) -> Any:
+    if tables.is_table(leaf):
+        return leaf.to_numpy()
+    if type(leaf) is Lazy or spec_of(leaf := in_usual_form(leaf)):
+        return leaf
+    return np.asarray(leaf)[()] if isinstance(leaf, numbers.Number) else asarray(leaf)
+
+
+def in_place_of(given: Any, array: Any, has_its_values: bool = False) -> Any:
+    """A lazy or a Dask array as the running loss is to see it, with the meaning that its library has for `given`."""
+    tape, like = current_tape(), _as_array(given)
+    assert tape is not None
+    kind = like._cell.spec.kind if type(like) is Lazy else spec_of(like).kind if spec_of(like) else Array  # type: ignore[union-attr]
+    if kind is Array:
+        return applied(asarray, (array,))
+    kind = array.dtype.type if issubclass(kind, np.generic) else kind
+    known = spec(kind, array.shape, array.dtype, "C", None)
+    made = lazy_of(Cell(tape, known, node_of(tape, array), given if has_its_values else None))
+    return tables.Labelled(made, given.axes) if tables.is_table(given) else made
 
 
 def leaves_of(tree: Any) -> tuple[list[Any], Structure]:
-    return flatten(tree, lambda value: _is_number(value) or is_array(value) or is_pandas(value), shares=False)
+    return flatten(tree, lambda x: type(x) is Lazy or _is_number(x) or is_array(x) or tables.is_table(x))
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is Number or isinstance(value, numbers.Number | np.generic)
+    return isinstance(value, numbers.Number | np.generic)
 
 
 def _checked(positions: Sequence[Any], count: int) -> list[int]:
@@ -148,77 +137,123 @@ def _checked(positions: Sequence[Any], count: int) -> list[int]:
 
 
 def _derived(f: Callable[..., Any], positions: list[int], has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The result of `f` and its gradients. While `f` runs, the variables have no values, so that it cannot compute one
-    and hide it from the derivative."""
+    """The result of `f` and its gradients: lazy arrays within a traced function, and otherwise Dask arrays."""
     check_back_end()
-    allow_spellings()
-    given = {at: parameters(args[at], f"argument {at}") for at in positions}
-    variables = {at: [_variable(array) for array in arrays] for at, (arrays, _) in given.items()}
-    recording = Recording(0, is_derived=True, around=functools.partial(around_tables, _tables))
+    hooks.install()
+    outer = current_tape()
+    tape = outer or Tape(Programs(), home_of(f), on_dask=True)
+    with nullcontext() if outer else tape.run():
+        given = {at: parameters(args[at], f"argument {at}") for at in positions}
+        variables = {at: [_variable_node(tape, array) for array in arrays] for at, (arrays, _) in given.items()}
+        nodes = [node for at in given for node in variables[at]]
+        called = [f"argument {at}{path}" for at in given for path in paths(given[at][1])]
 
-    def argument(at: int) -> Any:
-        if at not in given:
-            return mapped(_as_constant, args[at])
-        return unflatten(given[at][1], list(map(in_place_of, leaves_of(args[at])[0], variables[at])))
+        def argument(at: int) -> Any:
+            if at not in given:
+                return mapped(functools.partial(_as_constant, tape), args[at])
+            lazies = (waiting_for(tape, node) for node in variables[at])
+            return unflatten(given[at][1], list(map(in_place_of, leaves_of(args[at])[0], lazies)))
 
-    tokens = is_tracing.set(True), assigning.set(assigned), running.set(recording)
-    try:
-        with suspended(), without_values(variable.name for at in given for variable in variables[at]):
-            result = call_substituted(f, *map(argument, range(len(args))), **mapped(_as_constant, kwargs))
-    except Exception as error:
-        if recording.objection() and isinstance(error, AttributeError):
-            raise objection_error("The loss", recording.objection()) from error
-        raise
-    finally:
-        is_tracing.reset(tokens[0])
-        assigning.reset(tokens[1])
-        running.reset(tokens[2])
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError("With has_aux, the function has to return a pair: the loss, and anything else")
-    sources = HighLevelGraph.merge(
-        *(_aliased(*pair) for at in given for pair in zip(variables[at], given[at][0], strict=True))
-    )
-    loss = _with_values(_as_loss(result[0] if has_aux else result), sources)
-    _check_layers(loss, sources)
-    loss = make_array(checked(loss.dask, recording, "The loss"), loss.name, loss.chunks, meta_of(loss))
-    # A higher derivative is often zero, and no cause for a warning.
-    is_first = not any(name.startswith(GRADIENT) and name not in sources.layers for name in loss.dask.layers)
-    gradients = {
-        at: [
-            _gradient(loss, variable, f"argument {at}{path}" * is_first)
-            for variable, path in zip(variables[at], paths(given[at][1]), strict=True)
-        ]
-        for at in given
+        def run() -> tuple[Any, Any]:
+            result = f(*map(argument, range(len(args))), **mapped(functools.partial(_as_constant, tape), kwargs))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("With has_aux, the function has to return a pair: the loss, and anything else")
+            loss, aux = (_as_loss(result[0]), result[1]) if has_aux else (_as_loss(result), ())
+            if outer and all(node.array is None for node in nodes):
+                return _on_tape(tape, loss, nodes, called), aux
+            return _on_dask(tape, loss, nodes, called, aux, outer is not None)
+
+        (loss, *gradients), aux = _with_variables(tape, nodes, run)
+    found = iter(gradients)
+    trees = tuple(unflatten(given[at][1], [next(found) for _ in variables[at]]) for at in given)
+    return (loss, aux) if has_aux else loss, trees
+
+
+def _with_variables(tape: Tape, nodes: list[Node], run: Callable[[], Any]) -> Any:
+    """Runs a loss, during which its variables have no values."""
+    names = [f"{VARIABLE}{os.urandom(16).hex()}" for _ in nodes]
+    before, token = (tape.on_dask, tape.least_cells, tape.variables), assigning.set(assigned)
+    tape.on_dask, tape.least_cells, tape.has_broken_gradient = True, 0, False
+    tape.variables = tape.variables | {
+        x: functools.partial(_variable, name) for x, name in zip(nodes, names, strict=True)
     }
-    if not is_tracing.get() and (arrays := [array for leaves in gradients.values() for array in leaves]):
-        lift(
-            HighLevelGraph.merge(*(array.dask for array in arrays)), [array.name for array in arrays], (), {}, Guesses()
-        )
-    aux = (
-        mapped(lambda leaf: _with_values(leaf, sources) if isinstance(leaf, Array) else leaf, result[1])
-        if has_aux
-        else ()
-    )
-    return (loss, aux) if has_aux else loss, tuple(unflatten(given[at][1], gradients[at]) for at in given)
+    try:
+        with suspended(), without_values(names):
+            found = run()
+    finally:
+        tape.on_dask, tape.least_cells, tape.variables = before
+        assigning.reset(token)
+    if tape.has_broken_gradient:
+        raise TracingError(CAUGHT)
+    return found
 
 
-def _tables() -> ModuleType:
-    """The module `tables`, imported late. It imports pandas, which a loss without pandas' objects need not wait for."""
-    from .numpy import tables
+def _on_tape(tape: Tape, loss: Lazy, variables: list[Node], called: list[str]) -> list[Any]:
+    """The loss and its gradients, as operations that are put off like any other."""
+    node = loss._cell.node
+    pairs = zip(variables, called, strict=True)
+    return [loss, *(waiting_for(tape, pending(_deriving(node.spec, x.spec, name), [node, x])) for x, name in pairs)]
 
-    return tables
+
+def _on_dask(tape: Tape, lazy: Lazy, nodes: list[Node], called: list[str], aux: Any, is_nested: bool) -> Any:
+    """The loss and its gradients, and `aux`, from Dask arrays."""
+    variables = [handed(Cell(tape, node.spec, node)) for node in nodes]
+    with paused():
+        pairs = zip(variables, nodes, strict=True)
+        sources = HighLevelGraph.merge(*(_aliased(x, asarray(as_dask(node.operands[0]))) for x, node in pairs))
+        loss = _with_values(handed(lazy._cell), sources)
+        _check_layers(loss, sources)
+        loss = make_array(guarded(loss.dask), loss.name, loss.chunks, meta_of(loss))
+        gradients = [_gradient(loss, _with_values(x, sources), name) for x, name in zip(variables, called, strict=True)]
+        if gradients and not is_nested:
+            graph = HighLevelGraph.merge(*(array.dask for array in gradients))
+            lift(graph, [array.name for array in gradients], (), {}, Guesses())
+
+    def with_values(leaf: Any) -> Any:
+        leaf = leaf.values if type(leaf) is tables.Labelled else leaf
+        if type(leaf) is Lazy:
+            leaf = handed(leaf._cell) if is_remote(leaf) else leaf if is_nested else real(leaf)
+        if type(leaf) is not Array:
+            return leaf
+        return lazy_for(tape, _with_values(leaf, sources)) if is_nested else _with_values(leaf, sources)
+
+    return [lazy_for(tape, array) if is_nested else array for array in (loss, *gradients)], mapped(with_values, aux)
 
 
-def _as_constant(value: Any) -> Any:
-    """An argument that does not vary, in a form that works with Dask arrays. SciPy and pandas would take a Dask array
-    for an object, or compute it."""
-    if type(value) is np.matrix:
-        return in_place_of(value, asarray(np.asarray(value)))
-    if is_sparse(meta_of(value) if isinstance(value, Array) else value):
-        return in_place_of(value, asarray(snapshot(value) if isinstance(value, Array) else value))
-    if isinstance(value, Tracer) or type(value) is Array:
-        return in_place_of(value, value)
-    return value
+def _variable_node(tape: Tape, array: Any) -> Node:
+    source = node_of(tape, array)
+    assert source is not None
+    return pending(_marking(source.spec), [source])
+
+
+@functools.lru_cache(maxsize=1024)
+def _marking(source: Spec) -> Operation:
+    """The operation that makes an array a variable."""
+    result = spec_of(_marked(placeholder_for(source)))
+    return Operation(_marked, None, (Slot(0),), {}, (source,), result, _marked)
+
+
+@functools.lru_cache(maxsize=1024)
+def _deriving(loss: Spec, variable: Spec, called: str) -> Operation:
+    return Operation(_gradient, called, (Slot(0), Slot(1), called), {}, (loss, variable), variable, _gradient)
+
+
+def _marked(source: Array) -> Array:
+    with paused():
+        source = asarray(snapshot(source))
+    variable = _variable(f"{VARIABLE}{uuid.uuid4().hex}", source)
+    return _with_values(variable, _aliased(variable, source))
+
+
+def _as_constant(tape: Tape, value: Any) -> Any:
+    """An argument that does not vary. Positions stay NumPy's, which lets a plan count on them."""
+    if type(value) is Lazy or not is_array(value) or (type(value) is np.ndarray and value.dtype.kind != "f"):
+        return value
+    value = in_usual_form(value)
+    if is_sparse(meta_of(value) if type(value) is Array else value) and type(value) not in ARRAY_KINDS - {Array}:
+        value = asarray(snapshot(value) if type(value) is Array else value)
+    tape.expose(value)
+    return lazy_for(tape, value)
 
 
 def _check_layers(loss: Array, sources: HighLevelGraph) -> None:
@@ -239,21 +274,15 @@ def _holds_variable(task: Any) -> bool:
 
 
 def _without_value(name: str) -> None:
-    raise ValueNeededError(
-        "The loss needs the value of an argument that it is differentiated by, as `if`, `float()`, `.compute()` and "
-        "functions that Dask lacks do. Write that step in array algebra, with `where` for a branch. SciPy's "
-        "`logsumexp` and `softmax`, and pandas' objects, work where they are arguments, or variables of a function "
-        "that the loss calls by its name. A SciPy matrix has to be an argument.",
-        name,
-    )
+    raise ValueNeededError(NEEDS_VALUE, name)
 
 
-def _as_loss(value: Any) -> Array:
-    if not (_is_number(value) or is_array(value)):
+def _as_loss(value: Any) -> Any:
+    value = value.values if type(value) is tables.Labelled else value
+    if not (type(value) is Lazy or _is_number(value) or is_array(value)):
         hint = " To return more than the loss, pass has_aux=True." * isinstance(value, tuple | list)
         raise TypeError(f"A gradient needs a scalar loss, but the function returned {type(value).__name__}.{hint}")
-    value = as_array(value) if type(value) is Number else value
-    loss = snapshot(value) if isinstance(value, Array) else asarray(value)
+    loss = applied(asarray, (value if type(value) is Lazy else asarray(value),))
     if loss.shape:
         raise TypeError(f"A gradient needs a scalar loss, but the function returned shape {loss.shape}. Sum it.")
     if loss.dtype.kind != "f":
@@ -272,9 +301,10 @@ def has_pattern(array: Array) -> bool:
     )
 
 
-def _variable(array: Array) -> Array:
+def _variable(name: str, array: Array) -> Array:
+    """An array like this one, without values."""
+    array = asarray(array)
     meta = empty_meta(array.ndim, array.dtype, has_pattern(array))
-    name = f"{VARIABLE}{uuid.uuid4().hex}"
     keys = [(name, *key[1:]) for key in all_keys(array.__dask_keys__())]
     graph = HighLevelGraph({name: {key: Task(key, _without_value, name) for key in keys}}, {name: set()})
     return make_array(graph, name, array.chunks, meta)
@@ -292,10 +322,11 @@ def _with_values(array: Array, sources: HighLevelGraph) -> Array:
 
 
 def _gradient(loss: Array, variable: Array, called: str) -> Array:
-    name = f"{GRADIENT}{uuid.uuid4().hex}"
+    # A higher derivative is often zero, and no cause for a warning.
+    if any(name.startswith(GRADIENT) and name not in variable.dask.layers for name in loss.dask.layers):
+        called = ""
+    name, graph = f"{GRADIENT}{uuid.uuid4().hex}", HighLevelGraph.merge(variable.dask, loss.dask)
     keys = [(name, *key[1:]) for key in all_keys(variable.__dask_keys__())]
     layer = MaterializedLayer({key: Task(key, unplanned, loss.name, variable.name, called) for key in keys})
-    graph = HighLevelGraph(
-        {**loss.dask.layers, name: layer}, {**loss.dask.dependencies, name: {loss.name, variable.name}}
-    )
+    graph = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {loss.name, variable.name}})
     return make_array(graph, name, variable.chunks, meta_of(variable))

@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, NoReturn, cast
 
 import numpy as np
+from cachetools import LRUCache
 from dask.array.core import Array
 from dask.highlevelgraph import MaterializedLayer
 from distributed import futures_of
@@ -31,8 +32,10 @@ from ..runtime.memo import IdentityMemo
 from .checkpoints import Checkpoint, FitCheckpoint, Saved, is_same, sketch
 from .contents import contents_of
 from .fingerprints import digest, fingerprint
+from .lazy import real
 from .plain_loop import PlainLoop
-from .steps import LoopStep, as_state
+from .steps import KEPT_VARIANTS, LoopStep, Variant, as_state
+from .tape import paused
 
 State = tuple[Array, ...]
 SNAPSHOT_EVERY = 25  # iterations. Each moves the state once, and a lost worker costs no more iterations than these.
@@ -40,6 +43,7 @@ _MOST_RETRACES, _MOST_LOSSES = 3, 3
 _replicas: IdentityMemo[State] = IdentityMemo()
 
 
+@paused()
 def iterate(
     step: Callable[..., Any],
     state: Sequence[Any],
@@ -50,14 +54,14 @@ def iterate(
 ) -> "States":
     """A generator of the successive states `step(*state, *args)`, without end.
 
-    `step` is traced and planned once. What does not depend on the state is computed once. Each state is a tuple of Dask
-    arrays that are held where the next step needs them. They have the plain loop's values, or `TracingError` is
-    raised, as it is if the step draws random numbers, or if something that it reads changes.
+    `step` runs for each iteration, the first time in this call, and is planned once. What depends neither on the state
+    nor on anything that changes is computed once. Each state is a tuple of Dask arrays that are held where the next
+    step needs them. They have the plain loop's values.
 
     Args:
         step: Returns the next state, with the same shapes.
         state: The first one: a tuple of arrays and numbers.
-        args: Further arguments, which stay the same.
+        args: Further arguments.
         checkpoint: A folder. The loop goes on from the state that is saved there, and saves its own.
         checkpoint_every: The iterations from one checkpoint to the next.
     """
@@ -77,6 +81,7 @@ def iterate(
         require_optimizer("A checkpoint")
     if not settings().optimize:
         return cast(States, PlainLoop(step, state, args))
+    state, args = tuple(map(real, state)), tuple(map(real, args))
     start = tuple(as_state(value, at) for at, value in enumerate(state))
     file: Any = checkpoint  # the models bring one that knows their parameters
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
@@ -106,6 +111,8 @@ class States(Generator[State, None, None]):
         self._step, self._checkpoint, self._every = step, checkpoint, every
         self._start, self._client, self.iteration, self.notes = start, current_client(), 0, dict[str, Any]()
         self._written: Traced  # the trace before its constants were computed
+        self._count, self._has_run, self._has_varied = len(start), True, False  # the items of a state; the step's runs
+        self._idle: LRUCache[Variant | None, Any] = LRUCache(KEPT_VARIANTS)  # the plans of the step's other variants
         self._traced, self._stepper = self._planned()
         self._state: State = ()
         self._replicas: State = ()
@@ -120,7 +127,7 @@ class States(Generator[State, None, None]):
         code = getattr(self._step.f, "__code__", None)
         pairs = zip(
             code.co_varnames[: code.co_argcount] if code else (),
-            (*self._traced.before, *self._step.arguments()),
+            (*self._traced.before[: self._count], *self._step.arguments()),
             strict=False,
         )
         names = {array.name: name for name, array in pairs if isinstance(array, Array)}
@@ -129,6 +136,7 @@ class States(Generator[State, None, None]):
             {new.name: f"next {names[old.name]}" for old, new in olds if old.name in names} | names
         )
 
+    @paused()
     def send(self, value: None) -> State:
         if self._is_closed:
             raise StopIteration
@@ -136,7 +144,7 @@ class States(Generator[State, None, None]):
             raise TypeError("The states of iterate take no value. Start another loop from the changed state.")
         if current_client() is not self._client:
             raise RuntimeError("The default client has changed since iterate was called, and its states are elsewhere")
-        self._step.check()
+        self._follow()
         state, given = self._surviving_losses()
         self._state, self.iteration = state, self.iteration + 1
         for array in state:
@@ -146,6 +154,7 @@ class States(Generator[State, None, None]):
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> NoReturn:
         self._is_closed, self._state, self._replicas, self._start = True, (), (), ()
         self._stepper.release()
+        self._idle.clear()
         return super().throw(error, value, traceback)  # type: ignore[misc]
 
     def __del__(self) -> None:
@@ -153,6 +162,28 @@ class States(Generator[State, None, None]):
         collection."""
         if hasattr(self, "_stepper"):
             self._stepper.release()
+
+    def _follow(self) -> None:
+        """Runs the step for the next iteration, and gives the loop its inputs, or another plan."""
+        has_run, self._has_run, variant = self._has_run, False, self._step.variant
+        if has_run or self._step.is_ours:
+            return
+        state = (self._state or self._start)[: self._count]
+        if self._step.follow(state):
+            if self._step.changed:
+                self._state = self._stepper.placed(self._with_inputs(self._state or self._start))
+            return
+        self._idle[variant] = self._written, self._traced, self._stepper, self._addresses
+        self._has_varied, self._start = True, (*state, *self._step.inputs())
+        if self._step.variant in self._idle:
+            self._written, self._traced, self._stepper, self._addresses = self._idle.pop(self._step.variant)
+        else:
+            (self._traced, self._stepper), self._addresses = self._planned(), None
+        self._state = self._start if self._addresses is None else self._stepper.placed(self._start)
+
+    def _with_inputs(self, state: State) -> State:
+        pairs = enumerate(zip(state[self._count :], self._step.inputs(), strict=True))
+        return *state[: self._count], *(new if at in self._step.changed else old for at, (old, new) in pairs)
 
     def _planned(self) -> tuple[Traced, Stepper]:
         """A state that the step promotes, from integers to floats or from sparse to dense, starts so."""
@@ -194,6 +225,7 @@ class States(Generator[State, None, None]):
         if not (saved := checkpoint.read([array.shape for array in self._start])):
             return
         self._state, self.iteration, self.notes = self._restored(saved), saved.iteration, saved.notes
+        self._has_run = False
         if saved.is_certain:
             self._resumed = saved._replace(state=[])
             return
@@ -252,12 +284,13 @@ class States(Generator[State, None, None]):
     def _advanced_and_saved(self) -> tuple[State, State]:
         """The next state, and what the caller gets for it. Each read of a state may find the workers gone."""
         state = self._advanced()
+        items = state[: self._count]
         if self._checkpoint and self._resumed:
-            self._checkpoint.check(self._resumed, sketch(state))
+            self._checkpoint.check(self._resumed, sketch(items))
             self._resumed = None
         elif self._checkpoint and self.iteration and not self.iteration % self._every:
-            self._checkpoint.write(Saved(self.iteration, list(self._state), sketch(state), self.notes))
-        return state, tuple(map(_as_given, state))
+            self._checkpoint.write(Saved(self.iteration, list(self._state[: self._count]), sketch(items), self.notes))
+        return state, tuple(map(_as_given, items))
 
     def _after_restart(self) -> None:
         """Makes again what the cluster held. The data that the user had persisted cannot be."""
@@ -301,6 +334,11 @@ class States(Generator[State, None, None]):
             self._stepper = Stepper(self._traced, self._start, machine, self._stepper.settings)
         self._stepper.settle(addresses)
         self._addresses, state, reached = addresses, self._state, self.iteration
+        if not state and self._has_varied:
+            raise RuntimeError(
+                "The loop cannot go on: its state was lost with the workers, and its step has changed between "
+                "iterations, so that they cannot be repeated. Start it again from a state that you have saved."
+            )
         if not state:
             state, reached = self._start, 0
             shapes = [array.shape for array in state]

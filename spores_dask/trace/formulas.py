@@ -1,4 +1,4 @@
-"""What Dask lacks and losses often use, in array algebra that has a derivative. All of it takes Dask arrays."""
+"""What Dask lacks and programs often use, in array algebra that has a derivative. All of it takes Dask arrays."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.array.core import Array
+
+from ..compat.dask_internals import snapshot
+
+_FEW_COLUMNS = 16
 
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
@@ -40,6 +44,21 @@ def log_softmax(x: Any, axis: Any = None) -> Array:
     return shifted - da.log(da.exp(shifted).sum(axis, keepdims=True))
 
 
+def cdist(XA: Array, XB: Array, metric: str = "euclidean") -> Array:
+    """SciPy's `cdist`, for the metrics that are sums over differences."""
+    apart = XA.astype(float)[:, None, :] - XB.astype(float)[None, :, :]
+    if metric == "cityblock":
+        return abs(apart).sum(axis=2)
+    return (apart**2).sum(axis=2) if metric == "sqeuclidean" else da.sqrt((apart**2).sum(axis=2))
+
+
+def assigned(x: Any, index: Any, value: Any) -> Any:
+    """A copy of a NumPy or Dask array, with `value` at the index."""
+    x = snapshot(x) if isinstance(x, Array) else x.copy("K")
+    x[index] = value
+    return x
+
+
 def _as_floats(x: Any) -> Array:
     x = da.asarray(x)
     return x if x.dtype.kind == "f" else x.astype(float)
@@ -68,6 +87,10 @@ REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
 }
 
 
+def reduced(ufunc: np.ufunc, x: Array, axis: Any = 0, *, keepdims: bool = False) -> Array:
+    return REDUCTIONS[ufunc](x, axis=axis, keepdims=keepdims)
+
+
 def needs_pairing(index: Any) -> bool:
     """Whether an index has a matrix of positions, or an array that NumPy pairs with another or with an integer."""
     parts = [part for part in (index if type(index) is tuple else (index,)) if not _is_plain(part)]
@@ -84,6 +107,13 @@ def _is_plain(part: Any) -> bool:
 
 def _is_mask_at_hand(mask: Any) -> bool:
     return isinstance(mask, np.ndarray) and mask.ndim > 0
+
+
+def indexed(x: Array, index: Any) -> Array:
+    """`x[index]` as NumPy means it."""
+    if isinstance(index, Array) and index.ndim == 2 and index.dtype.kind in "iu" and index.shape[1] <= _FEW_COLUMNS:
+        return da.stack([x[column] for column in index.T], axis=1)  # which is planned, as a reshape would not be
+    return paired(x, index) if needs_pairing(index) else x[index]
 
 
 def paired(x: Array, index: Any) -> Array:
@@ -147,10 +177,9 @@ def _counted_from_zero(size: int, positions: np.ndarray) -> np.ndarray:
 
 
 def take(a: Array, indices: Any, axis: int | None = None) -> Array:
-    """NumPy's `take`, for a matrix of positions."""
-    if axis is None:
-        return paired(a.ravel(), indices)
-    return paired(a, (*[slice(None)] * range(a.ndim)[axis], indices))
+    """NumPy's `take`, for Dask arrays."""
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    return indexed(a, (*[slice(None)] * range(a.ndim)[axis], indices))
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:

@@ -1,0 +1,109 @@
+"""Gives cells what a line needs that cannot be put off: their values, or Dask arrays that stand for them."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from dask.array.core import Array
+from dask.utils import format_bytes
+
+from ..api.compute import compute
+from ..exceptions import OptimizerWarning, TracingError
+from .programs import VAST_CELLS, as_dask, as_spec, as_written, has_vast
+from .reach import is_installed
+from .tape import Cell, Node, Tape, in_order, paused
+
+_REPORTED_CELLS = 2**23
+_MOST_PASSES = 2  # a large or sparse value that more plans have needed is kept
+NEEDS_VALUE = (
+    "The loss needs the value of an argument that it is differentiated by, as `if`, `float()`, `np.asarray` and "
+    "functions that Dask lacks do. Write that step in array algebra, with `where` for a branch."
+)
+
+
+def values_of(cells: Sequence[Cell], cause: str = "") -> list[Any]:
+    """The real arrays. With a `cause`, a warning reports any that is large."""
+    for cell in cells:
+        cell.tape.has_looked = True
+    if waiting := [cell for cell in cells if cell.value is None]:
+        for tape in {cell.tape for cell in waiting}:
+            with tape.lock, paused():
+                _force(tape, [cell for cell in waiting if cell.tape is tape], cause)
+    return list(map(_value, cells))
+
+
+def _value(cell: Cell) -> Any:
+    if cell.value is not None or cell.base is None:
+        return cell.value
+    return cell.node.operation.run([_value(cell.base)])  # its base has a node too, which is kept
+
+
+def _force(tape: Tape, cells: Sequence[Cell], cause: str) -> None:
+    roots = [root for root in dict.fromkeys(cell.root() for cell in cells) if root.value is None]
+    remote = [root for root in roots if root.node.is_remote]
+    check_variables(tape, [root.node for root in remote], cause)
+    for node in (root.node for root in roots):
+        if cause and node.is_large and node.spec.cells >= _REPORTED_CELLS:
+            _report(tape, node, cause)
+    if remote:
+        for root, value in zip(remote, compute(*tape.programs.lazily([x.node for x in remote], tape)), strict=True):
+            root.fill(as_spec(value, root.spec))
+    if local := [root.node for root in roots if root.value is None]:
+        _compute(tape, local)
+
+
+def check_variables(tape: Tape, nodes: Sequence[Node], cause: str) -> None:
+    if tape.variables and not tape.variables.keys().isdisjoint(in_order(nodes)):
+        tape.has_broken_gradient = True
+        raise TracingError(f"{NEEDS_VALUE} Here {cause} asks for it." if cause else NEEDS_VALUE)
+
+
+def _compute(tape: Tape, targets: list[Node]) -> None:
+    """Also keeps what the function may ask for next, unless that is cheaper to compute again than to hold."""
+    named = [node for node in in_order(targets) if node.operation and node.cell and node not in targets]
+    for node in named:
+        node.passes += 1
+    again = [node for node in named if node.passes > _MOST_PASSES]
+    # Only SciPy knows in which order it lists a result's entries, and which zeros it stores.
+    if sparse := [x for x in (*again, *targets) if x.spec.is_sparse and not has_vast(in_order([x]), ())]:
+        as_written(sparse, tape)
+    kept = [
+        x for x in named if not x.spec.is_sparse and (not x.is_large or (x in again and x.spec.cells <= VAST_CELLS))
+    ]
+    if outputs := [node for node in (*targets, *kept) if node.operation]:
+        tape.programs.values(outputs, tape)
+
+
+def _report(tape: Tape, node: Node, cause: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and is_installed(frame.f_globals.get("__name__", ""), tape.home):
+        frame, level = frame.f_back, level + 1
+    size = format_bytes(int(node.spec.cells) * node.spec.dtype.itemsize)
+    warnings.warn(
+        f"This line makes spores_dask.function build a dense array of shape {node.spec.shape} ({size}), since {cause} "
+        "needs its values. Reduce, index or multiply it first. Its own operators and methods, `.A` for a matrix, and "
+        "NumPy's ufuncs and reductions keep it unbuilt, whereas `np.asarray`, `np.array` and other libraries do not.",
+        OptimizerWarning,
+        stacklevel=level,
+    )
+
+
+def handed(cell: Cell) -> Array:
+    """The cell as a Dask array. The variables of a running loss have no values in it, so that the loss cannot compute
+    one and hide it from the derivative."""
+    tape = cell.tape
+    with tape.lock, paused():
+        for node in in_order([cell.node]) if tape.variables else ():
+            if node in tape.variables and node.array is None:
+                node.array = tape.variables[node](as_dask(node.operands[0]))
+        tape.is_needed = tape.has_looked = True
+        return as_dask(cell.node)
+
+
+def planned(cell: Cell, cause: str) -> Array:
+    """The cell as a Dask array that is planned."""
+    check_variables(cell.tape, [cell.node], cause)
+    with cell.tape.lock, paused():
+        cell.tape.has_looked = True
+        return cell.tape.programs.lazily([cell.node], cell.tape)[0]  # type: ignore[no-any-return]

@@ -1,0 +1,102 @@
+"""Brings lazy arrays the calls of Dask, SciPy and pandas that ask no other array type what to do.
+
+Each function is wrapped in place when the first function is traced, and passes all other calls on unchanged.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array, elemwise
+
+from ..compat.tracers import dask_functions, intercept, scipy_methods
+from ..io.arrays import asarray
+from .lazy import Lazy, applied, real
+from .specs import ARRAY_KINDS, SCIPY_KINDS
+from .spellings import OF_SCIPY, SPELLINGS, Function, method
+from .tape import current_tape, open_tapes
+from .trees import mapped
+
+_waiting = {*OF_SCIPY, "dask.array", "pandas"}  # the modules that have not been imported yet
+
+
+def install() -> None:
+    for name in [name for name in _waiting if name in sys.modules]:
+        module = sys.modules[name]
+        if getattr(module.__spec__, "_initializing", False):  # in another thread
+            continue
+        if name == "dask.array":
+            _install_in_dask()
+        elif name == "pandas":
+            for kind in (module.Series, module.DataFrame):
+                intercept(kind.dot, partial(_hook, method("dot")))
+        for called, spelling in OF_SCIPY.get(name, {}).items():
+            function = getattr(module, called)
+            intercept(function, partial(_hook, function))
+            if spelling is not None:
+                SPELLINGS[function] = (spelling,)
+        if name == "scipy.sparse":
+            for function, called in scipy_methods().items():
+                intercept(function, _constructor if called == "__init__" else partial(_of_scipy, called))
+        _waiting.discard(name)
+
+
+def _install_in_dask() -> None:
+    for function in dask_functions():
+        intercept(function, partial(_hook, function))
+    intercept(Array.__getitem__, partial(_hook, operator.getitem))
+    intercept(Array.__setitem__, partial(_hook, operator.setitem))
+    intercept(elemwise, _elementwise)
+    intercept(asarray, _asarray)
+
+
+def _has_lazy(values: Any, depth: int = 2) -> bool:
+    for value in values:
+        if type(value) is Lazy or (depth and type(value) in (tuple, list) and _has_lazy(value[:256], depth - 1)):
+            return True
+    return False
+
+
+def _hook(function: Function, stock: Function, /, *args: Any, **options: Any) -> Any:
+    if open_tapes and (_has_lazy(args) or _has_lazy(options.values())):
+        return applied(function, args, options)
+    return stock(*args, **options)
+
+
+def _of_scipy(name: str, stock: Function, /, *args: Any, **options: Any) -> Any:
+    if not (open_tapes and _has_lazy(args)):
+        return stock(*args, **options)
+    function: Callable[..., Any] = getattr(operator, name) if name.startswith("__") else method(name)
+    return applied(function if type(args[0]) in SCIPY_KINDS else stock, args, options)
+
+
+def _constructor(stock: Function, /, *args: Any, **options: Any) -> Any:
+    """A matrix may keep the arrays that it is made from."""
+    if open_tapes and _has_lazy(args):
+        args = mapped(partial(real, cause="a SciPy matrix that is made from it"), args)
+    return stock(*args, **options)
+
+
+def _elementwise(stock: Function, function: Any, /, *args: Any, **options: Any) -> Any:
+    if not (open_tapes and _has_lazy(args)):
+        return stock(function, *args, **options)
+    has_dask = any(isinstance(arg, Array) for arg in args)
+    if (
+        has_dask
+        and (type(function) is np.ufunc or function in SPELLINGS)
+        and options.keys() <= {"out", "where", "dtype"}
+    ):
+        return applied(function, args, options)
+    return applied(elemwise, (function, *args), options)
+
+
+def _asarray(stock: Function, /, *args: Any, **options: Any) -> Any:
+    """Also takes a real array, which would otherwise become a Dask array of another name at each call."""
+    if open_tapes and args and type(args[0]) in ARRAY_KINDS and type(args[0]) is not Array:
+        tape, caller = current_tape(), sys._getframe(2).f_globals.get("__name__", "")
+        if tape is not None and tape.on_dask and not caller.startswith("spores_dask."):
+            return applied(asarray, args, options)
+    return _hook(asarray, stock, *args, **options)
