@@ -82,7 +82,8 @@ def test_each_specialist_has_its_ratio(series):
 def test_a_plain_run_has_the_tracked_benchmarks_and_opens_on_the_three_models(series):
     long = "|".join(json.loads((ROOT / "asv.conf.json").read_text())["long_suites"])
     groups = sorted({name.partition(".")[0] for name in series if not re.match(long, name)})
-    assert groups[:3] == ["ALS", "GLM", "PNMF"] and groups[3:] == sorted(environment.names("expressions"))
+    tracked = ["ALS", "GLM", "PNMF", *sorted(environment.names("expressions"))]
+    assert groups == [*tracked, *(f"work_of_{name}" for name in tracked)]
 
 
 @pytest.mark.parametrize(

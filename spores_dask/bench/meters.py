@@ -1,5 +1,7 @@
 """Measures beyond time: peak memory across the workers, bytes moved between them, and tasks run."""
 
+import ctypes
+import sys
 import threading
 import time
 import tracemalloc
@@ -16,6 +18,10 @@ _SAMPLE_SECONDS, _CLUSTER_SECONDS = 0.005, 0.05  # between samples of memory, he
 def metered(action: Callable[[], Any], client: Any) -> tuple[Any, float, dict[str, int]]:
     """The action's result, its seconds, and its measures. Sampling adds a little to the seconds."""
     tasks: list[Any] = []
+    if client:
+        client.run(_trimmer())
+    else:
+        _trimmer()()
     before, done, peak = _counters(client), threading.Event(), [0]
 
     def sample() -> None:
@@ -59,6 +65,15 @@ def tracing_memory(client: Any) -> Iterator[dict[str, int | None]]:
 def bytes_sent(client: Any) -> int:
     """The bytes that all workers have sent so far, also to the client."""
     return _counters(client)[0]
+
+
+def _trimmer() -> Callable[[], None]:
+    def trim() -> None:
+        """Has glibc give back freed memory, which would else count towards the next peak."""
+        if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+            library.malloc_trim(0)
+
+    return trim
 
 
 def _resident() -> Callable[[], int]:

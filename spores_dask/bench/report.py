@@ -7,6 +7,7 @@ from html import escape
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from ..atomic import write_atomically
 from .results import (
@@ -19,6 +20,7 @@ from .results import (
     stage_rows,
     summary,
     table_rows,
+    times,
     title,
     training_rows,
 )
@@ -26,9 +28,10 @@ from .runner import SIDES
 
 _SIDE_NAMES = {"baseline": "stock Dask", "optimized": "optimized"}
 _STYLE = (
-    "body{font:15px sans-serif;max-width:70em;margin:2em auto;padding:0 1em}"
+    "body{font:15px sans-serif;max-width:80em;margin:2em auto;padding:0 1em}"
     "td,th{padding:.2em .8em;text-align:left}tr:nth-child(even){background:#f2f2f2}pre{overflow:auto}"
-    "img{max-width:100%}"
+    "img{max-width:100%}th,td+td:not(:last-child){white-space:nowrap}td{vertical-align:top;min-width:4em}"
+    "summary{font-weight:bold;margin:.8em 0}pre{font-size:13px}"
 )
 
 
@@ -41,7 +44,7 @@ def save_with_page(run: Run, prefix: str) -> None:
 def page(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     commit = f", commit {short_commit(run)}" if run["commit"] else ""
-    about = f"{conditions(run)}. {run['date']}{commit}. {versions}."
+    about = f"{conditions(run)}. {run['date'].replace('T', ' ')}{commit}. {versions}."
     plans = (
         f"<details{' open' * (row['suite'] not in ('expressions', 'fits'))}><summary>{escape(title(row))}</summary>"
         f"{_table([STAGE_HEADINGS, *stage_rows(row)]) * bool(row['stages'])}<pre>{escape(row['plan'])}</pre></details>"
@@ -53,7 +56,8 @@ def page(run: Run) -> str:
         "<title>spores-dask benchmarks</title>"
         f"<style>{_STYLE}</style><h1>spores-dask benchmarks</h1>"
         f"<p>{escape(about)}{'' if run['complete'] else ' The run was interrupted.'}</p>"
-        f"{_table(table_rows(run))}{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
+        f"{_table(table_rows(run))}<p>Where a cell has two figures, the first is stock Dask's.</p>"
+        f"{''.join(f'<p>{escape(line)}</p>' for line in summary(run))}"
         f"{_table(training_rows(run))}{''.join(_image(*figure) for figure in figures(run))}"
         f"<h2>Stages and plans</h2><p>{STAGE_NOTE}</p>{''.join(plans)}</html>"
     )
@@ -71,10 +75,14 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
     if compared := [row for row in rows if row["speedup"]]:
         figure, axes = _bars(compared, "times as fast as the same source on stock Dask")
         axes.bar_label(
-            axes.barh(range(len(compared)), [row["speedup"] for row in compared], log=True),
-            fmt="%.1fx",
+            axes.barh(range(len(compared)), [row["speedup"] - 1 for row in compared], left=1),
+            [times(row["speedup"]) for row in compared],
             padding=3,
         )
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
         axes.axvline(1, color="black", linewidth=0.8)
         axes.margins(x=0.12)
         yield "Speed-up", figure

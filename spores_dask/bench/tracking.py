@@ -41,14 +41,20 @@ def _time(row: Row, side: str = "optimized") -> Any:
     return {"samples": row[side]["seconds"], "number": 1} if "seconds" in row[side] else NOT_MEASURED
 
 
+def _speedup(row: Row) -> float:
+    return float(f"{row['speedup']:.3g}") if row["speedup"] else NOT_MEASURED
+
+
 def _count(field: str) -> Callable[[Row], float]:
     return lambda row: row["optimized"][field]
 
 
-_SERIES = {
+_TIMES = {
     "both_sides": _Series("time beside stock Dask's", "seconds", _time, sides=True),
-    "speedup": _Series("speed-up over stock Dask", "times", lambda row: row["speedup"] or NOT_MEASURED),
+    "speedup": _Series("speed-up over stock Dask", "times", _speedup),
     "time": _Series("time", "seconds", _time),
+}
+_WORK = {
     "tasks": _Series("tasks", "tasks", _count("tasks")),
     "passes": _Series("passes over the data", "passes", _count("passes")),
     "predicted_cost": _Series("predicted cost", "seconds", _count("predicted")),
@@ -184,8 +190,10 @@ def _suite(tracker: _Tracker, case: Case, version: str, ending: str) -> type:
                 return NOT_MEASURED
             return series.read(checked(row), *parameters)
 
+        # The site has a section for each first part of a name, in alphabetical order. So it opens on the times.
+        group = _identifier(case.name if key in _TIMES else f"work_of_{case.name}")
         vars(track).update(
-            benchmark_name=f"{_identifier(case.name)}.track_{key}{ending}",
+            benchmark_name=f"{group}.track_{key}{ending}",
             pretty_name=series.title + ending.replace("_", " "),
             pretty_source=f"# {_identifier(case.name)}: {series.title}",
             unit=series.unit,
@@ -195,7 +203,7 @@ def _suite(tracker: _Tracker, case: Case, version: str, ending: str) -> type:
         return track
 
     vars(setup_cache)["pretty_source"] = ""
-    methods = {f"track_{key}": method(key, series) for key, series in _SERIES.items()}
+    methods = {f"track_{key}": method(key, series) for key, series in (_TIMES | _WORK).items()}
     return type("Suite", (), {"version": version, "setup_cache": setup_cache, **methods})
 
 
