@@ -1,5 +1,6 @@
 """Factors move out of `max` and `min`, so that a chain takes passes. Its values stay NumPy's."""
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -136,6 +137,17 @@ def test_the_signs_of_a_lazy_factor_are_found_out(name):
     array = eval(CHAIN, arrays | {"v": da.from_array(data[name], 25).map_blocks(lambda block: block)})
     with as_if_large(), sd.enabled():
         np.testing.assert_allclose(dense(array.compute()), eval(CHAIN, data | {"v": data[name]}), rtol=1e-14)
+
+
+def test_a_function_is_planned_again_when_signs_change():
+    data = values()
+    chain = sd.function(lambda A, B, v: ((A[:, :, None] * B[None]).max(axis=1) * v).max(axis=1))
+    A, B = (to_dask(data[name], 25) for name in "AB")
+    with as_if_large():
+        for v, is_moved in ((data["v"], True), (data["u"], False), (3 * data["v"], True)):
+            result = chain(A, B, to_dask(v, 25, "numpy"))
+            np.testing.assert_allclose(dense(result.compute()), eval(CHAIN, data | {"v": v}), rtol=1e-14)
+            assert (b"unless_negative" in cloudpickle.dumps(dict(result.dask))) == is_moved
 
 
 def test_a_gradient_finds_the_extreme_of_a_chain():

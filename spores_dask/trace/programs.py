@@ -30,6 +30,7 @@ from ..runtime.chunks import is_sparse, to_numpy
 from ..runtime.memo import IdentityMemo
 from .arguments import Bound, bound, bound_in_place, is_worth_fusing, with_own_chunks
 from .assignments import assigned
+from .bounds import ArgumentFacts, Asked, still_hold
 from .checks import guarded
 from .hazards import checked_leaves, hazards, is_finite
 from .operations import Operation, quietly
@@ -109,6 +110,7 @@ class Run(NamedTuple):
     slots: list[Node]
     inputs: list[Bound]
     has_only_numbers_built_in: bool
+    rests_on_bounds: bool  # of its arguments' values, which each call has to look at
 
 
 class Program:
@@ -118,7 +120,7 @@ class Program:
         self.leaves = [at for at, node in enumerate(nodes) if node.operation is None]
         self._tokens: dict[int, Any] = {}  # the last of each constant, by its position
         self._varying: set[int] = set()
-        self._executables: LRUCache[Any, Executable] = LRUCache(_KEPT)
+        self._executables: LRUCache[Any, tuple[Executable, Asked]] = LRUCache(_KEPT)
         self._lock = (
             threading.Lock()
         )  # guards the cache alone. Planning may wait for a cluster, whose tasks call again.
@@ -153,12 +155,13 @@ class Program:
         key = *constants, *[given[1:] for given in inputs], current, machine, in_memory
         kept = {} if not is_kept else self._with_arguments.get(owners, dict) if owners else self._executables
         with self._lock:
-            executable = kept.get(key)
-        if executable is None:
-            executable = _compiled(nodes, outputs, dict(zip(slots, inputs, strict=True)), current, machine, in_memory)
+            executable, asked = kept.get(key, (None, {}))
+        if executable is None or (asked and not still_hold(asked, [given.argument for given in inputs])):
+            by_slot = dict(zip(slots, inputs, strict=True))
+            executable, asked = _compiled(nodes, outputs, by_slot, current, machine, in_memory)
             with self._lock:
-                kept[key] = executable
-        return Run(executable, slots, inputs, all(nodes[at].spec.is_number for at, _ in constants))
+                kept[key] = executable, asked
+        return Run(executable, slots, inputs, all(nodes[at].spec.is_number for at, _ in constants), bool(asked))
 
 
 def _compiled(
@@ -168,7 +171,7 @@ def _compiled(
     current: Settings,
     machine: Machine,
     in_memory: bool,
-) -> Executable:
+) -> tuple[Executable, Asked]:
     arrays = {leaf: placeholder_of(given.chunks, _meta(leaf, given)) for leaf, given in slots.items()}
     parameters = [array.name for array in arrays.values()]
     known = {name: x.statistics for name, x in zip(parameters, slots.values(), strict=True) if x.statistics is not None}
@@ -179,8 +182,9 @@ def _compiled(
     results += hazards(nodes, arrays) if in_memory else []
     graph = guarded(with_placeholders_apart(HighLevelGraph.merge(*(array.dask for array in results))))
     always = current._replace(dense="always", kernels=REPEATED if current.kernels == "auto" else current.kernels)
-    rewriting = Rewriting(graph, [array.name for array in results], always, machine, gathered=in_memory, known=known)
-    return rewriting.executable(results, parameters)
+    names, facts = [array.name for array in results], ArgumentFacts(parameters, [x.argument for x in slots.values()])
+    rewriting = Rewriting(graph, names, always, machine, gathered=in_memory, known=known, facts=facts)
+    return rewriting.executable(results, parameters), facts.asked
 
 
 def _meta(leaf: Node, given: Bound) -> Any:
@@ -298,7 +302,7 @@ def _planned(program: Program, nodes: list[Node], outputs: list[Node], tape: Tap
     current = settings()
     machine = current_machine(current, "sync" if dask.config.get("scheduler", None) == "sync" else "threads")
     try:
-        executable, _, inputs, _ = program.executable(nodes, outputs, partial(_bound_in_place, tape), machine)
+        executable, _, inputs, *_ = program.executable(nodes, outputs, partial(_bound_in_place, tape), machine)
     except Exception:  # Dask lacks what NumPy has
         if current.strict:
             raise

@@ -99,7 +99,7 @@ class Shortcuts:
     def learn(self, args: tuple[Any, ...], current: Settings, run: Run, result: Any) -> None:
         """Takes the one plan of a call whose body has looked at no value."""
         is_trusted = self._is_ours or self._is_wrapped
-        if self._is_hopeless or not (run.has_only_numbers_built_in or is_trusted):
+        if self._is_hopeless or run.rests_on_bounds or not (run.has_only_numbers_built_in or is_trusted):
             return
         results, structure = flatten(result, lambda value: type(value) is Array)
         if not len(results) == len({array.name for array in results}) == len(run.executable.outputs):
