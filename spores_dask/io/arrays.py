@@ -107,6 +107,10 @@ def is_in_memory(x: Array) -> bool:
     return is_data(x.dask, x.name, on_cluster=False)
 
 
+def has_sparse_chunks(x: Array) -> bool:
+    return is_sparse(meta_of(x))
+
+
 def as_rows(x: Array) -> scipy.sparse.csr_array:
     """Computes a matrix as one SciPy array. Stored zeros stay stored."""
     blocks = np.array(x.to_delayed(optimize_graph=False))

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..exceptions import PoorFitWarning
 from ..solvers.cg import ConjugateGradients
-from ..solvers.internals import densified, suspended
+from ..solvers.internals import densified
 from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
 from .base import all_or_nothing
@@ -232,8 +232,7 @@ class ALS(FactorModel):
             setattr(self, f"{side}_factors_", Kept(factors))
 
     def _compare_with_mean(self, terms: list[Any], penalties: list[Any], observed: float, variance: float) -> None:
-        with suspended():
-            paid = sum(dask.compute(*((penalty * U * U).sum() for penalty, U in zip(penalties, terms, strict=True))))
+        paid = sum(dask.compute(*((penalty * U * U).sum() for penalty, U in zip(penalties, terms, strict=True))))
         if (error := (self.loss_history_[-1] - paid) / observed) > variance * (1 + 1e-6) + 1e-12 * self.mean_**2:
             warnings.warn(
                 f"ALS fits its training data worse than their mean does: the RMSE is {np.sqrt(error):.3g} against "

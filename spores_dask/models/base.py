@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..solvers.internals import Checkpoint, FitCheckpoint, require_optimizer
+from ..solvers.internals import FitCheckpoint
 from ..solvers.kept import kept_of
 from ..solvers.runners import attempts, is_lazy, place, runner_for
 from ..solvers.storing import made_up, stored_if_it_pays, stored_parts
@@ -212,10 +212,8 @@ class Model(BaseEstimator):
         self._check("checkpoint_every", 1, whole=True)
         if self.checkpoint is not None and not self.optimize:
             raise ValueError("A checkpoint needs optimize=True")
-        if self.checkpoint is not None:
-            require_optimizer("A checkpoint")
 
-    def _checkpoint_of(self, X: Array, *others: Any) -> Checkpoint | None:
+    def _checkpoint_of(self, X: Array, *others: Any) -> FitCheckpoint | None:
         """The file of a fit to this data, which includes any start that the user or an earlier fit gave."""
         if self.checkpoint is None:
             return None
@@ -224,7 +222,7 @@ class Model(BaseEstimator):
         return FitCheckpoint(self.checkpoint, {"the model": type(self).__name__, **settings}, data)
 
     def _iterate(
-        self, iterations: Iterator[tuple[float, bool]], history: list[float], checkpoint: Checkpoint | None
+        self, iterations: Iterator[tuple[float, bool]], history: list[float], checkpoint: FitCheckpoint | None
     ) -> None:
         """Takes each iteration's loss, and whether it has converged, until it has or `max_iter` is reached.
 

@@ -19,7 +19,7 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode
 
 from ..io.arrays import as_rows, asarray, is_in_memory, joined_row
-from ..solvers.internals import Portable, current_client, densified, single_threaded_blas, suspended
+from ..solvers.internals import Portable, current_client, densified, single_threaded_blas
 from ..solvers.kept import Kept, KeptRows
 from ..solvers.runners import Runner, StepFunction
 
@@ -301,6 +301,6 @@ def as_asked(result: np.ndarray | Array, lazy: bool) -> Any:
 
 def gathered(*values: Any) -> tuple[Any, ...]:
     """Computes delayed values as one graph. What is in it was put there on purpose, so its size brings no warning."""
-    with suspended(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         return tuple(dask.delayed(list(values)).compute())

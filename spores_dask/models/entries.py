@@ -13,8 +13,8 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 
-from ..io.arrays import as_sparse, repeats_in
-from ..solvers.internals import coo, is_sparse, meta_of, suspended, to_coo
+from ..io.arrays import as_sparse, has_sparse_chunks, repeats_in
+from ..solvers.internals import coo, to_coo
 from ..solvers.runners import place
 
 INNER = 2**32  # is added to a model's seed: with the seed of the user's own split, nothing would be left to hold out
@@ -30,8 +30,7 @@ class Summary(NamedTuple):
 
 
 def summary_of(X: Array) -> Summary:
-    with suspended():
-        parts = dask.compute(*map(dask.delayed(_moments), X.to_delayed(optimize_graph=False).ravel()))
+    parts = dask.compute(*map(dask.delayed(_moments), X.to_delayed(optimize_graph=False).ravel()))
     sizes, lows, highs, means, squares, positives, logs = np.array(parts).T
     if not (size := int(sizes.sum())):
         raise ValueError("There are no entries to fit")
@@ -133,10 +132,9 @@ def with_zeros_observed(X: Array) -> Array:
 
     The error is large enough to give a row of zeros some factors, by which it differs from a row without ratings.
     """
-    if not is_sparse(meta_of(X)):
+    if not has_sparse_chunks(X):
         return X
-    with suspended():
-        parts = dask.compute(*map(dask.delayed(_zeros_and_largest), X.to_delayed(optimize_graph=False).ravel()))
+    parts = dask.compute(*map(dask.delayed(_zeros_and_largest), X.to_delayed(optimize_graph=False).ravel()))
     zeros, largest = np.max(parts, axis=0)
     if not zeros:
         return X

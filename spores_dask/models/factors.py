@@ -13,9 +13,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from ..api.compute import optimize
-from ..io.arrays import as_float, as_rows, asarray, is_in_memory, lazy_rows
+from ..io.arrays import as_float, as_rows, asarray, has_sparse_chunks, is_in_memory, lazy_rows
 from ..io.columns import id_names
-from ..solvers.internals import current_client, is_sparse, meta_of
+from ..solvers.internals import current_client
 from ..solvers.kept import Gathered, Kept, KeptRows, kept_of
 from ..solvers.runners import StepFunction, is_lazy, place, value_of
 from ..solvers.storing import made_up
@@ -215,7 +215,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
     def _checked(self, X: Array, reset: bool, nonnegative: bool = False) -> Array:
         if reset:  # a matrix that the client has already needs no pattern on the cluster, and outlives it
-            self._seen = X if current_client() is not None and is_in_memory(X) and is_sparse(meta_of(X)) else None
+            self._seen = X if current_client() is not None and is_in_memory(X) and has_sparse_chunks(X) else None
         return super()._checked(X, reset, nonnegative)
 
     def _are_new(self, X: Array) -> bool:

@@ -6,19 +6,16 @@ A model that a user writes cannot have these, so each one marks a gap in the pub
 from ..atomic import StorageOptions, write_atomically
 from ..cluster.connections import current_client
 from ..compat.array_patches import densified
-from ..compat.dask_internals import meta_of
-from ..config import require_optimizer, suspended
 from ..ir.nodes import Top
 from ..lift.reductions import MOST_PLACES
 from ..runtime.chunks import coo, is_sparse, to_coo
 from ..runtime.task import Portable
 from ..runtime.threads import single_threaded_blas
 from ..runtime.top import rank_dense
-from ..trace.checkpoints import Checkpoint, FitCheckpoint
+from ..trace.checkpoints import FitCheckpoint
 
 __all__ = [
     "MOST_PLACES",
-    "Checkpoint",
     "FitCheckpoint",
     "Portable",
     "StorageOptions",
@@ -27,11 +24,8 @@ __all__ = [
     "current_client",
     "densified",
     "is_sparse",
-    "meta_of",
     "rank_dense",
-    "require_optimizer",
     "single_threaded_blas",
-    "suspended",
     "to_coo",
     "write_atomically",
 ]

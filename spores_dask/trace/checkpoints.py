@@ -24,6 +24,7 @@ from ..api.compute import compute, optimize
 from ..atomic import check_writable, locate, write_atomically
 from ..cluster.placement import kept, of_layer
 from ..compat.dask_internals import meta_of
+from ..config import require_optimizer
 from ..io.archives import PIECE_BYTES, open_locally, read_archive, read_member, write_archive
 from ..io.arrays import asarray
 from ..runtime.chunks import is_sparse, to_coo
@@ -188,6 +189,7 @@ class FitCheckpoint(Checkpoint):
     """
 
     def __init__(self, folder: str | os.PathLike[str], settings: Mapping[str, Any], data: Sequence[Any]) -> None:
+        require_optimizer("A checkpoint")
         plain = {name: value if isinstance(value, _PLAIN) else tokenize(value) for name, value in settings.items()}
         super().__init__(folder, plain)
         arrays = optimize(*(sized(asarray(value)) for value in data if is_array(value)))
