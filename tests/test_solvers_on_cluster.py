@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import spores_dask as sd
 from spores_dask import models
-from spores_dask.cluster.placement import recount
+from spores_dask.cluster.placement import recount, worker_addresses
 from spores_dask.execute.remote import recorder
 from spores_dask.execute.remote.arrays import RemoteArray, persisted, read
 from spores_dask.ir.sharding import WHOLE, Sharding
@@ -201,6 +201,18 @@ def test_a_step_is_planned_again_if_its_plan_cannot_be_right(client, monkeypatch
     with dask.config.set({"spores.machine": {}}):
         result = sd.minimize(lambda w: ((w - 1) ** 2).sum(), np.full(1, 3.0), method="l-bfgs")
     assert result.x == pytest.approx(1) and len(refused) == 1 < result.nfev
+
+
+def test_tasks_are_not_stolen_from_their_worker(client):
+    worker, futures = worker_addresses(client)[0], {}
+    for name in ("spores-waiting", "waiting"):
+        keys = [f"{name}-{n}" for n in range(6)]
+        futures[name] = client.map(time.sleep, [0.1] * 6, key=keys, workers=[worker], allow_other_workers=True)
+    while not all(future.done() for group in futures.values() for future in group):
+        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.extensions["stealing"].balance())
+        time.sleep(0.05)
+    ours, others = ({holders[0] for holders in client.who_has(group).values()} for group in futures.values())
+    assert ours == {worker} != others
 
 
 def lose(client, count):

@@ -3,6 +3,8 @@
 - Data is rescued from a cluster that is about to close.
 - A task leaves a preferred worker that is gone. Once it has found no worker at all, as when all are restarting or
   paused, Dask would offer it to the preferred one alone, and wait for ever.
+- A task of ours is not stolen from its preferred worker. Many small tasks wait there, which Dask takes for an
+  imbalance, and each theft would move a large operand.
 - A task reads a value by its key, without Dask knowing it as a dependency.
 - In our own calls, only a graph that is large by accident brings Dask's warning. Data from the client's memory goes by
   way of the scheduler on purpose: only then can Dask restore it when a worker dies.
@@ -90,9 +92,16 @@ class Plugin(SchedulerPlugin):
     idempotent = True
 
     def start(self, scheduler):
-        self.tasks = scheduler.tasks
+        self.tasks, self.bound = scheduler.tasks, set()
 
     def transition(self, key, start, finish, *args, **kwargs):
+        if start == "processing" and key in self.bound:
+            self.bound.remove(key)
+            self.tasks[key].loose_restrictions = True
+        if finish == "processing" and (task := self.tasks[key]).loose_restrictions:
+            if task.prefix.name.startswith("spores") and task.processing_on.address in (task.worker_restrictions or ()):
+                self.bound.add(key)
+                task.loose_restrictions = False
         if finish == "no-worker" and self.tasks[key].loose_restrictions:
             self.tasks[key].worker_restrictions = None
 """
