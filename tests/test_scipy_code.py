@@ -92,6 +92,8 @@ def test_scipys_spellings_are_planned(text):
         "y = v * 2; v.flat[0] = 5; y + v",
         "y = X @ v; X.data *= 2; X.indices[:] = 7 - X.indices; y + X @ v",
         "y = U @ V.T; np.random.default_rng(0).shuffle(y); y",
+        "y = v * 2; np.random.default_rng(0).random(out=y); y",
+        "D = E = U @ V.T; D += sp.csr_array(X); E",
         "scipy.linalg.solve(U.T @ U, V.T, overwrite_b=True)",
         "sklearn.preprocessing.normalize(X * 2) @ sklearn.preprocessing.scale(V * 2)",
         "pd.DataFrame(U @ V.T).std().to_numpy() + (pd.Series(v * 2) * (v + 1)).to_numpy()",

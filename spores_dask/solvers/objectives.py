@@ -215,12 +215,12 @@ class OnWorkers(Objective):
             value, gradient = both(leaves)
             return *gradient, value.astype(float)
 
-        self._recorder, self._product = Recorder(current_client()), product
+        self._recorder, self._derived_product = Recorder(current_client()), product
         self._evaluate = _RemoteFunction(self._recorder, evaluate, self._like, len(self._like) + 1)
 
     @cached_property
     def _multiply(self) -> _RemoteFunction:
-        count, product = len(self._like), self._product
+        count, product = len(self._like), self._derived_product
 
         def multiply(leaves: list[Array]) -> Any:
             return product(leaves[:count], leaves[count:])

@@ -105,6 +105,8 @@ class Lazy(Operand):
             raise AttributeError(f"{known.kind.__name__!r} object has no attribute {name!r}")
         if _is_for_library(cell, sys._getframe(1)):
             return getattr(real(self, f"`{name}`"), name)
+        if name in ("data", "indices", "indptr") and known.is_sparse and cell.node is None and _is_in_memory(cell):
+            return lazy_for(tape, getattr(cell.value, name))
         if callable(getattr(known.kind, name, None)):
             return partial(_call_method, method(name), self)
         return applied(attribute(name), (self,))
@@ -153,6 +155,8 @@ class Lazy(Operand):
 
     def __getitem__(self, index: Any) -> Any:
         cell = self._cell
+        if cell.node is None and _is_plain(index) and _is_in_memory(cell) and not cell.spec.is_sparse:
+            return lazy_for(cell.tape, cell.value[index])  # as a break would give it, but sooner, for loops over rows
         if cell.node is not None and (cell.node.is_remote or cell.tape.on_dask):
             index = _with_positions(index, cell.spec)
         return applied(operator.getitem, (self, index))
@@ -190,7 +194,7 @@ class Lazy(Operand):
         return operator.getitem, ([real(self, "pickling")], 0)
 
 
-_set_cell = Lazy._cell.__set__  # type: ignore[attr-defined]
+_set_cell = vars(Lazy)["_cell"].__set__
 
 
 def lazy_of(cell: Cell) -> Any:
@@ -224,7 +228,8 @@ def node_of(tape: Tape, value: Any) -> Node | None:
         value = real(value)
     if type(value) is Number:
         return tape.leaf(value.value, NUMBERS[type(value.value)], True)
-    return (known := spec_of(value)) and tape.leaf(value, known, True)
+    known = spec_of(value)
+    return None if known is None else tape.leaf(value, known, True)
 
 
 def real(value: Any, cause: str = "") -> Any:
@@ -248,6 +253,15 @@ def is_remote(value: Any) -> bool:
 def _spec(cell: Cell) -> Spec:
     """A real array may have been given another shape or other parts."""
     return cell.spec if cell.value is None else spec_of(cell.value) or cell.spec
+
+
+def _is_in_memory(cell: Cell) -> bool:
+    """Whether it belongs to a running call on NumPy's and SciPy's arrays alone."""
+    return not cell.tape.on_dask and cell.tape is current_tape()
+
+
+def _is_plain(index: Any) -> bool:
+    return issubclass(type(index), int | slice | np.integer)
 
 
 def _is_hollow(known: Spec) -> bool:
@@ -331,7 +345,7 @@ def _marked(function: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     def is_marked(arg: Any) -> bool:
         if type(arg) is int or type(arg) is np.int64:
-            return takes_integers and 0 < abs(arg) < 2**31
+            return takes_integers and 0 < abs(int(arg)) < 2**31
         return type(arg) in NUMBERS and 0 < abs(arg) < np.inf
 
     return tuple([Number(arg) if is_marked(arg) else arg for arg in args])
@@ -502,10 +516,11 @@ def _overwrite(cell: Cell, contents: Lazy) -> bool:
 
 
 def _update(function: Function, target: Lazy, other: Any) -> Any:
-    """An in-place operator. A Dask array and a number have none, and NumPy cannot take a Dask array in place."""
+    """An in-place operator. A Dask array and a number have none, and NumPy takes no sparse or Dask array in place."""
     known, update = target._cell.spec, updating(function)
     is_dasks = type(other) is Array or (type(other) is Lazy and other._cell.spec.is_dask)
-    if known.is_dask or known.is_scalar or (is_dasks and target._cell.value is None):
+    is_scipys = other.__class__ in SCIPY_KINDS and known.kind is np.ndarray and function is not operator.matmul
+    if known.is_dask or known.is_scalar or is_scipys or (is_dasks and target._cell.value is None):
         return applied(function, (target, other))
     made = _recorded(update, (target, other), _NO_OPTIONS) if _can_overwrite(target) else None
     if made is not None and made._cell.spec.kind is np.ndarray and _overwrite(target._cell, made):
@@ -593,7 +608,7 @@ def _wrapped(tape: Tape | None, result: Any, given: dict[int, Any]) -> Any:
         return given[id(result)]
     if isinstance(result, tuple | list) and any(type(item) in ARRAY_KINDS for item in result[:8]):
         items = [_wrapped(tape, item, given) for item in result]
-        return items if type(result) is list else tuple.__new__(type(result), items)
+        return items if type(result) is list else tuple.__new__(type(result), items)  # type: ignore[type-var]
     if type(result) is Array:  # which is a constant unless it is made from the arguments
         return waiting_for(tape, node_of(tape, result))  # type: ignore[arg-type]
     if type(result) is np.ndarray and result.size < tape.least_cells // 32 and result.base is None and not tape.on_dask:

@@ -44,6 +44,7 @@ def swapped(value: Any, swap: Callable[[Any], Any], home: str, seen: set[int], d
             if new is not old:
                 return tuple.__new__(kind, items)
         return value
+    pairs: list[tuple[Any, Any]]
     put: Any
     if issubclass(kind, list | deque):
         start = max(0, len(value) - MOST_ITEMS)
@@ -140,10 +141,10 @@ class Loan:
             distinct = list(dict.fromkeys(nodes.values()))
             with paused():
                 arrays = dict(zip(distinct, tape.programs.lazily(distinct, tape), strict=True))
-            for key, node in nodes.items():
-                source = not key[1] and outputs[key]._cell.source
+            for place, node in nodes.items():
+                source = not place[1] and outputs[place]._cell.source
                 is_assigned = source and type(source[0]) is Array
-                found[key] = become(source[0], arrays[node]) if is_assigned else arrays[node]  # type: ignore[index]
+                found[place] = become(source[0], arrays[node]) if is_assigned else arrays[node]  # type: ignore[index]
         return found
 
     def give_back(self) -> None:

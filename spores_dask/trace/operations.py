@@ -196,7 +196,7 @@ def _samples(specs: Sequence[Spec], sizes: dict[Any, int], definite: bool = Fals
     for at, known in enumerate(specs):
         shape = [sizes.setdefault(None if math.isnan(n) else n, _LENGTHS[len(sizes)]) for n in known.shape]
         numbers = np.arange(at, at + math.prod(shape))
-        cells = (numbers % 3 > 0 if known.dtype == bool else numbers**2 % 7 + 1).reshape(shape)
+        cells: Any = (numbers % 3 > 0 if known.dtype == bool else numbers**2 % 7 + 1).reshape(shape)
         if definite and len(shape) > 1 and shape[-1] == shape[-2]:
             cells = cells + cells.swapaxes(-1, -2) + 99 * np.eye(shape[-1])
         cells = (cells * (1 + 1j) if known.dtype.kind == "c" else cells).astype(known.dtype, order="C")

@@ -21,6 +21,7 @@ from .trees import attributes
 OUR_STACK = {"spores_dask", "dask", "numpy", "scipy", "sparse"}
 MOST_ITEMS = 256  # of a container. In a longer one, only the last are looked at.
 _NEED_MEMORY = frozenset({"shuffle", "memoryview", "frombuffer", "hashlib", "from_numpy", "from_dlpack"})
+_TAKE_OUT = frozenset({"random", "standard_normal", "standard_exponential", "standard_gamma", "permuted"})
 _COMPILED = ("cython_function_or_method", "fused_cython_function", "builtin_function_or_method")
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, np.float64, np.ufunc, type(np.sum)})
 
@@ -54,6 +55,14 @@ def _calls_type(code: CodeType) -> bool:
     return is_named or any(_calls_type(inner) for inner in code.co_consts if type(inner) is CodeType)
 
 
+@lru_cache(maxsize=4096)
+def _draws_into(code: CodeType) -> bool:
+    """Whether the code may give one of NumPy's generators an `out`, which that takes for an array unseen."""
+    has_out = any(type(constant) is tuple and "out" in constant for constant in code.co_consts)
+    is_here = has_out and not _TAKE_OUT.isdisjoint(code.co_names)
+    return is_here or any(_draws_into(inner) for inner in code.co_consts if type(inner) is CodeType)
+
+
 def closure_of(f: FunctionType) -> Iterator[Any]:
     for cell in f.__closure__ or ():
         with suppress(ValueError):  # it is empty
@@ -74,6 +83,7 @@ def reach_of(roots: Iterable[Any], home: str) -> Reach:
                 if not is_installed(value.__globals__.get("__name__", ""), home):
                     names.update(mentioned := names_in(value.__code__))
                     asks_for_types |= _calls_type(value.__code__)
+                    is_compiled |= _draws_into(value.__code__)
                     pending += [*map(value.__globals__.get, mentioned), value.__defaults__, value.__kwdefaults__]
             elif issubclass(kind, tuple | list | deque | dict):
                 pending += list(value.values() if issubclass(kind, dict) else value)[-MOST_ITEMS:]

@@ -83,7 +83,7 @@ class Shortcuts:
 
     def call(self, args: tuple[Any, ...], current: Settings) -> Any:
         """The call's result, or None if the body has to run."""
-        if not self._known or (shortcut := self._known.get(self._key(args, current, arrays := []))) is None:
+        if not self._known or (shortcut := self._known.get(self._key(args, current, arrays := list[Any]()))) is None:
             return None
         for variables, name, value in self._globals:
             if variables.get(name, _MISSING) is not value:
@@ -106,7 +106,7 @@ class Shortcuts:
             return
         if not all(isinstance(part, type) or part is None for part in fixed_parts(structure)):
             return
-        if (key := self._key(args, current, arrays := [])) is None or _has_hidden_transpose(arrays):
+        if (key := self._key(args, current, arrays := list[Any]())) is None or _has_hidden_transpose(arrays):
             return
         if (read := [] if self._is_ours else _globals_read(self._body)) is None:
             self._is_hopeless = True

@@ -1,6 +1,7 @@
 """`Spec`: what is known of a value before it is computed. Also the memory that a value in this process lies in."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -41,7 +42,7 @@ class Spec:
         self.meta: Any = None  # of a Dask array
 
 
-spec = lru_cache(maxsize=8192)(Spec)
+spec: Callable[..., Spec] = lru_cache(maxsize=8192)(Spec)
 NUMBERS = {
     kind: Spec(kind, (), np.dtype(kind), "number", None) for kind in (int, float, np.int64, np.float32, np.float64)
 }
@@ -117,7 +118,7 @@ def copied(value: Any) -> Any:
         return value.copy("K")
     if not isinstance(owner := owner_of(value.data), np.ndarray):
         return value.copy()
-    known = _copies.get([owner], list, type(value))
+    known = _copies.get([owner], list, type(value).__name__)
     for last in known[:1]:
         if have_same_contents(last, value):
             return last
