@@ -7,7 +7,6 @@ it adds to `SLICE`.
 
 import importlib.resources
 import itertools
-import json
 import math
 import re
 import runpy
@@ -16,9 +15,11 @@ from pathlib import Path
 
 import dask
 import pytest
+from asv.config import Config
 from asv_runner.discovery import disc_benchmarks
 
 from benchmarks import environment, libraries
+from spores_dask.bench.asv_plugin import long_series
 from spores_dask.bench.data import SIZES
 
 ROOT = Path(__file__).parents[1]
@@ -79,8 +80,9 @@ def test_each_specialist_has_its_ratio(series):
     assert math.isnan(tracked("peer_over_ours", "ALS, implicit"))
 
 
-def test_a_plain_run_has_the_tracked_benchmarks_and_opens_on_the_three_models(series):
-    long = "|".join(json.loads((ROOT / "asv.conf.json").read_text())["long_suites"])
+def test_a_plain_run_has_the_tracked_benchmarks_and_opens_on_the_three_models(series, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    long = "|".join(long_series(Config.load()))
     groups = sorted({name.partition(".")[0] for name in series if not re.match(long, name)})
     tracked = ["ALS", "GLM", "PNMF", *sorted(environment.names("expressions"))]
     assert groups == [*tracked, *(f"work_of_{name}" for name in tracked)]

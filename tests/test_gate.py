@@ -98,6 +98,22 @@ def test_a_change_is_named_and_judged_and_can_be_accepted(change, said, regressi
             assert bool(compare(old, new, Gate.parse([], [accepted]))[0].regressions) != passes
 
 
+@pytest.mark.parametrize(
+    ("fields", "regressions"),
+    [
+        ({"tasks": 41, "bytes_moved": 3 * 10**6}, []),
+        ({"planned_tasks": 31}, ["tasks"]),
+        ({"tasks": 74, "bytes_moved": 10**7}, ["tasks", "bytes"]),
+    ],
+)
+def test_on_a_cluster_the_plans_counts_are_exact_and_the_measured_ones_have_slack(fields, regressions):
+    old, new = stored(), stored()
+    usual = {"tasks": 37, "planned_tasks": 30, "bytes_moved": 480_000, "planned_bytes": 5 * 10**6}
+    old["rows"][0]["optimized"] |= usual
+    new["rows"][0]["optimized"] |= usual | fields
+    assert compare(old, new)[0].regressions == regressions
+
+
 def test_a_threshold_can_be_set_and_a_bad_one_is_refused():
     old, new = stored(), stored()
     optimized(tasks=lambda n: 2 * n, peak_memory=lambda n: int(1.3 * n))(new["rows"][0])
@@ -120,7 +136,7 @@ def test_a_run_of_format_version_3_is_compared_on_what_it_has():
     old, new = load_run(FORMATS / "bench-v3.json"), stored()
     new |= {"target": "local", "threads": 2}
     new["rows"][0] |= {key: old["rows"][0][key] for key in ("name", "operands", "answer")}
-    new["rows"][0]["optimized"] |= old["rows"][0]["optimized"] | {"tasks": 5, "predicted": 9.0}
+    new["rows"][0]["optimized"] |= old["rows"][0]["optimized"] | {"tasks": 50, "predicted": 9.0}
     assert compare(old, new)[0].regressions == ["tasks"]
 
 

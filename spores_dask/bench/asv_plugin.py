@@ -5,6 +5,7 @@ It adds a type of environment, and changes which series run when `--bench` is no
 
 import functools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -69,11 +70,20 @@ def setup() -> None:
     Benchmarks.save = _save_list
 
 
+def long_series(conf: Any) -> list[str]:
+    """Patterns for the series that run only when asked for. The configuration's `long_benchmarks` names benchmarks, and
+    with `long_modules` all series count that the suites' modules define by hand."""
+    names = [f"(work_of_)?{name}" for name in getattr(conf, "long_benchmarks", [])]
+    if getattr(conf, "long_modules", False):
+        names += [re.escape(path.stem) for path in Path(conf.benchmark_dir).glob("*.py")]
+    return [rf"{name}\." for name in names]
+
+
 def _leaving_out(run: Callable[..., Any], patterns: list[str]) -> Any:
-    """Without `--bench`, a command leaves out the series that match a pattern, or the configured `long_suites`."""
+    """Without `--bench`, a command leaves out the series that match a pattern, and the long ones."""
 
     def selective(conf: Any, *arguments: Any, **options: Any) -> Any:
-        if not options.get("bench") and (left_out := [*patterns, *getattr(conf, "long_suites", [])]):
+        if not options.get("bench") and (left_out := [*patterns, *long_series(conf)]):
             options["bench"] = [f"^(?!{'|'.join(left_out)})"]
         return run(conf, *arguments, **options)
 

@@ -29,17 +29,20 @@ class _Count(NamedTuple):
     field: str
     label: str
     show: Callable[[Any], str]
-    slack: float = 0  # a share by which it differs between runs of the same code, whatever its threshold
     least: float = 0  # the smallest growth that counts
+    # On a cluster the scheduler chooses where a task runs, and so what has to be moved. The same code then gives
+    # figures that differ by this share and this amount:
+    slack: tuple[float, float] = (0, 0)
+    planned: str = ""  # the field of the plans' own figure, up to which this one may grow there
 
 
 _COUNTS = (
-    _Count("tasks", "tasks", "tasks", "{:,}".format),
+    _Count("tasks", "planned_tasks", "tasks of the plans", "{:,}".format),
+    _Count("tasks", "tasks", "tasks", "{:,}".format, slack=(0.25, 8)),
     _Count("passes", "passes", "passes over the data", "{:,}".format),
-    _Count("cost", "predicted", "predicted cost", format_time, slack=1e-9),
+    _Count("cost", "predicted", "predicted cost", format_time, least=1e-9),
     _Count("bytes", "planned_bytes", "bytes that the plans move", format_bytes),
-    # The scheduler chooses where a task runs, and so what is moved.
-    _Count("bytes", "bytes_moved", "bytes moved", format_bytes, slack=0.5, least=2**20),
+    _Count("bytes", "bytes_moved", "bytes moved", format_bytes, slack=(0.5, 2**20), planned="planned_bytes"),
     _Count("memory", "allocated", "allocated memory", format_bytes, least=2**24),
     _Count("memory", "peak_memory", "resident memory", format_bytes, least=2**26),
 )
@@ -198,16 +201,24 @@ def _answer(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
         yield "answer", f"the answer changed by about {change:.1e} of its size"
 
 
-def _counted(a: Row, b: Row) -> Iterator[tuple[_Count, float, float]]:
-    for count in _COUNTS:
-        if (old := a.get(count.field)) is not None and (new := b.get(count.field)) is not None:
-            yield count, old, new
+def _has_grown(count: _Count, a: Row, b: Row, threshold: float) -> bool:
+    old, new = a.get(count.field), b.get(count.field)
+    if old is None or new is None:
+        return False
+    if a["bytes_moved"]:  # which on a cluster the result itself always is
+        share, amount = count.slack
+        old = max(old, a.get(count.planned, 0)) * (1 + share) + amount
+    return new > old * (1 + threshold) and new - old >= count.least
+
+
+def _count_line(count: _Count, a: Row, b: Row) -> str:
+    return f"{count.label}: {count.show(a[count.field])} > {count.show(b[count.field])}"
 
 
 def _growth(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
-    for count, old, new in _counted(a, b):
-        if new > old * (1 + gate.threshold(count.measure) + count.slack) and new - old >= count.least:
-            yield count.measure, f"{count.label}: {count.show(old)} > {count.show(new)}"
+    for count in _COUNTS:
+        if _has_grown(count, a, b, gate.threshold(count.measure)):
+            yield count.measure, _count_line(count, a, b)
     if a.get("left") is not None and b.get("left") is not None:
         # Steps are counted by their reasons, so that one which is only renamed is not new.
         before, after = (Counter(step.split(": ", 1)[-1] for step in side["left"]) for side in (a, b))
@@ -215,10 +226,8 @@ def _growth(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
             yield from (("left", f"newly left to Dask: {step}") for step in Counter(b["left"]) - Counter(a["left"]))
 
 
-def _savings(a: Row, b: Row) -> Iterator[str]:
-    for count, old, new in _counted(a, b):
-        if old > new * (1 + THRESHOLDS[count.measure] + count.slack) and old - new >= count.least:
-            yield f"{count.label}: {count.show(old)} > {count.show(new)}"
+def _savings(a: Row, b: Row) -> list[str]:
+    return [_count_line(count, a, b) for count in _COUNTS if _has_grown(count, b, a, THRESHOLDS[count.measure])]
 
 
 def _of_stock_dask(a: Row, b: Row) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Measures one case on both sides: warmed up, counted, checked, and timed in turns."""
 
+import gc
 import statistics
 import warnings
 from collections.abc import Callable
@@ -69,6 +70,8 @@ def measure(
 
 def _measure_warm(case: Case, operands: Any, repeats: int | None, limit: float, peers: bool) -> dict[str, Any]:
     client, actions = current_client(), {side: partial(_run, case, operands, side) for side in SIDES}
+    if client:
+        gc.collect()  # a result of the first run that is still on the cluster would not be computed again
     let_cluster_forget()
     with tracing_memory(client) as allocated, journal.recording(Tally(arrays_in(operands))) as tally:
         results, _, measures = metered(actions["optimized"], client)

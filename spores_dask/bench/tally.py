@@ -97,6 +97,7 @@ class Tally:
     def counts(self) -> dict[str, Any]:
         return {
             "passes": self._passes(),
+            "planned_tasks": sum(runs.count * runs.plan.tasks for runs in self.plans),
             "planned_bytes": sum(runs.count * runs.plan.bytes_moved for runs in self.plans),
             "left": sorted(step for runs in self.plans for step in runs.steps_left()),
         }
