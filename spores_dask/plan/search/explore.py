@@ -34,7 +34,7 @@ def saturate(encoding: Encoding, regions: Regions, ruleset: str, settings: Setti
     sampled = settings.matching == "sample"
     encoded = [encoding.encode(root, regions.atoms) for root in regions.roots]
     found, budget.left = egraph.saturate(
-        _RELATIONS + declarations(sampled),
+        _RELATIONS + declarations(sampled, ruleset, "".join(region.text for region in encoded)),
         [region.text for region in encoded],
         ruleset,
         sampled,

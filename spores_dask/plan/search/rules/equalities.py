@@ -107,20 +107,32 @@ FOLD = {
 # fmt: on
 
 
-def declarations(sampled: bool) -> str:
-    """The table as egglog rulesets. With `sampled`, a rule sees only some of its matches in an iteration."""
+_NEVER_MADE = ("(Union ", "(Delta ", "(Map1 ", "(Map2 ")  # by a rule whose left side has none
+
+
+def declarations(sampled: bool, ruleset: str, terms: str) -> str:
+    """The table as egglog rulesets. With `sampled`, a rule sees only some of its matches in an iteration.
+
+    Compiling a rule takes longer than running it on a small region. So those are left out that are not in the ruleset,
+    or can never match what grows from these terms.
+    """
+    missing = [operator for operator in _NEVER_MADE if operator not in terms]
+
+    def may_match(rules: dict[str, Rule]) -> list[Rule]:
+        return [rule for rule in rules.values() if not any(operator in rule.left for operator in missing)]
+
     lines = ["(ruleset reorder) (ruleset factor) (ruleset expand)"]
     for op, term in {"scale": "(Scale x a0)", "mul": "(Join a0 a1)", "add": "(Union a0 a1)"}.items():
         for zeros in OPERATORS[op].zero_sets:
             absent = " ".join(f"(zero-outside a{n} p)" for n in zeros)
             lines.append(f"(rule ((= e {term}) {absent}) ((zero-outside e p)) :ruleset analysis)")
-    for ruleset, rules in (("reorder", REORDER), ("factor", FACTOR), ("expand", EXPAND)):
-        for left, right, when in rules.values():
+    for name, rules in (("reorder", REORDER), ("factor", FACTOR), ("expand", EXPAND)):
+        for left, right, when in may_match(rules) if name in ruleset.split("-and-") else ():
             if sampled and left.startswith(("(Join", "(Union", "(Agg")):
                 when += f"(= (% (tag {left}) (period)) (turn))"
-            lines.append(f"(rewrite {left} {right} :when ({when}) :ruleset {ruleset})")
+            lines.append(f"(rewrite {left} {right} :when ({when}) :ruleset {name})")
     lines += [
-        f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)" for left, right, when in FOLD.values()
+        f"(rewrite {left} {right} :subsume :when ({when}) :ruleset analysis)" for left, right, when in may_match(FOLD)
     ]
     lines.append("(unstable-combined-ruleset reorder-and-factor reorder factor)")
     lines.append("(unstable-combined-ruleset reorder-and-expand reorder expand)")
