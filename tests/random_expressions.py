@@ -4,6 +4,7 @@ A result has to be as accurate as NumPy's. To learn how accurate that is, NumPy 
 times with every rounding disturbed. `scripts/fuzz` runs many programs, and names the seeds of those that fail.
 """
 
+import copy
 import random
 import re
 import warnings
@@ -187,7 +188,9 @@ def join_leaves(choose, rng, dtypes):
     for n, rows in enumerate(TABLES, 1):
         last_row = choose((None, None, np.nan, np.inf, -np.inf, 1e30))
         table = leaf(choose, rng, f"x{n}", dtypes, (rows, choose((1, 2, 5, 11))), last_row)
-        values.append(table._replace(text=f"{table.text} {last_row}"))
+        if is_unseen := choose((False, True)):  # so that the planner does not know of the last row
+            table = table._replace(array=table.array.map_blocks(copy.copy, meta=table.array._meta))
+        values.append(table._replace(text=f"{table.text} {last_row} {is_unseen}"))
     lengths = zip((FACTS, FACTS, TABLES[1]), TABLES, strict=True)
     return values + [key(choose, rng, f"x{n}", *pair) for n, pair in enumerate(lengths, 4)]
 
