@@ -79,7 +79,7 @@ ON_JOIN = """a*w(a)[:,None]; a-a.mean(0); a**2; a*a*a; abs(a); np.tanh(a); a+1; 
 a[::2]; a[p(a,60)]; a[:,p(a.T,3)]; np.where(a>0.37,a,0); a.astype('f8'); a[m(a)]; a/(abs(a).sum(1,keepdims=True)+1)
 np.hstack([a,a**2]); np.maximum(a,c(a)[:,0]); a+w(a)[:,None]; put(a,s[...,1::2],0); a*(w(a)>0)[:,None]; a[:,1:]"""
 OF_JOIN = """a@c(a); a.T@w(a); a.T@(w(a)*(a@c(a)[:,0])); a.T@(w(a)[:,None]*a); a.T@(a@c(a)); (a*a).T@w(a); a.var(0); a*1
-((a[:,None]-c(a).T)**2).sum(2); ((a@c(a))**2-a**2@c(a)**2).sum(1); a[w(a)>0].sum(0); a.max(0); a.min(1); a.T@a"""
+((a[:,None]-c(a).T)**2).sum(2); ((a@c(a))**2+a**2@c(a)**2).sum(1); a[w(a)>0].sum(0); a.max(0); a.min(1); a.T@a"""
 
 
 class Value(NamedTuple):

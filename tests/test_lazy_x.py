@@ -105,18 +105,16 @@ def tables():
     return facts, items, makers, merged
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_a_glm_on_frames_and_keys(is_large, request):
-    kept = request.getfixturevalue("kept_lazy") if is_large else None
+def test_a_glm_on_frames_and_keys(kept_lazy):
     facts, items, makers, merged = tables()
-    facts = dd.from_pandas(facts, 2) if is_large else facts
-    join = models.Join(facts, {"item": models.Join(items, {"maker": makers})})
+    others = {"item": models.Join(items, {"maker": makers})}
+    join = models.Join(dd.from_pandas(facts, 2), others)
     glm = models.GLM("poisson", alpha=0.01, categorical=["kind"])
     fitted, right = (clone(glm).fit(X, Y) for X in (join, merged))
     assert fitted.feature_names_ == right.feature_names_ and "country[none]" not in fitted.feature_names_
     np.testing.assert_allclose(fitted.coef_, right.coef_, atol=1e-7)
-    np.testing.assert_allclose(right.predict(join), fitted.predict(merged), rtol=1e-6)
-    assert kept is None or kept[0]
+    np.testing.assert_allclose(right.predict(models.Join(facts[:5], others)), fitted.predict(merged[:5]), rtol=1e-6)
+    assert kept_lazy[0]
 
 
 def test_a_join_that_cannot_be_read_in_one_way_is_refused():

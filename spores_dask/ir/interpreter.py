@@ -83,7 +83,7 @@ def _concatenated(node: Node, parts: list[np.ndarray]) -> np.ndarray:
     (axis,), rank, spread = node.operands[-1].labels, len(node.shape), []
     for part, ref, length in zip(parts, node.operands, node.attr, strict=False):
         along = next((label for label in ref.labels if label >= rank), axis)
-        part = part.swapaxes(axis, along)[(..., *[0] * len(node.summed))]
+        part = part.swapaxes(axis, along).squeeze(tuple(node.over))
         spread.append(np.broadcast_to(part, (*node.shape[:axis], length, *node.shape[axis + 1 :])))
     return np.concatenate(spread, axis)
 

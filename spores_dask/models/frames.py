@@ -64,7 +64,8 @@ class Frame:
         """The position in another table's index of each key in a column."""
         if not self.lazy:
             return asarray(_rows_named(self.parts[0], key, index), _KEY_CHUNK)
-        meta, sent = np.empty(0, _row_dtype(index)), dask.delayed(index, traverse=False)
+        meta: np.ndarray = np.empty(0, _row_dtype(index))
+        sent = dask.delayed(index, traverse=False)
         blocks = [
             da.from_delayed(dask.delayed(_rows_named)(part, key, sent), (height,), meta=meta)
             for part, height in zip(self.parts, self.heights, strict=True)
@@ -87,6 +88,7 @@ class JoinedFrame:
     """A `Join` with the methods of a `Frame`. Its matrix is an expression, in which each table is encoded once."""
 
     lazy = True
+    top: Any
 
     def __init__(self, join: Join) -> None:
         import pandas as pd

@@ -90,7 +90,7 @@ def _outline(X: Array) -> _Outline | None:
     program = Rewriter(lifted.program, lifted.inputs, every_source=True).run(*ALWAYS.values()).program
     shares = densities(program, lifted.inputs)
     density = {name: shares[ref.node] for name, ref in zip(names, program.outputs, strict=True)}
-    stored = {name: leaf.stored for name, leaf in zip(lifted.leaves, lifted.inputs, strict=True)}
+    stored: dict[str, float] = {name: leaf.stored for name, leaf in zip(lifted.leaves, lifted.inputs, strict=True)}
     largest = max(stored.values(), default=0)
     for name in names:
         stored[name] = (1 if density[name] >= SPARSE_BELOW else density[name]) * math.prod(survey.describe(name).shape)

@@ -83,7 +83,8 @@ def _is_large_expression(array: Array) -> bool:
         return True
     if array.ndim < 2 and not is_sparse(meta_of(array)):
         return False
-    readings = Survey(array.dask, [array.name]).readings
+    user = array.T  # a concatenation that nothing reads is left to Dask
+    readings = Survey(user.dask, [user.name]).readings
     is_join = any(reading.moves in ("gathers", "adjoins", "concatenates") for reading in readings.values())
     return array.name in readings and (is_join or is_sparse(meta_of(array)) or array.size > 1000 * max(array.shape))
 

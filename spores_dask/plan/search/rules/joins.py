@@ -38,12 +38,12 @@ Sizes = Mapping[int, int]
 
 
 class _Key(NamedTuple):
-    index: Ref  # with one label
+    positions: Ref  # with one label
     rows: int  # of the table
 
     @property
     def label(self) -> int:
-        return self.index.labels[0]
+        return self.positions.labels[0]
 
 
 class _Parts(NamedTuple):
@@ -202,7 +202,7 @@ class _Factorizer(Rewriter):
             pieces = [self._sliced(part, label, span, depth) for part in parts.refs]
             return self.concat(parts.label, pieces, list(map(len, parts.spans)), node.dtype)
         if (key := self._key(ref)) is not None and key.label != label:
-            return self._taken(self._sliced(self._table(ref), label, span, depth), key.label, key.index, node.dtype)
+            return self._taken(self._sliced(self._table(ref), label, span, depth), key.label, key.positions, node.dtype)
         if depth and node.is_large(self.least_large) and (node.operator.elementwise or node.op == "sum"):
             over = dict(enumerate(node.summed, unused_label(ref)))
             operands = [operand.relabel([*ref.labels, *over]) for operand in node.operands]
@@ -242,7 +242,7 @@ class _Factorizer(Rewriter):
                 return None
             tables = [self._table(ref) if key.label in ref.labels else ref for ref in operands]
             table = self._applied(node, tables, across)
-            taken = self._taken(table, key.label, key.index, self.nodes[table.node].dtype)
+            taken = self._taken(table, key.label, key.positions, self.nodes[table.node].dtype)
             return self._applied(node, [taken], {key.label: over[key.label]}) if key.label in over else taken
         return None
 
@@ -277,7 +277,7 @@ class _Factorizer(Rewriter):
                 table = self._contracted(tables, {label: over[label]}, dtype)
                 rest = [factor for factor in factors if factor not in holders]
                 others = {other: size for other, size in over.items() if other != label}
-                return self._contracted([*rest, self.take(table, key.label, key.index, dtype)], others, dtype)
+                return self._contracted([*rest, self.take(table, key.label, key.positions, dtype)], others, dtype)
         # Sums do not distribute over inf, and a group whose terms cancel would hide a NaN.
         keys = [k for k in groups if k.label in over and not any(self._non_finite[ref.node] for ref in groups[k])]
         forms = [self._by_groups(factors, over, key, dtype) for key in keys] if len(keys) <= _MOST_KEYS else []
@@ -292,7 +292,7 @@ class _Factorizer(Rewriter):
         inside = [factor for factor in factors if key.label in factor.labels and self._key(factor) != key]
         later = {label: size for label, size in over.items() if any(label in ref.labels for ref in outside)}
         now = {label: size for label, size in over.items() if label not in later}
-        totals = self._contracted([self.one_hot(key.index, row, key.rows), *inside], now, dtype)
+        totals = self._contracted([self.one_hot(key.positions, row, key.rows), *inside], now, dtype)
         return self._contracted([totals, *outside], {**later, row: key.rows}, dtype)
 
     def _product(self, factors: Sequence[Ref], dtype: str) -> Ref:
