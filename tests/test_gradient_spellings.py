@@ -59,6 +59,7 @@ def weighted(x):
         (lambda z: scipy.special.softmax(z, axis=1), Z),
         (lambda z: log_softmax(z - 1000, 1)[ROWS, LABELS], Z),
         (lambda z: np.diff(z, axis=0), Z),
+        (lambda z: np.broadcast_to(np.amax(z, 0) * [1, 2, 3], (5, 3)), Z),
     ],
 )
 def test_steps_that_dask_lacks(step, at, convert):

@@ -10,6 +10,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,13 @@ from .forcing import handed, planned, values_of
 from .keys import Number, Operand, Slot, UnknownArgumentError, key_of
 from .operations import Operation, inferred
 from .reach import is_installed
-from .specs import ARRAY_KINDS, NUMBERS, SCIPY_KINDS, Spec, spec_of
+from .specs import ARRAY_KINDS, NUMBERS, SCALAR_KINDS, SCIPY_KINDS, Spec, spec_of
 from .spellings import (
     ARITHMETIC,
     COMPARISONS,
     ELEMENTWISE,
     OPERATORS,
+    PRODUCTS,
     SPELLINGS,
     UNARY,
     Function,
@@ -48,6 +50,7 @@ _NO_OPTIONS: dict[str, Any] = {}
 _SCALING = {operator.mul, operator.truediv, method("multiply")}  # for which SciPy's result is alike for any number
 _POWERS = {operator.pow, np.power, np.float_power, updating(operator.pow)}
 _OF_SHAPE = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_SEQUENCES, _TAKE_LISTS = (list, tuple, range), (np.outer, np.vdot)
 _LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 _RESHAPING = {np.reshape, np.ravel, np.squeeze, np.expand_dims, *map(method, ("reshape", "ravel", "squeeze"))}
 _READING = {"nonzero", "getnnz", "solve", "inv", "pinv", "qr", "svd", "bincount", "repeat", "diff", "tolist", "item"}
@@ -335,6 +338,17 @@ def applied(function: Function, args: tuple[Any, ...], options: dict[str, Any] =
     return _as_written(function, args, options)
 
 
+def _as_operand(arg: Any) -> Any:
+    """A sequence of numbers as the array that NumPy would make of it."""
+    if type(arg) not in _SEQUENCES:
+        return arg
+    kinds: set[type] = set()
+    mapped(lambda item: kinds.add(type(item)), list(arg))
+    with suppress(ValueError):  # it is ragged
+        return np.array(arg) if kinds <= {bool, int, float, *SCALAR_KINDS} else arg
+    return arg
+
+
 def _marked(function: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments, with those numbers marked whose value decides neither the result's type nor an error."""
     specs = [_spec(arg._cell) if type(arg) is Lazy else spec_of(arg) for arg in args if type(arg) not in NUMBERS]
@@ -355,7 +369,10 @@ def _recorded(function: Function, args: tuple[Any, ...], options: dict[str, Any]
     """The result as a lazy array, or None if the call has to run as written."""
     if (tape := current_tape()) is None or "out" in options:
         return None
-    if (function in ELEMENTWISE or type(function) is np.ufunc) and not NUMBERS.keys().isdisjoint(map(type, args)):
+    is_elementwise, kinds = function in ELEMENTWISE or type(function) is np.ufunc, set(map(type, args))
+    if not kinds.isdisjoint(_SEQUENCES) and (is_elementwise or function in PRODUCTS or function in _TAKE_LISTS):
+        args = tuple(map(_as_operand, args))
+    if is_elementwise and not kinds.isdisjoint(NUMBERS):
         args = _marked(function, args)
     try:
         key = key_of(args, options, operands := list[Any]())

@@ -303,7 +303,7 @@ def _by_position(operation: Operation) -> bool:
         operation.result = spec(np.ndarray, shape, first.dtype, "C", None)
         return first.kind is np.ndarray and len(others) == 1 and function is operator.getitem
     made = operation.call(function, [hollow, *(np.broadcast_to(np.zeros((), s.dtype), s.shape) for s in others)])
-    if not made.size or (first.kind is np.matrix and others):
+    if not made.size or (others and (first.kind is np.matrix or function is not operator.getitem)):
         return False
     operation.is_view = (
         isinstance(made, np.ndarray) and not any(known.shape for known in others) and not first.is_scalar
@@ -324,7 +324,10 @@ def _by_position(operation: Operation) -> bool:
         # Whether NumPy copies depends on strides that we do not follow.
         is_copy = function is method("flatten")
         operation.is_view &= first.layout == "C" and not is_copy
-        operation.suits_memory = (operation.is_view or is_copy) and made.squeeze().shape == hollow.squeeze().shape
+        is_kept = operation.is_view or is_copy
+        operation.suits_memory = (
+            is_kept and function is not np.broadcast_to and made.squeeze().shape == hollow.squeeze().shape
+        )
     operation.suits_memory &= first.dtype in _PLANNED_DTYPES
     kind = type(made) if isinstance(made, np.ndarray) else first.dtype.type
     operation.result = spec(kind, made.shape, first.dtype, layout, None)

@@ -75,6 +75,11 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     return np.linalg.norm(x if x.dtype.kind in "fc" else x.astype(float), ord, axis, keepdims)
 
 
+def _clip(x: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    """Dask takes the bounds only by position."""
+    return np.clip(x, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
 def _diagonal_matrix(diagonal: Array, **_: Any) -> Any:
     return np.diag(diagonal)
 
@@ -89,9 +94,9 @@ WITHOUT_OFFSET: set[Function] = {np.diag, np.diagonal, method("diagonal"), scipy
 PRODUCTS = {operator.matmul, np.matmul, np.dot, method("dot")}
 # Their arguments name sizes or positions, so that no small sample can stand for an operand.
 BY_POSITION = {operator.getitem, np.reshape, method("reshape"), np.ravel, method("ravel"), method("flatten")}
-BY_POSITION |= {attribute("A1"), formulas.assigned}
+BY_POSITION |= {attribute("A1"), np.broadcast_to, formulas.assigned}
 SPELLINGS: dict[Function, tuple[Function, ...]] = {
-    **{function: (function,) for function in (*OPERATORS.values(), np.where, np.clip, method("clip"))},
+    **{function: (function,) for function in (*OPERATORS.values(), np.where, method("clip"))},
     **{function: (function,) for function in (operator.matmul, np.matmul, np.outer, np.einsum, np.tensordot, np.vdot)},
     **{function: (function,) for function in (np.trace, np.transpose, np.swapaxes, np.moveaxis, np.squeeze)},
     **{function: (function,) for function in (np.expand_dims, attribute("T"), method("squeeze"), formulas.assigned)},
@@ -107,6 +112,10 @@ SPELLINGS: dict[Function, tuple[Function, ...]] = {
     **{function: (function,) for function in (np.diag, np.diagonal, np.add.outer, np.subtract.outer)},
     method("diagonal"): (np.diagonal,),
     np.multiply.outer: (np.multiply.outer,),
+    np.amax: (np.max,),
+    np.amin: (np.min,),
+    np.clip: (_clip,),
+    np.broadcast_to: (np.broadcast_to,),
     operator.mul: (operator.mul, operator.matmul),
     operator.pow: (operator.pow, lambda x, _: x @ x),
     operator.getitem: (formulas.indexed,),
