@@ -83,6 +83,8 @@ def counterpart(path: str | Path, root: Path, checkout: Path) -> Path:
 
 def borrowed(file: str | Path, root: Path, checkout: Path) -> Path:
     """The checkout's version of a file of benchmarks. A revision that has none gets the working tree's."""
+    if not os.path.isfile(file):
+        raise FileNotFoundError(f"There is no file {file}")
     target = counterpart(file, root, checkout)
     if target.is_symlink() and not target.resolve().is_relative_to(checkout.resolve()):
         target.unlink()  # through a link, it would import the modules of the working tree

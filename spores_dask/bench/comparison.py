@@ -223,7 +223,8 @@ def _growth(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
         # Steps are counted by their reasons, so that one which is only renamed is not new.
         before, after = (Counter(step.split(": ", 1)[-1] for step in side["left"]) for side in (a, b))
         if (after - before).total() > gate.threshold("left") * before.total():
-            yield from (("left", f"newly left to Dask: {step}") for step in Counter(b["left"]) - Counter(a["left"]))
+            steps = Counter[str](b["left"]) - Counter[str](a["left"])
+            yield from (("left", f"newly left to Dask: {step}") for step in steps)
 
 
 def _savings(a: Row, b: Row) -> list[str]:

@@ -3,7 +3,7 @@
 import gc
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -128,9 +128,9 @@ def _baseline(case: Case, operands: Any, answer: list[Any], obstacle: str | None
     return {**measures, **timed}, _Checked(error, wrong)
 
 
-def _samples(actions: dict[str, Callable[[], Any]], repeats: int | None) -> dict[str, list[float]]:
+def _samples(actions: Mapping[str, Callable[[], Any]], repeats: int | None) -> dict[str, list[float]]:
     """Times the actions in turns with the reference."""
-    samples = samples_in_turns(actions | {"reference": _reference}, repeats or REPEATS)
+    samples = samples_in_turns({**actions, "reference": _reference}, repeats or REPEATS)
     more = min(_MOST_REPEATS, int(_REPEAT_SECONDS / statistics.median(samples["optimized"]))) - REPEATS
     if repeats is None and more > 0:
         for name, seconds in samples_in_turns(
