@@ -112,7 +112,7 @@ class Hosts(ExitStack):
             _ip(f"-n {hub} link set {tap} master {bridge} up")
         switch = "vde_switch", "--hub", "--tap", f"near{host}", "--sock", str(socket)
         for command in (switch, ("wirefilter", "-v", f"{socket}:tap://far{host}", "-d", str(milliseconds))):
-            quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}  # both stop at the end of their input
+            quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             process = self.enter_context(subprocess.Popen(["ip", "netns", "exec", hub, *command], **quiet))
             self.callback(process.kill)
             until((socket / "ctl").exists)
