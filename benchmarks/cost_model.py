@@ -30,6 +30,7 @@ from spores_dask.models.als import sweep
 from spores_dask.plan.machine import current_machine
 from spores_dask.plan.planner import Problem
 from spores_dask.plan.sharding import task_count, ties_of
+from spores_dask.plan.traffic import graph_bytes, scheduling
 
 from . import environment
 
@@ -49,6 +50,7 @@ PLANS = {
     **{layout: {"spores.layout": layout} for layout in ("rows", "columns", "grid")},
     "non-zeros": {"spores.cost": "nonzeros"},
 }
+FIGURES = ["seconds", "tasks", "bytes moved", "arithmetic, s", "traffic, s", "scheduler, s", "edges", "graph bytes"]
 
 
 @environment.follows_scenario
@@ -98,7 +100,7 @@ def _time_plans(array: da.Array, plans: Iterable[str]) -> dict[str, float]:
 class BillionEntries:
     """The masked ALS gradient on workers of 4 threads. Nothing is computed."""
 
-    params = ([8, 64, 512], ["seconds", "tasks", "bytes moved", "arithmetic, s", "traffic, s", "scheduler, s"])
+    params = ([8, 64, 512], FIGURES)
     param_names = ("workers", "figure")
 
     def track_predicted(self, workers: int, figure: str) -> float:
@@ -120,7 +122,7 @@ class BillionEntries:
 class BillionSweep:
     """A whole sweep of explicit ALS on the same matrix, as the step of a loop."""
 
-    params = ([8, 32, 64, 256, 512], BillionEntries.params[1])
+    params = ([8, 16, 32, 64, 256, 512], FIGURES)
     param_names = ("workers", "figure")
 
     def track_predicted(self, workers: int, figure: str) -> float:
@@ -154,10 +156,12 @@ def _sweep_figures(workers: int) -> tuple[float, ...]:
 
 
 def _figures(plan: Any, machine: Any) -> tuple[float, ...]:
-    groups, steps, tasks = plan.schedule.groups, plan.schedule.pipeline.steps, len(plan.templates)
+    groups, steps = plan.schedule.groups, plan.schedule.pipeline.steps
     arithmetic = sum(steps[at].seconds / min(machine.threads, cut.tasks) for group, cut in groups for at in group)
-    traffic = sum(cut.moved * machine.byte / min(machine.workers, cut.tasks) for _, cut in groups)
-    return plan.schedule.seconds, tasks, plan.schedule.moved, arithmetic, traffic, tasks * machine.task
+    each_time = [template for template in plan.templates if not template.resident]
+    tasks, edges = len(each_time), sum(len(template.after) + len(template.chunks) for template in each_time)
+    parts = arithmetic, machine.transfer(plan.schedule.link), scheduling(tasks, edges, machine)
+    return plan.schedule.seconds, tasks, plan.schedule.moved, *parts, edges, graph_bytes(tasks, edges)
 
 
 def main(path: str) -> None:

@@ -11,7 +11,7 @@ from ..ir.inputs import Input
 from .machine import Machine
 
 # What a task and a dependency add to a graph, and to the scheduler's messages.
-TASK_BYTES, EDGE_BYTES = 2000, 200
+_TASK_BYTES, _EDGE_BYTES = 2000, 200
 _PICK_TASKS = 2  # a pick has to spare a link the time that so many tasks take the scheduler
 _DEALT_DIRECTLY = 32  # tasks. Among more, a second step spares two thirds of the pieces or more.
 DEALING_HOPS = 4  # to pick, send and collect the pieces of values that one worker could have kept
@@ -38,7 +38,11 @@ class Traffic(NamedTuple):
 
 def scheduling(tasks: float, edges: float, machine: Machine) -> float:
     """The scheduler's seconds for a graph's tasks and edges, and for their bytes, which all pass its link."""
-    return (tasks + edges * machine.edge) * machine.task + machine.transfer(tasks * TASK_BYTES + edges * EDGE_BYTES)
+    return (tasks + edges * machine.edge) * machine.task + machine.transfer(graph_bytes(tasks, edges))
+
+
+def graph_bytes(tasks: float, edges: float) -> float:
+    return tasks * _TASK_BYTES + edges * _EDGE_BYTES
 
 
 def together(transfers: Iterable[Traffic]) -> Traffic:
