@@ -23,6 +23,15 @@ from spores_dask.models import als, pnmf
 
 WORKERS, EXCHANGES = (2, 4, 8, 16), ("auto", "whole")
 MACHINE = {"call": 12e-4, "task": 1.2e-4, "hop": 4e-4, "byte": 8e-9}
+# Workers that share a few cores look like stragglers, whose tasks the scheduler would move.
+_COUNTING = {"distributed.admin.low-level-log-length": None, "distributed.scheduler.work-stealing": False}
+_IDLE = {  # what so many workers would else do in the background
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.interval": "1h",
+    "distributed.worker.memory.monitor-interval": "1h",
+    "distributed.admin.tick.interval": "1s",
+    "distributed.scheduler.worker-ttl": None,
+}
 
 
 def skewed_problem(rows: int = 100_000, columns: int = 66_000, draws: int = 1_500_000, rank: int = 32) -> Any:
@@ -54,7 +63,7 @@ def counts(loop: str, workers: int, exchange: str = "auto") -> dict[str, int]:
     """The bytes that the busiest worker receives from the others in one iteration, those that all receive, the bytes
     that the plan predicts for the busiest link, and the tasks that run."""
     x, u, v = skewed_problem()
-    options = {"spores.machine": MACHINE, "spores.exchange": exchange, "distributed.admin.low-level-log-length": None}
+    options = {"spores.machine": MACHINE, "spores.exchange": exchange, **_COUNTING, **_IDLE}
     local = {"processes": False, "dashboard_address": "127.0.0.1:0", "memory_limit": "16 GB"}
     with (
         dask.config.set(options),
@@ -72,6 +81,13 @@ def counts(loop: str, workers: int, exchange: str = "auto") -> dict[str, int]:
         received, tasks = (so_far() - before).T
         found = {"busiest": received.max(), "all": received.sum(), "predicted": states.explain().link_bytes}
         return {name: int(count) for name, count in (found | {"tasks": tasks.sum()}).items()}
+
+
+class Received:
+    params, param_names, unit = (list(LOOPS), [4, 16]), ("loop", "workers"), "bytes"
+
+    def track_busiest_worker(self, loop: str, workers: int) -> int:
+        return counts(loop, workers)["busiest"]
 
 
 def main(path: str) -> None:
