@@ -23,8 +23,7 @@ from spores_dask.models import als, pnmf
 
 WORKERS, EXCHANGES = (2, 4, 8, 16), ("auto", "whole")
 MACHINE = {"call": 12e-4, "task": 1.2e-4, "hop": 4e-4, "byte": 8e-9}
-# Workers that share a few cores look like stragglers, whose tasks the scheduler would move.
-_COUNTING = {"distributed.admin.low-level-log-length": None, "distributed.scheduler.work-stealing": False}
+_COUNTING = {"distributed.admin.low-level-log-length": None}  # a worker then logs every transfer
 _IDLE = {  # what so many workers would else do in the background
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.interval": "1h",

@@ -148,7 +148,7 @@ def test_the_width_of_a_grid_follows_what_moves(shape, widths):
     x = scipy.sparse.random_array(shape, density=0.01, rng=0)
     u, v = factors(x, 3)
     with on_workers(16, 16, "grid", SLOW | {"byte": 1e-4}, layout="mixed", extraction="greedy"):
-        loop = sd.iterate(step, (v,), (x, u))
+        loop = sd.iterate(step, (v,), (sd.asarray(x), u))
         np.testing.assert_allclose(next(loop)[0].compute(), step(v, x.toarray(), u))
     groups = loop._stepper.rewriting.parts[0].lowered.schedule.groups
     (width,) = {len(tiling.edges[1]) - 1 for _, tiling in groups if len(tiling.edges) == 2}
