@@ -40,7 +40,7 @@ def resident(layer: Any, client: Any, sharding: Hashable, make: Callable[[], Hel
     with _lock:
         known = _residents.get([layer], lambda: LRUCache(most), (client.id, most))
         held = known.get(sharding)
-    if _is_missing(held):
+    if held is None or _is_missing(held):
         held = make()  # which may wait for the cluster, and so must not hold the lock
         with _lock:
             known[sharding] = held
@@ -116,6 +116,6 @@ def resident_results(
             _results.update({(client.id, key): held[key] for key in missing})
         return held
 
-    layer, keys = graph.layers[min(name for name, *_ in chunks)], tuple(task.key for task in tasks.values())
+    layer, keys = graph.layers[min(str(key[0]) for key in chunks)], tuple(task.key for task in tasks.values())
     held = resident(layer, client, keys, submit, _KEPT_PROGRAMS)
     return {at: held[task.key] for at, task in tasks.items()}

@@ -96,7 +96,7 @@ def relayed(nbytes: float, pieces: int, readers: int, machine: Machine) -> Traff
     teams = readers // team
     first = fetched(nbytes / team, min(pieces, machine.workers), team * teams, machine)
     second = fetched(nbytes * (1 - 1 / team) / machine.remote_share, team * teams, readers, machine)
-    return Traffic(*(a + b for a, b in zip(first[:3], second[:3], strict=True)), team * teams, pieces * teams, 1)
+    return together([first, second])._replace(tasks=team * teams, edges=pieces * teams, rounds=1)
 
 
 def scattered(nbytes: float, makers: int, machine: Machine) -> Traffic:

@@ -312,10 +312,9 @@ class States(Generator[State, None, None]):
         try:
             return self._stepped()
         except AccuracyError as error:
-            if (
-                remedied := self._stepper.settings._replace(**error.remedy)
-            ).exchange == self._stepper.settings.exchange:
+            if "exchange" not in error.remedy:
                 raise
+        remedied = self._stepper.settings._replace(exchange="whole")
         self._stepper.release()
         self._stepper, self._addresses = Stepper(self._traced, self._start, self._stepper.machine, remedied), None
         return self._stepped()

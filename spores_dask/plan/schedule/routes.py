@@ -31,7 +31,7 @@ def routing_of(pipeline: Pipeline, group: Group, can_replan: bool) -> Routing | 
     if the caller `can_replan`.
     """
     loads = [(stage, op) for stage in group.values() for op in stage.loads if len(stage.split) == 1]
-    found = {op.attr: sources for _, op in loads if (sources := _sources(pipeline, op.attr))}
+    found = {op.attr: inputs for _, op in loads if (inputs := _sources(pipeline, op.attr))}
     split_loads = [(stage, op) for stage, op in loads if op.attr in found and op.labels.count(stage.split[0]) == 1]
     if not split_loads:
         return None
@@ -42,9 +42,10 @@ def routing_of(pipeline: Pipeline, group: Group, can_replan: bool) -> Routing | 
     for at, stage in group.items():
         if not (cells := {op.labels for op in stage.loads if op.attr in matrices}):
             continue
-        if len(cells) > 1 or not _can_route(pipeline, stage, *cells, axis, matrices, can_replan):
+        cell = cells.pop()
+        if cells or not _can_route(pipeline, stage, cell, axis, matrices, can_replan):
             return None
-        label = labels[at] = cells.pop()[axis]
+        label = labels[at] = cell[axis]
         for n, (buffer, accessed) in enumerate(accesses(stage)):
             if label in accessed and pipeline.buffers[buffer].sparse:
                 matrices.add(buffer)
