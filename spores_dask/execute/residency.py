@@ -44,7 +44,7 @@ def resident(layer: Any, client: Any, sharding: Hashable, make: Callable[[], Hel
         held = make()  # which may wait for the cluster, and so must not hold the lock
         with _lock:
             known[sharding] = held
-    return held
+    return cast(Held, held)
 
 
 def shared(client: Any, identity: Hashable, make: Callable[[], Held]) -> Held:

@@ -88,9 +88,10 @@ class RemoteArray(NDArrayOperatorsMixin):
         if not sharding.split:
             return [Thunk(joined, [*self.sharding.split, *self.thunks], HOME, nbytes)]
         (axis,), (edges,) = sharding.split, sharding.edges
-        old_edges, old = (0, self.shape[axis]), self.shards(WHOLE)
         if self.sharding.split == sharding.split:
             old_edges, old = self.sharding.edges[0], self.thunks
+        else:
+            old_edges, old = (0, self.shape[axis]), self.shards(WHOLE)
         thunks = []
         for (low, high), place in zip(itertools.pairwise(edges), _places(sharding), strict=True):
             pieces = []
