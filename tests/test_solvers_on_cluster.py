@@ -180,13 +180,18 @@ def test_minimize_leaves_a_saddle_there_too(client):
     assert result.success and abs(result.x[0]) == pytest.approx(1, 1e-2) and type(result.x[0]) is np.float64
 
 
-def test_a_loss_that_changes_is_refused(client):
-    def change(_):
-        weight[0] += 1
+def test_a_loss_that_changes_is_followed(client):
+    def run():
+        weight = [1.0]
+        with pytest.warns(ConvergenceWarning, match="max_iter"):
+            loss, change = lambda w: (da.exp(w) - weight[-1] * w).sum(), lambda _: weight.append(1.5)
+            return sd.minimize(loss, np.full(3, 2.0), max_iter=3, callback=change)
 
-    weight = [1.0]
-    with pytest.raises(sd.TracingError, match="minimize"):
-        sd.minimize(lambda w: (da.exp(w) - weight[0] * w).sum(), np.full(3, 2.0), callback=change)
+    with on_threads():
+        expected = run().loss_history
+    found = run()
+    np.testing.assert_allclose(found.loss_history, expected)
+    assert found.fun == pytest.approx((np.exp(found.x) - 1.5 * found.x).sum())
 
 
 def test_a_step_is_planned_again_if_its_plan_cannot_be_right(client, monkeypatch):
