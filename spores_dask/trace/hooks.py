@@ -17,6 +17,7 @@ from ..io.arrays import asarray
 from .lazy import Lazy, applied, real
 from .specs import ARRAY_KINDS, SCIPY_KINDS
 from .spellings import OF_SCIPY, SPELLINGS, Function, method
+from .tables import Labelled
 from .tape import current_tape, open_tapes
 from .trees import mapped
 
@@ -55,7 +56,8 @@ def _install_in_dask() -> None:
 
 def _has_lazy(values: Any, depth: int = 2) -> bool:
     for value in values:
-        if type(value) is Lazy or (depth and type(value) in (tuple, list) and _has_lazy(value[:256], depth - 1)):
+        kind = type(value)
+        if kind is Lazy or kind is Labelled or (depth and kind in (tuple, list) and _has_lazy(value[:256], depth - 1)):
             return True
     return False
 
