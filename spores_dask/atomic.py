@@ -141,11 +141,20 @@ def _draft_beside(fs: Any, target: str) -> Iterator[BinaryIO]:
     try:
         with fs.open(draft, "wb") as file:
             yield file
-        fs.mv(draft, target)
+        _move(fs, draft, target)
     except BaseException:
         with suppress(Exception):  # the first error says more
             fs.rm_file(draft)
         raise
+
+
+def _move(fs: Any, source: str, target: str) -> None:
+    if glob.has_magic(source + target):  # fsspec's `mv` takes such a name for a pattern
+        with suppress(NotImplementedError):  # a file system that cannot copy has a `mv` of its own
+            fs.cp_file(source, target)
+            fs.rm_file(source)
+            return
+    fs.mv(source, target)
 
 
 @contextmanager

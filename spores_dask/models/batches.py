@@ -6,7 +6,7 @@ A batch's task is given only its own rows, which are cut out where their chunks 
 import itertools
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -104,7 +104,7 @@ class RowSource:
             blocks, heights = found
         elif isinstance(values, Array):
             heights = values.chunks[0]
-            blocks = [dask.delayed(joined_row)(list(row)) for row in values.to_delayed(optimize_graph=False)]
+            blocks = [on_list(joined_row, row) for row in values.to_delayed(optimize_graph=False)]
         elif isinstance(values, Kept) and values.on_cluster() is not None:
             array = self.wherever()
             array = array.rechunk({1: -1}) if array.ndim == 2 else array
@@ -155,6 +155,18 @@ def as_delayed(value: Any) -> Delayed:
     """A value of the client's, which goes to the cluster once however many tasks read it."""
     key = f"spores-sent-{uuid.uuid4().hex}"
     return Delayed(key, {key: DataNode(key, value)})
+
+
+def on_list(function: Callable[[Any], Any], parts: Iterable[Delayed]) -> Delayed:
+    """A task that gives `function` all the parts as one argument.
+
+    `dask.delayed` would rebuild the graphs in a list without their futures, and so lose the data with its last owner.
+    """
+    return dask.delayed(_with_list)(function, *parts)
+
+
+def _with_list(function: Callable[[Any], Any], *parts: Any) -> Any:
+    return function(list(parts))
 
 
 class Lookup(NamedTuple):

@@ -20,7 +20,7 @@ from ..solvers.kept import Gathered, Kept, KeptRows, kept_of
 from ..solvers.runners import StepFunction, is_lazy, place, value_of
 from ..solvers.storing import made_up
 from .base import Model
-from .batches import Batches, Lookup, PerRow, RowSource, Shared
+from .batches import Batches, Lookup, PerRow, RowSource, Shared, on_list
 from .entries import INNER, split_entries
 from .measures import PLACES, Hits, hits, rms_error
 from .pairing import check_order, lazy_pairs
@@ -296,7 +296,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             if not in_tasks:
                 V = np.column_stack([source.fetch_all() for source in sources])
                 return FactorScorer(self._product, V, lambda: self._popularity().whole())
-            V = dask.delayed(np.column_stack)([source.delayed_all() for source in sources])
+            V = on_list(np.column_stack, [source.delayed_all() for source in sources])
             popularity = RowSource(self._popularity()).delayed_all() if ranks else None
             return dask.delayed(FactorScorer)(self._product, V, popularity)
 
