@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 import spores_dask as sd
 from spores_dask import evaluation, models
 
-from .helpers import Ran, random_sparse, to_dask
+from .helpers import Ran, as_if_large, random_sparse, to_dask
 
 x = random_sparse((300, 150), 0.1) * np.linspace(1, 3, 150)
 x[:, 7], x[5] = 0, 0
@@ -78,6 +78,15 @@ def test_a_huge_column_drowns_no_component_and_a_redundant_one_adds_none(width):
     np.testing.assert_allclose(models.PCA(3).fit(matrix).singular_values_, expected, rtol=1e-6)
     whitened = models.PCA(3, whiten=True).fit_transform(x[:, :2] @ np.random.default_rng(0).random((2, width)))
     np.testing.assert_allclose(whitened.std(axis=0, ddof=1), [1, 1, 0])
+
+
+def test_more_components_than_the_rank_survive_sums_that_are_multiplied_out():
+    rng = np.random.default_rng(0)
+    low = scipy.sparse.random_array((700, 2), density=0.02, rng=rng) @ random_sparse((2, 600), 0.02)
+    with as_if_large():
+        model = models.PCA(4, random_state=0).fit(scipy.sparse.csr_array(low))
+    expected = np.linalg.svd(low[:, low.any(axis=0)] - low.mean(axis=0)[low.any(axis=0)], compute_uv=False)
+    np.testing.assert_allclose(model.singular_values_, expected[:4], atol=1e-9)
 
 
 def test_pnmf_starts_and_penalizes_as_scikit_learn_does():

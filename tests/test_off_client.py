@@ -3,6 +3,7 @@
 The workers are threads that talk over TCP, so that every message of the client can be counted.
 """
 
+import gc
 import logging
 import pickle
 from contextlib import contextmanager
@@ -141,6 +142,19 @@ def test_a_factor_model_answers_on_the_workers(off_client, X, monkeypatch, model
         with off_client():
             np.testing.assert_allclose(model.score(X, new_rows=True), right, rtol=1e-6)
     assert (pickle.loads(pickle.dumps(model)).seen_ != (A - held != 0)).nnz == 0
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:ALS fits its training data")
+def test_a_lazy_result_outlives_its_model(off_client):
+    model = models.ALS(2, biases=True, max_iter=1).fit(on_workers(sd.asarray(A[:200])))
+    rows, local = np.arange(200), copy_of(model)
+    lazy = model.predict(rows, 3, lazy=True), model.recommend(rows, 3, lazy=True)
+    del model
+    gc.collect()
+    with in_one_process():
+        expected = local.predict(rows, 3), local.recommend(rows, 3)
+    for found, right in zip(lazy, expected, strict=True):
+        np.testing.assert_allclose(found.compute(), right)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -21,6 +21,7 @@ from spores_dask.execute.remote.arrays import RemoteArray, persisted, read
 from spores_dask.ir.sharding import WHOLE, Sharding
 from spores_dask.runtime import task
 from spores_dask.solvers import objectives
+from spores_dask.solvers.runners import place
 
 WIDE = scipy.sparse.random_array((300, 1200), density=0.02, rng=0, format="csr")
 SCORES = WIDE @ np.random.default_rng(0).normal(size=1200)
@@ -206,6 +207,29 @@ def test_a_step_is_planned_again_if_its_plan_cannot_be_right(client, monkeypatch
     with dask.config.set({"spores.machine": {}}):
         result = sd.minimize(lambda w: ((w - 1) ** 2).sum(), np.full(1, 3.0), method="l-bfgs")
     assert result.x == pytest.approx(1) and len(refused) == 1 < result.nfev
+
+
+def test_loops_and_the_steps_around_a_fit_are_planned_again_too(client, monkeypatch):
+    def run_job(job, *arguments):
+        if job.passes and not job.extended:
+            refused.append(job)
+            raise sd.AccuracyError("Only extended precision is right.", precision="extended")
+        return run(job, *arguments)
+
+    refused, run, narrow = [], task.run_job, WIDE[:, :4].toarray()
+    monkeypatch.setattr(task, "run_job", run_job)
+    X, centred = sd.asarray(WIDE[:, :4]).persist(), narrow - narrow.mean(axis=0)
+    with dask.config.set({"spores.machine": {}}):
+        model = models.PCA(2).fit(X)
+        projected, stored = model.transform(X, lazy=True), place(X.T @ X)
+        refused.clear()
+        loop = sd.iterate(lambda v, X: X.T @ (X @ v), (np.ones(4),), (X,))
+        (state,) = [next(loop) for _ in range(3)][-1]
+    assert len(refused) == 1
+    np.testing.assert_allclose(state.compute(), np.linalg.matrix_power(narrow.T @ narrow, 3).sum(axis=1))
+    np.testing.assert_allclose(model.singular_values_, np.linalg.svd(centred, compute_uv=False)[:2])
+    np.testing.assert_allclose(projected.compute(), centred @ model.components_.T, atol=1e-12)
+    np.testing.assert_allclose(stored.compute().todense(), narrow.T @ narrow)
 
 
 def test_tasks_are_not_stolen_from_their_worker(client):

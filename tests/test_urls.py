@@ -48,6 +48,14 @@ def test_a_model_is_saved_and_loaded(model, folder, tmp_path, monkeypatch):
     assert names_in(folder) == ["a"] and sorted(path.name for path in tmp_path.iterdir()) == ["b", "c"]
 
 
+@pytest.mark.parametrize("name", ["run[1]/a", "r?n*/a", "a*"])
+def test_a_name_is_no_pattern(model, folder, name):
+    MEMORY.pipe(f"{folder}/run1/a", b"other")
+    model.save(f"{folder}/{name}")
+    np.testing.assert_array_equal(models.load(f"{folder}/{name}").components_, model.components_)
+    assert len(names_in(folder)) == 2 and MEMORY.cat(f"{folder}/run1/a") == b"other"
+
+
 def test_a_failed_save_leaves_the_old_file_and_no_draft(model, folder, monkeypatch):
     def half(file, arrays):
         file.write(b"half")

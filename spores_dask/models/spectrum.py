@@ -52,9 +52,9 @@ def covariance_product(X: Array, mean: Array | None, V: Array) -> tuple[Array]:
     return (C.T @ (C @ V),)
 
 
-def projected_gram(X: Array, mean: Array | None, V: Array) -> tuple[Array, Array]:
+def projected_moments(X: Array, mean: Array | None, V: Array) -> tuple[Array, Array]:
     T = project(X, mean, V)
-    return T.T @ T, T.sum(axis=0)
+    return (T**2).sum(axis=0), T.sum(axis=0)
 
 
 def centring(runner: Runner, X: Array, mean: np.ndarray) -> tuple[Array, np.ndarray | None]:
@@ -82,8 +82,8 @@ def leading(
         if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
             break
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
-    gram, sums = runner.compute(projected_gram, X, centre, V / divisors)
-    values = np.sqrt(np.maximum(np.diag(gram), 0))
+    squares, sums = runner.compute(projected_moments, X, centre, V / divisors)
+    values = np.sqrt(squares)
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
 

@@ -74,7 +74,7 @@ def _copy(value: Any) -> Any:
 
 
 def _kept(arrays: Sequence[Array]) -> list[Array]:
-    return kept(optimize(*arrays))
+    return with_remedies(lambda: kept(optimize(*arrays)), {})
 
 
 def _inner(a: Sequence[Any], b: Sequence[Any]) -> Any:

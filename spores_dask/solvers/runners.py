@@ -14,13 +14,15 @@ import numpy as np
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
+from distributed import futures_of
 
 from ..api import compute as api
 from ..cluster.connections import current_client
-from ..cluster.placement import is_data, kept, of_layer, recount, worker_addresses
+from ..cluster.placement import is_data, kept, of_layer, recount, wait_for, worker_addresses
 from ..config import input_precision, settings, suspended
 from ..execute.constants import Traced
 from ..execute.placeholders import placeholder
+from ..execute.remedies import with_remedies
 from ..execute.remote.arrays import RemoteArray, persisted
 from ..execute.remote.recorder import Recorder
 from ..execute.remote.steps import RemoteStep
@@ -55,6 +57,7 @@ class Runner:
         self._steps: dict[Any, RemoteStep] = {}  # which all follow the shardings of the first
         self._placed: dict[str, RemoteArray] = {}  # the steps' Dask arguments, by their names
         self._closures = Closures()
+        self._remedies: dict[StepFunction, dict[str, Any]] = {}  # the options under which each step's plan is right
 
     def record(self, step: StepFunction, X: Array, *arguments: Any, kept: int = 0) -> Sequence[Any]:
         """The results of a step in a solver's loop, of which the first `kept` have a value for each row.
@@ -83,15 +86,24 @@ class Runner:
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
-        with quietly(), _as_precise_as(X):
+
+        def run() -> Any:
             results = self._build(step, X, arguments)
             return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
 
+        with quietly(), _as_precise_as(X):
+            return with_remedies(run, self._remedies.setdefault(step, {}))
+
     def keep_first(self, step: StepFunction, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
         """Runs a step, whose first results stay where they were made. The others come back as NumPy arrays."""
-        with quietly(), _as_precise_as(X):
+
+        def run() -> tuple[Any, ...]:
             results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
-            return *results[:count], *self._gather(results[count:])
+            gathered = self._gather(results[count:])
+            return *map(_finished, results[:count]), *gathered
+
+        with quietly(), _as_precise_as(X):
+            return with_remedies(run, self._remedies.setdefault(step, {}))
 
     def sharded_as_tasks(self, X: Array) -> Array:
         """X in the chunks that a loop's tasks would take, for steps that are called one by one."""
@@ -148,8 +160,12 @@ class StockRunner(Runner):
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         with quietly():
             state = tuple(to_numpy(dask.compute(part)[0]) for part in state)
+
+        def with_x_first(X: Array, *state: Any) -> Any:
+            return step(*state, X, *arguments)
+
         while True:
-            state = self.compute(lambda X, *rest: step(*rest, X, *arguments), X, *state)
+            state = self.compute(with_x_first, X, *state)
             yield state
 
     def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
@@ -197,7 +213,14 @@ def _trace(step: StepFunction, X: Array, arguments: Sequence[Any]) -> Traced:
 
 
 def _pinned(array: Array, sharding: Sharding) -> Array:
-    return kept([pinned_to_workers(api.optimize(array)[0], sharding, worker_addresses(current_client()))])[0]
+    addresses = worker_addresses(current_client())
+    return with_remedies(lambda: kept([pinned_to_workers(api.optimize(array)[0], sharding, addresses)])[0], {})
+
+
+def _finished(array: Array) -> Array:
+    """A persisted array, once its tasks have ended. So an error that has a remedy is raised where that is applied."""
+    wait_for(futures_of(array))
+    return array
 
 
 def place(array: Array) -> Array:
@@ -205,7 +228,9 @@ def place(array: Array) -> Array:
     if is_data(array.dask, array.name, current_client() is not None):
         return array
     with quietly():
-        return api.persist(array)[0]
+        if not is_lazy(array):
+            return api.persist(array)[0]
+        return with_remedies(lambda: _finished(api.persist(array)[0]), {})
 
 
 def is_lazy(X: Array) -> bool:

@@ -308,16 +308,15 @@ class States(Generator[State, None, None]):
         self._stepper = Stepper(self._traced, self._start, self._machine(), self._stepper.settings)
 
     def _advanced(self) -> State:
-        """The next state. A routed sum that has to be computed again as written takes a plan with whole operands."""
-        try:
-            return self._stepped()
-        except AccuracyError as error:
-            if "exchange" not in error.remedy:
-                raise
-        remedied = self._stepper.settings._replace(exchange="whole")
-        self._stepper.release()
-        self._stepper, self._addresses = Stepper(self._traced, self._start, self._stepper.machine, remedied), None
-        return self._stepped()
+        """The next state. A plan that cannot be right for these values gives way to one with the error's remedy."""
+        while True:
+            try:
+                return self._stepped()
+            except AccuracyError as error:
+                if (remedied := self._stepper.settings._replace(**error.remedy)) == self._stepper.settings:
+                    raise
+            self._stepper.release()
+            self._stepper, self._addresses = Stepper(self._traced, self._start, self._stepper.machine, remedied), None
 
     def _stepped(self) -> State:
         addresses = worker_addresses(self._client)
