@@ -94,8 +94,8 @@ def _among_parts(path: str, inputs: Sequence[str | None]) -> str | None:
     """Why the path may not be written, if it is a file in a folder, or a match of a glob, that is read."""
     fs, inner = locate(path)
     if fs is not None:
-        inside = (path.startswith(f"{given.rstrip('/')}/") or fnmatch(path, given) for given in filter(None, inputs))
-        return "is read by this command" if any(inside) and fs.exists(inner) else None
+        matches = (path.startswith(f"{given.rstrip('/')}/") or fnmatch(path, given) for given in filter(None, inputs))
+        return "is read by this command" if any(matches) and fs.exists(inner) else None
     if not os.path.exists(path):
         return None
     roots = [root for given in filter(None, inputs) for root in (given, *glob.glob(given, recursive=True))]

@@ -1,5 +1,7 @@
 """The package's own warnings and errors."""
 
+from typing import Any
+
 
 class OptimizerWarning(UserWarning):
     """Warns that work was left to Dask because planning failed or is not possible, or the best plan is cause for
@@ -15,7 +17,7 @@ class AccuracyError(FloatingPointError):
     """Raised when a plan cannot give the right result for these values. `remedy` has the options under which another
     plan can."""
 
-    def __init__(self, message: str, **remedy: object) -> None:
+    def __init__(self, message: str, **remedy: Any) -> None:
         super().__init__(message)
         self.remedy = remedy
 

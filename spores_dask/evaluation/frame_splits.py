@@ -29,7 +29,9 @@ def split_frame(frame: Any, share: float, by: str, time: Any, columns: Any, seed
     wanted = [time_column(table, time)] if by == "time" else choose(table, columns)[:2]
     call, parts = (_later, frame.to_delayed()) if lazy else (operator.call, [frame])
     found = [[call(_column, part, n, by) for part in parts] for n in wanted]
-    masks = _latest(call, found[0], share) if by == "time" else _drawn(call, *found, share, seed, by == "user")
+    masks = (
+        _latest(call, found[0], share) if by == "time" else _drawn(call, found[0], found[1], share, seed, by == "user")
+    )
     masks = list(dask.persist(*masks)) if lazy else masks
     held, lines = np.sum(dask.compute(*(call(_counted, mask) for mask in masks)), axis=0)
     if held in (0, lines):

@@ -209,7 +209,7 @@ class Batches:
     def results(self) -> list[Any]:
         """The result of each batch, or the only one if the client has all that it takes and the work is small."""
         parts = [argument for argument in self._arguments if isinstance(argument, Shared)]
-        is_remote = any(part.is_remote for part in (*parts, *(lookup.source for lookup in self._lookups)))
+        is_remote = any(part.is_remote for part in parts) or any(lookup.source.is_remote for lookup in self._lookups)
         is_large = len(self.sizes) > 1 and sum(self.sizes) * self._width > _BATCH_CELLS
         return list(gathered(*self.tasks())) if is_remote or is_large or self._has_lazy_rows else [self.on_client()]
 

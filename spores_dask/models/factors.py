@@ -324,7 +324,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         if rows.shape != cols.shape and rows.ndim == cols.ndim == 1 and 1 not in (rows.size, cols.size):
             raise ValueError(f"rows and cols must be equally long, but have lengths {rows.size:,} and {cols.size:,}")
         scorer = self._scorer(ranks=False)
-        if lazy or isinstance(rows, Array) or any(part.is_remote for part in (scorer, *self._sources(0))):
+        if lazy or isinstance(rows, Array) or scorer.is_remote or any(part.is_remote for part in self._sources(0)):
             shape = np.broadcast_shapes(rows.shape, cols.shape)
             flat_rows, flat_cols = (array.ravel() for array in np.broadcast_arrays(rows, cols))
             batches = Batches(paired_values, scorer, PerRow(flat_cols), *self._lookups(flat_rows))
