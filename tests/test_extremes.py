@@ -167,3 +167,13 @@ def test_two_hops_over_a_large_graph():
     assert sd.explain(array).cost_after < 0.05
     expected = (graph * (graph * weights).max(axis=1).toarray()).max(axis=1).toarray()
     np.testing.assert_allclose(dense(sd.compute(array)[0]), expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(("text", "scale"), [(CHAIN, 1e200), (CHAIN.replace("A", "S").replace("B", "D"), 1e-200)])
+def test_a_chain_keeps_the_range_of_the_written_order(text, scale):
+    data = values()
+    data |= {name: data[name] / scale for name in "AS"} | {name: data[name] * scale for name in "BDv"}
+    array, expected = both(text, data)
+    with as_if_large(dense="always"):
+        assert takes_passes(array)
+        np.testing.assert_allclose(dense(sd.compute(array)[0]), expected)

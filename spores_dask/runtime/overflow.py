@@ -15,12 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..exceptions import AccuracyError
+from ..ir.functions import Call
 from .program import Box, Fused, Job, Kernel, Op, Pass, Stage
 from .store import Store
 
 EXTENDED = np.dtype(np.longdouble).name
 _HUGE, _TINY = 0.3, 0.9  # powers of a dtype's largest and smallest numbers, past which a value is extreme
-_LINEAR_MAPS = ("mask", "absolute", "reciprocal", "cast")  # that the search also applies to values of its own
+# The functions that the search also applies to values of its own.
+_LINEAR_MAPS = ("mask", "absolute", "reciprocal", "cast", "absorbing", "maximum", "minimum", "where")
 _SLAB_CELLS = 2**20
 
 _libc = ctypes.cdll.ucrtbase if os.name == "nt" else ctypes.PyDLL(None)
@@ -102,6 +104,8 @@ class RangeMonitor:
     def _has_lost_target(self, stage: Stage, store: Store, slab: Box) -> bool:
         if not store.tiles[stage.target]:  # it never leaves its kernel
             return False
+        if "float" not in stage.ops[-1].dtype:  # it counts entries
+            return False
         parts = store.values(stage.target, stage.box_of(stage.labels, slab))
         largest = np.max([np.abs(values).max(initial=0) for values in parts], initial=0)
         if "overflow" in self._raised and not np.isfinite(largest):
@@ -155,7 +159,7 @@ def _extended_pass(work: Pass, slabs: tuple[Box, ...]) -> tuple[Pass, tuple[Box,
     for step in work.steps:
         for part in step.stages if isinstance(step, Kernel) else [step]:
             if isinstance(part, Stage) and is_extensible(part):
-                part = part._replace(ops=tuple(map(_extended_op, part.ops)), reordered=())
+                part = part._replace(ops=_extended_ops(part), reordered=())
             steps.append(part)
     if not slabs[0]:
         return work._replace(steps=tuple(steps)), slabs
@@ -167,6 +171,14 @@ def _extended_pass(work: Pass, slabs: tuple[Box, ...]) -> tuple[Pass, tuple[Box,
         ((low, min(low + rows, last)), *rest) for (first, last), *rest in slabs for low in range(first, last, rows)
     )
     return work._replace(steps=tuple(steps)), tuple(finer)
+
+
+def _extended_ops(stage: Stage) -> tuple[Op, ...]:
+    """A loop reduces in the dtype of its last operation, so one that ends in a load gets a cast."""
+    ops, last = tuple(map(_extended_op, stage.ops)), stage.ops[-1]
+    if stage.method == "loop" and last.kind == "load" and "float" in last.dtype:
+        return *ops, Op("map", (len(ops) - 1,), tuple(dict.fromkeys(last.labels)), EXTENDED, Call("cast", (EXTENDED,)))
+    return ops
 
 
 def _extended_op(op: Op) -> Op:
