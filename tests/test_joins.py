@@ -137,6 +137,44 @@ def test_gradients_reach_the_tables_and_skip_the_rows_that_no_key_names(table, p
     assert most_cells(sd.explain(sd.grad(loss, argnums=1)(given["v"], arrays()[name]))) <= ROWS * 6
 
 
+def with_cancelling_weights(value):
+    """Values in which the weights of row 3 of B and W add up to 0. It holds the value, as the unnamed last does."""
+    values = {name: VALUES[name].copy() for name in "BWw"}
+    named = np.flatnonzero(VALUES["b"] == 3)
+    values["w"][named] = 0
+    values["w"][named[:2]] = 1, -1
+    for name in "BW":
+        values[name][3, 2] = values[name][-1, 4] = value
+    return VALUES | values
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "is_lazy"),
+    [
+        ("B[b].T @ w", np.nan, False),
+        ("B[b].T @ w", np.inf, True),
+        ("W[b].T @ w", np.nan, True),
+        ("np.log(B[b]).T @ w", -1, False),
+        ("B[b].T @ (B[b] * w[:, None])", np.nan, True),
+        ("B[b][b != 4].T @ w[b != 4]", np.nan, True),
+        ("B[b][b != 3].T @ w[b != 3]", np.nan, True),
+        ("(B[b] - S[:, :1]).T @ w", np.nan, False),
+        ("(B[b] - S[:, :1]).T @ w", np.nan, True),
+    ],
+)
+def test_a_named_row_keeps_its_nan_though_its_weights_cancel(text, value, is_lazy, planned):
+    values = with_cancelling_weights(value)
+    given = arrays(values)
+    if is_lazy:
+        given |= {name: given[name].map_blocks(lambda chunk: chunk, meta=given[name]._meta) for name in "BW"}
+    array = eval(text, {"np": da, **given})
+    with np.errstate(invalid="ignore"):
+        expected = eval(text, {"np": np, **values})
+    np.testing.assert_allclose(dense(sd.compute(array)[0]), expected)
+    assert np.isnan(expected).any() != ("b != 3" in text)
+    assert "one_hot" in sd.explain(array).after or ("S" in text and not is_lazy)
+
+
 @pytest.mark.parametrize(
     ("text", "name", "wrong"), [("T.T @ w", "a", 7), ("T @ v", "a", -8), ("T[:, 3:] * 2", "b", 30)]
 )

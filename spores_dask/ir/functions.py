@@ -118,6 +118,16 @@ def _unless_mixed_signs(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) 
     return x
 
 
+def _unless_table_non_finite(total: np.ndarray) -> np.ndarray:
+    if not np.isfinite(total).all():
+        raise AccuracyError(
+            "A sum over a join was multiplied out, and a row that a key names holds inf or NaN, which that could lose. "
+            "Set spores.expand to false to compute it as written.",
+            expand=False,
+        )
+    return np.ones_like(total)
+
+
 def _unless_absorbed(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where((factor != 0) | np.isfinite(x), x, x.dtype.type(0))
 
@@ -155,6 +165,10 @@ FUNCTIONS = {
     "signs_hold":      Function("a", CHEAP / 4, evaluate=lambda x: x),
     "unless_negative": Function(cost=CHEAP, evaluate=_unless_negative, raises=True),
     "unless_mixed_signs": Function(cost=CHEAP, evaluate=_unless_mixed_signs, raises=True),
+
+    # For joins. The first is 0 or NaN. The second is 1, and checks the total of the rows that a key names.
+    "nan_unless_finite": Function("a - a", CHEAP, evaluate=lambda x: x - x),
+    "unless_table_non_finite": Function(cost=CHEAP, evaluate=_unless_table_non_finite, raises=True),
 
     # For gradients. The first changes no value. The second drops the inf and NaN of b where a is zero.
     "absorbing":       Function("a", CHEAP / 4, evaluate=lambda x: x, exact_zeros=True),

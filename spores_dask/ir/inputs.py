@@ -25,6 +25,7 @@ class Input(NamedTuple):
     counted: bool = False  # a lazy input's entries are no guess, because its storage lists them
     has_inf: bool = False  # as far as is known; see `lift.non_finite`
     has_nan: bool = False
+    is_finite: bool = False  # were its floats looked at, and is none of them inf or NaN?
     # Of a sparse matrix whose rows are dealt into so many parts, the share of the columns that one part touches.
     reach: tuple[int, float] | None = None
     of_facts: bool = False  # on a cluster: are its rows those of a join's keys, beside which it has to lie?

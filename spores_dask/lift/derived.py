@@ -82,7 +82,7 @@ def taken(name: str, source: Described, leaf: Input, picks: dict[int, Index]) ->
         entries = rounded([density * math.prod(block) for block in itertools.product(*made.chunks)])
         full = leaf.has_full_lines or index.length < index.size  # fewer positions may all have an entry
         made = made._replace(entries=entries, fill=leaf.fill, has_full_lines=full)
-    made = made._replace(has_inf=leaf.has_inf, has_nan=leaf.has_nan)
+    made = made._replace(has_inf=leaf.has_inf, has_nan=leaf.has_nan, is_finite=leaf.is_finite)
     derived = Taken(name, source.chunks, tuple(picks), tuple(picks.values()), along, leaf.placement == "memory")
     return derived, described._replace(sparse=made.sparse), made
 

@@ -133,6 +133,7 @@ def with_non_finite(leaf: Input, chunks: Sequence[Any]) -> Input:
     return leaf._replace(
         has_inf=any(np.isinf(values).any() for values in spoiled),
         has_nan=any(np.isnan(values).any() for values in spoiled),
+        is_finite=not spoiled,
     )
 
 

@@ -17,7 +17,7 @@ from .encoding import Encoding
 from .regions import Regions, cut, squared_products, squared_small_products
 from .rules.equalities import declarations
 from .rules.extremes import with_factors_moved
-from .rules.joins import factorized, has_joins, large_take_as_product, offer_sparse_takes
+from .rules.joins import factorized, has_joins, large_takes_as_products, offer_sparse_takes
 from .rules.rewriter import Rewriter, Rewritten
 from .rules.rewrites import ALWAYS, PREPARE, split_fill_values
 from .rules.wide_products import offer_wide_products
@@ -91,7 +91,7 @@ class Search:
         """Multiplies out the large sums of the *basis*: the best plan that only reorders, and so cannot cancel."""
         if has_joins(basis):
             basis, values = self._factorize(basis, self.graph.insert(basis, Origin.ACCURATE))
-            rewritten = Rewriter(basis, self.inputs).run(large_take_as_product)
+            rewritten = large_takes_as_products(basis, self.inputs)
             basis = rewritten.program
             self._offer(rewritten, values)
         values = self.graph.insert(basis, Origin.BASIS | Origin.ACCURATE)

@@ -12,6 +12,9 @@ With k a key, and K its one-hot matrix:
 
 They have any number of operands and labels, which egglog's patterns have not, so they rewrite whole programs. Both
 sides of each are forms of one value. The equalities then reorder either program, and cost picks among all their parts.
+
+A group's total of 0 wins over inf and NaN, so that a row which no key names has no say. But the weights of a named row
+may add up to 0 too. So the last two laws take further steps unless the table is known to be finite.
 """
 
 import itertools
@@ -24,8 +27,9 @@ from typing import NamedTuple
 
 from ....ir.functions import Call
 from ....ir.inputs import Input
-from ....ir.nodes import FLOAT, Node, Program, Ref, parts_of, unused_label
-from ....ir.zeros import has_absent_cells
+from ....ir.nodes import FLOAT, Node, Program, Ref, mask, parts_of, unused_label
+from ....ir.zeros import has_absent_cells, has_exact_zeros
+from ....lift.non_finite import reached
 from ..values import ValueGraph
 from .rewriter import Rewriter, Rewritten
 
@@ -33,6 +37,14 @@ _MOST_NODES = 4000  # past this, nothing more is taken apart: a Gram matrix has 
 _MOST_FACTORS, _MOST_KEYS = 12, 3  # of one product; each order of its keys is a form
 _DEEPEST = 24  # operators that a slice is pushed through
 _ABSORBING = Call("absorbing", (FLOAT,), ((0,),))
+_SEAL = Call("cast", (FLOAT,), ((0,),))
+_NAN_UNLESS_FINITE = Call("nan_unless_finite", (FLOAT,), ((0,),))
+_IS_ZERO, _IS_NOT_ZERO = Call("equal", (FLOAT, FLOAT)), Call("not_equal", (FLOAT, FLOAT), ((0, 1),))
+# The functions that are finite wherever their arguments are, unless they overflow as a product can.
+_FINITE_EVERYWHERE = {
+    "absolute", "absorbing", "add", "cast", "cos", "fabs", "mask", "maximum", "minimum", "multiply", "negative", "sign",
+    "sin", "special.expit", "square", "subtract", "tanh", "where",
+}  # fmt: skip
 
 Sizes = Mapping[int, int]
 
@@ -63,19 +75,54 @@ def factorized(program: Program, inputs: Sequence[Input]) -> tuple[Rewritten, li
 
 
 def offer_sparse_takes(graph: ValueGraph, program: Program, inputs: Sequence[Input], values: Mapping[int, Ref]) -> None:
-    """Gives each `take` of a sparse table its one-hot product, which is the way to build it sparsely."""
-    is_sparse = dict[int, bool]()
-    for at in program.needed if has_joins(program) else ():
+    """Gives each `take` of a sparse table its one-hot product, which is the way to build it sparsely. Unless the table
+    is finite, that is sealed in a cast, or the search would find a sum by groups that lacks the further steps."""
+    if not has_joins(program):
+        return
+    is_sparse, is_finite = dict[int, bool](), _finite_nodes(program, inputs)
+    for at in program.needed:
         node = program.nodes[at]
         is_sparse[at] = has_absent_cells(node, [is_sparse[ref.node] for ref in node.operands], inputs)
         if node.op == "take" and is_sparse[at]:
-            graph.merge(values[at], graph.one_hot_product(node.on(values)))
+            product = graph.one_hot_product(node.on(values))
+            graph.merge(values[at], product if is_finite[at] else graph.map(_SEAL, (product,)))
 
 
-def large_take_as_product(program: Rewriter, node: Node) -> Ref | None:
-    """take(A, k) = Σ_s K * A, which can be multiplied out"""
-    is_open = node.op == "take" and node.dtype == FLOAT and node.is_large(program.least_large)
-    return program.one_hot_product(node) if is_open else None
+def large_takes_as_products(old: Program, inputs: Sequence[Input]) -> Rewritten:
+    """The program with take(A, k) = Σ_s K * A, which can be multiplied out. A table that may not be finite is checked
+    as the plan runs, and one that is known not to be stays as it is."""
+    non_finite, is_finite = reached(old, inputs, lambda leaf: leaf.has_inf or leaf.has_nan), _finite_nodes(old, inputs)
+
+    def as_product(program: Rewriter, node: Node) -> Ref | None:
+        if node.op != "take" or node.dtype != FLOAT or not node.is_large(program.least_large):
+            return None
+        if program.at in non_finite:
+            return None
+        product = program.one_hot_product(node)
+        if is_finite[program.at]:
+            return product
+        (index, table), ((row, rows),) = node.operands, node.over.items()
+        counts = program.sum(program.one_hot(index, row, rows), program.sizes([index]))
+        total = program.sum(program.map(mask(), (counts, table)), {**program.sizes([table]), row: rows})
+        return program.mul(program.map(Call("unless_table_non_finite", (FLOAT,)), (total,)), product)
+
+    return Rewriter(old, inputs).run(as_product)
+
+
+def _finite_nodes(program: Program, inputs: Sequence[Input]) -> list[bool]:
+    found: list[bool] = []
+    for node in program.nodes:
+        found.append(_is_finite(node, [found[ref.node] for ref in node.operands], inputs))
+    return found
+
+
+def _is_finite(node: Node, operands: Sequence[bool], inputs: Sequence[Input]) -> bool:
+    """Whether a node is known to hold neither inf nor NaN, given the same of its operands. Overflow is not foreseen."""
+    if "float" not in node.dtype:
+        return True
+    if node.op == "leaf":
+        return inputs[node.attr].is_finite
+    return all(operands) and node.op != "lapack" and (node.op != "map" or node.attr.name in _FINITE_EVERYWHERE)
 
 
 class _Factorizer(Rewriter):
@@ -83,7 +130,9 @@ class _Factorizer(Rewriter):
 
     def __init__(self, old: Program, inputs: Sequence[Input]) -> None:
         self._has_take: list[bool] = []  # is it one, or a product with one?
-        self._non_finite: list[bool] = []  # is it made from an input that is known to hold inf or NaN?
+        self._has_inf: list[bool] = []  # is it made from an input that is known to hold inf?
+        self._is_finite: list[bool] = []
+        self._has_exact_zeros: list[bool] = []
         super().__init__(old, inputs)
         self.equal: list[tuple[Ref, Ref]] = []
         self._built: set[int] = set()  # concatenations that are not taken apart
@@ -96,8 +145,10 @@ class _Factorizer(Rewriter):
             below = [operand.node for operand in node.operands]
             has_take = node.operator.elementwise and node.op != "add" and any(self._has_take[n] for n in below)
             self._has_take.append(has_take or node.op == "take")
-            is_source = node.op == "leaf" and (self.inputs[node.attr].has_inf or self.inputs[node.attr].has_nan)
-            self._non_finite.append(is_source or any(self._non_finite[n] for n in below))
+            is_source = node.op == "leaf" and self.inputs[node.attr].has_inf
+            self._has_inf.append(is_source or any(self._has_inf[n] for n in below))
+            self._is_finite.append(_is_finite(node, [self._is_finite[n] for n in below], self.inputs))
+            self._has_exact_zeros.append(has_exact_zeros(node, [self._has_exact_zeros[n] for n in below]))
         return ref
 
     def rewritten(self, node: Node) -> Ref | None:
@@ -278,8 +329,8 @@ class _Factorizer(Rewriter):
                 rest = [factor for factor in factors if factor not in holders]
                 others = {other: size for other, size in over.items() if other != label}
                 return self._contracted([*rest, self.take(table, key.label, key.positions, dtype)], others, dtype)
-        # Sums do not distribute over inf, and a group whose terms cancel would hide a NaN.
-        keys = [k for k in groups if k.label in over and not any(self._non_finite[ref.node] for ref in groups[k])]
+        # Sums do not distribute over inf.
+        keys = [k for k in groups if k.label in over and not any(self._has_inf[ref.node] for ref in groups[k])]
         forms = [self._by_groups(factors, over, key, dtype) for key in keys] if len(keys) <= _MOST_KEYS else []
         forms.append(self.sum(self._product(factors, dtype), over, dtype))
         self.equal += [(forms[0], form) for form in forms[1:]]
@@ -292,8 +343,24 @@ class _Factorizer(Rewriter):
         inside = [factor for factor in factors if key.label in factor.labels and self._key(factor) != key]
         later = {label: size for label, size in over.items() if any(label in ref.labels for ref in outside)}
         now = {label: size for label, size in over.items() if label not in later}
-        totals = self._contracted([self.one_hot(key.positions, row, key.rows), *inside], now, dtype)
-        return self._contracted([totals, *outside], {**later, row: key.rows}, dtype)
+        members, later = self.one_hot(key.positions, row, key.rows), {**later, row: key.rows}
+        totals = self._contracted([members, *inside], now, dtype)
+        value = self._contracted([totals, *outside], later, dtype)
+        are_counts = all(self.nodes[ref.node].dtype == "bool" and self.is_sparse(ref) for ref in inside)
+        if dtype != FLOAT or are_counts or all(self._is_finite[table.node] for table in tables):
+            return value
+        # A group that has terms, and whose total is 0, still gives NaN against inf and NaN.
+        patterns = [self._pattern(ref) for ref in inside if self.is_sparse(ref) or self._has_exact_zeros[ref.node]]
+        counts = self._contracted([members, *patterns], now, dtype)
+        cancelled = self.map(mask(), (counts, self.map(_IS_ZERO, (totals, self.zero), "bool")))
+        hidden = self._contracted([self.map(_ABSORBING, (cancelled,)), *outside], later, dtype)
+        return self.add(value, self.map(_NAN_UNLESS_FINITE, (hidden,)))
+
+    def _pattern(self, ref: Ref) -> Ref:
+        """Where a value is not 0."""
+        if self.nodes[ref.node].dtype == "bool":
+            return ref
+        return self._applied(Node("map", (), (), attr=_IS_NOT_ZERO, dtype="bool"), [ref, self.zero], {})
 
     def _product(self, factors: Sequence[Ref], dtype: str) -> Ref:
         """Multiplies the pair with the smallest result first, and of equal ones that which stays on a table."""
