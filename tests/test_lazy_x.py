@@ -5,6 +5,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from sklearn.base import clone
 
 import spores_dask as sd
@@ -84,6 +85,31 @@ def test_a_factor_model_on_a_join_that_does_not_fit(kept_lazy):
     np.testing.assert_allclose(fitted.components_, pnmf.fit(WIDE).components_)
 
 
+def test_new_rows_that_do_not_fit_are_not_stored(kept_lazy):
+    pnmf = models.PNMF(2, max_iter=2, tol=0, random_state=0, optimize=False)
+    right = pnmf.fit(WIDE).set_params(tol=0.1).transform(WIDE)
+    with as_if_large(task_memory=WIDE.nbytes // 2, extraction="greedy", node_limit=100):
+        np.testing.assert_allclose(pnmf.set_params(optimize=True).transform(joined()), right)
+    assert kept_lazy == [True]
+
+
+def test_explicit_ratings_that_do_not_fit_are_not_stored(kept_lazy):
+    table = random_sparse(R.shape).astype(int)
+    with as_if_large(task_memory=WIDE.nbytes // 20, extraction="greedy"):
+        X = models.ALS()._matrix(to_dask(table, -1)[sd.asarray(KEY, 400)], reset=True)
+        assert is_lazy(X) and sd.compute((X != 0).sum())[0] == np.count_nonzero(table[KEY])
+
+
+def test_a_rating_of_zero_outlasts_rearranging(kept_lazy):
+    table = scipy.sparse.csr_array(random_sparse(R.shape).astype(int))
+    table.data[0] = 0
+    ratings, als = sd.asarray(table), models.ALS()
+    for X, copies in ((ratings.T, 1), (da.concatenate([ratings, ratings], axis=1), 2)):
+        assert als._matrix(X, reset=True).compute().data.astype(bool).sum() == copies * table.nnz
+    with pytest.raises(ValueError, match=r"stores zeros.*Index it with a NumPy array"):
+        als.fit(ratings[sd.asarray(KEY)])
+
+
 def test_an_expression_that_is_costly_in_each_cell_is_stored(kept_lazy):
     models.GLM()._matrix(da.tanh(to_dask(S, -1, "numpy") @ to_dask(R[:2], -1, "numpy")), reset=True)
     assert kept_lazy == [False]
@@ -128,6 +154,13 @@ def test_a_join_that_cannot_be_read_in_one_way_is_refused():
     ]:
         with pytest.raises(error, match=message):
             models.GLM().fit(models.Join(facts, given), Y)
+    numbered = items.reset_index(drop=True).assign(id=np.arange(12)[::-1])
+    with pytest.raises(ValueError, match="no such column, and its index only numbers its rows"):
+        models.GLM().fit(models.Join(facts.assign(item=KEY), {"item": numbered}), Y)
+    for keys in (KEY + 2.0**60, pd.Categorical(KEY + 2.0**60), (KEY + 2**24).astype("float32")):
+        table = items.assign(item=np.arange(12) + int(min(keys)))
+        with pytest.raises(ValueError, match="too large for such floats to tell apart"):
+            models.GLM().fit(models.Join(facts.assign(item=keys), {"item": table}), Y)
     with pytest.raises(ValueError, match="in another order"):
         models.GLM().fit(models.Join(facts, {"item": items}), pd.Series(Y)[::-1])
     with pytest.raises(TypeError, match="PCA takes no Join"):

@@ -13,7 +13,7 @@ from dask.array.core import Array
 from ..io.arrays import asarray
 from ..io.tables import is_frame
 from ..models import ALS, PNMF, Recommender
-from ..models.entries import without_sums
+from ..models.entries import as_ratings
 from ..models.measures import Hits
 from ..models.ranking import check_count
 
@@ -64,7 +64,7 @@ def _cells(model: Any, test: Any) -> Array:
                 "The held-out entries have other ids than the fit. Read them with `row_ids` and `col_ids`."
             )
     if model._predicts_ratings:
-        test = without_sums(test)
+        test = as_ratings(test)
     if (X := asarray(test)).shape != model._shape:
         raise ValueError(f"The held-out entries must be a matrix of the fit's shape {model._shape}, not {X.shape}")
     return X

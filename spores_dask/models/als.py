@@ -17,7 +17,7 @@ from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
 from .base import all_or_nothing
 from .batches import RowSource, as_asked
-from .entries import with_zeros_observed, without_sums
+from .entries import as_ratings, with_zeros_observed
 from .factors import FactorModel, Product, plain_product
 
 _CG_STEPS = 3
@@ -198,7 +198,7 @@ class ALS(FactorModel):
     def _matrix(self, X: Any, reset: bool, nonnegative: bool = False) -> Array:
         if self._implicit:
             return super()._matrix(X, reset, nonnegative)
-        return with_zeros_observed(super()._matrix(without_sums(X), reset, nonnegative))
+        return with_zeros_observed(super()._matrix(as_ratings(X), reset, nonnegative))
 
     def _restore(self, arrays: dict[str, np.ndarray]) -> None:
         super()._restore(arrays)

@@ -165,7 +165,7 @@ class Model(BaseEstimator):
         name = type(self).__name__
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
-        X = self._taken_in(X, reset)
+        X = self._taken_in(X)
         if is_lazy(X) and not nonnegative and np.isfinite(self._runner(optimize=True).compute(_total, X)):
             return X
         nans, infinities, negatives = self._runner(optimize=True).compute(_faults, X)
@@ -178,7 +178,7 @@ class Model(BaseEstimator):
             )
         return X
 
-    def _taken_in(self, X: Array, reset: bool) -> Array:
+    def _taken_in(self, X: Array) -> Array:
         if not self._runner(self.optimize).optimize:
             return place(as_float(X, self._dtype))
         return stored_if_it_pays(X, self._dtype, self._typical_step)

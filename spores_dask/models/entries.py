@@ -13,9 +13,11 @@ import numpy as np
 import scipy.sparse
 from dask.array.core import Array
 
+from ..api.compute import optimize
 from ..io.arrays import as_sparse, has_sparse_chunks, repeats_in
 from ..solvers.internals import coo, to_coo
-from ..solvers.runners import place
+from ..solvers.runners import is_lazy, place
+from ..solvers.storing import rearranged_sources, stored_as_written
 
 INNER = 2**32  # is added to a model's seed: with the seed of the user's own split, nothing would be left to hold out
 
@@ -109,14 +111,16 @@ def repeated_entries(X: Any) -> scipy.sparse.coo_array | None:
     return entries if entries.tocsr().nnz < entries.nnz else None
 
 
-def without_sums(X: Any) -> Any:
-    """X with the mean of each cell's ratings. Raises if they have already been added up."""
+def as_ratings(X: Any) -> Any:
+    """X with the mean of each cell's ratings, and with its stored zeros. Raises if either cannot be had."""
     if isinstance(X, Array) and (repeats := repeats_in(X, "sum")):
         raise ValueError(
             f"{repeats:,} ratings repeated a cell and were added up, so that a 4 and a 5 would count as a 9. Read the "
             "original table with `duplicates` as 'mean' or 'last', or give a SciPy matrix as it is, whose repeats are "
             "averaged. If the values are counts, give feedback='implicit'."
         )
+    if isinstance(X, Array):
+        return _with_zeros_kept(X)
     if (entries := repeated_entries(X)) is None:
         return X
     means, counts = (
@@ -127,22 +131,41 @@ def without_sums(X: Any) -> Any:
     return means
 
 
+def _with_zeros_kept(X: Array) -> Array:
+    """X, stored by Dask's own steps if it rearranges a matrix that stores a zero. A plan might drop that."""
+    sources, has_key = rearranged_sources(X)
+    if not any(_zeros_and_largest(source)[0] for source in sources):
+        return X
+    if has_key:
+        raise ValueError(
+            "The ratings are taken from a sparse matrix that stores zeros, by a Dask array or by `vindex`, "
+            "which would lose those. Index it with a NumPy array, or drop the zeros first if they are no ratings."
+        )
+    return stored_as_written(X)
+
+
 def with_zeros_observed(X: Array) -> Array:
     """X with a rounding error in place of each stored zero, since the algebra cannot tell a zero from an absent entry.
 
     The error is large enough to give a row of zeros some factors, by which it differs from a row without ratings.
     """
-    if not has_sparse_chunks(X):
+    made = optimize(X)[0] if is_lazy(X) else X  # an expression is looked at a chunk at a time, and stays one
+    if not has_sparse_chunks(made):
         return X
-    parts = dask.compute(*map(dask.delayed(_zeros_and_largest), X.to_delayed(optimize_graph=False).ravel()))
-    zeros, largest = np.max(parts, axis=0)
+    zeros, largest = _zeros_and_largest(made)
     if not zeros:
         return X
     nearly_zero = X.dtype.type(16 * np.finfo(X.dtype).eps * (largest or 1))
-    return place(with_values(X, partial(_replacing_zeros, nearly_zero), X.dtype))
+    return place(with_values(made, partial(_replacing_zeros, nearly_zero), X.dtype))
 
 
-def _zeros_and_largest(chunk: Any) -> tuple[bool, float]:
+def _zeros_and_largest(X: Array) -> np.ndarray:
+    """Whether a matrix stores a zero, and its largest magnitude."""
+    chunks = X.to_delayed(optimize_graph=False).ravel()
+    return np.max(dask.compute(*map(dask.delayed(_zeros_and_largest_of_chunk), chunks)), axis=0)
+
+
+def _zeros_and_largest_of_chunk(chunk: Any) -> tuple[bool, float]:
     values = to_coo(chunk).data
     return not values.all(), max(values.max(initial=0), -values.min(initial=0))
 

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from ..api.compute import optimize
-from ..io.arrays import as_float, as_rows, asarray, has_sparse_chunks, is_in_memory, lazy_rows
+from ..io.arrays import as_rows, asarray, has_sparse_chunks, is_in_memory, lazy_rows
 from ..io.columns import id_names
 from ..solvers.internals import current_client
 from ..solvers.kept import Gathered, Kept, KeptRows, kept_of
@@ -140,7 +140,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         `new_rows`, X's height and cells tell which it is.
         """
         check_is_fitted(self)
-        X = self._matrix(X, reset=False)
+        X = place(self._matrix(X, reset=False))  # whose entries are read one by one
         if self._are_new(X) if new_rows is None else new_rows:
             shown, hidden = split_entries(X, _HIDDEN, INNER, by_row=True)
             held = RowSource.of_entries(hidden).filled_rows()
@@ -201,12 +201,6 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 "`read_triplets(X).matrix`, or use Recommender. If X is the matrix itself, give `np.asarray(X)`."
             )
         return super()._matrix(X, reset, nonnegative)
-
-    def _taken_in(self, X: Array, reset: bool) -> Array:
-        """New rows are stored, since they are read by themselves. So are ratings, among which a zero may be stored."""
-        if reset and not self._predicts_ratings:
-            return super()._taken_in(X, reset)
-        return place(as_float(X, self._dtype))
 
     def _typical_step(self, X: Array) -> Any:
         U, V = (made_up((rows, max(1, self.n_components))) for rows in X.chunks)

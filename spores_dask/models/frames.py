@@ -155,18 +155,36 @@ def _indexed(table: Any, key: Any) -> Any:
     """A Join's table as a pandas frame, with its keys as the index."""
     frame = _frame_of(table, f"The table for {key!r}")
     table = table.compute() if frame.lazy else frame.top
-    table = table.set_index(key) if key in table.columns else table
+    if key in table.columns:
+        table = table.set_index(key)
+    elif table.index.name is None and table.index.dtype.kind in "iu":
+        raise ValueError(
+            f"The table for {key!r} has no such column, and its index only numbers its rows. Rename its column of "
+            f"keys to {key!r}. If the index does hold the keys, say so with `rename_axis({key!r})`."
+        )
     if not table.index.is_unique:
         raise ValueError(f"The table for {key!r} has the key {table.index[table.index.duplicated()][0]} twice")
     return table
 
 
 def _rows_named(part: Any, key: Any, index: Any) -> np.ndarray:
-    rows = index.get_indexer(keys := part[key])
+    keys = part[key]
+    if keys.dtype != index.dtype and (_are_rounded(keys) or _are_rounded(index)):
+        raise ValueError(
+            f"The keys {key!r} are {keys.dtype} in the facts and {index.dtype} in their table, and are too large for "
+            "such floats to tell apart. Read them as integers or as text in both."
+        )
+    rows = index.get_indexer(keys)
     if (missing := (rows < 0) | keys.isna().to_numpy()).any():
         fault = _fault(keys, missing, f"has a key that its table lacks, {keys.iloc[[missing.argmax()]].tolist()[0]!r}")
         raise ValueError(f"{fault}. Drop those rows, or add the key to the table.")
     return rows.astype(_row_dtype(index))
+
+
+def _are_rounded(keys: Any) -> bool:
+    """Whether some keys are floats so large that several integers would give them."""
+    keys = getattr(keys.dtype, "categories", keys)
+    return keys.dtype.kind == "f" and (abs(keys) >= 2.0 ** (np.finfo(f"f{keys.dtype.itemsize}").nmant + 1)).any()
 
 
 def _row_dtype(index: Any) -> type:

@@ -19,7 +19,7 @@ from ..io.ids import checked
 from ..io.tables import column_of, frame_table, is_frame
 from ..io.triplets import Triplets
 from ..solvers.internals import is_sparse
-from .entries import without_sums
+from .entries import as_ratings
 
 
 def is_matrix(table: Any) -> bool:
@@ -35,7 +35,7 @@ def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bo
         users, items = (checked(ids, noun)[0] for ids, noun in zip(table[1:], ("row_ids", "col_ids"), strict=True))
         if table[0].shape != (len(users), len(items)):
             raise ValueError(f"A matrix of shape {table[0].shape} cannot have {len(users):,} and {len(items):,} ids")
-        return Triplets(asarray(table[0] if duplicates == "sum" else without_sums(table[0])), users, items), True
+        return Triplets(asarray(table[0] if duplicates == "sum" else as_ratings(table[0])), users, items), True
     if table is None or isinstance(table, np.ndarray):
         raise TypeError("Give a data frame of users, items and values, a file of them, or a sparse matrix")
     try:
@@ -48,7 +48,7 @@ def as_triplets(table: Any, columns: Any, duplicates: str) -> tuple[Triplets, bo
         )
         raise
     if duplicates != "sum":
-        matrix = without_sums(matrix)  # a stored matrix may have been written with its sums
+        matrix = as_ratings(matrix)  # a stored matrix may have been written with its sums
     if is_frame(table):  # a file cannot tell "7" from 7, but a frame can
         layout = frame_table(table)
         for axis, n in enumerate(choose(layout, columns)[:2]):

@@ -14,7 +14,7 @@ class Join:
     Args:
         facts: A data frame of pandas, polars or Dask.
         tables: For each key column of `facts`, its table: a data frame that fits in memory, or another `Join`. A table
-            has its keys in a column of the same name, or else in its index.
+            has its keys in a column of the same name, or else in its index, which needs a name if it is of integers.
     """
 
     facts: Any

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array.core import Array
+from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
@@ -27,7 +28,7 @@ from ..execute.placeholders import named_placeholder
 from ..io.arrays import as_float, empty_meta
 from ..ir.loops import ITERATIONS
 from ..ir.zeros import SPARSE_BELOW, densities
-from ..lift.layers import UnsupportedError, depth_first
+from ..lift.layers import UnsupportedError, depth_first, is_rechunk
 from ..lift.lifting import lift_roots
 from ..lift.statistics import CountedLayer
 from ..lift.survey import Survey
@@ -38,6 +39,7 @@ from ..runtime.chunks import is_sparse
 from .runners import is_lazy, place, quietly
 
 LEAST_CELLS = 2**21  # a smaller X is stored in less time than it takes to plan both ways
+_TRANSPOSES = (np.transpose, np.swapaxes)
 
 
 class _Outline(NamedTuple):
@@ -68,6 +70,32 @@ def stored_parts(X: Array) -> list[Array]:
     survey = Survey(X.dask, [X.name])
     names = (name for name in survey.order if name not in survey.readings and not survey.dependencies[name])
     return [_array(X.dask, name) for name in names]
+
+
+def rearranged_sources(X: Array) -> tuple[list[Array], bool]:
+    """The sparse arrays whose entries get into X by indexing, transposing and concatenating alone, and whether a Dask
+    array is among the indices. A plan moves their values, and may drop a zero that they store."""
+    user = X.T  # as in `_outline`
+    if not is_lazy(X) or len(user.dask.layers) > settings().operator_limit:
+        return [], False
+    survey = Survey(user.dask, [user.name])
+    readings = survey.readings
+
+    def moved(name: str) -> tuple[str, ...]:
+        if name not in readings:
+            return ()
+        is_turned = isinstance(layer := survey.layers[name], Blockwise) and layer.task.func in _TRANSPOSES
+        return readings[name].inputs if readings[name].moves or is_turned or is_rechunk(name) else ()
+
+    names = depth_first([X.name], moved)
+    sources = [name for name in names if name not in readings and name != X.name and survey.describe(name).sparse]
+    has_key = any(readings[name].moves == "gathers" for name in names if name in readings)
+    return [_array(X.dask, name) for name in sources], has_key
+
+
+def stored_as_written(X: Array) -> Array:
+    with overriding(optimize=False):
+        return place(X)
 
 
 def _outline(X: Array) -> _Outline | None:
