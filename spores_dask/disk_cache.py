@@ -46,11 +46,6 @@ def save(kind: Kind, name: str, contents: bytes) -> None:
     _trim(folder.parent, limit)
 
 
-def names(kind: Kind, prefix: str) -> list[str]:
-    folder = _private_folder(kind)
-    return sorted(path.stem for path in folder.glob(f"{prefix}*{_SUFFIXES[kind]}")) if folder else []
-
-
 def _digest(name: str, contents: bytes) -> bytes:
     return hashlib.sha256(name.encode() + contents).digest()
 

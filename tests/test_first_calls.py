@@ -58,7 +58,7 @@ def searches(monkeypatch):
 
 def test_a_new_process_needs_no_search_and_gets_the_same_answer(tmp_path):
     first, second = (json.loads(run("kept_plans.py", DASK_SPORES__CACHE_DIR=str(tmp_path))) for _ in range(2))
-    assert first[1] >= 2 and first[2] == ["egglog", "highspy", "numba"]
+    assert first[1] >= 2 and first[2] == ["egglog", "highspy"]
     assert second == [first[0], 0, []]
 
 

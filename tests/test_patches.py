@@ -26,6 +26,10 @@ def test_what_was_imported_first_is_the_same_object_and_gives_the_same_values():
     run("imported_last.py")
 
 
+def test_sparse_compiles_nothing_for_arrays_without_entries(tmp_path):
+    run("without_entries.py", DASK_SPORES__CACHE_DIR=str(tmp_path))
+
+
 def scaled(value, factor=2, *, shift=0):
     return abs(value) * factor + shift
 

@@ -18,7 +18,7 @@ from dask.utils import typename
 
 from ..exceptions import OptimizerWarning
 from .patching import private
-from .sparse_cache import load_sparse_code
+from .sparse_cache import spare_compiling
 
 _missing: list[str] = []
 dask_name = partial(private, missing=_missing)
@@ -123,7 +123,7 @@ def make_array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], 
     array = Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), meta.dtype))
     array._meta = meta
     if isinstance(meta, sparse.SparseArray):
-        load_sparse_code()
+        spare_compiling()
     redeclare(array)
     return array
 

@@ -55,11 +55,13 @@ class NumbaCache:
         self._source = f"{function.__module__}.{function.__qualname__} {version} {sys.version}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        return self._load(self._name(signature), context)
+        from numba.core.compiler import CompileResult
 
-    def load_all(self, context: Any) -> list[Any]:
-        results = (self._load(name, context) for name in disk_cache.names("numba", self._prefix()))
-        return [result for result in results if result is not None]
+        with contextlib.suppress(Exception):
+            if (contents := disk_cache.load("numba", self._name(signature))) is not None:
+                context.refresh()
+                return CompileResult._rebuild(context, *pickle.loads(contents))
+        return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         from numba.core.serialize import dumps
@@ -71,21 +73,5 @@ class NumbaCache:
     def flush(self) -> None:
         """numba calls this to recompile, which cannot change the code."""
 
-    def _load(self, name: str, context: Any) -> Any:
-        from numba.core.compiler import CompileResult
-
-        with contextlib.suppress(Exception):
-            if (contents := disk_cache.load("numba", name)) is not None:
-                context.refresh()
-                return CompileResult._rebuild(context, *pickle.loads(contents))
-        return None
-
-    def _prefix(self) -> str:
-        return _digest(f"{target()} {self._source}")
-
     def _name(self, signature: Any) -> str:
-        return f"{self._prefix()}-{_digest(str(signature))}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+        return hashlib.sha256(f"{target()} {self._source} {signature}".encode()).hexdigest()[:48]

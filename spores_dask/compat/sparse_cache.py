@@ -1,53 +1,71 @@
-"""Carries the code that pydata/sparse has compiled from one process to the next.
+"""Spares pydata/sparse most of its compiling, from the first sparse Dask array on.
 
-Building an expression makes Dask try each operator on empty sparse arrays, and sparse then compiles for seconds, in
-every new process. So when we first make a sparse array, we load what earlier processes compiled. That is sparse's own
-code, as it would compile it again, and no function is replaced. A cache that fails only costs that time again.
+Building an expression makes Dask try each operator on empty sparse arrays, for which sparse would compile for seconds.
+A call that has no entry to look at is answered without machine code. What sparse does compile is kept in our cache
+folder. No function is replaced, and a cache that fails only costs that time again.
 """
 
-import atexit
-import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import sparse
 
 from .machine_code import NumbaCache
+from .patching import wrap_in_place
 
-# Those that Dask reaches with empty arrays. One that this version of sparse lacks is passed over.
-_FUNCTIONS = (
-    ("_common", "nan_check"),
-    ("_umath", "_match_arrays"),
-    ("_coo.core", "_calc_counts_invidx"),
-    ("_coo.core", "_validate_coo_coords"),
-    ("_coo.indexing", "_compute_mask"),
-    ("_coo.indexing", "_compute_multi_mask"),
-)
+
+def _has_no_entry(positions: np.ndarray, *_: Any) -> bool:
+    """The coordinates of a 0-d array have no cell either, although it has an entry."""
+    return positions.shape[-1] == 0
+
+
+def _selects_nothing(coords: np.ndarray, slices: np.ndarray) -> bool:
+    return _has_no_entry(coords) or not all(range(*bounds) for bounds in slices.tolist())
+
+
+# The functions that Dask reaches with empty arrays: when each needs no machine code, and what it then returns. None
+# stands for its own source, which Python can run. numba hands `*args` on as one tuple.
+_ANSWERS: dict[str, tuple[Callable[..., bool], Callable[..., Any] | None]] = {
+    "_common.nan_check": (lambda args: not np.size(args[-1]), lambda args: any(np.isnan(x).any() for x in args)),
+    "_umath._match_arrays": (_has_no_entry, None),
+    "_coo.core._calc_counts_invidx": (_has_no_entry, None),
+    "_coo.core._validate_coo_coords": (_has_no_entry, None),
+    "_coo.indexing._compute_mask": (_selects_nothing, lambda *_: (np.empty(0, np.intp), False)),
+    "_coo.indexing._compute_multi_mask": (_has_no_entry, lambda *_: (np.empty(0, np.intp), np.empty(0, np.intp))),
+}
+
+
+def await_sparse_arrays() -> None:
+    """Every new Dask array passes this function of Dask's, which slices the array's data or its meta."""
+    from dask.array.utils import meta_from_array
+
+    def noticing(stock: Any, x: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(x, sparse.SparseArray):
+            spare_compiling()
+        return stock(x, *args, **options)
+
+    wrap_in_place(meta_from_array, noticing)
 
 
 @functools.cache
-def load_sparse_code() -> None:
-    """Loads the saved code, and has what is compiled from now on saved when the process ends."""
-    from numba.core.compiler_lock import global_compiler_lock
+def spare_compiling() -> None:
+    """A function that this version of sparse lacks is passed over."""
+    from numba.core.caching import NullCache
+    from numba.core.dispatcher import Dispatcher
 
-    for module, name in _FUNCTIONS:
-        dispatcher: Any = getattr(sys.modules.get(f"sparse.numba_backend.{module}"), name, None)
-        if not hasattr(dispatcher, "overloads"):
-            continue
-        saved, loaded = NumbaCache(dispatcher.py_func, sparse.__version__), set()
-        with contextlib.suppress(Exception), global_compiler_lock:
-            for code in saved.load_all(dispatcher.targetctx):
-                loaded.add(tuple(code.signature.args))
-                if tuple(code.signature.args) not in dispatcher.overloads:  # as numba adds code from its own cache
-                    dispatcher.targetctx.insert_user_function(code.entry_point, code.fndesc, [code.library])
-                    dispatcher.add_overload(code)
-        atexit.register(_save, dispatcher, saved, loaded)
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("sparse.numba_backend")]
+    for function in {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}:
+        source = function.py_func
+        if type(getattr(function, "_cache", None)) is NullCache and not source.__closure__:
+            function._cache = NumbaCache(source, sparse.__version__)
+        known = _ANSWERS.get(f"{source.__module__}.{source.__name__}".removeprefix("sparse.numba_backend."))
+        # numba asks this for something to call, whenever it has no code for the arguments' types.
+        if known and (compiled := getattr(function, "_compile_for_args", None)):
+            function._compile_for_args = functools.partial(_callee, known[0], known[1] or source, compiled)
 
 
-def _save(dispatcher: Any, saved: NumbaCache, loaded: set[Any]) -> None:
-    from numba.core.compiler_lock import global_compiler_lock
-
-    with global_compiler_lock:
-        for signature in dispatcher.overloads.keys() - loaded:
-            saved.save_overload(signature, dispatcher.overloads[signature])
+def _callee(is_trivial: Callable[..., bool], answer: Any, compiled: Callable[..., Any], *args: Any) -> Any:
+    return answer if is_trivial(*args) else compiled(*args)
