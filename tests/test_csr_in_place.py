@@ -79,11 +79,35 @@ def test_a_change_in_place_is_seen(listed, change, large):
         check(sd.compute(*step(array, V, W)), X)
 
 
-@pytest.mark.parametrize(("at", "column"), [(-1, 40), (0, -1), (30, 2**30)])
-def test_a_column_outside_the_shape_is_refused(at, column):
+@pytest.mark.parametrize("change", [shuffle, collide])
+@pytest.mark.parametrize("large", [False, True])
+def test_linear_kernels_take_entries_in_any_order(listed, change, large):
+    X, step = matrix("int64"), sd.function(lambda X, V: X.T @ (W[:, None] * (X @ V)))
+    change(X)
+    with as_if_large("always", dense="always", **({} if large else {"machine": {}})):
+        np.testing.assert_allclose(step(X, V), program(X.toarray(), V, W)[0])
+        np.testing.assert_allclose(sd.compute(step(holding(X), V))[0], program(X.toarray(), V, W)[0])
+    assert not listed
+
+
+@pytest.mark.parametrize(
+    ("index", "name", "at", "value"),
+    [
+        ("int32", "indices", -1, 40),
+        ("int32", "indices", 0, -1),
+        ("int32", "indices", 30, 2**30),
+        ("int64", "indices", 30, 2**32 + 1),
+        ("int32", "indptr", 3, -5),
+        ("int64", "indptr", 3, 2**40),
+    ],
+)
+@pytest.mark.parametrize("text", ["X @ V", "X.T @ (X @ V)"])
+def test_an_index_outside_the_shape_is_refused(text, index, name, at, value):
     array = holding(matrix())
     with as_if_large("always"):
-        (product,) = sd.optimize(array @ da.from_array(V))
-        array.to_delayed().item().compute().indices[at] = column
-        with pytest.raises(ValueError, match=r"outside that shape|exceeds|negative"):
+        (product,) = sd.optimize(eval(text, {"X": array, "V": da.from_array(V)}))
+        X = array.to_delayed().item().compute()
+        X.indices, X.indptr = X.indices.astype(index), X.indptr.astype(index)
+        getattr(X, name)[at] = value
+        with pytest.raises(ValueError, match="outside its shape"):
             sd.compute(product)

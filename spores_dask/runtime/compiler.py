@@ -7,20 +7,52 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
 from .. import disk_cache
 from ..compat.machine_code import processor, target
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _lock = threading.Lock()
 
 
+class IndexFormat(NamedTuple):
+    """How a kernel's sparse pieces hold their indices. The default is that of our own, whose bounds are known."""
+
+    pointer_bits: int = 64
+    column_bits: int = 32
+    checked: bool = False
+
+    def functions(self) -> str:
+        """The functions by which a kernel reads and checks indices. Only the format that it meets is compiled."""
+        lines = []
+        for name, bits in ("pointer", self.pointer_bits), ("column", self.column_bits):
+            lines += [
+                f"define internal ptr @{name}_address(ptr %array, i64 %at) alwaysinline {{",
+                f"%address = getelementptr i{bits}, ptr %array, i64 %at",
+                "ret ptr %address }",
+                f"define internal i64 @{name}(ptr %address) alwaysinline {{",
+                f"%stored = load i{bits}, ptr %address, align 1",
+                f"%index = {'bitcast' if bits == 64 else 'sext'} i{bits} %stored to i64",
+                "ret i64 %index }",
+            ]
+        return "\n".join([*lines, f"define internal i1 @is_checked() alwaysinline {{ ret i1 {self.checked:d} }}"])
+
+
+OWN_INDICES = IndexFormat()
+
+
+def call(source: str, indices: IndexFormat, table: int) -> None:
+    """Runs the source's function `kernel` on the address of a table of 64-bit words, without the GIL."""
+    if compiled(source, indices)(table):
+        raise ValueError("a CSR chunk has entries outside its shape, or row pointers that descend")
+
+
 @cache
-def compiled(source: str) -> Callable[[int], None]:
-    """The source's function `kernel`. It takes the address of a table of 64-bit words, and releases the GIL."""
+def compiled(source: str, indices: IndexFormat) -> Callable[[int], int]:
+    source += indices.functions()
     name = "spores_" + hashlib.sha256((target() + source).encode()).hexdigest()[:32]
     with _lock:
         machine, engine = _toolchain()

@@ -1,7 +1,7 @@
 """SciPy's CSR chunks, which kernels read where they lie.
 
-Kernels index raw memory, and a user may change a matrix in place between calls. So each job checks the rows that it is
-about to read, which also brings them into the cache.
+A user may change a matrix in place between calls, so a kernel checks each index as it reads it. A linear kernel takes
+a row's entries in any order, and duplicates too. For any other, the job first checks that the columns ascend.
 """
 
 import copy
@@ -12,23 +12,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compat.machine_code import jit
+from .compiler import IndexFormat
 from .entries import Entries
 from .program import Box, Range
 
+_BITS = {np.dtype(np.int32): 32, np.dtype(np.int64): 64}
+
 
 class RowRun(NamedTuple):
-    """Consecutive rows of a CSR chunk, in a kernel's dtypes."""
+    """Consecutive rows of a CSR chunk. The first and the last pointer lie within the chunk's columns and data."""
 
-    pointers: np.ndarray  # from 0
+    pointers: np.ndarray
     columns: np.ndarray
     data: np.ndarray
+    width: int
+    entries: int
+
+    @property
+    def format(self) -> IndexFormat:
+        return IndexFormat(_BITS[self.pointers.dtype], _BITS[self.columns.dtype], checked=True)
 
 
 def unchanging(matrix: Any) -> Any:
-    """The matrix as the one chunk of an array, for a caller that sees to it that nothing changes it. Its rows are then
-    checked only once."""
+    """The matrix as the one chunk of an array, for a caller that sees to it that nothing changes it. The order of its
+    columns is then checked only once."""
     chunk = copy.copy(matrix)
-    chunk.checked_runs = {}
+    chunk.ascending_runs = {}
     return chunk
 
 
@@ -37,70 +46,40 @@ class CsrTile:
 
     def __init__(self, chunk: Any, box: Box, list_entries: Callable[[], Entries]) -> None:
         self.chunk, self.box, self._list_entries = chunk, box, list_entries
-        self._runs: dict[Range, RowRun | None] = getattr(chunk, "checked_runs", {})
+        self._ascending: dict[Range, bool] = getattr(chunk, "ascending_runs", {})
 
     @cached_property
     def entries(self) -> Entries:
         return self._list_entries()
 
-    def rows(self, rows: Range) -> RowRun | None:
-        """These rows of the whole array. None unless they are the tile's, with ascending columns within its shape."""
-        if rows not in self._runs:
-            self._runs[rows] = self._checked(rows[0] - self.box[0][0], rows[1] - self.box[0][0])
-        return self._runs[rows]
-
-    def _checked(self, low: int, high: int) -> RowRun | None:
-        chunk, (height, width) = self.chunk, self.chunk.shape
-        if not (0 <= low < high <= height < len(chunk.indptr)):
+    def rows(self, rows: Range, any_order: bool) -> RowRun | None:
+        """These rows of the whole array, or None if a kernel cannot read them in place."""
+        chunk, low, high = self.chunk, rows[0] - self.box[0][0], rows[1] - self.box[0][0]
+        pointers, columns, data, (height, width) = chunk.indptr, chunk.indices, chunk.data, chunk.shape
+        if not (0 <= low < high <= height < len(pointers) and pointers.dtype in _BITS and columns.dtype in _BITS):
             return None
-        pointers = chunk.indptr[low : high + 1].astype(np.int64)
-        first, last = int(pointers[0]), int(pointers[-1])
-        if not 0 <= first <= last <= min(len(chunk.indices), len(chunk.data)):
+        if not (pointers.flags.c_contiguous and columns.flags.c_contiguous and data.flags.c_contiguous):
             return None
-        columns = _plain(chunk.indices[first:last])
-        if columns.dtype != np.int32:
-            wide, columns = columns, np.empty(len(columns), np.int32)
-            descents = _narrow(wide, columns)
-        else:
-            descents = _descents(columns)
-        if not _rebase_and_check(pointers, columns, width, descents):
+        first, last = pointers.item(low), pointers.item(high)
+        if not 0 <= first <= last <= min(len(columns), len(data)):
             return None
-        return RowRun(pointers, columns, _plain(chunk.data[first:last]))
-
-
-def _plain(values: np.ndarray) -> np.ndarray:
-    return values if values.flags.c_contiguous and values.flags.aligned else values.copy()
+        pointers = pointers[low : high + 1]
+        if not any_order:
+            if rows not in self._ascending:
+                self._ascending[rows] = _ascend(pointers, columns[first:last], width)
+            if not self._ascending[rows]:
+                return None
+        return RowRun(pointers, columns, data, width, last - first)
 
 
 @jit
-def _descents(columns: np.ndarray) -> int:
-    """The count of columns that do not exceed the one before, across the ends of rows too."""
-    descents = 0
+def _ascend(pointers: np.ndarray, columns: np.ndarray, width: int) -> bool:
+    """Whether each row's columns ascend within the width. `columns` begins at the first pointer."""
+    descents = 0  # counted across the ends of rows too, which takes whole vectors
     for at in range(len(columns) - 1):
         descents += columns[at + 1] <= columns[at]
-    return descents
-
-
-@jit
-def _narrow(wide: np.ndarray, columns: np.ndarray) -> int:
-    """Copies the columns, and counts as `_descents` does in the same pass. Gives -1 if one does not fit."""
-    if not len(wide):
-        return 0
-    columns[0], bits, descents = wide[0], wide[0], 0
-    for at in range(len(wide) - 1):
-        columns[at + 1] = wide[at + 1]
-        bits |= wide[at + 1]
-        descents += wide[at + 1] <= wide[at]
-    return -1 if bits >> 31 else descents
-
-
-@jit
-def _rebase_and_check(pointers: np.ndarray, columns: np.ndarray, width: int, descents: int) -> bool:
-    """Makes the pointers count from 0, and returns whether each row's columns ascend within the width."""
-    first, pointers[0] = pointers[0], 0
     for row in range(len(pointers) - 1):
-        pointers[row + 1] -= first
-        start, stop = pointers[row], pointers[row + 1]
+        start, stop = pointers[row] - pointers[0], pointers[row + 1] - pointers[0]
         if stop < start or stop > len(columns):
             return False
         if start < stop:

@@ -2,7 +2,7 @@
 
 A kernel takes one table of words: the number of sparse pieces, the address of their rows' addresses, and one
 word for each of its slots. A piece's row holds the words of its pattern, and an address for each piece slot.
-Kernels check nothing, so every array's dtype, layout and extent is settled here.
+Kernels check only the indices of CSR chunks, so every array's dtype, layout and extent is settled here.
 """
 
 import math
@@ -10,8 +10,8 @@ from array import array
 
 import numpy as np
 
+from . import compiler
 from .boxes import extents
-from .compiler import compiled
 from .csr import CsrTile
 from .entries import Entries
 from .overflow import report_flags
@@ -29,7 +29,7 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
     rows = [array("q", row) for row in call.piece_rows()]
     pieces = array("q", [row.buffer_info()[0] for row in rows])
     table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
-    compiled(kernel.source)(table.buffer_info()[0])
+    compiler.call(kernel.source, call.indices, table.buffer_info()[0])
     report_flags()
     for target, temporary in call.copies:
         target[...] = temporary
@@ -54,6 +54,7 @@ class _KernelCall:
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
         self.entries = self.height = 0  # of the slab, and the rows of a block
+        self.indices = compiler.OWN_INDICES
         self.alive: list[object] = []
         self.copies: list[tuple[np.ndarray, np.ndarray]] = []
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []
@@ -132,9 +133,10 @@ class _KernelCall:
         return rows
 
     def _csr_rows(self, tiles: list[CsrTile], box: Box) -> list[list[int]] | None:
-        if (runs := csr_runs(tiles, box)) is None:
+        if (runs := csr_runs(tiles, box, self.kernel.is_linear)) is None:
             return None
-        self.entries = sum([len(run.data) for run, _ in runs])
+        self.entries = sum([run.entries for run, _ in runs])
+        self.indices = runs[0][0].format if runs else self.indices
         return [run_words(run, offset, self.kernel.flat, self.alive) for run, offset in runs]
 
     def _value_words(self, piece: Entries) -> list[int]:

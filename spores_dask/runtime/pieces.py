@@ -44,12 +44,16 @@ def address_of(array: np.ndarray) -> int:
 
 
 def pattern_words(piece: Entries, box: Box, flat: bool) -> list[int]:
-    """The address of its row pointers, and an address and an offset for each further axis. They hold for as long as
-    the piece's coordinates live."""
+    """The address of its row pointers, and an address, an offset and a length for each further axis. They hold for as
+    long as the piece's coordinates live."""
     pointers, columns = _compress(piece, box[0], flat)
     words = [address_of(pointers)]
     for axis in range(1, len(box)):
-        words += address_of(columns[axis - 1]), piece.origin[axis] - box[axis][0]
+        words += (
+            address_of(columns[axis - 1]),
+            piece.origin[axis] - box[axis][0],
+            piece.box[axis][1] - piece.origin[axis],
+        )
     return words
 
 
@@ -61,7 +65,7 @@ def known_parts(tiles: Sequence[Entries], box: Box, flat: bool) -> list[TileRun]
         if any(tile.whole is not None or overlap(tile.box[1:], box[1:]) != tile.box[1:] for _, tile in inside):
             return None
         pieces = [(at, piece) for at, tile in inside for piece in within([tile], box) if len(piece.data)]
-        if _are_thin([piece for _, piece in pieces], box):
+        if _are_thin([len(piece.data) for _, piece in pieces], box):
             return None
         return [TileRun(at, piece.start, len(piece.data), pattern_words(piece, box, flat)) for at, piece in pieces]
 
@@ -70,34 +74,37 @@ def known_parts(tiles: Sequence[Entries], box: Box, flat: bool) -> list[TileRun]
     )
 
 
-def csr_runs(tiles: Sequence[CsrTile], box: Box) -> list[tuple[RowRun, int]] | None:
+def csr_runs(tiles: Sequence[CsrTile], box: Box, any_order: bool) -> list[tuple[RowRun, int]] | None:
     """The box's rows in each tile, with the offset of its columns. None if they cannot be read in place."""
     runs = []
     for tile in tiles:
         if (common := overlap(tile.box, box)) is None:
             continue
-        if common[1] != tile.box[1] or (run := tile.rows(box[0])) is None:
+        if common[1] != tile.box[1] or (run := tile.rows(box[0], any_order)) is None:
             return None
-        if len(run.data):
+        if run.entries:
             runs.append((run, tile.box[1][0] - box[1][0]))
-    return None if _are_thin([run for run, _ in runs], box) else runs
+    if len(runs) > 1 and len({run.format for run, _ in runs}) > 1:
+        return None
+    return None if _are_thin([run.entries for run, _ in runs], box) else runs
 
 
 def run_words(run: RowRun, offset: int, flat: bool, alive: list[object]) -> list[int]:
     """The row of words for a run of CSR rows. They hold for as long as what is added to `alive` lives."""
     pointers = run.pointers[[0, -1]] if flat else run.pointers
     alive += pointers, run
-    return [address_of(pointers), address_of(run.columns), offset, address_of(run.data)]
+    return [address_of(pointers), address_of(run.columns), offset, run.width, address_of(run.data)]
 
 
-def _are_thin(pieces: Sequence[Entries | RowRun], box: Box) -> bool:
-    return len(pieces) > 1 and sum(len(p.data) for p in pieces) < MERGE_BELOW * len(pieces) * extents(box)[0]
+def _are_thin(counts: Sequence[int], box: Box) -> bool:
+    """Whether pieces with so many entries are better merged."""
+    return len(counts) > 1 and sum(counts) < MERGE_BELOW * len(counts) * extents(box)[0]
 
 
 def pieces_of(stage: Stage, store: Store, slab: Box) -> list[Entries]:
     pieces = [piece for piece in iterated_pieces(stage, store, slab) if len(piece.data)]
     box = stage.box_of(stage.iterated_labels, slab)
-    if not _are_thin(pieces, box):
+    if not _are_thin([len(piece.data) for piece in pieces], box):
         return pieces
 
     def merge_patterns() -> tuple[np.ndarray, np.ndarray]:

@@ -133,6 +133,7 @@ class Kernel(NamedTuple):
     piece_slots: tuple[Slot, ...]
     flat: bool = False  # nothing depends on the row, so all of a piece's entries are run as one row
     block_entries: int = 0  # that a block of rows should have, if the kernel takes such blocks
+    is_linear: bool = False  # in its iterated operand, whose entries may then be in any order, and have duplicates
 
 
 class RankedProduct(NamedTuple):

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from ..ir.functions import identity_of
-from . import stopwatch
+from . import compiler, stopwatch
 from .boxes import extents, inverse
 from .chunks import Tile, read_chunk, write_chunk
-from .compiler import compiled
 from .csr import CsrTile
 from .jobs import run_job
 from .kernels import values_in_place
@@ -98,22 +97,26 @@ class _SparseInput:
     def __init__(self, box: Box, dtype: str) -> None:
         self.box, self.dtype = box, np.dtype(dtype)
         self.readers: list[tuple[array[int], array[int], bool]] = []  # a table, its piece's row, and `Kernel.flat`
+        self.indices, self.any_order = compiler.OWN_INDICES, True
         self._last: tuple[weakref.ref[np.ndarray], ...] = ()
+
+    def call(self, source: str, table: int) -> None:
+        compiler.call(source, self.indices, table)
 
     def point_at(self, piece: Any) -> Any:
         """Returns what has to live until the kernels have run."""
         if isinstance(piece, CsrTile):
-            if not self.readers or (run := piece.rows(self.box[0])) is None:
+            if not self.readers or (run := piece.rows(self.box[0], self.any_order)) is None:
                 return self.point_at(piece.entries)
-            self._last, alive = (), list[object]()
+            self._last, self.indices, alive = (), run.format, list[object]()
             for table, row, flat in self.readers:
-                table[0] = 1 if len(run.data) else 0
+                table[0] = 1 if run.entries else 0
                 for at, word in enumerate(run_words(run, 0, flat, alive)):
                     row[at] = word
             return alive
         values = np.ascontiguousarray(piece.data, self.dtype)
         if not (self._last and self._last[0]() is piece.coords and self._last[1]() is values):
-            self._last = ()
+            self._last, self.indices = (), compiler.OWN_INDICES
             for table, row, flat in self.readers:
                 table[0] = 1 if len(values) else 0
                 for at, word in enumerate([*pattern_words(piece, self.box, flat), address_of(values)]):
@@ -182,15 +185,18 @@ class _Workspace:
         """The table is the one that `runtime.kernels` describes, with at most one piece."""
         table = array("q", [0, 0, *[self._word(slot, kernel, slab) for slot in kernel.slots]])
         if (iterating := next((stage for stage in kernel.stages if stage.iterated), None)) is not None:
-            row = array("q", [0] * 2 * len(iterating.iterated_labels))
+            row = array("q", [0] * (3 * len(iterating.iterated_labels) - 1))
             rows = array("q", [row.buffer_info()[0]])
             table[1] = rows.buffer_info()[0]
             source = self.inputs[iterating.ops[iterating.iterated[0]].attr]
             assert isinstance(source, _SparseInput)
             source.readers.append((table, row, kernel.flat))
+            source.any_order &= kernel.is_linear
             self.alive.append(rows)
+            self.calls.append(partial(source.call, kernel.source, table.buffer_info()[0]))
+        else:
+            self.calls.append(partial(compiler.compiled(kernel.source, compiler.OWN_INDICES), table.buffer_info()[0]))
         self.alive.append(table)
-        self.calls.append(partial(compiled(kernel.source), table.buffer_info()[0]))
 
     def _word(self, slot: Slot, kernel: Kernel, slab: Box) -> int:
         """The slot's word. What has to happen to its array before the kernel runs joins the calls."""

@@ -1,6 +1,6 @@
 """A kernel's arrays: the table of words that `runtime.kernels` fills, addresses, loads and stores.
 
-Generated code checks nothing, since `runtime.kernels` settles every extent.
+Generated code checks no dense array, since `runtime.kernels` settles every extent.
 """
 
 import itertools

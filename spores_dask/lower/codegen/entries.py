@@ -1,14 +1,39 @@
 """The loops over sparse pieces and over a row's entries, and what they ask of memory ahead of time."""
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from ...runtime.program import LONG_SUM
 from .arrays import Arguments, Pointer
-from .values import Scope, Shifted, Value, Variable, least, loop
+from .values import Scope, Shifted, Value, Variable, innermost, least, loop
 
 _AHEAD = 12  # entries: about the latency of the last-level cache
 _MOST_ASKED = 256  # cells of a row; the hardware follows the rest
 _STREAM_AHEAD, _STREAM_RUN = 384, 32  # entries of a piece that are asked for at the start of each row
+
+
+class Indices(NamedTuple):
+    """A piece's row pointers or columns. Their width is left to `runtime.compiler.IndexFormat`."""
+
+    array: Pointer
+    kind: Literal["pointer", "column"]
+
+    def element(self, at: Value) -> Pointer:
+        scope, array = innermost(self.array.address.scope, at.scope), self.array.address.code
+        address = scope.once(f"call ptr @{self.kind}_address(ptr {array}, i64 {at.code})")
+        return Pointer(Value([address], "pointer", scope), "int32")
+
+    def load(self, at: Value) -> Value:
+        if isinstance(at, Shifted):
+            return self._replace(array=self.element(at.shift)).load(at.index)
+        address = self.element(at).address
+        return Value([address.scope.once(f"call i64 @{self.kind}(ptr {address.code})")], "int64", address.scope)
+
+
+def _refuse_if(is_wrong: Value) -> None:
+    """Fails on a wrong index, unless the format is one whose indices need no check."""
+    root = is_wrong.scope.root
+    is_wrong.scope.refuse_if((is_wrong & Value([root.once("call i1 @is_checked()")], "bool", root)).code)
 
 
 class PieceLoop:
@@ -18,7 +43,7 @@ class PieceLoop:
         self.arguments, table = arguments, Pointer.at(arguments.table.load(arguments.number(1)), "int64")
         index = loop(scope, 0, arguments.table.load(arguments.number(0)))
         self.scope, self._words = index.scope, Pointer.at(table.load(index), "int64")
-        self.starts = Pointer.at(self.word(0), "int64")
+        self.starts = Indices(Pointer.at(self.word(0), "int64"), "pointer")
 
     def word(self, column: int) -> Value:
         return self._words.load(self.arguments.number(column))
@@ -39,12 +64,22 @@ class EntryLoop:
             start = loop(self.scope, start, stop, LONG_SUM)
             self.run, stop = start.scope, least(start + LONG_SUM, stop)
         self.index = loop(self.run, start, stop)
-        self._along = [self.stream(2 * axis - 1, "int32") for axis in range(1, rank)]
+        self._along = [Indices(Pointer.at(piece.word(3 * axis - 2), "int32"), "column") for axis in range(1, rank)]
+        for indices in self._along if is_first else ():
+            for step in range(_STREAM_AHEAD, _STREAM_AHEAD + _STREAM_RUN, _STREAM_RUN // 2):
+                indices.element(self.first + step).prefetch(row.like(0), self.scope, 1)
         self.columns = [self._column(axis, self.index) for axis in range(1, rank)]
         self.unfinished: set[int] = set()  # targets that it adds to
         self.after_run: list[Callable[[], None]] = []
         self.after: list[Callable[[], None]] = []
         self._counted: tuple[Variable, Value] | None = None
+
+    def check(self, rows: Value, columns: bool) -> None:
+        """Fails unless the row's entries lie within the piece's, and with `columns` within its shape."""
+        first, last, end = (at.to("uint64") for at in (self.first, self.last, self.piece.starts.load(rows)))
+        _refuse_if((first > last) | (last > end))
+        for axis, indices in enumerate(self._along if columns else (), 1):
+            _refuse_if(indices.load(self.index).to("uint64") >= self.piece.word(3 * axis).to("uint64"))
 
     def counted(self) -> tuple[Variable, Value]:
         """The number of the row's entries in all the pieces so far, and this one's place among those."""
@@ -79,4 +114,4 @@ class EntryLoop:
             finish()
 
     def _column(self, axis: int, entry: Value) -> Value:
-        return Shifted(self._along[axis - 1].load(entry).to("int64"), self.piece.word(2 * axis))
+        return Shifted(self._along[axis - 1].load(entry), self.piece.word(3 * axis - 1))

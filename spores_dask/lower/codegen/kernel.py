@@ -8,6 +8,7 @@ A long float32 sum into columns may be *staged*: it is added up in float32, and 
 of their columns on to float64. So however many entries a column has, a subtotal holds about a hundred of them.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -81,6 +82,24 @@ def _ignores_rows(stage: Stage, buffers: dict[int, Buffer]) -> bool:
         return False
     dense = (op.labels for op in stage.loads if not buffers[op.attr].sparse)
     return all(row_label(stage) not in labels for labels in (stage.labels, *dense))
+
+
+def _is_linear(stage: Stage) -> bool:
+    """Whether two entries in one cell add to the target what their sum would. A batch has no room for duplicates."""
+    operand, degrees = stage.ops[stage.iterated[0]], list[float]()
+    for op in stage.ops:
+        below = [degrees[arg] for arg in op.args]
+        if op.kind == "load":
+            degrees.append(op.attr == operand.attr)
+        elif op.kind == "mul":
+            degrees.append(sum(below))
+        elif not any(below):
+            degrees.append(0)
+        else:
+            is_sum = op.kind in ("add", "sub", "neg") or (op.kind == "reduce" and op.attr[0] == "add")
+            keeps = len(set(below)) == 1 if is_sum else op.kind == "div" and not below[1]
+            degrees.append(below[0] if keeps else math.inf)
+    return degrees[-1] == 1 and stage.reducer == "add" and "float" in operand.dtype and not _batched_ops(stage)
 
 
 def _batched_ops(stage: Stage) -> list[int]:
@@ -160,7 +179,8 @@ class _KernelWriter:
         for finish in self.after_rows:
             finish()
         slots = tuple(self.arguments.slots), tuple(self.arguments.piece_slots)
-        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat)
+        is_linear = all(_is_linear(stage) for stage in self.stages if stage.iterated)
+        return Kernel(self.root.module(), self.stages, *slots, flat=self.flat, is_linear=is_linear)
 
     def _add(self, number: int, private: bool, outlives_row: bool) -> None:
         stage = self.stages[number]
@@ -275,6 +295,8 @@ class _KernelWriter:
         if self.entries is None:
             piece = self.piece or PieceLoop(self.arguments, self.index.scope)
             self.entries = EntryLoop(piece, self.index, self.rank, self.in_runs, self.is_first_loop)
+            if self.is_first_loop:
+                self.entries.check(self.rows, self.reads_columns)
             if self.reads_columns:  # a vector's gather is no quicker, and few rows are long enough to unroll
                 self.entries.index.scope.keep_plain()
         columns = zip(stage.iterated_labels[1:], map(Position, self.entries.columns), strict=False)
@@ -315,5 +337,5 @@ class _KernelWriter:
 
     def _at_entry(self, slot: Slot) -> tuple[Pointer, Value]:
         assert self.entries is not None
-        column = 2 * self.rank - 1 + self.arguments.piece_column(slot)
+        column = 3 * self.rank - 2 + self.arguments.piece_column(slot)
         return self.entries.stream(column, self.buffers[slot.buffer].dtype), self.entries.index

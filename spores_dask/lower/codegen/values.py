@@ -75,6 +75,11 @@ class Scope:
         ]
         return body, f"%{label}"
 
+    def refuse_if(self, condition: str) -> None:
+        """Ends the kernel with a failure if the condition holds."""
+        label = self.name()
+        self.lines += [f"br i1 {condition}, label %refused, label %{label}", f"{label}:"]
+
     def keep_plain(self) -> None:
         """Forbids LLVM to vectorize or unroll this loop."""
         number = 3 + next(self._numbers)
@@ -89,10 +94,10 @@ class Scope:
             scope = scope.parent
 
     def module(self) -> str:
-        """The root as the function `kernel`, which takes the address of a table of words."""
-        opening = "define void @kernel(ptr %table) nounwind #0 {"
+        """The root as the function `kernel`, which takes the address of a table of words, and returns 0 or fails."""
+        opening = "define i32 @kernel(ptr %table) nounwind #0 {"
         vectors = 'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-        return "\n".join([*self.head, opening, *self.lines, "ret void", "}", vectors, ""])
+        return "\n".join([*self.head, opening, *self.lines, "ret i32 0", "refused:", "ret i32 1", "}", vectors, ""])
 
 
 def innermost(*scopes: Scope) -> Scope:
