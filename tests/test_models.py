@@ -128,7 +128,7 @@ def _steps_of_a_fit(model, data, y, monkeypatch):
         results = build(runner, step, *arguments)
         if step.__name__ not in ("_faults", "_counts", "_totals"):
             arrays = results if isinstance(results, tuple) else (results,)
-            steps.setdefault(step.__name__.replace("<lambda>", "loop"), set()).update(
+            steps.setdefault(step.__name__.replace("with_x_first", "loop"), set()).update(
                 array.name.startswith("spores-") for array in arrays
             )
         return results

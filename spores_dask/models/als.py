@@ -1,6 +1,7 @@
 """Alternating least squares, with a few conjugate-gradient steps for each row in each half of a sweep."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,9 @@ from .batches import RowSource, as_asked
 from .entries import as_ratings, with_zeros_observed
 from .factors import FactorModel, Product, plain_product
 
-_CG_STEPS = 3
+_CG_STEPS, _WHITENED_STEPS = 3, 2
+_RELAXATION, _CAUTION = 0.7, 8  # with which MovieTweetings and the benchmarks' counts take the fewest sweeps
+_ROUNDING = 4  # times the precision: the error of a Gram matrix, as a share of its trace
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
 
 
@@ -45,33 +48,76 @@ def facing(V: Array, mean: Any) -> tuple[Array, Any]:
     return V * (1 - last) + last, mean + V @ last
 
 
-def improve_rows(X: Array, U: Array, V: Array, penalty: Array, implicit: bool, alpha: Any, mean: Any = None) -> Array:
-    """Improves the rows of U by conjugate gradients. Each row of U has its own least-squares problem, and takes its own
-    step lengths."""
-    (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
-    cg = ConjugateGradients(
-        U,
-        (W * errors(T, U, V, base)) @ V - penalty * U,
-        _row_dots,
-        divide=lambda size, previous: size / da.maximum(previous, tiny(U)),
-    )
-    for _ in range(_CG_STEPS):
-        curved = (W * (cg.direction @ V.T)) @ V + penalty * cg.direction
-        # Without a penalty, what rounding leaves of a solved row's residual may meet no curvature.
-        curvature = _row_dots(cg.direction, curved)
-        cg.advance(cg.size * (curvature > 0) / da.maximum(curvature, tiny(U)), curved)
-    return cg.x
-
-
 def _row_dots(A: Array, B: Array) -> Array:
     return (A * B).sum(axis=1, keepdims=True)
 
 
+def _descended(x: Array, residual: Array, curved: Callable[[Array], Array], steps: int, relaxation: float) -> Array:
+    """The rows of x after some steps of conjugate gradients, in which each row takes its own step lengths.
+
+    A row then goes on by up to `relaxation` times its move, since the other side will follow it. One that has moved far
+    for its length is still finding its place, and goes on less. Along the move the loss is a parabola whose lowest
+    point is the move's end, so any `relaxation` below 1 still lowers it.
+    """
+    cg = ConjugateGradients(0, residual, _row_dots, divide=lambda size, previous: size / da.maximum(previous, tiny(x)))
+    for _ in range(steps):
+        image = curved(cg.direction)
+        # Without a penalty, what rounding leaves of a solved row's residual may meet no curvature.
+        curvature = _row_dots(cg.direction, image)
+        cg.advance(cg.size * (curvature > 0) / da.maximum(curvature, tiny(x)), image)
+    if not relaxation:
+        return x + cg.x
+    move, length = cg.x, _row_dots(x, x)
+    return x + (1 + relaxation * length / (length + _CAUTION * _row_dots(move, move) + tiny(x))) * move
+
+
+def improve_rows(
+    X: Array, U: Array, V: Array, penalty: Any, implicit: bool, alpha: Any, mean: Any = None, relaxation: float = 0
+) -> Array:
+    """Improves the rows of U, each of which has its own least-squares problem."""
+    (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
+    residual = (W * errors(T, U, V, base)) @ V - penalty * U
+    return _descended(U, residual, lambda P: (W * (P @ V.T)) @ V + penalty * P, _CG_STEPS, relaxation)
+
+
+def _whitening(V: Array, ridge: Any) -> tuple[Array, Array]:
+    """Cholesky's factor of `V.T @ V` with a ridge, and its inverse. The ridge is at least the product's rounding."""
+    gram = da.asarray(V.T @ V).rechunk(-1)
+    identity = da.asarray(np.eye(len(gram), dtype=V.dtype))
+    ridge = da.maximum(_ROUNDING * np.finfo(V.dtype).eps * (gram * identity).sum() + tiny(V) ** 0.5, ridge)
+    root = da.linalg.cholesky(gram + ridge * identity, lower=True)
+    return root, da.linalg.solve_triangular(root, identity, lower=True)
+
+
+def _improve_whitened(X: Array, U: Array, V: Array, penalty: Any, alpha: Any) -> tuple[Array, Array]:
+    """Improves the rows of U for implicit feedback, and gives their loss with their penalty.
+
+    All rows share the part `V.T @ V + penalty` of their curvature. In the coordinates where that is the identity, fewer
+    steps do, and each reads only the row's own entries.
+    """
+    root, inverse = _whitening(V, penalty)
+    U, V, extra = U @ root, V @ inverse.T, alpha * X
+    residual = ((X > 0) + extra * (1 - U @ V.T)) @ V - U
+    U = _descended(U, residual, lambda P: (extra * (P @ V.T)) @ V + P, _WHITENED_STEPS, _RELAXATION)
+    fitted = U @ V.T
+    return U @ inverse, (extra * (1 - fitted) ** 2 + (X > 0) * (1 - 2 * fitted)).sum() + (U * U).sum()
+
+
 def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any) -> tuple[Array, Array, Array]:
+    """Improves the rows and then the columns, and gives the loss. A penalty is one number, or has a row for each."""
     row_penalty, col_penalty, *feedback = rest
-    U = improve_rows(X, U, V, row_penalty, *feedback)
-    V = improve_rows(by_columns, V, U, col_penalty, *feedback)
-    return U, V, squared_error(X, U, V, *feedback) + (row_penalty * U * U).sum() + (col_penalty * V * V).sum()
+    implicit, alpha = feedback[:2]
+    if implicit and np.ndim(row_penalty) == np.ndim(col_penalty) == 0:
+        U, _ = _improve_whitened(X, U, V, row_penalty, alpha)
+        V, loss = _improve_whitened(by_columns, V, U, col_penalty, alpha)
+        return U, V, loss + (row_penalty * U * U).sum()
+    U = improve_rows(X, U, V, row_penalty, *feedback, relaxation=_RELAXATION)
+    V = improve_rows(by_columns, V, U, col_penalty, *feedback, relaxation=_RELAXATION)
+    return U, V, objective(X, U, V, by_columns, row_penalty, col_penalty, *feedback)
+
+
+def objective(X: Array, U: Array, V: Array, _: Array, row_penalty: Any, col_penalty: Any, *feedback: Any) -> Array:
+    return squared_error(X, U, V, *feedback) + (row_penalty * U * U).sum() + (col_penalty * V * V).sum()
 
 
 def solve_rows(U: Array, _: Array, X: Array, V: Array, *rest: Any) -> tuple[Array, Array]:
@@ -168,8 +214,10 @@ class ALS(FactorModel):
         mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
         penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
+        if self._implicit and self.penalty != "weighted":
+            penalties = [float(self.reg)] * 2
         constants = X, runner.transposed(X), *penalties, *self._feedback(mean)
-        terms = self._factors(sweep, self._start(counts, size), constants, self._has_converged)
+        terms = self._factors(sweep, objective, self._start(counts, size), constants)
         self._keep_terms(terms)
         self.mean_ = mean
         self._keep_seen(X)
@@ -219,9 +267,6 @@ class ALS(FactorModel):
                 start = np.concatenate([start, (np.zeros(len(count)) if biases is None else biases)[:, None]], axis=1)
             terms.append((start * (count > 0)[:, None]).astype(self._dtype, copy=False))
         return [term.rechunk({1: -1}) if isinstance(term, Array) else term for term in terms]
-
-    def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
-        return before - loss <= self.tol * loss
 
     def _keep_terms(self, terms: list[Any]) -> None:
         for side, factors in zip(("row", "col"), terms, strict=True):

@@ -333,24 +333,28 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return np.einsum("...k,...k->...", *self._product(U, V))
 
     def _factors(
-        self, step: StepFunction, start: Sequence[Any], constants: Sequence[Any], has_converged: Callable[..., bool]
+        self, step: StepFunction, objective: StepFunction, start: Sequence[Any], constants: Sequence[Any]
     ) -> list[Any]:
-        """Runs a loop whose state is two factors and their loss, and whose first constant is X.
-
-        `has_converged` is given the last three losses.
-        """
-        X = constants[0]
+        """Runs a loop whose state is two factors and their loss, and whose first constant is X. `objective` gives that
+        loss from X, the factors and the other constants."""
+        X, runner = constants[0], self._runner(self.optimize)
         checkpoint = self._checkpoint_of(X, *start) if self._start_is_given else self._checkpoint_of(X)
         saving = {"checkpoint": checkpoint, "checkpoint_every": self.checkpoint_every} if checkpoint else {}
-        states = self._runner(self.optimize).iterate(step, (*start, X.dtype.type(0)), *constants, **saving)
+        if checkpoint:
+            checkpoint.loss_of = lambda *factors: runner.compute(objective, X, *factors, *constants[1:])
+        states = runner.iterate(step, (*start, X.dtype.type(0)), *constants, **saving)
         history, last = getattr(states, "notes", {}).setdefault("losses", []), list[Any]()
 
         def losses() -> Iterator[tuple[float, bool]]:
             for *last[:], loss in states:
-                yield (value := value_of(loss)), has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
+                yield (value := value_of(loss)), self._has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
 
         self._iterate(losses(), history, checkpoint)
         return last
+
+    def _has_converged(self, earlier: float, before: float, loss: float) -> bool:
+        """Whether the fit ends, given its last three losses."""
+        return before - loss <= self.tol * loss
 
     @property
     def _start_is_given(self) -> bool:

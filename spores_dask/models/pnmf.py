@@ -65,10 +65,14 @@ def divergence(X: Array, W: Array, H: Array) -> Array:
 
 def update(W: Array, H: Array, _: Array, X: Array, constant: float, *penalties: Penalty) -> tuple[Array, Array, Array]:
     W, H = update_both(X, W, H, *penalties)
+    return W, H, objective(X, W, H, constant, *penalties)
+
+
+def objective(X: Array, W: Array, H: Array, constant: float, *penalties: Penalty) -> Array:
     loss = np.maximum(divergence(X, W, H) + constant, 0)
     for factor, penalty in zip((W, H), penalties, strict=False):
         loss = loss if penalty is None else loss + penalty[0] * factor.sum() + penalty[1] / 2 * (factor**2).sum()
-    return W, H, loss
+    return loss
 
 
 def nndsvda(left: np.ndarray, right: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
@@ -147,7 +151,7 @@ class PNMF(FactorModel):
         total, entropy = self._runner(optimize=True).compute(_totals, X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
         first, constants = [factor.astype(X.dtype, copy=False) for factor in start], (X, constant, *self._penalties(X))
-        self.row_factors_, self.components_ = map(Kept, self._factors(update, first, constants, self._has_converged))
+        self.row_factors_, self.components_ = map(Kept, self._factors(update, objective, first, constants))
         self._keep_seen(X)
         return self
 

@@ -6,7 +6,7 @@ import re
 import uuid
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ _DAMAGE = (ValueError, KeyError, TypeError, EOFError, OSError, zipfile.BadZipFil
 _BLOCK_BYTES = 2**16  # that are read ahead at a URL
 _PLAIN = (str, bool, int, float, np.number, np.bool_, type(None))
 _SAME = 1e-6, 1e-10  # of an array's own magnitude, and of the largest's: another cluster rounds differently
+_SAME_LOSS = 2e-6  # of itself, in float32 too
 
 
 class Saved(NamedTuple):
@@ -186,7 +187,13 @@ class FitCheckpoint(Checkpoint):
     """The file of one fit in a folder that others may share. A model's `settings` and `data` decide all that it does.
 
     Items of `data` that are no arrays are ignored.
+
+    Attributes:
+        loss_of: For a state that ends in its loss, computes that from the other items. A saved state is then known by
+            its loss, and not by the state after it, which another release's solver does not reach.
     """
+
+    loss_of: Callable[..., float] | None = None
 
     def __init__(self, folder: str | os.PathLike[str], settings: Mapping[str, Any], data: Sequence[Any]) -> None:
         require_optimizer("A checkpoint")
@@ -210,11 +217,18 @@ class FitCheckpoint(Checkpoint):
         saved = super().read(shapes)
         if saved and not saved.is_certain:
             warnings.warn(
-                f"The fit goes on from {self.path} if its next iteration comes out as saved. That file has format "
+                f"The fit goes on from {self.path} if its loss comes out as saved. That file has format "
                 "version 1, which holds no digest of the data.",
                 stacklevel=4,
             )
+            *items, loss = saved.state
+            if self.loss_of and not np.isclose(self.loss_of(*items), loss, rtol=_SAME_LOSS, atol=0):
+                raise self.foreign("its loss does not come out the same, so the data differs")
         return saved and saved._replace(is_certain=True)
+
+    def check(self, saved: Saved, found: list[list[float]]) -> None:
+        if self.loss_of is None:
+            super().check(saved, found)
 
     def _may_be_ours(self, path: str) -> bool:
         with suppress(ValueError):
