@@ -25,6 +25,7 @@ from spores_dask import models
 from spores_dask.execute.stepping import Stepper
 from spores_dask.plan.schedule import choice
 from spores_dask.solvers.runners import runner_for
+from spores_dask.solvers.steps import DirectCall
 
 from .helpers import Ran, random_sparse, to_dask
 
@@ -128,6 +129,7 @@ def _steps_of_a_fit(model, data, y, monkeypatch):
         results = build(runner, step, *arguments)
         if step.__name__ not in ("_faults", "_counts", "_totals"):
             arrays = results if isinstance(results, tuple) else (results,)
+            arrays = results.compiled.executable.outputs if isinstance(results, DirectCall) else arrays
             steps.setdefault(step.__name__.replace("with_x_first", "loop"), set()).update(
                 array.name.startswith("spores-") for array in arrays
             )

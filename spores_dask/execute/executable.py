@@ -165,7 +165,7 @@ class _Call:
     def values(self, numbers: tuple[int, ...], joined: bool) -> list[Any] | None:
         if not (threads := direct_threads()) or (launches := self.executable.launches(numbers)) is None:
             return None
-        return launches.run([argument.chunks for argument in self.arguments], threads, joined)
+        return launches.run([argument.chunks for argument in self.arguments], threads, 0 if joined else len(numbers))
 
     def graph(self, number: int) -> HighLevelGraph:
         return self.arrays[number].dask

@@ -23,8 +23,10 @@ from ..compat.deferred import has_default_scheduler
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
 from ..runtime.boxes import chunk_boxes
+from ..runtime.chunks import Tile, write_chunk
 from ..runtime.interruption import abandoned_by, has_other_callbacks
-from ..runtime.jobs import run_job
+from ..runtime.jobs import HISTORY, run_job
+from ..runtime.program import Job
 from ..runtime.results import rejoined
 from ..runtime.workspaces import repeated
 from .binding import Binding, ChunkValues, chunk_values
@@ -59,22 +61,22 @@ class Launches(NamedTuple):
     outputs: tuple[tuple[Any, Chunks], ...]  # the places of each one's chunks, in nested lists, and their sizes
     kept: frozenset[int]  # places that outlive their users
     allocations: tuple[int, ...]  # the places of memory that results are written into
+    indices: tuple[tuple[tuple[int, ...], ...], ...]  # of each output's chunks, row by row
+    is_serial: bool  # as with one job of stages, where the others only cut an output from its result
 
-    def run(self, arguments: Sequence[Any], threads: int, joined: bool = True) -> list[Any]:
-        """The arrays' values, or unless `joined` their chunks. Each argument is given by its chunks."""
+    def run(self, arguments: Sequence[Any], threads: int, apart: int = 0) -> list[Any]:
+        """The arrays' values, but for the first `apart` of them their chunks. Each argument is given by its chunks."""
         sources = (*arguments, *self.constants)
         values: list[Any] = [None] * len(self.launches)
         values += [sources[source][index] for source, index in self.chunks]
-        if len(self.launches) == 1:
-            run, reads, _, _ = self.launches[0]
-            values[0] = run(*[values[place] for place in reads])
+        if self.is_serial:
+            for at, (run, reads, _, _) in enumerate(self.launches):
+                values[at] = run(*[values[place] for place in reads])
         else:
-            # With one job of stages, the others only cut an output from its result.
-            _Run(self, values).finish(threads if len(self.launches) > len(self.outputs) + 1 else 1)
-        if not joined:
-            return [[values[place] for place in flatten(places)] for places, _ in self.outputs]
-        unclaimed = _memory_of([values[place] for place in self.allocations])
-        return [_joined(_picked(places, values), chunks, unclaimed) for places, chunks in self.outputs]
+            _Run(self, values).finish(threads)
+        unclaimed = _memory_of([values[place] for place in self.allocations]) if self.allocations else set()
+        results: list[Any] = [[values[place] for place in flatten(places)] for places, _ in self.outputs[:apart]]
+        return results + [_joined(_picked(places, values), sizes, unclaimed) for places, sizes in self.outputs[apart:]]
 
 
 def prepare_launches(
@@ -111,6 +113,7 @@ def prepare_launches(
     def launch(job: Any) -> Launch:
         scalars = tuple([bindings[job[0]].scalars[slot] for slot in jobs[job].scalars])
         run = repeated(jobs[job].job, scalars) if parameters else partial(run_job, jobs[job].job, scalars)
+        run = partial(_cut, jobs[job].job, run) if _only_cuts(jobs[job].job) else run
         waits = sum(item in jobs for item in reads[job])
         return Launch(run, tuple([places[item] for item in reads[job]]), tuple(users[job]), waits)
 
@@ -127,7 +130,25 @@ def prepare_launches(
         tuple((nested(name, sizes), sizes) for name, sizes in wanted),
         frozenset([*allocations, *(places[makers[chunk]] for chunk in results)]),
         allocations,
+        tuple(tuple(np.ndindex(*map(len, sizes))) for _, sizes in wanted),
+        len(order) <= len(wanted) + 1 or sum(not _only_cuts(jobs[job].job) for job in order) <= 1,
     )
+
+
+def _only_cuts(job: Job) -> bool:
+    """Whether the job takes a chunk of an output from one other job's result."""
+    if job.chunk is None or job.passes or job.blocks or job.extended or job.leg:
+        return False
+    return job.takes == ((job.chunk.buffer,),)
+
+
+def _cut(job: Job, run: Callable[..., Any], result: dict[int, Any]) -> Any:
+    """The chunk of such a job, which need not `run` if it is a whole tile and nothing left the range of floats."""
+    assert job.chunk is not None
+    tiles = result[job.chunk.buffer]
+    if HISTORY in result or len(tiles) != 1 or type(tiles[0]) is not Tile or tiles[0].box != job.chunk.box:
+        return run(result)
+    return write_chunk(tiles[0].values, job.chunk)
 
 
 @cache

@@ -20,7 +20,7 @@ from .stopwatch import timed_job, timed_steps
 from .store import Store
 from .threads import single_threaded_blas
 
-_HISTORY = -1  # its key in a job's result, beside those of the buffers
+HISTORY = -1  # its key in a job's result, beside those of the buffers
 
 
 @timed_job
@@ -29,7 +29,7 @@ def run_job(job: Job, scalars: tuple[Any, ...], *inputs: Any) -> Any:
         return {buffer: allocate(job.buffers[buffer], order) for buffer, order in job.allocate}
     # A list holds several chunks that are kept together on a worker.
     inputs = tuple(item for given in inputs for item in (given if type(given) is list else [given]))
-    histories = [result[_HISTORY] for result in inputs[len(job.blocks) :] if _HISTORY in result]
+    histories = [result[HISTORY] for result in inputs[len(job.blocks) :] if HISTORY in result]
     underflowed = any(history.underflowed for history in histories)
     if not (job.extended or any(history.extended for history in histories)):
         with suppress(OutOfRangeError):
@@ -72,7 +72,7 @@ def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: H
     for buffer in job.rounded:
         kept[buffer] = list(map(_rounded, kept[buffer]))
     if monitor.underflowed or earlier.extended:
-        kept[_HISTORY] = History(monitor.underflowed, earlier.extended)
+        kept[HISTORY] = History(monitor.underflowed, earlier.extended)
     return kept
 
 

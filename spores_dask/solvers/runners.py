@@ -3,7 +3,7 @@
 import copy
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -38,9 +38,8 @@ from ..runtime.keeping import LostStateError
 from ..trace import Unchanging, function
 from ..trace.arguments import bound
 from ..trace.iteration import iterate
-from .closures import Closures
+from .steps import DirectCall, StepFunction, Steps, is_lazy
 
-StepFunction = Callable[..., Any]
 _traced = cache(function)
 _MOST_LOSSES = 3
 _DENSE_CHUNK_BYTES = 2**26
@@ -56,7 +55,7 @@ class Runner:
         self._recorder = Recorder(client) if self.optimize and (client := current_client()) else None
         self._steps: dict[Any, RemoteStep] = {}  # which all follow the shardings of the first
         self._placed: dict[str, RemoteArray] = {}  # the steps' Dask arguments, by their names
-        self._closures = Closures()
+        self._compiled = Steps()
         self._remedies: dict[StepFunction, dict[str, Any]] = {}  # the options under which each step's plan is right
 
     def record(self, step: StepFunction, X: Array, *arguments: Any, kept: int = 0) -> Sequence[Any]:
@@ -86,24 +85,11 @@ class Runner:
 
     def compute(self, step: StepFunction, X: Array, *arguments: Any) -> Any:
         """The step's results as NumPy arrays."""
-
-        def run() -> Any:
-            results = self._build(step, X, arguments)
-            return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
-
-        with quietly(), _as_precise_as(X):
-            return with_remedies(run, self._remedies.setdefault(step, {}))
+        return self._run(step, X, arguments, 0)
 
     def keep_first(self, step: StepFunction, X: Array, *arguments: Any, count: int = 1) -> tuple[Any, ...]:
         """Runs a step, whose first results stay where they were made. The others come back as NumPy arrays."""
-
-        def run() -> tuple[Any, ...]:
-            results = dask.persist(*self._build(step, X, arguments), optimize_graph=not self.optimize)
-            gathered = self._gather(results[count:])
-            return *map(_finished, results[:count]), *gathered
-
-        with quietly(), _as_precise_as(X):
-            return with_remedies(run, self._remedies.setdefault(step, {}))
+        return tuple(self._run(step, X, arguments, count))
 
     def sharded_as_tasks(self, X: Array) -> Array:
         """X in the chunks that a loop's tasks would take, for steps that are called one by one."""
@@ -135,9 +121,24 @@ class Runner:
         with _as_precise_as(X):
             return iterate(step, state, (X, *arguments), **checkpoints)
 
+    def _run(self, step: StepFunction, X: Array, arguments: tuple[Any, ...], kept: int) -> Any:
+        def run() -> Any:
+            results = self._build(step, X, arguments)
+            if type(results) is DirectCall:
+                return results.results(kept)
+            with quietly():
+                if not kept:
+                    return self._gather(results) if isinstance(results, tuple) else self._gather((results,))[0]
+                results = dask.persist(*results, optimize_graph=not self.optimize)
+                gathered = self._gather(results[kept:])
+                return *map(_finished, results[:kept]), *gathered
+
+        with quietly() if current_client() else suspended(), _as_precise_as(X):
+            return with_remedies(run, self._remedies.setdefault(step, {}))
+
     def _build(self, step: StepFunction, X: Array, arguments: tuple[Any, ...]) -> Any:
-        if is_lazy(X):
-            return self._closures.call(step, X, arguments)
+        if (results := self._compiled.call(step, X, arguments)) is not None:
+            return results
         return _traced(step)(X, *(a.view(Unchanging) if isinstance(a, np.ndarray) else a for a in arguments))
 
     def _gather(self, results: tuple[Array, ...]) -> tuple[np.ndarray, ...]:
@@ -231,11 +232,6 @@ def place(array: Array) -> Array:
         if not is_lazy(array):
             return api.persist(array)[0]
         return with_remedies(lambda: _finished(api.persist(array)[0]), {})
-
-
-def is_lazy(X: Array) -> bool:
-    """Whether the array is made from others, and is not just data."""
-    return bool(X.dask.dependencies[X.name])
 
 
 def tiny(like: Any) -> float:
