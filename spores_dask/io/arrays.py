@@ -21,8 +21,8 @@ from dask.system import CPU_COUNT
 from ..cluster.placement import is_data
 from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import make_array, meta_of, redeclare, warn_of_expression_arrays
-from ..runtime.boxes import ranges
-from ..runtime.chunks import coo, is_sparse, to_coo
+from ..runtime.boxes import chunk_boxes, ranges, slices
+from ..runtime.chunks import coo, is_sparse, known_to_be_ordered, to_coo
 
 
 def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:
@@ -39,15 +39,15 @@ MOST_ENTRIES = 2_000_000  # in a chunk: about 32 MB
 LEAST_ENTRIES = 50_000  # below this, a task costs more than its work
 
 
-def chunk_count(entries: int) -> int:
+def chunk_count(entries: int, per_core: int = 4) -> int:
     """The number of chunks for so many entries: a few for each core, where the data allows."""
-    return max(1, math.ceil(entries / MOST_ENTRIES), min(4 * CPU_COUNT, entries // LEAST_ENTRIES))
+    return max(1, math.ceil(entries / MOST_ENTRIES), min(per_core * CPU_COUNT, entries // LEAST_ENTRIES))
 
 
-def auto_chunks(shape: tuple[int, ...], ends: np.ndarray) -> Chunks:
+def auto_chunks(shape: tuple[int, ...], ends: np.ndarray, per_core: int = 4) -> Chunks:
     """Chunks of whole rows, with about equally many entries in each. `ends` counts the entries up to each row's end."""
     entries = int(ends[-1]) if len(ends) else 0
-    cuts = ends.searchsorted(np.linspace(0, entries, chunk_count(entries) + 1)[1:-1].astype(ends.dtype)) + 1
+    cuts = ends.searchsorted(np.linspace(0, entries, chunk_count(entries, per_core) + 1)[1:-1].astype(ends.dtype)) + 1
     rows = np.diff(np.unique([0, *cuts, shape[0]])).tolist()
     return (tuple(rows) or (0,), *((n,) for n in shape[1:]))
 
@@ -79,15 +79,20 @@ def asarray(x: Any, chunks: Any = "auto") -> Array:
     if getattr(x, "fill_value", 0) != 0 or not x.ndim:
         return _on_purpose(da.from_array(x.asformat("coo"), chunks=chunks, asarray=False, name=False), x)
     if x.ndim == 2:
-        rows = as_csr(x)
-        if not rows.has_canonical_format:
-            rows = rows.copy()
-            rows.sum_duplicates()
-        listed = x.nnz if getattr(x, "format", "") in ("coo", "csr", "csc") else rows.nnz
-        return with_repeats(_from_rows(rows, chunks), listed - rows.nnz, "sum")
+        return _from_matrix(x, chunks, is_lent=False)
     whole = to_coo(x)
     sizes = auto_chunks(whole.shape, np.bincount(whole.coords[0], minlength=whole.shape[0]).cumsum())
     return _split(whole.coords, whole.data, whole.shape, sizes if is_auto(chunks) else chunks)
+
+
+def lent(x: Any, chunks: Any = "auto") -> Array:
+    """A NumPy array or a SciPy matrix as a Dask array that shares its values, for planned work in this process which is
+    over before they can change. A plan cuts rows where it likes, so "auto" gives each core only one sparse chunk."""
+    if scipy.sparse.issparse(x):
+        return _from_matrix(x, chunks, is_lent=True)
+    values, sizes = np.ascontiguousarray(x), normalize(chunks, x.shape, x.dtype)
+    views = (values[slices(box)] for box in chunk_boxes(sizes))
+    return _from_blocks(dict(zip(np.ndindex(*map(len, sizes)), views, strict=True)), sizes, x.dtype, is_sparse=False)
 
 
 def with_repeats(X: Array, count: int, duplicates: str) -> Array:
@@ -204,17 +209,24 @@ def as_chunk(rows: scipy.sparse.csr_array) -> sparse.COO:
     return coo(coords, rows.data, rows.shape)
 
 
-def _from_rows(rows: scipy.sparse.csr_array, chunks: Any) -> Array:
-    sizes = normalize(auto_chunks(rows.shape, rows.indptr[1:]) if is_auto(chunks) else chunks, rows.shape, rows.dtype)
+def _from_matrix(x: Any, chunks: Any, is_lent: bool) -> Array:
+    rows = as_csr(x)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    chunks = auto_chunks(rows.shape, rows.indptr[1:], 1 if is_lent else 4) if is_auto(chunks) else chunks
+    sizes = normalize(chunks, rows.shape, rows.dtype)
     blocks: dict[tuple[int, ...], sparse.COO] = {}
     for i, (top, bottom) in enumerate(ranges(sizes[0])):
         span = slice(rows.indptr[top], rows.indptr[bottom])
-        coords = np.empty((2, span.stop - span.start), _index_dtype(rows.shape))
+        coords, columns = np.empty((2, span.stop - span.start), _index_dtype(rows.shape)), rows.indices[span]
         coords[0] = np.repeat(np.arange(bottom - top, dtype=coords.dtype), np.diff(rows.indptr[top : bottom + 1]))
-        coords[1] = rows.indices[span]
-        for j, block in enumerate(split_columns(coords, rows.data[span].copy(), bottom - top, sizes[1])):
-            blocks[i, j] = block
-    return _from_blocks(blocks, sizes, rows.dtype)
+        coords[1], data = columns, rows.data[span] if is_lent else rows.data[span].copy()
+        is_within = not len(columns) or 0 <= columns.min() <= columns.max() < rows.shape[1]
+        for j, block in enumerate(split_columns(coords, data, bottom - top, sizes[1])):
+            blocks[i, j] = known_to_be_ordered(block) if is_within else block
+    listed = x.nnz if getattr(x, "format", "") in ("coo", "csr", "csc") else rows.nnz
+    return with_repeats(_from_blocks(blocks, sizes, rows.dtype), listed - rows.nnz, "sum")
 
 
 def split_columns(coords: np.ndarray, data: np.ndarray, height: int, widths: tuple[int, ...]) -> list[sparse.COO]:
@@ -233,10 +245,10 @@ def split_columns(coords: np.ndarray, data: np.ndarray, height: int, widths: tup
     ]
 
 
-def _from_blocks(blocks: dict[tuple[int, ...], sparse.COO], chunks: Chunks, dtype: Any) -> Array:
-    name = f"sparse-{uuid.uuid4().hex}"
+def _from_blocks(blocks: dict[tuple[int, ...], Any], chunks: Chunks, dtype: Any, is_sparse: bool = True) -> Array:
+    name = f"{'sparse' if is_sparse else 'array'}-{uuid.uuid4().hex}"
     graph = HighLevelGraph({name: {(name, *index): block for index, block in blocks.items()}}, {name: set()})
-    return _on_purpose(make_array(graph, name, chunks, empty_meta(len(chunks), dtype, True)), *blocks.values())
+    return _on_purpose(make_array(graph, name, chunks, empty_meta(len(chunks), dtype, is_sparse)), *blocks.values())
 
 
 def _on_purpose(array: Array, *data: Any) -> Array:

@@ -1,5 +1,6 @@
 """Turns columns of numbers and of levels into the matrix of a linear model."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 Column = str | int  # by name or by position
+_BLOCK_ROWS = 2**13  # that are encoded at a time, within the processor's cache
 
 
 class Feature(NamedTuple):
@@ -54,13 +56,19 @@ def design_matrix(features: Sequence[Feature], columns: Sequence[np.ndarray]) ->
     """A column for each number, and one of zeros and ones for each level. A category comes as `level_positions`."""
     if all(feature.levels is None for feature in features):
         return np.column_stack(columns)
-    return scipy.sparse.hstack(list(map(_block, features, columns)), format="csr")
-
-
-def _block(feature: Feature, values: np.ndarray) -> scipy.sparse.csr_array:
-    if feature.levels is None:
-        return scipy.sparse.csr_array(values[:, None])
-    rows = np.flatnonzero(values >= feature.skipped)
-    return scipy.sparse.csr_array(
-        (np.ones(len(rows)), (rows, values[rows] - feature.skipped)), (len(values), feature.width)
-    )
+    height, widths = len(columns[0]), [feature.width for feature in features]
+    stored = [x != 0 if f.levels is None else x >= f.skipped for f, x in zip(features, columns, strict=True)]
+    pointers = np.zeros(height + 1, np.int32 if max(height * len(columns), sum(widths)) < 2**31 else np.int64)
+    np.cumsum(sum(stored, pointers[1:]), out=pointers[1:])
+    indices, data = np.empty(pointers[-1], pointers.dtype), np.empty(pointers[-1])
+    for top in range(0, height, _BLOCK_ROWS):
+        rows = slice(top, bottom := min(top + _BLOCK_ROWS, height))
+        kept, span = np.column_stack([mask[rows] for mask in stored]), slice(pointers[top], pointers[bottom])
+        places, values = np.empty(kept.shape, indices.dtype), np.ones(kept.shape)
+        for at, (feature, left) in enumerate(zip(features, itertools.accumulate([0, *widths]), strict=False)):
+            if feature.levels is None:
+                places[:, at], values[:, at] = left, columns[at][rows]
+            else:
+                places[:, at] = columns[at][rows] + (left - feature.skipped)
+        indices[span], data[span] = places[kept], values[kept]
+    return scipy.sparse.csr_array((data, indices, pointers), (height, sum(widths)))

@@ -197,7 +197,16 @@ def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
         count, fill = int(getattr(chunk, "nnz", chunk.size)), getattr(chunk, "fill_value", 0)
         if not isinstance(coords := getattr(chunk, "coords", None), np.ndarray):
             return count, True, fill
-        lines = ((along, chunk.size // n) for along, n in zip(coords, chunk.shape, strict=True) if n)
+        lines = [(along, chunk.size // n) for along, n in zip(coords, chunk.shape, strict=True) if n]
+        if len(lines) == len(coords) == 2 and (coords[0, 1:] >= coords[0, :-1]).all():
+            (rows, width), (columns, height) = lines
+            if width <= count and (rows[width - 1 :] == rows[: count - width + 1]).any():
+                return count, True, fill
+            # A full column is in each of a few rows, which spares most matrices the count.
+            some = np.arange(0, height, -(-height // 16)).astype(np.result_type(rows, np.int32))
+            runs = zip(rows.searchsorted(some), rows.searchsorted(some, "right"), strict=True)
+            _, counts = np.unique(np.concatenate([columns[low:high] for low, high in runs]), return_counts=True)
+            lines = lines[1:] if counts.max(initial=0) >= len(some) else []
         return count, any(0 < full <= count and np.bincount(along).max() >= full for along, full in lines), fill
 
     return survey

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from ..io.arrays import as_float, asarray
 from ..solvers.internals import FitCheckpoint
 from ..solvers.kept import kept_of
-from ..solvers.runners import attempts, is_lazy, place, runner_for
+from ..solvers.runners import attempts, in_place, is_known_to_be_finite, is_lazy, place, runner_for
 from ..solvers.storing import made_up, stored_if_it_pays, stored_parts
 from . import storage
 from .joins import Join
@@ -72,6 +72,7 @@ class Model(BaseEstimator):
     checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
+    _keeps_x = True  # may the model, or a lazy result, hold parts of X? It then needs a copy.
     _runner = staticmethod(runner_for)  # what runs the steps; the benchmarks' third answer has NumPy run them
 
     def save(
@@ -158,7 +159,9 @@ class Model(BaseEstimator):
             X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
             validate_data(self, scipy.sparse.coo_array(X.shape), reset=reset, skip_check_array=True)
         else:
-            X = asarray(validate_data(self, X, reset=reset, accept_sparse="csr", dtype=[np.float64, np.float32]))
+            dtypes = [np.float64, np.float32]
+            X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=dtypes, ensure_all_finite=False)
+            X = asarray(X) if self._keeps_x else in_place(X)
         return self._checked(X, reset, nonnegative)
 
     def _checked(self, X: Array, reset: bool, nonnegative: bool = False) -> Array:
@@ -166,6 +169,8 @@ class Model(BaseEstimator):
         if reset and not (self.warm_start and self._id_counts[0] in (0, X.shape[0])):
             self._forget_source()
         X = self._taken_in(X)
+        if is_known_to_be_finite(X, nonnegative):
+            return X
         if is_lazy(X) and not nonnegative and np.isfinite(self._runner(optimize=True).compute(_total, X)):
             return X
         nans, infinities, negatives = self._runner(optimize=True).compute(_faults, X)

@@ -17,7 +17,7 @@ from ..api.compute import compute
 from ..io.arrays import as_chunk, as_sparse, asarray
 from ..io.features import Feature, composed, design_matrix, level_positions
 from ..io.ids import as_text
-from ..solvers.runners import place
+from ..solvers.runners import in_place, place
 from .joins import Join
 from .pairing import in_step
 
@@ -47,7 +47,7 @@ class Frame:
     def encoded(self, features: Sequence[Feature], counted: np.ndarray | None, penalized: bool) -> Array:
         """A level that the features lack is refused in a row that counts, unless a penalty gives it a coefficient."""
         if not self.lazy:
-            return asarray(_encoded(self.parts[0], features, counted, penalized))
+            return in_place(_encoded(self.parts[0], features, counted, penalized))
         width = sum(feature.width for feature in features)
         sparse = any(feature.levels is not None for feature in features)
         blocks = [
@@ -212,7 +212,8 @@ def _is_number(name: Any, dtype: Any) -> bool:
 
 
 def _distinct(part: Any, names: list[Any], counted: np.ndarray | None) -> dict[Any, Any]:
-    return {name: (part[name] if counted is None else part[name][counted]).dropna().drop_duplicates() for name in names}
+    columns = (part[name] if counted is None else part[name][counted] for name in names)
+    return {x.name: type(x)(x.unique(), dtype=x.dtype, name=x.name).dropna() for x in columns}
 
 
 def _levels(declared: Any, parts: list[Any], named: bool) -> list[str] | None:
@@ -222,7 +223,7 @@ def _levels(declared: Any, parts: list[Any], named: bool) -> list[str] | None:
 
     values = pd.concat([part.astype(object) for part in parts]).drop_duplicates()
     if is_category := isinstance(declared.dtype, pd.CategoricalDtype):
-        orders = {tuple(part.cat.categories) for part in parts}
+        orders = {tuple(part.cat.categories.tolist()) for part in parts}
         if len(orders) == 1:
             levels = pd.Series(orders.pop(), dtype=object, name=declared.name)
             return list(dict.fromkeys(map(composed, _texts(levels[levels.isin(values)]).to_pylist())))
@@ -244,12 +245,19 @@ def _fault(series: Any, wrong: Any, cause: str) -> str:
 
 
 def _texts(series: Any) -> Any:
-    if (missing := series.isna()).any():
-        raise ValueError(f"{_fault(series, missing, 'has missing values')}. Drop those rows, or give them a level.")
+    codes, texts = _factorized(series)
+    return texts.take(codes)
+
+
+def _factorized(series: Any) -> tuple[np.ndarray, Any]:
+    """Each row's position among the distinct values, and those as Arrow's texts."""
     codes, distinct = series.factorize()
+    if (missing := codes < 0).any():
+        raise ValueError(f"{_fault(series, missing, 'has missing values')}. Drop those rows, or give them a level.")
+    distinct = list(distinct)
     if len({isinstance(value, str) for value in distinct}) > 1:
         raise ValueError(f"The column {series.name!r} mixes text with other values")
-    return as_text(pa.array(list(map(str, distinct)), pa.string())).take(codes)
+    return codes, as_text(pa.array(list(map(str, distinct)), pa.string()))
 
 
 def _numbers(series: Any) -> np.ndarray:
@@ -263,9 +271,11 @@ def _numbers(series: Any) -> np.ndarray:
 
 
 def _positions(series: Any, levels: list[str], counted: np.ndarray | None, penalized: bool) -> np.ndarray:
-    found = level_positions(levels, texts := _texts(series))
+    codes, texts = _factorized(series)
+    found = level_positions(levels, texts).take(codes)
     if (unseen := found < 0 if counted is None else (found < 0) & counted).any():
-        fault = _fault(series, unseen, f"has a level that the fit did not see, {texts[unseen.argmax()].as_py()!r}")
+        level = texts[codes[unseen.argmax()]].as_py()
+        fault = _fault(series, unseen, f"has a level that the fit did not see, {level!r}")
         if not penalized:
             raise ValueError(f"{fault}. It has no coefficient. Leave those rows out, or fit with `alpha` above 0.")
         warnings.warn(f"{fault}. The penalty gives it the coefficient 0, in {unseen.sum():,} rows.", stacklevel=1)

@@ -19,6 +19,7 @@ class LinearModel(Model):
     coef_: np.ndarray
     fit_intercept: bool
     categorical: Any
+    _keeps_x = False
 
     @property
     def feature_names_(self) -> list[str]:

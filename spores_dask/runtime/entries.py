@@ -40,6 +40,18 @@ def keys(coords: Sequence[np.ndarray] | np.ndarray, shape: Sequence[int], count:
     return key
 
 
+def row_starts(rows: np.ndarray, first: int, last: int) -> np.ndarray:
+    """Where the rows from `first` to `last` begin among entries with these ascending rows. It takes one pass, where a
+    search for each row would take several times as long."""
+    if not len(rows):
+        return np.zeros(last - first + 1, np.int64)
+    starts = np.concatenate([[0], np.flatnonzero(rows[1:] != rows[:-1]) + 1, [len(rows)]])
+    if len(starts) == last - first + 1 and first <= int(rows[0]) and int(rows[-1]) < last:
+        return starts
+    present = rows[starts[:-1]].astype(np.int64).clip(first - 1, last)
+    return starts.repeat(np.diff(present, prepend=first - 1, append=last))
+
+
 def canonical(coords: np.ndarray, data: np.ndarray, box: Box) -> Entries:
     """Entries in any order, counted from the box's corner. Duplicates are added up."""
     key = keys(coords, extents(box), len(data))

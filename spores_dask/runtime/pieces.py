@@ -11,7 +11,7 @@ import numpy as np
 
 from .boxes import corner, extents, overlap
 from .csr import CsrTile, RowRun
-from .entries import Entries, merge, within
+from .entries import Entries, merge, row_starts, within
 from .memo import IdentityMemo
 from .program import Box, Stage
 from .stages import iterated_pieces
@@ -125,11 +125,9 @@ def _compress(piece: Entries, rows: tuple[int, int], flat: bool) -> tuple[np.nda
     def compress() -> tuple[np.ndarray, np.ndarray | None]:
         along, (first, last) = piece.coords[0], (edge - piece.origin[0] for edge in rows)
         if flat:
-            pointers = along.searchsorted(np.array([first, last]))
-        elif count == last - first and (along[1:] > along[:-1]).all():  # one entry in each row, as a key has
-            pointers = np.arange(count + 1)
+            pointers = along.searchsorted(np.array([first, last], np.result_type(along, np.int32)))
         else:
-            pointers = along.searchsorted(np.arange(first, last + 1))
+            pointers = row_starts(along, first, last)
         ready = whole.dtype == np.int32 and whole.strides[1] == whole.itemsize
         return pointers, None if ready else piece.coords[1:].astype(np.int32, order="C")
 

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ..compat.machine_code import jit
 from .boxes import corner, extents
-from .entries import Entries, canonical, keys
+from .entries import Entries, canonical, keys, row_starts
 from .memo import IdentityMemo
 from .program import Box, Labels, Op, RankedProduct, Stage
 from .store import Store
@@ -117,9 +117,10 @@ def _compress(pieces: list[Entries], box: Box, axis: int) -> CompressedRows:
     """The pieces as compressed rows. They have no data if the entries are in order already."""
     index = np.int32 if max(extents(box)) < 2**31 else np.int64
     if len(pieces) == 1 and not axis:
-        (piece,), rows = pieces, np.arange(box[0][0], box[0][1] + 1)
+        (piece,) = pieces
+        starts = row_starts(piece.coords[0], *(edge - piece.origin[0] for edge in box[0]))
         columns = np.add(piece.coords[1], piece.origin[1] - box[1][0], dtype=index, casting="unsafe")
-        return CompressedRows(piece.coords[0].searchsorted(rows - piece.origin[0]), columns, rows[:0])
+        return CompressedRows(starts, columns, starts[:0])
     along = [
         np.concatenate([[], *(piece.positions(n, box[n][0]) for piece in pieces)], dtype=np.int64, casting="unsafe")
         for n in (axis, 1 - axis)

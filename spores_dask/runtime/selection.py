@@ -14,7 +14,7 @@ import sparse
 from ..compat.machine_code import jit
 from .boxes import extents
 from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
-from .entries import canonical, keys
+from .entries import canonical, keys, row_starts
 from .memo import IdentityMemo
 from .program import Box
 
@@ -142,8 +142,7 @@ def _copy_rows(columns: Any, values: Any, places: Any, bounds: Any, ends: Any, c
 def _row_starts(chunk: sparse.COO) -> np.ndarray:
     """Where each row of a chunk starts. That is kept for the next minibatch."""
     rows, height = chunk.coords[0], chunk.shape[0]
-    dtype = rows.dtype if height < np.iinfo(rows.dtype).max else np.int64
-    return _starts.get([chunk.coords], lambda: rows.searchsorted(np.arange(height + 1, dtype=dtype)), height)
+    return _starts.get([chunk.coords], lambda: row_starts(rows, 0, height), height)
 
 
 def _as_declared(chunk: Any, box: Box) -> Any:

@@ -15,6 +15,7 @@ from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
 from distributed import futures_of
+from scipy.sparse import issparse
 
 from ..api import compute as api
 from ..cluster.connections import current_client
@@ -29,8 +30,9 @@ from ..execute.remote.steps import RemoteStep
 from ..execute.residency import resident
 from ..execute.sharding import pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
-from ..io.arrays import asarray, transposed
+from ..io.arrays import asarray, lent, transposed
 from ..ir.sharding import Sharding
+from ..lift.statistics import bounds_of_chunk
 from ..plan.machine import current_machine
 from ..plan.sharding import by_rows
 from ..runtime.chunks import to_numpy
@@ -105,7 +107,7 @@ class Runner:
 
     def rows(self, values: Any, X: Array) -> Array:
         """One value for each row of X, cut as X is."""
-        array = asarray(values, (X.chunks[0], *values.shape[1:]))
+        array = in_place(values, (X.chunks[0], *values.shape[1:]))
         return place(array) if self._sharding is None else _pinned(array, self._sharding)
 
     def transposed(self, X: Array) -> Array:
@@ -222,6 +224,21 @@ def _finished(array: Array) -> Array:
     """A persisted array, once its tasks have ended. So an error that has a remedy is raised where that is applied."""
     wait_for(futures_of(array))
     return array
+
+
+def in_place(x: Any, chunks: Any = "auto") -> Array:
+    """`asarray`, for a call that keeps nothing of x. Without a cluster, its values are read where they lie."""
+    return lent(x, chunks) if (type(x) is np.ndarray or issparse(x)) and not current_client() else asarray(x, chunks)
+
+
+def is_known_to_be_finite(X: Array, nonnegative: bool = False) -> bool:
+    """Whether X is in memory, and planning's look at it has found no inf or NaN."""
+    if is_lazy(X) or (given := bound(X)).statistics is None or not given.statistics.is_finite:
+        return False
+    chunks = list((given.argument.chunks or {}).values())
+    if not chunks or any(np.ma.isMaskedArray(chunk) or getattr(chunk, "fill_value", 0) != 0 for chunk in chunks):
+        return False
+    return not nonnegative or all(bounds_of_chunk(chunk)[0] >= 0 for chunk in chunks)
 
 
 def place(array: Array) -> Array:

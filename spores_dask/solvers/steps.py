@@ -34,9 +34,9 @@ from ..runtime.chunks import to_numpy
 from ..trace.arguments import bound
 
 StepFunction = Callable[..., Any]
-# A step that is one small job runs inline, as a list of settled calls. Against that, each further job costs this many
-# times what the scheduler takes for a task.
-_SPLITTING = 4
+# A step on few cells runs inline if it is one job, as a list of settled calls. To give that up, each further job has to
+# save many times what the scheduler takes for a task.
+_FEW_CELLS, _SPLITTING = 2**18, 16
 
 
 class _Compiled(NamedTuple):
@@ -128,20 +128,23 @@ class Steps:
 
     @cached_property
     def _machine(self) -> Machine:
-        machine = current_machine(settings())
-        return machine if machine.is_cluster else machine._replace(task=_SPLITTING * machine.task)
+        return current_machine(settings())
 
     def _compiled(self, step: StepFunction, built_in: list[Array], given: Sequence[Any], kinds: list[Any]) -> _Compiled:
         tracers = [placeholder(value) if isinstance(value, np.ndarray | Array) else value for value in given]
         arrays = {x.name: (x, kind[0]) for x, kind in zip(tracers, kinds, strict=True) if isinstance(x, Array)}
         results, current = step(*built_in, *tracers), settings()
         outputs = results if isinstance(results, tuple) else (results,)
+        known = {name: found for name, (x, leaf) in arrays.items() if (found := _statistics(x, leaf))}
+        machine, cells = self._machine, sum(x.size for x in built_in) + sum(leaf.stored for leaf in known.values())
+        if cells <= _FEW_CELLS and not machine.is_cluster:
+            machine = machine._replace(task=_SPLITTING * machine.task)
         rewriting = Rewriting(
             HighLevelGraph.merge(*(array.dask for array in outputs)),
             [array.name for array in outputs],
             current._replace(dense="always", kernels=REPEATED if current.kernels == "auto" else current.kernels),
-            self._machine,
-            known={name: known for name, (x, leaf) in arrays.items() if (known := _statistics(x, leaf))},
+            machine,
+            known=known,
         )
         executable = rewriting.executable(outputs, list(arrays))
         launches = None if executable.concerns else executable.launches(tuple(range(len(outputs))))
