@@ -38,7 +38,7 @@ def processor() -> tuple[str, str]:
 def jit(function: Any) -> Any:
     """Compiles a function with numba at its first call for each signature, and keeps it in our cache."""
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
-    dispatcher._cache = NumbaCache(function, BUILD)
+    dispatcher._cache = NumbaCache(function, BUILD, is_plain=True)
     return dispatcher
 
 
@@ -47,19 +47,27 @@ class NumbaCache:
 
     numba's own writes an index and the code apart, without a lock. So two processes that save at once can file one
     signature's code under another, for good.
+
+    Code that `is_plain` only loops over arrays. It is loaded without the half second that numba takes to import all
+    that it could compile.
     """
 
     cache_path = None
 
-    def __init__(self, function: Any, version: str) -> None:
+    def __init__(self, function: Any, version: str, is_plain: bool = False) -> None:
+        self._is_plain = is_plain
         self._source = f"{function.__module__}.{function.__qualname__} {version} {sys.version}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         from numba.core.compiler import CompileResult
+        from numba.core.runtime import rtsys
 
         with contextlib.suppress(Exception):
             if (contents := disk_cache.load("numba", self._name(signature))) is not None:
-                context.refresh()
+                if self._is_plain:
+                    rtsys.initialize(context)
+                else:
+                    context.refresh()
                 return CompileResult._rebuild(context, *pickle.loads(contents))
         return None
 
