@@ -17,6 +17,19 @@ from .exceptions import NeedsOptimizerError
 IMPORTED_AT = time.time()  # a source file that is newer may not be the code that runs
 
 
+class Tuning(NamedTuple):
+    """The lanes, blocking and prefetching of kernels. They change times, and results only by rounding."""
+
+    most_lanes: int = 512  # of a row that is held in vectors; still more take too long to compile
+    matrix_bytes: int = 2**16  # of a matrix by which a kernel multiplies each row; a larger one is left to BLAS
+    block_entries: int = 2**15  # of a block of rows, which stay in the cache for the next sweep
+    slab_cells: int = 2**18  # in a slab's temporaries, so that they stay in the cache
+    cached_cells: int = 2**16  # of an array that stays in the second-level cache, and so is not prefetched
+    gather_ahead: int = 12  # entries, by which a gathered row is asked for early: the last-level cache's latency
+    gather_cells: int = 256  # of that row; the hardware follows the rest
+    stream_ahead: int = 384  # entries, by which a sparse matrix's own arrays are asked for early
+
+
 class Settings(NamedTuple):
     """The options in force. Hashable, because a plan is only valid under the settings that made it."""
 
@@ -41,6 +54,7 @@ class Settings(NamedTuple):
     task_memory: int | str | None = None
     precision: str = "double"
     exchange: str = "auto"
+    tuning: Tuning = Tuning()
 
 
 _CHOICES = {
@@ -54,7 +68,7 @@ _CHOICES = {
     "precision": ("double", "input", "extended"),
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
-_DEFAULTS = Settings()._asdict() | _OTHER_KEYS
+_DEFAULTS = Settings()._asdict() | {"tuning": {}} | _OTHER_KEYS
 is_suspended = ContextVar("spores_suspended", default=False)
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("spores_overrides", default=MappingProxyType({}))
 _checked: tuple[Any, Settings] = None, Settings()  # the configuration that was last checked, and its options
@@ -71,6 +85,7 @@ def settings() -> Settings:
         given = {key.replace("-", "_"): value for key, value in config.items()}
         for key, value in given.items():
             _check(key, value)
+        given["tuning"] = _tuning(given.get("tuning") or {})
         current = Settings(**{key: value for key, value in given.items() if key not in _OTHER_KEYS})
         _checked = config, current
     return current._replace(**overrides) if (overrides := _overrides.get()) else current
@@ -120,6 +135,18 @@ def _bytes(size: Any) -> int:
         if size is not True and (count := parse_bytes(size or 0)) >= 0:
             return count
     raise ValueError(f"spores.plan-cache must be a size such as '100 MB', or 0, not {size!r}")
+
+
+def _tuning(given: Any) -> Tuning:
+    if not isinstance(given, Mapping):
+        raise ValueError(f"spores.tuning must be a mapping, not {given!r}")
+    fields = {key.replace("-", "_"): value for key, value in given.items()}
+    for key, value in fields.items():
+        if key not in Tuning._fields:
+            raise ValueError(f"spores.tuning has no field {key!r}. Its fields are: {', '.join(Tuning._fields)}")
+        if type(value) is not int or value < 0:
+            raise ValueError(f"spores.tuning.{key} must be a whole number, 0 or more, not {value!r}")
+    return Tuning(**fields)
 
 
 def _check(key: str, value: Any) -> None:

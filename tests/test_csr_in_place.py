@@ -101,7 +101,7 @@ def test_linear_kernels_take_entries_in_any_order(listed, change, large):
         ("int64", "indptr", 3, 2**40),
     ],
 )
-@pytest.mark.parametrize("text", ["X @ V", "X.T @ (X @ V)"])
+@pytest.mark.parametrize("text", ["X @ V", "X.T @ (X @ V)", "(X * X) @ V"])
 def test_an_index_outside_the_shape_is_refused(text, index, name, at, value):
     array = holding(matrix())
     with as_if_large("always"):
@@ -109,5 +109,5 @@ def test_an_index_outside_the_shape_is_refused(text, index, name, at, value):
         X = array.to_delayed().item().compute()
         X.indices, X.indptr = X.indices.astype(index), X.indptr.astype(index)
         getattr(X, name)[at] = value
-        with pytest.raises(ValueError, match="outside its shape"):
+        with pytest.raises(ValueError, match=r"outside (its|that) shape|exceeds|negative"):
             sd.compute(product)

@@ -1,12 +1,14 @@
 """Each shape that a kernel can take, against NumPy."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 
 import spores_dask as sd
+from spores_dask import models
 from spores_dask.api.compute import rewriting_of
-from spores_dask.lower import passes
+from spores_dask.runtime import compiler
 from spores_dask.runtime import kernels as calls
 from spores_dask.runtime.program import Kernel
 
@@ -37,10 +39,9 @@ def written(text, rank, dtype="f8", chunks=(110, 40)):
 
 
 @pytest.mark.parametrize("text", CHAINS)
-def test_blocks_of_rows(text, monkeypatch):
-    monkeypatch.setattr(passes, "_BLOCK_ENTRIES", 500)
+def test_blocks_of_rows(text):
     array, expected = written(text, 5)
-    with as_if_large("always", layout="rows"):
+    with as_if_large("always", layout="rows", tuning={"block-entries": 500}):
         assert any(kernel.block_entries == 500 for kernel in kernels_of(array))
         assert_optimized(array, expected)
 
@@ -78,3 +79,43 @@ def test_a_second_call_sees_values_that_were_changed_or_replaced():
         for chunk in chunks:
             chunk.data = np.repeat(3 * chunk.data, 2)[::2]
         np.testing.assert_allclose(sd.compute(product(X, v))[0], 6 * x @ v)
+
+
+@pytest.mark.parametrize("rank", [37, 48])
+def test_strips_that_overlap_count_each_cell_once(rank):
+    text = "X.T @ (np.exp(X @ V / 99) / np.exp(X @ V / 99).sum(axis=1, keepdims=True) - U)"
+    array, expected = written(text, rank, chunks=(110, 100))
+    with as_if_large("always", layout="rows", tuning={"most-lanes": 16}):
+        sources = [kernel.source for kernel in kernels_of(array)]
+        assert sources
+        assert not any("masked" in source for source in sources)
+        assert_optimized(array, expected)
+
+
+def test_a_long_row_keeps_the_digits_of_float32():
+    x, v = np.full((3, 200_000), 0.1, "f4"), np.ones((200_000, 4), "f4")
+    array = (to_dask(x * (np.arange(3) < 1)[:, None], -1) @ to_dask(v, -1, "numpy")) ** 2 + 1
+    with as_if_large("always", layout="rows", precision="input"):
+        assert any(len(kernel.stages) > 1 for kernel in kernels_of(array))
+        assert_optimized(array, np.repeat([[4e8], [1], [1]], 4, axis=1), rtol=4e-5)
+
+
+def test_a_fit_reads_no_values_that_are_all_one(monkeypatch):
+    formats, call = [], compiler.call
+    monkeypatch.setattr(compiler, "call", lambda *given: (formats.append(given[1]), call(*given)))
+    x, y = 1.0 * (random_sparse((90, 8), 0.3) > 0), np.random.default_rng(0).random(90)
+    X = to_dask(x, (45, 8))
+    for last in 1, 5:
+        X.to_delayed()[-1, 0].compute().data[-1] = x.flat[np.flatnonzero(x)[-1]] = last
+        formats.clear()
+        with as_if_large("always"):
+            model = models.GLM("gaussian", fit_intercept=False, tol=1e-10).fit(X, y)
+        assert any(pieces.has_ones for pieces in formats)
+        np.testing.assert_allclose(model.coef_, np.linalg.lstsq(x, y, rcond=None)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("tuning", [3, {"lanes": 8}, {"most-lanes": -1}, {"gather-ahead": 1.5}])
+def test_a_wrong_tuning_is_refused(tuning):
+    array, _ = written("X @ V", 3)
+    with dask.config.set({"spores.tuning": tuning}), pytest.raises(ValueError, match=r"spores\.tuning"):
+        sd.compute(array)

@@ -9,6 +9,7 @@ import pytest
 import scipy.special
 
 import spores_dask as sd
+from spores_dask.config import Tuning
 from spores_dask.ir import functions, interpreter, polynomial, zeros
 from spores_dask.ir.nodes import Builder, Node, Program, Ref, UnknownOperatorError
 from spores_dask.lift.lifting import lift
@@ -38,7 +39,7 @@ PASSES = {
     "cost": lambda: Rates(Machine()).dense(STRANGE, 3),
     "notation": lambda: Notation(PROGRAM, ["x"], (), False).lines(["y"]),
     "kernel": lambda: kernel.write_kernel(
-        (Stage(1, (0,), (3,), OPS),), dict.fromkeys((0, 1), Buffer((3,), "float64", False)), [1]
+        (Stage(1, (0,), (3,), OPS),), dict.fromkeys((0, 1), Buffer((3,), "float64", False)), [1], Tuning()
     ),
     "NumPy": lambda: vectorized.evaluate(OPS, (0,), lambda _: vectorized.LabelledArray(np.ones(3), (0,))),
 }
@@ -77,7 +78,10 @@ def compiled_functions(counts, arguments):
     store = Store(dict.fromkeys(range(first + len(stages)), Buffer(shape, "float64", False)), frozenset())
     store.tiles.update({n: [Tile(values, tuple((0, size) for size in shape))] for n, values in enumerate(arguments)})
     run_kernel(
-        kernel.write_kernel(tuple(stages), store.buffers, store.buffers), store, (), dict.fromkeys(store.buffers, ())
+        kernel.write_kernel(tuple(stages), store.buffers, store.buffers, Tuning()),
+        store,
+        (),
+        dict.fromkeys(store.buffers, ()),
     )
     return [store.tiles[stage.target][0].values for stage in stages]
 

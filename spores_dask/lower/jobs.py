@@ -82,7 +82,7 @@ class _JobWriter:
         self.machine, self.shares_memory = self.site.machine, not self.site.machine.is_cluster
         self.allocated: dict[int, int] = {}  # the job that allocates each shared result
         self.pipeline = pipeline._replace(buffers=dict(pipeline.buffers), stored=dict(pipeline.stored))
-        self.inputs, self.kernels = inputs, self.site.settings.kernels
+        self.inputs, self.settings = inputs, self.site.settings
         self.extended = self.site.settings.precision == "extended"
         self.residents: dict[str, int] = {}
         self.compact: dict[Along, int] = {}  # the buffer that holds a value's lines on a route
@@ -104,8 +104,8 @@ class _JobWriter:
         for group in groups:
             first = next(iter(group.values()))
             box = tuple((0, first.sizes[label]) for label in first.split)
-            work = build_pass(self.pipeline, group, self.inputs, self.kernels)
-            passes.append((work, Slabber(work, group, self.pipeline, self.inputs, self.machine).slabs(box)))
+            work = build_pass(self.pipeline, group, self.inputs, self.settings)
+            passes.append((work, Slabber(work, group, self.pipeline, self.site).slabs(box)))
             reads += _reads(group, box)
         if groups:
             merged = {at: stage for group in groups for at, stage in group.items()}
@@ -122,8 +122,8 @@ class _JobWriter:
             routes = [self._route(routing, boxes, tasks) for tasks in workers]
             gathered = self._gather(routing, routes)
             leg, running = self._working_leg(routing), routed(group, routing, self.compact)
-        work = build_pass(self.pipeline, running, self.inputs, self.kernels)
-        slabber = Slabber(work, running, self.pipeline, self.inputs, self.machine)
+        work = build_pass(self.pipeline, running, self.inputs, self.settings)
+        slabber = Slabber(work, running, self.pipeline, self.site)
         uses_blas = any(isinstance(step, Stage) for step in work.steps)
         if self.shares_memory:
             self._gather_whole_inputs(group, tiling)

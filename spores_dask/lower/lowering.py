@@ -41,7 +41,7 @@ def lower(chosen: Chosen) -> Lowered:
         schedule.pipeline.leaves,
         once and once.transposed,
     )
-    options = settings.kernels, settings.precision, machine.workers
+    options = settings.kernels, settings.precision, settings.tuning, machine.workers
     return Lowered(
         tuple(templates),
         hashlib.sha256(repr((problem[:3], options, outline)).encode()).hexdigest(),

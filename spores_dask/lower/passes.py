@@ -5,8 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ..config import Settings, Tuning
 from ..ir.inputs import Input
-from ..plan.machine import Machine
+from ..plan.schedule.exchanges import Site
 from ..plan.schedule.groups import Group, accesses, split_axes
 from ..plan.schedule.stages import Pipeline
 from ..plan.schedule.tiling import kept_buffers
@@ -22,18 +23,17 @@ REPEATED, _COMPILE_ENTRIES = "repeated", 2000  # benchmarks/small_calls.py
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
 _LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _LEAST_COLUMN_ENTRIES = 32  # to repay clearing and adding a second array of the columns
-_SLAB_CELLS = 2**18  # in a slab's temporaries, so that they stay in cache
-_MOST_ROOM = 8  # times that
+_MOST_ROOM = 8  # times `Tuning.slab_cells`
 _BLOCKED_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
-_BLOCK_ENTRIES = 2**15  # stay in the cache for the next sweep, where the columns' operands are soon gathered anew
 # Long rows outgrow the cache anyway. On fewer than these BLAS is slow, and starting a slab takes as long as running it.
 _LEAST_ROWS, _MOST_CELLS = 64, 2**22
 _SLAB_OPERATIONS = 2e8  # about a tenth of a second: between slabs a task looks whether it is still wanted
 _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 
 
-def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernels: str) -> Pass:
-    block_entries = _block_entries(pipeline, group, inputs)
+def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], settings: Settings) -> Pass:
+    kernels, tuning = settings.kernels, settings.tuning
+    block_entries = _block_entries(pipeline, group, inputs, tuning)
     kept, waiting = kept_buffers(pipeline, group), dict(group)
     steps: list[Stage | Fused] = []
 
@@ -42,11 +42,11 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
         return [at for at, stage in waiting.items() if not any(op.attr in unmade for op in stage.loads)]
 
     while waiting:
-        if plain := [at for at in ready() if kernels == "never" or not can_compile(group[at])]:
+        if plain := [at for at in ready() if kernels == "never" or not can_compile(group[at], tuning)]:
             steps += map(waiting.pop, plain)
             continue
         run = {(at := ready()[0]): waiting.pop(at)}
-        while joining := [n for n in ready() if _may_join(group[n], list(run.values()), pipeline)]:
+        while joining := [n for n in ready() if _may_join(group[n], list(run.values()), pipeline, tuning)]:
             at = min(joining, key=lambda n: _starts_sweep(group[n], group[at]) and block_entries > 0)
             run[at] = waiting.pop(at)
         least = _COMPILE_SPARSE if any(pipeline.steps[at].entries for at in run) else _COMPILE_DENSE
@@ -62,7 +62,7 @@ def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], kernel
                 if _gains_by_staging(stage, pipeline.steps[at].entries, pipeline)
             }
             entries = block_entries if any(stage.iterated for stage in run.values()) else 0
-            kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed, entries > 0, staged)
+            kernel = write_kernel(tuple(run.values()), pipeline.buffers, needed, tuning, entries > 0, staged)
             steps.append(kernel._replace(block_entries=entries))
         else:
             steps += run.values()
@@ -85,14 +85,14 @@ def _ranked_product(ranking: Stage, group: Group, pipeline: Pipeline) -> RankedP
     return fused if same_dtype and 0 not in ranking.whole_labels and {*product.split} <= {fused.row_label} else None
 
 
-def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) -> int:
+def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input], tuning: Tuning) -> int:
     """The entries of a block of rows, or 0 if it is better to finish one row before the next than one chunk of columns.
 
     A block keeps the gathered rows in the cache for the next matrix row, and a single row for the next stage.
     """
     iterating = [stage for stage in group.values() if stage.iterated]
     gathers = Counter(
-        b for stage in iterating for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels)}
+        b for stage in iterating for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels, tuning)}
     )
     if not iterating or max(gathers.values(), default=0) > _MOST_GATHERS or len(iterating[0].iterated_labels) != 2:
         return 0
@@ -100,7 +100,7 @@ def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input]) ->
     pieces = 1 if slot is None else len(inputs[slot].chunks[1])
     if slot is None or pieces < 2 or inputs[slot].stored <= _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]:
         return 0
-    return inputs[slot].stored if gathers else _BLOCK_ENTRIES
+    return inputs[slot].stored if gathers else tuning.block_entries
 
 
 def _gains_by_staging(stage: Stage, entries: float, pipeline: Pipeline) -> bool:
@@ -113,8 +113,8 @@ def _starts_sweep(stage: Stage, last: Stage) -> bool:
     return bool(stage.iterated) != bool(last.iterated)
 
 
-def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline) -> bool:
-    if not can_compile(stage) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
+def _may_join(stage: Stage, run: list[Stage], pipeline: Pipeline, tuning: Tuning) -> bool:
+    if not can_compile(stage, tuning) or any(member.split[:1] != (row_label(member),) for member in (stage, run[0])):
         return False
     unfinished = {member.target for member in run if pipeline.buffers[member.target].sparse}
     patterns = {_pattern(member) for member in (stage, *run) if member.iterated}
@@ -129,7 +129,8 @@ def _pattern(stage: Stage) -> tuple[object, ...]:
 class Slabber:
     """Slabs end where the largest input's chunks do, so that reading one copies nothing."""
 
-    def __init__(self, work: Pass, group: Group, pipeline: Pipeline, inputs: Sequence[Input], machine: Machine) -> None:
+    def __init__(self, work: Pass, group: Group, pipeline: Pipeline, site: Site) -> None:
+        inputs, machine, tuning = site.inputs, site.machine, site.settings.tuning
         self.edges: Sequence[int] = ()
         self.column_edges: Sequence[int] = ()
         largest = 0.0
@@ -146,9 +147,9 @@ class Slabber:
         first = next(iter(group.values()))
         operations = sum(pipeline.steps[at].seconds for at in group) / machine.element
         self.operations = operations / math.prod(first.sizes[label] for label in first.split)  # for a cell of the box
-        blocked = any(isinstance(step, Kernel) and step.block_entries > _BLOCK_ENTRIES for step in work.steps)
+        blocked = any(isinstance(step, Kernel) and step.block_entries > tuning.block_entries for step in work.steps)
         # Of many steps, only the last few have their temporaries in use, and Python starts each in every slab.
-        self.room = _BLOCKED_CELLS if blocked else _SLAB_CELLS * min(max(1, len(work.steps) // 2), _MOST_ROOM)
+        self.room = _BLOCKED_CELLS if blocked else tuning.slab_cells * min(max(1, len(work.steps) // 2), _MOST_ROOM)
 
     def slabs(self, box: Box) -> tuple[Box, ...]:
         if not box:
@@ -170,15 +171,14 @@ class Slabber:
         if isinstance(step, RankedProduct):
             return 0
         stages = step.stages if isinstance(step, Kernel) else (step,)
-        slots = step.slots if isinstance(step, Kernel) else ()
-        scratch = {slot.buffer for slot in slots if slot.role in ("scratch", "block")}
+        temporaries = {stage.target for stage in stages} - work.outputs
+        if isinstance(step, Kernel):
+            temporaries &= {slot.buffer for slot in step.slots if slot.role in ("add", "assign")}
         cells = 0.0
         for stage in stages:
             box = math.prod(stage.sizes[label] for label in stage.split)
             # A sparse value that a product makes may be far larger than any input.
-            if stage.target not in work.outputs | scratch and (
-                stage.method == "product" or not pipeline.buffers[stage.target].sparse
-            ):
+            if stage.target in temporaries and (stage.method == "product" or not pipeline.buffers[stage.target].sparse):
                 cells += pipeline.stored[stage.target] / box
             if stage is step and stage.method == "loop" and not stage.iterated:
                 cells += stage.cells / box

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 from ..io.arrays import as_float, asarray
-from ..solvers.internals import FitCheckpoint
+from ..solvers.internals import FitCheckpoint, unchanging_values
 from ..solvers.kept import kept_of
 from ..solvers.runners import attempts, in_place, is_known_to_be_finite, is_lazy, place, runner_for
 from ..solvers.storing import made_up, stored_if_it_pays, stored_parts
@@ -38,7 +38,7 @@ def all_or_nothing(method: Method) -> Method:
     def guarded(model: Any, *arguments: Any, **options: Any) -> Any:
         before = dict(vars(model))
         for attempt in attempts():
-            with attempt:
+            with attempt, unchanging_values():
                 try:
                     return method(model, *arguments, **options)
                 except BaseException:

@@ -15,6 +15,7 @@ import sparse
 
 from ..exceptions import AccuracyError
 from .boxes import corner, extents, inverse
+from .compiler import MALFORMED
 from .csr import CsrTile
 from .entries import Entries, canonical, keys
 from .memo import IdentityMemo
@@ -183,6 +184,8 @@ def _coordinates_of_rows(chunk: Any) -> np.ndarray:
     for pointers, coords in known[:1]:
         if np.array_equal(pointers, chunk.indptr) and np.array_equal(coords[1], chunk.indices[: chunk.nnz]):
             return coords
+    if chunk.indptr[0] != 0 or (np.diff(chunk.indptr) < 0).any():  # SciPy would write outside its arrays
+        raise ValueError(MALFORMED)
     coords = np.stack(chunk.tocoo(copy=False).coords)
     known[:] = [(chunk.indptr.copy(), coords)]
     return coords

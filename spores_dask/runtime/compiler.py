@@ -14,19 +14,22 @@ from llvmlite import binding
 from .. import disk_cache
 from ..compat.machine_code import processor, target
 
+MALFORMED = "a CSR chunk has entries outside its shape, or row pointers that descend"
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _lock = threading.Lock()
 
 
-class IndexFormat(NamedTuple):
-    """How a kernel's sparse pieces hold their indices. The default is that of our own, whose bounds are known."""
+class PieceFormat(NamedTuple):
+    """How a kernel's sparse pieces are held. The default is that of our own, whose bounds are known."""
 
     pointer_bits: int = 64
     column_bits: int = 32
     checked: bool = False
+    is_single: bool = False  # there is just one piece, so a row has no loop over them
+    has_ones: bool = False  # every stored value is 1, and is not read
 
     def functions(self) -> str:
-        """The functions by which a kernel reads and checks indices. Only the format that it meets is compiled."""
+        """The functions by which a kernel reads and checks pieces. Only the format that it meets is compiled."""
         lines = []
         for name, bits in ("pointer", self.pointer_bits), ("column", self.column_bits):
             lines += [
@@ -38,21 +41,24 @@ class IndexFormat(NamedTuple):
                 f"%index = {'bitcast' if bits == 64 else 'sext'} i{bits} %stored to i64",
                 "ret i64 %index }",
             ]
-        return "\n".join([*lines, f"define internal i1 @is_checked() alwaysinline {{ ret i1 {self.checked:d} }}"])
+        lines.append(f"define internal i64 @pieces(i64 %n) alwaysinline {{ ret i64 {1 if self.is_single else '%n'} }}")
+        for name, flag in ("is_checked", self.checked), ("has_ones", self.has_ones):
+            lines.append(f"define internal i1 @{name}() alwaysinline {{ ret i1 {flag:d} }}")
+        return "\n".join(lines)
 
 
-OWN_INDICES = IndexFormat()
+OWN_FORMAT = PieceFormat()
 
 
-def call(source: str, indices: IndexFormat, table: int) -> None:
+def call(source: str, pieces: PieceFormat, table: int) -> None:
     """Runs the source's function `kernel` on the address of a table of 64-bit words, without the GIL."""
-    if compiled(source, indices)(table):
-        raise ValueError("a CSR chunk has entries outside its shape, or row pointers that descend")
+    if compiled(source, pieces)(table):
+        raise ValueError(MALFORMED)
 
 
 @cache
-def compiled(source: str, indices: IndexFormat) -> Callable[[int], int]:
-    source += indices.functions()
+def compiled(source: str, pieces: PieceFormat) -> Callable[[int], int]:
+    source += pieces.functions()
     name = "spores_" + hashlib.sha256((target() + source).encode()).hexdigest()[:32]
     with _lock:
         machine, engine = _toolchain()

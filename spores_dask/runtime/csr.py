@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compat.machine_code import jit
-from .compiler import IndexFormat
+from .compiler import PieceFormat
 from .entries import Entries
 from .program import Box, Range
 
@@ -29,8 +29,8 @@ class RowRun(NamedTuple):
     entries: int
 
     @property
-    def format(self) -> IndexFormat:
-        return IndexFormat(_BITS[self.pointers.dtype], _BITS[self.columns.dtype], checked=True)
+    def format(self) -> PieceFormat:
+        return PieceFormat(_BITS[self.pointers.dtype], _BITS[self.columns.dtype], checked=True)
 
 
 def unchanging(matrix: Any) -> Any:

@@ -14,6 +14,7 @@ from . import compiler
 from .boxes import extents
 from .csr import CsrTile
 from .entries import Entries
+from .ones import are_ones
 from .overflow import report_flags
 from .pieces import address_of, csr_runs, known_parts, pattern_words, pieces_of, run_words
 from .program import BATCH_BYTES, SINGLE, Box, Kernel, Op, Slot, Stage
@@ -29,7 +30,10 @@ def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -
     rows = [array("q", row) for row in call.piece_rows()]
     pieces = array("q", [row.buffer_info()[0] for row in rows])
     table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
-    compiler.call(kernel.source, call.indices, table.buffer_info()[0])
+    is_single = len(rows) == 1 and not kernel.block_entries
+    compiler.call(
+        kernel.source, call.format._replace(is_single=is_single, has_ones=call.has_ones), table.buffer_info()[0]
+    )
     report_flags()
     for target, temporary in call.copies:
         target[...] = temporary
@@ -54,7 +58,7 @@ class _KernelCall:
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
         self.entries = self.height = 0  # of the slab, and the rows of a block
-        self.indices = compiler.OWN_INDICES
+        self.format, self.has_ones = compiler.OWN_FORMAT, False
         self.alive: list[object] = []
         self.copies: list[tuple[np.ndarray, np.ndarray]] = []
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []
@@ -130,13 +134,15 @@ class _KernelCall:
             values = np.ascontiguousarray(tiles[tile].data, dtype)
             rows.append([*words, self.address(values) + start * values.itemsize])
         self.entries = sum([part.entries for part in parts])
+        self.has_ones = are_ones(tiles[part.tile].data for part in parts)
         return rows
 
     def _csr_rows(self, tiles: list[CsrTile], box: Box) -> list[list[int]] | None:
         if (runs := csr_runs(tiles, box, self.kernel.is_linear)) is None:
             return None
         self.entries = sum([run.entries for run, _ in runs])
-        self.indices = runs[0][0].format if runs else self.indices
+        self.has_ones = are_ones(run.data for run, _ in runs)
+        self.format = runs[0][0].format if runs else self.format
         return [run_words(run, offset, self.kernel.flat, self.alive) for run, offset in runs]
 
     def _value_words(self, piece: Entries) -> list[int]:

@@ -30,6 +30,7 @@ from .threads import single_threaded_blas
 
 _MOST_CELLS = 2**17  # in a workspace, which so takes about a megabyte
 _ROLES = {"extent", "read", "add", "assign", "scratch", "batch"}
+_OWN_PIECE = compiler.PieceFormat(is_single=True)
 
 
 def repeated(job: Job, scalars: tuple[Any, ...]) -> Callable[..., Any]:
@@ -96,29 +97,27 @@ class _SparseInput:
 
     def __init__(self, box: Box, dtype: str) -> None:
         self.box, self.dtype = box, np.dtype(dtype)
-        self.readers: list[tuple[array[int], array[int], bool]] = []  # a table, its piece's row, and `Kernel.flat`
-        self.indices, self.any_order = compiler.OWN_INDICES, True
+        self.readers: list[tuple[array[int], bool]] = []  # a kernel's row for the piece, and `Kernel.flat`
+        self.format, self.any_order = _OWN_PIECE, True
         self._last: tuple[weakref.ref[np.ndarray], ...] = ()
 
     def call(self, source: str, table: int) -> None:
-        compiler.call(source, self.indices, table)
+        compiler.call(source, self.format, table)
 
     def point_at(self, piece: Any) -> Any:
         """Returns what has to live until the kernels have run."""
         if isinstance(piece, CsrTile):
             if not self.readers or (run := piece.rows(self.box[0], self.any_order)) is None:
                 return self.point_at(piece.entries)
-            self._last, self.indices, alive = (), run.format, list[object]()
-            for table, row, flat in self.readers:
-                table[0] = 1 if run.entries else 0
+            self._last, self.format, alive = (), run.format._replace(is_single=True), list[object]()
+            for row, flat in self.readers:
                 for at, word in enumerate(run_words(run, 0, flat, alive)):
                     row[at] = word
             return alive
         values = np.ascontiguousarray(piece.data, self.dtype)
         if not (self._last and self._last[0]() is piece.coords and self._last[1]() is values):
-            self._last, self.indices = (), compiler.OWN_INDICES
-            for table, row, flat in self.readers:
-                table[0] = 1 if len(values) else 0
+            self._last, self.format = (), _OWN_PIECE
+            for row, flat in self.readers:
                 for at, word in enumerate([*pattern_words(piece, self.box, flat), address_of(values)]):
                     row[at] = word
             self._last = weakref.ref(piece.coords), weakref.ref(values)
@@ -187,15 +186,15 @@ class _Workspace:
         if (iterating := next((stage for stage in kernel.stages if stage.iterated), None)) is not None:
             row = array("q", [0] * (3 * len(iterating.iterated_labels) - 1))
             rows = array("q", [row.buffer_info()[0]])
-            table[1] = rows.buffer_info()[0]
+            table[0], table[1] = 1, rows.buffer_info()[0]
             source = self.inputs[iterating.ops[iterating.iterated[0]].attr]
             assert isinstance(source, _SparseInput)
-            source.readers.append((table, row, kernel.flat))
+            source.readers.append((row, kernel.flat))
             source.any_order &= kernel.is_linear
             self.alive.append(rows)
             self.calls.append(partial(source.call, kernel.source, table.buffer_info()[0]))
         else:
-            self.calls.append(partial(compiler.compiled(kernel.source, compiler.OWN_INDICES), table.buffer_info()[0]))
+            self.calls.append(partial(compiler.compiled(kernel.source, compiler.OWN_FORMAT), table.buffer_info()[0]))
         self.alive.append(table)
 
     def _word(self, slot: Slot, kernel: Kernel, slab: Box) -> int:

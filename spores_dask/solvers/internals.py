@@ -9,6 +9,7 @@ from ..compat.array_patches import densified
 from ..ir.nodes import Top
 from ..lift.reductions import MOST_PLACES
 from ..runtime.chunks import coo, is_sparse, to_coo
+from ..runtime.ones import unchanging_values
 from ..runtime.task import Portable
 from ..runtime.threads import single_threaded_blas
 from ..runtime.top import rank_dense
@@ -27,5 +28,6 @@ __all__ = [
     "rank_dense",
     "single_threaded_blas",
     "to_coo",
+    "unchanging_values",
     "write_atomically",
 ]

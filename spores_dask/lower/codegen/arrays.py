@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...config import Tuning
 from ...ir.functions import identity_of
 from ...runtime.program import SINGLE, Buffer, Labels, Slot, Stage
-from .values import WIDEST, Position, Scope, Shifted, Value, constant, innermost, strips, suffix_of, type_of, widths
+from .values import Position, Scope, Shifted, Value, constant, innermost, strips, suffix_of, type_of, widths
 
 _CACHE_LINE = 64
 
@@ -76,12 +77,12 @@ class Pointer(NamedTuple):
         """Each part's type, the suffix of LLVM's functions for it, its address, and its mask if it has one."""
         part_widths = widths(at.lanes)
         for n, (width, start) in enumerate(zip(part_widths, itertools.accumulate([0, *part_widths]), strict=False)):
-            mask = f"{type_of('bool', width)} {at.mask.parts[n]}" if at.mask else ""
+            mask = f"{type_of('bool', width)} {at.mask.parts[n]}" if at.mask and not at.is_inside else ""
             yield type_of(self._stored, width), suffix_of(self._stored, width), self._element(at.place, start), mask
 
 
 STATIC_SIZE = 256  # a size up to this is written into the source, so that loops over it unroll
-_CACHED_CELLS = 2**16  # an array of this size stays in the second-level cache
+_STACK_BYTES = 2**16  # of all the rows that a kernel keeps on its stack
 LabelPositions = dict[int, Position]
 
 
@@ -92,8 +93,8 @@ class Array(NamedTuple):
 
 
 class Arguments:
-    def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer], root: Scope) -> None:
-        self.stages, self.buffers, self.root = stages, buffers, root
+    def __init__(self, stages: tuple[Stage, ...], buffers: dict[int, Buffer], root: Scope, tuning: Tuning) -> None:
+        self.stages, self.buffers, self.root, self.tuning = stages, buffers, root, tuning
         self.table = Pointer(Value(["%table"], "pointer", root), "int64")
         self.slots: list[Slot] = []
         self.piece_slots: list[Slot] = []
@@ -102,6 +103,7 @@ class Arguments:
         self.gathered: dict[
             object, tuple[Pointer, int, Value, int]
         ] = {}  # with the iterated axis, a row's length and cells
+        self._stack_left = _STACK_BYTES
         self._words: dict[object, Value] = {}
         self._piece_columns: dict[object, int] = {}
 
@@ -128,12 +130,19 @@ class Arguments:
         order = _memory_order(labels, positions)
         return self._written(target, self._pointer(Slot(role, stage, target, labels, order)), order)
 
-    def scratch_row(self, stage: int, positions: LabelPositions, row: int) -> Array:
-        """Room for one row of the target, without that label."""
+    def scratch_row(self, stage: int, positions: LabelPositions, row: int, dtype: str) -> Array:
+        """Room for one row of the target, without that label. The dtype is no wider than the target's."""
         target, labels = self.stages[stage].target, self.stages[stage].labels
         order = tuple(axis for axis in _memory_order(labels, positions) if labels[axis] != row)
-        slot = Slot("scratch", stage, target, tuple(labels[axis] for axis in order))
-        return self._written(target, self._pointer(slot), order)
+        across = tuple(labels[axis] for axis in order)
+        cells = math.prod(self.stages[stage].sizes[label] for label in across)
+        if cells > STATIC_SIZE or (nbytes := cells * np.dtype(dtype).itemsize) > self._stack_left:
+            return self._written(
+                target, self._pointer(Slot("scratch", stage, target, across))._replace(dtype=dtype), order
+            )
+        self._stack_left -= nbytes
+        room = self.root.allocate(f"[{nbytes} x i8], align {_CACHE_LINE if nbytes >= _CACHE_LINE else 8}")
+        return self._written(target, Pointer(Value([room], "pointer", self.root), dtype), order)
 
     def scratch_block(self, stage: int, positions: LabelPositions, first: Value, end: Value, clear: bool) -> Array:
         """Room for those rows of the target. With `clear`, they start as the reducer's identity."""
@@ -142,7 +151,7 @@ class Arguments:
         across = tuple(writer.labels[axis] for axis in order[1:])
         pointer, length = self._pointer(Slot("block", stage, writer.target, across)), self._cells(stage, across)
         if clear:
-            cells = strips(first.scope, 0, (end - first) * length, WIDEST)
+            cells = strips(first.scope, (end - first) * length)
             identity = constant(identity_of(writer.reducer, pointer.dtype), pointer.dtype, self.root)
             pointer.store(cells, cells.place.scope, identity)
             cells.place.scope.close(first.scope)
@@ -179,7 +188,7 @@ class Arguments:
         dtype = SINGLE if slot.role == "staged" else self.buffers[slot.buffer].dtype
         pointer = Pointer.at(self._word(key, slot), dtype)
         stage = self.stages[slot.stage]
-        if slot.order and (row := gathered_row(stage, slot.labels)):
+        if slot.order and (row := gathered_row(stage, slot.labels, self.tuning)):
             across = tuple(label for label in slot.labels if label not in stage.iterated_labels)
             self.gathered[key] = pointer, row[0], self._cells(slot.stage, across), row[1]
         return pointer
@@ -198,14 +207,14 @@ class Arguments:
         return self._words[key]
 
 
-def gathered_row(stage: Stage, labels: Labels) -> tuple[int, int] | None:
+def gathered_row(stage: Stage, labels: Labels, tuning: Tuning) -> tuple[int, int] | None:
     """The iterated operand's axis and the row's length, if each entry picks a row of a matrix that outgrows the
     cache."""
     visited = [label for label in labels if label in stage.iterated_labels]
     if len(visited) != 1 or visited[0] == stage.iterated_labels[0]:
         return None
     length = math.prod(stage.sizes[label] for label in labels if label != visited[0])
-    large = length > 1 and length * stage.sizes[visited[0]] > _CACHED_CELLS
+    large = length > 1 and length * stage.sizes[visited[0]] > tuning.cached_cells
     return (stage.iterated_labels.index(visited[0]), length) if large else None
 
 

@@ -5,15 +5,13 @@ from typing import Literal, NamedTuple
 
 from ...runtime.program import LONG_SUM
 from .arrays import Arguments, Pointer
-from .values import Scope, Shifted, Value, Variable, innermost, least, loop
+from .values import Scope, Shifted, Value, Variable, innermost, least, loop, where
 
-_AHEAD = 12  # entries: about the latency of the last-level cache
-_MOST_ASKED = 256  # cells of a row; the hardware follows the rest
-_STREAM_AHEAD, _STREAM_RUN = 384, 32  # entries of a piece that are asked for at the start of each row
+_STREAM_RUN = 32  # entries of a piece that are asked for at the start of each row
 
 
 class Indices(NamedTuple):
-    """A piece's row pointers or columns. Their width is left to `runtime.compiler.IndexFormat`."""
+    """A piece's row pointers or columns. Their width is left to `runtime.compiler.PieceFormat`."""
 
     array: Pointer
     kind: Literal["pointer", "column"]
@@ -30,6 +28,11 @@ class Indices(NamedTuple):
         return Value([address.scope.once(f"call i64 @{self.kind}(ptr {address.code})")], "int64", address.scope)
 
 
+def has_ones(root: Scope) -> Value:
+    """Whether the format says that every stored value is 1. LLVM then drops their loads."""
+    return Value([root.once("call i1 @has_ones()")], "bool", root)
+
+
 def _refuse_if(is_wrong: Value) -> None:
     """Fails on a wrong index, unless the format is one whose indices need no check."""
     root = is_wrong.scope.root
@@ -41,7 +44,9 @@ class PieceLoop:
 
     def __init__(self, arguments: Arguments, scope: Scope) -> None:
         self.arguments, table = arguments, Pointer.at(arguments.table.load(arguments.number(1)), "int64")
-        index = loop(scope, 0, arguments.table.load(arguments.number(0)))
+        count = arguments.table.load(arguments.number(0))
+        index = loop(scope, 0, Value([count.scope.once(f"call i64 @pieces(i64 {count.code})")], "int64", count.scope))
+        index.scope.keep_plain()
         self.scope, self._words = index.scope, Pointer.at(table.load(index), "int64")
         self.starts = Indices(Pointer.at(self.word(0), "int64"), "pointer")
 
@@ -56,7 +61,7 @@ class EntryLoop:
     """
 
     def __init__(self, piece: PieceLoop, row: Value, rank: int, in_runs: bool, is_first: bool) -> None:
-        self.piece, self.row, self.is_first = piece, row, is_first
+        self.piece, self.row, self.is_first, self.tuning = piece, row, is_first, piece.arguments.tuning
         self.first, self.last = piece.starts.load(row), piece.starts.load(row + 1)
         self.scope = self.run = self.first.scope
         start, stop = self.first, self.last
@@ -66,8 +71,8 @@ class EntryLoop:
         self.index = loop(self.run, start, stop)
         self._along = [Indices(Pointer.at(piece.word(3 * axis - 2), "int32"), "column") for axis in range(1, rank)]
         for indices in self._along if is_first else ():
-            for step in range(_STREAM_AHEAD, _STREAM_AHEAD + _STREAM_RUN, _STREAM_RUN // 2):
-                indices.element(self.first + step).prefetch(row.like(0), self.scope, 1)
+            for step in 0, _STREAM_RUN // 2:
+                indices.element(self.first + (self.tuning.stream_ahead + step)).prefetch(row.like(0), self.scope, 1)
         self.columns = [self._column(axis, self.index) for axis in range(1, rank)]
         self.unfinished: set[int] = set()  # targets that it adds to
         self.after_run: list[Callable[[], None]] = []
@@ -95,14 +100,17 @@ class EntryLoop:
         few entries at a time."""
         pointer = Pointer.at(self.piece.word(column), dtype)
         if self.is_first and self.scope.known.setdefault(("stream", column), pointer) is pointer:
-            pointer.prefetch(self.first + _STREAM_AHEAD, self.scope, _STREAM_RUN)
+            ahead = where(has_ones(self.scope.root), 0, self.first + self.tuning.stream_ahead)
+            pointer.prefetch(ahead, self.scope, _STREAM_RUN)
         return pointer
 
     def prefetch(self, array: Pointer, axis: int, length: Value, cells: int, rows: Value) -> None:
         """Asks early for the row of an array that a later entry will gather."""
-        ahead = least(self.piece.starts.load(rows) - self.last, _AHEAD)  # within the piece
+        ahead = least(self.piece.starts.load(rows) - self.last, self.tuning.gather_ahead)  # within the piece
         array.prefetch(
-            self._column(axis, Shifted(self.index, ahead)) * length, self.index.scope, min(cells, _MOST_ASKED)
+            self._column(axis, Shifted(self.index, ahead)) * length,
+            self.index.scope,
+            min(cells, self.tuning.gather_cells),
         )
 
     def close(self) -> None:

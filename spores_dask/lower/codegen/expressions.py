@@ -9,10 +9,22 @@ from ...ir.nodes import UnknownOperatorError
 from ...runtime.program import Labels, Op, Slot
 from .arrays import Arguments, LabelPositions, Pointer
 from .elementary import evaluated
-from .values import Position, Scope, Value, Variable, across_lanes, constant, equal, innermost, loop, strips, where
+from .entries import has_ones
+from .values import (
+    WIDEST,
+    Position,
+    Scope,
+    Value,
+    Variable,
+    across_lanes,
+    constant,
+    equal,
+    innermost,
+    loop,
+    strips,
+    where,
+)
 
-MOST_LANES = 512  # those that outgrow the registers go to the stack; still more take too long to compile
-_STRIP = 16  # a longer label is taken this many places at a time: two vectors hide each other's latency
 _MOST_COSTLY_LANES = 32  # the series of exp and log are written out for every part
 _ARITHMETIC = {
     "add": operator.add,
@@ -41,7 +53,7 @@ class StageCode:
         """Opens loops over the labels, within `scope`. With `lanes`, one of them may be held in vectors."""
         active = any(positions[label].lanes for label in self.ops[at].labels if label in positions)
         fitting = [label for label in labels if lanes and not active and self._fits_lanes(label, at)]
-        lane = max(reversed(fitting), key=lambda label: min(self.stage.sizes[label], _STRIP), default=None)
+        lane = max(reversed(fitting), key=lambda label: min(self.stage.sizes[label], WIDEST), default=None)
         for label in labels:
             if label != lane:
                 positions[label] = Position(loop(scope, 0, self.arguments.extent(self.number, label)))
@@ -49,10 +61,14 @@ class StageCode:
         if lane is None:
             return scope
         costly = any(is_series(op) and lane in op.labels for op in self._below(at))
-        if self.stage.sizes[lane] <= (_MOST_COSTLY_LANES if costly else MOST_LANES) and lane not in self.stage.split:
+        most = self.arguments.tuning.most_lanes
+        if (
+            self.stage.sizes[lane] <= (min(most, _MOST_COSTLY_LANES) if costly else most)
+            and lane not in self.stage.split
+        ):
             positions[lane] = Position(self.arguments.number(0), self.stage.sizes[lane])
             return scope
-        positions[lane] = strips(scope, 0, self.arguments.extent(self.number, lane), _STRIP)
+        positions[lane] = strips(scope, self.arguments.extent(self.number, lane))
         return positions[lane].place.scope
 
     def bind_group(self, key: Op, positions: LabelPositions) -> Scope:
@@ -125,7 +141,7 @@ class StageCode:
     def _load(self, op: Op, positions: LabelPositions) -> Value:
         if self.arguments.buffers[op.attr].sparse:
             values, entry = self.at_entry(Slot("aligned", self.number, op.attr, op.labels))
-            return values.load(entry)
+            return where(has_ones(self.root), 1, values.load(entry))
         array = self.arguments.read(self.number, op.attr, op.labels, positions)
         offset = self.arguments.offset(self.number, tuple(op.labels[axis] for axis in array.axes), positions)
         return array.pointer.load(offset, self.row if array.written else None)

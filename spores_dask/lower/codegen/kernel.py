@@ -13,27 +13,29 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from ...config import Tuning
 from ...ir.functions import code_of, identity_of
 from ...ir.nodes import FLOAT
 from ...plan.schedule.groups import accesses
-from ...runtime.program import BATCH_BYTES, SINGLE, Buffer, Kernel, Slot, Stage, is_long
+from ...runtime.program import BATCH_BYTES, LONG_SUM, SINGLE, Buffer, Kernel, Slot, Stage, is_long
 from .arrays import Arguments, LabelPositions, Pointer
 from .elementary import evaluated
 from .entries import EntryLoop, PieceLoop
 from .expressions import StageCode, combined, is_series
-from .values import Position, Scope, Value, Variable, constant, least, loop
+from .values import Position, Scope, Value, Variable, constant, least, loop, where
 
 _SMALL_MATRIX = 256  # rows and columns
 _SAMPLED_ROWS, _GOLDEN = 128, 2654435769  # one row in so many moves its subtotals; 2**32 over the golden ratio
 _MOST_OPS = 400  # a longer stage takes longer to compile than NumPy to run it
 
 
-def can_compile(stage: Stage) -> bool:
+def can_compile(stage: Stage, tuning: Tuning) -> bool:
     # A row times a small matrix is as quick in a kernel as in BLAS, and does not break the loop over rows.
     by_row = len(stage.split) == 1 and stage.split[0] in stage.labels and sorted(stage.sizes)[-2:][0] <= _SMALL_MATRIX
     small = (
         stage.method == "blas" and by_row and len(stage.sizes) <= 3 and stage.sizes[stage.split[0]] == max(stage.sizes)
     )
+    small &= math.prod(sorted(stage.sizes)[:-1]) * np.dtype(stage.ops[-1].dtype).itemsize <= tuning.matrix_bytes
     if not (stage.method == "loop" or small or _joins_rows(stage)) or not stage.ops[-1].labels + stage.iterated_labels:
         return False
     if len(stage.ops) > _MOST_OPS or max(stage.sizes) >= 2**31:
@@ -68,10 +70,11 @@ def write_kernel(
     stages: tuple[Stage, ...],
     buffers: dict[int, Buffer],
     needed_outside: Collection[int],
+    tuning: Tuning,
     blocked: bool = False,
     staged: Collection[int] = (),
 ) -> Kernel:
-    writer = _KernelWriter(stages, buffers, blocked, staged)
+    writer = _KernelWriter(stages, buffers, blocked, staged, tuning)
     for numbers in _sweeps(stages) if writer.blocked else [list(range(len(stages)))]:
         writer.sweep(numbers, needed_outside)
     return writer.finish()
@@ -139,12 +142,27 @@ def _sums_in_runs(stage: Stage, buffers: dict[int, Buffer]) -> bool:
     return _widens(stage, buffers) and has_lanes and not set(stage.iterated_labels[1:]) & set(stage.labels)
 
 
+def _has_few_runs(stage: Stage) -> bool:
+    """Whether the subtotals of a row's runs are few enough to be added up in float32 as well."""
+    return math.prod(stage.sizes[label] for label in stage.summed) <= LONG_SUM**2
+
+
+def _added(array: Pointer, cell: Position, scope: Scope, plus: Callable[[Value], Value]) -> Value:
+    before = array.load(cell, scope, changes=True)
+    return where(cell.mask, plus(before), before) if cell.mask and cell.is_inside else plus(before)
+
+
 class _KernelWriter:
     def __init__(
-        self, stages: tuple[Stage, ...], buffers: dict[int, Buffer], blocked: bool, staged: Collection[int]
+        self,
+        stages: tuple[Stage, ...],
+        buffers: dict[int, Buffer],
+        blocked: bool,
+        staged: Collection[int],
+        tuning: Tuning,
     ) -> None:
         self.stages, self.buffers, self.staged, self.root = stages, buffers, staged, Scope()
-        self.arguments = Arguments(stages, buffers, self.root)
+        self.arguments = Arguments(stages, buffers, self.root, tuning)
         self.flat = all(_ignores_rows(stage, buffers) for stage in stages)
         self.blocked = blocked and not self.flat
         self.rows = self.arguments.number(1) if self.flat else self.arguments.extent(0, row_label(stages[0]))
@@ -219,7 +237,8 @@ class _KernelWriter:
             finished = row in stage.labels and not self.piece and (in_register or not stage.iterated)  # in one turn
             assigned = finished and (private or (not stage.iterated and set(stage.split) <= set(stage.labels)))
             if private and finished and not outlives_row:
-                array = self.arguments.scratch_row(number, positions, row)
+                is_single = _sums_in_runs(stage, self.buffers) and _has_few_runs(stage)
+                array = self.arguments.scratch_row(number, positions, row, SINGLE if is_single else target.dtype)
             elif private and self.blocked and row in stage.labels:
                 array = self.arguments.scratch_block(number, positions, self.block, self.block_end, clear=not assigned)
             elif self._is_staged(stage):
@@ -230,8 +249,7 @@ class _KernelWriter:
             if in_register:
                 self._accumulate(stage, array.pointer, cell, inner, plus, assigned)
             else:
-                value = term() if assigned else plus(array.pointer.load(cell, inner, changes=True))
-                array.pointer.store(cell, inner, value)
+                array.pointer.store(cell, inner, term() if assigned else _added(array.pointer, cell, inner, plus))
         inner.close(self.index.scope if key else outer)
         if stage.iterated and self.entries:
             self.entries.unfinished.add(stage.target)

@@ -46,7 +46,7 @@ class Scope:
         return str(self.known[instruction])
 
     def allocate(self, kind: str) -> str:
-        """Room for a variable, which LLVM then keeps in a register."""
+        """Room on the stack, which LLVM then keeps in registers where it can."""
         name = f"%{self.name()}"
         self.root.lines.insert(0, f"{name} = alloca {kind}")
         return name
@@ -342,7 +342,8 @@ class Position(NamedTuple):
 
     place: Value
     lanes: int = 0
-    mask: Value | None = None  # of the lanes that lie within the label's extent
+    mask: Value | None = None  # of the lanes that count
+    is_inside: bool = False  # the other lanes lie within the label's extent too, and were in the strip before
 
     @property
     def key(self) -> tuple[str, int]:
@@ -355,11 +356,17 @@ def loop(scope: Scope, start: Any, stop: Value, step: int | str = 1) -> Value:
     return Value([counter], "int64", body)
 
 
-def strips(scope: Scope, start: Any, stop: Value, lanes: int) -> Position:
-    """A loop that takes `lanes` places at a time."""
-    index = loop(scope, start, stop, lanes)
-    offsets = ["<" + ", ".join(f"i32 {n}" for n in range(at, at + WIDEST)) + ">" for at in range(0, lanes, WIDEST)]
-    return Position(index, lanes, Value(offsets, "int32", scope.root, lanes) < (stop - index).to("int32"))
+def strips(scope: Scope, stop: Value) -> Position:
+    """A loop that takes a vector of places at a time. Where the extent is known to allow it, the last strip overlaps
+    the one before, since masked stores are slow on many processors."""
+    index = loop(scope, 0, stop, WIDEST)
+    offsets = Value(["<" + ", ".join(f"i32 {n}" for n in range(WIDEST)) + ">"], "int32", scope.root, WIDEST)
+    if not (stop.code.isdigit() and int(stop.code) >= WIDEST):
+        return Position(index, WIDEST, offsets < (stop - index).to("int32"))
+    if int(stop.code) % WIDEST == 0:
+        return Position(index, WIDEST)
+    first = least(index, int(stop.code) - WIDEST)
+    return Position(first, WIDEST, offsets >= (index - first).to("int32"), is_inside=True)
 
 
 class Variable:
