@@ -1,5 +1,7 @@
 """PCA, and what ALS and PNMF have beyond their plain objectives."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -10,8 +12,11 @@ from sklearn.preprocessing import StandardScaler
 
 import spores_dask as sd
 from spores_dask import evaluation, models
+from spores_dask.models import als
+from spores_dask.trace.checkpoints import FitCheckpoint
 
 from .helpers import Ran, as_if_large, random_sparse, to_dask
+from .test_checkpoints import as_version_1
 
 x = random_sparse((300, 150), 0.1) * np.linspace(1, 3, 150)
 x[:, 7], x[5] = 0, 0
@@ -117,7 +122,7 @@ def test_recommend_and_predict_agree_and_an_empty_row_gets_nothing_arbitrary(opt
     columns, scores = model.recommend([0, 1, 5], 150, return_scores=True)
     for row, listed, score in zip([0, 1, 5], columns, scores, strict=True):
         assert sorted(listed[listed >= 0]) == np.flatnonzero(x[row] == 0).tolist()
-        np.testing.assert_allclose(score[listed >= 0], model.predict(row, listed[listed >= 0]), atol=1e-12)
+        np.testing.assert_allclose(score[listed >= 0], model.predict(row, listed[listed >= 0]), atol=1e-6)
     merit = model.col_biases_ if "biases" in options else (x != 0).sum(axis=0)
     np.testing.assert_allclose(merit[columns[2]], np.sort(merit)[::-1])
 
@@ -136,3 +141,39 @@ def test_a_search_tunes_the_factor_models_by_their_score():
     train, test = evaluation.split(X)
     errors = (model.fit(train).row_factors_ @ model.col_factors_.T - full)[test.nonzero()]
     np.testing.assert_allclose([-model.score(test), evaluation.rmse(model, test)], np.sqrt(np.mean(errors**2)))
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "dtype"),
+    [
+        (models.ALS(3, "implicit"), x, "f4"),
+        (models.ALS(3, "implicit"), x * 1e9, "f8"),
+        (models.ALS(3, "implicit"), x * 1e-60, "f8"),
+        (models.ALS(3), x, "f8"),
+        (models.PNMF(3), x.astype("f4"), "f4"),
+        (models.PNMF(3), x.astype("f4") * 1e6, "f8"),
+    ],
+)
+def test_the_default_precision_suits_the_feedback_and_the_values(model, data, dtype):
+    model.set_params(max_iter=2, tol=0, random_state=0).fit(scipy.sparse.csr_array(data))
+    assert model.row_factors_.dtype == dtype and model.row_factors_.any()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_als_goes_on_from_the_checkpoint_of_another_solver_and_precision(version, tmp_path, monkeypatch):
+    def fit(data=x, **options):
+        model = models.ALS(3, "implicit", max_iter=4, tol=0, checkpoint=tmp_path, checkpoint_every=2, random_state=0)
+        return model.set_params(**options).fit(scipy.sparse.csr_array(data))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FitCheckpoint, "remove", lambda _: None)
+        patch.setattr(als, "_RELAXATION", 0)
+        patch.setattr(als, "sweep", lambda *arguments, sweep=als.sweep: sweep(*arguments))
+        earlier = fit(dtype="float64").loss_history_
+    if version == 1:
+        as_version_1(*tmp_path.iterdir())
+        with pytest.warns(UserWarning, match="version 1"), pytest.raises(ValueError, match="the data differs"):
+            fit(2 * x)
+    with pytest.warns(UserWarning, match="version 1") if version == 1 else contextlib.nullcontext():
+        later = fit().loss_history_
+    assert (later[:2] == earlier[:2]).all() and later[3] < earlier[3] and not list(tmp_path.iterdir())

@@ -89,7 +89,7 @@ def test_unscaled_columns_converge():
     ("kind", "options", "y"),
     [
         (models.ALS, {"n_components": 3, "random_state": 0}, None),
-        (models.ALS, {"n_components": 3, "feedback": "implicit", "random_state": 0}, None),
+        (models.ALS, {"n_components": 3, "feedback": "implicit", "dtype": "f8", "random_state": 0}, None),
         (models.PNMF, {"n_components": 3, "random_state": 0}, None),
         (models.GLM, {"family": "poisson"}, counts),
         (models.L2SVM, {}, two),
@@ -144,7 +144,7 @@ def _steps_of_a_fit(model, data, y, monkeypatch):
 
 @pytest.mark.parametrize("feedback", ["explicit", "implicit"])
 def test_als_reports_its_objective_and_solves_new_rows(feedback):
-    model = models.ALS(3, feedback, alpha=2, reg=0.5, penalty="plain", max_iter=5, tol=0, random_state=0).fit(X)
+    model = models.ALS(3, feedback, 2, 0.5, penalty="plain", max_iter=5, tol=0, dtype="f8", random_state=0).fit(X)
     U, V = model.row_factors_, model.col_factors_
     W, T = (1 + 2 * x, x > 0) if feedback == "implicit" else (x != 0, x)
     assert model.loss_history_[-1] == pytest.approx(
@@ -300,7 +300,8 @@ def test_many_recommendations_come_from_a_plan():
 def test_float32_gives_the_fit_of_float64(model, y, fitted, dtype, tmp_path):
     with mock.patch.object(choice, "narrowed", wraps=choice.narrowed) as narrowed:
         clone(model).set_params(dtype=np.float32).fit(X, y).save(tmp_path / "model")
-    found, expected = (getattr(fit, fitted) for fit in (models.load(tmp_path / "model"), clone(model).fit(X, y)))
+    fits = models.load(tmp_path / "model"), clone(model).set_params(dtype="float64").fit(X, y)
+    found, expected = (getattr(fit, fitted) for fit in fits)
     assert narrowed.called and found.dtype == dtype and not np.array_equal(found, expected)
     np.testing.assert_allclose(found, expected, atol=2e-4 * abs(expected).max())
     with pytest.raises(ValueError, match="dtype must be float32 or float64"):

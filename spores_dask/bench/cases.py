@@ -191,7 +191,8 @@ _fit("PNMF", pnmf_update, tol=0)
 _fit("GLM", glm_hessian_product, tol=0, family="poisson", alpha=1e-4)
 _fit("L2SVM", glm_hessian_product, tol=0)
 _fit("MLR", mlr_hessian_product, tol=0)
-_fit("Recommender", _implicit_gradient, reg=10.0, alpha=10.0)  # a search for these would be a dozen such fits
+# A search for reg and alpha would be a dozen such fits. In float32 the sides would differ by more than the tolerance.
+_fit("Recommender", _implicit_gradient, reg=10.0, alpha=10.0, dtype="float64")
 _fit("PCA", centred_power_step)  # it runs until it converges
 
 

@@ -32,7 +32,7 @@ def _rank(default: int) -> Flag:
 
 _SEED = Flag("--random-state --seed", int, "seeds what is drawn")
 _MAX_ITER = Flag("--max-iter", positive, "the most iterations")
-_DTYPE = Flag("--dtype", str, "float64 (the default), or float32, which takes less memory and time")
+_DTYPE = Flag("--dtype", str, "float64, or float32, which is faster and the default for implicit feedback")
 _LOOP = [_MAX_ITER, _DTYPE, Flag("--tol", float, "the share of the loss at which to stop; 0 runs every iteration")]
 _L1 = Flag("--l1-ratio", float, "the share of the penalty that is L1 (default: 0)")
 _CLASSIFYING = [

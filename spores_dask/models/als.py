@@ -16,7 +16,7 @@ from ..solvers.cg import ConjugateGradients
 from ..solvers.internals import densified
 from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
-from .base import all_or_nothing
+from .base import all_or_nothing, precision_of
 from .batches import RowSource, as_asked
 from .entries import as_ratings, with_zeros_observed
 from .factors import FactorModel, Product, plain_product
@@ -24,6 +24,7 @@ from .factors import FactorModel, Product, plain_product
 _CG_STEPS, _WHITENED_STEPS = 3, 2
 _RELAXATION, _CAUTION = 0.7, 8  # with which MovieTweetings and the benchmarks' counts take the fewest sweeps
 _ROUNDING = 4  # times the precision: the error of a Gram matrix, as a share of its trace
+_SINGLE_RANGE = 1e6  # of typical ratings or confidences. Beyond it, float32 ends at a higher loss.
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
 
 
@@ -152,7 +153,8 @@ class ALS(FactorModel):
         bias_reg: The weight of the squared biases in the loss.
         max_iter: The most sweeps, each over the rows and then the columns.
         tol: Stops when a sweep lowers the loss by less than this share. 0 runs every sweep.
-        dtype: With float32, X and the factors are stored and multiplied as such.
+        dtype: In which X and the factors are stored and multiplied. "auto" is float32 for implicit feedback and for a
+            float32 X, and otherwise float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
@@ -176,7 +178,7 @@ class ALS(FactorModel):
         bias_reg: float = 3.0,
         max_iter: int = 50,
         tol: float = 1e-3,
-        dtype: Any = "float64",
+        dtype: Any = "auto",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
@@ -208,8 +210,8 @@ class ALS(FactorModel):
         self._check_choice("penalty", ("auto", "plain", "weighted"))
         if self.biases and self._implicit:
             raise ValueError("biases are for explicit feedback")
-        X = self._matrix(X, reset=True, nonnegative=self._implicit)
-        *counts, observed, total, magnitude, squares = self._runner(optimize=True).keep_first(_counts, X, count=2)
+        self._choose_dtype(np.float32 if self._implicit else precision_of(X))
+        X, *counts, observed, total, magnitude, squares = self._counted(X)
         observed, runner, counts = max(1, observed), self._runner(self.optimize), list(map(densified, counts))
         mean, variance = float(total / observed), max(0, squares - total**2 / observed) / observed
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
@@ -247,6 +249,15 @@ class ALS(FactorModel):
         if self._implicit:
             return super()._matrix(X, reset, nonnegative)
         return with_zeros_observed(super()._matrix(as_ratings(X), reset, nonnegative))
+
+    def _counted(self, given: Any) -> tuple[Any, ...]:
+        """X and its `_counts`. Values that are beyond float32's reach turn dtype="auto" to float64."""
+        X = self._matrix(given, reset=True, nonnegative=self._implicit)
+        counts = self._runner(optimize=True).keep_first(_counts, X, count=2)
+        typical = np.sqrt(counts[-1] / max(1, counts[2])) * (self.alpha or 1 if self._implicit else 1)
+        if not 1 / _SINGLE_RANGE < typical < _SINGLE_RANGE:
+            self._auto_dtype = np.float64
+        return (X, *counts) if X.dtype == self._dtype else self._counted(given)
 
     def _restore(self, arrays: dict[str, np.ndarray]) -> None:
         super()._restore(arrays)

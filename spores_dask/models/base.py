@@ -58,6 +58,12 @@ def _total(X: Array) -> Array:
     return abs(X @ da.sqrt(da.arange(1, 1 + X.shape[1]))).sum()
 
 
+def precision_of(X: Any) -> type:
+    """float32 for an array or a frame that holds nothing else, and otherwise float64."""
+    dtypes = X.dtypes if hasattr(X, "dtypes") and hasattr(X, "columns") else [getattr(X, "dtype", None)]
+    return np.float32 if all(str(dtype).lower() == "float32" for dtype in dtypes) else np.float64
+
+
 def _is_fitted_attribute(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
 
@@ -69,6 +75,7 @@ class Model(BaseEstimator):
     verbose: bool
     warm_start = False  # PCA and Recommender have no such argument
     dtype: Any
+    _auto_dtype: Any = None  # what dtype="auto" stands for, in the models that take it
     checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int
     _needed: tuple[str, ...]  # the fitted attributes without which a saved model is damaged
@@ -116,6 +123,8 @@ class Model(BaseEstimator):
 
     @property
     def _dtype(self) -> np.dtype:
+        if self._auto_dtype and isinstance(self.dtype, str) and self.dtype == "auto":
+            return np.dtype(self._auto_dtype)
         if self.dtype not in (np.float32, np.float64, "float32", "float64", "f4", "f8", float):
             raise ValueError(f"dtype must be float32 or float64, not {self.dtype!r}")
         return np.dtype(self.dtype)
@@ -222,9 +231,12 @@ class Model(BaseEstimator):
         """The file of a fit to this data, which includes any start that the user or an earlier fit gave."""
         if self.checkpoint is None:
             return None
-        settings = {name: value for name, value in self._saved_parameters().items() if name not in _FREE_ON_RESUMING}
         data = (*(stored_parts(X) if is_lazy(X) else [X]), *others)
-        return FitCheckpoint(self.checkpoint, {"the model": type(self).__name__, **settings}, data)
+        return FitCheckpoint(self.checkpoint, self._checkpoint_settings(), data)
+
+    def _checkpoint_settings(self) -> dict[str, Any]:
+        settings = {name: value for name, value in self._saved_parameters().items() if name not in _FREE_ON_RESUMING}
+        return {"the model": type(self).__name__, **settings}
 
     def _iterate(
         self, iterations: Iterator[tuple[float, bool]], history: list[float], checkpoint: FitCheckpoint | None

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..api.compute import optimize
 from ..io.arrays import as_rows, asarray, has_sparse_chunks, is_in_memory, lazy_rows
 from ..io.columns import id_names
-from ..solvers.internals import current_client
+from ..solvers.internals import FitCheckpoint, current_client
 from ..solvers.kept import Gathered, Kept, KeptRows, kept_of
 from ..solvers.runners import StepFunction, is_lazy, place, value_of
 from ..solvers.storing import made_up
@@ -29,6 +29,7 @@ from .ranking import best_unseen, check_count, most_popular
 _HIDDEN = 0.2  # of each new row's entries, for its score
 _LIST_WIDTH = 5  # the most columns of a frame that may be a list of entries, and not a matrix
 _CELLS = 2**16  # that are predicted at once
+_DTYPES = "float32", "float64"
 Product = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # two factors, from the two sides' terms
 
 
@@ -84,6 +85,7 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     """A matrix as `row_factors_ @ col_factors_.T`. The rows' *terms* are their factors, and any bias after those."""
 
     n_components: int
+    _auto_dtype: Any = np.float64
     row_factors_ = Gathered()
     _columns = "col_factors_", 0  # the attribute with the columns' factors, and its axis of columns
     _predicts_ratings = False
@@ -201,6 +203,14 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 "`read_triplets(X).matrix`, or use Recommender. If X is the matrix itself, give `np.asarray(X)`."
             )
         return super()._matrix(X, reset, nonnegative)
+
+    def _choose_dtype(self, wanted: type) -> None:
+        """Settles what dtype="auto" stands for. A fit that was cut off in float64 goes on in float64."""
+        self._auto_dtype = wanted
+        if self.checkpoint is not None and wanted is np.float32:
+            settings = self._checkpoint_settings()
+            single, double = (FitCheckpoint.is_in(self.checkpoint, settings | {"dtype": name}) for name in _DTYPES)
+            self._auto_dtype = np.float64 if double and not single else wanted
 
     def _typical_step(self, X: Array) -> Any:
         U, V = (made_up((rows, max(1, self.n_components))) for rows in X.chunks)

@@ -9,13 +9,14 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..solvers.kept import Gathered, Kept
 from ..solvers.runners import drawn
-from .base import all_or_nothing
+from .base import all_or_nothing, precision_of
 from .batches import as_asked
 from .factors import FactorModel
 from .spectrum import leading, project
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 _SINGLE_EPS, _SINGLE_LEAST = 1e-30, 1e-15  # in float32, where products of smaller factors would be denormal, and slow
+_SINGLE_RANGE = 1e3  # of typical counts. The divergence of larger ones is a small difference of large sums.
 Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
 
 
@@ -102,7 +103,7 @@ class PNMF(FactorModel):
         l1_ratio: The share of the penalty that is on the sum. The rest is on half the squared norm.
         max_iter: The most iterations, each an update of both factors.
         tol: Stops when an iteration lowers the divergence by less than this share. 0 runs them all.
-        dtype: With float32, X and the factors are stored and multiplied as such.
+        dtype: In which X and the factors are stored and multiplied. "auto" is float32 for a float32 X, else float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the factors of the last fit.
@@ -125,7 +126,7 @@ class PNMF(FactorModel):
         l1_ratio: float = 0.0,
         max_iter: int = 200,
         tol: float = 1e-4,
-        dtype: Any = "float64",
+        dtype: Any = "auto",
         optimize: bool = True,
         verbose: bool = False,
         warm_start: bool = False,
@@ -147,8 +148,8 @@ class PNMF(FactorModel):
         self._check("l1_ratio", most=1)
         if self.alpha_H != "same":
             self._check("alpha_H")
-        X = self._matrix(X, reset=True, nonnegative=True)
-        total, entropy = self._runner(optimize=True).compute(_totals, X)
+        self._choose_dtype(precision_of(X))
+        X, total, entropy = self._totalled(X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
         first, constants = [factor.astype(X.dtype, copy=False) for factor in start], (X, constant, *self._penalties(X))
         self.row_factors_, self.components_ = map(Kept, self._factors(update, objective, first, constants))
@@ -181,6 +182,14 @@ class PNMF(FactorModel):
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = True
         return tags
+
+    def _totalled(self, given: Any) -> tuple[Array, float, float]:
+        """X and its `_totals`. Values that are beyond float32's reach turn dtype="auto" to float64."""
+        X = self._matrix(given, reset=True, nonnegative=True)
+        total, entropy = self._runner(optimize=True).compute(_totals, X)
+        if abs(entropy) > np.log(_SINGLE_RANGE) * total:
+            self._auto_dtype = np.float64
+        return (X, total, entropy) if X.dtype == self._dtype else self._totalled(given)
 
     def _start(self, X: Array, mean: float) -> tuple[Any, Any]:
         (m, n), k, random = X.shape, self.n_components, check_random_state(self.random_state)

@@ -38,7 +38,7 @@ class Recommender(Serving):
         bias_reg: For explicit feedback, the weight of the squared biases.
         columns: A table's user, item and any value, where their names do not tell.
         max_iter: The sweeps of each fit.
-        dtype: With float32, the factors are stored and multiplied as such.
+        dtype: In which the factors are stored and multiplied. "auto" is float32 for implicit feedback, else float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows the progress of the last fit.
         random_state: Seeds the first factors and the validation split.
@@ -60,7 +60,7 @@ class Recommender(Serving):
         bias_reg: float | str = "auto",
         columns: Any = None,
         max_iter: int = 15,
-        dtype: Any = "float64",
+        dtype: Any = "auto",
         optimize: bool = True,
         verbose: bool = False,
         random_state: Any = 0,
@@ -142,6 +142,10 @@ class Recommender(Serving):
         check_is_fitted(self, "item_ids_")
         test = self._triplets(table, y)
         return self._hits(test, PLACES).ndcg if self.feedback == "implicit" else -self._rmse(test)
+
+    @property
+    def _auto_dtype(self) -> type:  # type: ignore[override]
+        return np.float32 if self.feedback == "implicit" else np.float64
 
     def _all_ratings(self) -> scipy.sparse.csr_array:
         return self._ratings.whole() if isinstance(self._ratings, KeptRows) else self._ratings

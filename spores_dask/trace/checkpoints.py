@@ -205,6 +205,13 @@ class FitCheckpoint(Checkpoint):
         if not _exists(self.path):  # another release may have had other settings, and so another name
             self.path = next(filter(self._may_be_ours, self._others()), self.path)
 
+    @classmethod
+    def is_in(cls, folder: str | os.PathLike[str], settings: Mapping[str, Any]) -> bool:
+        """Whether the folder has the file of a fit with these settings, to whatever data."""
+        probe = cls(folder, settings, ())
+        probe.contents = {}
+        return any(map(probe._may_be_ours, probe._others()))
+
     def _others(self) -> list[str]:
         fs, inner = _located(self._folder)
         try:
