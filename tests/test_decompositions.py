@@ -1,6 +1,7 @@
 """PCA, and what ALS and PNMF have beyond their plain objectives."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import spores_dask as sd
 from spores_dask import evaluation, models
-from spores_dask.models import als
+from spores_dask.models import als, spectrum
 from spores_dask.trace.checkpoints import FitCheckpoint
 
 from .helpers import Ran, as_if_large, random_sparse, to_dask
@@ -76,9 +77,9 @@ def test_constant_and_far_columns_change_no_component(form, options):
     np.testing.assert_allclose(model.transform(form(far)), peer.transform(centred), atol=1e-3)  # `mean_` is rounded
 
 
-@pytest.mark.parametrize("width", [40, 150])
+@pytest.mark.parametrize("width", [40, 300])
 def test_a_huge_column_drowns_no_component_and_a_redundant_one_adds_none(width):
-    matrix = np.c_[x[:, :width], np.linspace(1e9, 2e9, 300)]
+    matrix = np.c_[random_sparse((300, width), 0.1), np.linspace(1e9, 2e9, 300)]
     expected = np.linalg.svd(matrix - matrix.mean(axis=0), compute_uv=False)[:3]
     np.testing.assert_allclose(models.PCA(3).fit(matrix).singular_values_, expected, rtol=1e-6)
     whitened = models.PCA(3, whiten=True).fit_transform(x[:, :2] @ np.random.default_rng(0).random((2, width)))
@@ -92,6 +93,34 @@ def test_more_components_than_the_rank_survive_sums_that_are_multiplied_out():
         model = models.PCA(4, random_state=0).fit(scipy.sparse.csr_array(low))
     expected = np.linalg.svd(low[:, low.any(axis=0)] - low.mean(axis=0)[low.any(axis=0)], compute_uv=False)
     np.testing.assert_allclose(model.singular_values_, expected[:4], atol=1e-9)
+
+
+WIDE = random_sparse((400, 320), 0.1) * np.linspace(1, 3, 320)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "dtypes"),
+    [
+        (WIDE, ["f8"]),
+        (WIDE.astype("f4"), ["f4"]),
+        (np.c_[WIDE, np.arange(400) % 7 * 1e3].astype("f4"), ["f8"]),
+        ((WIDE + 300).astype("f4"), ["f8"]),
+        ((WIDE + 100 * WIDE[:, :1]).astype("f4"), ["f4", "f8"]),
+        (np.kron(np.eye(10), WIDE[:40, :32]), ["f8"]),
+        (WIDE[:4].repeat(9, 0), ["f8"]),
+    ],
+    ids=["float64", "float32", "a huge column", "far means", "a huge component", "repeated values", "low rank"],
+)
+def test_a_search_for_components_agrees_with_a_dense_svd(matrix, dtypes):
+    with mock.patch.object(spectrum, "_covariance", wraps=spectrum._covariance) as covariance:
+        model = models.PCA(6).fit(scipy.sparse.csr_array(matrix))
+    centred, V = matrix - matrix.mean(axis=0, dtype=float), model.components_.T.astype(float)
+    expected = np.linalg.svd(centred, compute_uv=False)[:6]
+    assert [call.args[-1] for call in covariance.call_args_list] == list(map(np.dtype, dtypes))
+    np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-8, atol=1e-12 * expected[0])
+    np.testing.assert_allclose(V.T @ V, np.eye(6), atol=10 * np.finfo(matrix.dtype).eps + 1e-11)
+    residuals = np.linalg.norm(centred.T @ (centred @ V) - V * expected**2, axis=0)
+    assert (residuals <= 2e-5 * expected**2 + 4 * np.finfo(matrix.dtype).eps * expected[0] ** 2).all()
 
 
 def test_pnmf_starts_and_penalizes_as_scikit_learn_does():

@@ -7,12 +7,13 @@ from dask.array.core import Array
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
-from .base import Model, all_or_nothing
+from .base import Model, all_or_nothing, precision_of
 from .batches import step_result
-from .spectrum import centring, leading, project, without_offsets
+from .spectrum import SINGLE_RESOLVED, centring, leading, project, without_offsets
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
 _NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
+_SINGLE_RANGE = 1e10  # of lengths, whose cubes float32 has to hold
 
 
 def _moments(X: Array) -> tuple[Array, Array]:
@@ -24,6 +25,15 @@ def _least(spreads: np.ndarray) -> float:
     return spreads[spreads > 0].min() if spreads.any() else 0.0
 
 
+def _may_be_single(sizes: np.ndarray, offsets: np.ndarray, scale: np.ndarray, count: int) -> bool:
+    """Whether float32 products may do, given the lengths of the scaled columns and of their means."""
+    lengths = np.r_[sizes.max(), scale]
+    is_in_range = ((lengths > 1 / _SINGLE_RANGE) & (lengths < _SINGLE_RANGE)).all()
+    rests = np.cumsum(np.sort(sizes) ** 2)[::-1][:count]  # the sums of squares without the longest columns
+    last = (rests / np.arange(count, 0, -1)).min()  # no smaller than the last component's
+    return is_in_range and last >= SINGLE_RESOLVED * (sizes.max() ** 2 + offsets @ offsets)
+
+
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     """Principal components, with scikit-learn's attributes. X is centred and scaled in the algebra, and stays sparse.
 
@@ -32,13 +42,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         center: False gives a truncated SVD.
         scale: Divides each column by its standard deviation, `scale_`, as `StandardScaler` does.
         whiten: Gives each column of `transform`'s result a variance of 1, unless it has none.
-        tol: Stops when each component's residual is below this share of its variance.
-        dtype: With float32, X and the components are stored as such. The products stay float64.
+        tol: Stops when each component's residual is below this share of its variance. The variances are then right
+            to about its square, and the last components to a few times itself.
+        dtype: In which X and the components are stored. "auto" is float32 for a float32 X, else float64. With float32
+            the products are so too, unless that would blur a component.
         optimize: False runs the same source on stock Dask, which centres X as a dense matrix, some rows at a time.
         random_state: Seeds the first vectors.
     """
 
     _needed = ("components_", "mean_", "scale_", "explained_variance_")
+    _auto_dtype: Any = np.float64
 
     def __init__(
         self,
@@ -47,8 +60,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         *,
         scale: bool = False,
         whiten: bool = False,
-        tol: float = 1e-8,
-        dtype: Any = "float64",
+        tol: float = 1e-5,
+        dtype: Any = "auto",
         optimize: bool = True,
         random_state: Any = 0,
     ) -> None:
@@ -61,6 +74,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._check("n_components", 1, whole=True)
         self._check("tol")
         runner, k = self._runner(self.optimize), self.n_components
+        self._auto_dtype = precision_of(X)
         X = self._matrix(X, reset=True)
         if k > min(X.shape) or X.shape[0] < 1 + self.center:
             raise ValueError(f"n_components={k} is too many for {X.shape[0]} sample(s) with {X.shape[1]} feature(s)")
@@ -79,8 +93,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         centre = mean * bool(self.center)
         self.mean_, self.scale_ = offsets + centre, np.where(is_scaled, np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
-        values, components, means = leading(runner, X, k, centre, self.scale_, self.tol, random)
         sizes = np.sqrt(m * (variance + (mean - centre) ** 2)) / self.scale_
+        single = X.dtype == np.float32 and _may_be_single(sizes, np.sqrt(m) * centre / self.scale_, self.scale_, k)
+        values, components, means = leading(runner, X, k, centre, self.scale_, self.tol, random, single)
         self.singular_values_ = values * (values >= _NOISE * abs(components) @ sizes)
         self.components_ = components.astype(X.dtype, copy=False)
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this

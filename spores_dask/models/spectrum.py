@@ -10,6 +10,7 @@ from ..solvers.lanczos import Product, largest
 from ..solvers.runners import Runner, is_lazy
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
+SINGLE_RESOLVED = 1e-4  # the same share, for float32 products
 
 _FAR = 1e5  # times the least spread that matters: a larger mean would cancel too many digits
 
@@ -63,29 +64,64 @@ def centring(runner: Runner, X: Array, mean: np.ndarray) -> tuple[Array, np.ndar
 
 
 def leading(
-    runner: Runner, X: Array, count: int, mean: np.ndarray, scale: np.ndarray, tol: float, random: np.random.RandomState
+    runner: Runner,
+    X: Array,
+    count: int,
+    mean: np.ndarray,
+    scale: np.ndarray,
+    tol: float,
+    random: np.random.RandomState,
+    tries_single: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
-    projection on each."""
+    projection on each.
+
+    With `tries_single` the products are float32. They are done again in float64 if the values that they find are too
+    small beside the largest, or beside the mean.
+    """
     width, divisors = X.shape[1], scale[:, None]
     X, centre = centring(runner, X, mean)
-    held_divisors, held_centre = runner.spread(divisors), None if centre is None else runner.spread(centre)
-
-    def product(V: Any) -> Any:
-        return runner.record(covariance_product, X, held_centre, V / held_divisors)[0] / held_divisors
-
-    V = np.empty((width, 0))
-    for passes_left in reversed(range(_PASSES)):
-        remaining = partial(_beside, product, runner.spread(V)) if V.size else product
-        values, W = largest(remaining, width, count - V.shape[1], tol, random, runner.spread)
-        sound = values >= (_RESOLVED * values[-1] if passes_left and values[-1] > 0 else -np.inf)
-        if (V := np.linalg.qr(np.c_[V, W[:, sound][:, ::-1]])[0]).shape[1] == count:
-            break
+    V = None
+    if tries_single:
+        product = _covariance(runner, X, centre, divisors, np.float32)
+        values, W = largest(product, width, count, tol, random, runner.spread, float(np.finfo(np.float32).eps))
+        if values[0] >= SINGLE_RESOLVED * (values[-1] + X.shape[0] * np.square(mean / scale).sum()):
+            V = W[:, ::-1]
+    if V is None:
+        V = _resolved(runner, _covariance(runner, X, centre, divisors, np.float64), width, count, tol, random)
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
     squares, sums = runner.compute(projected_moments, X, centre, V / divisors)
     values = np.sqrt(squares)
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
+
+
+def _covariance(runner: Runner, X: Array, centre: np.ndarray | None, divisors: np.ndarray, dtype: type) -> Product:
+    """The product with the covariance, in which X is multiplied by vectors of this dtype."""
+    held_divisors, held_centre = (
+        runner.spread(divisors),
+        None if centre is None else runner.spread(centre.astype(dtype)),
+    )
+
+    def product(V: Any) -> Any:
+        scaled = (V / held_divisors).astype(dtype, copy=False)
+        return runner.record(covariance_product, X, held_centre, scaled)[0] / held_divisors
+
+    return product
+
+
+def _resolved(
+    runner: Runner, product: Product, width: int, count: int, tol: float, random: np.random.RandomState
+) -> np.ndarray:
+    """The leading eigenvectors. Those that a far larger one drowned are sought again beside it."""
+    V = np.empty((width, 0))
+    for passes_left in reversed(range(_PASSES)):
+        remaining = partial(_beside, product, runner.spread(V)) if V.size else product
+        values, W = largest(remaining, width, count - V.shape[1], tol, random, runner.spread)
+        W = W[:, values >= (_RESOLVED * values[-1] if passes_left and values[-1] > 0 else -np.inf)][:, ::-1]
+        if (V := np.linalg.qr(np.c_[V, W])[0] if V.size else W).shape[1] == count:
+            break
+    return V
 
 
 def _beside(product: Product, V: Any, W: Any) -> Any:
