@@ -75,8 +75,17 @@ _TAILS = {
 }
 
 
+def _times_log(y: Any, mu: Any) -> Any:
+    """`y * log(y / mu)`, which is 0 where y is. Unlike `xlogy`, this runs in a vectorized kernel."""
+    return y * np.log(np.maximum(y / mu, _TINY))
+
+
 class _Separable:
     """A loss in which each score has a term of its own."""
+
+    @property
+    def is_quadratic(self) -> bool:
+        return False
 
     def curve(self, state: Array, change: Array) -> Array:
         return state * change
@@ -98,10 +107,18 @@ class Deviance(_Separable):
     power: float | None
     link: str
 
+    @property
+    def is_quadratic(self) -> bool:
+        return self.power == 0 and self.link == "identity"
+
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         y, weight, offset, theta = data
         eta = scores + offset
-        if (tail := _TAILS.get(self.link)) and (self.power is None or 1 <= self.power < 2):
+        if (self.power, self.link) == (1, "log") and theta is None:  # the commonest, in a third of the operations
+            low = _TAILS["log"].low
+            curvature = mu = np.exp(np.maximum(eta, low))
+            loss, by_score = _times_log(y, mu) - y + mu + y * np.maximum(low - eta, 0), mu - y
+        elif (tail := _TAILS.get(self.link)) and (self.power is None or 1 <= self.power < 2):
             inner = np.minimum(np.maximum(eta, tail.low), tail.high)
             curvature, loss, by_score = self._rows(y, inner, theta)
             missed = np.where(eta < inner, y, 1 - y)  # the part of y that the mean all but rules out
@@ -136,12 +153,12 @@ class Deviance(_Separable):
             return (y - mu) ** 2 / 2
         if p is None:
             rest = self._complement(eta, mu)
-            half = special.xlogy(y, y / np.maximum(mu, _TINY)) + special.xlogy(1 - y, (1 - y) / np.maximum(rest, _TINY))
+            half = _times_log(y, np.maximum(mu, _TINY)) + _times_log(1 - y, np.maximum(rest, _TINY))
             return np.where((mu >= 0) & (rest >= 0), half, np.inf)
         if theta is not None:
-            half = special.xlogy(y, y / mu) - (y + 1 / theta) * np.log1p(theta * (y - mu) / (1 + theta * mu))
+            half = _times_log(y, mu) - (y + 1 / theta) * np.log1p(theta * (y - mu) / (1 + theta * mu))
         elif p == 1:
-            half = special.xlogy(y, y / mu) - y + mu
+            half = _times_log(y, mu) - y + mu
         elif p == 2:
             half = np.log(mu / y) + y / mu - 1
         else:
@@ -190,6 +207,8 @@ class SquaredHinge(_Separable):
 
 @dataclass(frozen=True)
 class Softmax:
+    is_quadratic = False
+
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         labels, classes, weight = data
         Y, weight = labels[:, None] == classes, weight[:, None]

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from ..api.compute import compute
+from ..solvers.linear import LinearNewton
 from .regression import Regression, solved, total_loss
 from .targets import per_row
 
@@ -42,12 +43,20 @@ def cross_validated(
         alphas = np.geomspace(top, top * 10.0**-decades, 1 + _PER_DECADE * decades)
     alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv, groups)
     starts, parameters, deviances = [start] * len(folds), [start], []
+    solvers: dict[int | None, LinearNewton] = {}  # the last of each fold, and of all rows
+
+    def solver(alpha: float, n: int | None) -> LinearNewton:
+        newton = problem.newton(alpha, l1_ratio, None if n is None else folds[n][0])
+        newton.solves = min(len(alphas), _PER_DECADE)
+        solvers[n] = newton.following(solvers[n]) if n in solvers else newton
+        return newton
+
     misleading = False
     for alpha in alphas.tolist():
-        parameters.append(solved(whole := problem.newton(alpha, l1_ratio), parameters[-1], tol))
+        parameters.append(solved(whole := solver(alpha, None), parameters[-1], tol))
         misleading |= whole.was_misled
-        for n, (shown, _) in enumerate(folds):
-            fold = problem.newton(alpha, l1_ratio, shown)
+        for n in range(len(folds)):
+            fold = solver(alpha, n)
             fold.proves = misleading  # a fold's columns lie at about the angles of all rows' columns
             starts[n] = solved(fold, starts[n], max(tol, _LOOSE))
         losses = [

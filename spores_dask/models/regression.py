@@ -130,7 +130,7 @@ class Regression:
         )
         if not (unbounded and 0 < newton.size(point) <= max(1e-6, 10 * tol) * max(point.value, 1e-6 * first_loss)):
             return 0
-        step = np.asarray(newton.direction(point, 1e-2).change)
+        step = np.asarray(newton.direction(newton.curved(point), 1e-2).change)
         return int(self.run(escaping, newton.solution, step[:-1], step[-1, ...]))
 
 

@@ -1,14 +1,102 @@
 """L-BFGS."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..execute.remote.arrays import read
+from .cg import quotient
 from .line_search import search_line
 from .objectives import Objective, Point
 
 _PAIRS = 10  # of steps and changes of the gradient, that are remembered
+
+
+class Memory:
+    """The last steps, and the changes of the gradient along them, which stand in for the inverse of the Hessian.
+
+    Nothing here branches on a value, so on a cluster a step and its trial take one graph. The inner products of each
+    loop are independent of each other, so they take one exchange.
+    """
+
+    def __init__(self, most: int, scale: float = 1.0, vectors: Sequence[Any] = ()) -> None:
+        """The vectors are steps and changes in turn, as `arrays` has them after the scale."""
+        self._most, self._order = most, list[int]()  # the pairs' places, from the oldest
+        self._steps: Any = None  # by their places. In this process they are the rows of one array.
+        self._changes: Any = None
+        self._products: list[Any] = [None] * most  # for each change, with the steps up to its own
+        self._scale: Any = scale
+        for step, change in zip(vectors[::2], vectors[1::2], strict=True):
+            self._keep(step, change)
+
+    def step(self, gradient: Any, precondition: Callable[[Any], Any]) -> Any:
+        order, products = self._order, self._products
+        if not order:
+            return precondition(-gradient)
+        steps, changes = self._steps[: len(order)], self._changes[: len(order)]
+        inverses = {at: quotient(1.0, products[at][at]) for at in order}
+        shares = _dots(steps, gradient)
+        for n, at in reversed(list(enumerate(order))):
+            shares[at] = (shares[at] - sum(shares[i] * products[i][at] for i in order[n + 1 :])) * inverses[at]
+        step = precondition(_added(-gradient, shares, changes))
+        weights = [self._scale * dot for dot in _dots(changes, step)]
+        for n, at in enumerate(order):
+            weights[at] = (
+                -shares[at] - (weights[at] + sum(weights[i] * products[at][i] for i in order[:n])) * inverses[at]
+            )
+        return _added(self._scale * step, weights, steps)
+
+    def with_pair(self, step: Any, change: Any, size: Callable[[Any], Any]) -> "Memory":
+        """The next memory. In this process it takes over this one's arrays. `size` is a vector's square in the
+        preconditioner's metric.
+
+        Where the loss is nearly quadratic, the step is first made conjugate to the last one. That does what an exact
+        line search would have done, without its trials.
+        """
+        if self._order:
+            last = self._order[-1]
+            old, own = self._products[last][last], np.vdot(step, change)
+            a, b = np.vdot(step, self._changes[last]), np.vdot(self._steps[last], change)
+            a, b = quotient(a, old), quotient(b, old)
+            is_quadratic = (a * b > 0) & ((a - b) ** 2 * old < 0.1 * own) & (a * b * old < 0.999 * own)
+            step, change = step - a * is_quadratic * self._steps[last], change - b * is_quadratic * self._changes[last]
+        result = copy.copy(self)
+        vars(result).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        curvature = result._keep(step, change)
+        result._scale = np.where(curvature > 0, quotient(curvature, size(change)), self._scale)
+        return result
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        pairs = [np.asarray(vectors[at]) for at in self._order for vectors in (self._steps, self._changes)]
+        return [np.reshape(np.asarray(self._scale), 1), *pairs]
+
+    def _keep(self, step: Any, change: Any) -> Any:
+        if not self._order:
+            self._steps, self._changes = (
+                np.empty((self._most, *step.shape)) if isinstance(step, np.ndarray) else [None] * self._most
+                for _ in range(2)
+            )
+        self._order.append(at := self._order.pop(0) if len(self._order) == self._most else len(self._order))
+        self._steps[at], self._changes[at] = step, change
+        self._products[at] = _dots(self._steps[: len(self._order)], change)
+        return self._products[at][at]
+
+
+def _dots(vectors: Any, other: Any) -> list[Any]:
+    if isinstance(vectors, np.ndarray):
+        return list(vectors.reshape(len(vectors), -1) @ other.ravel())
+    return [np.vdot(vector, other) for vector in vectors]
+
+
+def _added(total: Any, weights: list[Any], vectors: Any) -> Any:
+    """The total, which may be overwritten, plus the weighted vectors."""
+    if isinstance(vectors, np.ndarray):
+        total += (weights @ vectors.reshape(len(vectors), -1)).reshape(total.shape)
+        return total
+    return sum((weight * vector for weight, vector in zip(weights, vectors, strict=True)), total)
 
 
 def lbfgs(objective: Objective, point: Point) -> Iterator[Point]:

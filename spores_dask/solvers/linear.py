@@ -1,4 +1,7 @@
-"""A loss of the scores `X @ coef + intercept` as a problem for Newton's method: its preconditioner, and when to stop.
+"""Minimizes a loss of the scores `X @ coef + intercept`, and decides when to stop.
+
+A fit begins with quasi-Newton steps, each of which is one pass over X. An iteration takes as many as gain what a Newton
+step would. Newton's method takes over if they are slow, or if their end cannot be confirmed.
 
 The columns are centred, scaled and whitened in the preconditioner only, so X stays as it is. Parameters are one
 array: the coefficients, with the intercept as a last row. On a cluster they stay on the workers, until columns have to
@@ -11,24 +14,28 @@ differ. So a fit ends only once a penalty bounds what is left, or else once Newt
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, Self
 
 import numpy as np
 from dask.array.core import Array
 from sklearn.exceptions import ConvergenceWarning
 
 from ..execute.remote.arrays import read
+from ..runtime.threads import single_threaded_blas
+from ..trace.arguments import bound
 from ..trace.checkpoints import Checkpoint, Saved
 from .cg import Pace
-from .line_search import search_line
+from .line_search import Line, search, search_line
 from .newton import MOST_CG_STEPS, NewtonStep, newton_step
+from .points import NewtonPoint
 from .preconditioners import HessianBlock, Preconditioner
-from .runners import Runner
-from .vectors import is_remote, stacked
-from .whitening import OUT_OF_RANGE, Hessian, columns_of
+from .quasi_newton import DenseHessian, Estimate, LimitedHessian
+from .runners import Runner, is_lazy
+from .vectors import stacked
+from .whitening import OUT_OF_RANGE, Hessian, columns_of, gram_matrix
 
 _MOST_FULL_CG_STEPS, _MOST_LENGTHENINGS = 1000, 40
 _ROUNDING = 1e-7  # of the objective: a smaller decrease may be lost in its sum
@@ -37,7 +44,13 @@ SLACK = 1e3  # a bound on what is left may be so many times `tol`, which is for 
 _WITHIN_REACH = 1e-5  # of `tol`: down to this size, going on to meet a penalty's bound is cheaper than a full solve
 _LEAST_CURVATURE = 1e-14  # of a direction, by the scaled diagonal, that a full solve is sure to find
 _NARROW, _MOST_CELLS = 1000, 2**22  # columns that are whitened all at once, and cells of all blocks
-_SLOW = 20  # iterations, after which narrow columns are whitened
+_SLOW = 20  # iterations, after which Newton's method takes over, and narrow columns are whitened
+_MOST_QUASI_STEPS = 40  # in an iteration. Newton's method takes over if they do not cut the size to a tenth.
+_SETTLED = 1e-3  # of the objective: below this size, the curvature changes too little to be measured again
+_OVERSHOOT = 0.05  # of the size that is enough, where quasi-Newton steps end, as Newton's last step tends to
+_SAVED_PASSES = 8  # in a solve, for each Hessian that is formed
+_CALL_ENTRIES = 2e5  # that a pass reads in the time that it takes to start one
+_BLAS_GAIN = 16  # of a dense product over a sparse one, for each multiplication
 _MOST_FAILURES = 3  # full solves in a row that run out of steps
 _STALLED = (
     "The fit stopped short of a minimum: no step lowers the loss. Centre or combine columns that are nearly parallel, "
@@ -51,6 +64,9 @@ _UNSOLVED = (
 
 class Loss(Protocol):
     """A hashable loss of each row's scores."""
+
+    @property
+    def is_quadratic(self) -> bool: ...
 
     def terms(self, scores: Array, *data: Any) -> tuple[Array, Array, Array, Array]:
         """What `curve` needs, the total loss, and its first and second derivatives by each score."""
@@ -69,9 +85,14 @@ def scores(X: Array, coef: Any, intercept: Any) -> Array:
     return X @ coef + intercept
 
 
+def differentiate(X: Array, loss: Loss, coef: Array, intercept: Array, *data: Any) -> tuple[Array, ...]:
+    _, value, slope, _ = loss.terms(scores(X, coef, intercept), *data)
+    return value, X.T @ slope, slope.sum(axis=0)
+
+
 def evaluate(X: Array, loss: Loss, coef: Array, intercept: Array, *data: Any) -> tuple[Array, ...]:
     state, value, slope, curvature = loss.terms(scores(X, coef, intercept), *data)
-    moments = curvature.sum(axis=0), X.T @ curvature, (X * X).T @ curvature
+    moments = curvature.sum(axis=0), (curvature * curvature).sum(), X.T @ curvature, (X * X).T @ curvature
     return state.astype(X.dtype), value, X.T @ slope, slope.sum(axis=0), *moments
 
 
@@ -85,50 +106,14 @@ def curvatures(X: Array, loss: Loss, state: Array, chosen: Array) -> tuple[Array
     return (loss.diagonal(state.astype(float)) @ chosen,)
 
 
-@dataclass(frozen=True)
-class NewtonPoint:
-    parameters: Any
-    value: Any
-    gradient: Any
-    state: Any
-    preconditioner: Preconditioner
-    smooth_gradient: Any  # without an L1 penalty's part
-    constrain: Callable[[Any], Any]  # the loss's
-    signs: Any = 1  # that an L1 penalty holds the coefficients to. Those with 0 stay at zero.
-
-    @cached_property
-    def is_in_domain(self) -> Any:
-        return np.isfinite(self.value) & np.isfinite(self.gradient).all()
-
-    @cached_property
-    def size(self) -> Any:
-        """Twice the gain that the preconditioner predicts."""
-        return np.vdot(self.gradient, self.precondition(self.gradient))
-
-    @cached_property
-    def steepness(self) -> Any:
-        """The square of the gradient by the coefficients, once the intercept is at its best."""
-        return np.square(self.preconditioner.centred(self.gradient)).sum()
-
-    def precondition(self, residual: Any, free: Any = None) -> Any:
-        free = self.signs != 0 if free is None else free
-        return self.constrain(self.preconditioner.solve(self.constrain(residual), free))
-
-    def recorded(self) -> "NewtonPoint":
-        """The point. If it is remote, the numbers that describe it are computed in the same graph."""
-        if is_remote(self.gradient):
-            _ = self.is_in_domain, self.size, self.steepness
-        return self
-
-    def gathered(self) -> "NewtonPoint":
-        """The point with all but its state on the client."""
-        if not is_remote(self.gradient):
-            return self
-        total, means, inverse, has_intercept, in_range, *_ = self.preconditioner
-        total, means, inverse, in_range, value, signs = read(total, means, inverse, in_range, self.value, self.signs)
-        parameters, gradient, smooth = map(np.asarray, (self.parameters, self.gradient, self.smooth_gradient))
-        preconditioner = Preconditioner(total, means, inverse, has_intercept, in_range)
-        return NewtonPoint(parameters, value, gradient, self.state, preconditioner, smooth, self.constrain, signs)
+def _hessian_pays(X: Array, solves: int) -> bool:
+    """Whether forming and factoring the Hessian takes less time than the passes that it saves in so many solves."""
+    height, width = X.shape
+    known = None if is_lazy(X) else bound(X).statistics
+    entries = known.stored if known else X.size
+    products = entries**2 / height / (_BLAS_GAIN if known and not known.sparse else 1)
+    saved = _SAVED_PASSES * (entries + _CALL_ENTRIES)
+    return width <= _NARROW and products / solves + width**3 / _BLAS_GAIN <= saved
 
 
 class LinearNewton:
@@ -153,16 +138,27 @@ class LinearNewton:
         self.pace = Pace()
         self.proves = True  # or else the fit ends on a small gradient alone
         self.was_misled = False  # whether a small gradient hid much to gain
+        self.solves = 1  # that share the Hessian, as along a path
+        self._before: LinearNewton | None = None
+        self._forms_hessian = False
+        self._estimate: Estimate | None = None  # for quasi-Newton steps, while those go on
+        self._measured: Any = None  # the parameters at which their preconditioner was made
         self._precision = X.dtype  # of the products with the Hessian
         self._whitened, self._whitened_X = np.empty(0, int), X  # the columns that the preconditioner solves exactly
+
+    def following(self, before: "LinearNewton") -> Self:
+        """The solver, set to take over what another has learnt of the same loss under other penalties."""
+        self._before, self._forms_hessian = before, before._forms_hessian
+        return self
 
     def resumed(
         self, start: np.ndarray, tol: float, checkpoint: Checkpoint | None = None, checkpoint_every: int = 1
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
-        saved = checkpoint.read([start.shape]) if checkpoint else None
-        given = np.asarray(saved.state[0]) if saved else start
-        point = self.at(stacked(self.runner.spread(given[:-1]), given[-1]))
+        saved = checkpoint.read([start.shape], further=True) if checkpoint else None
+        if self._before is None:
+            self._forms_hessian = start.ndim == 1 and _hessian_pays(self.X, self.solves)
+        point = self._restored(*map(np.asarray, saved.state)) if saved else self._first(start)
         if not np.isfinite(value := float(point.value)):
             raise ValueError(
                 "The loss is not finite at the start: no coefficients keep all means within the family's range, or "
@@ -176,9 +172,45 @@ class LinearNewton:
             for value, converged in self._iterations(point, tol, *notes["first"]):
                 yield value, converged
                 if checkpoint and not (count := len(notes["losses"])) % checkpoint_every:
-                    checkpoint.write(Saved(count, [self.solution], [[abs(value), value]], notes))
+                    checkpoint.write(Saved(count, self._saved(), [[abs(value), value]], notes))
 
         return saving(), notes["losses"]
+
+    def _first(self, start: np.ndarray) -> NewtonPoint:
+        before, self._before = self._before, None
+        self._estimate = before._estimate if before else None
+        if before and isinstance(self._estimate, DenseHessian) and np.array_equal(start, before.solution):
+            last, self._measured = before.last, before._measured
+            loss, gradient = last.value - before._penalty_of(start), last.smooth_gradient - before._shrink(start)
+            known = replace(last.preconditioner, penalty=self.penalty, columns=self._whitened, blocks=())
+            return self._penalized(start, loss, gradient[:-1], gradient[-1], None, known)
+        point = self.at(self._spread(start))
+        self._measured = point.parameters
+        if self._estimate is None and point.is_in_domain:
+            self._estimate = self._formed(point) if self._forms_hessian else LimitedHessian.of_pairs()
+        return point
+
+    def _saved(self) -> list[np.ndarray]:
+        if self._estimate is None:
+            return [self.solution]
+        return [self.solution, np.asarray(self._measured), *self._estimate.arrays]
+
+    def _restored(self, parameters: np.ndarray, *learnt: np.ndarray) -> NewtonPoint:
+        """The point of the arrays that `_saved` gave."""
+        if not learnt:
+            return self.at(self._spread(parameters))
+        measured, first, *vectors = learnt
+        self._forms_hessian = first.ndim == 2
+        pairs = list(map(self._spread, vectors))
+        self._estimate = DenseHessian(first) if self._forms_hessian else LimitedHessian.of_pairs(first[0], pairs)
+        self._measured = self._spread(measured)
+        return self._near(self.at(self._measured), self._spread(parameters))
+
+    def _spread(self, vector: np.ndarray) -> Any:
+        return vector if self._forms_hessian else stacked(self.runner.spread(vector[:-1]), vector[-1])
+
+    def _formed(self, point: NewtonPoint) -> DenseHessian:
+        return DenseHessian(gram_matrix(self.runner, self.X, self.runner.as_dask(point.state)))
 
     @property
     def solution(self) -> np.ndarray:
@@ -198,15 +230,21 @@ class LinearNewton:
             size = self.size(point)
             if step is None:
                 enough = 0.1 * self._target(point, tol, scale(point))  # a smaller size ends the fit no sooner
-                accuracy = np.sqrt(max(size / (first_size or 1), enough / (size or 1), 1e-12))
-                step = self.direction(point, min(0.1, accuracy))
-            decrement = -np.vdot(point.gradient, step.change)
-            point, before = search_line(self, point, step.change, is_scaled=True), point
-            stalled = point is before
-            if stalled and final:
-                break
-            if (not step.solved or count >= _SLOW) and self._is_narrow(point, struggling=not step.solved):
-                self._whiten(np.arange(self.X.shape[1]))
+            if self._estimate and count < _SLOW:
+                point, before = self._quasi_newton(self._estimate, point, enough), point
+                decrement, stalled = 2 * (before.value - point.value), False
+            else:
+                point, self._estimate = self.curved(point), None
+                if step is None:
+                    accuracy = np.sqrt(max(size / (first_size or 1), enough / (size or 1), 1e-12))
+                    step = self.direction(point, min(0.1, accuracy))
+                decrement = -np.vdot(point.gradient, step.change)
+                point, before = search_line(self, point, step.change, is_scaled=True), point
+                stalled = point is before
+                if stalled and final:
+                    break
+                if (not step.solved or count >= _SLOW) and self._is_narrow(point, struggling=not step.solved):
+                    self._whiten(np.arange(self.X.shape[1]))
             self.last = point = self._with_blocks(point)
             reach = max(1.0, decrement / (size or 1))  # how far the preconditioner underrates what is left
             size, step, final = self.size(point), None, False
@@ -216,16 +254,21 @@ class LinearNewton:
                 if not self.proves or self._excess(point, goal) <= 1:
                     left, solved = 0.0, True
                     break
-                point, step, left, solved = self._solve_in_full(point, goal)
+                point, step, left, solved = self._solve_in_full(self.curved(point), goal)
                 self.last = point
-                if left <= 2 * goal and (beyond := self._past_far_rows(point, goal)):
-                    self.last = point = self._with_blocks(beyond)
-                    step, self.was_misled = None, True
-                    yield float(point.value), False
-                    continue
-                if left <= 2 * goal and solved:
-                    break
-                self.was_misled |= bool(left > SLACK * goal)
+                if left <= 2 * goal:
+                    last_step = self.precondition(point, -point.gradient)
+                    ahead = self.at(point.parameters + last_step)
+                    if beyond := self._past_far_rows(point, last_step, ahead, goal):
+                        self.last = point = self._with_blocks(beyond)
+                        step, self._estimate, self.was_misled = None, None, True
+                        yield float(point.value), False
+                        continue
+                    if solved:
+                        if not self.l1 and ahead.is_in_domain and ahead.value < point.value:
+                            self.last = point = replace(ahead, preconditioner=point.preconditioner)
+                        break
+                self._estimate, self.was_misled = None, self.was_misled or bool(left > SLACK * goal)
                 final = not self._widen(point, step)  # no better step can be had from here
                 failures = 0 if solved else failures + 1
                 if (final and left <= 2 * goal) or failures == _MOST_FAILURES:
@@ -236,6 +279,47 @@ class LinearNewton:
         elif left > 2 * max(tol, _ROUNDING) * scale(point):
             warnings.warn(_STALLED, ConvergenceWarning, stacklevel=6)
         yield from itertools.repeat((float(point.value), True))
+
+    def _quasi_newton(self, estimate: Estimate, point: NewtonPoint, enough: float) -> NewtonPoint:
+        """An iteration of quasi-Newton steps, which gains a digit of the size at first, and up to three near the end.
+
+        A last step measures the curvature again, if that may have changed much.
+        """
+        first, value, count = self.size(point), float(point.value), 0
+        enough *= _OVERSHOOT if self.proves else 1
+        wanted = max(first * min(0.1, max(1e-3, 100 * first / (value or 1))), enough)
+        with single_threaded_blas(), np.errstate(all="ignore"):
+            while self.size(point) > wanted and count < _MOST_QUASI_STEPS:
+                trials = self.pace.ahead(self._whole_steps(estimate, point), point.size, wanted, may_break=True)
+                for _, giver, line in trials:
+                    point, estimate, count = search(line), giver, count + 1
+                    if point is not line.whole[0] or self.size(point) <= wanted or count == _MOST_QUASI_STEPS:
+                        break
+                if point is line.point:
+                    break
+                estimate = estimate.taught(line.point, point, self.l1)
+            size = np.float64(self.size(point))
+            if not size <= max(first / 10, enough):
+                self._estimate = None
+                return point
+            steps_left = count * np.log(size / np.maximum(enough, 1e-16 * value)) / np.log(first / size)
+            is_stale = steps_left > 2 * _SAVED_PASSES if self._forms_hessian else first > _SETTLED * value
+            measures = is_stale and size > enough and not self.loss.is_quadratic
+            if measures and (found := search(self._line(estimate, point, self.at))) is not point:
+                estimate = self._formed(found) if self._forms_hessian else estimate.taught(point, found, self.l1)
+                point, self._measured = found, found.parameters
+        self._estimate = estimate
+        return point
+
+    def _whole_steps(self, estimate: Estimate, point: NewtonPoint) -> Iterator[tuple[Any, Estimate, Line]]:
+        """The steps that follow if each is taken whole, with the size after it and the estimate that gave it."""
+        while True:
+            line = self._line(estimate, point, partial(self._near, point))
+            yield (found := line.whole[0]).size, estimate, line
+            point, estimate = found, estimate.taught(point, found, self.l1)
+
+    def _line(self, estimate: Estimate, point: NewtonPoint, at: Callable[[Any], NewtonPoint]) -> Line:
+        return Line(self, point, estimate.step(point, self.l1), self._forms_hessian or bool(self.l1), at)
 
     def _target(self, point: NewtonPoint, tol: float, scale: float) -> float:
         """The size at which to try to end the fit: one that also meets the penalty's bound, if that is near."""
@@ -264,14 +348,13 @@ class LinearNewton:
             raise ValueError(OUT_OF_RANGE)
         return self._full_step(point, _LEAST_CURVATURE * SLACK * goal)
 
-    def _past_far_rows(self, point: NewtonPoint, goal: float) -> NewtonPoint | None:
-        """A much lower point, if Newton's step underrates what is left.
+    def _past_far_rows(self, point: NewtonPoint, step: Any, ahead: NewtonPoint, goal: float) -> NewtonPoint | None:
+        """A much lower point, if Newton's step, which leads `ahead`, underrates what is left.
 
         A row with a huge value holds nearly all of its column's curvature, even when it is all but fitted. That fades
         along the step, so the step is lengthened in such columns.
         """
-        step = self.precondition(point, -point.gradient)
-        fading = self.at(point.parameters + step).preconditioner.inverse > 1.5 * point.preconditioner.inverse
+        fading = ahead.preconditioner.inverse > 1.5 * point.preconditioner.inverse
         best, change = point, self.loss.constrain(self._stack(step[:-1] * fading, 0 * step[-1]))
         for _ in range(_MOST_LENGTHENINGS if fading.any() else 0):
             trial = self.at(point.parameters + (change := 4 * change))
@@ -325,7 +408,7 @@ class LinearNewton:
         blocks = [
             HessianBlock(Hessian(self.runner, self._whitened_X, each, penalties), bool(self.l1)) for each in weights
         ]
-        return replace(point, preconditioner=point.preconditioner._replace(columns=self._whitened, blocks=blocks))
+        return replace(point, preconditioner=replace(point.preconditioner, columns=self._whitened, blocks=blocks))
 
     @property
     def last_hessian(self) -> Hessian | None:
@@ -343,17 +426,42 @@ class LinearNewton:
         return point.precondition(residual)
 
     def at(self, parameters: Any) -> NewtonPoint:
-        return self._smooth_at(parameters).recorded()
-
-    def _smooth_at(self, parameters: Any) -> NewtonPoint:
         given = self.loss, parameters[:-1], parameters[-1], *self.data
         state, *results = self.runner.record(evaluate, self.X, *given, kept=1)
-        value, by_coef, by_intercept, total, sums, squares = read(*results) if len(self._whitened) else results
-        shrink = self._shrink(parameters)
-        value = value + np.vdot(parameters, shrink) / 2
-        gradient = self._stack(by_coef, by_intercept) + shrink
-        preconditioner = Preconditioner.of_moments(total, sums, squares, self.penalty, self.intercept_penalty)
-        return NewtonPoint(parameters, value, gradient, state, preconditioner, gradient, self.loss.constrain)
+        value, by_coef, by_intercept, *moments = self._fetched(results)
+        preconditioner = Preconditioner.of_moments(moments, self.penalty, self.intercept_penalty)
+        return self._penalized(parameters, value, by_coef, by_intercept, state, preconditioner)
+
+    def _near(self, point: NewtonPoint, parameters: Any) -> NewtonPoint:
+        """The point at the parameters, with the other's preconditioner."""
+        results = self.runner.record(differentiate, self.X, self.loss, parameters[:-1], parameters[-1], *self.data)
+        value, by_coef, by_intercept = self._fetched(results)
+        return self._penalized(parameters, value, by_coef, by_intercept, None, point.preconditioner)
+
+    def curved(self, point: NewtonPoint) -> NewtonPoint:
+        """The point with its own curvature, as products with the Hessian need it."""
+        return self.at(point.parameters) if point.state is None else point
+
+    def _fetched(self, results: Sequence[Any]) -> Sequence[Any]:
+        """A step's results, on the client if that solves with a Gram matrix."""
+        return read(*results) if len(self._whitened) or self._forms_hessian else results
+
+    def _penalized(
+        self, parameters: Any, loss: Any, by_coef: Any, by_intercept: Any, state: Any, preconditioner: Preconditioner
+    ) -> NewtonPoint:
+        by_coef = by_coef + self.penalty * parameters[:-1] if self.penalty else by_coef
+        gradient = self._stack(by_coef, by_intercept + (self.intercept_penalty or 0) * parameters[-1])
+        value = loss + self._penalty_of(parameters)
+        return self._finished(
+            NewtonPoint(parameters, value, gradient, state, preconditioner, gradient, self.loss.constrain)
+        )
+
+    def _penalty_of(self, parameters: Any) -> Any:
+        parts = (self.penalty, parameters[:-1]), (self.intercept_penalty, parameters[-1])
+        return sum(weight / 2 * np.vdot(part, part) for weight, part in parts if weight)
+
+    def _finished(self, smooth: NewtonPoint) -> NewtonPoint:
+        return smooth.recorded()
 
     def _shrink(self, parameters: Any) -> Any:
         return self._stack(self.penalty * parameters[:-1], (self.intercept_penalty or 0) * parameters[-1])
@@ -366,7 +474,7 @@ class LinearNewton:
         The gradient is float64, so that the minimum stays where it is."""
         given = change.astype(self._precision, copy=False)
         parts = self.runner.record(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1])
-        return self._stack(*(read(*parts) if len(self._whitened) else parts)) + self._shrink(change)
+        return self._stack(*self._fetched(parts)) + self._shrink(change)
 
     def direction(self, point: NewtonPoint, accuracy: float) -> NewtonStep:
         most_steps = min(MOST_CG_STEPS, 2 * point.gradient.size)

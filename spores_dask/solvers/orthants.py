@@ -10,8 +10,9 @@ import numpy as np
 
 from ..execute.remote.arrays import read
 from .cg import ConjugateGradients, quotient
-from .linear import SLACK, LinearNewton, NewtonPoint
+from .linear import SLACK, LinearNewton
 from .newton import MOST_CG_STEPS, NewtonStep
+from .points import NewtonPoint
 from .vectors import stacked
 
 _PROJECTIONS = (1, 1 / 4, 1 / 16)  # of a step that crosses zero, each tried with those coefficients held there
@@ -37,10 +38,11 @@ class SparseNewton(LinearNewton):
         super().__init__(*arguments)
         self.l1 = l1
 
-    def at(self, parameters: Any) -> NewtonPoint:
-        smooth = self._smooth_at(parameters)
-        point = replace(smooth, value=smooth.value + self.l1 * abs(parameters[:-1]).sum())
-        return self._with_signs(point, smooth.gradient[:-1])
+    def _penalty_of(self, parameters: Any) -> Any:
+        return super()._penalty_of(parameters) + self.l1 * abs(parameters[:-1]).sum()
+
+    def _finished(self, smooth: NewtonPoint) -> NewtonPoint:
+        return self._with_signs(smooth, smooth.gradient[:-1])
 
     def _with_signs(self, point: NewtonPoint, slope: Any) -> NewtonPoint:
         """The point, in the orthant into which this slope of the smooth part leads."""

@@ -27,6 +27,12 @@ def gram(X: Array, weights: Array) -> tuple[Array, Array, Array]:
     return X.T @ (weights[:, None] * X), X.T @ weights, weights.sum()
 
 
+def gram_matrix(runner: Runner, X: Array, weights: Array) -> np.ndarray:
+    """`X.T @ (weights * X)` with a last column of ones in X."""
+    products, sums, total = runner.compute(gram, X, weights)
+    return np.block([[products, sums[:, None]], [sums[None], np.reshape(total, (1, 1))]])
+
+
 def weighted_scores(X: Array, weights: Array, coef: Array, intercept: Array) -> tuple[Array, Array]:
     found = weights[:, None] * (X @ coef + intercept)
     return found, found.sum(axis=0)
@@ -72,10 +78,8 @@ class Hessian:
 
     def __init__(self, runner: Runner, X: Array, weights: Any, penalties: np.ndarray) -> None:
         self.runner, self.X, self.weights, self.penalties = runner, X, weights, penalties
-        products, sums, total = runner.compute(gram, X, weights)
-        self.matrix = np.block([[products, sums[:, None]], [sums[None], np.reshape(total, (1, 1))]])
-        self.matrix += np.diag(penalties)
-        if not squares_are_in_range(sums, np.diag(self.matrix)[:-1]):
+        self.matrix = gram_matrix(runner, X, weights) + np.diag(penalties)
+        if not squares_are_in_range(self.matrix[-1, :-1], np.diag(self.matrix)[:-1]):
             raise ValueError(OUT_OF_RANGE)
         lengths = np.sqrt(np.diag(self.matrix))
         self.lengths = np.where(lengths > 0, lengths, 1)

@@ -118,8 +118,9 @@ class Checkpoint:
             write_archive(file, {"header": json.dumps(header, default=_as_json), **arrays})
         self._id = str(header["id"])
 
-    def read(self, shapes: Sequence[tuple[int, ...]]) -> Saved | None:
-        """The saved state, if there is one. Large arrays are read by the workers, if they can."""
+    def read(self, shapes: Sequence[tuple[int, ...]], further: bool = False) -> Saved | None:
+        """The saved state, if there is one, which may have `further` arrays. Large ones are read by the workers, if
+        they can."""
         check_writable(self.path, overwrite=True)
         if not _exists(self.path):
             return None
@@ -129,7 +130,7 @@ class Checkpoint:
         with _reading(self.path):
             state = [_restored(arrays, n, shape) for n, shape in enumerate(header["shapes"])]
             saved = Saved(int(header["iteration"]), state, header["witness"], dict(header["notes"]))
-        if (found := [array.shape for array in state]) != list(shapes):
+        if (found := [array.shape for array in state[: len(shapes) if further else None]]) != list(shapes):
             raise self.foreign(f"its arrays have the shapes {found}, and not {list(shapes)}")
         if cause := self._difference(header):
             raise self.foreign(cause)
@@ -220,8 +221,8 @@ class FitCheckpoint(Checkpoint):
             return []
         return [self._path_of(name) for name in sorted(names) if re.fullmatch(r"checkpoint.*\.npz", name)]
 
-    def read(self, shapes: Sequence[tuple[int, ...]]) -> Saved | None:
-        saved = super().read(shapes)
+    def read(self, shapes: Sequence[tuple[int, ...]], further: bool = False) -> Saved | None:
+        saved = super().read(shapes, further)
         if saved and not saved.is_certain:
             warnings.warn(
                 f"The fit goes on from {self.path} if its loss comes out as saved. That file has format "
