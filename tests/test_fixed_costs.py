@@ -1,5 +1,6 @@
 """What a fit saves by finding its steps again, and by reading its data in place, must not show in its results."""
 
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -19,6 +20,7 @@ from spores_dask.runtime.entries import row_starts
 from spores_dask.solvers import steps
 from spores_dask.solvers.runners import Runner
 from spores_dask.trace.arguments import bound
+from spores_dask.trace.steps import LoopStep
 
 from .helpers import Ran, random_sparse
 
@@ -112,3 +114,28 @@ def test_a_design_matrix_of_several_blocks():
     matrix = design_matrix(features, columns)
     np.testing.assert_array_equal(matrix.toarray(), expected)
     assert matrix.nnz == np.count_nonzero(expected) and matrix.has_canonical_format
+
+
+def multiplied(v, X, turned, shift, factor):
+    return (factor * (turned @ (X @ v)) + shift,)
+
+
+def test_a_second_loop_is_not_traced_and_reads_its_own_data():
+    def third_state(X, shift, factor=0.5):
+        runner = Runner()
+        states = runner.iterate(multiplied, (np.ones(5),), X, runner.transposed(X), shift, factor)
+        return [next(states) for _ in range(3)][-1][0].compute()
+
+    def expected(x, shift, factor=0.5):
+        return functools.reduce(lambda v, _: multiplied(v, x, x.T, shift, factor)[0], range(3), np.ones(5))
+
+    X = sd.asarray(scipy.sparse.csr_array(x))
+    np.testing.assert_allclose(third_state(X, x[0]), expected(x, x[0]))
+    np.testing.assert_allclose(third_state(X, x[0], 2.0), expected(x, x[0], 2.0))
+    memory = weakref.ref(X.dask[X.name, 0, 0].data)
+    del X
+    gc.collect()
+    assert memory() is None
+    with mock.patch.object(LoopStep, "trace", side_effect=AssertionError):
+        found = third_state(sd.asarray(scipy.sparse.csr_array(-x[:, ::-1])), x[1])
+    np.testing.assert_allclose(found, expected(-x[:, ::-1], x[1]))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 from dask.array.core import Array
 from dask.base import unpack_collections
 from dask.highlevelgraph import HighLevelGraph
@@ -15,7 +16,7 @@ from ..compat.dask_internals import check_back_end, make_array, meta_of, redecla
 from ..compat.deferred import deferred_values
 from ..config import settings, suspended
 from ..execute import journal
-from ..execute.executors import are_planned, direct_threads, run_on_scheduler
+from ..execute.executors import are_planned, direct_threads, joined_in_memory, run_on_scheduler
 from ..execute.remedies import with_remedies
 from ..execute.rewriting import Rewriting
 from ..io.arrays import is_in_memory
@@ -52,8 +53,11 @@ def persist(*arrays: Any, traverse: bool = True, **kwargs: Any) -> tuple[Any, ..
 def _compute(collections: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     if are_planned(collections):
         return run_on_scheduler(collections, **options)
-    if not options and all(isinstance(c, Array) and is_in_memory(c) for c in collections) and current_client():
-        return _in_order(dask.compute, list(collections), {"scheduler": "sync"})  # no worker has anything to add
+    if not options and all(isinstance(c, Array) and is_in_memory(c) for c in collections):
+        if current_client():
+            return _in_order(dask.compute, list(collections), {"scheduler": "sync"})  # no worker has anything to add
+        if direct_threads() and (values := joined_in_memory(collections)) is not None:
+            return values
     rewriting = _planned(collections, options, True, Computed(partial(compute, **options)))
     only_arrays = all(isinstance(collection, Array) for collection in collections)
     if rewriting and rewriting.bindings and only_arrays and not options and (threads := direct_threads()):
@@ -86,6 +90,8 @@ def rewriting_of(
 def _unpack(arguments: tuple[Any, ...], traverse: bool) -> tuple[Sequence[Any], Callable[[Any], tuple[Any, ...]]]:
     if all(isinstance(argument, Array) for argument in arguments):
         return arguments, tuple
+    if all(isinstance(argument, np.ndarray | np.generic) for argument in arguments):
+        return (), lambda _: arguments
     return unpack_collections(*arguments, traverse=traverse)
 
 

@@ -1,6 +1,6 @@
 """The graph of a loop's step, and the computing of what it reads that does not depend on the state."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from dask.array.core import Array
@@ -13,6 +13,7 @@ from ..cluster.placement import computed, is_data
 from ..compat.dask_internals import declaration
 from ..config import settings
 from ..lift.layers import depth_first
+from ..lift.lifting import Lifting
 from ..lift.survey import Survey
 from ..plan.machine import current_machine
 from .rewriting import Rewriting
@@ -22,6 +23,7 @@ class Traced(NamedTuple):
     graph: HighLevelGraph
     before: tuple[Array, ...]  # the tracers
     after: tuple[Array, ...]
+    lifter: Callable[..., Lifting] | None = None  # if the graph has been lifted before; its constants are then computed
 
     def state_names(self) -> dict[str, str]:
         """What a fingerprint calls the tracers."""
@@ -40,6 +42,8 @@ def varying(graph: HighLevelGraph, names: Collection[str]) -> set[str]:
 def with_constants_computed(traced: Traced) -> Traced:
     """The trace with its constant arrays computed. Constant algebra stays, since a plan may have no need of its
     value."""
+    if traced.lifter:
+        return traced
     graph, names = traced.graph, [array.name for array in traced.after]
     changing, found = varying(graph, [array.name for array in traced.before]), set[str]()
     reasons = Survey(graph, names).reasons if len(graph.layers) <= settings().operator_limit else graph.layers

@@ -243,6 +243,18 @@ def _is_planned(array: Array) -> bool:
     )
 
 
+def joined_in_memory(arrays: Sequence[Array]) -> list[Any] | None:
+    """Copies of arrays that are nothing but NumPy's chunks in this process, or else None."""
+    found = []
+    for array in arrays:
+        chunks = chunk_values(array.dask, array.name) or {}
+        if len(chunks) != array.npartitions or not all(isinstance(c, np.ndarray | np.generic) for c in chunks.values()):
+            return None
+        keys = array.__dask_keys__()
+        found.append(finalize(_picked(keys, {(array.name, *index): chunk for index, chunk in chunks.items()})))
+    return found
+
+
 def run_on_scheduler(
     arrays: Sequence[Array], scheduler: Any = None, optimize_graph: bool = True, **options: Any
 ) -> list[Any]:
@@ -278,7 +290,7 @@ def _joined(blocks: list[Any], chunks: Chunks, unclaimed: set[int]) -> Any:
     return finalize(blocks)
 
 
-def _picked(places: Any, values: list[Any]) -> Any:
+def _picked(places: Any, values: Any) -> Any:
     return [_picked(item, values) if type(item) is list else values[item] for item in places]
 
 

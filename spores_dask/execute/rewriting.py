@@ -58,7 +58,7 @@ class Rewriting:
 
     With `keep_names`, their keys and chunk types stay as they are. With `gathered`, they are about to be
     brought together, so their chunks do not matter. `known` overrides the statistics of some leaves, and
-    `adapt` changes the programs before they are planned.
+    `adapt` changes the programs before they are planned. A `lifter` takes the place of `lift` on this graph.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Rewriting:
         known: Mapping[str, Input] | None = None,
         facts: Facts | None = None,
         adapt: Callable[[Lifting], Lifting] = lambda lifting: lifting,
+        lifter: Callable[..., Lifting] | None = None,
     ) -> None:
         self.graph, self.settings, self.machine, self.gathered = graph, settings, machine, gathered
         self.names = names
@@ -81,7 +82,8 @@ class Rewriting:
             if (count := len(graph.layers)) > (limit := settings.operator_limit):
                 raise UnsupportedError(f"its graph has {count:,} layers, and spores.operator-limit is {limit:,}")
             kept, steps_aside = names if keep_names else (), settings.dense == "auto"
-            self.lifting = adapt(self._lifted(partial(lift, graph, names, kept, known or {}, facts, steps_aside)))
+            lifter = lifter or partial(lift, graph, names, kept, known or {}, facts, steps_aside)
+            self.lifting = adapt(self._lifted(lifter))
             self.parts = list(map(self._solve, self.lifting.parts))
         except UnsupportedError as limit:
             self.parts, self.lifting = [], Lifting([], dict.fromkeys(names, str(limit)))

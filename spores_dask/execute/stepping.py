@@ -67,7 +67,9 @@ class Stepper:
         self._addresses: Addresses = ()
         self._largest = 0  # cells or entries of an input
         names = [array.name for array in traced.after]
-        self.rewriting = Rewriting(traced.graph, names, self.settings, machine, adapt=self._adapted)
+        self.rewriting = Rewriting(
+            traced.graph, names, self.settings, machine, adapt=self._adapted, lifter=traced.lifter
+        )
         self._executable = self._sent = self._compiled()
 
     @property

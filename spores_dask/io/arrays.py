@@ -17,6 +17,7 @@ import sparse
 from dask.array.core import Array, normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
+from dask.task_spec import DataNode
 
 from ..cluster.placement import is_data
 from ..compat.clusters import sent_on_purpose
@@ -168,6 +169,17 @@ def as_float(x: Array, dtype: Any = np.float64) -> Array:
     if x.dtype == dtype or not is_sparse(meta_of(x)):
         return x.astype(dtype)
     return as_sparse(x.map_blocks(_to_float, np.dtype(dtype), meta=np.empty((0,) * x.ndim, dtype)))
+
+
+def cast_in_memory(x: Array, dtype: np.dtype) -> Array:
+    """`as_float` of an array in this process's memory, computed at once."""
+    if x.dtype == dtype:
+        return x
+    nodes = x.dask.layers[x.name].mapping.items()
+    chunks = {key[1:]: node.value if isinstance(node, DataNode) else node for key, node in nodes}
+    with np.errstate(over="ignore"):
+        blocks = {at: _to_float(c, dtype) if is_sparse(c) else c.astype(dtype) for at, c in chunks.items()}
+    return _from_blocks(blocks, x.chunks, dtype, has_sparse_chunks(x))
 
 
 def _to_float(chunk: Any, kind: np.dtype) -> sparse.COO:

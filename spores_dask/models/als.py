@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from ..exceptions import PoorFitWarning
 from ..solvers.cg import ConjugateGradients
-from ..solvers.internals import densified
+from ..solvers.internals import current_client, densified
 from ..solvers.kept import Gathered, Kept, kept_of
 from ..solvers.runners import drawn, tiny
 from .base import all_or_nothing, precision_of
@@ -217,8 +217,10 @@ class ALS(FactorModel):
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
         penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
         if self._implicit and self.penalty != "weighted":
-            penalties = [float(self.reg)] * 2
-        constants = X, runner.transposed(X), *penalties, *self._feedback(mean)
+            penalties = [np.asarray(self.reg, X.dtype)] * 2
+        implicit, alpha, base = self._feedback(mean)
+        # As arrays, numbers are no part of the program, which fits with other settings so find ready.
+        constants = X, runner.transposed(X), *penalties, implicit, np.asarray(alpha, X.dtype), base
         terms = self._factors(sweep, objective, self._start(counts, size), constants)
         self._keep_terms(terms)
         self.mean_ = mean
@@ -253,7 +255,7 @@ class ALS(FactorModel):
     def _counted(self, given: Any) -> tuple[Any, ...]:
         """X and its `_counts`. Values that are beyond float32's reach turn dtype="auto" to float64."""
         X = self._matrix(given, reset=True, nonnegative=self._implicit)
-        counts = self._runner(optimize=True).keep_first(_counts, X, count=2)
+        counts = self._runner(optimize=True).keep_first(_counts, X, count=2 if current_client() else 0)
         typical = np.sqrt(counts[-1] / max(1, counts[2])) * (self.alpha or 1 if self._implicit else 1)
         if not 1 / _SINGLE_RANGE < typical < _SINGLE_RANGE:
             self._auto_dtype = np.float64

@@ -23,6 +23,7 @@ from ..cluster.placement import of_layer
 from ..compat.clusters import before_closing, result_in_time
 from ..compat.dask_internals import meta_of
 from ..config import suspended
+from ..execute.executors import joined_in_memory
 from ..io.archives import pieces
 from .runners import place
 
@@ -48,7 +49,8 @@ class Kept:
             before_closing(_rescue)
         else:
             with suspended():
-                self._array, self._copy = np.asarray(array.compute()), array if self._client else None
+                (values,) = joined_in_memory([array]) or [array.compute()]
+            self._array, self._copy = np.asarray(values), array if self._client else None
 
     @property
     def dtype(self) -> np.dtype:

@@ -18,7 +18,7 @@ from distributed import futures_of
 from scipy.sparse import issparse
 
 from ..api import compute as api
-from ..cluster.connections import current_client
+from ..cluster.connections import any_client, current_client
 from ..cluster.placement import is_data, kept, of_layer, recount, wait_for, worker_addresses
 from ..config import input_precision, settings, suspended
 from ..execute.constants import Traced
@@ -30,7 +30,7 @@ from ..execute.remote.steps import RemoteStep
 from ..execute.residency import resident
 from ..execute.sharding import pinned_to_workers, sample_of
 from ..io.archives import PIECE_BYTES
-from ..io.arrays import asarray, lent, transposed
+from ..io.arrays import asarray, has_sparse_chunks, is_in_memory, lent, transposed
 from ..ir.sharding import Sharding
 from ..lift.statistics import bounds_of_chunk
 from ..plan.machine import current_machine
@@ -39,7 +39,9 @@ from ..runtime.chunks import to_numpy
 from ..runtime.keeping import LostStateError
 from ..trace import Unchanging, function
 from ..trace.arguments import bound
-from ..trace.iteration import iterate
+from ..trace.iteration import States, iterate
+from ..trace.steps import as_state
+from .loops import ModelLoop, is_part_of_program
 from .steps import DirectCall, StepFunction, Steps, is_lazy
 
 _traced = cache(function)
@@ -121,7 +123,11 @@ class Runner:
     def iterate(self, step: StepFunction, state: tuple[Any, ...], X: Array, *arguments: Any, **checkpoints: Any) -> Any:
         """The states of `step(*state, X, *arguments)`."""
         with _as_precise_as(X):
-            return iterate(step, state, (X, *arguments), **checkpoints)
+            if any_client() or (given := _as_data(X, arguments)) is None:
+                return iterate(step, state, (X, *arguments), **checkpoints)
+            loop = ModelLoop(step, state, given, {X.T.name: X})
+            start = tuple(as_state(value, at) for at, value in enumerate(state))
+            return States(loop, start, checkpoints.get("checkpoint"), checkpoints.get("checkpoint_every", 1))
 
     def _run(self, step: StepFunction, X: Array, arguments: tuple[Any, ...], kept: int) -> Any:
         def run() -> Any:
@@ -197,6 +203,22 @@ def _outliving_loss() -> Iterator[None]:
     except LostStateError as error:
         error.__traceback__ = None  # the client keeps the error, and through it would keep every array
         recount(current_client())
+
+
+def _as_data(X: Array, arguments: Sequence[Any]) -> list[Any] | None:
+    """X and a loop's further arguments as a `ModelLoop` takes them, or None if it cannot."""
+    if not is_in_memory(X):
+        return None
+    given, turned = [X], X.T.name
+    for value in arguments:
+        if isinstance(value, Array | np.ndarray) and getattr(value, "name", None) != turned:
+            if has_sparse_chunks(value := asarray(value)) and is_lazy(value):
+                return None
+            value = place(value)
+        elif not (isinstance(value, Array) or is_part_of_program(value)):
+            return None
+        given.append(value)
+    return given
 
 
 def _varies(argument: Any) -> bool:

@@ -20,12 +20,13 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from ..api.compute import compute, persist
 from ..api.explanation import explain
+from ..cluster.connections import current_client
 from ..compat.array_patches import densified
 from ..compat.dask_internals import Alias, declaration, make_array, meta_of
 from ..config import overriding, settings
 from ..execute.constants import with_computed
 from ..execute.placeholders import named_placeholder
-from ..io.arrays import as_float, empty_meta
+from ..io.arrays import as_float, cast_in_memory, empty_meta, is_in_memory
 from ..ir.loops import ITERATIONS
 from ..ir.zeros import SPARSE_BELOW, densities
 from ..lift.layers import UnsupportedError, depth_first, is_rechunk
@@ -51,6 +52,8 @@ class _Outline(NamedTuple):
 def stored_if_it_pays(X: Array, dtype: np.dtype, step: Callable[[Array], Any]) -> Array:
     """X in this dtype: persisted, or as an expression of persisted parts. `step` is typical of what will be done to it
     again and again."""
+    if is_in_memory(X) and not current_client():
+        return cast_in_memory(X, dtype)
     outline = _outline(X) if is_lazy(X) and X.size >= LEAST_CELLS else None
     if outline is None:
         return place(as_float(X, dtype))

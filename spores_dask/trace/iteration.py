@@ -197,7 +197,7 @@ class States(Generator[State, None, None]):
                 self._start = tuple(old.astype(np.result_type(old.dtype, new.dtype)) for old, new in pairs)
                 if any(old.dtype != new.dtype for (old, _), new in zip(pairs, self._start, strict=True)):
                     continue
-                traced = traced._replace(after=tuple(new.astype(old.dtype) for old, new in pairs))
+                traced = traced._replace(after=tuple(new.astype(old.dtype) for old, new in pairs), lifter=None)
                 traced = traced._replace(
                     graph=traced.graph.merge(*(array.dask for array in traced.after), traced.graph)
                 )
