@@ -1,6 +1,7 @@
 """On NumPy and SciPy arguments, `function` does what the plain function does."""
 
 import collections
+import contextlib
 import pickle
 import time
 import tracemalloc
@@ -27,7 +28,7 @@ U, V, v = rng.random((12, 3)), rng.random((8, 3)), np.arange(1.0, 9)
 
 
 IMPORTS = """
-import json, pandas as pd, scipy.linalg, sklearn.preprocessing
+import io, json, pandas as pd, scipy.io, scipy.linalg, scipy.sparse.csgraph, scipy.sparse.linalg, sklearn.preprocessing
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 """
@@ -107,6 +108,15 @@ def test_scipys_spellings_are_planned(text):
         "X.toarray() @ np.r_[np.inf, v[1:]]",
         "(X.toarray() / (v - 1)).sum(1)",
         "np.nansum(np.log(v - 2) - np.log(v - 2) + 1)",
+        "D = X.toarray(); (D / D.sum() * (D / D)).sum()",
+        "w = np.asarray(v); w = w.copy() if w is v else w; w += 1; w",
+        "B = X.T @ X; S = B.power(2); w = np.array(B.data); S.nnz; sp.csc_array((w, B.indices, B.indptr)) @ v",
+        "B = X[:, ::-1]; w = B.data * v[B.indices]; B.max(1); w",
+        "B = X[:, ::-1]; S = abs(B); B.data * 1",
+        "scipy.sparse.linalg.splu(sp.csc_array(X.T @ X + sp.eye(8))).solve(v * 2)",
+        "scipy.sparse.csgraph.reverse_cuthill_mckee((X.T @ X).tocsr())",
+        "scipy.io.mmwrite(file := io.BytesIO(), X * 2); len(file.getvalue() + bytes(v * 2))",
+        "pd.Series(v).groupby(v // 3).sum().to_numpy()",
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -138,6 +148,29 @@ def test_an_error_is_raised_at_its_line(text, error):
     assert sd.function(guarded)(sp.csr_matrix(x), U, V, v) == guarded(sp.csr_matrix(x), U, V, v) == "caught"
 
 
+@pytest.mark.parametrize("action", ["error", "ignore"])
+def test_a_warning_meets_the_filters_of_its_line(action):
+    def f(a):
+        with warnings.catch_warnings(action=action), contextlib.suppress(RuntimeWarning):
+            return np.log(a - 1)
+
+    with warnings.catch_warnings(action="always", record=True) as caught:
+        np.testing.assert_equal(sd.function(f)(v), f(v))
+    assert not caught
+
+
+@pytest.mark.parametrize("holder", [list, iter, lambda W: (row for row in W), lambda W: dict(enumerate(W)).values()])
+def test_a_write_is_seen_whatever_holds_the_view(holder):
+    def f(W, rows):
+        before = W * 2
+        next(iter(rows))[:] = 0
+        return before
+
+    W = np.ones((300, 2))
+    np.testing.assert_equal(sd.function(f)(W, holder(W)), 2)
+    assert not W[0].any()
+
+
 def test_compiled_code_gets_real_arrays():
     total = numba.njit(lambda a: a[0] + a[1])
     assert sd.function(lambda a: total(a * 2))(v) == 6
@@ -158,11 +191,12 @@ def test_what_is_stored_anywhere_is_real_afterwards_also_after_an_error():
         collections.defaultdict(list),
         *(Model(sp.csr_array(x + np.eye(8)[0]), U, V) for _ in range(2)),
     )
-    keep, X = hidden[0].append, model.X
+    keep, X, last = hidden[0].append, model.X, {}
 
     @sd.function
     def step(model, fails):
         keep((model.V * 2,))
+        last["V"] = model.V * 2
         return model.step() + 0 / (not fails)
 
     np.testing.assert_allclose(step(model, False), plain.step())
@@ -170,6 +204,7 @@ def test_what_is_stored_anywhere_is_real_afterwards_also_after_an_error():
     with pytest.raises(ZeroDivisionError):
         step(model, True)
     plain.step()
+    assert type(last["V"]) is np.ndarray
     assert model.X is X and model.V is V and type(model.U) is np.ndarray
     np.testing.assert_allclose(model.U, plain.U)
 
@@ -218,7 +253,7 @@ def test_the_faster_way_runs(slowed, monkeypatch):
 
     @sd.function
     def f(a):
-        seen.append(a.__class__ is np.ndarray and "Lazy" not in object.__repr__(a))
+        seen.append(isinstance(a, np.ndarray) and "Lazy" not in object.__repr__(a))
         slow(seen[-1] and slowed == "written", 0)
         return np.tanh(a) * 2
 

@@ -138,7 +138,7 @@ class _Traced:
         if inspect.iscoroutinefunction(self.f) or (inspect.isgeneratorfunction(self.f) and not has_dask):
             return True
         reach = reach_of((self.f, args, kwargs), self.home)
-        return reach.asks_for_types or (reach.has_compiled_code and not has_dask)
+        return reach.asks_for_types or (reach.needs_real_arrays and not has_dask)
 
     def run(self, tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_back_end()

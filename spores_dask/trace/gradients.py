@@ -180,6 +180,10 @@ def _with_variables(tape: Tape, nodes: list[Node], run: Callable[[], Any]) -> An
     try:
         with suspended(), without_values(names):
             found = run()
+    except ValueError as error:  # which NumPy makes of any error, where a cell of its own array is assigned to
+        if isinstance(error.__cause__, TracingError):
+            raise error.__cause__ from None
+        raise
     finally:
         tape.on_dask, tape.least_cells, tape.variables = before
         assigning.reset(token)

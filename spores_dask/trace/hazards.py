@@ -23,7 +23,7 @@ _MULTIPLYING = {"mul", "multiply", "matmul", "dot", "einsum", "outer", "tensordo
 
 def hazards(nodes: Sequence[Node], arrays: dict[Node, Any]) -> list[Array]:
     """Sums that have to be finite. `arrays` has each node as a Dask array."""
-    hollow, wild, sums = set[Node](), set[Node](), dict[Node, Array]()  # which may have such zeros, and inf or NaN
+    hollow, wild, sums = set[Node](), set[Node](), dict[Any, Array]()  # which may have such zeros, and inf or NaN
     for node in nodes:
         operation, operands = node.operation, node.operands
         if node.spec.is_sparse or not hollow.isdisjoint(operands):
@@ -39,9 +39,9 @@ def hazards(nodes: Sequence[Node], arrays: dict[Node, Any]) -> list[Array]:
             wild.add(node)
         zeros = [x for x in operands if x in hollow and not x.spec.is_sparse]  # SciPy skips absent entries too
         if divides and operands[0] in zeros and len(operands) > 1:
-            sums[node] = (1 / arrays[last]).sum()
+            sums["inverse", last] = (1 / arrays[last]).sum()
         elif zeros and (has_odd_constant or (name == "truediv" and len(operands) == 1 and operation.args[1] == 0)):
-            sums[node] = arrays[node].sum() + np.nan
+            sums["odd", node] = arrays[node].sum() + np.nan
         elif name in _MULTIPLYING:
             sums |= {x: arrays[x].sum() for x in operands if x in wild and any(other is not x for other in zeros)}
     return list(sums.values())

@@ -8,6 +8,7 @@ import copy
 import dis
 import operator
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,7 +27,7 @@ from .forcing import handed, planned, values_of
 from .keys import Number, Operand, Slot, UnknownArgumentError, key_of
 from .operations import Operation, inferred
 from .reach import is_installed
-from .specs import ARRAY_KINDS, NUMBERS, SCALAR_KINDS, SCIPY_KINDS, Spec, spec_of
+from .specs import ARRAY_KINDS, NUMBERS, SCALAR_KINDS, SCIPY_KINDS, Spec, is_unsorted, spec_of
 from .spellings import (
     ARITHMETIC,
     COMPARISONS,
@@ -54,6 +55,7 @@ _SEQUENCES, _TAKE_LISTS = (list, tuple, range), (np.outer, np.vdot)
 _LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 _RESHAPING = {np.reshape, np.ravel, np.squeeze, np.expand_dims, *map(method, ("reshape", "ravel", "squeeze"))}
 _READING = {"nonzero", "getnnz", "solve", "inv", "pinv", "qr", "svd", "bincount", "repeat", "diff", "tolist", "item"}
+_ARRAY_PARTS = {"data", "indices", "indptr", "row", "col"}
 _PARTS = {"data", "indices", "indptr", "coords", "offsets", "maxprint", "_shape", "has_canonical_format"}
 _AS_OPERATOR = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "truediv", np.matmul: "matmul"}
 _AS_OPERATOR |= {np.equal: "eq", np.not_equal: "ne", np.less: "lt", np.less_equal: "le"}
@@ -106,9 +108,10 @@ class Lazy(Operand):
             if tape.on_dask and callable(getattr(Array, name, None)) and name[0] != "_" and not acts_at_once(name):
                 return getattr(applied(asarray, (self,)), name)
             raise AttributeError(f"{known.kind.__name__!r} object has no attribute {name!r}")
-        if _is_for_library(cell, sys._getframe(1)):
+        is_part, frame = known.is_sparse and name in _ARRAY_PARTS, sys._getframe(1)
+        if _is_for_library(cell, frame) or (is_part and _instruction(frame) != "LOAD_ATTR"):  # or for compiled code
             return getattr(real(self, f"`{name}`"), name)
-        if name in ("data", "indices", "indptr") and known.is_sparse and cell.node is None and _is_in_memory(cell):
+        if is_part and cell.node is None and _is_in_memory(cell) and name in vars(cell.value):
             return lazy_for(tape, getattr(cell.value, name))
         if callable(getattr(known.kind, name, None)):
             return partial(_call_method, method(name), self)
@@ -117,7 +120,13 @@ class Lazy(Operand):
     def __setattr__(self, name: str, value: Any) -> None:
         _as_written(setattr, (self, name, value), _NO_OPTIONS)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    @property
+    def __array__(self) -> Callable[..., np.ndarray]:
+        if self._cell.spec.is_sparse:  # libraries tell a SciPy matrix by that
+            raise AttributeError("__array__")
+        return self._as_array
+
+    def _as_array(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         cell = self._cell
         if cell.spec.is_dask:
             return np.array(planned(cell, "`np.asarray`"), dtype)
@@ -131,11 +140,12 @@ class Lazy(Operand):
         out = options.get("out", ())
         if how == "__call__" and ufunc in _AS_OPERATOR and self is args[1] and type(args[0]) is not Lazy:
             # `array * matrix` arrives as a ufunc, where NumPy would have left the operator to the matrix.
-            frame, known = sys._getframe(1), self._cell.spec
-            is_operator = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "BINARY_OP"
+            known = self._cell.spec
             if known.is_sparse and out and out[0] is args[0]:
                 return _as_written(getattr(operator, f"__i{_AS_OPERATOR[ufunc]}__"), args, _NO_OPTIONS)
-            if not options and (known.is_sparse or (known.kind is np.matrix and is_operator)):
+            if not options and (
+                known.is_sparse or (known.kind is np.matrix and _instruction(sys._getframe(1)) == "BINARY_OP")
+            ):
                 return applied(getattr(operator, f"__{_AS_OPERATOR[ufunc]}__"), args)
         if ufunc is np.add and how == "at" and (sums := _scattered(*args)) is not None:
             operator.iadd(args[0], sums)
@@ -278,6 +288,10 @@ def _is_for_library(cell: Cell, frame: Any) -> bool:
     module = frame.f_globals.get("__name__", "")
     is_relay = module.partition(".")[0] in sys.stdlib_module_names or module.startswith("spores_dask.")
     return not is_relay and is_installed(module, cell.tape.home)
+
+
+def _instruction(frame: Any) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _call_method(function: Function, /, *args: Any, **options: Any) -> Any:
@@ -433,6 +447,12 @@ def _in_memory(tape: Tape, operation: Operation, operands: list[Any], is_at_hand
         return None
     if not {"ignore", "warn"}.issuperset((errors := np.geterr()).values()):
         return None
+    if warnings.filters != tape.filters:  # the function's own, which may have ended before a warning is given
+        if (action := _action_on(RuntimeWarning)) != "ignore":
+            return None
+        errors = {"all": action}
+    if operation.sorts and any(is_unsorted(x._cell.value if type(x) is Lazy else x) for x in operands):
+        return None
     if is_at_hand and operation.spelling is same and not operation.specs[0].is_sparse:  # a copy
         return None
     if operation.function is operator.getitem and len(operands) > 1:
@@ -459,6 +479,14 @@ def _in_memory(tape: Tape, operation: Operation, operands: list[Any], is_at_hand
         if is_urgent:
             values_of([made._cell])
         return made
+
+
+def _action_on(category: type[Warning]) -> str:
+    """What the filters do with the warnings of a category, unless that depends on their texts or places."""
+    for action, text, kind, module, _ in warnings.filters:
+        if issubclass(category, kind) and (action != "ignore" or not (text or module)):
+            return action
+    return "default"
 
 
 def _is_foreign_matrix(operand: Any) -> bool:
@@ -564,7 +592,7 @@ def _as_written(function: Function, args: tuple[Any, ...], options: dict[str, An
     local = [cell for cell in cells if cell not in stays]
     found = dict(zip(local, values_of(local, f"`{name}`"), strict=True)) | {cell: handed(cell) for cell in stays}
     names = {cell: (found[cell].name, found[cell].chunks) for cell in stays}
-    if "out" in options or not _only_reads(function, args):
+    if "out" in options or not _only_reads(function, args) or _may_sort(function, found.values()):
         for cell in local:
             cell.tape.before_write([found[cell]])
         for cell in _written(function, args, options):
@@ -600,6 +628,11 @@ def _only_reads(function: Function, args: tuple[Any, ...]) -> bool:
     if function in SPELLINGS:  # a further argument may be `out`
         return len(args) < 3 or function in ELEMENTWISE or function is np.einsum
     return function.__name__ in _READING or function in (attribute(function.__name__), len)
+
+
+def _may_sort(function: Function, values: Any) -> bool:
+    is_plain_read = function in PRODUCTS or function in (operator.getitem, attribute(function.__name__))
+    return not is_plain_read and any(map(is_unsorted, values))
 
 
 def _written(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> list[Cell]:
@@ -665,5 +698,19 @@ for _name, _function in {**OPERATORS, "matmul": operator.matmul, "divmod": divmo
 for _name in ARITHMETIC:
     setattr(Lazy, f"__i{_name}__", _in_place(OPERATORS[_name]))
 Lazy.__imatmul__ = _in_place(operator.matmul)  # type: ignore[attr-defined]
-for _function in (bool, int, float, complex, operator.index, operator.contains, repr, str, format, hash, round, dir):
+for _function in (
+    bool,
+    int,
+    float,
+    complex,
+    bytes,
+    repr,
+    str,
+    format,
+    hash,
+    round,
+    dir,
+    operator.index,
+    operator.contains,
+):
     setattr(Lazy, f"__{_function.__name__}__", _converted(_function))

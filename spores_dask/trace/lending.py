@@ -19,7 +19,7 @@ from ..compat.dask_internals import become
 from ..io.arrays import asarray
 from .forcing import values_of
 from .keys import Number
-from .lazy import Lazy, lazy_for, node_of, real
+from .lazy import Lazy, is_remote, lazy_for, node_of, real
 from .reach import MOST_ITEMS, is_installed, names_in, reach_of
 from .specs import ARRAY_KINDS, SCIPY_KINDS, Unchanging
 from .tape import Tape, paused
@@ -83,8 +83,9 @@ class Loan:
         with paused():
             self.arguments = swapped((f, arguments), self._lend, tape.home, set())[1]
         if self._has_large or not tape.on_dask:
-            tape.trusts = True
-            for array in reach_of((f, self.arguments), tape.home).arrays:
+            reach = reach_of((f, self.arguments), tape.home)
+            tape.trusts = reach.is_complete
+            for array in reach.arrays:
                 tape.expose(array)
 
     def _lend(self, value: Any) -> Any:
@@ -150,11 +151,21 @@ class Loan:
     def give_back(self) -> None:
         """Ends a call that has no use for its result. What is still pending may be computed later."""
         self.settle(None, False)
+        self._swap_named(lambda x: real(x) if type(x) is Lazy and x._cell.tape is self.tape and not is_remote(x) else x)
         self.tape.before_write()
+
+    def _swap_named(self, swap: Callable[[Any], Any]) -> None:
+        """Goes through the function's globals and its closure."""
+        if type(f := getattr(self._f, "__func__", self._f)) is FunctionType:
+            for name in f.__globals__.keys() & names_in(f.__code__):
+                f.__globals__[name] = swapped(f.__globals__[name], swap, self.tape.home, set())
+            for cell in f.__closure__ or ():
+                with suppress(ValueError):  # it is empty
+                    cell.cell_contents = swapped(cell.cell_contents, swap, self.tape.home, set())
 
     def recall(self) -> None:
         """Replaces the lazy arrays that the function has stored elsewhere."""
-        tape, f = self.tape, getattr(self._f, "__func__", self._f)
+        tape = self.tape
         if not (lazies := tape.lazies()):
             return
         found = self._real(lazies, [], [])
@@ -162,12 +173,7 @@ class Loan:
         def swap(value: Any) -> Any:
             return found.get((id(value), False), value)
 
-        if type(f) is FunctionType:  # where they usually are
-            for name in f.__globals__.keys() & names_in(f.__code__):
-                f.__globals__[name] = swapped(f.__globals__[name], swap, tape.home, set())
-            for cell in f.__closure__ or ():
-                with suppress(ValueError):  # it is empty
-                    cell.cell_contents = swapped(cell.cell_contents, swap, tape.home, set())
+        self._swap_named(swap)  # where they usually are
         del lazies
         if lazies := tape.lazies():
             _replace_everywhere(lazies, list(map(swap, lazies)))

@@ -23,7 +23,7 @@ from ..io.arrays import asarray
 from ..runtime.chunks import to_numpy
 from . import formulas
 from .keys import OF_ONE_OPERAND, Slot, from_key
-from .specs import Spec, parts_of, placeholder_for, spec, spec_of
+from .specs import Spec, is_unsorted, parts_of, placeholder_for, spec, spec_of
 from .spellings import (
     BY_POSITION,
     ELEMENTWISE,
@@ -59,6 +59,7 @@ class Operation:
     is_same: bool = False  # as its first operand
     suits_memory: bool = False  # may it wait where NumPy or SciPy could run it now?
     is_product: bool = False  # of matrices
+    sorts: bool = False  # the entries of a SciPy operand, in place
 
     def call(self, function: Function, operands: Sequence[Any]) -> Any:
         def fill(item: Any) -> Any:
@@ -67,7 +68,8 @@ class Operation:
         return function(*mapped(fill, self.args), **mapped(fill, self.options))
 
     def run(self, operands: Sequence[Any]) -> Any:
-        return self.call(self.function, operands)
+        """The result. It comes too late to change an operand, whose entries the function may have read since."""
+        return self.call(self.function, [x.copy() if self.sorts and is_unsorted(x) else x for x in operands])
 
     def on_dask(self, operands: Sequence[Any]) -> Array:
         """The result, from Dask arrays and numbers. Positions may be NumPy's."""
@@ -259,8 +261,21 @@ def _by_samples(operation: Operation) -> bool:
         s for s in spellings if _agrees(operation, s, samples, made, getattr(s, "__module__", "") == formulas.__name__)
     )
     operation.spelling = next(agreeing, None)
-    operation.suits_memory = _suits_memory(operation)
+    operation.suits_memory, operation.sorts = _suits_memory(operation), _sorts(operation, samples)
     return operation.spelling is not None
+
+
+def _sorts(operation: Operation, samples: list[Any]) -> bool:
+    """Tries it on samples that list each entry twice."""
+    doubled = {}
+    for at, (known, x) in enumerate(zip(operation.specs, samples, strict=True)):
+        if known.is_sparse and x.format == "coo":
+            doubled[at] = known.kind((x.data.repeat(2), (x.row.repeat(2), x.col.repeat(2))), x.shape)
+        elif known.is_sparse and x.format != "dia":
+            doubled[at] = known.kind((x.data.repeat(2), x.indices.repeat(2), 2 * x.indptr), x.shape)
+    if doubled:
+        operation.call(operation.function, [doubled.get(at, x) for at, x in enumerate(samples)])
+    return any(x.nnz < 2 * samples[at].nnz or not x.nnz for at, x in doubled.items())
 
 
 def _gives_operands_by_position(operation: Operation) -> bool:

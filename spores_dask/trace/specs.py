@@ -1,5 +1,6 @@
 """`Spec`: what is known of a value before it is computed. Also the memory that a value in this process lies in."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -92,6 +93,12 @@ def parts_of(value: Any) -> list[np.ndarray]:
     if value.format == "coo":
         return [value.data, *value.coords]
     return [value.data, value.offsets] if value.format == "dia" else [value.data, value.indices, value.indptr]
+
+
+def is_unsorted(value: Any) -> bool:
+    """Whether it is a SciPy matrix with entries out of order or listed twice. Many methods sort such a one in place."""
+    # SciPy would remember the answer, and hold to it after a change to the indices.
+    return type(value) in SCIPY_KINDS and not getattr(copy.copy(value), "has_canonical_format", True)
 
 
 def owner_of(array: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -153,6 +154,7 @@ class Tape:
         self.on_dask = on_dask  # are the results to be Dask arrays, as opposed to values?
         self.thread, self.lock = threading.get_ident(), threading.RLock()
         self.trusts = False  # is it known which arrays are exposed? Otherwise all are taken to be.
+        self.filters = list(warnings.filters)  # of warnings, as the caller has set them
         self.least_cells = 0  # in its operands, for an operation on values to be put off
         self.numbers: set[int] = set()  # the ids of the floats among the arguments
         self.variables: dict[Node, Any] = {}  # of the losses that are running: see `forcing.handed`
