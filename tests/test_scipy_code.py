@@ -70,6 +70,9 @@ def test_random_programs_do_what_the_plain_ones_do():
         "U.T * np.asmatrix(U @ V.T) + X.sum(0)",
         "(sp.diags(U.sum(1)) @ X + sp.eye(12, 8)) @ V",
         "sp.hstack([X, 2 * X]) @ np.vstack([V, V])",
+        "sp.vstack([sp.hstack([U, X], format='csr'), np.ones((1, 11))]).toarray()",
+        "(X.T @ (X * 2)).toarray() + 2 * ((X * 3).T @ X[::-1]).toarray().T",
+        "(X / (U @ V.T - 1)).data + np.multiply(X.T.multiply(V @ U.T).data, X.data)",
         "i, j = X.nonzero(); sp.csr_matrix((X.data / (U[i] * V[j]).sum(1), (i, j)), X.shape) @ V",
         "(U @ V.T)[X.nonzero()] - X.data",
         "X = X.copy(); X.data = np.log1p(X.data) * v[X.indices]; X @ v",
@@ -233,6 +236,50 @@ def test_a_vast_product_is_never_built():
         finally:
             tracemalloc.stop()
     assert error == pytest.approx((n - 1) ** 0.5) and peak < 2**28
+
+
+def test_the_entries_of_a_vast_product_are_listed_as_scipy_would():
+    n = 100_000
+    X = sp.csr_array(([1.0, 0, 2, 3], [5, 2, 5, 1], [0, 3, *[4] * (n - 1)]), (n, n))
+    R = sd.function(lambda X, u: X.multiply(np.outer(u + 1, u)))(X, np.arange(float(n)))
+    assert type(R) is sp.coo_array
+    np.testing.assert_equal([*R.coords, R.data], [[0, 0, 0, 1], [5, 2, 5, 1], [5, 0, 10, 6]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "U + X.multiply(U @ V.T).data @ X.data",
+        "U + (sp.diags(U[:, 0]) @ X).data[0] + (X * U[0, 0]).nnz",
+        "i, j = X.nonzero(); Q = sp.csr_matrix((U[i, 0] * X.data, (i, j)), X.shape); Q @ V + Q.data @ X.data",
+    ],
+)
+def test_a_step_of_a_loop_sees_the_entries_that_scipy_stores(text):
+    f, X, start = compiled(text), sp.csr_matrix(x), U * (np.arange(12) > 3)[:, None]
+    (found,) = next(sd.iterate(lambda U: f(X, U, V, v), (start,)))
+    np.testing.assert_allclose(dense(found), f(X, start, V, v))
+
+
+def test_a_matrix_from_triplets_has_a_gradient():
+    i, j = np.array([0, 3, 3, 11, 0]), np.array([7, 1, 1, 0, 2])
+    gradient = sd.grad(lambda w: (U * (sp.csc_array((w**2, (i, j)), shape=(12, 8)) @ V)).sum())(v[:5])
+    np.testing.assert_allclose(gradient.compute(), 2 * v[:5] * (U[i] * V[j]).sum(1))
+
+
+def test_a_loop_over_rows_gets_real_ones_and_its_writes_are_seen():
+    def f(X, W):
+        before, lazy = X @ W, 0
+        for at in range(len(W)):
+            row, entries = W[at], X.data[X.indptr[at] : X.indptr[at + 1]]
+            row += entries
+            entries[:], lazy = 2, lazy + ("Lazy" in object.__repr__(row))
+        return before, X @ W, lazy
+
+    given, plain = ((sp.eye_array(1000, format="csr"), np.ones((1000, 40))) for _ in range(2))
+    with dask.config.set({"spores.dense": "auto"}):
+        *found, lazy = sd.function(f)(*given)
+    np.testing.assert_equal(found, list(f(*plain)[:2]))
+    assert 0 < lazy < 200
 
 
 def test_a_break_that_builds_a_large_array_names_its_line():

@@ -1,7 +1,7 @@
 """The functions of Dask, SciPy and pandas that have no hook for other array types, and what else tracing needs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
@@ -48,6 +48,15 @@ def intercept(function: Any, wrapper: Callable[..., Any]) -> None:
     if function not in _intercepted and type(function) is FunctionType and not function.__closure__:
         _intercepted.add(function)
         wrap_in_place(function, wrapper)
+
+
+def intercept_creation(kind: Any, make: Callable[..., Any]) -> None:
+    """Lets `make(cls, *args, **options)` give another object in the place of an instance, unless it gives None."""
+
+    def create(cls: type, /, *args: Any, **options: Any) -> Any:
+        return object.__new__(cls) if (made := make(cls, *args, **options)) is None else made
+
+    kind.__new__ = staticmethod(wraps(kind.__init__)(create))
 
 
 def is_dasks(function: Any) -> bool:

@@ -95,10 +95,13 @@ class Executable:
         ]
 
     def run(self, arguments: Sequence[Argument], threads: int) -> list[Any]:
-        """The values of the outputs, computed in this process from arguments in its memory."""
+        """The values of the outputs, computed in this process from arguments in its memory. They may share their
+        memory with the arguments and with each other."""
         journal.note(self.origin)
         if (launches := self.launches(tuple(range(len(self.outputs))))) is not None:
-            return launches.run([argument.chunks for argument in arguments], threads)
+            apart = len(self.outputs) if all(len(indices) == 1 for indices in launches.indices) else 0
+            values = launches.run([argument.chunks for argument in arguments], threads, apart)
+            return [chunk for (chunk,) in values] if apart else values
         with suspended():
             return list(dask.compute(*_Call(self, arguments, ()).arrays, scheduler="threads", num_workers=threads))
 

@@ -68,7 +68,12 @@ def multiply(stage: Stage, store: Store, slab: Box, whole: Box) -> None:
     else:
         order = tuple(map(stage.labels.index, (down, across)))
         out = store.target(stage.target, box, stage.box_of(stage.labels, whole), order).transpose(order)
-        (_add_outer_products if by_inner else _scatter)(left, right, out)
+        if not by_inner:
+            _scatter(left, right, out)
+        elif out.strides[0] < out.strides[1]:
+            _add_outer_products(right, left, out.T)
+        else:
+            _add_outer_products(left, right, out)
 
 
 def rank_product(step: RankedProduct, store: Store, slab: Box, whole: Box) -> None:
@@ -146,10 +151,10 @@ def _scatter(left: CompressedRows, right: CompressedRows, out: np.ndarray) -> No
 def _add_outer_products(left: CompressedRows, right: CompressedRows, out: np.ndarray) -> None:
     """`left.T @ right`"""
     for k in range(len(left.starts) - 1):
-        for other in range(right.starts[k], right.starts[k + 1]):
-            factor, j = right.data[other], np.uint64(right.columns[other])
-            for at in range(np.uint64(left.starts[k]), np.uint64(left.starts[k + 1])):
-                out[np.uint64(left.columns[at]), j] += left.data[at] * factor
+        for at in range(left.starts[k], left.starts[k + 1]):
+            factor, row = left.data[at], out[left.columns[at]]
+            for other in range(np.uint64(right.starts[k]), np.uint64(right.starts[k + 1])):
+                row[np.uint64(right.columns[other])] += factor * right.data[other]
 
 
 @jit

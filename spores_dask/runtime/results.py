@@ -32,6 +32,11 @@ def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
     return memory.transpose(inverse(order))
 
 
+def is_allocated(memory: Any) -> bool:
+    """Whether `allocate` has made this array. No other one then has its memory, except for its views."""
+    return isinstance(memory, np.ndarray) and _allocated.get([memory], lambda: False)
+
+
 def _recycled(nbytes: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
     """An array in memory that was used before, if there is some. Fresh pages cost a fault each, and wait for whoever
     else is mapping or freeing memory."""
@@ -54,7 +59,7 @@ def rejoined(parts: Iterable[tuple[Any, Box]], shape: tuple[int, ...]) -> np.nda
     for part, box in parts:
         memory = getattr(part, "base", None)
         if whole is None:
-            if not isinstance(memory, np.ndarray) or not _allocated.get([memory], lambda: False):
+            if not is_allocated(memory):
                 return None
             if (whole := _view_of(memory, shape)) is None:
                 return None

@@ -1,18 +1,24 @@
 """Gives cells what a line needs that cannot be put off: their values, or Dask arrays that stand for them."""
 
+import operator
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from dask.array.core import Array
 from dask.utils import format_bytes
 
 from ..api.compute import compute
 from ..exceptions import OptimizerWarning, TracingError
-from .programs import VAST_CELLS, as_dask, as_spec, as_written, has_vast
+from .keys import OF_ONE_OPERAND, OF_TWO_POSITIONS
+from .operations import inferred
+from .programs import VAST_CELLS, as_dask, as_spec
 from .reach import is_installed
-from .tape import Cell, Node, Tape, in_order, paused
+from .specs import Spec, spec_of
+from .spellings import Function, attribute
+from .tape import Cell, Node, Tape, in_order, paused, pending
 
 _REPORTED_CELLS = 2**23
 _MOST_PASSES = 2  # a large or sparse value that more plans have needed is kept
@@ -46,7 +52,10 @@ def _force(tape: Tape, cells: Sequence[Cell], cause: str) -> None:
     for node in (root.node for root in roots):
         if cause and node.is_large and node.spec.cells >= _REPORTED_CELLS:
             _report(tape, node, cause)
-    if remote:
+    for root in remote:
+        if root.spec.is_sparse:
+            root.fill(_by_scipy(tape, root.node, root.spec, {}))
+    if remote := [root for root in remote if root.value is None]:
         for root, value in zip(remote, compute(*tape.programs.lazily([x.node for x in remote], tape)), strict=True):
             root.fill(as_spec(value, root.spec))
     if local := [root.node for root in roots if root.value is None]:
@@ -65,14 +74,64 @@ def _compute(tape: Tape, targets: list[Node]) -> None:
     for node in named:
         node.passes += 1
     again = [node for node in named if node.passes > _MOST_PASSES]
-    # Only SciPy knows in which order it lists a result's entries, and which zeros it stores.
-    if sparse := [x for x in (*again, *targets) if x.spec.is_sparse and not has_vast(in_order([x]), ())]:
-        as_written(sparse, tape)
+    for node in (*again, *targets):
+        if node.spec.is_sparse:
+            _by_scipy(tape, node, node.spec, {})
     kept = [
         x for x in named if not x.spec.is_sparse and (not x.is_large or (x in again and x.spec.cells <= VAST_CELLS))
     ]
     if outputs := [node for node in (*targets, *kept) if node.operation]:
         tape.programs.values(outputs, tape)
+
+
+def _by_scipy(tape: Tape, node: Node, wanted: Spec, known: dict[Node, Any]) -> Any:
+    """A node's value. Only SciPy knows in which order it lists a result's entries, and which zeros it stores, so it
+    runs the sparse operations. Plans give it their dense operands."""
+    if node in known or not (node.operation or node.is_remote):
+        return known.get(node, node.value)
+    if node.spec.is_sparse and (operation := node.operation):
+        if (value := _at_entries(tape, node, known)) is None:
+            operands = [_by_scipy(tape, *pair, known) for pair in zip(node.operands, operation.specs, strict=True)]
+            with np.errstate(**node.errors or {}):
+                value = operation.run(operands)
+        if not node.is_remote:
+            tape.settle(node, value)
+    elif node.is_remote:
+        value = as_spec(compute(*tape.programs.lazily([node], tape))[0], wanted)
+    else:
+        _compute(tape, [node])
+        value = node.value
+    known[node] = value
+    return value
+
+
+def _at_entries(tape: Tape, node: Node, known: dict[Node, Any]) -> Any:
+    """A matrix times or over a large dense array, which is computed at the matrix's entries only. Otherwise None."""
+    operation: Any = node.operation
+    if len(node.operands) != 2 or operation.spelling not in (operator.mul, operator.truediv):
+        return None
+    at = int(operation.specs[1].is_sparse)
+    matrix, dense = node.operands[at], node.operands[1 - at]
+    if not (dense.operation and dense.is_large and dense.spec.shape == matrix.spec.shape):
+        return None
+    ones = np.broadcast_to(np.ones((), node.spec.dtype), node.spec.shape)
+    value = _by_scipy(tape, matrix, operation.specs[at], known).multiply(ones)
+    if type(value) is not node.spec.kind or value.format != "coo" or not value.nnz:
+        return None
+    if dense.spec.kind is np.matrix:
+        dense = _applied(attribute("A"), OF_ONE_OPERAND, [dense])
+    positions = [Node(spec_of(along), along, is_constant=True, is_private=True) for along in value.coords]  # type: ignore[arg-type]
+    cells = _applied(operator.getitem, OF_TWO_POSITIONS, [dense, *positions])
+    factors = _by_scipy(tape, cells, cells.spec, known)
+    with np.errstate(**node.errors or {}):
+        value.data = operation.spelling(value.data, factors).astype(node.spec.dtype, copy=False)
+    return value
+
+
+def _applied(function: Function, key: Any, operands: list[Node]) -> Node:
+    operation = inferred(function, key, tuple(x.spec for x in operands), False, False)
+    assert operation is not None
+    return pending(operation, operands)
 
 
 def _report(tape: Tape, node: Node, cause: str) -> None:

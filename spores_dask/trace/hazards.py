@@ -17,7 +17,7 @@ from .tape import Node
 _TAME = {"add", "sub", "subtract", "mul", "multiply", "neg", "negative", "abs", "absolute", "square", "matmul", "dot"}
 _TAME |= {"einsum", "outer", "tensordot", "sum", "mean", "max", "min", "maximum", "minimum", "clip", "where", "expit"}
 _TAME |= {"tanh", "sign", "toarray", "todense", "tocsr", "tocsc", "copy", "astype", "getitem", "softmax", "filled"}
-_TAME |= {"diags", "diags_array", "diag"}
+_TAME |= {"diags", "diags_array", "diag", "hstack", "vstack"}
 _MULTIPLYING = {"mul", "multiply", "matmul", "dot", "einsum", "outer", "tensordot", "vdot"}
 
 

@@ -10,17 +10,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from dask.array.core import Array, elemwise
 
-from ..compat.tracers import dask_functions, intercept, scipy_methods
+from ..compat.tracers import dask_functions, intercept, intercept_creation, scipy_methods
 from ..io.arrays import asarray
-from .lazy import Lazy, applied, real
+from .lazy import Lazy, applied, is_remote, node_of, real, waiting_for
+from .operations import listing
 from .specs import ARRAY_KINDS, SCIPY_KINDS
 from .spellings import OF_SCIPY, SPELLINGS, Function, method
 from .tables import Labelled
-from .tape import current_tape, open_tapes
+from .tape import current_tape, open_tapes, paused, pending
 from .trees import mapped
 
+_FROM_TRIPLETS = {kind for kind in SCIPY_KINDS if kind.__name__.startswith(("csr", "csc"))}  # which copy them
 _waiting = {*OF_SCIPY, "dask.array", "pandas"}  # the modules that have not been imported yet
 
 
@@ -42,6 +45,8 @@ def install() -> None:
         if name == "scipy.sparse":
             for function, called in scipy_methods().items():
                 intercept(function, _constructor if called == "__init__" else partial(_of_scipy, called))
+            for kind in _FROM_TRIPLETS:
+                intercept_creation(kind, _from_triplets)
         _waiting.discard(name)
 
 
@@ -73,6 +78,27 @@ def _of_scipy(name: str, stock: Function, /, *args: Any, **options: Any) -> Any:
         return stock(*args, **options)
     function: Callable[..., Any] = getattr(operator, name) if name.startswith("__") else method(name)
     return applied(function if type(args[0]) in SCIPY_KINDS else stock, args, options)
+
+
+def _from_triplets(kind: type, /, arg1: Any = None, shape: Any = None, *others: Any, **options: Any) -> Any:
+    """A lazy matrix, if its values are made from Dask arrays or from the variables of a loss. Otherwise None."""
+    if not (open_tapes and type(arg1) is tuple and len(arg1) == 2 and type(arg1[0]) is Lazy and is_remote(arg1[0])):
+        return None
+    (values, positions), tape = arg1, current_tape()
+    if kind not in _FROM_TRIPLETS or shape is None or others or options or tape is not values._cell.tape:
+        return None
+    if values._cell.spec.kind is not np.ndarray or not values._cell.spec.is_sized or any(map(is_remote, positions)):
+        return None
+    with paused():  # SciPy checks the arguments
+        places = scipy.sparse.coo_array((np.ones(values.shape, values.dtype), positions), shape)
+    starts = np.arange(places.nnz + 1, dtype=places.row.dtype)
+    ones = [
+        scipy.sparse.csr_array((places.data, along, starts), (places.nnz, length))
+        for along, length in zip(places.coords, places.shape, strict=True)
+    ]
+    with tape.lock:
+        nodes: Any = [node_of(tape, operand) for operand in (values, *ones)]
+        return waiting_for(tape, pending(listing(values._cell.spec, nodes[1].spec, nodes[2].spec, kind), nodes))
 
 
 def _constructor(stock: Function, /, *args: Any, **options: Any) -> Any:

@@ -56,6 +56,7 @@ def key_of(args: tuple[Any, ...], options: dict[str, Any], operands: list[Any]) 
 
 
 OF_ONE_OPERAND = (0,), ()
+OF_TWO_POSITIONS = (0, (tuple, (1, 2))), ()  # as in `x[rows, columns]`
 
 
 def _key(item: Any, operands: list[Any]) -> Any:

@@ -6,6 +6,7 @@ and the results are lazy arrays again.
 
 import copy
 import dis
+import math
 import operator
 import sys
 import warnings
@@ -47,10 +48,13 @@ from .tape import Cell, Node, Tape, current_tape, lent_leaf, paused, pending
 from .trees import mapped
 
 _MOST_DEPTH = 48  # of pending operations in memory
+_MOST_PICKS = 256  # of a few cells. A function that takes more loops over rows, and is given real ones.
 _NO_OPTIONS: dict[str, Any] = {}
 _SCALING = {operator.mul, operator.truediv, method("multiply")}  # for which SciPy's result is alike for any number
 _POWERS = {operator.pow, np.power, np.float_power, updating(operator.pow)}
 _OF_SHAPE = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_PLAIN_INDICES = (int, slice, np.integer, type(None))
+_GIVE_NEW = {*OPERATORS.values(), *PRODUCTS}  # arrays
 _SEQUENCES, _TAKE_LISTS = (list, tuple, range), (np.outer, np.vdot)
 _LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 _RESHAPING = {np.reshape, np.ravel, np.squeeze, np.expand_dims, *map(method, ("reshape", "ravel", "squeeze"))}
@@ -91,6 +95,8 @@ class Lazy(Operand):
 
     def __getattr__(self, name: str) -> Any:
         cell = self._cell
+        if cell.tape.picks > _MOST_PICKS and name in _ARRAY_PARTS and cell.spec.is_sparse and cell.node is None:
+            return _given_away(cell.tape, getattr(cell.value, name))
         known, tape = _spec(cell), cell.tape
         if name.startswith("__array") or name == "_elemwise":  # with which Dask's ufuncs would pass NumPy's by
             raise AttributeError(name)
@@ -168,8 +174,8 @@ class Lazy(Operand):
 
     def __getitem__(self, index: Any) -> Any:
         cell = self._cell
-        if cell.node is None and _is_plain(index) and _is_in_memory(cell) and not cell.spec.is_sparse:
-            return lazy_for(cell.tape, cell.value[index])  # as a break would give it, but sooner, for loops over rows
+        if cell.node is None and not cell.spec.is_sparse and _is_in_memory(cell) and _is_plain(index, cell.tape):
+            return _picked(cell.tape, cell.value[index])  # as a break would give it, but sooner
         if cell.node is not None and (cell.node.is_remote or cell.tape.on_dask):
             index = _with_positions(index, cell.spec)
         return applied(operator.getitem, (self, index))
@@ -273,8 +279,25 @@ def _is_in_memory(cell: Cell) -> bool:
     return not cell.tape.on_dask and cell.tape is current_tape()
 
 
-def _is_plain(index: Any) -> bool:
-    return issubclass(type(index), int | slice | np.integer)
+def _is_plain(index: Any, tape: Tape) -> bool:
+    """Whether it is real, and too short to be worth a plan."""
+    if (kind := type(index)) is tuple:
+        return all(_is_plain(part, tape) for part in index)
+    return issubclass(kind, _PLAIN_INDICES) or (kind is np.ndarray and index.size <= tape.least_cells // 16)
+
+
+def _picked(tape: Tape, part: Any) -> Any:
+    if part.size < tape.least_cells // 32:
+        tape.picks += 1
+        if part.base is None or tape.picks > _MOST_PICKS:
+            return part if part.base is None else _given_away(tape, part)
+    return lazy_for(tape, part)
+
+
+def _given_away(tape: Tape, value: Any) -> Any:
+    if not (tape.trusts and tape.is_exposed(value)):
+        tape.expose(value)
+    return value
 
 
 def _is_hollow(known: Spec) -> bool:
@@ -341,6 +364,8 @@ def _is_positions_at_hand(part: Any, of_any_dtype: bool) -> bool:
 
 def applied(function: Function, args: tuple[Any, ...], options: dict[str, Any] = _NO_OPTIONS) -> Any:
     """What `function(*args, **options)` gives, where some arguments are lazy arrays."""
+    if not options and (made := _if_small(function, args)) is not None:
+        return made
     if (made := _recorded(function, args, options)) is not None:
         cell = made._cell
         if cell.spec.shape or cell.node is None or cell.node.is_remote or cell.tape.on_dask:
@@ -350,6 +375,25 @@ def applied(function: Function, args: tuple[Any, ...], options: dict[str, Any] =
     if is_in_loss and (made := on_tables[0](function, args, options)) is not None:
         return made
     return _as_written(function, args, options)
+
+
+def _if_small(function: Function, args: tuple[Any, ...]) -> Any:
+    """The commonest break by a short way: arithmetic on arrays that are at hand, and give a small one. Or None."""
+    is_arithmetic = len(args) == function.nin if type(function) is np.ufunc else len(args) < 3 and function in _GIVE_NEW
+    if not is_arithmetic or (tape := current_tape()) is None or not tape.least_cells:
+        return None
+    values, sizes = [], {}
+    for arg in args:
+        if type(arg) is Lazy and arg._cell.node is None and arg._cell.tape is tape:
+            arg = arg._cell.value
+        if type(arg) is np.ndarray:
+            sizes[arg.shape] = arg.size or tape.least_cells
+        elif type(arg) not in NUMBERS:
+            return None
+        values.append(arg)
+    if math.prod(sizes.values()) >= tape.least_cells:
+        return None
+    return _wrapped(tape, function(*values), {})
 
 
 def _as_operand(arg: Any) -> Any:
@@ -656,7 +700,7 @@ def _wrapped(tape: Tape | None, result: Any, given: dict[int, Any]) -> Any:
         return result
     if id(result) in given:
         return given[id(result)]
-    if isinstance(result, tuple | list) and any(type(item) in ARRAY_KINDS for item in result[:8]):
+    if isinstance(result, (tuple, list)) and any(type(item) in ARRAY_KINDS for item in result[:8]):
         items = [_wrapped(tape, item, given) for item in result]
         return items if type(result) is list else tuple.__new__(type(result), items)  # type: ignore[type-var]
     if type(result) is Array:  # which is a constant unless it is made from the arguments

@@ -28,6 +28,7 @@ from .spellings import (
     BY_POSITION,
     ELEMENTWISE,
     INSTEAD,
+    JOINING,
     PRODUCTS,
     SPELLINGS,
     WITHOUT_OFFSET,
@@ -149,6 +150,20 @@ def diagonal_matrix(vector: Spec, matrix: Spec) -> Operation:
     return Operation(diags, None, (Slot(0),), {}, (vector,), matrix, np.diag)
 
 
+@lru_cache(maxsize=256)
+def listing(values: Spec, rows: Spec, columns: Spec, kind: type) -> Operation:
+    """A matrix from triplets. Its positions are two matrices that have a 1 for each triplet."""
+
+    def listed(values: np.ndarray, rows: Any, columns: Any) -> Any:
+        return kind((values, (rows.indices, columns.indices)), (rows.shape[1], columns.shape[1]), copy=True)
+
+    def spelling(values: Array, rows: Array, columns: Array) -> Any:
+        return rows.T @ (values[:, None] * columns)
+
+    result = spec(kind, (rows.shape[1], columns.shape[1]), values.dtype, "C", None)
+    return Operation(listed, None, (Slot(0), Slot(1), Slot(2)), {}, (values, rows, columns), result, spelling)
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """What samples provoke says nothing of the user's data."""
@@ -231,7 +246,7 @@ def _agrees(operation: Operation, spelling: Function, samples: list[Any], expect
 
 
 def _by_samples(operation: Operation) -> bool:
-    """Infers an operation whose result has only axes that its operands have."""
+    """Infers an operation whose result has only axes that its operands have, or that joins them."""
     function, specs = operation.function, operation.specs
     is_ufunc = isinstance(function, np.ufunc) and function.nout == 1 and len(operation.args) == function.nin
     spellings = SPELLINGS.get(function, (function,) if is_ufunc else ())
@@ -251,7 +266,11 @@ def _by_samples(operation: Operation) -> bool:
     if (small := spec_of(made)) is None:
         return False
     lengths = {short: math.nan if length is None else length for length, short in sizes.items()}
-    operation.result = spec(small.kind, tuple(lengths[n] for n in small.shape), small.dtype, small.layout, None)
+    if function in JOINING:
+        shape = operation.call(spellings[0], _placeholders(operation)).shape
+    else:
+        shape = tuple(lengths[n] for n in small.shape)
+    operation.result = spec(small.kind, shape, small.dtype, small.layout, None)
     operation.is_same = made is samples[0] and not small.is_scalar
     operation.is_view = any(np.may_share_memory(a, b) for a in parts_of(made)[:1] for b in parts_of(samples[0]))
     if operation.is_view and (len(specs) > 1 or specs[0].layout == "S"):

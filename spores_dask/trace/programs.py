@@ -24,6 +24,7 @@ from ..execute.executable import Executable
 from ..execute.placeholders import placeholder_of, with_placeholders_apart
 from ..execute.rewriting import Rewriting
 from ..io.arrays import as_csr, asarray, empty_meta
+from ..lift.lifting import Lifting
 from ..lower.passes import REPEATED
 from ..plan.machine import Machine, current_machine
 from ..runtime.chunks import is_sparse, to_numpy
@@ -183,8 +184,19 @@ def _compiled(
     graph = guarded(with_placeholders_apart(HighLevelGraph.merge(*(array.dask for array in results))))
     always = current._replace(dense="always", kernels=REPEATED if current.kernels == "auto" else current.kernels)
     names, facts = [array.name for array in results], ArgumentFacts(parameters, [x.argument for x in slots.values()])
-    rewriting = Rewriting(graph, names, always, machine, gathered=in_memory, known=known, facts=facts)
+    dense = {name for name, node in zip(names, outputs, strict=False) if in_memory and not node.spec.is_sparse}
+    adapt = partial(_with_dense_results, dense)
+    rewriting = Rewriting(graph, names, always, machine, gathered=in_memory, known=known, facts=facts, adapt=adapt)
     return rewriting.executable(results, parameters), facts.asked
+
+
+def _with_dense_results(names: set[str], lifting: Lifting) -> Lifting:
+    """After `toarray`, a plan is to write into the array at once, and not to list the entries first."""
+    parts = []
+    for part in lifting.parts:
+        pairs = zip(part.roots, part.outputs, strict=True)
+        parts.append(part._replace(outputs=tuple(x._replace(sparse=False) if n in names else x for n, x in pairs)))
+    return lifting._replace(parts=parts)
 
 
 def _meta(leaf: Node, given: Bound) -> Any:
@@ -314,13 +326,13 @@ def _planned(program: Program, nodes: list[Node], outputs: list[Node], tape: Tap
         if not is_vast:
             return None
         values = list(compute(*map(as_dask, outputs), scheduler="threads"))  # which knows the remedies
-    if not is_vast and not all(map(is_finite, values)):
-        return None
     taken, found = {key for at in program.leaves for key in memory_of(nodes[at].value)}, []
     for value, node in zip(values, outputs, strict=False):
         found.append(as_spec(value if taken.isdisjoint(memory_of(value)) else value.copy(), node.spec))
         taken |= memory_of(found[-1])
-    return found
+    results = (Node(node.spec, value) for node, value in zip(outputs, found, strict=True))  # which the next plan reads
+    is_right = is_vast or (all(map(is_finite, values[len(found) :])) and all(_is_finite(tape, x) for x in results))
+    return found if is_right else None
 
 
 def as_spec(value: Any, known: Any) -> Any:

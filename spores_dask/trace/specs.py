@@ -14,6 +14,7 @@ from ..compat.dask_internals import meta_of
 from ..execute.placeholders import placeholder_of
 from ..io.arrays import empty_meta
 from ..runtime.memo import IdentityMemo
+from ..runtime.results import is_allocated
 
 MATRICES = np.matrix, scipy.sparse.spmatrix  # for which `*` is a matrix product
 _FORMATS = ("csr", "csc", "coo", "dia")
@@ -104,14 +105,17 @@ def is_unsorted(value: Any) -> bool:
 def owner_of(array: Any) -> Any:
     """The object that owns an array's memory."""
     while (base := array.obj if type(array) is memoryview else getattr(array, "base", None)) is not None:
+        if not isinstance(base, np.ndarray) and is_allocated(array):
+            break
         array = base
     return array
 
 
 def memory_of(value: Any) -> set[int]:
     """Two values can overlap only if these sets do. The memory of two objects that are not NumPy's may be the same."""
-    owners = map(owner_of, parts_of(value))
-    return {id(owner) if isinstance(owner, np.ndarray) else 0 for owner in owners}
+    if type(value) is np.ndarray and value.base is None:
+        return {id(value)}
+    return {id(owner) if isinstance(owner, np.ndarray) else 0 for owner in map(owner_of, parts_of(value))}
 
 
 def address_of(value: Any) -> Any:

@@ -84,6 +84,10 @@ def _diagonal_matrix(diagonal: Array, **_: Any) -> Any:
     return np.diag(diagonal)
 
 
+def _joined(blocks: Any, axis: int) -> Any:
+    return np.concatenate(blocks, axis)
+
+
 def _cholesky(x: Array, upper: bool = False) -> Any:
     return da.linalg.cholesky(x, lower=not upper)  # Dask's gives the upper factor
 
@@ -91,6 +95,7 @@ def _cholesky(x: Array, upper: bool = False) -> Any:
 ELEMENTWISE: set[Function] = {*OPERATORS.values(), np.where, da.where, np.clip, method("clip"), method("multiply")}
 ELEMENTWISE.add(filled)
 WITHOUT_OFFSET: set[Function] = {np.diag, np.diagonal, method("diagonal"), scipy.sparse.diags, scipy.sparse.diags_array}
+JOINING = {scipy.sparse.hstack, scipy.sparse.vstack}
 PRODUCTS = {operator.matmul, np.matmul, np.dot, method("dot")}
 # Their arguments name sizes or positions, so that no small sample can stand for an operand.
 BY_POSITION = {operator.getitem, np.reshape, method("reshape"), np.ravel, method("ravel"), method("flatten")}
@@ -132,7 +137,9 @@ OF_SCIPY: dict[str, dict[str, Function | None]] = {
     "scipy.sparse.linalg": {"norm": _norm},
     "scipy.sparse": {
         **dict.fromkeys(("diags", "diags_array"), _diagonal_matrix),
-        **dict.fromkeys(("hstack", "vstack", "bmat", "block_array", "block_diag", "kron")),
+        "hstack": lambda blocks, format=None: _joined(blocks, 1),
+        "vstack": lambda blocks, format=None: _joined(blocks, 0),
+        **dict.fromkeys(("bmat", "block_array", "block_diag", "kron")),
     },
 }
 # NumPy's functions that Dask lacks, or means otherwise. They are planned only for values that are not in memory.

@@ -156,6 +156,7 @@ class Tape:
         self.trusts = False  # is it known which arrays are exposed? Otherwise all are taken to be.
         self.filters = list(warnings.filters)  # of warnings, as the caller has set them
         self.least_cells = 0  # in its operands, for an operation on values to be put off
+        self.picks = 0  # how often the function has taken a few cells of an array
         self.numbers: set[int] = set()  # the ids of the floats among the arguments
         self.variables: dict[Node, Any] = {}  # of the losses that are running: see `forcing.handed`
         self.has_broken_gradient = False  # was the value of one asked for?
@@ -251,7 +252,10 @@ class Tape:
     def is_exposed(self, value: Any) -> bool:
         if not self.trusts:
             return True
-        return any(key in self._exposed and self._exposed[key]() is not None for key in memory_of(value))
+        for key in memory_of(value) if self._exposed else ():
+            if key in self._exposed and self._exposed[key]() is not None:
+                return True
+        return False
 
     def before_write(self, values: Sequence[Any] | None = None) -> None:
         """Gives pending operations a copy of whatever they read of these values' memory, or of any."""

@@ -90,10 +90,10 @@ def paths(structure: Structure) -> Iterator[str]:
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Applies the function to everything in nested tuples, lists and dicts."""
-    if type(value) in (tuple, list):
-        return type(value)([mapped(function, item) for item in value])
-    if type(value) is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
+    if (kind := type(value)) is tuple or kind is list:
+        return kind([mapped(function, item) if type(item) in _CONTAINERS else function(item) for item in value])
+    if kind is dict:
+        return {key: mapped(function, item) for key, item in value.items()} if value else {}
     return function(value)
 
 
