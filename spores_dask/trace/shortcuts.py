@@ -134,7 +134,8 @@ class Shortcuts:
             elif kind is Array or kind is np.ndarray or kind is Unchanging:
                 if (known := spec_of(item)) is None or not known.is_sized or (kind is Array and is_worth_fusing(item)):
                     return False
-                key += known, places.setdefault(item.name if kind is Array else id(item), len(arrays))
+                # A user's body may tell two Dask arrays of one name apart, by `is`.
+                key += known, places.setdefault(item.name if kind is Array and self._is_ours else id(item), len(arrays))
                 if len(places) > len(arrays):
                     arrays.append(item)
             elif kind is tuple or (kind is list and self._is_wrapped):  # a user's body may write to a list
