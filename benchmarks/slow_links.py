@@ -14,10 +14,11 @@ import os
 import signal
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from spores_dask.bench.checkouts import check_out, commit_of
 
 from .traffic import skewed_problem
 
@@ -82,12 +83,6 @@ def sweeps(link: str, source: Path = _ROOT, exchanges: tuple[str, ...] = _EXCHAN
         return json.loads(output)
 
 
-def _unpack(revision: str, folder: Path) -> None:
-    subprocess.run(["git", "archive", "-o", folder / "source.tar", revision, "spores_dask"], cwd=_ROOT, check=True)
-    with tarfile.open(folder / "source.tar") as archive:
-        archive.extractall(folder, filter="data")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--against", metavar="REVISION", help="also time this git revision")
@@ -100,7 +95,7 @@ def main() -> int:
         is_fastest &= rows["auto"]["seconds"] <= _NOISE * min(row["seconds"] for row in rows.values())
         if arguments.against:
             with tempfile.TemporaryDirectory() as folder:
-                _unpack(arguments.against, Path(folder))
+                check_out(_ROOT, commit_of(_ROOT, arguments.against), Path(folder))
                 rows[arguments.against] = sweeps(link, Path(folder), ("auto",))["auto"]
         for name, row in rows.items():
             if abs(row["loss"] / rows["auto"]["loss"] - 1) > 1e-6:

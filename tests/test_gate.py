@@ -1,19 +1,24 @@
 """The gate: its intervals, its verdicts on two runs, and a user's repository under `--against` and asv."""
 
+import dataclasses
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import numpy as np
+import pandas
 import pytest
 import scipy.stats
+from sklearn import decomposition, ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
 
+import spores_dask as sd
 from spores_dask.bench import checkouts, intervals, turns
-from spores_dask.bench.answers import fingerprint
+from spores_dask.bench.answers import differences, fingerprint
 from spores_dask.bench.cases import CASES
 from spores_dask.bench.comparison import Gate, compare
 from spores_dask.bench.results import load_run, save_run, verdict
@@ -81,7 +86,7 @@ def optimized(**fields):
         (lambda row: row["baseline"].update(seconds=[90, 100]), "stock Dask is slower", []),
         (lambda row: row.update(baseline={"skipped": "too slow"}), "> too slow", []),
         (lambda row: row["outline"].append("s9 = 1"), "+s9 = 1", []),
-        (lambda row: row.update(answer=fingerprint([np.ones(2)])), "shape changed", ["answer"]),
+        (lambda row: row.update(answer=fingerprint([np.ones(2)])), "changed its shape", ["answer"]),
         (lambda row: row.update(answer=fingerprint([np.array(1.0)])), "the answer changed", ["answer"]),
         (lambda row: row["checksums"].update(X="1"), "other values in X", ["data"]),
         (lambda row: row.update(agrees=False, wrong=["baseline"]), "DIFFER: stock Dask is wrong", ["failure"]),
@@ -96,6 +101,112 @@ def test_a_change_is_named_and_judged_and_can_be_accepted(change, said, regressi
     for measure in regressions:
         for accepted, passes in (("loss", True), (f"*:{measure}", True), (f"other:{measure}", False)):
             assert bool(compare(old, new, Gate.parse([], [accepted]))[0].regressions) != passes
+
+
+NOISE = np.random.default_rng(0).random((400, 500), "f4")
+Fit = dataclasses.make_dataclass("Fit", ["weights"])
+
+
+def with_cell(value):
+    changed = NOISE.copy()
+    changed[5, 7] = value
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        (None, None, ""),
+        ({"a": 1.0, "b": 2.0}, {"b": 2.0, "a": 1.0}, ""),
+        ({"b", "a"}, {"a", "b"}, ""),
+        (NOISE, NOISE + (NOISE[::-1] - 0.5) / 20_000, ""),
+        (scipy.sparse.eye_array(3, dtype=int), np.eye(3, dtype=int), ""),
+        (NOISE, with_cell(NOISE[5, 7] + 0.02), "the answer changed by"),
+        (NOISE, with_cell(np.nan), "NaN or infinity in other cells"),
+        (with_cell(np.inf), with_cell(-np.inf), "NaN or infinity in other cells"),
+        (with_cell(np.nan), with_cell(-np.nan), ""),
+        (np.ma.masked_equal([1.0, 2.0], 2), np.ma.masked_equal([1.0, 3.0], 3), ""),
+        (np.ma.array([1.0, 0.0]), np.ma.masked_equal([1.0, 0.0], 0), "the answer.mask"),
+        (np.array([0.3], object), np.array([0.1 + 0.2], object), ""),
+        (np.rec.fromarrays([[1.0], [2.0]]), np.rec.fromarrays([[1.0], [3.0]]), "the answer['f1'] changed"),
+        (pandas.Series({("a", 1): 1.0}), pandas.Series({("a", 2): 1.0}), "the answer.index has other values"),
+        (pandas.Series([[1, 2], [3]]), pandas.Series([[1], [2, 3]]), "the answer.lengths has other values"),
+        (pandas.Series([np.array([0.3]), []]), pandas.Series([[0.1 + 0.2], []]), ""),
+        (pandas.Timestamp("2020"), pandas.Timestamp("2021"), "has other values"),
+        (NOISE, NOISE[::-1], "the answer changed by"),
+        (np.ones(3), np.ones(3, "f4"), "float64 > float32"),
+        (10**12, 10**12 + 1, "has other values"),
+        (1 + 2j, 2 + 1j, "the answer.real changed"),
+        ({"a": 1.0, "b": 2.0}, {"b": 1.0, "a": 2.0}, "the answer['a'] changed"),
+        (pandas.DataFrame({"a": [1.0]}), pandas.DataFrame({"b": [1.0]}), "lost ['a'] and gained ['b']"),
+        (Fit(np.ones(2)), Fit(np.zeros(2)), "the answer['weights'] changed"),
+    ],
+)
+def test_an_answer_is_compared_by_name_type_and_cell(before, after, said):
+    old, new = stored(), stored()
+    old["rows"][0] |= {"answer": fingerprint([before]), "tolerance": 1e-4}
+    new["rows"][0] |= {"answer": fingerprint([after]), "tolerance": 0.9}  # which must not loosen the gate
+    (change,) = changes = compare(old, new)
+    assert change.regressions == ["answer"] * bool(said) and said in as_text(old, new, changes)
+
+
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        (linear_model.LinearRegression(), lambda X, y: (X, y + 1)),
+        (ensemble.RandomForestRegressor(1, max_depth=1, random_state=0), lambda X, y: (X, -y)),
+        (pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge()), lambda X, y: (2 * X, y)),
+        (model_selection.GridSearchCV(linear_model.Ridge(), {}, cv=2), lambda X, y: (X, -y)),
+        (decomposition.PCA(2), lambda X, y: (X[:, ::-1], y)),
+        (sd.models.GLM(), lambda X, y: (X[:, ::-1], y)),
+    ],
+)
+def test_a_model_of_other_data_is_another_answer_and_rounding_is_not(model, change):
+    cells = np.random.default_rng(0).random((30, 5))
+    X, y = np.hsplit(cells - cells.mean(axis=0), [4])
+    fits = (X, y[:, 0]), (X + 1e-15, y[:, 0] + 1e-15), change(X, y[:, 0])
+    first, rounded, other = (fingerprint([model.fit(*data)]) for data in fits)
+    assert not list(differences(first, rounded, 1e-5, True)) and list(differences(first, other, 1e-5, True))
+
+
+def test_a_model_that_shows_nothing_of_its_fit_is_refused():
+    with pytest.raises(TypeError, match="Return its predictions"):
+        fingerprint([neighbors.KNeighborsClassifier(1).fit([[0], [1]], [0, 1])])
+
+
+def test_an_acceptance_names_one_benchmark_and_one_measure():
+    gate = Gate.parse([], ["fit", "*:time", "a:b:left"])
+    assert gate.accepts("fit", "left") and gate.accepts("a:b", "left") and gate.accepts("a:b", "time")
+    assert not gate.accepts("fit:large", "left") and not gate.accepts("a:time", "left")
+
+
+def test_a_new_benchmark_runs_after_those_that_are_compared():
+    old, new = (dict.fromkeys(names, "custom") for names in (["gone", "kept"], ["new", "kept"]))
+    assert bench_gate._chosen([], True, [old, new]) == ["kept", "gone", "new"]
+
+
+@pytest.mark.parametrize("case", ["renamed", "failed before", "all new"])
+def test_against_a_revision_what_cannot_be_compared_has_to_be_accepted(case):
+    old, new = stored(), stored()
+    name = new["rows"][0]["name"] = old["rows"][0]["name"] = "fit[rank 2]"
+    old["rows"] = {
+        "renamed": [old["rows"][0] | {"name": "fit[rank 1]"}],
+        "failed before": [{"name": name, "suite": "custom", "failed": "No such file"}],
+        "all new": [],
+    }[case]
+    strict = compare(old, new, Gate(is_strict=True))
+    (missing,) = (change.name for change in strict if change.regressions == ["missing"])
+    assert as_markdown(old, new, strict).startswith("### Benchmarks: The gate fails, 1 missing on one side")
+    for gate in Gate(), Gate.parse([], [f"{missing}: missing"])._replace(is_strict=True):
+        changes = compare(old, new, gate)
+        assert not any(change.regressions for change in changes)
+        assert "Nothing was compared" in as_text(old, new, changes)
+
+
+def test_a_change_that_makes_the_sides_agree_passes():
+    old, new = stored(), stored()
+    old["rows"][0] |= {"agrees": False, "wrong": ["optimized"]}
+    assert not compare(old, new, Gate(is_strict=True))[0].regressions
 
 
 @pytest.mark.parametrize(
@@ -300,16 +411,99 @@ def files():
 def test_against_compares_a_revisions_own_code_and_leaves_the_repository_alone(repository, tmp_path_factory):
     commit(PLANNED + "# a comment\n", "Change\n\nBench-Accept: errors:tasks, errors:time")
     Path("src/team/__init__.py").write_text(DEFEATED)
+    Path("newer.py").write_text("import team\nassert 'map_blocks' in open(team.__file__).read()")
     before, out = files(), tmp_path_factory.mktemp("out") / "gate"
-    assert (
-        main(["bench", "--include=mine.py", "--against=HEAD~1", "--repeats=1", "--time-limit=1", f"--out={out}"]) == 1
-    )
+    arguments = ["--include=mine.py", "--include=newer.py", "--repeats=1", "--time-limit=1", f"--out={out}"]
+    assert main(["bench", "--against=HEAD~1", *arguments]) == 1
     assert files() == before
     summary = out.with_suffix(".md").read_text()
     assert re.search(r"\| `errors` \|.*\*\*REGRESSION: .*left", summary) and "\n+left to Dask" in summary
     assert "accepted (tasks)" in summary
     old, new = (load_run(f"{out}-{age}.json") for age in ("old", "new"))
     assert (old["commit"], new["commit"]) == (git("rev-parse", "HEAD~1"), git("rev-parse", "HEAD") + "+changes")
+
+
+def test_a_summary_does_not_outlive_its_comparison():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Path("gate.md").write_text("No regression")
+    with pytest.raises(KeyboardInterrupt):
+        bench_gate._hold(SimpleNamespace(run=interrupt, runs=[]), None, "gate")
+    assert "did not finish" in Path("gate.md").read_text()
+
+
+def write(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def checked_out(root, folder):
+    checkouts.check_out(root, "HEAD", folder)
+    checkouts.lend_untracked(root, folder)
+    return folder
+
+
+def test_a_checkout_neither_writes_to_untracked_files_nor_takes_them_for_its_modules(
+    repository, tmp_path, tmp_path_factory, monkeypatch
+):
+    write({"src/lib.py": ""})
+    commit(PLANNED)
+    write({"src/lib/__init__.py": "", "team/__init__.py": "", "src/team/_version.py": "", "data/big": "0" * 2000})
+    monkeypatch.setattr(checkouts, "_COPIED_FILE", 1000)
+    before, checkout = files(), checked_out(tmp_path, tmp_path_factory.mktemp("checkout"))
+    write({checkout / "data/A.txt": "other", checkout / "data/cache": "new"})
+    assert files() == before and (checkout / "data/big").is_symlink()
+    assert [(checkout / name).exists() for name in ("src/lib", "team", "src/team/_version.py")] == [False, False, True]
+
+
+@pytest.mark.parametrize("listing", [{"RECORD": "lab/__init__.py,,\n"}, {"top_level.txt": "lab\n"}])
+def test_a_package_that_was_installed_from_the_repository_comes_from_the_checkout(
+    repository, tmp_path, tmp_path_factory, listing
+):
+    write({"src/python/lab/__init__.py": "", "build/lib/lab/__init__.py": ""})
+    commit(PLANNED)
+    sys.path.append(str(site := tmp_path_factory.mktemp("site")))
+    metadata = listing | {"METADATA": "Name: lab\n", "direct_url.json": json.dumps({"url": tmp_path.as_uri()})}
+    write({site / "lab/__init__.py": ""} | {site / "lab-1.dist-info" / name: text for name, text in metadata.items()})
+    checkout = checked_out(tmp_path, tmp_path_factory.mktemp("checkout"))
+    paths = checkouts.import_paths(tmp_path, checkout)
+    assert str(checkout / "src/python") in paths and str(checkout / "build/lib") not in paths
+
+
+def test_a_module_that_was_compiled_from_other_sources_is_refused(repository, tmp_path, tmp_path_factory, monkeypatch):
+    write({"src/fast.c": "old"})
+    commit(PLANNED)
+    write({"src/fast.so": ""})
+    checkout = checked_out(tmp_path, tmp_path_factory.mktemp("checkout"))
+    monkeypatch.setitem(sys.modules, "fast", SimpleNamespace(__file__=str(checkout / "src/fast.so")))
+    checkouts.check_imports(tmp_path, checkout)
+    write({"src/fast.c": "new"})
+    with pytest.raises(ImportError, match=r"compiled in the working tree.*src/fast\.c"):
+        checkouts.check_imports(tmp_path, checkout)
+
+
+def test_a_trailer_names_a_benchmark_with_spaces(repository):
+    commit(DEFEATED, "Change\n\nBench-Accept: my fit:tasks, other\nBench-Accept: third")
+    assert checkouts.trailers(Path(), "HEAD~1", "Bench-Accept") == ["my fit:tasks", "other", "third"]
+
+
+def test_a_shallow_clone_does_not_revive_an_old_acceptance(repository, tmp_path, monkeypatch, capsys):
+    commit(DEFEATED, "Change\n\nBench-Accept: errors")
+    git("branch", "topic")
+    commit(PLANNED)
+    git("branch", "base")
+    git("clone", "--quiet", "--depth=1", "--no-single-branch", "--branch=topic", tmp_path.as_uri(), "clone")
+    monkeypatch.chdir("clone")
+    assert main(["bench", "--against=origin/base"]) == 2 and "--unshallow" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("second", "said"), [("X*v", "Several benchmarks are called 'X*v'"), ("X@v", "call both")])
+def test_two_benchmarks_of_one_name_are_refused(repository, capsys, second, said):
+    lines = (f"benchmark(lambda: 1, name={name!r})\n" for name in ("X*v", second))
+    write({"twice.py": "from spores_dask.bench import benchmark\n" + "".join(lines)})
+    assert main(["bench", "--init", "--include", "twice.py"]) == 2 and said in capsys.readouterr().err
 
 
 def test_a_revision_that_imports_the_working_tree_is_refused(repository, tmp_path, monkeypatch):
@@ -330,6 +524,9 @@ def test_after_init_asv_tracks_a_users_commits(repository, tmp_path_factory, cap
     commit(DEFEATED)
     assert main(["bench", "--include", "mine.py", "--init", "--repeats", "2"]) == 0
     assert main(["bench", "--include", "mine.py", "--init"]) == 2 and "exists already" in capsys.readouterr().err
+    Path("asv.conf.json").write_text(edited := Path("asv.conf.json").read_text().replace("1800", "900"))
+    assert main(["bench", "--include", "mine.py", "--init", "--repeats", "2", "--overwrite"]) == 0
+    assert Path("asv.conf.json").read_text() == edited
     assert str(Path.cwd()) not in Path("asv.conf.json").read_text() + Path("asv_benchmarks/__init__.py").read_text()
     git("add", "asv.conf.json", "asv_benchmarks")
     home = tmp_path_factory.mktemp("home")

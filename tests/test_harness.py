@@ -153,7 +153,7 @@ def test_a_users_benchmark_may_use_dask_and_divide_absent_entries_by_zero(operan
 def test_a_row_that_differs_has_no_speedup_in_the_table_the_plot_or_the_mean(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(SIZES, "tiny", Size(400, 60, 3000, (200, 60), rank=3))
     CASES["faulty"] = faulty(lambda d, optimize: optimize)
-    assert main(["bench", "--default", "als_loss,faulty", "--size", "tiny", "--out", str(tmp_path / "run")]) == 1
+    assert main(["bench", "--default=als_loss,faulty", "--size=tiny", "--repeats=1", f"--out={tmp_path}/run"]) == 1
     said = capsys.readouterr()
     assert [line.partition(":")[0] for line in said.err.splitlines()] == ["als_loss", "faulty"]  # and no bar
     right, wrong, mean = said.out.splitlines()[2:5]
@@ -259,6 +259,20 @@ def test_a_mistake_in_a_benchmark_is_named(operands, cause):
         benchmark_on(operands)
 
 
+def test_a_benchmark_that_is_not_seeded_is_told_so_and_no_side_is_blamed():
+    with pytest.raises(ValueError, match="changes from call to call"):
+        own_row(lambda d: d.A.sum() * np.random.default_rng().random(), {"A": np.ones(3)})
+
+
+def test_sides_that_fill_the_same_array_are_still_told_apart():
+    def filling(d):
+        out[:] = dask.config.get("spores.optimize", True)
+        return out
+
+    out = np.zeros(2)
+    assert not own_row(filling, {})["agrees"]
+
+
 def shrink(U, X):
     return (U / ((X - U @ U.T) ** 2).sum(),)
 
@@ -310,7 +324,8 @@ def test_any_callable_is_a_benchmark_such_as_a_fit_to_a_data_frame():
     benchmark_on(lambda: {"ratings": ratings})(functools.partial(pipeline, rank=2))
     row = measure(CASES["pipeline"], CASES["pipeline"].source.operands(), 1)
     assert (verdict(row), row["operands"], row["tolerance"]) == ("agree", "ratings 6 rows", 1e-5)
-    assert [part["shape"] for part in row["answer"]] == [[1], [3], [3]] and row["optimized"]["passes"] > 1
+    names = ["['best'].index", "['best']", *(f"['model'].{a}_" for a in ("loss_history", "components", "row_factors"))]
+    assert [part["name"] for part in row["answer"]] == names and row["optimized"]["passes"] > 1
 
 
 def test_a_checksum_changes_with_a_cell_and_not_with_the_chunks():
@@ -323,6 +338,8 @@ def test_a_checksum_changes_with_a_cell_and_not_with_the_chunks():
     frame = pandas.DataFrame({"id": ["a", "b"], "time": [10**18, 2 * 10**18], "rating": [1, 2]})
     frames = frame, frame.assign(id=["a", "c"]), frame.assign(rating=[1, 3]), frame.assign(rating=[2, 4])
     assert len({checksums({"F": other})["F"] for other in frames}) == 4
+    assert checksums({"F": pandas.Series([[1, 2], [3]])}) != checksums({"F": pandas.Series([[1, 2], [4]])})
+    assert checksums({"steps": 10}) != checksums({"steps": 2})
 
 
 def test_large_sparse_results_are_compared_without_their_zeros():
@@ -330,9 +347,7 @@ def test_large_sparse_results_are_compared_without_their_zeros():
         return [coo(np.array([[5, 7, 9][: len(cells)]] * 2), np.array(cells), (10**6, 10**6))]
 
     assert [error_between(huge(4.0, 2.0), huge(4.0, *values)) for values in ([2.0, 0.0], [2.0, 1.0])] == [0, 0.25]
-    same, moved = (
-        distance(fingerprint(huge(4.0, 2.0)), fingerprint(huge(*values))) for values in ([4.0, 2.0, 0.0], [2.0, 4.0])
-    )
+    same, moved = (distance(*fingerprint(huge(4.0, 2.0) + huge(*values))) for values in ([4.0, 2.0, 0.0], [2.0, 4.0]))
     assert same < 1e-12 and moved > 0.1
 
 
@@ -388,6 +403,7 @@ def test_all_checks_for_cancellation_share_one_line():
 
 def test_every_format_version_opens_and_a_users_text_stays_text():
     runs = [load_run(FORMATS / f"bench-v{n}.json") for n in (1, 2, 3, 4)]
-    assert all(run["rows"][0]["name"] in page(run) for run in runs) and "the whole call" in table(runs[2])
     runs[2]["rows"][0]["operands"] = runs[2]["rows"][0]["stages"][0]["formulas"][0] = "<script>"
-    assert page(runs[2]).count("&lt;script&gt;") == 2 and "<script>" not in page(runs[2])
+    pages = list(map(page, runs))
+    assert all(run["rows"][0]["name"] in text for run, text in zip(runs, pages, strict=True))
+    assert "the whole call" in table(runs[2]) and pages[2].count("&lt;script&gt;") == 2 and "<script>" not in pages[2]

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import sysconfig
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +20,11 @@ from asv.commands.continuous import Continuous
 from asv.commands.run import Run
 from asv.environment import Environment, EnvironmentUnavailable
 
-from .checkouts import import_paths, link_untracked, root_of
+from .checkouts import import_paths, lend_untracked, root_of
 from .environments import layered
 from .tracking import CHECKOUT, DISCOVERED, NOT_GATED
+
+_COMMAND = uuid.uuid4().hex  # tells this command of asv from earlier ones
 
 
 class CheckoutEnvironment(Environment):
@@ -49,7 +52,11 @@ class CheckoutEnvironment(Environment):
 
     def checkout_project(self, repo: Any, commit_hash: str) -> None:
         super().checkout_project(repo, commit_hash)
-        link_untracked(self._root, Path(self._build_root))
+        lend_untracked(self._root, Path(self._build_root))
+
+    def _get_install_checksum(self) -> list[Any]:
+        """Keeps asv from reusing an earlier command's checkout, whose copies of untracked files may be out of date."""
+        return [*super()._get_install_checksum(), _COMMAND]
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
         variables = dict(kwargs.pop("env", os.environ)) | {CHECKOUT: self._build_root}

@@ -2,7 +2,9 @@
 
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import dask
@@ -32,6 +34,7 @@ class Case(NamedTuple):
 
 
 CASES: dict[str, Case] = {}
+_registered: list[str] = []  # every name, as often as it was given
 
 
 def benchmark(expression: Benchmark, suite: str = "custom", *, name: str | None = None) -> Benchmark:
@@ -83,8 +86,18 @@ def _register(function: Callable[..., Any], suite: str, name: str | None) -> Cas
         with dask.config.set({"spores.optimize": False}), suspended():
             return list(dask.compute(*arrays_of(expression, operands)))
 
+    _registered.append(name)
     CASES[name] = Case(name, suite, run, expression, source=None if takes_operands else OperandSource(dict))
     return CASES[name]
+
+
+@contextmanager
+def distinct_names() -> Iterator[None]:
+    """Raises if the block registers a name twice, since only the last of those benchmarks would run."""
+    start = len(_registered)
+    yield
+    if repeated := [name for name, count in Counter(_registered[start:]).items() if count > 1]:
+        raise ValueError(f"Several benchmarks are called {repeated[0]!r}. Give each its own name, with `name=`.")
 
 
 def _takes_an_argument(function: Callable[..., Any]) -> bool:

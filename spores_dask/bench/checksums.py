@@ -1,6 +1,7 @@
 """Checksums that tell whether two runs had the same operands. They depend neither on the chunks nor on rounding."""
 
 import itertools
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from .own import is_lazy_frame
 
 
 def checksums(operands: Mapping[str, Any]) -> dict[str, str]:
-    """A checksum for each array and data frame. Each chunk is summed where it lies."""
+    """A checksum for each array, data frame and number. Each chunk is summed where it lies."""
     sums: dict[str, list[Any]] = {}
     for name, value in operands.items():
         if isinstance(value, Array):
@@ -26,6 +27,8 @@ def checksums(operands: Mapping[str, Any]) -> dict[str, str]:
             sums[name] = list(map(dask.delayed(_frame_sum), value.to_delayed()))
         elif isinstance(value, pandas.DataFrame | pandas.Series):
             sums[name] = [_frame_sum(value)]
+        elif isinstance(value, numbers.Real):
+            sums[name] = [float(value)]
     with suspended():
         return {name: f"{sum(dask.compute(*terms)):.9g}" for name, terms in sums.items()}
 
@@ -45,6 +48,6 @@ def _chunk_sum(chunk: Any, start: tuple[int, ...]) -> float:
 
 def _frame_sum(frame: Any) -> float:
     columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
-    numbers = (np.nan_to_num(as_numbers(column.to_numpy()), nan=2, posinf=3, neginf=-3) for column in columns)
+    cells = (np.nan_to_num(as_numbers(column.to_numpy()), nan=2, posinf=3, neginf=-3) for column in columns)
     # On this scale, large values hide no change in another column.
-    return float(sum((1 + np.arcsinh(values) / 100).sum() * np.sqrt(n + 1) for n, values in enumerate(numbers)))
+    return float(sum((1 + np.arcsinh(values) / 100).sum() * np.sqrt(n + 1) for n, values in enumerate(cells)))

@@ -6,20 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any, NamedTuple
 
 from dask.utils import format_bytes, format_time
 
 from . import intervals
-from .answers import distance
+from .answers import differences
 from .intervals import Interval, Trend
 from .results import Row, Run, verdict
 from .runner import median_seconds
 
 # The share by which each measure may grow. That of the answer is the benchmark's tolerance, unless it is given.
 THRESHOLDS = {"time": 0.05, "tasks": 0, "passes": 0, "bytes": 0.01, "cost": 0.01, "left": 0, "memory": 0.5, "answer": 0}
-MEASURES = (*THRESHOLDS, "data", "failure")
+MEASURES = (*THRESHOLDS, "data", "failure", "missing")
 _BASELINE_CHANGE = 0.25  # that is worth a remark; stock Dask is never timed in turns with another run
+_SHOWN_PARTS = 5  # of an answer that changed
 
 
 class _Count(NamedTuple):
@@ -53,6 +55,9 @@ class Gate(NamedTuple):
 
     thresholds: Mapping[str, float] = {}
     accepted: Sequence[str] = ()
+    # Whether each benchmark of the old run has to be compared. A revision that passed the gate has none that fails, so
+    # one that does has most likely lacked something in its checkout. And a new name would hide any regression.
+    is_strict: bool = False
 
     @classmethod
     def parse(cls, thresholds: Sequence[str], accepted: Sequence[str]) -> "Gate":
@@ -62,6 +67,7 @@ class Gate(NamedTuple):
             if not match or match[1] not in THRESHOLDS:
                 raise ValueError(f"{text!r} is not a threshold such as time=10%. There are: {', '.join(THRESHOLDS)}")
             shares[match[1]] = float(match[2]) / 100
+        accepted = [re.sub(r":\s+(?=\w+$)", ":", text) for text in accepted]
         for text in accepted:
             if ":" in text and text.rpartition(":")[2] not in MEASURES:
                 raise ValueError(f"{text!r} is not NAME or NAME:MEASURE. The measures are: {', '.join(MEASURES)}")
@@ -71,7 +77,8 @@ class Gate(NamedTuple):
         return self.thresholds.get(measure, THRESHOLDS[measure])
 
     def accepts(self, name: str, measure: str) -> bool:
-        return any(fnmatchcase(f"{name}:{measure}", text if ":" in text else f"{text}:*") for text in self.accepted)
+        pairs = (text.rsplit(":", 1) if ":" in text else (text, measure) for text in self.accepted)
+        return any(kind == measure and fnmatchcase(name, names.replace("[", "[[]")) for names, kind in pairs)
 
 
 class Finding(NamedTuple):
@@ -125,6 +132,10 @@ def compare(old: Run, new: Run, gate: Gate = Gate()) -> list[Change]:  # noqa: B
         changes.append(change := judge(name, a, b, gate, in_turns))
         if b is None and not new["complete"]:
             change.findings.append(Finding("failure", "the run ended before it", gate.accepts(name, "failure")))
+    if gate.is_strict and not any(change.before for change in changes):
+        for change in changes:
+            text = "the revision has none of the benchmarks"
+            change.findings.append(Finding("missing", text, gate.accepts(change.name, "missing")))
     return changes
 
 
@@ -141,8 +152,12 @@ def judge(name: str, a: Row | None, b: Row | None, gate: Gate, in_turns: bool) -
         find("failure", _fault(b))
     if a is None or b is None:
         change.obstacle = "not run before" if a is None else "not run"
+        if b is None and gate.is_strict:
+            find("missing", "it is deleted or renamed")
     elif not a.get("agrees"):
         change.obstacle = "failed before" if "failed" in a else "differed before"
+        if gate.is_strict and "failed" in a and b.get("agrees"):
+            find("missing", "the revision gives nothing to compare with")
     elif not b.get("agrees"):
         change.obstacle = "fails" if "failed" in b else "differs"
     elif difference := other_data(a, b):
@@ -155,6 +170,10 @@ def judge(name: str, a: Row | None, b: Row | None, gate: Gate, in_turns: bool) -
         change.trend = change.time.trend(gate.threshold("time"))
         if change.trend == "slower":
             find("time", f"{change.time} times as long")
+        if a["answer"] is None or b["answer"] is None:
+            change.remarks.append("its answer is not compared, because one run has an earlier format")
+        elif not a["answer"] and not b["answer"]:
+            change.remarks.append("it returns nothing by which its answer could be compared")
         change.remarks += [*_savings(a["optimized"], b["optimized"]), *_of_stock_dask(a["baseline"], b["baseline"])]
         if a["outline"] is not None and b["outline"] is not None:
             change.plan = list(difflib.unified_diff(a["outline"], b["outline"], lineterm="", n=1))[2:]
@@ -175,6 +194,8 @@ def _in_any_version(row: Row) -> Row:
     """The row without what format version 4 gave another meaning: it describes the plans that really ran."""
     if "failed" in row:
         return row
+    if any(part.get("dtype", "").startswith("complex") for part in row["answer"] or ()):
+        row = row | {"answer": None}  # which had one part, and now has two
     return row | {"outline": None, "optimized": row["optimized"] | {"predicted": None, "left": None}}
 
 
@@ -194,11 +215,10 @@ def _time_ratio(a: Row, b: Row, in_turns: bool) -> Interval:
 def _answer(a: Row, b: Row, gate: Gate) -> Iterator[tuple[str, str]]:
     if a["answer"] is None or b["answer"] is None:
         return
-    change = distance(a["answer"], b["answer"])
-    if change > 1e300:
-        yield "answer", "the answer's shape changed"
-    elif change > gate.thresholds.get("answer", max(a["tolerance"], b["tolerance"])):
-        yield "answer", f"the answer changed by about {change:.1e} of its size"
+    # The old tolerance holds, or a change could loosen its own check.
+    tolerance, exact = gate.thresholds.get("answer", a["tolerance"]), "answer" not in gate.thresholds
+    for text in islice(differences(a["answer"], b["answer"], tolerance, exact), _SHOWN_PARTS):
+        yield "answer", text
 
 
 def _has_grown(count: _Count, a: Row, b: Row, threshold: float) -> bool:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Contender(NamedTuple):
     folder: Path  # in which it works
     variables: Mapping[str, str] = {}  # of its environment
     trees: tuple[Path, Path] | None = None  # the working tree, and the checkout that it has to import from instead
+    optional: Sequence[str] = ()  # the included files that are newer than its code, and so may fail to load
 
 
 class ProcessError(RuntimeError):
@@ -57,8 +58,8 @@ class Process:
 
     def open(self) -> dict[str, str]:
         """Registers the benchmarks, and connects. Gives the suite of each benchmark."""
-        trees = self.contender.trees
-        return self.ask("open", self.contender.scenario._asdict(), trees and list(map(str, trees)))
+        trees, optional = self.contender.trees, self.contender.optional
+        return self.ask("open", self.contender.scenario._asdict(), trees and list(map(str, trees)), *optional)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         assert self._child.stdin and self._child.stdout
@@ -88,9 +89,9 @@ class _Server:
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
 
-    def open(self, fields: dict[str, Any], trees: list[str] | None) -> dict[str, str]:
+    def open(self, fields: dict[str, Any], trees: list[str] | None, *optional: str) -> dict[str, str]:
         scenario, self._trees = Scenario(**fields), trees
-        scenario.register()
+        scenario.register(optional)
         self._check_imports()
         self._bench = self._stack.enter_context(workbench(scenario))
         return {name: case.suite for name, case in CASES.items()}

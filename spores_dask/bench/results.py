@@ -11,7 +11,7 @@ from typing import Any
 from dask.utils import format_bytes, format_time
 
 from ..atomic import write_atomically
-from .answers import distance
+from .answers import differences
 from .runner import SIDES, median_seconds
 
 FORMAT, VERSION = "spores-dask benchmarks", 4
@@ -73,8 +73,8 @@ def _checked(run: Run) -> Run:
             if not 0 < min(seconds) <= max(seconds) < math.inf:
                 raise ValueError(f"{row['name']} has times that are not positive")
         if row["answer"]:
-            distance(row["answer"], row["answer"])
-    table(run)  # this and `distance` read the other fields
+            list(differences(row["answer"], row["answer"], 0, exact=True))
+    table(run)  # this and `differences` read the other fields
     return run
 
 

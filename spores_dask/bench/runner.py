@@ -15,7 +15,7 @@ from ..cluster.connections import current_client
 from ..cluster.timing import let_cluster_forget, samples_in_turns
 from ..exceptions import NeedsOptimizerError
 from ..execute import journal
-from .answers import answer_of, error_between, fingerprint, is_model, items_of
+from .answers import answer_of, error_between, fingerprint, has_model
 from .cases import Case
 from .meters import metered, tracing_memory
 from .own import arrays_in, describe
@@ -84,13 +84,17 @@ def _measure_warm(case: Case, operands: Any, repeats: int | None, limit: float, 
         "optimized": {**measures, **allocated, **tally.counts(), "predicted": tally.predicted("optimized")},
         "plan": tally.text(),
         "outline": tally.outline(),
-        "answer": fingerprint(answer),
+        "answer": fingerprint(results),
         "tolerance": case.tolerance,
     }
+    del results
     try:
         row["baseline"], (error, wrong) = _baseline(case, operands, answer, baseline_obstacle(tally, limit))
     except NeedsOptimizerError as need:
         row["baseline"], (error, wrong) = {"skipped": "no baseline", "because": need.args[0]}, _Checked()
+    agrees = (error or 0) <= case.tolerance and not wrong
+    if error is None or not agrees:
+        _check_repeatable(case, operands, answer)
     if "skipped" not in row["baseline"]:
         row["baseline"]["predicted"] = tally.predicted("baseline")
     untimed = {side: actions[side] for side in SIDES if not {"seconds", "skipped"} & row[side].keys()}
@@ -107,7 +111,6 @@ def _measure_warm(case: Case, operands: Any, repeats: int | None, limit: float, 
         fits = fit_peers(model, *data)
     row["peers"] = {library: fit.seconds for library, fit in fits.items()}
     row["peer_settings"] = {library: fit.settings for library, fit in fits.items()}
-    agrees = (error or 0) <= case.tolerance and not wrong
     speedup = None
     if agrees and "seconds" in row["baseline"]:
         speedup = median_seconds(row["baseline"]) / median_seconds(row["optimized"])
@@ -126,6 +129,12 @@ def _baseline(case: Case, operands: Any, answer: list[Any], obstacle: str | None
         wrong = _on_corner(case, operands, _LARGE_CORNER).wrong
     timed = {"seconds": [seconds]} if seconds > _SLOW_BASELINE else {}
     return {**measures, **timed}, _Checked(error, wrong)
+
+
+def _check_repeatable(case: Case, operands: Any, answer: list[Any]) -> None:
+    """Raises if the optimized side differs from itself, so that neither a side nor a commit is blamed for chance."""
+    if error_between(answer_of(_run(case, operands, "optimized")), answer) > case.tolerance:
+        raise ValueError("The answer changes from call to call. Seed whatever is random, and change no operand.")
 
 
 def _samples(actions: Mapping[str, Callable[[], Any]], repeats: int | None) -> dict[str, list[float]]:
@@ -161,7 +170,7 @@ def _run(case: Case, operands: Any, side: str) -> list[Any]:
 def _tolerance(case: Case, operands: Any, results: list[Any], answer: list[Any]) -> float:
     if any(array.dtype in ("float32", "complex64") for array in (*answer, *arrays_in(operands).values())):
         return max(case.tolerance, _SINGLE_TOLERANCE)
-    if any(map(is_model, items_of(results))):
+    if has_model(results):
         return max(case.tolerance, _MODEL_TOLERANCE)
     return case.tolerance
 

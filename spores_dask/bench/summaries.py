@@ -49,13 +49,21 @@ def change_line(change: Change) -> str:
 
 
 def _outcome(changes: Sequence[Change]) -> str:
+    passed = [change for change in changes if not change.regressions]
+    missing = sum(change.regressions == ["missing"] for change in changes)
+    regressed, compared = len(changes) - len(passed) - missing, sum(not change.obstacle for change in changes)
+    if regressed:
+        first = f"{regressed} of {len(changes)} regressed"
+    elif missing:
+        first = "The gate fails"
+    else:
+        first = f"No regression in {compared}" if compared else "Nothing was compared"
     counts = {
-        "undecided in time": sum(change.trend == "undecided" for change in changes),
-        "not compared": sum(bool(change.obstacle) for change in changes),
+        "missing on one side": missing,
+        "undecided in time": sum(change.trend == "undecided" for change in passed),
+        "not compared": sum(bool(change.obstacle) for change in passed) if compared or missing or regressed else 0,
         "with accepted changes": sum(any(finding.accepted for finding in change.findings) for change in changes),
     }
-    regressed = sum(bool(change.regressions) for change in changes)
-    first = f"{regressed} of {len(changes)} regressed" if regressed else f"No regression in {len(changes)}"
     return ", ".join([first, *(f"{count} {kind}" for kind, count in counts.items() if count)]) + "."
 
 
@@ -63,6 +71,9 @@ def _about(old: Run, new: Run) -> list[str]:
     lines = [conditions(new)]
     if old["commit"] or new["commit"]:
         lines.append(f"commit {short_commit(old) or 'unknown'} > {short_commit(new) or 'unknown'}")
+    if old.get("ahead"):
+        lines.append(f"The working tree lacks {old['ahead']} of the revision's commits, whose changes count too.")
+    lines += [f"The {age} run was interrupted." for age, run in (("old", old), ("new", new)) if not run["complete"]]
     versions = [
         f"{name} {version} > {new['versions'][name]}"
         for name, version in old["versions"].items()
@@ -73,7 +84,9 @@ def _about(old: Run, new: Run) -> list[str]:
 
 def _cells(change: Change) -> tuple[str, str, str, str, str]:
     said = change.obstacle or str(change.trend)
-    if change.regressions:
+    if change.regressions == ["missing"]:
+        said = f"MISSING: {said}"
+    elif change.regressions:
         said = f"REGRESSION: {', '.join(change.regressions)}"
     elif change.findings:
         said += f"; accepted: {', '.join(dict.fromkeys(finding.measure for finding in change.findings))}"

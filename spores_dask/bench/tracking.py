@@ -107,9 +107,18 @@ def suites(package: Path, usual: Scenario, names: Sequence[str] = ()) -> dict[st
     chosen = with_environment(usual)
     tracker = _Tracker(chosen, package.resolve())
     cases = [case for case in CASES.values() if case.name in names or case.suite in names] if names else included()
+    check_series_names(cases)
     versions = dict.fromkeys(CASES, "") if DISCOVERED in os.environ else tracker.versions(cases)
     ending = suffix(chosen, usual)
     return {f"Suite{n}": _suite(tracker, case, versions[case.name], ending) for n, case in enumerate(cases)}
+
+
+def check_series_names(cases: Sequence[Case]) -> None:
+    """Raises if two benchmarks would share their series."""
+    owners: dict[str, str] = {}
+    for case in cases:
+        if (owner := owners.setdefault(_identifier(case.name), case.name)) != case.name:
+            raise ValueError(f"asv would call both {owner!r} and {case.name!r} {_identifier(owner)}. Rename one.")
 
 
 def checked(row: Row) -> Row:

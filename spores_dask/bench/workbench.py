@@ -3,6 +3,7 @@
 import datetime
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,7 +16,7 @@ from ..config import settings
 from ..io.files import ReadOptions, find_parts
 from ..plan.machine import current_machine
 from ..version import BUILD
-from .cases import BUILT_IN, CASES, Case
+from .cases import BUILT_IN, CASES, Case, distinct_names
 from .checkouts import current_commit
 from .checksums import checksums
 from .data import SIZES, Operands, Size
@@ -53,10 +54,16 @@ class Scenario(NamedTuple):
         if self.data:
             find_parts(self.data, ReadOptions(**self.reading))
 
-    def register(self) -> None:
-        """Runs the files that add benchmarks."""
-        for path in self.include:
-            include(path)
+    def register(self, optional: Sequence[str] = ()) -> None:
+        """Runs the files that add benchmarks. An optional one may fail."""
+        with distinct_names():
+            for path in {os.path.realpath(path): path for path in self.include}.values():
+                try:
+                    include(path)
+                except ValueError as error:
+                    if path not in optional:
+                        raise
+                    print(f"warning: {error}", file=sys.stderr)
 
     def operands(self, for_stock: bool = True) -> Operands:
         """The shared operands, on the current scheduler."""

@@ -42,25 +42,35 @@ def saved_runs(options: argparse.Namespace, prefix: str | None) -> int:
 def against(options: argparse.Namespace, scenario: Scenario, names: Sequence[str], prefix: str | None) -> int:
     here, root = Path.cwd().resolve(), checkouts.root_of(Path())
     commit = checkouts.commit_of(root, options.against)
-    gate = Gate.parse(options.threshold, [*options.accept, *checkouts.trailers(root, commit, _TRAILER)])
+    trailers, ahead = checkouts.trailers(root, commit, _TRAILER), 0
+    if checkouts.has_fork_point(root, commit):
+        ahead = int(checkouts.git(root, "rev-list", "--count", f"HEAD..{commit}", "--"))
+    elif trailers:
+        raise ValueError(
+            f"This clone's history does not show which {_TRAILER} trailers are newer than {options.against}. "
+            "Fetch more of it, with `git fetch --unshallow`."
+        )
+    gate = Gate.parse(options.threshold, [*options.accept, *trailers])._replace(is_strict=True)
     _check_outputs(prefix, scenario, options.overwrite)
     scenario = scenario.anchored(here)
 
-    def contender(label: str, tree: Path) -> Contender:
+    def contender(label: str, tree: Path, optional: Sequence[str] = ()) -> Contender:
         files = [str(checkouts.borrowed(file, root, tree)) for file in scenario.include]
         (folder := checkouts.counterpart(here, root, tree)).mkdir(parents=True, exist_ok=True)
         # Python would else leave its compiled files in the working tree.
         variables = {"PYTHONPATH": os.pathsep.join(checkouts.import_paths(root, tree)), "PYTHONDONTWRITEBYTECODE": "1"}
-        return Contender(label, sys.executable, scenario._replace(include=files), folder, variables, (root, tree))
+        its_scenario = scenario._replace(include=files)
+        return Contender(label, sys.executable, its_scenario, folder, variables, (root, tree), optional)
 
     with tempfile.TemporaryDirectory(prefix="spores-dask-") as scratch:
         checkout = Path(scratch, root.name).resolve()
         checkouts.check_out(root, commit, checkout)
-        checkouts.link_untracked(root, checkout)
-        contest = Contest(
-            [contender(options.against, checkout), contender("the working tree", root)], gate, options.time_limit
-        )
-        return _hold(contest, partial(_chosen, names, bool(scenario.include)), prefix, commit)
+        files = (checkouts.counterpart(file, root, checkout) for file in scenario.include)
+        newer = [str(file) for file in files if not file.exists()]
+        checkouts.lend_untracked(root, checkout)
+        contenders = [contender(options.against, checkout, newer), contender("the working tree", root)]
+        choose = partial(_chosen, names, bool(scenario.include))
+        return _hold(Contest(contenders, gate, options.time_limit), choose, prefix, {"commit": commit, "ahead": ahead})
 
 
 def two_dasks(options: argparse.Namespace, scenario: Scenario, names: Sequence[str], prefix: str) -> int:
@@ -79,9 +89,10 @@ def two_dasks(options: argparse.Namespace, scenario: Scenario, names: Sequence[s
 
 
 def _chosen(names: Sequence[str], only_own: bool, listed: list[dict[str, str]]) -> list[str]:
-    """The benchmarks to run, of those that either contender has."""
+    """The benchmarks to run, of those that either contender has. Those of both come first, or the memory that the
+    others leave in one process would count against them."""
     old, new = listed
-    suites = new | {name: suite for name, suite in old.items() if name not in new}
+    suites = {name: suite for name, suite in new.items() if name in old} | old | new
     known = dict.fromkeys([*suites, *suites.values()])
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"There is no benchmark {unknown[0]!r} to compare. There are: {', '.join(known)}")
@@ -92,12 +103,17 @@ def _chosen(names: Sequence[str], only_own: bool, listed: list[dict[str, str]]) 
     return chosen
 
 
-def _hold(contest: Contest, choose: Any, prefix: str | None, old_commit: str | None = None) -> int:
+def _hold(contest: Contest, choose: Any, prefix: str | None, of_old: Run | None = None) -> int:
+    """Holds the contest, and saves what it finishes. `of_old` has what the old run's process cannot know."""
     try:
         contest.run(choose, lambda change: print(change_line(change), file=sys.stderr))
+    except BaseException:
+        if prefix and (contest.runs or os.path.exists(f"{prefix}.md")):  # an earlier summary would pass for this one's
+            _save_summary("### Benchmarks: The comparison did not finish.\n", prefix)
+        raise
     finally:
-        if contest.runs and old_commit:
-            contest.runs[0]["commit"] = old_commit
+        if contest.runs and of_old:
+            contest.runs[0] |= of_old
         if contest.runs and prefix:
             from ..bench.report import save_with_page
 
@@ -113,10 +129,14 @@ def _hold(contest: Contest, choose: Any, prefix: str | None, old_commit: str | N
 def _conclude(old: Run, new: Run, changes: Sequence[Change], prefix: str | None) -> int:
     print(as_text(old, new, changes))
     if prefix:
-        with write_atomically(f"{prefix}.md", overwrite=True) as file:
-            file.write(as_markdown(old, new, changes).encode())
+        _save_summary(as_markdown(old, new, changes), prefix)
         print(f"Saved {prefix}.md")
     return int(any(change.regressions for change in changes))
+
+
+def _save_summary(text: str, prefix: str) -> None:
+    with write_atomically(f"{prefix}.md", overwrite=True) as file:
+        file.write(text.encode())
 
 
 def _run_files(prefix: str) -> list[str]:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ..atomic import check_writable, write_atomically
 from ..bench.checkouts import import_paths, root_of
-from ..bench.tracking import NOT_GATED
+from ..bench.tracking import NOT_GATED, check_series_names
 from ..bench.workbench import Scenario, included, select
 
+_PLUGIN = ".spores_dask.bench.asv_plugin"
 _SUITES = '''"""asv's series of this repository's benchmarks. `spores-dask bench --init` wrote this file."""
 
 from pathlib import Path
@@ -38,6 +39,7 @@ def run(scenario: Scenario, names: Sequence[str], overwrite: bool) -> None:
     scenario.register()
     if not (cases := select(names) if names else included()):
         raise ValueError(f"{', '.join(scenario.include)} adds no benchmark. Decorate a function with `benchmark_on`.")
+    check_series_names(cases)
     for path in scenario.include:
         if not Path(path).resolve().is_relative_to(root):
             raise ValueError(f"{path} is not in the repository {root}, so that has no history of it")
@@ -54,6 +56,8 @@ def run(scenario: Scenario, names: Sequence[str], overwrite: bool) -> None:
         "asv.conf.json": json.dumps(_configuration(root), indent=4) + "\n",
         "asv_benchmarks/__init__.py": _SUITES.format(fields=", ".join(fields), names=list(names)),
     }
+    if os.path.isfile("asv.conf.json") and _PLUGIN in Path("asv.conf.json").read_text(errors="replace"):
+        del files["asv.conf.json"]  # no option changes it, and it may have the user's own settings
     for name in filter(os.path.lexists, files):
         check_writable(name, overwrite)
     if not os.path.lexists(".asv/.gitignore"):
@@ -72,7 +76,7 @@ def _configuration(root: Path) -> dict[str, object]:
         "project_url": "#",
         "repo": Path(os.path.relpath(root)).as_posix(),
         "branches": ["HEAD"],
-        "plugins": [".spores_dask.bench.asv_plugin"],
+        "plugins": [_PLUGIN],
         "environment_type": "checkout",
         "launch_method": "forkserver" if hasattr(os, "fork") else "spawn",
         "benchmark_dir": "asv_benchmarks",
