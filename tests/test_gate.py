@@ -14,7 +14,7 @@ import numpy as np
 import pandas
 import pytest
 import scipy.stats
-from sklearn import decomposition, ensemble, linear_model, model_selection, neighbors, pipeline, preprocessing
+from sklearn import decomposition, ensemble, linear_model, model_selection, pipeline, preprocessing
 
 import spores_dask as sd
 from spores_dask.bench import checkouts, intervals, turns
@@ -171,7 +171,7 @@ def test_a_model_of_other_data_is_another_answer_and_rounding_is_not(model, chan
 
 def test_a_model_that_shows_nothing_of_its_fit_is_refused():
     with pytest.raises(TypeError, match="Return its predictions"):
-        fingerprint([neighbors.KNeighborsClassifier(1).fit([[0], [1]], [0, 1])])
+        fingerprint([ensemble.HistGradientBoostingClassifier(max_iter=1).fit([[0], [1]], [0, 1])])
 
 
 def test_an_acceptance_names_one_benchmark_and_one_measure():

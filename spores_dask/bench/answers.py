@@ -86,7 +86,8 @@ def _parts_of(name: str, item: Any) -> Iterator[_Part]:
         yield from _array_parts(name, item if is_sparse(item) else np.asarray(item))
     elif _is_model(item):
         last = item.steps[-1][1] if hasattr(item, "steps") else item
-        if hasattr(last, "predict") and not any(part.dtype.startswith("float") for part in _model_parts(name, last)):
+        floats = (part.values.size for part in _model_parts(name, last) if part.dtype.startswith("float"))
+        if hasattr(last, "predict") and not any(floats):
             raise TypeError(f"This {type(last).__name__} has no fitted arrays to compare. Return its predictions.")
         yield from _model_parts(name, item)
     elif item is not None:
