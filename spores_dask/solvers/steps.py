@@ -31,6 +31,7 @@ from ..lift.statistics import statistics
 from ..lower.passes import REPEATED
 from ..plan.machine import Machine, current_machine
 from ..runtime.chunks import to_numpy
+from ..runtime.memo import IdentityMemo
 from ..trace.arguments import bound
 
 StepFunction = Callable[..., Any]
@@ -47,6 +48,7 @@ class _Compiled(NamedTuple):
 
 _shared: LRUCache[Any, _Compiled] = LRUCache(128)  # made from placeholders alone, so that they hold nobody's data
 _lock = threading.Lock()
+_data: IdentityMemo[tuple[Any, ChunkValues | None]] = IdentityMemo()
 
 
 class _Kept:
@@ -160,14 +162,17 @@ def _described(value: Any, has_lazy_x: bool) -> tuple[Any, ChunkValues | None]:
     """All that a plan knows of an array, and its chunks if they are in this process's memory."""
     if isinstance(value, np.ndarray):
         return ("dense", value.shape, value.dtype), {(0,) * value.ndim: np.asarray(value)}
-    if not has_lazy_x:  # the plan of a join gains from knowing that values are finite
-        if type(graph := value.dask) is DeferredGraph and type(kept := graph.source) is _Kept:
-            name, chunks, meta = kept.declared
-            if name == value.name and type(meta) is np.ndarray:
-                return ("dense", chunks, meta.dtype), kept.blocks
-        if is_lazy(value):
-            return None, None
-    given = bound(value)
+    if has_lazy_x:  # the plan of a join gains from knowing that values are finite
+        return _measured(value)
+    if type(graph := value.dask) is DeferredGraph and type(kept := graph.source) is _Kept:
+        name, chunks, meta = kept.declared
+        if name == value.name and type(meta) is np.ndarray:
+            return ("dense", chunks, meta.dtype), kept.blocks
+    return _data.get([graph], lambda: (None, None) if is_lazy(value) else _measured(value), value.name)
+
+
+def _measured(array: Array) -> tuple[Any, ChunkValues | None]:
+    given = bound(array)
     return given[1:], given.argument.chunks
 
 
