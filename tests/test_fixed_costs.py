@@ -11,12 +11,14 @@ import pytest
 import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
 from sklearn.linear_model import Ridge
+from threadpoolctl import threadpool_limits
 
 import spores_dask as sd
 from spores_dask import models
 from spores_dask.io.arrays import lent
 from spores_dask.io.features import Feature, design_matrix
 from spores_dask.runtime.entries import row_starts
+from spores_dask.runtime.threads import _blas, single_threaded_blas
 from spores_dask.solvers import steps
 from spores_dask.solvers.runners import Runner
 from spores_dask.trace.arguments import bound
@@ -139,3 +141,15 @@ def test_a_second_loop_is_not_traced_and_reads_its_own_data():
     with mock.patch.object(LoopStep, "trace", side_effect=AssertionError):
         found = third_state(sd.asarray(scipy.sparse.csr_array(-x[:, ::-1])), x[1])
     np.testing.assert_allclose(found, expected(-x[:, ::-1], x[1]))
+
+
+def test_blas_gets_its_threads_back_after_the_last_task():
+    def threads():
+        return {library.get_num_threads() for library in _blas()}
+
+    with threadpool_limits(2, "blas"):
+        with single_threaded_blas():
+            with single_threaded_blas():
+                assert threads() <= {1}
+            assert threads() <= {1}
+        assert threads() <= {2}

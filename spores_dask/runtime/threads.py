@@ -10,20 +10,23 @@ from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
 _running = 0
-_limit: Any = None
+_limited: list[tuple[Any, int]] = []  # libraries, with the threads that they had
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Limits BLAS to one thread. The limit is process-wide, so the first task sets it and the last one lifts it."""
-    global _running, _limit
+    global _running, _limited
     with _lock:
-        _limit = _limit if _running else _blas().limit(limits=1)
+        if not _running:
+            _limited = [(library, count) for library in _blas() if (count := library.get_num_threads() or 1) > 1]
+            for library, _ in _limited:
+                library.set_num_threads(1)
         _running += 1
     try:
         yield
@@ -31,4 +34,5 @@ def single_threaded_blas() -> Iterator[None]:
         with _lock:
             _running -= 1
             if not _running:
-                _limit.restore_original_limits()
+                for library, count in _limited:
+                    library.set_num_threads(count)

@@ -200,7 +200,7 @@ class _RemoteFunction:
         return self.step(*arguments, *map(np.asarray, self._source.input_values()))
 
     def _planned(self, like: RemoteStep | None) -> RemoteStep:
-        graph, before, after = self._source.trace([*self._state, *self._source.inputs()])
+        graph, before, after, _ = self._source.trace([*self._state, *self._source.inputs()])
         pad = len(self._state) - 1
         return RemoteStep(
             self._recorder, Traced(graph, (*before[:pad], *before[pad + 1 :]), after[: self._count]), like
