@@ -1,14 +1,23 @@
-"""What a fitted `Recommender` takes to answer. `python -m benchmarks.recommending` prints it."""
+"""What a fitted `Recommender` takes to answer. `python -m benchmarks.recommending` prints it.
 
+Given a file of ratings, it prints what tuning and an update cost beside the fits themselves.
+"""
+
+import copy
 import itertools
+import sys
+from typing import Any
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 
+from spores_dask import evaluation, read_triplets
 from spores_dask.bench.data import Operands
 from spores_dask.bench.peers import as_scipy
 from spores_dask.cluster.connections import connected
-from spores_dask.cluster.timing import timed_median
-from spores_dask.models import Recommender
+from spores_dask.cluster.timing import seconds_of, timed_median
+from spores_dask.models import Recommender, feedback
 
 from . import environment
 
@@ -45,5 +54,28 @@ def timed(operands: Operands) -> dict[str, float]:
     }
 
 
+def print_overheads(path: str) -> None:
+    """Times the second fit with the defaults, and updates of three entries, on four fifths of the ratings."""
+    matrix, users, items = read_triplets(path)
+    cells = as_scipy(matrix).tocoo()
+    train, test = evaluation.split(
+        pd.DataFrame({"user": users[cells.row], "item": items[cells.col], "value": cells.data})
+    )
+    model, trials, fitted = Recommender().fit(train), list[float](), feedback.fitted
+
+    def timed_trial(*arguments: Any) -> Any:
+        trials.append(seconds_of(lambda: fitted(*arguments), settle=False))
+        return arguments[0]
+
+    with mock.patch.object(feedback, "fitted", timed_trial):
+        whole = seconds_of(lambda: model.fit(train))
+    one, update = np.median(trials), timed_median(lambda: copy.copy(model).update(test[:3]), 20, settle=False)
+    print(f"fit: {whole:.2f} s, {whole / sum(trials):.2f} times its {len(trials)} trials; NDCG {model.score(test):.4f}")
+    print(f"update of three entries: {1e3 * update:.1f} ms, 1/{one / update:.0f} of a trial fit")
+
+
 if __name__ == "__main__":
-    print(*(f"{request}: {seconds:.4g} s" for request, seconds in Recommend().setup_cache().items()), sep="\n")
+    if len(sys.argv) > 1:
+        print_overheads(sys.argv[1])
+    else:
+        print(*(f"{request}: {seconds:.4g} s" for request, seconds in Recommend().setup_cache().items()), sep="\n")

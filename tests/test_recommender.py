@@ -1,18 +1,21 @@
 """The recommender, and its evaluation."""
 
+import copy
 import pickle
+from unittest import mock
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from sklearn.metrics import ndcg_score
 from sklearn.model_selection import GridSearchCV, KFold
 
 import spores_dask as sd
 from spores_dask import evaluation, models
 from spores_dask.cli.main import main
-from spores_dask.models import batches
+from spores_dask.models import batches, ranking
 
 from .helpers import Ran
 
@@ -118,6 +121,49 @@ def test_an_update_learns_new_users_and_items(implicit):
     model = pickle.loads(pickle.dumps(implicit)).update(news)
     assert "new 0" in set(model.recommend(fans[-1], 12).item) and group(model.recommend(3, 5).item) == {0}
     assert model.item_counts_.sum() == len(TRAIN) + len(news) and model.reg_ == implicit.reg_
+
+
+@pytest.mark.parametrize("feedback", ["implicit", "explicit"])
+def test_a_small_update_solves_its_own_users_and_items_and_many_bring_on_a_fit(feedback, request, tmp_path):
+    before = request.getfixturevalue(feedback)
+    news = pd.DataFrame({"user": [3, 3, 1007], "item": ["film 0", "film 3", "new 0"], "rating": [1.0, 0, 1]})
+    model = copy.copy(before).update(news[PAIRS] if feedback == "implicit" else news)
+    changed = (model.user_factors_[:-1] != before.user_factors_).any(axis=1)
+    assert before.user_ids_[changed].tolist() == [1007] and model.item_factors_[-1].any()
+    assert model.item_counts_.sum() == len(TRAIN) + 3 == before.item_counts_.sum() + 3
+    V, rated = model.item_factors_.astype(float), np.isin(model.item_ids_, ["film 0", "film 3"])
+    if feedback == "implicit":
+        slope = ((1 + model.alpha_ * rated) * (rated - V @ model.user_factors_[-1])) @ V
+    else:
+        slope = (np.array([1, 0]) - model.mean_ - model.item_biases_[rated] - model.user_biases_[-1]) @ V[rated]
+        slope = (slope - V[rated] @ model.user_factors_[-1] @ V[rated]) / TRAIN.rating.std(ddof=0)
+    np.testing.assert_allclose(slope, model.reg_ * model.user_factors_[-1], rtol=1e-4)
+    model.save(tmp_path / "model")
+    more = TEST[: len(TRAIN) // 100 - 1]
+    assert models.load(tmp_path / "model").update(more[PAIRS] if feedback == "implicit" else more).n_unswept_ == 0
+
+
+def test_coverage_counts_the_listed_items(implicit):
+    lists = implicit.recommend(TEST.user.unique(), 1)
+    coverage = evaluation.compare(implicit, TRAIN[PAIRS], TEST[PAIRS], k=1)["coverage@1"]
+    assert coverage["popularity"] < coverage["model"] == lists.item.nunique() / 60
+
+
+@pytest.mark.parametrize("decay", [0, 0.02])
+def test_short_columns_are_passed_over_and_change_no_list(decay):
+    rng = np.random.default_rng(0)
+    U, V = (
+        rng.integers(-2, 3, (300, 4)),
+        rng.integers(-2, 3, (500, 4)) * 2 ** -np.round(decay * rng.permutation(500)[:, None]),
+    )
+    U, seen = U * 1.0, rng.random((300, 500)) < np.linspace(0, 1, 300)[:, None] ** 9
+    order = np.argsort(np.where(seen, np.inf, -U @ V.T), axis=1, kind="stable")
+    with mock.patch.object(ranking, "_best_of_all", wraps=ranking._best_of_all) as scored:
+        lists = ranking.best_unseen(scipy.sparse.csr_array(seen), U, V, 3)[0]
+    np.testing.assert_array_equal(lists, np.where(np.take_along_axis(seen, order, 1), -1, order)[:, :3])
+    assert not decay or sum(np.prod(call.args[0].shape) for call in scored.call_args_list) < seen.size / 2
+    places = ranking.places_of(scipy.sparse.csr_array(seen), U, V, *np.nonzero(~seen), 3)
+    np.testing.assert_array_equal(places, np.argsort(order)[~seen].clip(max=3))
 
 
 def test_stock_dask_and_a_search(explicit):

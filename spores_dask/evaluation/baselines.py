@@ -10,6 +10,7 @@ from ..io.arrays import repeats_in
 from ..models import Recommender
 from ..models.entries import summary_of, with_values
 from ..models.interactions import as_triplets
+from ..models.measures import Hits
 from .metrics import hits_of, rmse
 
 _DAMPING = 5.0
@@ -39,14 +40,15 @@ def _has_sums(data: Any) -> bool:
 
 
 def compare(model: Any, train: Any, test: Any, k: int = 10) -> pd.DataFrame:
-    """The metrics of a fitted model and of the baselines, a row for each. A model that only ranks has no RMSE."""
+    """The metrics of a fitted model and of the baselines, a row for each. A model that only ranks has no RMSE.
+
+    The coverage is the share of the model's items that are in the list of some user with held-out entries.
+    """
     rows, columns = {}, model._columns_in(train) if isinstance(model, Recommender) else None
     for name, candidate in {"model": model, **baselines(train, columns)}.items():
         if name == "biases" and _has_sums(test):
             continue
-        found = hits_of(candidate, test, k)
+        found = hits_of(candidate, test, k, covering=True)
         error = np.nan if getattr(candidate, "feedback", None) == "implicit" else rmse(candidate, test)
         rows[name] = error, *found
-    return pd.DataFrame.from_dict(
-        rows, "index", columns=["rmse", *(f"{metric}@{k}" for metric in ("precision", "recall", "ndcg"))]
-    )
+    return pd.DataFrame.from_dict(rows, "index", columns=["rmse", *(f"{metric}@{k}" for metric in Hits._fields)])

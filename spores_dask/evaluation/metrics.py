@@ -43,12 +43,12 @@ def ndcg_at(model: Any, test: Any, k: int = 10) -> float:
     return hits_of(model, test, k).ndcg
 
 
-def hits_of(model: Any, test: Any, k: int) -> Hits:
+def hits_of(model: Any, test: Any, k: int, covering: bool = False) -> Hits:
     check_count(k, "k")
     if isinstance(model, Recommender):
-        return model._hits(model._triplets(test), k)
+        return model._hits(model._triplets(test), k, covering)
     X = _cells(model, test)
-    return model._hits(X, k)
+    return model._hits(X, k, covering=covering)
 
 
 def _cells(model: Any, test: Any) -> Array:

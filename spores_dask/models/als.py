@@ -217,10 +217,8 @@ class ALS(FactorModel):
         size = np.sqrt(variance) / 10 if self.biases else magnitude / observed
         penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
         if self._implicit and self.penalty != "weighted":
-            penalties = [np.asarray(self.reg, X.dtype)] * 2
-        implicit, alpha, base = self._feedback(mean)
-        # As arrays, numbers are no part of the program, which fits with other settings so find ready.
-        constants = X, runner.transposed(X), *penalties, implicit, np.asarray(alpha, X.dtype), base
+            penalties = [np.array(self.reg, X.dtype)] * 2
+        constants = X, runner.transposed(X), *penalties, *self._feedback(mean, X.dtype)
         terms = self._factors(sweep, objective, self._start(counts, size), constants)
         self._keep_terms(terms)
         self.mean_ = mean
@@ -304,7 +302,7 @@ class ALS(FactorModel):
         X = self._matrix(X, reset=False, nonnegative=self._implicit)
         counts = densified(self._runner(optimize=True).keep_first(_row_counts, X)[0])
         V, rank = self._column_terms().astype(float, copy=False), self._n_features_out + ("row_biases_" in vars(self))
-        constants = X, V, self._penalty(counts), *self._feedback(self.mean_)
+        constants = X, V, self._penalty(counts), *self._feedback(self.mean_, float)
         return self._settled(
             solve_rows, [da.zeros((X.shape[0], rank), chunks=(X.chunks[0], -1))], constants, _SOLVE_ROUNDS
         )
@@ -328,8 +326,10 @@ class ALS(FactorModel):
     def _predicts_ratings(self) -> bool:  # type: ignore[override]
         return not self._implicit
 
-    def _feedback(self, mean: float) -> tuple[bool, float, float | None]:
-        return self._implicit, float(self.alpha), mean if self.biases else None
+    def _feedback(self, mean: float, dtype: Any) -> tuple[bool, np.ndarray | None, np.ndarray | None]:
+        """The numbers are arrays, so that one plan serves all their values."""
+        alpha = np.array(self.alpha, dtype) if self._implicit else None
+        return self._implicit, alpha, np.array(mean, dtype) if self.biases else None
 
     def _penalty(self, counts: Any) -> Any:
         weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)

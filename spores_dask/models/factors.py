@@ -160,10 +160,10 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         held = RowSource.of_entries(X).filled_rows()
         return rms_error(self._scorer(ranks=False), self._lookups(held.positions), held)
 
-    def _hits(self, X: Array, places: int, lists_held: bool = False) -> Hits:
+    def _hits(self, X: Array, places: int, lists_held: bool = False, covering: bool = False) -> Hits:
         held = RowSource.of_entries(X).filled_rows()
         terms, seen = self._lookups(held.positions), Lookup(RowSource(self._seen_rows), held.positions)
-        return hits(self._scorer(), terms, seen, held, places, self._shape[1], lists_held=lists_held)
+        return hits(self._scorer(), terms, seen, held, places, self._shape[1], lists_held=lists_held, covering=covering)
 
     @property
     def seen_(self) -> scipy.sparse.csr_array:

@@ -12,13 +12,14 @@ from dask.array.core import Array
 
 from ..exceptions import PoorFitWarning
 from ..solvers.internals import to_coo
+from ..solvers.kept import KeptRows
 from ..solvers.runners import place
 from .als import ALS
-from .batches import Lookup, RowSource, gathered
+from .batches import Batches, Lookup, RowSource, gathered
 from .entries import INNER, Summary, split_entries, with_values
 from .factors import FactorScorer
-from .measures import PLACES, hits
-from .ranking import best_unseen
+from .measures import PLACES, gains_of
+from .ranking import places_of
 from .spectrum import leading
 
 USUAL = {"alpha": 10.0, "bias_reg": 3.0, "popularity": 1.0}
@@ -152,34 +153,28 @@ class HyperparameterSearch:
         if (rung, value) not in self.trials:
             model = fitted(self.model, self.X, settings := self._settings(rung, value, self._vanishing))
             if self.implicit:
-                self.trials[rung, value] = max(
-                    (self._ndcg(model, popularity), settings._replace(popularity=popularity))
-                    for popularity in _POPULARITIES
-                )
+                ndcg, popularity = max(zip(self._ndcgs(model), _POPULARITIES, strict=True))
+                self.trials[rung, value] = ndcg, settings._replace(popularity=popularity)
             else:
                 self.trials[rung, value] = -self.spread * model._rmse(self.held), settings
         return self.trials[rung, value][0]
 
-    def _ndcg(self, model: ALS, popularity: float) -> float:
-        columns = model._scorer(ranks=False)
-
-        def scorer(in_tasks: bool) -> Any:
-            make = dask.delayed(_WithPopularity) if in_tasks else _WithPopularity
-            return make(columns.make(in_tasks), popularity * self.shares)
-
-        shared = columns._replace(make=scorer)
-        return hits(shared, model._lookups(self.rows), self._seen, self._held, PLACES, len(self.shares)).ndcg
+    def _ndcgs(self, model: ALS) -> list[float]:
+        """The score with each of the popularities."""
+        arguments = model._scorer(ranks=False), self.shares, self._seen, self._held, *model._lookups(self.rows)
+        totals = Batches(_ndcg_totals, *arguments, width=len(self.shares)).results()
+        return (np.sum(totals, axis=0) / len(self.rows)).tolist()
 
 
-class _WithPopularity(NamedTuple):
-    """A scorer that adds a bonus for each column."""
-
-    scorer: FactorScorer
-    bonus: np.ndarray
-
-    def best(self, terms: np.ndarray, seen: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
-        U, V = np.c_[terms, np.ones(len(terms))], np.c_[self.scorer.V, self.bonus]
-        return best_unseen(seen, U, V, n)
+def _ndcg_totals(scorer: FactorScorer, shares: np.ndarray, seen: Any, held: Any, factors: np.ndarray) -> list[float]:
+    (rows, cols), seen = held.tocoo().coords, KeptRows.pattern_of(seen)
+    U, V = (np.pad(side, ((0, 0), (0, 1)), constant_values=1) for side in (factors, scorer.V))
+    gains = np.append(gains_of(PLACES), 0)
+    ideal, totals = gains.cumsum()[np.minimum(np.diff(held.indptr), PLACES) - 1][rows], []
+    for popularity in _POPULARITIES:
+        V[:, -1] = popularity * shares
+        totals.append((gains[places_of(seen, U, V, rows, cols, PLACES)] / ideal).sum())
+    return totals
 
 
 def _sampled_rows(held: Array, seed: int) -> tuple[int, np.ndarray]:

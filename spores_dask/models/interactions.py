@@ -96,7 +96,8 @@ class Names:
         return self._texts.get_indexer(_composed(wanted) if self._composes else pd.Index(_spelled(wanted), object))
 
     def extended(self, more: np.ndarray) -> "Names":
-        new = more[self.positions(more) < 0]
+        if not len(new := more[self.positions(more) < 0]):
+            return self
         if self._whole and all(
             text == str(int(text)) if text.lstrip("-").isdecimal() else False for text in _spelled(new)
         ):

@@ -1,6 +1,7 @@
 """Each row's best columns under the scores `U @ V.T`, without holding all of those."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..solvers.internals import MOST_PLACES, Top, rank_dense
 _TILE_CELLS = 2**22  # scores that NumPy holds at once
 _TILE_COLUMNS = 2**14  # a wider tile has so few rows that its product waits for memory
 _COMPILED_CELLS = 2**24  # fewer are ranked by NumPy sooner than compiled code is loaded
+_FEWEST_PRUNED = 256  # rows, which pay for putting the columns in order
+_FIRST_RUN, _GROWTH = 8, 3  # times n columns are scored first, and each run ends so many times further on
 
 
 def check_count(n: Any, name: str = "n") -> None:
@@ -24,13 +27,78 @@ def best_unseen(seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: i
     Of equal scores the first column is the better.
     """
     n = int(min(n, len(V)))
+    is_compiled = len(U) * len(V) > _COMPILED_CELLS and n <= MOST_PLACES
+    is_pruned = len(U) >= _FEWEST_PRUNED and 0 < _GROWTH * _FIRST_RUN * n < len(V)
+    columns, scores = (_best_of_longest if is_pruned else _best_of_all)(seen, U, V, n, is_compiled)
+    return np.where(scores == -np.inf, -1, columns), scores
+
+
+def _best_of_longest(
+    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int, is_compiled: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scores the columns in runs, the longest first. A row is done once its last place beats what the rest can reach."""
+    runs, rows = _runs(U, V, _FIRST_RUN * n), np.arange(len(U))
+    run, _ = next(runs)
+    columns, scores = _best_of_all(seen[:, run], U, V[run], n, is_compiled)
+    columns = run[columns]
+    for run, reach in runs:
+        if not len(rows := rows[~(scores[rows, -1] > reach[rows])]):
+            break
+        found, values = _best_of_all(seen[rows][:, run], U[rows], V[run], min(n, len(run)), is_compiled)
+        gains = values[:, 0] >= scores[rows, -1]
+        at = rows[gains]
+        found, values = np.c_[columns[at], run[found[gains]]], np.c_[scores[at], values[gains]]
+        best = np.lexsort((found, -values))[:, :n]
+        columns[at], scores[at] = np.take_along_axis(found, best, axis=1), np.take_along_axis(values, best, axis=1)
+    return columns, scores
+
+
+def places_of(
+    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, rows: np.ndarray, cols: np.ndarray, n: int
+) -> np.ndarray:
+    """The place of each of some unseen cells in its row's list, from 0, or `n` if it is not among the first `n`.
+
+    That takes far less than the lists, since most cells are soon beaten `n` times.
+    """
+    places, cells, scores = np.zeros(len(rows), np.int64), np.arange(len(rows)), np.empty(len(rows), U.dtype)
+    for part in np.array_split(cells, 1 + len(cells) * U.shape[1] // _TILE_CELLS):
+        scores[part] = np.einsum("ik,ik->i", U[rows[part]], V[cols[part]])
+    for run, reach in _runs(U, V, _GROWTH * n):
+        if not len(cells := cells[(places[cells] < n) & ~(scores[cells] > reach[rows[cells]])]):
+            break
+        seen_in_run, rivals = seen[:, run], V[run]
+        for part in np.array_split(cells, 1 + len(cells) * len(run) // _TILE_CELLS):
+            tile, own, col = rivals @ U[rows[part]].T, scores[part], cols[part]
+            beats = (tile > own) | ((tile == own) & (run[:, None] < col))
+            beats &= (run[:, None] != col) & ~seen_in_run[rows[part]].T.toarray("C")
+            places[part] += beats.sum(axis=0, dtype=np.int32)
+    return np.minimum(places, n)
+
+
+def _runs(U: np.ndarray, V: np.ndarray, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ever longer runs of ever shorter columns. Each comes with a score for each row that neither it nor a later run
+    exceeds, which is the product of two lengths."""
+    units = np.sqrt(np.einsum("ik,ik->k", U, U, dtype=float))  # in which the bound is tight for most rows
+    row_lengths, lengths = _lengths(U, 1 / np.where(units > 0, units, np.inf)), _lengths(V, units)
+    order, slack, start, end = np.argsort(-lengths), 1 + 4 * U.shape[1] * np.finfo(np.float32).eps, 0, first
+    while start < len(V):
+        yield np.sort(order[start:end]), slack * lengths[order[start]] * row_lengths
+        start, end = end, _GROWTH * end
+
+
+def _lengths(factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(factors, dtype=float) @ np.square(weights))
+
+
+def _best_of_all(
+    seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int, is_compiled: bool
+) -> tuple[np.ndarray, np.ndarray]:
     columns, scores = np.empty((len(U), n), np.int64), np.empty((len(U), n))
     height = max(1, _TILE_CELLS // max(1, min(len(V), max(_TILE_COLUMNS, 16 * n))))
-    is_compiled = len(U) * len(V) > _COMPILED_CELLS and n <= MOST_PLACES
     for top in range(0, len(U) if n else 0, height):
         rows = slice(top, top + height)
         columns[rows], scores[rows] = _best_of_tiles(seen[rows], U[rows], V, n, is_compiled)
-    return np.where(scores == -np.inf, -1, columns), scores
+    return columns, scores
 
 
 def _best_of_tiles(
@@ -49,6 +117,8 @@ def _best_of_tiles(
         else:
             best = _largest(tile, places)
         found.append((left + best, np.take_along_axis(tile, best, axis=1)))
+    if len(found) == 1:
+        return found[0]
     columns, scores = map(np.hstack, zip(*found, strict=True))
     order = np.argsort(-scores, axis=1, kind="stable")[:, :n]
     return np.take_along_axis(columns, order, axis=1), np.take_along_axis(scores, order, axis=1)

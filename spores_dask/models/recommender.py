@@ -22,6 +22,9 @@ from .measures import PLACES, Hits, hits, rms_error
 from .serving import Serving
 
 _RATINGS = ("indptr", "indices", "data")
+_UNSWEPT = 0.01  # of the entries: so many may be added before all factors are fitted again
+_MOST_SOLVED = 500  # entries of one update, beyond which sweeps take less time than solving their rows one by one
+_ROUNDS = 2  # over the users and items of a small update
 
 
 class Recommender(Serving):
@@ -49,6 +52,7 @@ class Recommender(Serving):
         *("mean_", "value_summary_", "reg_", "alpha_", "bias_reg_", "popularity_"),
     )
     popularity_: float
+    n_unswept_ = 0  # the entries that were added since all factors were last fitted
 
     def __init__(
         self,
@@ -111,30 +115,29 @@ class Recommender(Serving):
     def update(self, table: Any, y: Any = None) -> Self:
         """Adds entries, which may have new users and items, and goes on from the present factors and settings.
 
-        A new count is added to its cell's, and a new rating replaces the old. They are joined on the client.
+        A new count is added to its cell's, and a new rating replaces the old. They are joined on the client. A few
+        entries change only their own users and items. All factors are fitted again once a hundredth is new.
         """
         check_is_fitted(self, "item_ids_")
         news = self._triplets(table, y)
-        cells = as_rows(self._entries(news.matrix)[0]).tocoo()
+        cells = as_rows(news.matrix).astype(float).tocoo()
+        if not cells.nnz:
+            raise ValueError("There are no entries to fit")
+        self._check_values(cells.data.min(), cells.data.max())
         users, items = self._users.extended(news.row_ids), self._items.extended(news.col_ids)
         rows, cols = users.positions(news.row_ids)[cells.row], items.positions(news.col_ids)[cells.col]
-        old = self._all_ratings()
         shape = len(users.ids), len(items.ids)
-        matrix = asarray(merged(old, rows, cols, cells.data, shape, self._duplicates == "sum"))
-        X, summary = self._entries(matrix)
-        summary = summary._replace(typical=self._summary.typical, spread=self._summary.spread)  # the settings' units
-        model, random = self._als(0, self.verbose).set_params(warm_start=True), np.random.default_rng(0)
-        unit = self._unit(summary)
-        for side, noun, count in zip(("row", "col"), ("user", "item"), shape, strict=True):
-            factors, biases = getattr(self, f"{noun}_factors_") / unit**0.5, getattr(self, f"{noun}_biases_") / unit
-            fresh = 0.01 * abs(factors).max(initial=0) * random.random((count - len(factors), factors.shape[1]))
-            setattr(model, f"{side}_factors_", np.vstack([factors, fresh]))
-            setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
-        model.n_features_in_ = shape[1]
-        settings = Hyperparameters(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
-        self._learn(
-            model, Triplets(matrix, users.ids, items.ids), X, prepared(X, self.feedback, summary), summary, settings
-        )
+        ratings = merged(self._all_ratings(), rows, cols, cells.data, shape, self._duplicates == "sum")
+        values = ratings.data  # whose spread and typical value stay, since they are the settings' units
+        summary = self._summary._replace(size=len(values), low=values.min(), high=values.max(), mean=values.mean())
+        if cells.nnz > min(_MOST_SOLVED, _UNSWEPT * len(values) - self.n_unswept_):
+            self._sweep_again(Triplets(asarray(ratings), users.ids, items.ids), summary)
+            return self
+        self._solve_again(ratings, np.unique(rows), np.unique(cols))
+        self._forget_caches()
+        self._ratings, self.user_ids_, self.item_ids_ = ratings, users.ids, items.ids
+        self._users, self._items = users, items
+        self.value_summary_, self.n_unswept_ = np.array(summary), self.n_unswept_ + cells.nnz
         return self
 
     def score(self, table: Any, y: Any = None) -> float:
@@ -142,6 +145,42 @@ class Recommender(Serving):
         check_is_fitted(self, "item_ids_")
         test = self._triplets(table, y)
         return self._hits(test, PLACES).ndcg if self.feedback == "implicit" else -self._rmse(test)
+
+    def _solve_again(self, ratings: scipy.sparse.csr_array, rows: np.ndarray, cols: np.ndarray) -> None:
+        """Solves some users and items in turn, and the users last. The others stay as they are."""
+        sides = []
+        for noun, count, at, rated in (
+            ("user", ratings.shape[0], rows, ratings[rows]),
+            ("item", ratings.shape[1], cols, ratings[:, cols].T.tocsr()),
+        ):
+            factors, biases = getattr(self, f"{noun}_factors_"), getattr(self, f"{noun}_biases_")
+            added = 0, count - len(factors)
+            sides.append((at, rated, np.pad(factors, (added, (0, 0))), np.pad(biases, added)))
+        for side in (*(0, 1) * _ROUNDS, 0):
+            (at, rated, factors, biases), (_, _, others, their_biases) = sides[side], sides[1 - side]
+            terms = self._solved(rated, others, their_biases, others.T @ others)
+            factors[at], biases[at] = terms[:, :-1], terms[:, -1]
+        (*_, self.user_factors_, self.user_biases_), (*_, self.item_factors_, self.item_biases_) = sides
+        self.item_counts_ = np.bincount(ratings.indices, minlength=ratings.shape[1]).astype(np.int64, copy=False)
+        if self.feedback == "implicit":
+            self.item_biases_ = self.popularity_ * self.item_counts_ / ratings.shape[0]
+
+    def _sweep_again(self, data: Triplets, summary: Summary) -> None:
+        """Fits all factors, from the present ones."""
+        model, random = self._als(0, self.verbose).set_params(warm_start=True), np.random.default_rng(0)
+        X, shape, unit = place(data.matrix), data.matrix.shape, self._unit(summary)
+        for side, noun, count in zip(("row", "col"), ("user", "item"), shape, strict=True):
+            factors, biases = getattr(self, f"{noun}_factors_") / unit**0.5, getattr(self, f"{noun}_biases_") / unit
+            fresh = 0.01 * abs(factors).max(initial=0) * random.random((count - len(factors), factors.shape[1]))
+            setattr(model, f"{side}_factors_", np.vstack([factors, fresh]))
+            setattr(model, f"{side}_biases_", np.pad(biases, (0, len(fresh))))
+        model.n_features_in_ = shape[1]
+        settings = Hyperparameters(self.reg_, self.alpha_, self.bias_reg_, self.popularity_)
+        self._learn(model, data, X, prepared(X, self.feedback, summary), summary, settings)
+
+    def _forget_caches(self) -> None:
+        for name in self._CACHES:
+            self.__dict__.pop(name, None)
 
     @property
     def _auto_dtype(self) -> type:  # type: ignore[override]
@@ -155,11 +194,13 @@ class Recommender(Serving):
         held = RowSource.of_entries(test.matrix).filled_rows()
         return rms_error(self._scorer(), self._lookups(rows[held.positions]), held, cols)
 
-    def _hits(self, test: Triplets, places: int) -> Hits:
+    def _hits(self, test: Triplets, places: int, covering: bool = False) -> Hits:
         held = RowSource.of_entries(test.matrix).filled_rows()
         rows, cols = self._users.positions(test.row_ids[held.positions]), Names(test.col_ids).positions(self.item_ids_)
         rated = Lookup(RowSource(self._ratings), rows)
-        return hits(self._scorer(), self._lookups(rows), rated, held, places, len(cols), renumbered=cols)
+        return hits(
+            self._scorer(), self._lookups(rows), rated, held, places, len(cols), renumbered=cols, covering=covering
+        )
 
     def _entries(self, matrix: Array) -> tuple[Array, Summary]:
         summary = summary_of(X := place(as_float(matrix)))
@@ -189,8 +230,7 @@ class Recommender(Serving):
             ratings = as_rows(data.matrix).astype(float, copy=False)
         else:
             ratings = KeptRows(n, *lazy_rows(X, with_values=True))
-        for name in self._CACHES:
-            self.__dict__.pop(name, None)
+        self._forget_caches()
         self._ratings, self.user_ids_, self.item_ids_ = ratings, data.row_ids, data.col_ids
         self.user_factors_, self.user_biases_ = learned[::2]
         self.item_factors_, self.item_biases_ = (kept.whole() for kept in learned[1::2])
@@ -198,7 +238,7 @@ class Recommender(Serving):
         self.item_counts_, self.value_summary_ = counts.astype(np.int64), np.array(summary)
         self.reg_, self.alpha_, self.bias_reg_, self.popularity_ = settings
         self.loss_history_ = getattr(model, "loss_history_", np.empty(0))
-        self.n_iter_ = len(self.loss_history_)
+        self.n_iter_, self.n_unswept_ = len(self.loss_history_), 0
 
     def _unit(self, summary: Summary) -> float:
         """The unit of the values that ALS is given."""

@@ -25,6 +25,7 @@ from .pairing import check_order, lazy_pairs
 from .ranking import best_unseen, check_count, most_popular
 
 _SHRINKAGE = 5  # users: an item with so few has half its similarity
+_DEFINITE = 1e-6  # of a system's trace: with a smaller penalty, rounding may leave it singular
 
 
 class ItemScorer(NamedTuple):
@@ -188,7 +189,7 @@ class Serving(Intake):
         if news is not None:
             entries, changed = self._with_news(rated.source.fetch(positions), wanted, *news)
             values, rows = np.column_stack([part.source.fetch(positions) for part in terms]), np.arange(len(wanted))
-            values[changed] = self._solved(entries[changed])
+            values[changed] = self._solved(entries[changed], self.item_factors_, self.item_biases_, self._item_gram)
             rated, terms = Lookup(RowSource(entries), rows), [Lookup(RowSource(values), rows)]
         offered = self._offered(allow, block)
         items = self.item_ids_[offered]
@@ -276,24 +277,24 @@ class Serving(Intake):
         updated = merged(rated, rows[known], cols[known], values[known], rated.shape, self._duplicates == "sum")
         return updated, np.unique(rows[known])
 
-    def _solved(self, rated: scipy.sparse.csr_array) -> np.ndarray:
-        """The exact terms of some users: one small system of equations for each."""
-        k = self.item_factors_.shape[1]
+    def _solved(self, rated: scipy.sparse.csr_array, factors: np.ndarray, biases: np.ndarray, gram: Any) -> np.ndarray:
+        """The exact terms of some users given the items' terms, or of items given the users': one small system of
+        equations for each. Only implicit feedback reads the factors' Gram matrix."""
+        k = factors.shape[1]
         terms = np.zeros((rated.shape[0], k + 1))
+        least = self.reg_ if self.feedback == "implicit" else min(self.reg_ * self._summary.spread, self.bias_reg_)
         for n in range(len(terms)):
-            items, values = (array[rated.indptr[n] : rated.indptr[n + 1]] for array in (rated.indices, rated.data))
-            V = self.item_factors_[items]
+            others, values = (array[rated.indptr[n] : rated.indptr[n + 1]] for array in (rated.indices, rated.data))
+            V = factors[others]
             if self.feedback == "implicit":
                 extra = self.alpha_ * confidence(self._summary.typical, values)
-                system, sums = (
-                    self._item_gram + (V.T * extra) @ V + self.reg_ * np.eye(k),
-                    (1 + extra) * (values > 0) @ V,
-                )
+                system, sums = gram + (V.T * extra) @ V + self.reg_ * np.eye(k), (1 + extra) * (values > 0) @ V
             else:
                 V = np.c_[V, np.ones(len(V))]
                 penalties = np.diag([self.reg_ * self._summary.spread] * k + [self.bias_reg_])
-                system, sums = V.T @ V + penalties, (values - self.mean_ - self.item_biases_[items]) @ V
-            terms[n, : len(sums)] = np.linalg.lstsq(system, sums)[0]
+                system, sums = V.T @ V + penalties, (values - self.mean_ - biases[others]) @ V
+            is_definite = least > _DEFINITE * np.trace(system)
+            terms[n, : len(sums)] = np.linalg.solve(system, sums) if is_definite else np.linalg.lstsq(system, sums)[0]
         return terms
 
     def __getstate__(self) -> dict[str, Any]:
@@ -310,7 +311,8 @@ class Serving(Intake):
 
     @cached_property
     def _item_gram(self) -> np.ndarray:
-        return self.item_factors_.T @ self.item_factors_
+        V = self.item_factors_.astype(float, copy=False)
+        return V.T @ V
 
     @cached_property
     def _directions(self) -> np.ndarray:
