@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from sklearn import decomposition
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -135,6 +136,16 @@ def test_pnmf_starts_and_penalizes_as_scikit_learn_does():
     columns = model.recommend(np.arange(60), 3)
     assert not np.take_along_axis(counts, columns, 1).any()
     assert counts[0, model.recommend(0, 3, exclude_seen=False)].all()
+
+
+def test_pnmf_needs_fewer_iterations_than_plain_multiplicative_updates():
+    rng = np.random.default_rng(0)
+    W, H = start = rng.random((300, 3)), rng.random((3, 150))
+    for _ in range(60):
+        W = W * ((x / (W @ H + 1e-100)) @ H.T) / H.sum(axis=1)
+        H = H * (W.T @ (x / (W @ H + 1e-100))) / W.sum(axis=0)[:, None]
+    losses = models.PNMF(3, init=start, max_iter=45, tol=0).fit(scipy.sparse.csr_array(x)).loss_history_
+    assert losses[-1] < scipy.special.kl_div(x, W @ H).sum() and (np.diff(losses) < 0).all()
 
 
 def test_biases_alone_are_ridge_regression():

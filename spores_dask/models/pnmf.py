@@ -16,6 +16,7 @@ from .spectrum import leading, project
 
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 _SINGLE_EPS, _SINGLE_LEAST = 1e-30, 1e-15  # in float32, where products of smaller factors would be denormal, and slow
+_RELAXATION = 0.8  # nearer 1, the factors' scale swings for longer
 _SINGLE_RANGE = 1e3  # of typical counts. The divergence of larger ones is a small difference of large sums.
 Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
 
@@ -36,6 +37,12 @@ def improved(factor: Array, ratios: Array, sums: Array, penalty: Penalty) -> Arr
     return flushed(2 * factor * ratios / (linear + np.sqrt(linear**2 + 4 * penalty[1] * factor * ratios) + eps(factor)))
 
 
+def relaxed(factor: Array, better: Array) -> Array:
+    """Goes on past the bound's minimum. The bound is no higher than at the start up to twice the way for a cell that
+    grows, and up to the square of its ratio for one that shrinks. So the loss still falls."""
+    return flushed(better * (1 + _RELAXATION * ((better - factor) / (np.maximum(better, factor) + eps(factor)))))
+
+
 def update_rows(X: Array, W: Array, H: Array, penalty: Penalty = None) -> Array:
     return improved(W, (X / (W @ H + eps(W))) @ H.T, H.sum(axis=1), penalty)
 
@@ -53,8 +60,8 @@ def solve_rows(
 
 
 def update_both(X: Array, W: Array, H: Array, on_W: Penalty = None, on_H: Penalty = None) -> tuple[Array, Array]:
-    W = update_rows(X, W, H, on_W)
-    return W, improved(H, W.T @ (X / (W @ H + eps(W))), W.sum(axis=0)[:, None], on_H)
+    W = relaxed(W, update_rows(X, W, H, on_W))
+    return W, relaxed(H, improved(H, W.T @ (X / (W @ H + eps(W))), W.sum(axis=0)[:, None], on_H))
 
 
 def divergence(X: Array, W: Array, H: Array) -> Array:
