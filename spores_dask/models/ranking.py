@@ -36,7 +36,7 @@ def best_unseen(seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: i
 def _best_of_longest(
     seen: scipy.sparse.csr_array, U: np.ndarray, V: np.ndarray, n: int, is_compiled: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scores the columns in runs, the longest first. A row is done once its last place beats what the rest can reach."""
+    """Scores the columns in runs, the longest first. A row is done once the rest cannot reach its last place."""
     runs, rows = _runs(U, V, _FIRST_RUN * n), np.arange(len(U))
     run, _ = next(runs)
     columns, scores = _best_of_all(seen[:, run], U, V[run], n, is_compiled)
