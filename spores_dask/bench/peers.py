@@ -38,7 +38,7 @@ class Peer(NamedTuple):
     estimator: str  # its full name, which begins with its library
     settings: dict[str, Any]
     dtypes: tuple[str, ...] = _BOTH
-    tolerance: str | None = None  # the setting that ends a fit, if no count of iterations does
+    tolerance: str | None = None  # the setting that ends a fit, which may be a count of iterations
     tolerances: tuple[float, ...] = _TOLERANCES  # the loosest first
 
     @property
@@ -140,13 +140,17 @@ def _peers(model: Any, columns: int, converge: bool) -> Iterator[Peer]:
     # Nothing checks a fit that need not converge, and in single precision a line search may give up early.
     narrow, dtypes = columns <= _NARROW, _BOTH if converge else _DOUBLE
     steps = {"max_iter": 1000 if converge else getattr(model, "max_iter", None)}
+    counts = tuple(round(times * getattr(model, "max_iter", 0)) for times in (1, 1.5, 2, 3, 5))  # ours go further
     match type(model).__name__:
         case "ALS" | "Recommender":
             sized = {"factors": model.n_components, "iterations": model.max_iter, "regularization": model.reg}
-            yield Peer("implicit.cpu.als.AlternatingLeastSquares", sized | {"random_state": 0})
+            yield Peer(
+                "implicit.cpu.als.AlternatingLeastSquares", sized | {"random_state": 0}, _BOTH, "iterations", counts
+            )
         case "PNMF":  # no other solver has this loss
             method = {"beta_loss": "kullback-leibler", "solver": "mu", "init": "random"}
-            yield Peer("sklearn.decomposition.NMF", method | params("n_components", "max_iter", "tol", "random_state"))
+            shared = params("n_components", "max_iter", "tol", "random_state")
+            yield Peer("sklearn.decomposition.NMF", method | shared, _BOTH, "max_iter", counts)
         case "PCA":
             shared = params("n_components", "random_state")
             searching = shared | {"svd_solver": "arpack", "tol": model.tol**0.5}  # ARPACK is given its square
