@@ -81,6 +81,7 @@ def test_random_programs_do_what_the_plain_ones_do():
         "y = V @ (U.T @ U); y += 1; y[y > 4] = 1; V *= X.T @ U / y; V",
         "G = np.zeros((8, 3)); np.add.at(G, X.indices, U[X.tocoo().row] * 2); G",
         "V[np.array([[0, 1], [1, 7]])].sum(2)",
+        "softmax(np.arange(6.0).reshape(2, 3), axis=1) + sp.eye(2).tocsr() @ np.ones((2, 3))",
         "while np.abs(v).sum() > 1: v = X.T @ (X @ v) / 1e4; v",
     ],
 )
@@ -119,6 +120,7 @@ def test_scipys_spellings_are_planned(text):
         "scipy.sparse.linalg.splu(sp.csc_array(X.T @ X + sp.eye(8))).solve(v * 2)",
         "scipy.sparse.csgraph.reverse_cuthill_mckee((X.T @ X).tocsr())",
         "scipy.io.mmwrite(file := io.BytesIO(), X * 2); len(file.getvalue() + bytes(v * 2))",
+        "V[v > 3] + V[np.arange(-5, 0)]",
         "pd.Series(v).groupby(v // 3).sum().to_numpy()",
     ],
 )
@@ -133,6 +135,7 @@ def test_what_cannot_be_planned_is_a_break(text):
         ("X @ U", ValueError),
         ("X + 1", NotImplementedError),
         ("(v * 2)[np.array([8])]", IndexError),
+        ("V[v[1:] > 3]", IndexError),
         ("X / 0", ZeroDivisionError),
         ("y = (v * 2).astype(int); y += 0.5; y", TypeError),
         ("with np.errstate(divide='raise'): 1 / (v - 1); 0", FloatingPointError),

@@ -17,6 +17,7 @@ from ..compat.tracers import dask_functions, intercept, intercept_creation, scip
 from ..io.arrays import asarray
 from .lazy import Lazy, applied, is_remote, node_of, real, waiting_for
 from .operations import listing
+from .reach import is_installed
 from .specs import ARRAY_KINDS, SCIPY_KINDS
 from .spellings import OF_SCIPY, SPELLINGS, Function, method
 from .tables import Labelled
@@ -24,6 +25,8 @@ from .tape import current_tape, open_tapes, paused, pending
 from .trees import mapped
 
 _FROM_TRIPLETS = {kind for kind in SCIPY_KINDS if kind.__name__.startswith(("csr", "csc"))}  # which copy them
+_MULTIPLYING = {"__matmul__", "__mul__", "dot"}
+_OF_SCIPY: set[Function] = set()  # that can be planned
 _waiting = {*OF_SCIPY, "dask.array", "pandas"}  # the modules that have not been imported yet
 
 
@@ -42,6 +45,7 @@ def install() -> None:
             intercept(function, partial(_hook, function))
             if spelling is not None:
                 SPELLINGS[function] = (spelling,)
+                _OF_SCIPY.add(function)
         if name == "scipy.sparse":
             for function, called in scipy_methods().items():
                 intercept(function, _constructor if called == "__init__" else partial(_of_scipy, called))
@@ -68,13 +72,22 @@ def _has_lazy(values: Any, depth: int = 2) -> bool:
 
 
 def _hook(function: Function, stock: Function, /, *args: Any, **options: Any) -> Any:
-    if open_tapes and (_has_lazy(args) or _has_lazy(options.values())):
+    if open_tapes and (_has_lazy(args) or _has_lazy(options.values()) or (function in _OF_SCIPY and _may_gain(args))):
         return applied(function, args, options)
     return stock(*args, **options)
 
 
+def _may_gain(args: tuple[Any, ...]) -> bool:
+    """Whether the function itself calls SciPy on a large array that is real, as one that it has made from nothing is."""
+    if (tape := current_tape()) is None or tape.on_dask or Array in map(type, args):
+        return False
+    if not any(type(arg) is np.ndarray and arg.size >= max(tape.least_cells, 1) for arg in args):
+        return False
+    return not is_installed(sys._getframe(3).f_globals.get("__name__", ""), tape.home)
+
+
 def _of_scipy(name: str, stock: Function, /, *args: Any, **options: Any) -> Any:
-    if not (open_tapes and _has_lazy(args)):
+    if not (open_tapes and (_has_lazy(args) or (name in _MULTIPLYING and _may_gain(args)))):
         return stock(*args, **options)
     function: Callable[..., Any] = getattr(operator, name) if name.startswith("__") else method(name)
     return applied(function if type(args[0]) in SCIPY_KINDS else stock, args, options)

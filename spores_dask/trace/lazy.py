@@ -33,6 +33,7 @@ from .spellings import (
     ARITHMETIC,
     COMPARISONS,
     ELEMENTWISE,
+    FASTER,
     OPERATORS,
     PRODUCTS,
     SPELLINGS,
@@ -649,7 +650,7 @@ def _as_written(function: Function, args: tuple[Any, ...], options: dict[str, An
 
     tape = current_tape()
     with paused():
-        result = function(*mapped(unwrapped, args), **mapped(unwrapped, options))
+        result = FASTER.get(function, function)(*mapped(unwrapped, args), **mapped(unwrapped, options))
     for cell in stays:
         if (found[cell].name, found[cell].chunks) != names[cell]:  # it was assigned to
             known = spec_of(found[cell])

@@ -27,6 +27,7 @@ from .specs import Spec, is_unsorted, parts_of, placeholder_for, spec, spec_of
 from .spellings import (
     BY_POSITION,
     ELEMENTWISE,
+    FASTER,
     INSTEAD,
     JOINING,
     PRODUCTS,
@@ -70,7 +71,8 @@ class Operation:
 
     def run(self, operands: Sequence[Any]) -> Any:
         """The result. It comes too late to change an operand, whose entries the function may have read since."""
-        return self.call(self.function, [x.copy() if self.sorts and is_unsorted(x) else x for x in operands])
+        operands = [x.copy() if is_unsorted(x) else x for x in operands] if self.sorts else operands
+        return self.call(FASTER.get(self.function, self.function), operands)
 
     def on_dask(self, operands: Sequence[Any]) -> Array:
         """The result, from Dask arrays and numbers. Positions may be NumPy's."""

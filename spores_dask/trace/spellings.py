@@ -64,6 +64,16 @@ def filled(x: Any, mask: Any, value: Any) -> Any:
     return formulas.assigned(x, mask, value)
 
 
+def _taken(x: Any, index: Any) -> Any:
+    """`x[index]`. NumPy copies whole rows about twice as fast by `take`."""
+    if type(x) is type(index) is np.ndarray and x.ndim > 1 and x.flags.c_contiguous and index.ndim == 1:
+        if index.dtype.kind == "i":
+            return x.take(index, 0)
+        if index.dtype == bool and len(index) == len(x):
+            return x.compress(index, 0)
+    return x[index]
+
+
 def same(x: Any, *_: Any, **__: Any) -> Any:
     return x
 
@@ -130,6 +140,7 @@ SPELLINGS: dict[Function, tuple[Function, ...]] = {
     np.linalg.norm: (_norm,),
     filled: (lambda x, mask, value: np.where(mask, value, x),),
 }
+FASTER: dict[Function, Function] = {operator.getitem: _taken}  # ways to run them as written
 # These have no hook, and are known by their modules and names.
 OF_SCIPY: dict[str, dict[str, Function | None]] = {
     "scipy.special": {name: getattr(formulas, name) for name in ("logsumexp", "softmax", "log_softmax")},
