@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def allocate(buffer: Buffer, order: tuple[int, ...]) -> np.ndarray:
     return memory.transpose(inverse(order))
 
 
-def is_allocated(memory: Any) -> bool:
+def is_allocated(memory: Any) -> TypeGuard[np.ndarray]:
     """Whether `allocate` has made this array. No other one then has its memory, except for its views."""
     return isinstance(memory, np.ndarray) and _allocated.get([memory], lambda: False)
 
