@@ -78,7 +78,7 @@ def _hook(function: Function, stock: Function, /, *args: Any, **options: Any) ->
 
 
 def _may_gain(args: tuple[Any, ...]) -> bool:
-    """Whether the function itself calls SciPy on a large array that is real, as one that it has made from nothing is."""
+    """Whether the function itself calls SciPy on a large real array, such as one that it has made from nothing."""
     if (tape := current_tape()) is None or tape.on_dask or Array in map(type, args):
         return False
     if not any(type(arg) is np.ndarray and arg.size >= max(tape.least_cells, 1) for arg in args):
