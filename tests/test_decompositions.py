@@ -100,24 +100,27 @@ WIDE = random_sparse((400, 320), 0.1) * np.linspace(1, 3, 320)
 
 
 @pytest.mark.parametrize(
-    ("matrix", "dtypes"),
+    ("matrix", "searches"),
     [
-        (WIDE, ["f8"]),
-        (WIDE.astype("f4"), ["f4"]),
-        (np.c_[WIDE, np.arange(400) % 7 * 1e3].astype("f4"), ["f8"]),
-        ((WIDE + 300).astype("f4"), ["f8"]),
-        ((WIDE + 100 * WIDE[:, :1]).astype("f4"), ["f4", "f8"]),
-        (np.kron(np.eye(10), WIDE[:40, :32]), ["f8"]),
-        (WIDE[:4].repeat(9, 0), ["f8"]),
+        (WIDE, (1, 0)),
+        (WIDE.astype("f4"), (1, 0)),
+        (np.c_[WIDE, np.arange(400) % 7 * 1e3].astype("f4"), (0, 1)),
+        ((WIDE + 300).astype("f4"), (0, 1)),
+        ((WIDE + 100 * WIDE[:, :1]).astype("f4"), (1, 1)),
+        (np.kron(np.eye(10), WIDE[:40, :32]), (1, 0)),
+        (WIDE[:4].repeat(9, 0), (1, 1)),
     ],
     ids=["float64", "float32", "a huge column", "far means", "a huge component", "repeated values", "low rank"],
 )
-def test_a_search_for_components_agrees_with_a_dense_svd(matrix, dtypes):
-    with mock.patch.object(spectrum, "_covariance", wraps=spectrum._covariance) as covariance:
+def test_a_search_for_components_agrees_with_a_dense_svd(matrix, searches):
+    with (
+        mock.patch.object(spectrum, "_covariance", wraps=spectrum._covariance) as covariance,
+        mock.patch.object(spectrum, "_gram", wraps=spectrum._gram) as gram,
+    ):
         model = models.PCA(6).fit(scipy.sparse.csr_array(matrix))
     centred, V = matrix - matrix.mean(axis=0, dtype=float), model.components_.T.astype(float)
     expected = np.linalg.svd(centred, compute_uv=False)[:6]
-    assert [call.args[-1] for call in covariance.call_args_list] == list(map(np.dtype, dtypes))
+    assert (gram.call_count, covariance.call_count) == searches
     np.testing.assert_allclose(model.singular_values_, expected, rtol=1e-8, atol=1e-12 * expected[0])
     np.testing.assert_allclose(V.T @ V, np.eye(6), atol=10 * np.finfo(matrix.dtype).eps + 1e-11)
     residuals = np.linalg.norm(centred.T @ (centred @ V) - V * expected**2, axis=0)

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_random_
 
 from .base import Model, all_or_nothing, precision_of
 from .batches import step_result
-from .spectrum import SINGLE_RESOLVED, centring, leading, project, without_offsets
+from .spectrum import centring, leading, project, resolved_share, without_offsets
 
 _ROUNDING = 1e-13  # of a column's mean: a smaller deviation is that of a constant
 _NOISE = 1e-7  # of the columns that a component adds up: a smaller singular value is rounding
@@ -25,13 +25,13 @@ def _least(spreads: np.ndarray) -> float:
     return spreads[spreads > 0].min() if spreads.any() else 0.0
 
 
-def _may_be_single(sizes: np.ndarray, offsets: np.ndarray, scale: np.ndarray, count: int) -> bool:
-    """Whether float32 products may do, given the lengths of the scaled columns and of their means."""
+def _gram_may_do(X: Array, sizes: np.ndarray, offsets: np.ndarray, scale: np.ndarray, count: int) -> bool:
+    """Whether products with `X.T @ X` may do, given the lengths of the scaled columns and of their means."""
     lengths = np.r_[sizes.max(), scale]
     is_in_range = ((lengths > 1 / _SINGLE_RANGE) & (lengths < _SINGLE_RANGE)).all()
     rests = np.cumsum(np.sort(sizes) ** 2)[::-1][:count]  # the sums of squares without the longest columns
     last = (rests / np.arange(count, 0, -1)).min()  # no smaller than the last component's
-    return is_in_range and last >= SINGLE_RESOLVED * (sizes.max() ** 2 + offsets @ offsets)
+    return is_in_range and last >= resolved_share(X) * (sizes.max() ** 2 + offsets @ offsets)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
@@ -46,7 +46,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             to about its square, and the last components to a few times itself.
         dtype: In which X and the components are stored. "auto" is float32 for a float32 X, else float64. With float32
             the products are so too, unless that would blur a component.
-        optimize: False runs the same source on stock Dask, which centres X as a dense matrix, some rows at a time.
+        optimize: False runs the same source on stock Dask, which centres X as a dense matrix where it has to.
         random_state: Seeds the first vectors.
     """
 
@@ -94,8 +94,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self.mean_, self.scale_ = offsets + centre, np.where(is_scaled, np.sqrt(variance), 1)
         random = check_random_state(self.random_state)
         sizes = np.sqrt(m * (variance + (mean - centre) ** 2)) / self.scale_
-        single = X.dtype == np.float32 and _may_be_single(sizes, np.sqrt(m) * centre / self.scale_, self.scale_, k)
-        values, components, means = leading(runner, X, k, centre, self.scale_, self.tol, random, single)
+        tries_gram = _gram_may_do(X, sizes, np.sqrt(m) * centre / self.scale_, self.scale_, k)
+        values, components, means = leading(runner, X, k, centre, self.scale_, self.tol, random, tries_gram)
         self.singular_values_ = values * (values >= _NOISE * abs(components) @ sizes)
         self.components_ = components.astype(X.dtype, copy=False)
         degrees = m - bool(self.center)  # scikit-learn's PCA and TruncatedSVD differ in this

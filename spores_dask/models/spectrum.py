@@ -10,7 +10,7 @@ from ..solvers.lanczos import Product, largest
 from ..solvers.runners import Runner, is_lazy
 
 _RESOLVED, _PASSES = 1e-7, 3  # a smaller share of the largest eigenvalue drowns in its rounding, and is sought again
-SINGLE_RESOLVED = 1e-4  # the same share, for float32 products
+_SINGLE_RESOLVED = 1e-4  # the same share, for float32 products
 
 _FAR = 1e5  # times the least spread that matters: a larger mean would cancel too many digits
 
@@ -71,43 +71,50 @@ def leading(
     scale: np.ndarray,
     tol: float,
     random: np.random.RandomState,
-    tries_single: bool = False,
+    tries_gram: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The leading part of the SVD of `(X - mean) / scale`: singular values, right vectors as rows, and the mean of X's
     projection on each.
 
-    With `tries_single` the products are float32. They are done again in float64 if the values that they find are too
-    small beside the largest, or beside the mean.
+    With `tries_gram` the search first runs on `_gram`. It is done again with X centred in float64 if the values that it
+    finds are too small beside the largest, or beside the mean.
     """
-    width, divisors = X.shape[1], scale[:, None]
-    X, centre = centring(runner, X, mean)
-    V = None
-    if tries_single:
-        product = _covariance(runner, X, centre, divisors, np.float32)
-        values, W = largest(product, width, count, tol, random, runner.spread, float(np.finfo(np.float32).eps))
-        if values[0] >= SINGLE_RESOLVED * (values[-1] + X.shape[0] * np.square(mean / scale).sum()):
+    width, divisors, V = X.shape[1], scale[:, None], None
+    if tries_gram:
+        product, most_noise = _gram(runner, X, mean, divisors), float(np.finfo(np.float32).eps)
+        values, W = largest(product, width, count, tol, random, runner.spread, most_noise)
+        if values[0] >= resolved_share(X) * (values[-1] + X.shape[0] * np.square(mean / scale).sum()):
             V = W[:, ::-1]
     if V is None:
-        V = _resolved(runner, _covariance(runner, X, centre, divisors, np.float64), width, count, tol, random)
+        V = _resolved(runner, _covariance(runner, X, mean, divisors), width, count, tol, random)
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
-    squares, sums = runner.compute(projected_moments, X, centre, V / divisors)
+    squares, sums = runner.compute(projected_moments, *centring(runner, X, mean), V / divisors)
     values = np.sqrt(squares)
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
 
 
-def _covariance(runner: Runner, X: Array, centre: np.ndarray | None, divisors: np.ndarray, dtype: type) -> Product:
-    """The product with the covariance, in which X is multiplied by vectors of this dtype."""
-    held_divisors, held_centre = (
-        runner.spread(divisors),
-        None if centre is None else runner.spread(centre.astype(dtype)),
-    )
+def resolved_share(X: Array) -> float:
+    """The least share of the largest eigenvalue that products in X's precision find well enough."""
+    return _SINGLE_RESOLVED if X.dtype == np.float32 else _RESOLVED
+
+
+def _gram(runner: Runner, X: Array, mean: np.ndarray, divisors: np.ndarray) -> Product:
+    """The product with the covariance, as that with `X.T @ X` in X's precision less the mean's part. It takes a third
+    less time than `_covariance`, in which every cell is checked for cancellation."""
+    held_divisors, offsets = runner.spread(divisors), runner.spread(np.sqrt(X.shape[0]) * mean[:, None] / divisors)
 
     def product(V: Any) -> Any:
-        scaled = (V / held_divisors).astype(dtype, copy=False)
-        return runner.record(covariance_product, X, held_centre, scaled)[0] / held_divisors
+        scaled = (V / held_divisors).astype(X.dtype, copy=False)
+        return runner.record(covariance_product, X, None, scaled)[0] / held_divisors - offsets @ (offsets.T @ V)
 
     return product
+
+
+def _covariance(runner: Runner, X: Array, mean: np.ndarray, divisors: np.ndarray) -> Product:
+    X, centre = centring(runner, X, mean)
+    held_divisors, held_centre = runner.spread(divisors), None if centre is None else runner.spread(centre)
+    return lambda V: runner.record(covariance_product, X, held_centre, V / held_divisors)[0] / held_divisors
 
 
 def _resolved(
