@@ -218,7 +218,8 @@ class ALS(FactorModel):
         penalties = [self._penalty(count).astype(X.dtype, copy=False) for count in counts]
         if self._implicit and self.penalty != "weighted":
             penalties = [np.array(self.reg, X.dtype)] * 2
-        constants = X, runner.transposed(X), *penalties, *self._feedback(mean, X.dtype)
+        # As arrays, the numbers are no part of the program, so one plan serves all their values.
+        constants = X, runner.transposed(X), *penalties, *self._feedback(mean, partial(np.array, dtype=X.dtype))
         terms = self._factors(sweep, objective, self._start(counts, size), constants)
         self._keep_terms(terms)
         self.mean_ = mean
@@ -326,10 +327,8 @@ class ALS(FactorModel):
     def _predicts_ratings(self) -> bool:  # type: ignore[override]
         return not self._implicit
 
-    def _feedback(self, mean: float, dtype: Any) -> tuple[bool, np.ndarray | None, np.ndarray | None]:
-        """The numbers are arrays, so that one plan serves all their values."""
-        alpha = np.array(self.alpha, dtype) if self._implicit else None
-        return self._implicit, alpha, np.array(mean, dtype) if self.biases else None
+    def _feedback(self, mean: float, number: Callable[[float], Any]) -> tuple[bool, Any, Any]:
+        return self._implicit, number(self.alpha) if self._implicit else None, number(mean) if self.biases else None
 
     def _penalty(self, counts: Any) -> Any:
         weighted = self.penalty == "weighted" or (self.penalty == "auto" and not self._implicit)
