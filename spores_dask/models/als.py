@@ -23,6 +23,7 @@ from .factors import FactorModel, Product, plain_product
 
 _CG_STEPS, _WHITENED_STEPS = 3, 2
 _RELAXATION, _CAUTION = 0.7, 8  # with which MovieTweetings and the benchmarks' counts take the fewest sweeps
+_MODESTY = 2  # a row whose move halves its loss goes no further
 _ROUNDING = 4  # times the precision: the error of a Gram matrix, as a share of its trace
 _SINGLE_RANGE = 1e6  # of typical ratings or confidences. Beyond it, float32 ends at a higher loss.
 _SOLVE_ROUNDS, _SOLVED = 200, 1e-9  # for new rows
@@ -53,12 +54,20 @@ def _row_dots(A: Array, B: Array) -> Array:
     return (A * B).sum(axis=1, keepdims=True)
 
 
-def _descended(x: Array, residual: Array, curved: Callable[[Array], Array], steps: int, relaxation: float) -> Array:
+def _descended(
+    x: Array,
+    residual: Array,
+    curved: Callable[[Array], Array],
+    steps: int,
+    relaxation: float,
+    losses: Array | None = None,
+) -> Array:
     """The rows of x after some steps of conjugate gradients, in which each row takes its own step lengths.
 
     A row then goes on by up to `relaxation` times its move, since the other side will follow it. One that has moved far
     for its length is still finding its place, and goes on less. Along the move the loss is a parabola whose lowest
-    point is the move's end, so any `relaxation` below 1 still lowers it.
+    point is the move's end, so any `relaxation` below 1 still lowers it. A row whose move has taken much of its
+    `losses` also goes on less: in a matrix that is fitted almost exactly, it would only swing about its place.
     """
     cg = ConjugateGradients(0, residual, _row_dots, divide=lambda size, previous: size / da.maximum(previous, tiny(x)))
     for _ in range(steps):
@@ -69,7 +78,10 @@ def _descended(x: Array, residual: Array, curved: Callable[[Array], Array], step
     if not relaxation:
         return x + cg.x
     move, length = cg.x, _row_dots(x, x)
-    return x + (1 + relaxation * length / (length + _CAUTION * _row_dots(move, move) + tiny(x))) * move
+    share = relaxation * length / (length + _CAUTION * _row_dots(move, move) + tiny(x))
+    if losses is not None:
+        share = share * da.maximum(1 - _MODESTY * abs(_row_dots(move, residual)) / (losses + tiny(x)), 0)
+    return x + (1 + share) * move
 
 
 def improve_rows(
@@ -77,8 +89,10 @@ def improve_rows(
 ) -> Array:
     """Improves the rows of U, each of which has its own least-squares problem."""
     (W, T), (V, base) = weights_and_targets(X, implicit, alpha), facing(V, mean)
-    residual = (W * errors(T, U, V, base)) @ V - penalty * U
-    return _descended(U, residual, lambda P: (W * (P @ V.T)) @ V + penalty * P, _CG_STEPS, relaxation)
+    error = errors(T, U, V, base)
+    residual = (W * error) @ V - penalty * U
+    losses = None if implicit else (W * error**2).sum(axis=1, keepdims=True) + _row_dots(penalty * U, U)
+    return _descended(U, residual, lambda P: (W * (P @ V.T)) @ V + penalty * P, _CG_STEPS, relaxation, losses)
 
 
 def _whitening(V: Array, ridge: Any) -> tuple[Array, Array]:
