@@ -7,6 +7,7 @@ objective soonest. A peer that is not installed is left out.
 import math
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,10 @@ def _elastic_net(X: Any, y: np.ndarray, coef: np.ndarray, intercept: float) -> f
     return (np.exp(scores) - y * scores).mean() + (abs(coef).sum() + coef @ coef / 2) / len(y)
 
 
+def _lasso(alpha: float, X: Any, y: np.ndarray, coef: np.ndarray, intercept: float) -> float:
+    return ((X @ coef + intercept - y) ** 2).mean() / 2 + alpha * abs(coef).sum()
+
+
 def _pca(X: Any, _: np.ndarray, V: np.ndarray) -> float:
     """Minus the variance in the span of the axes."""
     return -(X @ np.linalg.qr(V)[0]).var(axis=0).sum()
@@ -79,6 +84,13 @@ def _elastic_net_contest(d: Operands) -> Contest:
     return Contest(GLM("poisson", alpha=2 / len(X), l1_ratio=0.5), (X, d.counts), _elastic_net, 1e-5)
 
 
+def _lasso_contest(d: Operands) -> Contest:
+    """The penalty is a fiftieth of the least that leaves no coefficient."""
+    y = np.asarray(d.counts, float)
+    alpha = abs(as_scipy(d.features).T @ (y - y.mean())).max() / len(y) / 50
+    return Contest(GLM("gaussian", alpha=alpha, l1_ratio=1), (d.features, d.counts), partial(_lasso, alpha), 1e-5)
+
+
 _SWEEPING: dict[str, Any] = {"max_iter": SWEEPS, "tol": 0, "random_state": 0}
 CONTESTS: dict[str, Callable[[Operands], Contest]] = {
     "ALS": lambda d: Contest(ALS(d.rank, "implicit", CONFIDENCE, REG, **_SWEEPING), (d.X,), _als, 1e-2),
@@ -88,6 +100,7 @@ CONTESTS: dict[str, Callable[[Operands], Contest]] = {
     "MLR": lambda d: Contest(MLR(), (d.features, d.labels(CLASSES)), _mlr, 1e-4),
     "PCA": lambda d: Contest(PCA(d.rank), (d.X,), _pca, 1e-6),
     "elastic net": _elastic_net_contest,
+    "lasso": _lasso_contest,
 }
 
 
@@ -95,8 +108,9 @@ PAIRS = {
     f"{name}, {library}": (name, library)
     for library, names in {
         "implicit": ["ALS"],
-        "sklearn": ["PNMF", "GLM", "L2SVM", "MLR", "PCA"],
+        "sklearn": ["PNMF", "GLM", "L2SVM", "MLR", "PCA", "lasso"],
         "glum": ["GLM", "elastic net"],
+        "skglm": ["lasso"],
     }.items()
     for name in names
 }

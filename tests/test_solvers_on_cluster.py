@@ -99,7 +99,7 @@ def test_remote_arrays_do_as_numpy_does_in_any_sharding(client):
 FITS = {
     "ridge": (lambda: models.GLM("poisson", alpha=1e-4, max_iter=2, tol=0), COUNTS),
     "lasso": (lambda: models.GLM("gaussian", alpha=4e-2, l1_ratio=0.9, max_iter=2, tol=0), SCORES),
-    "classes": (lambda: models.MLR(30, max_iter=2, tol=0), CLASSES),
+    "classes": (lambda: models.MLR(30, max_iter=3, tol=0), CLASSES),
 }
 
 

@@ -23,7 +23,7 @@ from ..models.feedback import confidence
 _BOTH, _DOUBLE = ("float64", "float32"), ("float64",)
 _TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
 _NARROW = 2000  # columns, up to which a solver that factors their dense products may win
-_LONG_FIT = 5.0  # seconds; a peer compiles nothing, so a first fit that is this long is as good as a second
+_LONG_FIT = 5.0  # seconds; a first fit that is this long is as good as a second, unless the peer compiles as skglm does
 
 Parts = tuple[Any, Any]  # the factors of the rows and columns, coefficients and intercept, or a mean and axes
 
@@ -106,10 +106,10 @@ def _timed_peer(peer: Peer, dtype: str, blas_threads: int | None, rows: Any, y: 
     estimator = pkgutil.resolve_name(peer.estimator)  # first, since a limit holds only for a BLAS that is loaded
     settings = peer.settings | ({"dtype": dtype} if peer.library == "implicit" else {})
     data = rows.astype("float32" if peer.library == "implicit" else dtype).asformat(
-        "csc" if peer.library == "glum" else "csr"
+        "csc" if peer.library == "glum" or estimator.__name__ == "Lasso" else "csr"
     )
     with threadpool_limits(blas_threads, user_api="blas"):
-        fitted = timed_fit(estimator(**settings), data, *y, long=_LONG_FIT)
+        fitted = timed_fit(estimator(**settings), data, *y, long=np.inf if peer.library == "skglm" else _LONG_FIT)
     chosen = [f"{key}={settings[key]}" for key in ("solver", "svd_solver", "dual", peer.tolerance) if key in settings]
     threads = "one BLAS thread" if blas_threads else "all BLAS threads"
     return fitted._replace(settings=", ".join([estimator.__name__, *chosen, dtype, threads]))
@@ -158,6 +158,10 @@ def _peers(model: Any, columns: int, converge: bool) -> Iterator[Peer]:
                 yield Peer("sklearn.decomposition.PCA", searching, dtypes, "tol", (1e-1, 1e-2, *_TOLERANCES))
             if narrow:
                 yield Peer("sklearn.decomposition.PCA", shared | {"svd_solver": "covariance_eigh"}, dtypes)
+        case "GLM" if model.family == "gaussian" and model.l1_ratio == 1:
+            shared = params("alpha") | {"max_iter": 1000}
+            yield Peer("skglm.Lasso", shared, dtypes, "tol", tuple(model.alpha * np.array([1e-1, 1e-2, *_TOLERANCES])))
+            yield Peer("sklearn.linear_model.Lasso", shared, dtypes, "tol", (1e-1, 1e-2, *_TOLERANCES))
         case "GLM":  # their steps are cheaper than Newton's, so they always run until they converge
             for solver in ["irls-cd"] if model.l1_ratio else ["lbfgs", *["irls-ls"] * narrow]:
                 shared = params("family", "alpha", "l1_ratio") | {"solver": solver, "max_iter": 1000}

@@ -144,9 +144,9 @@ class L2SVM(_Classifier):
         fit_intercept: Whether there is an intercept.
         class_weight: Multiplies the weights of each class's rows: a dict by class, or "balanced".
         categorical: The columns of a data frame whose numbers are codes of categories.
-        max_iter: The most Newton steps.
+        max_iter: The most iterations. Each is a Newton step, or quasi-Newton steps that gain about as much.
         tol: Stops when the objective is predicted to fall by less than this share. 0 runs every step.
-        dtype: With float32, X is stored as such, and so multiplied in the search for each step.
+        dtype: With float32, X is stored as such, and so multiplied in Newton's products. Gradients are float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
         warm_start: Starts from the coefficients of the last fit.

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ..execute.remote.arrays import read
 from .cg import quotient
 from .line_search import search_line
 from .objectives import Objective, Point
@@ -27,6 +26,7 @@ class Memory:
         self._steps: Any = None  # by their places. In this process they are the rows of one array.
         self._changes: Any = None
         self._products: list[Any] = [None] * most  # for each change, with the steps up to its own
+        self._inverses: list[Any] = [None] * most  # of each pair's own product, or 0 if it is not positive
         self._scale: Any = scale
         for step, change in zip(vectors[::2], vectors[1::2], strict=True):
             self._keep(step, change)
@@ -34,19 +34,18 @@ class Memory:
     def step(self, gradient: Any, precondition: Callable[[Any], Any]) -> Any:
         order, products = self._order, self._products
         if not order:
-            return precondition(-gradient)
+            return precondition(gradient) * -self._scale
         steps, changes = self._steps[: len(order)], self._changes[: len(order)]
-        inverses = {at: quotient(1.0, products[at][at]) for at in order}
-        shares = _dots(steps, gradient)
+        shares, inverses = _dots(steps, gradient), self._inverses
         for n, at in reversed(list(enumerate(order))):
             shares[at] = (shares[at] - sum(shares[i] * products[i][at] for i in order[n + 1 :])) * inverses[at]
-        step = precondition(_added(-gradient, shares, changes))
-        weights = [self._scale * dot for dot in _dots(changes, step)]
+        step = precondition(_added(gradient, [-share for share in shares], changes)) * -self._scale
+        weights = _dots(changes, step)
         for n, at in enumerate(order):
             weights[at] = (
                 -shares[at] - (weights[at] + sum(weights[i] * products[at][i] for i in order[:n])) * inverses[at]
             )
-        return _added(self._scale * step, weights, steps)
+        return _added(step, weights, steps)
 
     def with_pair(self, step: Any, change: Any, size: Callable[[Any], Any]) -> "Memory":
         """The next memory. In this process it takes over this one's arrays. `size` is a vector's square in the
@@ -59,9 +58,12 @@ class Memory:
             last = self._order[-1]
             old, own = self._products[last][last], np.vdot(step, change)
             a, b = np.vdot(step, self._changes[last]), np.vdot(self._steps[last], change)
-            a, b = quotient(a, old), quotient(b, old)
+            a, b = a * self._inverses[last], b * self._inverses[last]
             is_quadratic = (a * b > 0) & ((a - b) ** 2 * old < 0.1 * own) & (a * b * old < 0.999 * own)
-            step, change = step - a * is_quadratic * self._steps[last], change - b * is_quadratic * self._changes[last]
+            step, change = (
+                -a * is_quadratic * self._steps[last] + step,
+                -b * is_quadratic * self._changes[last] + change,
+            )
         result = copy.copy(self)
         vars(result).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
         curvature = result._keep(step, change)
@@ -82,6 +84,7 @@ class Memory:
         self._order.append(at := self._order.pop(0) if len(self._order) == self._most else len(self._order))
         self._steps[at], self._changes[at] = step, change
         self._products[at] = _dots(self._steps[: len(self._order)], change)
+        self._inverses[at] = quotient(1.0, self._products[at][at])
         return self._products[at][at]
 
 
@@ -92,46 +95,21 @@ def _dots(vectors: Any, other: Any) -> list[Any]:
 
 
 def _added(total: Any, weights: list[Any], vectors: Any) -> Any:
-    """The total, which may be overwritten, plus the weighted vectors."""
+    """The total plus the weighted vectors."""
     if isinstance(vectors, np.ndarray):
-        total += (weights @ vectors.reshape(len(vectors), -1)).reshape(total.shape)
-        return total
+        found = np.dot(weights, vectors.reshape(len(vectors), -1)).reshape(total.shape)
+        return np.add(found, total, out=found)
     return sum((weight * vector for weight, vector in zip(weights, vectors, strict=True)), total)
 
 
 def lbfgs(objective: Objective, point: Point) -> Iterator[Point]:
-    """The points of the iterations, until no step lowers the loss.
-
-    The two loops run on inner products, so an iteration makes few calls. The last vector is the gradient.
-    """
-    vectors, products = [*[None] * (2 * _PAIRS), point.gradient], np.zeros((2 * _PAIRS + 1,) * 2)
-    pairs, products[-1, -1] = list[int](), point.norm**2  # a step's place; its change of the gradient has the next
-    while True:
-        weights, shares = -np.eye(len(vectors))[-1], {}
-        for at in reversed(pairs):
-            shares[at] = products[at] @ weights / products[at, at + 1]
-            weights[at + 1] -= shares[at]
-        weights *= (
-            products[pairs[-1], pairs[-1] + 1] / products[pairs[-1] + 1, pairs[-1] + 1] if pairs else 1 / point.norm
-        )
-        for at in pairs:
-            weights[at] += shares[at] - products[at + 1] @ weights / products[at, at + 1]
-        direction = weights[-1] * vectors[-1]
-        for at in _places(pairs):
-            direction = direction + weights[at] * vectors[at]
-        if (found := search_line(objective, point, direction)) is point:
-            return
+    """The points of the iterations, until no step lowers the loss."""
+    memory, is_curved = Memory(_PAIRS, 1 / point.norm), False
+    while (found := search_line(objective, point, memory.step(point.gradient, lambda vector: vector))) is not point:
         yield found
-        at = pairs.pop(0) if len(pairs) == _PAIRS else min(set(range(0, 2 * _PAIRS, 2)) - set(pairs))
-        vectors[at] = found.parameters - point.parameters
-        vectors[at + 1] = found.gradient - point.gradient
-        vectors[-1], point = found.gradient, found
-        rows, columns = (at, at + 1, -1), [*_places([*pairs, at]), -1]
-        dots = read(*(objective.dot(vectors[row], vectors[column]) for row in rows for column in columns))
-        products[np.ix_(rows, columns)] = np.reshape(dots, (len(rows), -1))
-        products[np.ix_(columns, rows)] = products[np.ix_(rows, columns)].T
-        pairs += [at] * bool(products[at, at + 1] > 0)
-
-
-def _places(pairs: list[int]) -> list[int]:
-    return [place for at in sorted(pairs) for place in (at, at + 1)]
+        step, change = found.parameters - point.parameters, found.gradient - point.gradient
+        if is_curved := is_curved or bool(np.vdot(step, change) > 0):
+            memory = memory.with_pair(step, change, lambda vector: np.vdot(vector, vector))
+        else:  # nothing tells a step's length yet
+            memory = Memory(_PAIRS, 1 / found.norm)
+        point = found

@@ -47,7 +47,7 @@ _NARROW, _MOST_CELLS = 1000, 2**22  # columns that are whitened all at once, and
 _SLOW = 20  # iterations, after which Newton's method takes over, and narrow columns are whitened
 _MOST_QUASI_STEPS = 40  # in an iteration. Newton's method takes over if they do not cut the size to a tenth.
 _SETTLED = 1e-3  # of the objective: below this size, the curvature changes too little to be measured again
-_OVERSHOOT = 0.05  # of the size that is enough, where quasi-Newton steps end, as Newton's last step tends to
+_OVERSHOOT = 0.03  # of `tol`: the predicted gain at which quasi-Newton steps end, as Newton's last step tends to
 _SAVED_PASSES = 8  # in a solve, for each Hessian that is formed
 _CALL_ENTRIES = 2e5  # that a pass reads in the time that it takes to start one
 _BLAS_GAIN = 16  # of a dense product over a sparse one, for each multiplication
@@ -141,6 +141,7 @@ class LinearNewton:
         self.solves = 1  # that share the Hessian, as along a path
         self._before: LinearNewton | None = None
         self._forms_hessian = False
+        self._reach = 1.0  # how far the preconditioner underrates what is left
         self._estimate: Estimate | None = None  # for quasi-Newton steps, while those go on
         self._measured: Any = None  # the parameters at which their preconditioner was made
         self._precision = X.dtype  # of the products with the Hessian
@@ -167,12 +168,13 @@ class LinearNewton:
         if checkpoint and saved:
             checkpoint.check(saved, [[abs(value), value]])
         notes = saved.notes if saved else {"losses": [], "first": [value, self.size(point)]}
+        self._reach = notes.get("reach", 1.0)
 
         def saving() -> Iterator[tuple[float, bool]]:
             for value, converged in self._iterations(point, tol, *notes["first"]):
                 yield value, converged
                 if checkpoint and not (count := len(notes["losses"])) % checkpoint_every:
-                    checkpoint.write(Saved(count, self._saved(), [[abs(value), value]], notes))
+                    checkpoint.write(Saved(count, self._saved(), [[abs(value), value]], notes | {"reach": self._reach}))
 
         return saving(), notes["losses"]
 
@@ -184,7 +186,7 @@ class LinearNewton:
             loss, gradient = last.value - before._penalty_of(start), last.smooth_gradient - before._shrink(start)
             known = replace(last.preconditioner, penalty=self.penalty, columns=self._whitened, blocks=())
             return self._penalized(start, loss, gradient[:-1], gradient[-1], None, known)
-        point = self.at(self._spread(start))
+        point = self.at(self._spread(self.loss.constrain(start)))
         self._measured = point.parameters
         if self._estimate is None and point.is_in_domain:
             self._estimate = self._formed(point) if self._forms_hessian else LimitedHessian.of_pairs()
@@ -228,14 +230,13 @@ class LinearNewton:
         step, final, failures = None, False, 0
         for count in itertools.count(1):
             size = self.size(point)
-            if step is None:
-                enough = 0.1 * self._target(point, tol, scale(point))  # a smaller size ends the fit no sooner
             if self._estimate and count < _SLOW:
-                point, before = self._quasi_newton(self._estimate, point, enough), point
+                point, before = self._quasi_newton(self._estimate, point, tol, scale(point)), point
                 decrement, stalled = 2 * (before.value - point.value), False
             else:
                 point, self._estimate = self.curved(point), None
                 if step is None:
+                    enough = 0.1 * self._target(point, tol, scale(point))  # a smaller size ends the fit no sooner
                     accuracy = np.sqrt(max(size / (first_size or 1), enough / (size or 1), 1e-12))
                     step = self.direction(point, min(0.1, accuracy))
                 decrement = -np.vdot(point.gradient, step.change)
@@ -246,9 +247,9 @@ class LinearNewton:
                 if (not step.solved or count >= _SLOW) and self._is_narrow(point, struggling=not step.solved):
                     self._whiten(np.arange(self.X.shape[1]))
             self.last = point = self._with_blocks(point)
-            reach = max(1.0, decrement / (size or 1))  # how far the preconditioner underrates what is left
+            self._reach = max(1.0, float(decrement / (size or 1)))
             size, step, final = self.size(point), None, False
-            seems_done = reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))
+            seems_done = self._reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))
             if seems_done or stalled or failures:
                 goal = max(tol, _FINEST) * scale(point)
                 if not self.proves or self._excess(point, goal) <= 1:
@@ -280,19 +281,22 @@ class LinearNewton:
             warnings.warn(_STALLED, ConvergenceWarning, stacklevel=6)
         yield from itertools.repeat((float(point.value), True))
 
-    def _quasi_newton(self, estimate: Estimate, point: NewtonPoint, enough: float) -> NewtonPoint:
+    def _quasi_newton(self, estimate: Estimate, point: NewtonPoint, tol: float, scale: float) -> NewtonPoint:
         """An iteration of quasi-Newton steps, which gains a digit of the size at first, and up to three near the end.
 
         A last step measures the curvature again, if that may have changed much.
         """
-        first, value, count = self.size(point), float(point.value), 0
-        enough *= _OVERSHOOT if self.proves else 1
-        wanted = max(first * min(0.1, max(1e-3, 100 * first / (value or 1))), enough)
+        first, target, count = self.size(point), self._target(point, tol, scale), 0
+        is_polished = not (self.penalty or self.l1) and self._forms_hessian  # by the step that confirms the end
+        enough = min(target / 2, tol * scale * (0.1 if is_polished or self.solves > 1 else _OVERSHOOT / self._reach))
+        if (wanted := first * min(0.1, max(1e-3, 100 * first / (scale or 1)))) <= target:
+            wanted = enough
         with single_threaded_blas(), np.errstate(all="ignore"):
             while self.size(point) > wanted and count < _MOST_QUASI_STEPS:
                 trials = self.pace.ahead(self._whole_steps(estimate, point), point.size, wanted, may_break=True)
                 for _, giver, line in trials:
                     point, estimate, count = search(line), giver, count + 1
+                    self.was_misled |= bool(line.point.value - point.value > SLACK * line.point.size)
                     if point is not line.whole[0] or self.size(point) <= wanted or count == _MOST_QUASI_STEPS:
                         break
                 if point is line.point:
@@ -302,8 +306,8 @@ class LinearNewton:
             if not size <= max(first / 10, enough):
                 self._estimate = None
                 return point
-            steps_left = count * np.log(size / np.maximum(enough, 1e-16 * value)) / np.log(first / size)
-            is_stale = steps_left > 2 * _SAVED_PASSES if self._forms_hessian else first > _SETTLED * value
+            steps_left = count * np.log(size / np.maximum(enough, 1e-16 * scale)) / np.log(first / size)
+            is_stale = steps_left > _SAVED_PASSES if self._forms_hessian else first > _SETTLED * scale and count > 2
             measures = is_stale and size > enough and not self.loss.is_quadratic
             if measures and (found := search(self._line(estimate, point, self.at))) is not point:
                 estimate = self._formed(found) if self._forms_hessian else estimate.taught(point, found, self.l1)

@@ -32,12 +32,12 @@ class NewtonPoint:
         """Twice the gain that the preconditioner predicts."""
         if self.preconditioner.blocks:
             return np.vdot(self.gradient, self.precondition(self.gradient))
-        return self.preconditioner.size(self.constrain(self.gradient), self.signs != 0)
+        return self.preconditioner.size(self.gradient, self.signs != 0)
 
     @cached_property
     def steepness(self) -> Any:
         """The square of the gradient by the coefficients, once the intercept is at its best."""
-        return np.square(self.preconditioner.centred(self.gradient)).sum()
+        return np.vdot(centred := self.preconditioner.centred(self.gradient), centred)
 
     def precondition(self, residual: Any, free: Any = None) -> Any:
         free = self.signs != 0 if free is None else free

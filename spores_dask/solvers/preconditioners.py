@@ -87,7 +87,7 @@ class Preconditioner:
 
     def centred(self, residual: np.ndarray) -> np.ndarray:
         """The coefficients' part of a residual, as it is once the intercept is at its best."""
-        return residual[:-1] - self.means * residual[-1] if self.has_intercept else residual[:-1]
+        return self.means * -residual[-1] + residual[:-1] if self.has_intercept else residual[:-1]
 
     def size(self, residual: np.ndarray, free: Any = True) -> Any:
         """The residual times its step, without any blocks."""
@@ -98,8 +98,10 @@ class Preconditioner:
     def solve(self, residual: np.ndarray, free: Any) -> np.ndarray:
         """A step for the intercept and the `free` coefficients."""
         coef = _among(self.centred(residual) * self.inverse, free)
+        if not (self.blocks or self.has_intercept):
+            return stacked(coef, np.zeros(residual[-1].shape))
         if not self.blocks:
-            return stacked(coef, residual[-1] / self.total * self.has_intercept - (self.means * coef).sum(axis=0))
+            return stacked(coef, residual[-1] / self.total - (self.means * coef).sum(axis=0))
         coef[self.columns] = 0
         step = stacked(coef, -(self.means * coef).sum(axis=0))
         rows = np.append(self.columns, -1)

@@ -105,6 +105,7 @@ def _lasso(matrix: np.ndarray, slope: np.ndarray, x: np.ndarray, weights: np.nda
     Each turn solves for the coefficients that are free, with their signs held. Those that would cross zero stop there.
     """
     signs = np.where(x != 0, np.sign(x), -np.sign(slope) * (abs(slope) > weights))
+    entered_at = np.empty(0)  # where coefficients last entered. If they moved nothing, their slopes were rounding.
     for _ in range(_MOST_CHANGES):
         free, move = np.flatnonzero(signs), np.zeros(len(x))
         pull = slope + weights * signs
@@ -114,14 +115,14 @@ def _lasso(matrix: np.ndarray, slope: np.ndarray, x: np.ndarray, weights: np.nda
             signs[stuck] = 0
             continue
         if crossing.any():
-            limits = np.where(crossing, -x / move, np.inf)
+            limits = np.where(crossing, -x / np.where(crossing, move, 1), np.inf)
             moves = np.where(limits <= limits.min(), -x, limits.min() * move), np.where(crossing, -x, move)
             move = min(moves, key=lambda each: each @ (pull + matrix @ each / 2))
         x, slope = x + move, slope + matrix @ move
         signs = np.sign(x)
         if not crossing.any():
             entering = (x == 0) & (abs(slope) > weights * (1 + 1e-10))
-            if not (entering.any() and move.any()):
+            if not entering.any() or np.array_equal(x, entered_at):
                 break
-            signs[entering] = -np.sign(slope[entering])
+            signs[entering], entered_at = -np.sign(slope[entering]), x
     return x
