@@ -35,7 +35,7 @@ def operands(rank: int, dtype: str) -> list[Any]:
     return [*dask.persist(sd.asarray(X, CHUNKS), *(sd.asarray(rng.random(shape, dtype)) for shape in shapes))]
 
 
-def least_seconds(call: Callable[[], Any], tunings: list[dict[str, int]], turns: int = 5) -> list[float]:
+def least_seconds(call: Callable[[], Any], tunings: list[dict[str, int]], turns: int = 8) -> list[float]:
     """The tunings take turns, so that a change in the machine's load meets them all."""
     best = [np.inf] * len(tunings)
     for _ in range(turns):

@@ -21,7 +21,6 @@ _COMPILE_SPARSE, _COMPILE_DENSE = 120e-6, 300e-6
 # In the place of spores.kernels' "auto", for a plan that will run many times: then so few entries repay a kernel.
 REPEATED, _COMPILE_ENTRIES = "repeated", 2000  # benchmarks/small_calls.py
 _MOST_GATHERS = 2  # stages that gather one array; more gain most from finding its row still in the cache
-_LEAST_ROW_ENTRIES = 6  # of a row in one chunk, to repay starting that row again in each chunk
 _LEAST_COLUMN_ENTRIES = 32  # to repay clearing and adding a second array of the columns
 _MOST_ROOM = 8  # times `Tuning.slab_cells`
 _BLOCKED_CELLS = 2**21  # each slab gathers the columns' operands into the cache anew, which costs more
@@ -92,13 +91,15 @@ def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input], tu
     """
     iterating = [stage for stage in group.values() if stage.iterated]
     gathers = Counter(
-        b for stage in iterating for b in {b for b, labels in accesses(stage) if gathered_row(stage, labels, tuning)}
+        b
+        for stage in iterating
+        for b in {b for b, labels in accesses(stage) if len(labels) > 1 and gathered_row(stage, labels, tuning)}
     )
     if not iterating or max(gathers.values(), default=0) > _MOST_GATHERS or len(iterating[0].iterated_labels) != 2:
         return 0
     slot = pipeline.leaves.get(iterating[0].ops[iterating[0].iterated[0]].attr)
     pieces = 1 if slot is None else len(inputs[slot].chunks[1])
-    if slot is None or pieces < 2 or inputs[slot].stored <= _LEAST_ROW_ENTRIES * pieces * inputs[slot].shape[0]:
+    if slot is None or pieces < 2 or inputs[slot].stored <= tuning.row_entries * pieces * inputs[slot].shape[0]:
         return 0
     return inputs[slot].stored if gathers else tuning.block_entries
 

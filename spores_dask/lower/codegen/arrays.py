@@ -208,13 +208,13 @@ class Arguments:
 
 
 def gathered_row(stage: Stage, labels: Labels, tuning: Tuning) -> tuple[int, int] | None:
-    """The iterated operand's axis and the row's length, if each entry picks a row of a matrix that outgrows the
+    """The iterated operand's axis and the row's length, if each entry picks a row of an array that outgrows the
     cache."""
     visited = [label for label in labels if label in stage.iterated_labels]
     if len(visited) != 1 or visited[0] == stage.iterated_labels[0]:
         return None
     length = math.prod(stage.sizes[label] for label in labels if label != visited[0])
-    large = length > 1 and length * stage.sizes[visited[0]] > tuning.cached_cells
+    large = length * stage.sizes[visited[0]] > tuning.cached_cells
     return (stage.iterated_labels.index(visited[0]), length) if large else None
 
 
