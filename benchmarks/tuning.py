@@ -28,7 +28,7 @@ STEPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def operands(rank: int, dtype: str) -> list[Any]:
+def operands(rank: int, dtype: Any) -> list[Any]:
     rng = np.random.default_rng(0)
     X = scipy.sparse.random_array(SHAPE, density=ENTRIES / np.prod(SHAPE), rng=rng, dtype=dtype)
     shapes = (SHAPE[0], rank), (SHAPE[1], rank), (rank, rank), (SHAPE[1],)

@@ -69,7 +69,7 @@ _CHOICES = {
     "precision": ("double", "input", "extended"),
 }
 _OTHER_KEYS: dict[str, Any] = {"enabled": False, "cache_dir": None, "plan_cache": "100 MB", "machine": {}}
-_DEFAULTS = Settings()._asdict() | {"tuning": {}} | _OTHER_KEYS
+_DEFAULTS: dict[str, Any] = Settings()._asdict() | {"tuning": {}} | _OTHER_KEYS
 is_suspended = ContextVar("spores_suspended", default=False)
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("spores_overrides", default=MappingProxyType({}))
 _checked: tuple[Any, Settings] = None, Settings()  # the configuration that was last checked, and its options

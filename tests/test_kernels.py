@@ -119,3 +119,13 @@ def test_a_wrong_tuning_is_refused(tuning):
     array, _ = written("X @ V", 3)
     with dask.config.set({"spores.tuning": tuning}), pytest.raises(ValueError, match=r"spores\.tuning"):
         sd.compute(array)
+
+
+def test_long_vectors_are_prefetched():
+    array, expected = written(CHAINS[0], 1, chunks=(110, 100))
+    counts = []
+    for cells in 1000, 50:
+        with as_if_large("always", layout="rows", tuning={"cached-cells": cells}):
+            counts.append(sum(kernel.source.count("call void @llvm.prefetch") for kernel in kernels_of(array)))
+            assert_optimized(array, expected)
+    assert counts[0] < counts[1]
