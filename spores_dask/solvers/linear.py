@@ -167,7 +167,7 @@ class LinearNewton:
             )
         if checkpoint and saved:
             checkpoint.check(saved, [[abs(value), value]])
-        notes = saved.notes if saved else {"losses": [], "first": [value, self.size(point)]}
+        notes: dict[str, Any] = saved.notes if saved else {"losses": [], "first": [value, self.size(point)]}
         self._reach = notes.get("reach", 1.0)
 
         def saving() -> Iterator[tuple[float, bool]]:
