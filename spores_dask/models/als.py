@@ -97,9 +97,15 @@ def improve_rows(
 
 def _whitening(V: Array, ridge: Any) -> tuple[Array, Array]:
     """Cholesky's factor of `V.T @ V` with a ridge, and its inverse. The ridge is at least the product's rounding."""
-    gram = da.asarray(V.T @ V).rechunk(-1)
-    identity = da.asarray(np.eye(len(gram), dtype=V.dtype))
+    gram: Any = V.T @ V
+    identity: Any = np.eye(len(gram), dtype=V.dtype)
+    is_numpy = type(gram) is np.ndarray  # as in the benchmarks' third answer
+    if not is_numpy:
+        gram, identity = da.asarray(gram).rechunk(-1), da.asarray(identity)
     ridge = da.maximum(_ROUNDING * np.finfo(V.dtype).eps * (gram * identity).sum() + tiny(V) ** 0.5, ridge)
+    if is_numpy:
+        root: Any = np.linalg.cholesky(gram + ridge * identity)
+        return root, np.linalg.inv(root)
     root = da.linalg.cholesky(gram + ridge * identity, lower=True)
     return root, da.linalg.solve_triangular(root, identity, lower=True)
 
@@ -126,8 +132,9 @@ def sweep(U: Array, V: Array, _: Array, X: Array, by_columns: Array, *rest: Any)
         U, _ = _improve_whitened(X, U, V, row_penalty, alpha)
         V, loss = _improve_whitened(by_columns, V, U, col_penalty, alpha)
         return U, V, loss + (row_penalty * U * U).sum()
-    U = improve_rows(X, U, V, row_penalty, *feedback, relaxation=_RELAXATION)
-    V = improve_rows(by_columns, V, U, col_penalty, *feedback, relaxation=_RELAXATION)
+    improve: Callable[..., Array] = partial(improve_rows, relaxation=_RELAXATION)
+    U = improve(X, U, V, row_penalty, *feedback)
+    V = improve(by_columns, V, U, col_penalty, *feedback)
     return U, V, objective(X, U, V, by_columns, row_penalty, col_penalty, *feedback)
 
 
