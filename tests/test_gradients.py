@@ -51,10 +51,9 @@ def test_every_row_of_the_table_has_the_derivative_that_differences_give():
                 slope = sd.grad(lambda value: (of(value) + value).sum())(given[n]).compute() - 1
                 expected = (of(given[n] + 1e-6) - of(given[n] - 1e-6)) / 2e-6
                 np.testing.assert_allclose(slope, expected, 1e-6, 1e-7, err_msg=f"{name} by {n}")
-    assert [name for name, row in FUNCTIONS.items() if row.code and not row.derivatives and not row.any_dtype] == [
-        "isinf",
-        "isfinite",
-    ]
+    guards = {"signs_hold", "nan_unless_finite"}  # which are added after a gradient is derived
+    underived = {name for name, row in FUNCTIONS.items() if row.code and not row.derivatives and not row.any_dtype}
+    assert underived == {"isinf", "isfinite", *guards}
 
 
 @pytest.mark.parametrize(

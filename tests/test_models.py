@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import sparse
-from dask.callbacks import Callback
 from scipy import optimize, special
 from sklearn import linear_model, svm
 from sklearn.base import clone
@@ -23,6 +22,7 @@ from sklearn.preprocessing import MaxAbsScaler
 import spores_dask as sd
 from spores_dask import models
 from spores_dask.execute.stepping import Stepper
+from spores_dask.models import ranking
 from spores_dask.plan.schedule import choice
 from spores_dask.solvers.runners import runner_for
 from spores_dask.solvers.steps import DirectCall
@@ -270,15 +270,14 @@ def test_factor_models_predict_cells_and_recommend(kind, unknown):
         model.predict_cells([-2], [0])
 
 
-def test_many_recommendations_come_from_a_plan():
+def test_many_recommendations_are_ranked_by_compiled_code():
     rng, model = np.random.default_rng(0), models.ALS(3)
     model.row_factors_, model.col_factors_ = rng.normal(size=(12_000, 3)), rng.normal(size=(6000, 3))
     model.mean_ = 0.0
     model._seen = scipy.sparse.vstack([np.arange(6000)[None] > 1, scipy.sparse.random(11_999, 6000, 1e-2) > 0]).tocsr()
-    tasks = []
-    with Callback(pretask=lambda key, *_: tasks.append(str(key))):
+    with mock.patch.object(ranking, "rank_dense", wraps=ranking.rank_dense) as compiled:
         columns, scores = model.recommend(np.arange(12_000), 4, return_scores=True)
-    assert any("spores-" in key for key in tasks) and not any("topk" in key for key in tasks)
+    assert compiled.called
     expected = np.where(model.seen_[:50].toarray(), -np.inf, model.row_factors_[:50] @ model.col_factors_.T)
     np.testing.assert_allclose(scores[:50], -np.sort(-expected)[:, :4])
     np.testing.assert_array_equal(columns[1:50], np.argsort(-expected)[1:, :4])
