@@ -26,6 +26,7 @@ def pytest_collection_finish():
     import sparse  # noqa: F401
 
     sitecustomize.cache_compiled_code()
+    sitecustomize.collect_rarely()
     paths = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     gc.freeze()

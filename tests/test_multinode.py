@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -99,8 +100,11 @@ with sd.connect() as client:
 
 
 def test_a_cluster_over_openssh_listens_on_one_address_a_host_and_ends_when_it_is_cut_off(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    environment = {"PYTHONPATH": ROOT, "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir")}
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    environment = {
+        "PYTHONPATH": os.environ["PYTHONPATH"],
+        "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir"),
+    }
     pipes = {"stdout": subprocess.PIPE, "text": True}
     try:
         with Hosts(3, tmp_path) as hosts:

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments, **environment):
-    defaults = {"PYTHONPATH": str(ROOT), "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir")}
+    defaults = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]),
+        "PLAIN_SPARSE": "1",  # our own cache of its code is among what these programs test
+        "DASK_SPORES__CACHE_DIR": dask.config.get("spores.cache-dir"),
+    }
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=ROOT / "tests" / "programs",

@@ -1,11 +1,20 @@
-"""Has all the processes of a test run share what pydata/sparse compiles, which takes each of them up to 17 s.
+"""Saves time in the processes that tests start. conftest.py puts this folder on `PYTHONPATH`.
 
-conftest.py puts this folder on `PYTHONPATH`. Nothing is imported here before the process itself imports sparse.
+They share what pydata/sparse compiles, which takes each of them up to 17 s, unless `PLAIN_SPARSE` is set. No library is
+imported here before the process itself imports sparse.
 """
 
+import atexit
+import gc
 import importlib.machinery
 import os
 import sys
+
+
+def collect_rarely():
+    """A short process spends a quarter of its time in the collector, most of that as it ends."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def cache_compiled_code():
@@ -42,4 +51,6 @@ class AfterSparse:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, AfterSparse())
+    collect_rarely()
+    if "PLAIN_SPARSE" not in os.environ:
+        sys.meta_path.insert(0, AfterSparse())
