@@ -77,11 +77,13 @@ class _Classifier(ClassifierMixin, LinearModel):
         weighted = runner.rows(self.C * by_class(weights, self.class_weight, classes, labels), X)
         plain = None if self.class_weight is None or len(classes) == 2 else runner.rows(self.C * weights, X)
         count = 1 if len(classes) == 2 else len(classes)
-        start = np.zeros((X.shape[1] + 1, count))
-        if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
-            start[:-1], start[-1] = coef.T, self.intercept_ * self.fit_intercept
         newton = self._newton(runner, X, runner.rows(labels, X), count, weighted, plain)
-        start, checkpoint = start[:, 0] if count == 1 else start, self._checkpoint_of(X, *newton.data, coef)
+        start = np.zeros(X.shape[1] + 1 if count == 1 else (X.shape[1] + 1, count))
+        if (coef := self._resumed("coef_", (count, X.shape[1]))) is not None:
+            warm = np.empty((X.shape[1] + 1, count))
+            warm[:-1], warm[-1] = coef.T, self.intercept_ * self.fit_intercept
+            start = newton.better_start(start, warm.reshape(start.shape))
+        checkpoint = self._checkpoint_of(X, *newton.data, coef)
         self._iterate(*newton.resumed(start, self.tol, checkpoint, self.checkpoint_every), checkpoint)
         parameters = newton.solution.reshape(-1, count)
         self.classes_, self.coef_, self.intercept_ = classes, parameters[:-1].T.copy(), parameters[-1].copy()
@@ -149,7 +151,7 @@ class L2SVM(_Classifier):
         dtype: With float32, X is stored as such, and so multiplied in Newton's products. Gradients are float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
-        warm_start: Starts from the coefficients of the last fit.
+        warm_start: Starts from the coefficients of the last fit, unless zeros are better.
         checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
         checkpoint_every: The iterations from one checkpoint to the next.
     """

@@ -84,7 +84,7 @@ class GLM(RegressorMixin, LinearModel):
         dtype: With float32, X is stored as such, and so multiplied in Newton's products. Gradients are float64.
         optimize: False runs the same source on stock Dask.
         verbose: Shows a progress bar with the loss.
-        warm_start: Starts from the coefficients of the last fit.
+        warm_start: Starts from the coefficients of the last fit, unless zeros are better or alpha is to be chosen.
         checkpoint: A folder. A fit that was cut off goes on from its last checkpoint there.
         checkpoint_every: The iterations from one checkpoint to the next.
     """
@@ -154,11 +154,14 @@ class GLM(RegressorMixin, LinearModel):
         X, y, sample_weight, offset, groups = in_step(X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
         problem = self._problem(X, y, sample_weight, offset, reset=True)
         coef = self._resumed("coef_", (problem.X.shape[1],))
-        start = problem.start() if coef is None else np.append(coef, self.intercept_ * self.fit_intercept)
+        start = problem.start()
         if alphas is None or alphas.ndim:
             path = cross_validated(problem, start, alphas, l1_ratio, self.cv, groups, self.tol)
             self.alphas_, self.coef_path_, self.cv_deviance_ = path.alphas, path.parameters[:, :-1], path.deviances
             alphas, start = path.alphas[path.best], path.parameters[path.best]
+        elif coef is not None:
+            warm = np.append(coef, self.intercept_ * self.fit_intercept)
+            start = problem.newton(float(alphas), l1_ratio).better_start(start, warm)
         alpha = float(alphas)
         if problem.theta and self.theta == "auto":
             start = problem.estimate_theta(start, alpha, l1_ratio, self.tol)

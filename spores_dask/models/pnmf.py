@@ -17,6 +17,7 @@ from .spectrum import leading, project
 EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 _SINGLE_EPS, _SINGLE_LEAST = 1e-30, 1e-15  # in float32, where products of smaller factors would be denormal, and slow
 _RELAXATION = 0.8  # nearer 1, the factors' scale swings for longer
+_SEED = 1e-9  # of a typical factor: the least of a warm start, since a zero could not grow to meet new entries
 _SINGLE_RANGE = 1e3  # of typical counts. The divergence of larger ones is a small difference of large sums.
 Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
 
@@ -211,8 +212,12 @@ class PNMF(FactorModel):
             runner = self._runner(self.optimize)
             right = leading(runner, X, k, np.zeros(n), np.ones(n), 1e-6, random)[1].T
             return nndsvda(runner.compute(project, X, None, right), right, mean)
-        H = np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (k, n))) if H is None else H
-        return np.sqrt(mean / k) * abs(drawn(random, "standard_normal", (m, k))) if W is None else W, H
+        size = np.sqrt(mean / k)
+        H, W = (
+            size * abs(drawn(random, "standard_normal", shape)) if warm is None else np.maximum(warm, _SEED * size)
+            for warm, shape in ((H, (k, n)), (W, (m, k)))
+        )
+        return W, H
 
     @property
     def _start_is_given(self) -> bool:

@@ -152,6 +152,13 @@ class LinearNewton:
         self._before, self._forms_hessian = before, before._forms_hessian
         return self
 
+    def better_start(self, usual: np.ndarray, warm: np.ndarray) -> np.ndarray:
+        """The start with the lower objective. A fit measures its progress against its first loss, which may be huge
+        or infinite at coefficients that were fitted to other data."""
+        with np.errstate(all="ignore"):
+            at_usual, at_warm = (float(self.at(self._spread(start)).value) for start in (usual, warm))
+        return warm if np.isfinite(at_warm) and not at_usual < at_warm else usual
+
     def resumed(
         self, start: np.ndarray, tol: float, checkpoint: Checkpoint | None = None, checkpoint_every: int = 1
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
