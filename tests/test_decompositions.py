@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 import scipy.special
 from sklearn import decomposition
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -220,3 +221,14 @@ def test_als_goes_on_from_the_checkpoint_of_another_solver_and_precision(version
     with pytest.warns(UserWarning, match="version 1") if version == 1 else contextlib.nullcontext():
         later = fit().loss_history_
     assert (later[:2] == earlier[:2]).all() and later[3] < earlier[3] and not list(tmp_path.iterdir())
+
+
+def test_rounding_does_not_end_a_close_float32_fit_of_pnmf():
+    random = np.random.default_rng(1)
+    data = 100 * (random.random((60, 4)) @ random.random((4, 40)) + 5)
+    data = (data * np.exp(0.01 * random.normal(size=data.shape))).astype(np.float32)
+    with pytest.warns(ConvergenceWarning):
+        single = models.PNMF(4, random_state=0).fit(data)
+    double = models.PNMF(4, random_state=0, tol=0, dtype="float64").fit(data)
+    assert single.components_.dtype == np.float32
+    assert single.loss_history_[-1] == pytest.approx(double.loss_history_[-1], rel=0.02)

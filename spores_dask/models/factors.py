@@ -29,6 +29,7 @@ from .ranking import best_unseen, check_count, most_popular
 _HIDDEN = 0.2  # of each new row's entries, for its score
 _LIST_WIDTH = 5  # the most columns of a frame that may be a list of entries, and not a matrix
 _CELLS = 2**16  # that are predicted at once
+_LONGEST_SPAN = 20  # iterations over which a fall of the loss is told from rounding
 _DTYPES = "float32", "float64"
 Product = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]  # two factors, from the two sides' terms
 
@@ -343,10 +344,15 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return np.einsum("...k,...k->...", *self._product(U, V))
 
     def _factors(
-        self, step: StepFunction, objective: StepFunction, start: Sequence[Any], constants: Sequence[Any]
+        self,
+        step: StepFunction,
+        objective: StepFunction,
+        start: Sequence[Any],
+        constants: Sequence[Any],
+        rounding: float = 0.0,
     ) -> list[Any]:
         """Runs a loop whose state is two factors and their loss, and whose first constant is X. `objective` gives that
-        loss from X, the factors and the other constants."""
+        loss from X, the factors and the other constants. Losses that differ by less than `rounding` may be equal."""
         X, runner = constants[0], self._runner(self.optimize)
         checkpoint = self._checkpoint_of(X, *start) if self._start_is_given else self._checkpoint_of(X)
         saving = {"checkpoint": checkpoint, "checkpoint_every": self.checkpoint_every} if checkpoint else {}
@@ -357,7 +363,9 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
 
         def losses() -> Iterator[tuple[float, bool]]:
             for *last[:], loss in states:
-                yield (value := value_of(loss)), self._has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
+                value = value_of(loss)
+                seems_done = self._has_converged(*[np.inf, np.inf, *history[-2:], value][-3:])
+                yield value, seems_done and _is_level(history, value, self.tol * value, rounding)
 
         self._iterate(losses(), history, checkpoint)
         return last
@@ -377,6 +385,14 @@ class FactorModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     @property
     def _n_features_out(self) -> int:
         return kept_of(self, "row_factors_").shape[1]
+
+
+def _is_level(history: list[float], loss: float, gain: float, rounding: float) -> bool:
+    """Whether the loss has fallen by at most `gain` an iteration, over so many that rounding cannot hide a fall."""
+    if not rounding or rounding <= gain:
+        return True
+    span = int(np.ceil(rounding / gain)) if rounding < _LONGEST_SPAN * gain else _LONGEST_SPAN
+    return len(history) >= span and history[-span] - loss <= span * gain
 
 
 @cache

@@ -18,6 +18,7 @@ EPS = 1e-100  # keeps empty rows and columns from dividing 0 by 0
 _SINGLE_EPS, _SINGLE_LEAST = 1e-30, 1e-15  # in float32, where products of smaller factors would be denormal, and slow
 _RELAXATION = 0.8  # nearer 1, the factors' scale swings for longer
 _SEED = 1e-9  # of a typical factor: the least of a warm start, since a zero could not grow to meet new entries
+_SINGLE_ROUNDING = 1e-6  # of the sums whose difference is the divergence
 _SINGLE_RANGE = 1e3  # of typical counts. The divergence of larger ones is a small difference of large sums.
 Penalty = tuple[float, float] | None  # the weights of a factor's sum, and of half its squared norm
 
@@ -160,7 +161,8 @@ class PNMF(FactorModel):
         X, total, entropy = self._totalled(X)
         start, constant = self._start(X, total / np.prod(X.shape, dtype=float)), float(entropy - total)
         first, constants = [factor.astype(X.dtype, copy=False) for factor in start], (X, constant, *self._penalties(X))
-        self.row_factors_, self.components_ = map(Kept, self._factors(update, objective, first, constants))
+        rounding = _SINGLE_ROUNDING * float(total + abs(entropy)) if X.dtype == np.float32 else 0.0
+        self.row_factors_, self.components_ = map(Kept, self._factors(update, objective, first, constants, rounding))
         self._keep_seen(X)
         return self
 
