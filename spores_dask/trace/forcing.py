@@ -116,7 +116,8 @@ def _at_entries(tape: Tape, node: Node, known: dict[Node, Any]) -> Any:
         return None
     ones = np.broadcast_to(np.ones((), node.spec.dtype), node.spec.shape)
     value = _by_scipy(tape, matrix, operation.specs[at], known).multiply(ones)
-    if type(value) is not node.spec.kind or value.format != "coo" or not value.nnz:
+    has_own_kind = type(value) is node.spec.kind
+    if not has_own_kind or value.format != "coo" or not value.nnz:
         return None
     if dense.spec.kind is np.matrix:
         dense = _applied(attribute("A"), OF_ONE_OPERAND, [dense])

@@ -11,7 +11,7 @@ import operator
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -490,7 +490,8 @@ def _in_memory(tape: Tape, operation: Operation, operands: list[Any], is_at_hand
     largest = max(operation.result.cells, *(known.cells for known in operation.specs))
     if not operation.suits_memory or (is_at_hand and largest < tape.least_cells):
         return None
-    if not {"ignore", "warn"}.issuperset((errors := np.geterr()).values()):
+    errors: Mapping[str, Any] = np.geterr()
+    if not {"ignore", "warn"}.issuperset(errors.values()):
         return None
     if warnings.filters != tape.filters:  # the function's own, which may have ended before a warning is given
         if (action := _action_on(RuntimeWarning)) != "ignore":
