@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
+import dask
 import psutil
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -374,3 +375,15 @@ def test_a_client_reaches_a_host_behind_nat_as_ssh_does():
     private, public = "tls://192.0.2.1:8786", {"hostname": "198.51.100.1"}
     assert launcher._address_from_here(private, public) == "tls://198.51.100.1:8786"
     assert launcher._address_from_here(private, public | {"proxyjump": "gate"}) == private
+
+
+def test_a_failed_connection_leaves_dasks_scheduler_as_it_was(closed_port):
+    errors = []  # which keep the clients from being collected
+    for _ in range(2):
+        with (
+            pytest.raises(ConnectionError, match="needs a certificate") as error,
+            connected(f"tls://127.0.0.1:{closed_port}"),
+        ):
+            pass
+        errors.append(error)
+        assert dask.config.get("scheduler", None) is None

@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import dask
@@ -147,9 +148,11 @@ def test_blas_gets_its_threads_back_after_the_last_task():
     def threads():
         return {library.get_num_threads() for library in _blas()}
 
-    with threadpool_limits(2, "blas"):
-        with single_threaded_blas():
-            with single_threaded_blas():
-                assert threads() <= {1}
-            assert threads() <= {1}
-        assert threads() <= {2}
+    first, last = single_threaded_blas(), single_threaded_blas()
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(last.__enter__).result()
+        first.__exit__(None, None, None)
+        assert threads() == {1}
+        other_thread.submit(last.__exit__, None, None, None).result()
+        assert threads() == {2}

@@ -4,7 +4,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -113,10 +113,22 @@ def _client(connection: Connection, seconds: float) -> Client:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _SAME_PYTHON)
-            return Client(address, security=security, timeout=seconds)
+            return _started(address, security=security, timeout=seconds)
     except FatalCommClosedError as error:
         raise ConnectionError(f"TLS with the scheduler at {address} failed: {error}. {advice}") from None
     except (OSError, ValueError) as error:
         raise ConnectionError(f"The scheduler at {address} does not answer within {seconds} s: {error}") from None
     except TypeError:  # how distributed reports missing certificates
         raise ConnectionError(f"The scheduler at {address} needs a certificate. {advice}") from None
+
+
+def _started(address: str, **options: Any) -> Client:
+    """A client that fails to start stays Dask's default until it is closed, so it is made in two steps."""
+    client = Client.__new__(Client)
+    try:
+        Client.__init__(client, address, **options)
+    except BaseException:
+        with suppress(AttributeError):  # it failed before it had a loop
+            client.close()
+        raise
+    return client

@@ -18,6 +18,13 @@ def _blas() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_threads(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # From threadpoolctl 3.8 on, OpenBLAS ignores other threads until this one lets go.
+    if hasattr(library, "clear_controlling_thread"):
+        library.clear_controlling_thread()
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Limits BLAS to one thread. The limit is process-wide, so the first task sets it and the last one lifts it."""
@@ -26,7 +33,7 @@ def single_threaded_blas() -> Iterator[None]:
         if not _running:
             _limited = [(library, count) for library in _blas() if (count := library.get_num_threads() or 1) > 1]
             for library, _ in _limited:
-                library.set_num_threads(1)
+                _set_threads(library, 1)
         _running += 1
     try:
         yield
@@ -35,4 +42,4 @@ def single_threaded_blas() -> Iterator[None]:
             _running -= 1
             if not _running:
                 for library, count in _limited:
-                    library.set_num_threads(count)
+                    _set_threads(library, count)
