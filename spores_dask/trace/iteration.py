@@ -315,6 +315,7 @@ class States(Generator[State, None, None]):
             except AccuracyError as error:
                 if (remedied := self._stepper.settings._replace(**error.remedy)) == self._stepper.settings:
                     raise
+                error.__traceback__ = None  # as in `with_remedies`
             self._stepper.release()
             self._stepper, self._addresses = Stepper(self._traced, self._start, self._stepper.machine, remedied), None
 
