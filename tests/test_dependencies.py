@@ -25,10 +25,10 @@ x = random_sparse((30, 20))
 
 def test_every_module_imports_and_what_it_imports_is_declared():
     for module in pkgutil.walk_packages(sd.__path__, "spores_dask."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith(("__main__", ".asv_plugin")):  # only asv imports that plugin
             importlib.import_module(module.name)
     imported = set()
-    for path in set(ROOT.glob("spores_dask/**/*.py")) - {ROOT / "spores_dask/bench/asv_plugin.py"}:  # asv imports that
+    for path in set(ROOT.glob("spores_dask/**/*.py")) - {ROOT / "spores_dask/bench/asv_plugin.py"}:
         for node in ast.parse(path.read_text(encoding="utf-8")).body:
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
