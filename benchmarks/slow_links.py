@@ -98,7 +98,8 @@ def main() -> int:
                 check_out(_ROOT, commit_of(_ROOT, arguments.against), Path(folder))
                 rows[arguments.against] = sweeps(link, Path(folder), ("auto",))["auto"]
         for name, row in rows.items():
-            if abs(row["loss"] / rows["auto"]["loss"] - 1) > 1e-6:
+            excess = row["loss"] / rows["auto"]["loss"] - 1
+            if excess < -1e-6 or (excess > 1e-6 and name in _EXCHANGES):  # an older revision's sweeps may gain less
                 raise AssertionError(f"{name} reaches another loss: {row['loss']}, and not {rows['auto']['loss']}")
             print(f"  {name:8} {row['seconds']:6.2f} s, predicted {row['predicted']:6.2f} s:{row['plan']}", flush=True)
     return int(not is_fastest)
