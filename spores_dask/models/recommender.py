@@ -158,7 +158,8 @@ class Recommender(Serving):
             sides.append((at, rated, np.pad(factors, (added, (0, 0))), np.pad(biases, added)))
         for side in (*(0, 1) * _ROUNDS, 0):
             (at, rated, factors, biases), (_, _, others, their_biases) = sides[side], sides[1 - side]
-            terms = self._solved(rated, others, their_biases, others.T @ others)
+            gram = others.T @ others if self.feedback == "implicit" else None
+            terms = self._solved(rated, others, their_biases, gram)
             factors[at], biases[at] = terms[:, :-1], terms[:, -1]
         (*_, self.user_factors_, self.user_biases_), (*_, self.item_factors_, self.item_biases_) = sides
         self.item_counts_ = np.bincount(ratings.indices, minlength=ratings.shape[1]).astype(np.int64, copy=False)

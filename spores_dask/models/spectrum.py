@@ -85,10 +85,11 @@ def leading(
         values, W = largest(product, width, count, tol, random, runner.spread, most_noise)
         if values[0] >= resolved_share(X) * (values[-1] + X.shape[0] * np.square(mean / scale).sum()):
             V = W[:, ::-1]
+    X, centre = centring(runner, X, mean)
     if V is None:
-        V = _resolved(runner, _covariance(runner, X, mean, divisors), width, count, tol, random)
+        V = _resolved(runner, _covariance(runner, X, centre, divisors), width, count, tol, random)
     # An eigenvalue is the square of a singular value, and so has lost the digits of a small one. A norm has not.
-    squares, sums = runner.compute(projected_moments, *centring(runner, X, mean), V / divisors)
+    squares, sums = runner.compute(projected_moments, X, centre, V / divisors)
     values = np.sqrt(squares)
     order, signs = np.argsort(-values, kind="stable"), np.sign(V[abs(V).argmax(axis=0), range(count)])
     return values[order], (V * signs).T[order], (sums * signs)[order] / X.shape[0]
@@ -111,8 +112,7 @@ def _gram(runner: Runner, X: Array, mean: np.ndarray, divisors: np.ndarray) -> P
     return product
 
 
-def _covariance(runner: Runner, X: Array, mean: np.ndarray, divisors: np.ndarray) -> Product:
-    X, centre = centring(runner, X, mean)
+def _covariance(runner: Runner, X: Array, centre: np.ndarray | None, divisors: np.ndarray) -> Product:
     held_divisors, held_centre = runner.spread(divisors), None if centre is None else runner.spread(centre)
     return lambda V: runner.record(covariance_product, X, held_centre, V / held_divisors)[0] / held_divisors
 

@@ -94,10 +94,6 @@ def _diagonal_matrix(diagonal: Array, **_: Any) -> Any:
     return np.diag(diagonal)
 
 
-def _joined(blocks: Any, axis: int) -> Any:
-    return np.concatenate(blocks, axis)
-
-
 def _cholesky(x: Array, upper: bool = False) -> Any:
     return da.linalg.cholesky(x, lower=not upper)  # Dask's gives the upper factor
 
@@ -148,8 +144,8 @@ OF_SCIPY: dict[str, dict[str, Function | None]] = {
     "scipy.sparse.linalg": {"norm": _norm},
     "scipy.sparse": {
         **dict.fromkeys(("diags", "diags_array"), _diagonal_matrix),
-        "hstack": lambda blocks, format=None: _joined(blocks, 1),
-        "vstack": lambda blocks, format=None: _joined(blocks, 0),
+        "hstack": lambda blocks, format=None: np.concatenate(blocks, 1),
+        "vstack": lambda blocks, format=None: np.concatenate(blocks, 0),
         **dict.fromkeys(("bmat", "block_array", "block_diag", "kron")),
     },
 }
