@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import dask.local
@@ -28,7 +28,7 @@ from ..runtime.interruption import abandoned_by, has_other_callbacks
 from ..runtime.jobs import HISTORY, run_job
 from ..runtime.program import Job
 from ..runtime.results import rejoined
-from ..runtime.workspaces import repeated
+from ..runtime.workspaces import MOST_CELLS, repeated
 from .binding import Binding, ChunkValues, chunk_values
 
 
@@ -110,9 +110,11 @@ def prepare_launches(
         for item in reads[job]:
             users[item].append(places[job])
 
+    cells = MOST_CELLS // max(1, sum(bool(jobs[job].job.passes) for job in order))
+
     def launch(job: Any) -> Launch:
         scalars = tuple([bindings[job[0]].scalars[slot] for slot in jobs[job].scalars])
-        run = repeated(jobs[job].job, scalars) if parameters else partial(run_job, jobs[job].job, scalars)
+        run = repeated(jobs[job].job, scalars, cells) if parameters else partial(run_job, jobs[job].job, scalars)
         run = partial(_cut, jobs[job].job, run) if _only_cuts(jobs[job].job) else run
         waits = sum(item in jobs for item in reads[job])
         return Launch(run, tuple([places[item] for item in reads[job]]), tuple(users[job]), waits)
@@ -136,19 +138,28 @@ def prepare_launches(
 
 
 def _only_cuts(job: Job) -> bool:
-    """Whether the job takes a chunk of an output from one other job's result."""
+    """Whether the job takes a chunk of an output from other jobs' results, as it is or as their sum."""
     if job.chunk is None or job.passes or job.blocks or job.extended or job.leg:
         return False
-    return job.takes == ((job.chunk.buffer,),)
+    buffer = job.chunk.buffer
+    adds = buffer in job.partial and job.buffers[buffer].reducer == "add"
+    return set(job.takes) == {(buffer,)} and (len(job.takes) == 1 or adds)
 
 
-def _cut(job: Job, run: Callable[..., Any], result: dict[int, Any]) -> Any:
-    """The chunk of such a job, which need not `run` if it is a whole tile and nothing left the range of floats."""
+def _cut(job: Job, run: Callable[..., Any], *results: dict[int, Any]) -> Any:
+    """The chunk of such a job, which need not `run` if each result has it as a whole tile, and nothing left the range
+    of floats."""
     assert job.chunk is not None
-    tiles = result[job.chunk.buffer]
-    if HISTORY in result or len(tiles) != 1 or type(tiles[0]) is not Tile or tiles[0].box != job.chunk.box:
-        return run(result)
-    return write_chunk(tiles[0].values, job.chunk)
+    parts, dtype = [], job.buffers[job.chunk.buffer].dtype
+    for result in results:
+        tiles = result[job.chunk.buffer]
+        if HISTORY in result or len(tiles) != 1 or type(tiles[0]) is not Tile or tiles[0].box != job.chunk.box:
+            return run(*results)
+        parts.append(tiles[0].values)
+    if len(parts) == 1:
+        return write_chunk(parts[0], job.chunk)
+    with np.errstate(all="ignore"):
+        return write_chunk(np.asarray(reduce(partial(np.add, dtype=dtype), parts)), job.chunk)
 
 
 @cache

@@ -24,6 +24,7 @@ from ..compat.clusters import sent_on_purpose
 from ..compat.dask_internals import make_array, meta_of, redeclare, warn_of_expression_arrays
 from ..runtime.boxes import chunk_boxes, ranges, slices
 from ..runtime.chunks import coo, is_sparse, known_to_be_ordered, to_coo
+from ..runtime.entries import chunk_row_starts
 
 
 def empty_meta(ndim: int, dtype: Any, is_sparse: bool) -> Any:
@@ -237,6 +238,9 @@ def _from_matrix(x: Any, chunks: Any, is_lent: bool) -> Array:
         is_within = not len(columns) or 0 <= columns.min() <= columns.max() < rows.shape[1]
         for j, block in enumerate(split_columns(coords, data, bottom - top, sizes[1])):
             blocks[i, j] = known_to_be_ordered(block) if is_within else block
+        if is_lent and len(sizes[1]) == 1:
+            starts = np.subtract(rows.indptr[top : bottom + 1], span.start, dtype=np.int64)
+            chunk_row_starts.get([blocks[i, 0].coords], starts.view)
     listed = x.nnz if getattr(x, "format", "") in ("coo", "csr", "csc") else rows.nnz
     return with_repeats(_from_blocks(blocks, sizes, rows.dtype), listed - rows.nnz, "sum")
 

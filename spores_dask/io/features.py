@@ -11,6 +11,7 @@ import scipy.sparse
 
 Column = str | int  # by name or by position
 _BLOCK_ROWS = 2**13  # that are encoded at a time, within the processor's cache
+_NEARLY_FULL = 0.75  # above this share the zeros are stored too: rows of equal length are quicker to make and to read
 
 
 class Feature(NamedTuple):
@@ -56,19 +57,26 @@ def design_matrix(features: Sequence[Feature], columns: Sequence[np.ndarray]) ->
     """A column for each number, and one of zeros and ones for each level. A category comes as `level_positions`."""
     if all(feature.levels is None for feature in features):
         return np.column_stack(columns)
-    height, widths = len(columns[0]), [feature.width for feature in features]
-    stored = [x != 0 if f.levels is None else x >= f.skipped for f, x in zip(features, columns, strict=True)]
-    pointers = np.zeros(height + 1, np.int32 if max(height * len(columns), sum(widths)) < 2**31 else np.int64)
-    np.cumsum(sum(stored, pointers[1:]), out=pointers[1:])
-    indices, data = np.empty(pointers[-1], pointers.dtype), np.empty(pointers[-1])
+    height, lefts = len(columns[0]), list(itertools.accumulate([0, *(feature.width for feature in features)]))
+    used = [(feature, x, left) for feature, x, left in zip(features, columns, lefts, strict=False) if feature.width]
+    stored = [x != 0 if feature.levels is None else x >= feature.skipped for feature, x, _ in used]
+    dtype = np.int32 if max(height * len(used), lefts[-1]) < 2**31 else np.int64
+    keeps_zeros = sum(map(np.count_nonzero, stored)) >= _NEARLY_FULL * height * len(used)
+    if keeps_zeros:
+        pointers = np.arange(height + 1, dtype=dtype) * len(used)
+    else:
+        pointers = np.cumsum(np.append(0, sum(stored, np.zeros(height, dtype))), dtype=dtype)
+    indices, data = np.empty(pointers[-1], dtype), np.empty(pointers[-1])
     for top in range(0, height, _BLOCK_ROWS):
         rows = slice(top, bottom := min(top + _BLOCK_ROWS, height))
-        kept, span = np.column_stack([mask[rows] for mask in stored]), slice(pointers[top], pointers[bottom])
-        places, values = np.empty(kept.shape, indices.dtype), np.ones(kept.shape)
-        for at, (feature, left) in enumerate(zip(features, itertools.accumulate([0, *widths]), strict=False)):
+        places, values = np.empty((bottom - top, len(used)), dtype), np.empty((bottom - top, len(used)))
+        for at, (feature, x, left) in enumerate(used):
             if feature.levels is None:
-                places[:, at], values[:, at] = left, columns[at][rows]
+                places[:, at], values[:, at] = left, x[rows]
             else:
-                places[:, at] = columns[at][rows] + (left - feature.skipped)
-        indices[span], data[span] = places[kept], values[kept]
-    return scipy.sparse.csr_array((data, indices, pointers), (height, sum(widths)))
+                places[:, at], values[:, at] = np.maximum(x[rows] + (left - feature.skipped), left), stored[at][rows]
+        kept, span = slice(None) if keeps_zeros else values.ravel() != 0, slice(pointers[top], pointers[bottom])
+        indices[span], data[span] = places.ravel()[kept], values.ravel()[kept]
+    matrix = scipy.sparse.csr_array((data, indices, pointers), (height, lefts[-1]))
+    matrix.has_canonical_format = True
+    return matrix

@@ -14,6 +14,7 @@ from ..plan.schedule.tiling import kept_buffers
 from ..runtime.boxes import extents
 from ..runtime.program import Box, Fused, Kernel, Pass, Range, RankedProduct, Stage
 from .codegen.arrays import gathered_row
+from .codegen.expressions import is_series
 from .codegen.kernel import can_compile, can_stage, row_label, write_kernel
 
 # Below these seconds of work, NumPy is quick enough that compiling would never pay.
@@ -33,6 +34,8 @@ _LEAST_COLUMNS, _GRID_ROWS = 256, 256  # of a slab that is cut both ways
 def build_pass(pipeline: Pipeline, group: Group, inputs: Sequence[Input], settings: Settings) -> Pass:
     kernels, tuning = settings.kernels, settings.tuning
     block_entries = _block_entries(pipeline, group, inputs, tuning)
+    if not block_entries and _has_series_by_row(list(group.values())):
+        block_entries = tuning.series_entries
     kept, waiting = kept_buffers(pipeline, group), dict(group)
     steps: list[Stage | Fused] = []
 
@@ -102,6 +105,14 @@ def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input], tu
     if slot is None or pieces < 2 or inputs[slot].stored <= tuning.row_entries * pieces * inputs[slot].shape[0]:
         return 0
     return inputs[slot].stored if gathers else tuning.block_entries
+
+
+def _has_series_by_row(stages: Sequence[Stage]) -> bool:
+    """Whether the stages have one number for each row, and take a costly function of it. Between two loops over that
+    row's entries it would be taken alone, and the processor would wait for it."""
+    if any(len(stage.sizes) != (len(stage.iterated_labels) or 1) for stage in stages):
+        return False
+    return any(is_series(op) and bool(op.labels) for stage in stages if not stage.iterated for op in stage.ops)
 
 
 def _gains_by_staging(stage: Stage, entries: float, pipeline: Pipeline) -> bool:

@@ -213,7 +213,21 @@ def _is_number(name: Any, dtype: Any) -> bool:
 
 def _distinct(part: Any, names: list[Any], counted: np.ndarray | None) -> dict[Any, Any]:
     columns = (part[name] if counted is None else part[name][counted] for name in names)
-    return {x.name: type(x)(x.unique(), dtype=x.dtype, name=x.name).dropna() for x in columns}
+    return {x.name: type(x)(_unique(x), dtype=x.dtype, name=x.name).dropna() for x in columns}
+
+
+def _unique(series: Any) -> Any:
+    """A category's codes are small numbers, and need no hashing."""
+    if series.dtype != "category":
+        return series.unique()
+    return series.array.from_codes(np.flatnonzero(_occurring(series)[:-1]), dtype=series.dtype)
+
+
+def _occurring(series: Any) -> np.ndarray:
+    """Which of a category's levels occur, and last whether a value is missing."""
+    found = np.zeros(len(series.dtype.categories) + 1, bool)
+    found.put(series.array.codes, True)
+    return found
 
 
 def _levels(declared: Any, parts: list[Any], named: bool) -> list[str] | None:
@@ -251,7 +265,10 @@ def _texts(series: Any) -> Any:
 
 def _factorized(series: Any) -> tuple[np.ndarray, Any]:
     """Each row's position among the distinct values, and those as Arrow's texts."""
-    codes, distinct = series.factorize()
+    if series.dtype == "category" and not (occurs := _occurring(series))[-1]:
+        codes, distinct = (np.cumsum(occurs) - 1).take(series.array.codes), series.dtype.categories[occurs[:-1]]
+    else:
+        codes, distinct = series.factorize()
     if (missing := codes < 0).any():
         raise ValueError(f"{_fault(series, missing, 'has missing values')}. Drop those rows, or give them a level.")
     distinct = list(distinct)

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .boxes import corner, extents, overlap
-from .program import Box
+from .memo import IdentityMemo
+from .program import Box, Range
+
+chunk_row_starts: IdentityMemo[np.ndarray] = IdentityMemo()  # of all rows of a chunk, by its coordinates
 
 
 class Entries(NamedTuple):
@@ -50,6 +53,15 @@ def row_starts(rows: np.ndarray, first: int, last: int) -> np.ndarray:
         return starts
     present = rows[starts[:-1]].astype(np.int64).clip(first - 1, last)
     return starts.repeat(np.diff(present, prepend=first - 1, append=last))
+
+
+def row_pointers(piece: Entries, rows: Range) -> np.ndarray:
+    """Where these rows of the array begin among the piece's entries, and where the last one ends."""
+    first, last = rows[0] - piece.origin[0], rows[1] - piece.origin[0]
+    starts = chunk_row_starts.known([piece.coords if piece.whole is None else piece.whole])
+    if starts is None or first < 0 or last >= len(starts):
+        return row_starts(piece.coords[0], first, last)
+    return np.subtract(starts[first : last + 1], piece.start, dtype=np.int64).clip(0, len(piece.data))
 
 
 def canonical(coords: np.ndarray, data: np.ndarray, box: Box) -> Entries:

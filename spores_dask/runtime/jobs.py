@@ -77,11 +77,9 @@ def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: H
 
 
 def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMonitor) -> None:
-    whole = tuple((first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True))
-    stages = work.stages
     for slab in slabs:
         stop_if_unwanted()
-        spans = {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
+        spans = spans_of(work, slabs, slab)
         for step in timed_steps(work.steps):
             if reordering := [stage for stage in stages_of(step) if stage.reordered]:
                 monitor.begin_step()
@@ -96,6 +94,12 @@ def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMo
         for buffer in spans.keys() - work.outputs:
             store.drop(buffer)
     store.end_pass()
+
+
+def spans_of(work: Pass, slabs: tuple[Box, ...], slab: Box) -> dict[int, Box]:
+    """For each of the pass's targets, the box that its tile covers while the slab runs."""
+    whole = tuple([(first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True)])
+    return {stage.target: whole if stage.target in work.outputs else slab for stage in work.stages}
 
 
 def _as_tile(region: np.ndarray | Entries, box: Box) -> Tile | Entries:

@@ -26,14 +26,10 @@ _BLOCK_CELLS = 2**21  # in the scratch space of a block of rows
 
 def run_kernel(kernel: Kernel, store: Store, slab: Box, spans: dict[int, Box]) -> None:
     """Runs a kernel on a slab. `spans` gives, for each target, the box that its tile covers."""
-    call = _KernelCall(kernel, store, slab)
-    rows = [array("q", row) for row in call.piece_rows()]
-    pieces = array("q", [row.buffer_info()[0] for row in rows])
-    table = array("q", [len(rows), pieces.buffer_info()[0], *[call.word(slot, spans) for slot in kernel.slots]])
-    is_single = len(rows) == 1 and not kernel.block_entries
-    compiler.call(
-        kernel.source, call.format._replace(is_single=is_single, has_ones=call.has_ones), table.buffer_info()[0]
-    )
+    call, table = KernelCall(kernel, store, slab), array("q", [0, 0])
+    call.alive += call.write_pieces(table)
+    table.extend([call.word(slot, spans) for slot in kernel.slots])
+    compiler.call(kernel.source, call.format, table.buffer_info()[0])
     report_flags()
     for target, temporary in call.copies:
         target[...] = temporary
@@ -54,12 +50,16 @@ def values_in_place(kernel: Kernel, iterating: Stage) -> bool:
     )
 
 
-class _KernelCall:
+class KernelCall:
+    """The words of a kernel on one slab, with all that has to live for as long as they are used."""
+
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
         self.entries = self.height = 0  # of the slab, and the rows of a block
         self.format, self.has_ones = compiler.OWN_FORMAT, False
+        self.is_in_place = True  # or else the sparse pieces are copies
         self.alive: list[object] = []
+        self.scratch: list[np.ndarray] = []
         self.copies: list[tuple[np.ndarray, np.ndarray]] = []
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []
         self.emitted: list[tuple[Stage, Entries, np.ndarray]] = []
@@ -68,12 +68,22 @@ class _KernelCall:
         self.alive.append(values)
         return address_of(values)
 
-    def piece_rows(self) -> list[list[int]]:
-        """The row of words for each sparse piece. They come first, since some words depend on the number of entries."""
+    def write_pieces(self, table: "array[int]") -> list[object]:
+        """Writes the table's first two words, and returns the arrays that they lead to. This comes first, since other
+        words depend on the number of entries."""
+        rows = [array("q", row) for row in self._piece_rows()]
+        pieces = array("q", [row.buffer_info()[0] for row in rows])
+        table[0], table[1] = len(rows), pieces.buffer_info()[0]
+        is_single = len(rows) == 1 and not self.kernel.block_entries
+        self.format = compiler.PieceFormat(*self.format[:3], is_single, self.has_ones)
+        return [pieces, rows]
+
+    def _piece_rows(self) -> list[list[int]]:
         if (iterating := next((stage for stage in self.kernel.stages if stage.iterated), None)) is None:
             return []
         box = iterating.box_of(iterating.iterated_labels, self.slab)
         if (rows := self._rows_in_place(iterating, box)) is None:
+            self.is_in_place = False
             self.alive.append(pieces := pieces_of(iterating, self.store, self.slab))
             self.entries = sum(len(piece.data) for piece in pieces)
             rows = [pattern_words(piece, box, self.kernel.flat) + self._value_words(piece) for piece in pieces]
@@ -92,10 +102,12 @@ class _KernelCall:
             return self.height
         if role == "batch":
             cells = math.prod(extents(stage.box_of(stage.iterated_labels[1:], self.slab)))
-            return self.address(np.empty(min(cells, self.entries) + BATCH_BYTES))
+            self.scratch.append(np.empty(min(cells, self.entries) + BATCH_BYTES))
+            return address_of(self.scratch[-1])
         if role in ("scratch", "block"):
             cells = math.prod(extents(box)) * (self.height if role == "block" else 1)
-            return self.address(store.memory((role, slot.buffer), (cells,), store.buffers[slot.buffer].dtype))
+            self.scratch.append(store.memory((role, slot.buffer), (cells,), store.buffers[slot.buffer].dtype))
+            return address_of(self.scratch[-1])
         whole = stage.box_of(slot.labels, spans[slot.buffer])
         target = store.target(slot.buffer, box, whole, slot.order, role == "assign").transpose(slot.order)
         if role == "staged":

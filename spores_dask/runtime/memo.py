@@ -25,5 +25,8 @@ class IdentityMemo(Generic[T]):
         # Threads that both made a value get the same one. Kernels hold addresses within it, which must stay valid.
         return values.setdefault(key, (watchers, value))[1]
 
+    def known(self, owners: Sequence[Any], detail: Hashable = None) -> T | None:
+        return self._values.get((*map(id, owners), detail), (None, None))[1]
+
     def __len__(self) -> int:
         return len(self._values)

@@ -27,6 +27,11 @@ def unchanging_values() -> Iterator[None]:
         _known.reset(token)
 
 
+def promise() -> object | None:
+    """What stands for the promise in force, if there is one."""
+    return _known.get()
+
+
 def are_ones(arrays: Iterable[np.ndarray]) -> bool:
     """Whether the arrays are known to hold nothing but 1."""
     known = _known.get()

@@ -11,7 +11,7 @@ import numpy as np
 
 from .boxes import corner, extents, overlap
 from .csr import CsrTile, RowRun
-from .entries import Entries, merge, row_starts, within
+from .entries import Entries, merge, row_pointers, within
 from .memo import IdentityMemo
 from .program import Box, Stage
 from .stages import iterated_pieces
@@ -123,11 +123,11 @@ def _compress(piece: Entries, rows: tuple[int, int], flat: bool) -> tuple[np.nda
     whole, count = piece.coords if piece.whole is None else piece.whole, len(piece.data)
 
     def compress() -> tuple[np.ndarray, np.ndarray | None]:
-        along, (first, last) = piece.coords[0], (edge - piece.origin[0] for edge in rows)
         if flat:
+            along, (first, last) = piece.coords[0], (edge - piece.origin[0] for edge in rows)
             pointers = along.searchsorted(np.array([first, last], np.result_type(along, np.int32)))
         else:
-            pointers = row_starts(along, first, last)
+            pointers = row_pointers(piece, rows)
         ready = whole.dtype == np.int32 and whole.strides[1] == whole.itemsize
         return pointers, None if ready else piece.coords[1:].astype(np.int32, order="C")
 

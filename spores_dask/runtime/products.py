@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ..compat.machine_code import jit
 from .boxes import corner, extents
-from .entries import Entries, canonical, keys, row_starts
+from .entries import Entries, canonical, keys, row_pointers
 from .memo import IdentityMemo
 from .program import Box, Labels, Op, RankedProduct, Stage
 from .store import Store
@@ -109,7 +109,10 @@ def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Compress
             if lasting
             else _compress(pieces, held, axis)
         )
-        data = np.concatenate([np.empty(0, dtype), *(piece.data for piece in pieces)], dtype=dtype, casting="unsafe")
+        if len(pieces) == 1:
+            data = np.require(pieces[0].data, dtype, "CAW")  # numba would compile anew for any other kind of array
+        else:
+            data = np.concatenate([np.empty(0, dtype), *(p.data for p in pieces)], dtype=dtype, casting="unsafe")
         store.derived[key] = (
             (held, len(tiles), dtype),
             pattern._replace(data=data.take(pattern.data) if len(pattern.data) else data),
@@ -123,7 +126,7 @@ def _compress(pieces: list[Entries], box: Box, axis: int) -> CompressedRows:
     index = np.int32 if max(extents(box)) < 2**31 else np.int64
     if len(pieces) == 1 and not axis:
         (piece,) = pieces
-        starts = row_starts(piece.coords[0], *(edge - piece.origin[0] for edge in box[0]))
+        starts = row_pointers(piece, box[0])
         columns = np.add(piece.coords[1], piece.origin[1] - box[1][0], dtype=index, casting="unsafe")
         return CompressedRows(starts, columns, starts[:0])
     along = [

@@ -14,13 +14,11 @@ import sparse
 from ..compat.machine_code import jit
 from .boxes import extents
 from .chunks import coo, is_sparse, known_to_be_ordered, ordered_coo, to_numpy, usable
-from .entries import canonical, keys, row_starts
-from .memo import IdentityMemo
+from .entries import canonical, chunk_row_starts, keys, row_starts
 from .program import Box
 
 _FEW = 32  # rows, which are found by bisection
 _MANY = 10_000  # entries, whose copying repays compiling
-_starts: IdentityMemo[np.ndarray] = IdentityMemo()
 
 
 class Split(NamedTuple):
@@ -142,7 +140,8 @@ def _copy_rows(columns: Any, values: Any, places: Any, bounds: Any, ends: Any, c
 def _row_starts(chunk: sparse.COO) -> np.ndarray:
     """Where each row of a chunk starts. That is kept for the next minibatch."""
     rows, height = chunk.coords[0], chunk.shape[0]
-    return _starts.get([chunk.coords], lambda: row_starts(rows, 0, height), height)
+    starts = chunk_row_starts.get([chunk.coords], lambda: row_starts(rows, 0, height))
+    return starts if len(starts) == height + 1 else row_starts(rows, 0, height)  # another chunk has the same entries
 
 
 def _as_declared(chunk: Any, box: Box) -> Any:

@@ -1,221 +1,317 @@
-"""Runs a small job again and again, as a list of calls whose arguments are all settled.
+"""Runs a job again and again, as a list of calls whose arguments are all settled.
 
-Finding each step's operands takes `run_job` far longer than a small job's arithmetic. A *workspace* has a fixed array
-for each dense buffer, so a run copies the dense inputs in, notes where the sparse ones lie, and makes the calls.
+Finding each step's operands takes `run_job` some tenths of a millisecond, during which other threads wait for the GIL.
+A *workspace* has a fixed array for each dense value that the job makes, and the table of each kernel on each slab. A
+run only writes into those tables where the inputs lie, and makes the calls.
 """
 
 import math
 import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
+import sparse
 
-from ..ir.functions import identity_of
 from . import compiler, stopwatch
-from .boxes import extents, inverse
+from .boxes import extents, overlap, slices
 from .chunks import Tile, read_chunk, write_chunk
-from .csr import CsrTile
-from .jobs import run_job
-from .kernels import values_in_place
+from .entries import Entries
+from .interruption import stop_if_unwanted
+from .jobs import run_job, spans_of
+from .kernels import KernelCall, values_in_place
+from .ones import promise
 from .overflow import History, OutOfRangeError, RangeMonitor
-from .pieces import address_of, pattern_words, run_words
-from .program import BATCH_BYTES, Box, Fused, Job, Kernel, Slot, Stage, stages_of
+from .pieces import address_of
+from .program import Block, Box, Fused, Job, Kernel, Pass, Slot, Stage, stages_of
 from .stages import dense_evaluator
 from .store import Store
 from .threads import single_threaded_blas
 
-_MOST_CELLS = 2**17  # in a workspace, which so takes about a megabyte
-_ROLES = {"extent", "read", "add", "assign", "scratch", "batch"}
-_OWN_PIECE = compiler.PieceFormat(is_single=True)
+MOST_CELLS = 2**19  # in the workspaces of all jobs of a plan, which so keep about four megabytes
+_BY_ENTRIES = ("height", "block", "batch")  # the roles of the words that depend on the sparse inputs
+_SKIPPED = 7  # runs that go without the workspace, after one that it has had to give up
 
 
-def repeated(job: Job, scalars: tuple[Any, ...]) -> Callable[..., Any]:
+class _UnsettledError(Exception):
+    """Raised if a job's calls cannot be settled beforehand, or would keep too much memory."""
+
+
+def repeated(job: Job, scalars: tuple[Any, ...], most_cells: int) -> Callable[..., Any]:
     """The job as a function of its inputs, for many calls."""
-    if not _fits_workspace(job):
+    if not _may_settle(job):
         return partial(run_job, job, scalars)
     idle: list[_Workspace] = []  # there are as many as calls have run at once
+    skips = 0.0
 
     def run(*chunks: Any) -> Any:
-        if stopwatch.is_running():
+        nonlocal skips
+        if skips > 0 or stopwatch.is_running():
+            skips -= 1
             return run_job(job, scalars, *chunks)
         try:
-            workspace = idle.pop()
-        except IndexError:
-            workspace = _Workspace(job, scalars)
-        try:
-            return workspace.run(chunks)
+            try:
+                workspace = idle.pop()
+            except IndexError:
+                workspace = _Workspace(job, scalars, most_cells)
+            try:
+                return workspace.run(chunks)
+            finally:
+                idle.append(workspace)
+        except _UnsettledError:
+            skips = math.inf
         except OutOfRangeError:  # which may be harmless
-            return run_job(job, scalars, *chunks)
-        finally:
-            idle.append(workspace)
+            skips = _SKIPPED
+        return run_job(job, scalars, *chunks)
 
     return run
 
 
-def _whole(job: Job, buffer: int) -> Box:
-    return tuple((0, n) for n in job.buffers[buffer].shape)
-
-
-def _fits_workspace(job: Job) -> bool:
-    """Whether the job is small, works on whole arrays that are one chunk each, and makes only dense ones."""
-    if not job.passes or job.takes or job.combine or job.extended:
+def _may_settle(job: Job) -> bool:
+    """Whether the job reads nothing but chunks, and makes only dense arrays, by kernels and by NumPy's arithmetic."""
+    if not job.passes or job.takes or job.combine or job.extended or job.leg or job.rounded:
         return False
     if any(0 in buffer.shape for buffer in job.buffers.values()):
         return False
-    if any(block.box != _whole(job, block.buffer) for block in job.blocks):
-        return False
-    if sum(math.prod(buffer.shape) for buffer in job.buffers.values() if not buffer.sparse) > _MOST_CELLS:
-        return False
-    return all(
-        len(slabs) == 1 and all(_can_settle(step, slabs[0], job) for step in work.steps) for work, slabs in job.passes
-    )
+    return all(_may_settle_step(step, len(slabs), job) for work, slabs in job.passes for step in work.steps)
 
 
-def _can_settle(step: Stage | Fused, slab: Box, job: Job) -> bool:
-    for stage in stages_of(step):
-        if stage.method not in ("loop", "blas") or job.buffers[stage.target].sparse:
-            return False
-        if slab != tuple((0, stage.sizes[label]) for label in stage.split):
-            return False
+def _may_settle_step(step: Stage | Fused, slabs: int, job: Job) -> bool:
+    stages = stages_of(step)
+    if any(stage.method not in ("loop", "blas") or job.buffers[stage.target].sparse for stage in stages):
+        return False
     if not isinstance(step, Kernel):
-        is_keyed = any(stage.key for stage in stages_of(step))
-        return not (is_keyed or any(job.buffers[op.attr].sparse for stage in stages_of(step) for op in stage.loads))
-    if step.block_entries or any(slot.role not in _ROLES for slot in step.slots):
-        return False
-    iterating = [stage for stage in step.stages if stage.iterated]
-    if any(math.prod(stage.sizes[n] for n in stage.iterated_labels[1:]) > _MOST_CELLS for stage in iterating):
-        return False
-    return not iterating or values_in_place(step, iterating[0])
+        return slabs == 1 and not (stages[0].key or any(job.buffers[op.attr].sparse for op in stages[0].loads))
+    iterating = next((stage for stage in stages if stage.iterated), None)
+    is_staged = any(slot.role == "staged" for slot in step.slots)
+    return not is_staged and (iterating is None or values_in_place(step, iterating))
 
 
-class _SparseInput:
-    """The kernels' words for one sparse input. They are written anew when its chunk has other arrays."""
+class _FixedStore(Store):
+    """A store whose arrays are kept from run to run. What would be done to them is added to `calls` instead."""
 
-    def __init__(self, box: Box, dtype: str) -> None:
-        self.box, self.dtype = box, np.dtype(dtype)
-        self.readers: list[tuple[array[int], bool]] = []  # a kernel's row for the piece, and `Kernel.flat`
-        self.format, self.any_order = _OWN_PIECE, True
-        self._last: tuple[weakref.ref[np.ndarray], ...] = ()
+    def __init__(self, job: Job, most_cells: int) -> None:
+        super().__init__(job.buffers, frozenset())
+        self.calls: list[Callable[[], Any]] = []
+        self.copied: set[int] = set()  # the buffers whose arrays those calls read
+        self.alive: list[np.ndarray] = []
+        self._cells_left = most_cells
 
-    def call(self, source: str, table: int) -> None:
-        compiler.call(source, self.format, table)
+    def reserve(self, cells: int) -> None:
+        self._cells_left -= cells
+        if self._cells_left < 0:
+            raise _UnsettledError
 
-    def point_at(self, piece: Any) -> Any:
+    def dense(self, buffer: int, box: Box) -> np.ndarray:
+        touching = [(tile, part) for tile in self.tiles[buffer] if (part := overlap(tile.box, box)) is not None]
+        if len(touching) == 1 and touching[0][1] == box:
+            return touching[0][0].values[slices(box, touching[0][0].box)]
+        if (buffer, box, ()) not in self._gathered:
+            values = self._gathered[buffer, box, ()] = self._fresh(buffer, extents(box), blank=True)
+            for tile, part in touching:
+                self._copy(buffer, values[slices(part, box)], tile.values[slices(part, tile.box)])
+        return self._gathered[buffer, box, ()]
+
+    def contiguous(self, buffer: int, box: Box, order: tuple[int, ...]) -> np.ndarray:
+        if (values := self.dense(buffer, box).transpose(order)).flags.c_contiguous:
+            return values
+        if (buffer, box, order) not in self._gathered:
+            self._gathered[buffer, box, order] = self._fresh(buffer, values.shape, blank=True)
+            self._copy(buffer, self._gathered[buffer, box, order], values)
+        return self._gathered[buffer, box, order]
+
+    def memory(self, key: Any, shape: Sequence[int], dtype: str, make: Any = np.empty) -> np.ndarray:
+        self.reserve(math.prod(shape))
+        self.alive.append(values := super().memory(key, shape, dtype))
+        self.end_pass()  # so that no other gets the same memory
+        return values
+
+    def _fresh(self, buffer: int, shape: Sequence[int], blank: bool, again: bool = False) -> np.ndarray:
+        values = self.memory(buffer, shape, self.buffers[buffer].dtype)
+        if not blank:
+            self.calls.append(partial(values.fill, self.identity(buffer)))
+        return values
+
+    def _copy(self, buffer: int, target: np.ndarray, source: np.ndarray) -> None:
+        self.copied.add(buffer)
+        self.calls.append(partial(np.copyto, target, source))
+
+
+class _DenseInput:
+    """A dense chunk's place. Kernels read it where it lies, unless something else needs it in the fixed array."""
+
+    def __init__(self, block: Block, dtype: str) -> None:
+        self.block, self.shape, self.dtype = block, extents(block.box), np.dtype(dtype)
+        self.fixed: np.ndarray | None = np.empty(self.shape, dtype)  # whose pages are only ever touched by a copy
+        self.words: list[tuple[array[int], int, int]] = []  # a table, a place in it, and the bytes into the chunk
+
+    def note(self, table: "array[int]", at: int) -> None:
+        """Remembers the table's word if it is an address within the fixed array."""
+        assert self.fixed is not None
+        if 0 <= (offset := table[at] - address_of(self.fixed)) < self.fixed.nbytes:
+            self.words.append((table, at, offset))
+
+    def point_at(self, values: np.ndarray) -> Any:
         """Returns what has to live until the kernels have run."""
-        if isinstance(piece, CsrTile):
-            if not self.readers or (run := piece.rows(self.box[0], self.any_order)) is None:
-                return self.point_at(piece.entries)
-            self._last, self.format, alive = (), run.format._replace(is_single=True), list[object]()
-            for row, flat in self.readers:
-                for at, word in enumerate(run_words(run, 0, flat, alive)):
-                    row[at] = word
-            return alive
-        values = np.ascontiguousarray(piece.data, self.dtype)
-        if not (self._last and self._last[0]() is piece.coords and self._last[1]() is values):
-            self._last, self.format = (), _OWN_PIECE
-            for row, flat in self.readers:
-                for at, word in enumerate([*pattern_words(piece, self.box, flat), address_of(values)]):
-                    row[at] = word
-            self._last = weakref.ref(piece.coords), weakref.ref(values)
-        return piece, values
+        if self.fixed is not None:
+            self.fixed[...] = values
+            return None
+        if not values.flags.carray:
+            values = np.require(values, requirements="CA")
+        address = address_of(values)
+        for table, at, offset in self.words:
+            table[at] = address + offset
+        return values
+
+
+class _SettledKernel:
+    """A kernel on one slab. The words for its sparse pieces are written by `point_at`."""
+
+    def __init__(self, kernel: Kernel, store: _FixedStore, slab: Box, spans: dict[int, Box]) -> None:
+        self.kernel, self.slab, self.spans = kernel, slab, spans
+        call = KernelCall(kernel, store, slab)
+        words = [0 if slot.role in _BY_ENTRIES else call.word(slot, spans) for slot in kernel.slots]
+        if call.copies:
+            raise _UnsettledError
+        self.table, self.format = array("q", [0, 0, *words]), call.format
+        self.alive: list[object] = []
+
+    @property
+    def slots(self) -> list[tuple[int, Slot]]:
+        """Each with its place in the table."""
+        return list(enumerate(self.kernel.slots, 2))
+
+    def point_at(self, store: Store) -> KernelCall:
+        """Points at the store's sparse tiles. The words hold for as long as the result lives."""
+        call = KernelCall(self.kernel, store, self.slab)
+        self.alive = call.write_pieces(self.table)
+        for at, slot in self.slots:
+            if slot.role in _BY_ENTRIES:
+                self.table[at] = call.word(slot, self.spans)
+        self.format = call.format
+        return call
+
+    def __call__(self) -> None:
+        compiler.call(self.kernel.source, self.format, self.table.buffer_info()[0])
 
 
 class _Workspace:
-    def __init__(self, job: Job, scalars: tuple[Any, ...]) -> None:
-        self.job, self.store, self.monitor = job, Store(job.buffers, frozenset()), RangeMonitor(History())
-        self.calls: list[Callable[[], Any]] = []
-        self.alive: list[object] = []
+    def __init__(self, job: Job, scalars: tuple[Any, ...], most_cells: int) -> None:
+        self.job, self.store, self.monitor = job, _FixedStore(job, most_cells), RangeMonitor(History())
+        self.kernels: list[_SettledKernel] = []
+        self.dense: dict[int, _DenseInput] = {}  # by the positions of their blocks
+        self.sparse = [at for at, block in enumerate(job.blocks) if job.buffers[block.buffer].sparse]
+        self._pointed: list[weakref.ref[Any] | None] = []  # what the kernels' words for the sparse chunks rest on
+        self._most_scratch, self._scratch = most_cells, list[np.ndarray]()
         for buffer, value in zip(job.scalars, scalars, strict=True):
-            self._allocate(buffer)[...] = np.asarray(value, job.buffers[buffer].dtype)
-        self.inputs: dict[int, _SparseInput | np.ndarray] = {}
-        for buffer, box, *_ in job.blocks:
-            _, dtype, is_sparse, _ = job.buffers[buffer]
-            self.inputs[buffer] = _SparseInput(box, dtype) if is_sparse else self._allocate(buffer)
-        for work, (slab,) in job.passes:
-            for step in work.steps:
-                self._add(step, slab)
+            self.store.tiles[buffer].append(Tile(np.array(value, job.buffers[buffer].dtype), ()))
+        for at, block in enumerate(job.blocks):
+            if not job.buffers[block.buffer].sparse:
+                self.dense[at] = _DenseInput(block, job.buffers[block.buffer].dtype)
+                self.store.tiles[block.buffer].append(Tile(self.dense[at].fixed, block.box))
+        for work, slabs in job.passes:
+            self._add_pass(work, slabs)
+        self.result = None if job.chunk is None else self.store.dense(job.chunk.buffer, job.chunk.box)
+        self.store.copied.update(job.keep, [] if job.chunk is None else [job.chunk.buffer])
+        for place in self.dense.values():
+            if place.block.buffer in self.store.copied:
+                self.store.reserve(math.prod(place.shape))
+            else:
+                place.fixed, self.store.tiles[place.block.buffer] = None, []
 
     def run(self, chunks: tuple[Any, ...]) -> Any:
-        job, alive = self.job, []
-        for block, chunk in zip(job.blocks, chunks, strict=True):
-            place = self.inputs[block.buffer]
-            if isinstance(place, _SparseInput):
-                alive.append(place.point_at(read_chunk(chunk, block, job.buffers[block.buffer])))
-            elif type(chunk) is np.ndarray and chunk.shape == place.shape and chunk.dtype == place.dtype:
-                place[...] = chunk
-            else:
-                tile = read_chunk(chunk, block, job.buffers[block.buffer])
-                assert isinstance(tile, Tile)
-                place[...] = tile.values
+        job, alive = self.job, [self._point_at_sparse(chunks)]
+        for at, place in self.dense.items():
+            values = chunks[at]
+            if type(values) is not np.ndarray or values.shape != place.shape or values.dtype != place.dtype:
+                values = read_chunk(values, place.block, job.buffers[place.block.buffer]).values  # type: ignore[union-attr]
+            alive.append(place.point_at(values))
         errors = np.errstate(all="ignore", over="call", under="call", call=self.monitor)
         with errors, single_threaded_blas() if job.single_threaded else nullcontext():
-            for call in self.calls:
+            for call in self.store.calls:
                 call()
-            if job.chunk is not None:
-                return write_chunk(self.store.dense(job.chunk.buffer, job.chunk.box).copy("K"), job.chunk)
+            if job.chunk is not None and self.result is not None:
+                return write_chunk(self.result.copy("K"), job.chunk)
         return {buffer: [Tile(t.values.copy("K"), t.box) for t in self.store.tiles[buffer]] for buffer in job.keep}
 
-    def _allocate(self, buffer: int, order: tuple[int, ...] | None = None) -> np.ndarray:
-        """The buffer's array, with its axes laid out in `order`."""
-        shape, dtype = self.job.buffers[buffer][:2]
-        order = tuple(range(len(shape))) if order is None else order
-        values = np.zeros([shape[axis] for axis in order], dtype).transpose(inverse(order))
-        self.store.tiles[buffer] = [Tile(values, _whole(self.job, buffer))]
-        return values
+    def _point_at_sparse(self, chunks: tuple[Any, ...]) -> Any:
+        """Writes the kernels' words for the sparse chunks, unless those have the arrays of the last run. Returns what
+        has to live until the kernels have run."""
+        arrays = self._arrays_of(chunks)
+        if len(arrays) == len(self._pointed) > 0 and all(
+            last is new or (last is not None and new is not None and last() is new)
+            for last, new in zip(self._pointed, arrays, strict=True)
+        ):
+            return None
+        self._pointed, self._scratch, store, are_unchanged = [], [], Store(self.job.buffers, frozenset()), True
+        for at in self.sparse:
+            block, chunk = self.job.blocks[at], chunks[at]
+            store.tiles[block.buffer].append(tile := read_chunk(chunk, block, self.job.buffers[block.buffer]))
+            are_unchanged &= bool(arrays) and type(tile) is Entries and _is_chunk_itself(tile, chunk)
+        calls = [kernel.point_at(store) for kernel in self.kernels]
+        scratch = [values for call in calls for values in call.scratch]
+        if are_unchanged and all(call.is_in_place for call in calls) and _cells_of(scratch) <= self._most_scratch:
+            self._pointed, self._scratch = [None if each is None else weakref.ref(each) for each in arrays], scratch
+        return calls
 
-    def _add(self, step: Stage | Fused, slab: Box) -> None:
-        is_monitored = any(stage.reordered for stage in stages_of(step))
-        if is_monitored:
-            self.calls.append(self.monitor.begin_step)
-        if isinstance(step, Kernel):
-            self._add_kernel(step, slab)
-        else:
-            (stage,) = stages_of(step)
-            evaluate, target = dense_evaluator(stage, self.store, slab), self._allocate(stage.target)
-            self.calls.append(lambda: target.__setitem__(..., evaluate()))
-        if is_monitored:
-            self.calls.append(self.monitor.raise_if_flagged)
+    def _arrays_of(self, chunks: tuple[Any, ...]) -> list[Any]:
+        """The arrays of the sparse chunks, and any promise about their values. Nothing, unless all are plain COO."""
+        arrays: list[Any] = [promise()]
+        for at in self.sparse:
+            chunk = chunks[at]
+            if (
+                type(chunk) is not sparse.COO
+                or chunk.fill_value != 0
+                or chunk.shape != extents(self.job.blocks[at].box)
+            ):
+                return []
+            arrays += chunk.coords, chunk.data
+        return arrays
 
-    def _add_kernel(self, kernel: Kernel, slab: Box) -> None:
-        """The table is the one that `runtime.kernels` describes, with at most one piece."""
-        table = array("q", [0, 0, *[self._word(slot, kernel, slab) for slot in kernel.slots]])
-        if (iterating := next((stage for stage in kernel.stages if stage.iterated), None)) is not None:
-            row = array("q", [0] * (3 * len(iterating.iterated_labels) - 1))
-            rows = array("q", [row.buffer_info()[0]])
-            table[0], table[1] = 1, rows.buffer_info()[0]
-            source = self.inputs[iterating.ops[iterating.iterated[0]].attr]
-            assert isinstance(source, _SparseInput)
-            source.readers.append((row, kernel.flat))
-            source.any_order &= kernel.is_linear
-            self.alive.append(rows)
-            self.calls.append(partial(source.call, kernel.source, table.buffer_info()[0]))
-        else:
-            self.calls.append(partial(compiler.compiled(kernel.source, compiler.OWN_FORMAT), table.buffer_info()[0]))
-        self.alive.append(table)
+    def _add_pass(self, work: Pass, slabs: tuple[Box, ...]) -> None:
+        calls = self.store.calls
+        for slab in slabs:
+            if slab != slabs[0]:
+                calls.append(stop_if_unwanted)
+            spans = spans_of(work, slabs, slab)
+            for step in work.steps:
+                is_monitored = any(stage.reordered for stage in stages_of(step))
+                if is_monitored:
+                    calls.append(self.monitor.begin_step)
+                if isinstance(step, Kernel):
+                    self._add_kernel(step, slab, spans)
+                else:
+                    self._add_stage(stages_of(step)[0], slab)
+                if is_monitored:
+                    calls.append(self.monitor.raise_if_flagged)
+            for buffer in spans.keys() - work.outputs:
+                self.store.drop(buffer)
 
-    def _word(self, slot: Slot, kernel: Kernel, slab: Box) -> int:
-        """The slot's word. What has to happen to its array before the kernel runs joins the calls."""
-        stage = kernel.stages[slot.stage]
-        box = stage.box_of(slot.labels, slab)
-        if slot.role == "extent":
-            return extents(box)[0]
-        if slot.role == "batch":
-            values = np.zeros(math.prod(stage.sizes[label] for label in stage.iterated_labels[1:]) + BATCH_BYTES)
-        elif slot.role == "scratch":
-            values = np.zeros(math.prod(extents(box)), self.job.buffers[slot.buffer].dtype)
-        elif slot.role == "read":
-            values = source = self.store.dense(slot.buffer, box).transpose(slot.order)
-            if not source.flags.c_contiguous:
-                values = source.copy()
-                self.calls.append(partial(np.copyto, values, source))
-        else:
-            values = self._allocate(slot.buffer, slot.order).transpose(slot.order)
-            if slot.role == "add":
-                _, dtype, _, reducer = self.job.buffers[slot.buffer]
-                self.calls.append(partial(values.fill, identity_of(reducer, dtype)))
-        self.alive.append(values)
-        return address_of(values)
+    def _add_kernel(self, kernel: Kernel, slab: Box, spans: dict[int, Box]) -> None:
+        settled = _SettledKernel(kernel, self.store, slab, spans)
+        for at, slot in settled.slots:
+            for place in self.dense.values():
+                if slot.role == "read" and slot.buffer == place.block.buffer:
+                    place.note(settled.table, at)
+        self.kernels.append(settled)
+        self.store.calls.append(settled)
+
+    def _add_stage(self, stage: Stage, slab: Box) -> None:
+        if self.store.tiles[stage.target]:  # an earlier pass has added to it
+            raise _UnsettledError
+        self.store.copied.update(op.attr for op in stage.loads)
+        evaluate, box = dense_evaluator(stage, self.store, slab), stage.box_of(stage.labels, slab)
+        target = self.store.target(stage.target, box, box, tuple(range(len(box))), assigned=True)
+        self.store.calls.append(lambda: target.__setitem__(..., evaluate()))
+
+
+def _is_chunk_itself(tile: Entries, chunk: Any) -> bool:
+    return tile.coords is chunk.coords and tile.data is chunk.data and tile.data.flags.c_contiguous
+
+
+def _cells_of(arrays: Sequence[np.ndarray]) -> int:
+    """The cells of the arrays' memory, which some of them share."""
+    return sum({address_of(values): values.size for values in arrays}.values())

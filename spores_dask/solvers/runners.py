@@ -4,7 +4,7 @@ import copy
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..api import compute as api
 from ..cluster.connections import any_client, current_client
 from ..cluster.placement import is_data, kept, of_layer, recount, wait_for, worker_addresses
 from ..config import input_precision, settings, suspended
+from ..exceptions import AccuracyError
 from ..execute.constants import Traced
 from ..execute.placeholders import placeholder
 from ..execute.remedies import with_remedies
@@ -130,6 +131,10 @@ class Runner:
             return States(loop, start, checkpoints.get("checkpoint"), checkpoints.get("checkpoint_every", 1))
 
     def _run(self, step: StepFunction, X: Array, arguments: tuple[Any, ...], kept: int) -> Any:
+        if (call := self._compiled.repeated(step, X, arguments)) is not None:
+            with suppress(AccuracyError):  # whose remedy is found below
+                return call.results(kept)
+
         def run() -> Any:
             results = self._build(step, X, arguments)
             if type(results) is DirectCall:

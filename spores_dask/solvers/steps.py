@@ -93,6 +93,19 @@ class Steps:
 
     def __init__(self) -> None:
         self._own: LRUCache[Any, _Compiled] = LRUCache(32)
+        self._last: dict[StepFunction, tuple[list[Any], DirectCall]] = {}  # with what `_outline` says of each argument
+
+    def repeated(self, step: StepFunction, X: Array, arguments: Sequence[Any]) -> DirectCall | None:
+        """The step's last direct call with new values in its NumPy arrays, if nothing else differs."""
+        outlines, last = self._last.get(step, (None, None))
+        if last is None or outlines != list(map(_outline, (X, *arguments))) or direct_threads() != last.threads:
+            return None
+        arrays = [value for value in (X, *arguments) if isinstance(value, np.ndarray | Array)][-len(last.arguments) :]
+        chunks = [
+            {(0,) * value.ndim: np.asarray(value)} if isinstance(value, np.ndarray) else known
+            for value, known in zip(arrays, last.arguments, strict=False)
+        ]
+        return DirectCall(last.compiled, chunks, last.threads)
 
     def call(self, step: StepFunction, X: Array, arguments: Sequence[Any]) -> Any:
         """`step(X, *arguments)` as a `DirectCall`, or else as planned arrays. None if X is just data, and the step
@@ -124,7 +137,8 @@ class Steps:
             with _lock:
                 known[key] = compiled
         if threads and is_in_memory and compiled.launches is not None:
-            return DirectCall(compiled, chunks, threads)
+            self._last[step] = list(map(_outline, (X, *arguments))), DirectCall(compiled, chunks, threads)
+            return self._last[step][1]
         made = compiled.executable([bound(x).argument for x in given if isinstance(x, np.ndarray | Array)])
         return tuple(made) if compiled.is_tuple else made[0]
 
@@ -156,6 +170,12 @@ class Steps:
 def is_lazy(X: Array) -> bool:
     """Whether the array is made from others, and is not just data."""
     return bool(X.dask.dependencies[X.name])
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype
+    return value.name if isinstance(value, Array) else (type(value), value)
 
 
 def _described(value: Any, has_lazy_x: bool) -> tuple[Any, ChunkValues | None]:

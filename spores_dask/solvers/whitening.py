@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 from dask.array.core import Array
+from scipy.linalg import lapack
 
 from ..compat.dask_internals import meta_of
 from ..io.arrays import as_chunk, as_sparse, joined_row
 from ..runtime.chunks import is_sparse
+from ..runtime.threads import single_threaded_blas
 from .runners import Runner, is_lazy, place
 
 OUT_OF_RANGE = "A column of X is so large or so small that its squares overflow or vanish. Scale it."
@@ -65,6 +67,19 @@ def _picked(row_of_chunks: list[Any], columns: np.ndarray) -> Any:
     return as_chunk(joined_row(row_of_chunks)[:, columns])
 
 
+def _inverse_root(scaled: np.ndarray) -> np.ndarray | None:
+    """The inverse of a Cholesky factor, if that proves all eigenvalues to be resolved. Finding those takes ten times as
+    long."""
+    if not len(scaled):
+        return None
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        factor, failed = lapack.dpotrf(scaled)
+        if failed:
+            return None
+        root = lapack.dtrtri(factor)[0]
+        return root if _RESOLVED * np.vdot(root, root) * abs(scaled).sum(axis=1).max(initial=1) < 1 else None
+
+
 class Directions(NamedTuple):
     """The directions that whitening finds. Each array has a column for a direction, and a row for a parameter."""
 
@@ -83,6 +98,7 @@ class Hessian:
             raise ValueError(OUT_OF_RANGE)
         lengths = np.sqrt(np.diag(self.matrix))
         self.lengths = np.where(lengths > 0, lengths, 1)
+        self._last: tuple[np.ndarray, Directions] | None = None  # that a fit found, and its standard errors need again
 
     def times(self, directions: np.ndarray) -> np.ndarray:
         """The product, in two steps, since as one it could be planned by way of the Gram matrix."""
@@ -97,9 +113,18 @@ class Hessian:
 
     def directions(self, free: np.ndarray) -> Directions:
         """Directions that move only the `free` parameters, by block Gram-Schmidt in the Hessian's metric."""
+        if self._last is None or not np.array_equal(free, self._last[0]):
+            self._last = free.copy(), self._orthonormalized(free)
+        return self._last[1]
+
+    def _orthonormalized(self, free: np.ndarray) -> Directions:
         lengths = self.lengths[free]
-        values, vectors = np.linalg.eigh(self.matrix[np.ix_(free, free)] / lengths / lengths[:, None])
-        every = np.zeros((len(free), len(values)))
+        scaled = self.matrix[np.ix_(free, free)] / lengths / lengths[:, None]
+        every = np.zeros((len(free), len(lengths)))
+        if (root := _inverse_root(scaled)) is not None:
+            every[free] = root / lengths[:, None]
+            return Directions(every, every[:, :0], False)
+        values, vectors = np.linalg.eigh(scaled)
         every[free] = vectors / lengths[:, None]
         resolved = values > _RESOLVED * values.max(initial=1)
         whitened, weak, flat = every[:, resolved] / np.sqrt(values[resolved]), every[:, ~resolved], []
