@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
     """The lanes, blocking and prefetching of kernels. They change times, and results only by rounding."""
 
     most_lanes: int = 512  # of a row that is held in vectors; still more take too long to compile
-    matrix_bytes: int = 2**16  # of a matrix by which a kernel multiplies each row; a larger one is left to BLAS
+    matrix_bytes: int = 2**14  # of a matrix by which a kernel multiplies each row; a larger one is left to BLAS
     block_entries: int = 2**15  # of a block of rows, which stay in the cache for the next sweep
     series_entries: int = 2**12  # of a block of rows whose exps and logs are taken a vector at a time
     row_entries: int = 6  # of a row in one chunk, to repay starting that row again in each chunk of a block

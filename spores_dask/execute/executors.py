@@ -22,7 +22,7 @@ from ..compat.clusters import allowing, bytes_on_purpose
 from ..compat.deferred import has_default_scheduler
 from ..ir.inputs import Chunks
 from ..lift.layers import depth_first
-from ..runtime.boxes import chunk_boxes
+from ..runtime.boxes import chunk_boxes, overlap, slices
 from ..runtime.chunks import Tile, write_chunk
 from ..runtime.interruption import abandoned_by, has_other_callbacks
 from ..runtime.jobs import HISTORY, run_job
@@ -147,15 +147,18 @@ def _only_cuts(job: Job) -> bool:
 
 
 def _cut(job: Job, run: Callable[..., Any], *results: dict[int, Any]) -> Any:
-    """The chunk of such a job, which need not `run` if each result has it as a whole tile, and nothing left the range
-    of floats."""
+    """The chunk of such a job, which need not `run` if each result has one tile that holds it, and nothing left the
+    range of floats."""
     assert job.chunk is not None
-    parts, dtype = [], job.buffers[job.chunk.buffer].dtype
+    parts, box, dtype = [], job.chunk.box, job.buffers[job.chunk.buffer].dtype
     for result in results:
         tiles = result[job.chunk.buffer]
-        if HISTORY in result or len(tiles) != 1 or type(tiles[0]) is not Tile or tiles[0].box != job.chunk.box:
+        if HISTORY in result or len(tiles) != 1 or type(tiles[0]) is not Tile:
             return run(*results)
-        parts.append(tiles[0].values)
+        values, held = tiles[0]
+        if held != box and overlap(held, box) != box:
+            return run(*results)
+        parts.append(values if held == box else values[slices(box, held)])
     if len(parts) == 1:
         return write_chunk(parts[0], job.chunk)
     with np.errstate(all="ignore"):

@@ -238,7 +238,7 @@ def _from_matrix(x: Any, chunks: Any, is_lent: bool) -> Array:
         is_within = not len(columns) or 0 <= columns.min() <= columns.max() < rows.shape[1]
         for j, block in enumerate(split_columns(coords, data, bottom - top, sizes[1])):
             blocks[i, j] = known_to_be_ordered(block) if is_within else block
-        if is_lent and len(sizes[1]) == 1:
+        if len(sizes[1]) == 1 and len(data) >= bottom - top:  # which spares each kernel the search
             starts = np.subtract(rows.indptr[top : bottom + 1], span.start, dtype=np.int64)
             chunk_row_starts.get([blocks[i, 0].coords], starts.view)
     listed = x.nnz if getattr(x, "format", "") in ("coo", "csr", "csc") else rows.nnz

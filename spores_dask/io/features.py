@@ -45,7 +45,7 @@ def level_positions(levels: Sequence[str], texts: Any) -> np.ndarray:
         exact.get(text, exact.get(composed(text), alike.get(_meaning(text), -1)))
         for text in encoded.dictionary.to_pylist()
     ]
-    return np.array(places, int)[encoded.indices.to_numpy()]
+    return np.array(places, np.int32)[encoded.indices.to_numpy()]
 
 
 def _meaning(level: str) -> str:

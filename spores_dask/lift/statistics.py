@@ -205,8 +205,10 @@ def _surveyor() -> Callable[[Any], tuple[int, bool, Any]]:
             # A full column is in each of a few rows, which spares most matrices the count.
             some = np.arange(0, height, -(-height // 16)).astype(np.result_type(rows, np.int32))
             runs = zip(rows.searchsorted(some), rows.searchsorted(some, "right"), strict=True)
-            _, counts = np.unique(np.concatenate([columns[low:high] for low, high in runs]), return_counts=True)
-            lines = lines[1:] if counts.max(initial=0) >= len(some) else []
+            met, counts = np.unique(np.concatenate([columns[low:high] for low, high in runs]), return_counts=True)
+            if len(suspects := met[counts >= len(some)]) <= 8:
+                return count, any(np.count_nonzero(columns == column) >= height for column in suspects), fill
+            lines = lines[1:]
         return count, any(0 < full <= count and np.bincount(along).max() >= full for along, full in lines), fill
 
     return survey

@@ -22,6 +22,7 @@ from .joins import Join
 from .pairing import in_step
 
 _KEY_CHUNK = 2**20  # rows
+_GLANCE = 2**13  # rows, in which most categories show all of their levels
 _CODE = re.compile(r"0\d+|\d{16,}")  # which no float would give back as it is spelled
 
 
@@ -225,8 +226,11 @@ def _unique(series: Any) -> Any:
 
 def _occurring(series: Any) -> np.ndarray:
     """Which of a category's levels occur, and last whether a value is missing."""
-    found = np.zeros(len(series.dtype.categories) + 1, bool)
-    found.put(series.array.codes, True)
+    codes, found = series.array.codes, np.zeros(len(series.dtype.categories) + 1, bool)
+    found.put(codes[:_GLANCE], True)
+    if not found[:-1].all():
+        found.put(codes, True)
+    found[-1] = codes.min(initial=0) < 0
     return found
 
 
@@ -266,7 +270,9 @@ def _texts(series: Any) -> Any:
 def _factorized(series: Any) -> tuple[np.ndarray, Any]:
     """Each row's position among the distinct values, and those as Arrow's texts."""
     if series.dtype == "category" and not (occurs := _occurring(series))[-1]:
-        codes, distinct = (np.cumsum(occurs) - 1).take(series.array.codes), series.dtype.categories[occurs[:-1]]
+        codes, distinct = series.array.codes, series.dtype.categories[occurs[:-1]]
+        if len(distinct) < len(series.dtype.categories):
+            codes = (np.cumsum(occurs) - 1).take(codes)
     else:
         codes, distinct = series.factorize()
     if (missing := codes < 0).any():

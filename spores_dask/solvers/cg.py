@@ -46,6 +46,8 @@ class ConjugateGradients:
 
 def quotient(a: Any, b: Any) -> Any:
     """`a / b`, or 0 unless b is positive. With it, steps that are taken past the end of a solve stay finite."""
+    if isinstance(b, float):  # for which NumPy's `where` takes far longer
+        return a / (b if b > 0 else math.inf)
     return a / np.where(b > 0, b, np.inf)
 
 

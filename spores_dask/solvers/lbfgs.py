@@ -1,6 +1,5 @@
 """L-BFGS."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,8 +22,8 @@ class Memory:
     def __init__(self, most: int, scale: float = 1.0, vectors: Sequence[Any] = ()) -> None:
         """The vectors are steps and changes in turn, as `arrays` has them after the scale."""
         self._most, self._order = most, list[int]()  # the pairs' places, from the oldest
-        self._steps: Any = None  # by their places. In this process they are the rows of one array.
-        self._changes: Any = None
+        self._steps: Any = []  # by their places. In this process they are the rows of one array.
+        self._changes: Any = []
         self._products: list[Any] = [None] * most  # for each change, with the steps up to its own
         self._inverses: list[Any] = [None] * most  # of each pair's own product, or 0 if it is not positive
         self._scale: Any = scale
@@ -64,8 +63,9 @@ class Memory:
                 -a * is_quadratic * self._steps[last] + step,
                 -b * is_quadratic * self._changes[last] + change,
             )
-        result = copy.copy(self)
-        vars(result).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        result = Memory(self._most)
+        result._order, result._products, result._inverses = self._order[:], self._products[:], self._inverses[:]
+        result._steps, result._changes = self._steps[:], self._changes[:]  # a list's copy, or an array's view
         curvature = result._keep(step, change)
         result._scale = np.where(curvature > 0, quotient(curvature, size(change)), self._scale)
         return result
@@ -90,7 +90,7 @@ class Memory:
 
 def _dots(vectors: Any, other: Any) -> list[Any]:
     if isinstance(vectors, np.ndarray):
-        return list(vectors.reshape(len(vectors), -1) @ other.ravel())
+        return (vectors.reshape(len(vectors), -1) @ other.ravel()).tolist()
     return [np.vdot(vector, other) for vector in vectors]
 
 

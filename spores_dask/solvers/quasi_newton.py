@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from .cg import quotient
 from .lbfgs import Memory
@@ -55,20 +55,18 @@ class DenseHessian:
     def step(self, point: NewtonPoint, l1: float) -> np.ndarray:
         """The step, or zeros if the matrix has too few digits for one."""
         known, gradient = point.preconditioner, point.smooth_gradient
-        sums, scales = self.matrix[-1, :-1], np.sqrt(known.inverse)
+        sums, is_empty = self.matrix[-1, :-1], known.inverse == 0
         inverse = 0 if known.intercept_penalty is None else quotient(1, self.matrix[-1, -1] + known.intercept_penalty)
         with np.errstate(all="ignore"):
-            centred = self.matrix[:-1, :-1] - np.outer(sums, inverse * sums)
-            centred *= scales
-            centred *= scales[:, None]
-            centred.flat[:: len(sums) + 1] += known.penalty * known.inverse + _JITTER
-            slope = scales * (gradient[:-1] - inverse * sums * gradient[-1])
+            centred = blas.dger(-1.0, sums, inverse * sums, a=self.matrix[:-1, :-1].T).T
+            centred[is_empty], centred[:, is_empty] = 0, 0
+            centred.flat[:: len(sums) + 1] += np.where(is_empty, 1, known.penalty + _JITTER / known.inverse)
+            slope = np.where(is_empty, 0, gradient[:-1] - inverse * sums * gradient[-1])
             try:
                 if l1:
-                    start = np.where(scales > 0, point.parameters[:-1] / scales, 0)
-                    coef = scales * _lasso(centred, slope, start, l1 * scales) - point.parameters[:-1]
+                    coef = _lasso(centred, slope, point.parameters[:-1] * ~is_empty, l1) - point.parameters[:-1]
                 else:
-                    coef = -scales * _solve(centred, slope)
+                    coef = -_solve(centred, slope)
             except np.linalg.LinAlgError:
                 return np.zeros_like(gradient)
             return np.append(coef, -inverse * (gradient[-1] + sums @ coef))
@@ -80,7 +78,8 @@ class DenseHessian:
         if not min(step @ found, step @ expected) > 1e-13 * after.value:  # rounding would be learnt
             return self
         both = np.array([found, expected])
-        return DenseHessian(self.matrix + both.T @ (both / [[step @ found], [-step @ expected]]))
+        weighted = both / [[step @ found], [-step @ expected]]
+        return DenseHessian(blas.dgemm(1.0, weighted.T, both.T, 1.0, self.matrix.T, trans_b=True).T)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -91,25 +90,26 @@ Estimate = DenseHessian | LimitedHessian
 
 
 def _solve(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """The solution, for which the matrix is overwritten."""
     if not len(vector):
         return vector
-    _, solution, failed = lapack.dposv(matrix.T, vector, lower=True)
+    _, solution, failed = lapack.dposv(matrix.T, vector, lower=True, overwrite_a=True)
     if failed or not np.isfinite(solution).all():
         raise np.linalg.LinAlgError("The matrix is not positive definite")
     return solution
 
 
-def _lasso(matrix: np.ndarray, slope: np.ndarray, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Minimizes a quadratic with this slope at x, plus the weighted absolute values, by an active set.
+def _lasso(matrix: np.ndarray, slope: np.ndarray, x: np.ndarray, l1: float) -> np.ndarray:
+    """Minimizes a quadratic with this slope at x, plus `l1` times the absolute values, by an active set.
 
     Each turn solves for the coefficients that are free, with their signs held. Those that would cross zero stop there.
     """
-    signs = np.where(x != 0, np.sign(x), -np.sign(slope) * (abs(slope) > weights))
+    signs = np.where(x != 0, np.sign(x), -np.sign(slope) * (abs(slope) > l1))
     entered_at = np.empty(0)  # where coefficients last entered. If they moved nothing, their slopes were rounding.
     for _ in range(_MOST_CHANGES):
         free, move = np.flatnonzero(signs), np.zeros(len(x))
-        pull = slope + weights * signs
-        move[free] = -_solve(matrix[free][:, free], pull[free])
+        pull = slope + l1 * signs
+        move[free] = -_solve(matrix.take(free, 0).take(free, 1), pull[free])
         crossing = signs * (x + move) < 0
         if (stuck := crossing & (x == 0)).any():
             signs[stuck] = 0
@@ -121,7 +121,7 @@ def _lasso(matrix: np.ndarray, slope: np.ndarray, x: np.ndarray, weights: np.nda
         x, slope = x + move, slope + matrix @ move
         signs = np.sign(x)
         if not crossing.any():
-            entering = (x == 0) & (abs(slope) > weights * (1 + 1e-10))
+            entering = (x == 0) & (abs(slope) > l1 * (1 + 1e-10))
             if not entering.any() or np.array_equal(x, entered_at):
                 break
             signs[entering], entered_at = -np.sign(slope[entering]), x

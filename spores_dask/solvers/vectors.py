@@ -77,6 +77,9 @@ class Stacked(Parts):
         return (operand[:-1], operand[-1]) if is_whole else super()._parts_of(operand)
 
 
+_REMOTE = RemoteArray, Parts
+
+
 def stacked(coef: Any, intercept: Any) -> Any:
     """The coefficients with the intercept as a last row."""
     if is_remote(coef) or (is_remote(intercept) and intercept.thunks):
@@ -86,4 +89,4 @@ def stacked(coef: Any, intercept: Any) -> Any:
 
 def is_remote(value: Any) -> bool:
     """Whether work on the value is only recorded. It then pays to record more before a number is read."""
-    return isinstance(value, RemoteArray | Parts)
+    return isinstance(value, _REMOTE)
