@@ -180,8 +180,8 @@ def test_a_small_column_that_follows_from_large_ones_has_no_standard_error():
 
 @pytest.mark.parametrize("model", [models.GLM("binomial", alpha=1e-2), models.L2SVM()])
 def test_a_penalty_proves_an_ordinary_fit_without_a_gram_matrix(model):
-    with mock.patch.object(Runner, "_build", autospec=True, side_effect=Runner._build) as build:
+    with mock.patch.object(Runner, "_run", autospec=True, side_effect=Runner._run) as run:
         X = scipy.sparse.random_array((ROWS, 400), density=0.02, rng=0)
         model.fit(X, drawn("binomial", X @ np.linspace(-1, 1, 400)))
-    steps = [call.args[1].__name__ for call in build.call_args_list]
+    steps = [call.args[1].__name__ for call in run.call_args_list]
     assert "gram" not in steps and "hessian_product" not in steps and len(steps) <= 35

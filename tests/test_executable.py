@@ -1,7 +1,9 @@
 """Compiled programs give the same values directly, in workspaces, and as Dask's tasks."""
 
+import gc
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -15,8 +17,9 @@ import spores_dask as sd
 from spores_dask.execute import binding, executors
 from spores_dask.runtime import workspaces
 from spores_dask.runtime.memo import IdentityMemo
+from spores_dask.runtime.ones import unchanging_values
 
-from .helpers import dense
+from .helpers import as_if_large, dense
 
 rng = np.random.default_rng(0)
 S = scipy.sparse.random_array((300, 50), density=0.2, rng=rng, format="csr")
@@ -52,6 +55,48 @@ def test_a_small_call_runs_in_a_workspace_and_builds_no_graph(step, kernels, mon
         for value, expected in zip(values, step(S.toarray(), *arguments), strict=True):
             np.testing.assert_allclose(dense(value), expected, rtol=1e-12)
     assert len(runs) == 2 and not graphs
+
+
+@pytest.mark.parametrize("chunks", [(110, 20), (300, 50)])
+def test_workspaces_of_several_jobs_follow_every_change_of_their_inputs(chunks, monkeypatch):
+    def step(X, w, v):
+        means = np.exp(X @ v)
+        return X.T @ (means - w), (w * means).sum()
+
+    def check(X, w, v):
+        runs.clear()
+        for value, expected in zip(sd.compute(*traced(X, w, v)), step(dense(X.compute()), w, v), strict=True):
+            np.testing.assert_allclose(value, expected, rtol=1e-11)
+        assert len({run[0] for run in runs}) > 1
+
+    runs, traced = counted(monkeypatch, workspaces._Workspace, "run"), sd.function(step)
+    X, other = sd.asarray(S, chunks), sd.asarray(S[::-1], chunks)
+    chunk = X.dask[X.name, 0, 0]
+    with as_if_large("always", layout="rows", tuning={"series-entries": 200}), dask.config.set(num_workers=2):
+        check(X, w, v)
+        check(X, w[::-1], -v)
+        chunk.data[::2] = 0.5
+        check(X, w, v)
+        chunk.data = np.repeat(chunk.data / 2, 2)[::2]
+        check(X, w, v)
+        chunk.data[0] = 3
+        check(X, w, v)
+        check(other, w, v)
+        check(X, w, v)
+
+
+def test_a_workspace_keeps_no_input_alive_and_forgets_a_promise_of_ones():
+    traced, X, weights = sd.function(hessian_product), sd.asarray((S != 0) * 1.0, -1), w.copy()
+    values = X.dask[X.name, 0, 0].data
+    with dask.config.set({"spores.kernels": "always"}):
+        with unchanging_values():
+            once = sd.compute(traced(X, weights, v))[0]
+        values *= 2
+        np.testing.assert_allclose(sd.compute(traced(X, weights, v))[0], 4 * once)
+    watched = weakref.ref(values), weakref.ref(weights)
+    del X, values, weights
+    gc.collect()
+    assert [each() for each in watched] == [None, None]
 
 
 def test_a_workspace_leaves_extreme_values_to_extended_precision():

@@ -8,6 +8,7 @@ from unittest import mock
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
@@ -117,6 +118,27 @@ def test_a_design_matrix_of_several_blocks():
     matrix = design_matrix(features, columns)
     np.testing.assert_array_equal(matrix.toarray(), expected)
     assert matrix.nnz == np.count_nonzero(expected) and matrix.has_canonical_format
+
+
+def test_a_nearly_full_design_matrix_has_rows_of_one_length():
+    features = [Feature("a", list("vwxyz"), 1), Feature("b", None), Feature("c", ["only"], 1)]
+    a, b, _ = columns = [rng.integers(low, high, 20_000) for low, high in [(-1, 5), (-9, 9), (0, 1)]]
+    matrix = design_matrix(features, columns)
+    np.testing.assert_array_equal(matrix.toarray(), np.column_stack([a[:, None] == [1, 2, 3, 4], b]))
+    assert set(np.diff(matrix.indptr)) == {2} and (np.diff(matrix.indices.reshape(-1, 2)) > 0).all()
+
+
+@pytest.mark.parametrize("last", ["late", None])
+def test_a_category_shows_what_only_its_last_row_has(last):
+    codes = pd.Categorical([*["b", "a"] * 10_000, last], ["unused", "b", "late", "a"])
+    frame, y = pd.DataFrame({"kind": codes}), np.r_[[1.0, 3.0] * 10_000, 7.0]
+    if last is None:
+        with pytest.raises(ValueError, match="missing values, first in the row with the index 20000"):
+            models.GLM().fit(frame, y)
+    else:
+        model = models.GLM().fit(frame, y)
+        assert model.feature_names_ == ["kind[late]", "kind[a]"]
+        np.testing.assert_allclose(model.coef_, [6, 2], rtol=1e-6)
 
 
 def multiplied(v, X, turned, shift, factor):

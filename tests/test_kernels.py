@@ -46,6 +46,14 @@ def test_blocks_of_rows(text):
         assert_optimized(array, expected)
 
 
+@pytest.mark.parametrize("chunks", [(110, 40), (200, 100)])
+def test_a_series_of_each_row_is_taken_in_blocks(chunks):
+    array, expected = written("X.T @ (w * np.log(1 + np.exp(X @ v / 50)))", 1, chunks=chunks)
+    with as_if_large("always", layout="rows", tuning={"series-entries": 300, "block-entries": 0}):
+        assert [kernel.block_entries for kernel in kernels_of(array)[:1]] == [300]
+        assert_optimized(array, expected)
+
+
 @pytest.mark.parametrize(("rank", "lanes"), [(300, "<4 x double>"), (530, "masked.load.v16f64")])
 def test_wide_factors_are_taken_in_vectors(rank, lanes, monkeypatch):
     monkeypatch.setattr(calls, "_BLOCK_CELLS", 7 * rank)

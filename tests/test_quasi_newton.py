@@ -10,6 +10,9 @@ from sklearn import linear_model
 from sklearn.model_selection import KFold
 
 from spores_dask import models
+from spores_dask.models import working_sets
+from spores_dask.models.regression import Regression
+from spores_dask.runtime import workspaces
 from spores_dask.solvers import linear, quasi_newton
 from spores_dask.solvers.lbfgs import Memory
 from spores_dask.solvers.runners import Runner
@@ -23,9 +26,9 @@ TARGETS = LEVELS @ rng.normal(size=11) + rng.normal(size=300)
 
 
 def steps_of(model, X, y):
-    with mock.patch.object(Runner, "_build", autospec=True, side_effect=Runner._build) as build:
+    with mock.patch.object(Runner, "_run", autospec=True, side_effect=Runner._run) as run:
         model.fit(X, y)
-    return collections.Counter(call.args[1].__name__ for call in build.call_args_list)
+    return collections.Counter(call.args[1].__name__ for call in run.call_args_list)
 
 
 def lasso_objective(model, alpha):
@@ -53,6 +56,37 @@ def test_newton_takes_over_from_steps_that_are_slow(monkeypatch):
     assert steps_of(model := models.GLM(alpha=0.01, l1_ratio=1), WIDE, SCORES)["hessian_product"]
     expected = linear_model.Lasso(0.01, tol=1e-12).fit(WIDE, SCORES)
     assert lasso_objective(model, 0.01) == pytest.approx(lasso_objective(expected, 0.01), rel=1e-8)
+
+
+@pytest.mark.parametrize("l1_ratio", [1, 0.7])
+def test_a_wide_path_on_working_sets_is_that_of_all_columns(l1_ratio, monkeypatch):
+    monkeypatch.setattr(working_sets, "_LEAST_COLUMNS", 100)
+    alphas, options = [0.05, 0.02, 0.005], {"l1_ratio": l1_ratio, "tol": 1e-12, "max_iter": 10_000}
+    with mock.patch.object(Regression, "on_columns", autospec=True, side_effect=Regression.on_columns) as narrowed:
+        model = models.GLM(alpha=alphas, l1_ratio=l1_ratio, cv=KFold(2)).fit(WIDE, SCORES)
+    assert {len(call.args[1]) for call in narrowed.call_args_list} == {100, 400}
+    for coef, alpha in zip(model.coef_path_, alphas, strict=True):
+        np.testing.assert_allclose(coef, linear_model.ElasticNet(alpha, **options).fit(WIDE, SCORES).coef_, atol=2e-3)
+    expected = linear_model.ElasticNetCV(alphas=alphas, cv=KFold(2), **options).fit(WIDE, SCORES)
+    np.testing.assert_allclose(model.cv_deviance_, expected.mse_path_, rtol=1e-3)
+
+
+def test_a_column_that_helps_only_beside_another_joins_the_working_set(monkeypatch):
+    monkeypatch.setattr(working_sets, "_LEAST_COLUMNS", 100)
+    signal, nuisance = np.linalg.qr(np.c_[np.ones(300), SCORES, TARGETS])[0].T[1:] * 17
+    X = scipy.sparse.hstack([WIDE, np.c_[signal + nuisance, nuisance]], format="csr")  # y is orthogonal to the last
+    model = models.GLM(alpha=[0.1, 0.05], l1_ratio=1, cv=KFold(2)).fit(X, signal)
+    expected = linear_model.Lasso(0.1, tol=1e-12).fit(X, signal).coef_
+    assert expected[-1] < -0.5
+    np.testing.assert_allclose(model.coef_path_[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["binomial", "gamma"])
+def test_the_usual_links_leave_no_row_to_numpy(family):
+    y = SCORES > 0 if family == "binomial" else np.exp(SCORES / 5)
+    with mock.patch.object(workspaces, "dense_evaluator", side_effect=workspaces.dense_evaluator) as by_numpy:
+        assert steps_of(models.GLM(family, alpha=0.01), WIDE, y)["differentiate"]
+    assert not [call for call in by_numpy.call_args_list if len(y) in call.args[0].sizes]
 
 
 def test_a_narrow_path_forms_one_hessian_for_each_fold():

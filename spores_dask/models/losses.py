@@ -15,6 +15,7 @@ from scipy import special
 from ..solvers.runners import tiny
 
 _TINY = 1e-300
+_LEAST_EXPONENT = -745  # whose exponential is above 0
 
 
 class Link(NamedTuple):
@@ -147,14 +148,18 @@ class Deviance(_Separable):
         return (low, high) if inside > low else (-high, -low)
 
     def of(self, y: Any, eta: Any, mu: Any, theta: Any = None) -> Any:
-        """Half the deviance of each row. It is infinite where the mean is outside the family's range."""
+        """Half the deviance of each row. It is infinite where the mean is outside the family's range.
+
+        A mean that is compared has to be rounded as NumPy would, and so leaves the kernel. Hence the usual links are
+        judged by the score, or not at all.
+        """
         p = self.power
         if p == 0:
             return (y - mu) ** 2 / 2
         if p is None:
             rest = self._complement(eta, mu)
             half = _times_log(y, np.maximum(mu, _TINY)) + _times_log(1 - y, np.maximum(rest, _TINY))
-            return np.where((mu >= 0) & (rest >= 0), half, np.inf)
+            return half if LINKS[self.link].complement else np.where((mu >= 0) & (rest >= 0), half, np.inf)
         if theta is not None:
             half = _times_log(y, mu) - (y + 1 / theta) * np.log1p(theta * (y - mu) / (1 + theta * mu))
         elif p == 1:
@@ -167,7 +172,7 @@ class Deviance(_Separable):
                 - y * mu ** (1 - p) / (1 - p)
                 + mu ** (2 - p) / (2 - p)
             )
-        return np.where(mu > 0, half, np.inf)
+        return np.where(eta > _LEAST_EXPONENT if self.link == "log" else mu > 0, half, np.inf)
 
     def _complement(self, eta: Any, mu: Any) -> Any:
         complement = LINKS[self.link].complement

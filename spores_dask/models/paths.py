@@ -1,4 +1,4 @@
-"""Chooses a GLM's penalty by cross-validation. A fold is a set of weights, so X is never copied."""
+"""Chooses a GLM's penalty by cross-validation. A fold is a set of weights, so no rows are copied."""
 
 import numbers
 import warnings
@@ -8,13 +8,12 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from ..api.compute import compute
-from ..solvers.linear import LinearNewton
-from .regression import Regression, solved, total_loss
+from .regression import Regression
 from .targets import per_row
+from .working_sets import PathFits
 
 _PER_DECADE = 8
 _PATIENCE = 6  # penalties in a row that are worse than the best, after which a path of our own ends
-_LOOSE = 1e-7  # the tolerance of a fold's fits
 
 
 class Path(NamedTuple):
@@ -42,31 +41,17 @@ def cross_validated(
         decades = round(min(20, 4 + apart / 2 if l1_ratio else 7 + apart))
         alphas = np.geomspace(top, top * 10.0**-decades, 1 + _PER_DECADE * decades)
     alphas, folds = np.sort(alphas)[::-1].astype(float), _folds(problem, cv, groups)
-    starts, parameters, deviances = [start] * len(folds), [start], []
-    solvers: dict[int | None, LinearNewton] = {}  # the last of each fold, and of all rows
-
-    def solver(alpha: float, n: int | None) -> LinearNewton:
-        newton = problem.newton(alpha, l1_ratio, None if n is None else folds[n][0])
-        newton.solves = min(len(alphas), _PER_DECADE)
-        solvers[n] = newton.following(solvers[n]) if n in solvers else newton
-        return newton
-
-    misleading = False
+    fits = PathFits(problem, [fitted for fitted, _ in folds], start, l1_ratio, tol, min(len(alphas), _PER_DECADE))
+    parameters, deviances = [], []
     for alpha in alphas.tolist():
-        parameters.append(solved(whole := solver(alpha, None), parameters[-1], tol))
-        misleading |= whole.was_misled
-        for n in range(len(folds)):
-            fold = solver(alpha, n)
-            fold.proves = misleading  # a fold's columns lie at about the angles of all rows' columns
-            starts[n] = solved(fold, starts[n], max(tol, _LOOSE))
-        losses = [
-            problem.run(total_loss, initial, shares=held) for initial, (_, held) in zip(starts, folds, strict=True)
-        ]
+        fits.solve(alpha)
+        parameters.append(fits.parameters[0].copy())
+        losses = [fits.loss(n, held) for n, (_, held) in enumerate(folds)]
         deviances.append(2 * np.nan_to_num(losses, nan=np.inf, posinf=np.inf))
         means = np.mean(deviances, axis=1)
         if own_path and len(means) > _PATIENCE and means[-_PATIENCE:].min() > 1.01 * means.min():
             break
-    return Path(alphas[: len(deviances)], np.array(parameters[1:]), np.array(deviances))
+    return Path(alphas[: len(deviances)], np.array(parameters), np.array(deviances))
 
 
 def _folds(problem: Regression, cv: Any, groups: Any) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """A GLM's data beside X, and what is solved on them before and after the fit proper."""
 
+import copy
 import itertools
 import warnings
 from typing import Any
@@ -13,6 +14,7 @@ from ..api.compute import compute
 from ..solvers.linear import LinearNewton, scores
 from ..solvers.orthants import SparseNewton
 from ..solvers.runners import Runner
+from ..solvers.whitening import columns_of
 from .losses import LINKS, Deviance, IntervalDistance
 from .targets import mean_of
 
@@ -49,6 +51,12 @@ class Regression:
         self._y, self.shares, self._offset = (
             runner.rows(column, X) for column in (self.y, self.weights / self.total_weight, self.offset)
         )
+
+    def on_columns(self, columns: np.ndarray) -> "Regression":
+        """The same problem, with the other columns' coefficients held at zero."""
+        narrower = copy.copy(self)
+        narrower.X = columns_of(self.X, columns)
+        return narrower
 
     def data(self, shares: Any = None) -> tuple[Any, ...]:
         return self._y, self.shares if shares is None else shares, self._offset, self.theta

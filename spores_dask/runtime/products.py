@@ -110,7 +110,7 @@ def _rows(stage: Stage, op: Op, label: int, store: Store, slab: Box) -> Compress
             else _compress(pieces, held, axis)
         )
         if len(pieces) == 1:
-            data = np.require(pieces[0].data, dtype, "CAW")  # numba would compile anew for any other kind of array
+            data = np.require(pieces[0].data, dtype, ("C", "A", "W"))  # numba would compile anew for another kind
         else:
             data = np.concatenate([np.empty(0, dtype), *(p.data for p in pieces)], dtype=dtype, casting="unsafe")
         store.derived[key] = (

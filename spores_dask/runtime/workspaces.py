@@ -53,18 +53,19 @@ def repeated(job: Job, scalars: tuple[Any, ...], most_cells: int) -> Callable[..
             skips -= 1
             return run_job(job, scalars, *chunks)
         try:
-            try:
-                workspace = idle.pop()
-            except IndexError:
-                workspace = _Workspace(job, scalars, most_cells)
-            try:
-                return workspace.run(chunks)
-            finally:
-                idle.append(workspace)
+            workspace = idle.pop()
+        except IndexError:
+            workspace = None
+        try:
+            workspace = workspace or _Workspace(job, scalars, most_cells)
+            return workspace.run(chunks)
         except _UnsettledError:
             skips = math.inf
         except OutOfRangeError:  # which may be harmless
             skips = _SKIPPED
+        finally:
+            if workspace:
+                idle.append(workspace)
         return run_job(job, scalars, *chunks)
 
     return run
@@ -143,9 +144,9 @@ class _FixedStore(Store):
 class _DenseInput:
     """A dense chunk's place. Kernels read it where it lies, unless something else needs it in the fixed array."""
 
-    def __init__(self, block: Block, dtype: str) -> None:
-        self.block, self.shape, self.dtype = block, extents(block.box), np.dtype(dtype)
-        self.fixed: np.ndarray | None = np.empty(self.shape, dtype)  # whose pages are only ever touched by a copy
+    def __init__(self, block: Block, fixed: np.ndarray) -> None:
+        self.block, self.shape, self.dtype = block, fixed.shape, fixed.dtype
+        self.fixed: np.ndarray | None = fixed  # which is dropped untouched, unless the chunk has to be copied
         self.words: list[tuple[array[int], int, int]] = []  # a table, a place in it, and the bytes into the chunk
 
     def note(self, table: "array[int]", at: int) -> None:
@@ -160,7 +161,7 @@ class _DenseInput:
             self.fixed[...] = values
             return None
         if not values.flags.carray:
-            values = np.require(values, requirements="CA")
+            values = np.require(values, requirements=("C", "A"))
         address = address_of(values)
         for table, at, offset in self.words:
             table[at] = address + offset
@@ -210,8 +211,9 @@ class _Workspace:
             self.store.tiles[buffer].append(Tile(np.array(value, job.buffers[buffer].dtype), ()))
         for at, block in enumerate(job.blocks):
             if not job.buffers[block.buffer].sparse:
-                self.dense[at] = _DenseInput(block, job.buffers[block.buffer].dtype)
-                self.store.tiles[block.buffer].append(Tile(self.dense[at].fixed, block.box))
+                fixed = np.empty(extents(block.box), job.buffers[block.buffer].dtype)
+                self.store.tiles[block.buffer].append(Tile(fixed, block.box))
+                self.dense[at] = _DenseInput(block, fixed)
         for work, slabs in job.passes:
             self._add_pass(work, slabs)
         self.result = None if job.chunk is None else self.store.dense(job.chunk.buffer, job.chunk.box)

@@ -49,7 +49,9 @@ _MOST_QUASI_STEPS = 40  # in an iteration. Newton's method takes over if they do
 _SETTLED = 1e-3  # of the objective: below this size, the curvature changes too little to be measured again
 _OVERSHOOT = 0.03  # of `tol`: the predicted gain at which quasi-Newton steps end, as Newton's last step tends to
 _SAVED_PASSES = 8  # in a solve, for each Hessian that is formed
+_FEWEST_PASSES = 4  # of a solve that has the Hessian
 _CALL_ENTRIES = 2e5  # that a pass reads in the time that it takes to start one
+_UPDATES = 100  # operations on each cell of a Hessian in a solve, besides factoring it
 _BLAS_GAIN = 16  # of a dense product over a sparse one, for each multiplication
 _MOST_FAILURES = 3  # full solves in a row that run out of steps
 _STALLED = (
@@ -106,14 +108,15 @@ def curvatures(X: Array, loss: Loss, state: Array, chosen: Array) -> tuple[Array
     return (loss.diagonal(state.astype(float)) @ chosen,)
 
 
-def _hessian_pays(X: Array, solves: int) -> bool:
-    """Whether forming and factoring the Hessian takes less time than the passes that it saves in so many solves."""
+def _hessian_pays(X: Array, solves: int, passes: int, free: int) -> bool:
+    """Whether forming and factoring the Hessian takes less time than the passes that it saves in so many solves. One
+    has taken so many `passes` without it, and has left so many coefficients `free`."""
     height, width = X.shape
     known = None if is_lazy(X) else bound(X).statistics
     entries = known.stored if known else X.size
     products = entries**2 / height / (_BLAS_GAIN if known and not known.sparse else 1)
-    saved = _SAVED_PASSES * (entries + _CALL_ENTRIES)
-    return width <= _NARROW and products / solves + width**3 / _BLAS_GAIN <= saved
+    saved = (passes - _FEWEST_PASSES) * (entries + _CALL_ENTRIES)
+    return width <= _NARROW and products / solves + (free**3 + _UPDATES * width**2) / _BLAS_GAIN <= saved
 
 
 class LinearNewton:
@@ -139,6 +142,8 @@ class LinearNewton:
         self.proves = True  # or else the fit ends on a small gradient alone
         self.was_misled = False  # whether a small gradient hid much to gain
         self.solves = 1  # that share the Hessian, as along a path
+        self._passes = 0  # over X
+        self._usual_passes, self._usual_free = _SAVED_PASSES + _FEWEST_PASSES, X.shape[1]  # see `_hessian_pays`
         self._before: LinearNewton | None = None
         self._forms_hessian = False
         self._reach = 1.0  # how far the preconditioner underrates what is left
@@ -148,8 +153,11 @@ class LinearNewton:
         self._whitened, self._whitened_X = np.empty(0, int), X  # the columns that the preconditioner solves exactly
 
     def following(self, before: "LinearNewton") -> Self:
-        """The solver, set to take over what another has learnt of the same loss under other penalties."""
-        self._before, self._forms_hessian = before, before._forms_hessian
+        """The solver, set to take over what another has learnt of the same loss under other penalties. Of one that
+        had other columns, that is only how hard the problem is."""
+        self._before = before if before.X is self.X else None
+        self._usual_passes = before._usual_passes if before._forms_hessian else before._passes
+        self._usual_free = np.count_nonzero(before.solution)
         return self
 
     def better_start(self, usual: np.ndarray, warm: np.ndarray) -> np.ndarray:
@@ -164,8 +172,8 @@ class LinearNewton:
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
         saved = checkpoint.read([start.shape], further=True) if checkpoint else None
-        if self._before is None:
-            self._forms_hessian = start.ndim == 1 and _hessian_pays(self.X, self.solves)
+        pays = _hessian_pays(self.X, self.solves, self._usual_passes, self._usual_free)
+        self._forms_hessian = start.ndim == 1 and pays
         point = self._restored(*map(np.asarray, saved.state)) if saved else self._first(start)
         if not np.isfinite(value := float(point.value)):
             raise ValueError(
@@ -187,7 +195,7 @@ class LinearNewton:
 
     def _first(self, start: np.ndarray) -> NewtonPoint:
         before, self._before = self._before, None
-        self._estimate = before._estimate if before else None
+        self._estimate = before._estimate if before and before._forms_hessian == self._forms_hessian else None
         if before and isinstance(self._estimate, DenseHessian) and np.array_equal(start, before.solution):
             last, self._measured = before.last, before._measured
             loss, gradient = last.value - before._penalty_of(start), last.smooth_gradient - before._shrink(start)
@@ -460,6 +468,7 @@ class LinearNewton:
     def _penalized(
         self, parameters: Any, loss: Any, by_coef: Any, by_intercept: Any, state: Any, preconditioner: Preconditioner
     ) -> NewtonPoint:
+        self._passes += 1
         by_coef = by_coef + self.penalty * parameters[:-1] if self.penalty else by_coef
         gradient = self._stack(by_coef, by_intercept + (self.intercept_penalty or 0) * parameters[-1])
         value = loss + self._penalty_of(parameters)
@@ -483,7 +492,7 @@ class LinearNewton:
     def hessian_times(self, point: NewtonPoint, change: Any) -> Any:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
-        given = change.astype(self._precision, copy=False)
+        given, self._passes = change.astype(self._precision, copy=False), self._passes + 1
         parts = self.runner.record(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1])
         return self._stack(*self._fetched(parts)) + self._shrink(change)
 
