@@ -81,6 +81,35 @@ def test_a_column_that_helps_only_beside_another_joins_the_working_set(monkeypat
     np.testing.assert_allclose(model.coef_path_[0], expected, atol=1e-4)
 
 
+def start_and_end_times(seed, width, shift):
+    """Only the difference of two columns tells y, and a third column is huge."""
+    rng, x = np.random.default_rng(seed), scipy.sparse.random_array((600, 2400), density=0.02, rng=seed).toarray()
+    y = x[:, :15] @ (3 * rng.normal(size=15)) + 0.3 * rng.normal(size=600)
+    x[:, 22] = 10 * rng.normal(size=600) + 5 * y + shift
+    x[:, 23], x[:, 1] = x[:, 22] + y / 2, 1e8 * x[:, 1]
+    return scipy.sparse.csr_array(x[:, :width]), y
+
+
+def test_a_column_with_a_huge_mean_enters_with_the_right_sign():
+    plain, shifted = (models.GLM(alpha=0.03, l1_ratio=1).fit(*start_and_end_times(0, 400, s)) for s in (0, 1e9))
+    assert shifted.loss_history_[-1] == pytest.approx(plain.loss_history_[-1], rel=1e-6)
+    assert shifted.coef_[22] < -1.5
+
+
+def test_folds_are_confirmed_where_columns_are_nearly_parallel():
+    X, y = start_and_end_times(2, 2400, 0)
+    found = models.GLM(alpha=[0.03], l1_ratio=1, cv=KFold(3)).fit(X, y).cv_deviance_[0]
+    for deviance, (fitted, held) in zip(found, KFold(3).split(y), strict=True):
+        alone = models.GLM(alpha=0.03, l1_ratio=1).fit(X[fitted], y[fitted])
+        assert deviance == pytest.approx(((alone.predict(X[held]) - y[held]) ** 2).mean(), rel=3e-3)
+
+
+def test_a_wide_path_may_end_without_a_penalty(monkeypatch):
+    monkeypatch.setattr(working_sets, "_LEAST_COLUMNS", 500)
+    model = models.GLM(alpha=[0.01, 0], l1_ratio=1, cv=2).fit(WIDE, SCORES)
+    assert np.std(WIDE @ model.coef_path_[-1] - SCORES) < 1e-6
+
+
 @pytest.mark.parametrize("family", ["binomial", "gamma"])
 def test_the_usual_links_leave_no_row_to_numpy(family):
     y = SCORES > 0 if family == "binomial" else np.exp(SCORES / 5)

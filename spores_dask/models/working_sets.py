@@ -70,14 +70,15 @@ class PathFits:
         return np.nan_to_num(slopes, nan=np.inf)
 
     def _widen(self, alpha: float, is_solved: bool) -> bool:
-        """Chooses another working set if this one lacks a column that is needed, and says whether it did."""
+        """Chooses another working set if this one lacks a column that is needed, and says whether it did. Unless the
+        fits are solved for this penalty, the slopes are those of the one before."""
         if self._slopes is None:
             return False
         ranks = np.where(self.parameters[:, :-1].any(axis=0), np.inf, self._slopes)
         needed, size = np.flatnonzero(ranks >= _MARGIN * alpha * self.l1_ratio), _LEAST_COLUMNS
         if len(self._places) > 1 and np.isin(needed, self._places).all():
             return False
-        count = len(needed) if is_solved else np.isinf(ranks).sum()
+        count = len(needed) if is_solved or not alpha else np.isinf(ranks).sum()  # most that seem needed do not enter
         while size < max(_ROOM * count, len(self._places) - 1):
             size *= _GROWTH
         if 2 * size > len(ranks):

@@ -263,6 +263,7 @@ class LinearNewton:
                     self._whiten(np.arange(self.X.shape[1]))
             self.last = point = self._with_blocks(point)
             self._reach = max(1.0, float(decrement / (size or 1)))
+            self.was_misled |= self._reach > SLACK
             size, step, final = self.size(point), None, False
             seems_done = self._reach * size <= tol * scale(point) and size <= self._target(point, tol, scale(point))
             if seems_done or stalled or failures:

@@ -42,11 +42,12 @@ class SparseNewton(LinearNewton):
         return super()._penalty_of(parameters) + self.l1 * abs(parameters[:-1]).sum()
 
     def _finished(self, smooth: NewtonPoint) -> NewtonPoint:
-        return self._with_signs(smooth, smooth.gradient[:-1])
+        return self._with_signs(smooth, smooth.gradient)
 
-    def _with_signs(self, point: NewtonPoint, slope: Any) -> NewtonPoint:
-        """The point, in the orthant into which this slope of the smooth part leads."""
-        coef, smooth = point.parameters[:-1], point.smooth_gradient
+    def _with_signs(self, point: NewtonPoint, leading: Any) -> NewtonPoint:
+        """The point, in the orthant into which this gradient of the smooth part leads, once the intercept is at its
+        best. Else a column with a huge mean would take its sign from the intercept's rounding."""
+        coef, smooth, slope = point.parameters[:-1], point.smooth_gradient, point.preconditioner.centred(leading)
         signs = np.where(coef != 0, np.sign(coef), -np.sign(slope) * (abs(slope) > self.l1))
         gradient = stacked((smooth[:-1] + self.l1 * signs) * (signs != 0), smooth[-1])
         return replace(point, gradient=gradient, signs=signs).recorded()
@@ -68,9 +69,9 @@ class SparseNewton(LinearNewton):
     def _full_step(self, point: NewtonPoint, enough: float) -> tuple[NewtonPoint, NewtonStep, float, bool]:
         """A coefficient leaves zero by the slope that it has once the others are at their best. Before that, the slope
         of a column that is nearly parallel to them is mostly theirs."""
-        held = self._with_signs(point, 0 * point.signs)
+        held = self._with_signs(point, 0 * point.smooth_gradient)
         _, step, left, solved = super()._full_step(held, enough)
-        point = self._with_signs(point, (point.smooth_gradient + self.hessian_times(point, step.change))[:-1])
+        point = self._with_signs(point, point.smooth_gradient + self.hessian_times(point, step.change))
         if (point.signs != held.signs).any():
             _, step, left, solved = super()._full_step(point, enough)
         if (point.signs * (point.parameters + step.change)[:-1] < 0).any():
