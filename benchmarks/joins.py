@@ -25,7 +25,7 @@ _ALPHA = 1e-4
 
 def _table(rng: np.random.Generator, name: str, rows: int, numbers: int, levels: int) -> pd.DataFrame:
     table = pd.DataFrame(rng.normal(size=(rows, numbers)), columns=[f"{name} {n}" for n in range(numbers)])
-    return table.assign(**{f"{name} kind": pd.Categorical(rng.permutation(rows) % levels)})
+    return table.assign(**{f"{name} kind": pd.Categorical(rng.permutation(rows) % levels)}).rename_axis(name)
 
 
 def sales(rows: int) -> tuple[Any, np.ndarray]:

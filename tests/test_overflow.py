@@ -1,11 +1,14 @@
 """A reordered product stays finite, and not zero, wherever the written one does."""
 
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 
 import spores_dask as sd
+from spores_dask.runtime import overflow
 
 from .helpers import as_if_large, optimized, random_sparse, to_dask
 
@@ -42,6 +45,23 @@ def test_an_underflow_that_only_a_later_task_finds_harmful_is_an_error_or_is_run
         np.testing.assert_allclose(sd.compute(array)[0], expected, rtol=1e-10)
         with dask.config.set({"spores.precision": "extended"}):
             np.testing.assert_allclose(optimized(array)[0], expected, rtol=1e-10)
+
+
+def test_a_harmless_underflow_has_each_factor_looked_at_once_in_a_job(monkeypatch):
+    def attention(xp, A, H):
+        scores = xp.where(A != 0, H @ H.T, -np.inf)
+        return xp.exp(scores - scores.max(axis=1, keepdims=True)) @ H
+
+    a, h = random_sparse((200, 200), 0.05) + np.eye(200), np.random.default_rng(0).random((200, 4))
+    array, looks = attention(da, to_dask(a, (20, 200)), to_dask(h, -1, "numpy")), []
+    look, end_step = overflow._largest_finite, overflow.RangeMonitor.end_step
+    monkeypatch.setattr(overflow, "_largest_finite", lambda values: looks.append(values.size) or look(values))
+    with (
+        as_if_large("always", layout="rows", tuning={"slab-cells": 1}),
+        mock.patch.object(overflow.RangeMonitor, "end_step", autospec=True, side_effect=end_step) as steps,
+    ):
+        np.testing.assert_allclose(optimized(array)[0], attention(np, a, h), rtol=1e-10)
+    assert 0 < looks.count(h.size) <= len({call.args[0] for call in steps.call_args_list})
 
 
 def test_what_overflows_as_written_is_still_infinite():

@@ -69,6 +69,7 @@ class RangeMonitor:
     def __init__(self, earlier: History) -> None:
         self.earlier, self.underflowed = earlier, earlier.underflowed
         self._raised: set[str] = set()
+        self._largest: dict[tuple[int, Box], float] = {}  # of the factors' regions, which many slabs and stages share
 
     def __call__(self, kind: str, _: int) -> None:
         self._raised.add(kind)
@@ -91,7 +92,7 @@ class RangeMonitor:
         if not (self._raised or self.underflowed):
             return
         for stage in stages:
-            has_huge_factor = any(_is_huge(op, stage, store, slab) for op in _factors(stage))
+            has_huge_factor = any(self._is_huge(op, stage, store, slab) for op in _factors(stage))
             if has_huge_factor and self.earlier.underflowed:
                 raise AccuracyError(
                     "A product was reordered, and left the range of floats in that order. Scale its factors nearer "
@@ -100,6 +101,13 @@ class RangeMonitor:
                 )
             if has_huge_factor or self._has_lost_target(stage, store, slab):
                 raise OutOfRangeError
+
+    def _is_huge(self, load: Op, stage: Stage, store: Store, slab: Box) -> bool:
+        if "float" not in load.dtype or not store.tiles[load.attr]:
+            return False
+        if (region := (load.attr, stage.box_of(load.labels, slab))) not in self._largest:
+            self._largest[region] = max(map(_largest_finite, store.values(*region)), default=0)
+        return self._largest[region] > np.finfo(stage.ops[stage.reordered[0]].dtype).max ** _HUGE
 
     def _has_lost_target(self, stage: Stage, store: Store, slab: Box) -> bool:
         if not store.tiles[stage.target]:  # it never leaves its kernel
@@ -123,12 +131,9 @@ def _factors(stage: Stage) -> Iterator[Op]:
             reached.update(op.args)
 
 
-def _is_huge(load: Op, stage: Stage, store: Store, slab: Box) -> bool:
-    if "float" not in load.dtype or not store.tiles[load.attr]:
-        return False
-    parts = store.values(load.attr, stage.box_of(load.labels, slab))
-    largest = max((np.abs(values).max(initial=0, where=np.isfinite(values)) for values in parts), default=0)
-    return largest > np.finfo(stage.ops[stage.reordered[0]].dtype).max ** _HUGE
+def _largest_finite(values: np.ndarray) -> float:
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))  # which takes no memory
+    return largest if np.isfinite(largest) else np.abs(values).max(initial=0, where=np.isfinite(values))
 
 
 def in_extended_precision(job: Job) -> Job:
