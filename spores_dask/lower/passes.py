@@ -110,7 +110,7 @@ def _block_entries(pipeline: Pipeline, group: Group, inputs: Sequence[Input], tu
 def _has_series_by_row(stages: Sequence[Stage]) -> bool:
     """Whether the stages have one number for each row, and take a costly function of it. Between two loops over that
     row's entries it would be taken alone, and the processor would wait for it."""
-    if any(len(stage.sizes) != (len(stage.iterated_labels) or 1) for stage in stages):
+    if any((len(stage.iterated_labels), len(stage.sizes)) not in ((0, 1), (2, 2)) for stage in stages):
         return False
     return any(is_series(op) and bool(op.labels) for stage in stages if not stage.iterated for op in stage.ops)
 
