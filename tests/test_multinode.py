@@ -14,6 +14,7 @@ CLIENT = """
 import sys, dask, numpy as np, scipy.sparse, dask.array as da, spores_dask as sd
 from distributed import Client
 dask.config.set({"spores.strict": True, "spores.machine": {"task": 1e-5, "byte": 1e-11}})
+dask.config.set({"spores.task-memory": "3 MB"})  # Dask may give two of only three tasks to one worker
 with Client(sys.argv[1], timeout=60) as client:
     client.wait_for_workers(3, timeout=90)
     x = scipy.sparse.random_array((30_000, 20_000), density=1e-3, rng=0).tocsr()

@@ -73,7 +73,8 @@ def package_first():
             assert np.signbit(made_on(client, "a", -0.0).result().fill_value)
             assert client.submit(getattr, made_on(client, "a"), "fill_value", workers=["b"]).result() == 7
             for direct in (True, False):
-                assert client.submit(getattr, client.scatter(FILLED, direct=direct), "fill_value").result() == 7
+                sent = client.scatter(FILLED, direct=direct, hash=False)  # the last one's key is being released
+                assert client.submit(getattr, sent, "fill_value").result() == 7
             spilled = made_on(client, "a")
             wait(spilled)
             client.run(lambda dask_worker: [dask_worker.data.evict() for _ in list(dask_worker.data.fast)])
