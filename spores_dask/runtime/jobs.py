@@ -1,5 +1,6 @@
 """Runs one job, directly or as the body of a Dask task."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -77,9 +78,8 @@ def _run(job: Job, scalars: tuple[Any, ...], inputs: tuple[Any, ...], earlier: H
 
 
 def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMonitor) -> None:
-    for slab in slabs:
+    for slab, spans in with_spans(work, slabs):
         stop_if_unwanted()
-        spans = spans_of(work, slabs, slab)
         for step in timed_steps(work.steps):
             if reordering := [stage for stage in stages_of(step) if stage.reordered]:
                 monitor.begin_step()
@@ -96,10 +96,12 @@ def _run_pass(work: Pass, slabs: tuple[Box, ...], store: Store, monitor: RangeMo
     store.end_pass()
 
 
-def spans_of(work: Pass, slabs: tuple[Box, ...], slab: Box) -> dict[int, Box]:
-    """For each of the pass's targets, the box that its tile covers while the slab runs."""
+def with_spans(work: Pass, slabs: tuple[Box, ...]) -> Iterator[tuple[Box, dict[int, Box]]]:
+    """Each slab, with the box that each target's tile covers while it runs."""
     whole = tuple([(first[0], last[1]) for first, last in zip(slabs[0], slabs[-1], strict=True)])
-    return {stage.target: whole if stage.target in work.outputs else slab for stage in work.stages}
+    stages = work.stages
+    for slab in slabs:
+        yield slab, {stage.target: whole if stage.target in work.outputs else slab for stage in stages}
 
 
 def _as_tile(region: np.ndarray | Entries, box: Box) -> Tile | Entries:

@@ -56,7 +56,7 @@ class KernelCall:
     def __init__(self, kernel: Kernel, store: Store, slab: Box) -> None:
         self.kernel, self.store, self.slab = kernel, store, slab
         self.entries = self.height = 0  # of the slab, and the rows of a block
-        self.format, self.has_ones = compiler.OWN_FORMAT, False
+        self.format = compiler.OWN_FORMAT
         self.is_in_place = True  # or else the sparse pieces are copies
         self.alive: list[object] = []
         self.scratch: list[np.ndarray] = []
@@ -74,8 +74,7 @@ class KernelCall:
         rows = [array("q", row) for row in self._piece_rows()]
         pieces = array("q", [row.buffer_info()[0] for row in rows])
         table[0], table[1] = len(rows), pieces.buffer_info()[0]
-        is_single = len(rows) == 1 and not self.kernel.block_entries
-        self.format = compiler.PieceFormat(*self.format[:3], is_single, self.has_ones)
+        self.format = self.format._replace(is_single=len(rows) == 1 and not self.kernel.block_entries)
         return [pieces, rows]
 
     def _piece_rows(self) -> list[list[int]]:
@@ -146,15 +145,15 @@ class KernelCall:
             values = np.ascontiguousarray(tiles[tile].data, dtype)
             rows.append([*words, self.address(values) + start * values.itemsize])
         self.entries = sum([part.entries for part in parts])
-        self.has_ones = are_ones(tiles[part.tile].data for part in parts)
+        self.format = self.format._replace(has_ones=are_ones(tiles[part.tile].data for part in parts))
         return rows
 
     def _csr_rows(self, tiles: list[CsrTile], box: Box) -> list[list[int]] | None:
         if (runs := csr_runs(tiles, box, self.kernel.is_linear)) is None:
             return None
         self.entries = sum([run.entries for run, _ in runs])
-        self.has_ones = are_ones(run.data for run, _ in runs)
-        self.format = runs[0][0].format if runs else self.format
+        stored = runs[0][0].format if runs else self.format
+        self.format = stored._replace(has_ones=are_ones(run.data for run, _ in runs))
         return [run_words(run, offset, self.kernel.flat, self.alive) for run, offset in runs]
 
     def _value_words(self, piece: Entries) -> list[int]:

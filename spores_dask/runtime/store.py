@@ -17,7 +17,7 @@ from .results import rejoined
 from .top import merged
 
 
-def _aligned(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) -> np.ndarray:
+def aligned_array(make: Callable[..., np.ndarray], shape: Sequence[int], dtype: str) -> np.ndarray:
     """Begins on a cache line, so that fewer of a kernel's vector loads straddle two."""
     count = math.prod(shape)
     if count < 4096:
@@ -133,7 +133,7 @@ class Store:
         """An array in the memory that this key had in the slab before. New pages cost more than the work on them."""
         count, known = math.prod(shape), self._memory.get(key)
         if known is None or len(known) < count:
-            known = self._memory[key] = _aligned(make, (count,), dtype)
+            known = self._memory[key] = aligned_array(make, (count,), dtype)
         elif make is np.zeros:
             known[:count] = 0
         return known[:count].reshape(shape)
@@ -144,7 +144,7 @@ class Store:
     def _fresh(self, buffer: int, shape: Sequence[int], blank: bool, again: bool = False) -> np.ndarray:
         identity, dtype = None if blank else self.identity(buffer), self.buffers[buffer].dtype
         make = np.zeros if identity == 0 else np.empty
-        values = self.memory(buffer, shape, dtype, make) if again else _aligned(make, shape, dtype)
+        values = self.memory(buffer, shape, dtype, make) if again else aligned_array(make, shape, dtype)
         if identity:
             values[...] = identity
         return values

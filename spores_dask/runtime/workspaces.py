@@ -21,14 +21,14 @@ from .boxes import extents, overlap, slices
 from .chunks import Tile, read_chunk, write_chunk
 from .entries import Entries
 from .interruption import stop_if_unwanted
-from .jobs import run_job, spans_of
+from .jobs import run_job, with_spans
 from .kernels import KernelCall, values_in_place
 from .ones import promise
 from .overflow import History, OutOfRangeError, RangeMonitor
 from .pieces import address_of
 from .program import Block, Box, Fused, Job, Kernel, Pass, Slot, Stage, stages_of
 from .stages import dense_evaluator
-from .store import Store
+from .store import Store, aligned_array
 from .threads import single_threaded_blas
 
 MOST_CELLS = 2**19  # in the workspaces of all jobs of a plan, which so keep about four megabytes
@@ -126,8 +126,7 @@ class _FixedStore(Store):
 
     def memory(self, key: Any, shape: Sequence[int], dtype: str, make: Any = np.empty) -> np.ndarray:
         self.reserve(math.prod(shape))
-        self.alive.append(values := super().memory(key, shape, dtype))
-        self.end_pass()  # so that no other gets the same memory
+        self.alive.append(values := aligned_array(np.empty, shape, dtype))
         return values
 
     def _fresh(self, buffer: int, shape: Sequence[int], blank: bool, again: bool = False) -> np.ndarray:
@@ -206,7 +205,7 @@ class _Workspace:
         self.dense: dict[int, _DenseInput] = {}  # by the positions of their blocks
         self.sparse = [at for at, block in enumerate(job.blocks) if job.buffers[block.buffer].sparse]
         self._pointed: list[weakref.ref[Any] | None] = []  # what the kernels' words for the sparse chunks rest on
-        self._most_scratch, self._scratch = most_cells, list[np.ndarray]()
+        self._most_scratch, self._scratch = most_cells, list[np.ndarray]()  # which those words keep pointing into
         for buffer, value in zip(job.scalars, scalars, strict=True):
             self.store.tiles[buffer].append(Tile(np.array(value, job.buffers[buffer].dtype), ()))
         for at, block in enumerate(job.blocks):
@@ -275,10 +274,9 @@ class _Workspace:
 
     def _add_pass(self, work: Pass, slabs: tuple[Box, ...]) -> None:
         calls = self.store.calls
-        for slab in slabs:
+        for slab, spans in with_spans(work, slabs):
             if slab != slabs[0]:
                 calls.append(stop_if_unwanted)
-            spans = spans_of(work, slabs, slab)
             for step in work.steps:
                 is_monitored = any(stage.reordered for stage in stages_of(step))
                 if is_monitored:

@@ -172,8 +172,8 @@ class LinearNewton:
     ) -> tuple[Iterator[tuple[float, bool]], list[float]]:
         """The iterations that are still to come, and the losses of those before the checkpoint."""
         saved = checkpoint.read([start.shape], further=True) if checkpoint else None
-        pays = _hessian_pays(self.X, self.solves, self._usual_passes, self._usual_free)
-        self._forms_hessian = start.ndim == 1 and pays
+        if start.ndim == 1:
+            self._forms_hessian = _hessian_pays(self.X, self.solves, self._usual_passes, self._usual_free)
         point = self._restored(*map(np.asarray, saved.state)) if saved else self._first(start)
         if not np.isfinite(value := float(point.value)):
             raise ValueError(
@@ -493,7 +493,8 @@ class LinearNewton:
     def hessian_times(self, point: NewtonPoint, change: Any) -> Any:
         """The Hessian times a change: in X's precision, unless columns are nearly parallel or a step is solved in full.
         The gradient is float64, so that the minimum stays where it is."""
-        given, self._passes = change.astype(self._precision, copy=False), self._passes + 1
+        self._passes += 1
+        given = change.astype(self._precision, copy=False)
         parts = self.runner.record(hessian_product, self.X, self.loss, point.state, given[:-1], given[-1])
         return self._stack(*self._fetched(parts)) + self._shrink(change)
 

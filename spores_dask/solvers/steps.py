@@ -100,10 +100,11 @@ class Steps:
         outlines, last = self._last.get(step, (None, None))
         if last is None or outlines != list(map(_outline, (X, *arguments))) or direct_threads() != last.threads:
             return None
-        arrays = [value for value in (X, *arguments) if isinstance(value, np.ndarray | Array)][-len(last.arguments) :]
+        given = arguments if is_lazy(X) else (X, *arguments)
+        arrays = [value for value in given if isinstance(value, np.ndarray | Array)]
         chunks = [
-            {(0,) * value.ndim: np.asarray(value)} if isinstance(value, np.ndarray) else known
-            for value, known in zip(arrays, last.arguments, strict=False)
+            _as_one_chunk(value) if isinstance(value, np.ndarray) else known
+            for value, known in zip(arrays, last.arguments, strict=True)
         ]
         return DirectCall(last.compiled, chunks, last.threads)
 
@@ -178,10 +179,14 @@ def _outline(value: Any) -> Any:
     return value.name if isinstance(value, Array) else (type(value), value)
 
 
+def _as_one_chunk(values: np.ndarray) -> ChunkValues:
+    return {(0,) * values.ndim: np.asarray(values)}
+
+
 def _described(value: Any, has_lazy_x: bool) -> tuple[Any, ChunkValues | None]:
     """All that a plan knows of an array, and its chunks if they are in this process's memory."""
     if isinstance(value, np.ndarray):
-        return ("dense", value.shape, value.dtype), {(0,) * value.ndim: np.asarray(value)}
+        return ("dense", value.shape, value.dtype), _as_one_chunk(value)
     if has_lazy_x:  # the plan of a join gains from knowing that values are finite
         return _measured(value)
     if type(graph := value.dask) is DeferredGraph and type(kept := graph.source) is _Kept:
